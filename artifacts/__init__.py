@@ -1,0 +1,1 @@
+"""What a run leaves behind: the store, Parquet tables and reports. Nothing here imports torch."""

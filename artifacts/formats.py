@@ -1,0 +1,24 @@
+"""The version that every stored file carries."""
+
+from pydantic import BaseModel, ConfigDict
+
+from opgap.configs.errors import OpgapError
+
+FORMAT = 1
+
+
+class StoreError(OpgapError):
+    """The store cannot be read or written."""
+
+
+class Record(BaseModel):
+    """A small value that is stored as JSON, or passed between processes."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+def require_known_format(version: int, what: object) -> None:
+    if version > FORMAT:
+        raise StoreError(
+            f"{what} has format {version}, and this opgap reads up to {FORMAT}. Upgrade opgap."
+        )

@@ -1,0 +1,120 @@
+"""How far a cell has come, and the report that follows from it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from opgap.artifacts import results
+from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.report import (
+    STAGES,
+    CellReport,
+    Failure,
+    Files,
+    OperatorCounts,
+    Stage,
+    StageStatus,
+    Verdict,
+)
+from opgap.artifacts.store import Store, Stored
+from opgap.configs.sweep import Cell
+
+
+class Progress(Record):
+    """The result of each stage that is done, under the stage's name."""
+
+    format: int = FORMAT
+    statuses: dict[Stage, StageStatus] = Field(default={})
+    seconds: dict[Stage, float] = Field(default={})
+    error: Failure | None = None
+    export: results.Exported | None = None
+    handles: results.Handled | None = None
+    partition: results.Partitioned | None = None
+    lower: results.Lowered | None = None
+    execute: results.Executed | None = None
+    gap: results.Compared | None = None
+
+    @property
+    def next_stage(self) -> Stage | None:
+        """None once the cell has its verdict."""
+        if self.error:
+            return None
+        return next((stage for stage in STAGES if getattr(self, stage) is None), None)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.error:
+            return "error"
+        return self.gap.verdict if self.gap else "not_run"
+
+    def after(
+        self, stage: Stage, status: StageStatus, result: Record, seconds: float
+    ) -> "Progress":
+        """With one more stage done. A stage that failed has a `Failure` as its result."""
+        update = {
+            "error" if status == "failed" else stage: result,
+            "statuses": {**self.statuses, stage: status},
+            "seconds": {**self.seconds, stage: round(seconds, 2)},
+        }
+        return self.model_copy(update=update)
+
+
+def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
+    fields: dict[str, Any] = {}
+    warnings: list[str] = []
+    if exported := progress.export:
+        reused = cell.target.is_quantized and not exported.inputs.calibration_samples
+        inputs = exported.inputs.model_copy(update={"calibrated_on_test_samples": reused})
+        fields.update(inputs=inputs, fingerprint=exported.fingerprint)
+        warnings += exported.warnings
+    if handled := progress.handles:
+        fields.update(operators=OperatorCounts(total=handled.operators))
+    if partitioned := progress.partition:
+        fields.update(undelegated=partitioned.partitions == 0)
+        warnings += partitioned.warnings
+    if lowered := progress.lower:
+        fields.update(program_bytes=lowered.shipped.size_bytes)
+    if executed := progress.execute:
+        ran = executed.shipped
+        fields.update(ran_on=ran.ran_on, device=ran.device, latency_ms=ran.latency_ms)
+    if compared := progress.gap:
+        shown = ("sqnr_db", "outputs", "operators", "culprits", "taps_faithful")
+        fields.update({name: getattr(compared, name) for name in shown})
+        warnings += compared.warnings
+    if progress.next_stage:
+        warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
+    return CellReport(
+        model=cell.model.name,
+        target=cell.target.name,
+        verdict=progress.verdict,
+        expected=cell.expected,
+        limit_db=cell.limit_db,
+        stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
+        seconds=progress.seconds,
+        error=progress.error,
+        files=Files(
+            **{
+                field: store.uri(f"{stored.entry}/{name}")
+                for field, (stored, name) in cell_files(progress).items()
+            }
+        ),
+        warnings=tuple(warnings),
+        **fields,
+    )
+
+
+def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
+    """The entry and file name behind each of the report's `files` that the cell has."""
+    device: Stored | None = progress.gap.tensors if progress.gap else None
+    if device is None and progress.execute:
+        device = progress.execute.tapped or progress.execute.shipped
+    files = {
+        "program": (progress.lower.shipped if progress.lower else None, results.PTE),
+        "reference": (progress.handles, results.REFERENCE),
+        "device": (device, results.DEVICE),
+        "gaps": (progress.gap, results.GAPS),
+        "handles": (progress.handles, results.HANDLES),
+        "plan": (progress.partition, results.PLAN),
+        "inputs": (progress.export, results.INPUTS),
+    }
+    return {field: (stored, name) for field, (stored, name) in files.items() if stored}

@@ -1,0 +1,70 @@
+"""Reads a stored run's cells, tables and tensors, with errors that say what is there instead."""
+
+from pathlib import Path
+
+from opgap.artifacts.parquet import read_rows
+from opgap.artifacts.progress import cell_files
+from opgap.artifacts.report import CellReport
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.tables import GapRow
+from opgap.artifacts.tensors import TensorRow, read_tensor
+from opgap.configs.errors import NotFoundError, suggest
+
+SIDES = ("device", "reference")
+
+
+class StoredRun:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.report = folder.report()
+
+    def cell(self, name: str) -> CellReport:
+        return self.report.cells[self._index(name)]
+
+    def file(self, name: str, field: str) -> Path:
+        """One of the cell's `files`, on this machine."""
+        files = cell_files(self.folder.progress(self._index(name)))
+        if field not in files:
+            cell = self.cell(name)
+            stopped = f"failed at {cell.error.stage}" if cell.error else "did not finish"
+            raise NotFoundError(f"{cell.name} has no {field} file, because it {stopped}.")
+        return self.folder.store.path(*files[field])
+
+    def gap_rows(self, name: str) -> list[GapRow]:
+        return read_rows(self.file(name, "gaps"), GapRow)
+
+    def tensor(
+        self, name: str, handle: int, side: str, sample: int, output_index: int
+    ) -> TensorRow:
+        if side not in SIDES:
+            raise NotFoundError(f"There is no side '{side}'. {suggest(side, SIDES)}")
+        row = read_tensor(self.file(name, side), handle, sample, output_index)
+        if row is None:
+            why = self._why_missing(name, handle, sample, output_index)
+            raise NotFoundError(
+                f"{self.cell(name).name} has no {side} tensor for handle {handle}: {why}."
+            )
+        return row
+
+    def _index(self, name: str) -> int:
+        names = [cell.name for cell in self.report.cells]
+        matches = [index for index, known in enumerate(names) if known.lower() == name.lower()]
+        if not matches:
+            raise NotFoundError(
+                f"Run {self.folder.id} has no cell '{name}'. {suggest(name, names)}"
+            )
+        return matches[0]
+
+    def _why_missing(self, name: str, handle: int, sample: int, output_index: int) -> str:
+        inputs = self.cell(name).inputs
+        if inputs and not 0 <= sample < inputs.samples:
+            return f"its samples are 0 to {inputs.samples - 1}"
+        table = self.gap_rows(name)
+        rows = [row for row in table if row.debug_handle == handle]
+        if not rows:
+            return f"its handles are 1 to {max((row.debug_handle for row in table), default=0)}"
+        if rows[0].status == "fused":
+            return f"it is part of a group, whose tensor has handle {rows[0].group_handle}"
+        if all(row.output_index != output_index for row in rows):
+            return f"its outputs are {', '.join(str(row.output_index) for row in rows)}"
+        return rows[0].reason or "this sample does not take its branch"

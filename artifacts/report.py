@@ -1,0 +1,135 @@
+"""The report of a run. docs/data.md describes each field."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from opgap.artifacts.formats import FORMAT, Record
+
+Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
+STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute", "gap")
+StageStatus = Literal["ran", "cached", "failed", "skipped"]
+Verdict = Literal["pass", "gap", "error", "not_run"]
+Cause = Literal["backend", "interaction", "quantization", "overflow", "export", "crash"]
+RanOn = Literal["host", "emulator", "ir", "device"]
+
+
+class ReportPart(Record):
+    # The report is strict JSON, which has no NaN or Infinity.
+    model_config = ConfigDict(ser_json_inf_nan="null")
+
+
+class Culprit(ReportPart):
+    handles: tuple[int, ...]
+    ops: tuple[str, ...]
+    modules: tuple[str, ...]
+    source: str
+    cause: Cause
+    effect_sqnr_db: float | None
+    sample: int
+    finding: str
+    advice: str
+
+
+class OperatorCounts(ReportPart):
+    total: int = 0
+    measured: int = 0
+    delegated: int = 0
+
+
+class OutputGap(ReportPart):
+    name: str
+    sqnr_db: float | None
+    max_abs_error: float | None
+    problem: str | None
+
+
+class InputSummary(ReportPart):
+    origin: Literal["example", "files", "random"]
+    samples: int
+    calibration_samples: int = 0
+    calibrated_on_test_samples: bool = False
+
+
+class Failure(ReportPart):
+    stage: Stage
+    message: str
+    log: str | None = None
+
+
+class Files(ReportPart):
+    program: str | None = None
+    reference: str | None = None
+    device: str | None = None
+    gaps: str | None = None
+    handles: str | None = None
+    plan: str | None = None
+    inputs: str | None = None
+
+
+class Fingerprint(ReportPart):
+    """What a result depends on."""
+
+    graph: str
+    weights: str
+    inputs: str
+    versions: dict[str, str]
+
+
+class CellReport(ReportPart):
+    model: str
+    target: str
+    verdict: Verdict
+    expected: str
+    ran_on: RanOn | None = None
+    sqnr_db: float | None = None
+    limit_db: float
+    taps_faithful: bool | None = None
+    differs_from_stock: bool = False
+    undelegated: bool | None = None
+    stages: dict[Stage, StageStatus]
+    operators: OperatorCounts = OperatorCounts()
+    culprits: tuple[Culprit, ...] = ()
+    sizes: tuple[()] = ()
+    error: Failure | None = None
+    files: Files = Files()
+    outputs: tuple[OutputGap, ...] = ()
+    inputs: InputSummary | None = None
+    warnings: tuple[str, ...] = ()
+    device: str | None = None
+    latency_ms: float | None = None
+    program_bytes: int | None = None
+    seconds: dict[Stage, float]
+    fingerprint: Fingerprint | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{self.target}"
+
+    @property
+    def is_unexpected(self) -> bool:
+        return self.verdict in ("gap", "error") and self.verdict != self.expected
+
+    @property
+    def passes_unexpectedly(self) -> bool:
+        return self.verdict == "pass" and self.expected != "pass"
+
+
+class Report(ReportPart):
+    format: int = FORMAT
+    run: str
+    parent: str | None = None
+    flow_run_id: str | None = None
+    sweep: str
+    started: datetime
+    finished: datetime | None = None
+    cells: tuple[CellReport, ...] = ()
+
+    def failing_cells(self, strict: bool = False) -> list[CellReport]:
+        """The cells that fail the run. With `strict`, so do those that could not run."""
+        return [
+            cell
+            for cell in self.cells
+            if cell.is_unexpected or (strict and cell.verdict == "not_run")
+        ]

@@ -1,0 +1,132 @@
+"""What each stage hands to the next: a reference into the store, and the names of its files."""
+
+from typing import Literal
+
+from opgap.artifacts.formats import Record
+from opgap.artifacts.report import (
+    Culprit,
+    Fingerprint,
+    InputSummary,
+    OperatorCounts,
+    OutputGap,
+    RanOn,
+)
+from opgap.artifacts.store import Stored
+
+ATEN_PROGRAM = "program.pt2"
+INPUTS = "inputs.parquet"
+CALIBRATION = "calibration.parquet"
+EAGER_OUTPUTS = "eager.parquet"
+HANDLES = "handles.parquet"
+REFERENCE = "reference.parquet"
+PLAN = "plan.parquet"
+PTE = "program.pte"
+DEVICE = "device.parquet"
+GAPS = "gaps.parquet"
+
+Scalar = bool | int | float | str | None
+
+
+class Argument(Record):
+    """One leaf of the model's arguments. Export turns a Python scalar into a constant."""
+
+    name: str
+    dtype: str | None = None
+    """None for a constant."""
+    channels_last: bool = False
+    constant: Scalar = None
+
+
+class Divergence(Record):
+    """The first module whose exported operators disagree with eager PyTorch."""
+
+    module: str
+    is_random: bool
+
+
+class Exported(Stored):
+    arguments: tuple[Argument, ...]
+    output_names: tuple[str, ...]
+    inputs: InputSummary
+    fingerprint: Fingerprint
+    weight_bytes: int
+    divergence: Divergence | None
+    warnings: tuple[str, ...]
+    half: Stored | None = None
+    """The export of `model.half()`, if a target needs it and the model allows it."""
+    defining_source: tuple[str, str] | None = None
+    """The source and import path, if the graph has operators that the model's own code defines."""
+
+
+class Handled(Stored):
+    operators: int
+
+
+class Partitioned(Stored):
+    program: Stored
+    """The ATen program to lower. A float32 target lowers the reference program itself."""
+    partitions: int
+    warnings: tuple[str, ...]
+
+
+class Tap(Record):
+    """A node whose value the tapped program returns, and the operator output that it stands for."""
+
+    node_id: str
+    debug_handle: int
+    output_index: int
+    pattern: str
+    """The operator and those that read it. Taps with one pattern disturb a backend alike."""
+    is_model_output: bool
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+class Built(Stored):
+    """One .pte. It returns mutated inputs, then the model's outputs, then the taps."""
+
+    size_bytes: int
+    is_stateful: bool
+    output_positions: tuple[int, ...]
+    """Where the model's computed outputs are, counted back from the last output."""
+    taps: tuple[Tap, ...] = ()
+    tap_positions: tuple[int, ...] = ()
+
+
+class Lowered(Record):
+    shipped: Built
+    tapped: Built | None
+    tap_failure: str | None = None
+
+
+class Ran(Stored):
+    """The shipped program's outputs."""
+
+    ran_on: RanOn
+    device: str
+    latency_ms: float
+
+
+class Captured(Stored):
+    """The tapped program's tensors, with a copy of the shipped program's outputs."""
+
+    taps: tuple[Tap, ...]
+    is_faithful: bool
+
+
+class Executed(Record):
+    shipped: Ran
+    tapped: Captured | None
+    tap_failure: str | None = None
+
+
+class Compared(Stored):
+    verdict: Literal["pass", "gap"]
+    sqnr_db: float | None
+    outputs: tuple[OutputGap, ...]
+    operators: OperatorCounts
+    culprits: tuple[Culprit, ...]
+    taps_faithful: bool | None
+    tensors: Stored
+    """The entry whose device tensors the table describes."""
+    warnings: tuple[str, ...] = ()

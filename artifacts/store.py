@@ -1,0 +1,146 @@
+"""The store: folders of files that are named by content, and appear whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from opgap.artifacts.formats import FORMAT, Record, StoreError
+
+MANIFEST = "manifest.json"
+DRAFTS = "drafts"
+_READ_BYTES = 1 << 20
+
+
+class Stored(Record):
+    """A reference to an entry, with the few facts that later stages need without opening it."""
+
+    entry: str
+    """KIND/KEY, which is also its folder in the store."""
+
+
+StoredT = TypeVar("StoredT", bound=Stored)
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    draft_list: ClassVar[Path | None] = None
+    """Where a process that may be killed notes its drafts, for another to remove."""
+
+    @classmethod
+    def at(cls, location: str | Path | None = None) -> "Store":
+        chosen = str(location or os.environ.get("OPGAP_STORE") or ".opgap")
+        return cls(Path(chosen).expanduser().resolve())
+
+    @property
+    def location(self) -> str:
+        return str(self.root)
+
+    def prepare(self) -> None:
+        """Creates the store, and fails now if it cannot be written."""
+        try:
+            is_new = not self.root.exists()
+            with self.draft():
+                pass
+            if is_new:
+                self.write(".gitignore", b"*\n")
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write to the store {self.location}: {error.strerror}."
+                " Choose another folder with --store."
+            ) from None
+
+    def path(self, stored: Stored, name: str) -> Path:
+        """One of an entry's files, on this machine."""
+        return self.root / stored.entry / name
+
+    def uri(self, relative: str) -> str:
+        """Where users find a file of the store."""
+        return str(self.root / relative)
+
+    def find(self, entry: str, kind: type[StoredT]) -> StoredT | None:
+        """The entry if it is there and intact. A damaged one is removed, to be built again."""
+        folder = self.root / entry
+        if not folder.exists():
+            return None
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            if all(_checksum(folder / name) == known for name, known in manifest["files"].items()):
+                return kind.model_validate(manifest["result"])
+        self.remove(entry)
+        return None
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A folder to fill and then `commit`. What is not committed is removed."""
+        folder = self.root / DRAFTS / uuid.uuid4().hex
+        if self.draft_list:
+            with self.draft_list.open("a", encoding="utf-8") as noted:
+                noted.write(f"{folder}\n")
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(self, draft: Path, stored: StoredT) -> StoredT:
+        if self.find(stored.entry, type(stored)) is not None:
+            return stored
+        manifest = {
+            "format": FORMAT,
+            "files": {file.name: _checksum(file) for file in draft.iterdir()},
+            "result": json.loads(stored.model_dump_json()),
+        }
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        folder = self.root / stored.entry
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.rename(folder)
+        except OSError:
+            # Another run may have just stored the same content.
+            if not (folder / MANIFEST).exists():
+                raise
+        return stored
+
+    def remove(self, relative: str) -> None:
+        """Removes a folder in one step, so that no reader sees half of it."""
+        with self.draft() as bin_folder, contextlib.suppress(FileNotFoundError):
+            (self.root / relative).rename(bin_folder / "removed")
+
+    def read(self, relative: str) -> bytes | None:
+        try:
+            return (self.root / relative).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, relative: str, content: bytes) -> None:
+        """Writes or replaces one small file, atomically."""
+        destination = self.root / relative
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with self.draft() as folder:
+            with (folder / "file").open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            (folder / "file").replace(destination)
+
+    def names(self, relative: str) -> list[str]:
+        """What a folder of the store holds, in order."""
+        folder = self.root / relative
+        return sorted(child.name for child in folder.iterdir()) if folder.is_dir() else []
+
+
+def _checksum(path: Path) -> str:
+    size = crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_READ_BYTES):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return f"{size}:{crc:08x}"

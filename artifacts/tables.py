@@ -1,0 +1,77 @@
+"""The rows of the handle table, the plan and the gap table. docs/data.md describes each column."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["measured", "fused", "unmeasured"]
+
+
+@dataclass(frozen=True)
+class HandleRow:
+    """An operator of the float program."""
+
+    debug_handle: int
+    op: str
+    module: str
+    position: int
+    source: str
+    is_compute: bool
+    branch: str | None
+    input_handles: tuple[int, ...]
+    dtype: str | None
+    shape: str | None
+    origin: int
+
+
+@dataclass(frozen=True)
+class PlanRow:
+    """A call node of one target's edge program."""
+
+    node_id: str
+    debug_handle: int | None
+    op: str
+    inserted: bool
+    is_compute: bool
+    et_debug_handle: int | None
+    partition: int | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class GapRow:
+    """One output of an operator in one cell. A group's figures are on its last operator's row."""
+
+    debug_handle: int
+    output_index: int
+    op: str
+    module: str
+    position: int
+    source: str
+    is_compute: bool
+    delegated: bool
+    partition: int | None
+    et_debug_handles: tuple[int, ...]
+    status: Status
+    reason: str | None = None
+    group_handle: int | None = None
+    handles: tuple[int, ...] = ()
+    dtype: str | None = None
+    local_sqnr_db: float | None = None
+    quantization_sqnr_db: float | None = None
+    accumulated_sqnr_db: float | None = None
+    effect_sqnr_db: float | None = None
+    beyond_rounding: bool | None = None
+    local_max_abs_error: float | None = None
+    local_mean_abs_error: float | None = None
+    local_mse: float | None = None
+    local_cosine: float | None = None
+    local_max_steps: float | None = None
+    local_mismatches: int | None = None
+    local_nonfinite_mismatches: int | None = None
+    accumulated_max_abs_error: float | None = None
+    accumulated_mean_abs_error: float | None = None
+    accumulated_mse: float | None = None
+    accumulated_cosine: float | None = None
+    accumulated_max_steps: float | None = None
+    accumulated_mismatches: int | None = None
+    accumulated_nonfinite_mismatches: int | None = None

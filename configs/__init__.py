@@ -1,0 +1,1 @@
+"""The sweep schema, and the sweeps that ship. Nothing here imports torch or Prefect."""

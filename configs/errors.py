@@ -1,0 +1,31 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_CHOICES_LISTED = 12
+
+
+class OpgapError(Exception):
+    """Base of every error that opgap raises on purpose."""
+
+
+class ConfigError(OpgapError):
+    """The sweep file or the arguments are wrong. Nothing has run."""
+
+
+class NotFoundError(OpgapError):
+    """The store has no such run, cell or tensor."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that leads from a mistyped word to what is allowed."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean '{by_lower_case[close[0]]}'?"
+    if not by_lower_case:
+        return "There are none to choose from."
+    listed = list(by_lower_case.values())
+    more = ", ..." if len(listed) > _MOST_CHOICES_LISTED else ""
+    return f"Choose from: {', '.join(listed[:_MOST_CHOICES_LISTED])}{more}."

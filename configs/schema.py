@@ -1,0 +1,118 @@
+"""What every part of the sweep schema shares: strict keys, paths, and errors with a location."""
+
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from opgap.configs.errors import suggest
+
+
+def problem(message: str, *at: str | int) -> PydanticCustomError:
+    """A validation error in opgap's own words, `at` a place inside the value being checked."""
+    return PydanticCustomError("opgap", "{message}", {"at": at, "message": message})
+
+
+def choose(word: Any, choices: Collection[str], what: str, *at: str | int) -> str:
+    """The choice that `word` spells, whatever its letter case."""
+    for choice in choices:
+        if isinstance(word, str) and word.lower() == choice.lower():
+            return choice
+    raise problem(f"unknown {what} '{word}'. {suggest(str(word), choices)}", *at)
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda word: choose(word, choices, "value"))
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def folder_of(info: ValidationInfo) -> Path | None:
+    """The folder that paths are relative to. None for a stored sweep, whose files may be gone."""
+    return info.context["folder"] if info.context else None
+
+
+def find_path(written: str | Path, folder: Path) -> Path:
+    """The absolute path of a file or folder that must exist."""
+    text = str(written)
+    # Sweep files travel between Windows, macOS and Linux, which spell the same path differently.
+    spellings = (
+        unicodedata.normalize(form, variant) if form else variant
+        for variant in (text, text.replace("\\", "/"))
+        for form in (None, "NFC", "NFD")
+    )
+    try:
+        paths = [folder / Path(spelling).expanduser() for spelling in spellings]
+        found = next((path for path in paths if path.exists()), None)
+        if found is not None:
+            return found.parent.resolve() / found.name
+        missing = paths[-1]
+        beside = [entry.name for entry in missing.parent.glob("*")]
+    except (OSError, RuntimeError) as error:
+        raise problem(f"cannot read '{text}': {error}.") from None
+    hint = suggest(missing.name, beside)
+    hint = hint if hint.startswith("Did") else f"Paths are relative to {folder}."
+    raise problem(f"'{text}' does not exist. {hint}")
+
+
+def _existing_path(path: Path, info: ValidationInfo) -> Path:
+    folder = folder_of(info)
+    return path if folder is None else find_path(path, folder)
+
+
+def _printable(name: str) -> str:
+    if any(unicodedata.category(character) == "Cc" for character in name):
+        raise problem("a name cannot hold line breaks or control characters.")
+    return name
+
+
+ExistingPath = Annotated[Path, AfterValidator(_existing_path)]
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
+Decibels = Annotated[float, Field(allow_inf_nan=False, ge=-200, le=200)]
+
+
+class Section(BaseModel):
+    """A mapping of the sweep file. Keys may have any letter case; one left empty is not set."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+
+    shorthand_key: ClassVar[str | None] = None
+    """The key that a bare string stands for."""
+    unsupported_keys: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, str) and cls.shorthand_key:
+            data = {cls.shorthand_key: data}
+        if not isinstance(data, dict):
+            return data
+        checked = {}
+        for written, value in data.items():
+            key = written.lower().replace("-", "_")
+            if key in cls.unsupported_keys:
+                raise problem(cls.unsupported_keys[key], written)
+            key = choose(key, cls.model_fields, "field", written)
+            if key in checked:
+                raise problem(f"'{key}' is set twice. Keep one.", written)
+            if value is not None:
+                checked[key] = value
+        return cls.complete(checked, info)
+
+    @classmethod
+    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """Fills in the fields whose default depends on others."""
+        return data

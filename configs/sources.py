@@ -1,0 +1,69 @@
+"""The forms of a model's SOURCE."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+
+from opgap.configs.errors import suggest
+from opgap.configs.schema import find_path, problem
+
+_FORMS = (
+    "file.py:function, package.module:function, model.pt2, timm:NAME, torchvision:NAME or hf:REPO"
+)
+
+
+class SourceKind(StrEnum):
+    FILE = "file"
+    MODULE = "module"
+    PT2 = "pt2"
+    TIMM = "timm"
+    TORCHVISION = "torchvision"
+    HF = "hf"
+
+
+HUBS = (SourceKind.TIMM, SourceKind.TORCHVISION, SourceKind.HF)
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: SourceKind
+    location: str
+    """A path, a module, or a name on a hub."""
+    function: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Source":
+        prefix, _, rest = text.partition(":")
+        if prefix.lower() in HUBS and rest.strip():
+            return cls(SourceKind(prefix.lower()), rest.strip())
+        if text.lower().endswith(".pt2"):
+            return cls(SourceKind.PT2, text)
+        location, _, function = (part.strip() for part in text.rpartition(":"))
+        if function.isidentifier() and location.lower().endswith(".py"):
+            return cls(SourceKind.FILE, location, function)
+        if function.isidentifier() and re.fullmatch(r"[^\W\d]\w*(\.\w+)*", location):
+            return cls(SourceKind.MODULE, location, function)
+        if text.lower().endswith(".py"):
+            raise problem(f"name the function that builds the model, as in '{text}:build'.")
+        hint = suggest(f"{prefix}:", [f"{hub}:" for hub in HUBS])
+        hint = hint if rest and hint.startswith("Did") else f"Write {_FORMS}."
+        raise problem(f"'{text}' is not a model source. {hint}")
+
+    def found_in(self, folder: Path) -> "Source":
+        """The same source with an absolute path, if it is one on disk."""
+        is_saved_hf_model = self.kind is SourceKind.HF and (folder / self.location).is_dir()
+        if self.kind in (SourceKind.FILE, SourceKind.PT2) or is_saved_hf_model:
+            return replace(self, location=str(find_path(self.location, folder)))
+        return self
+
+    @property
+    def default_name(self) -> str:
+        if self.kind is SourceKind.PT2:
+            return Path(self.location).stem
+        return self.function or self.location.rpartition(":")[2]
+
+    def __str__(self) -> str:
+        if self.kind in HUBS:
+            return f"{self.kind}:{self.location}"
+        return f"{self.location}:{self.function}" if self.function else self.location

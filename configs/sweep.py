@@ -1,0 +1,182 @@
+"""The sweep: models × targets, and the limits that apply to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from opgap.configs.schema import (
+    Decibels,
+    ExistingPath,
+    Name,
+    Section,
+    as_list,
+    choose,
+    find_path,
+    folder_of,
+    one_of,
+    problem,
+)
+from opgap.configs.sources import Source
+from opgap.configs.targets import DEFAULT_LIMITS_DB, TARGET_NAMES, Target, parse_target
+
+MOST_CELLS = 10_000
+EVERY_TARGET = "*"
+TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+TEXT_SUFFIXES = (".txt",)
+INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES
+_NO_DYNAMIC_SHAPES = (
+    "this release exports at the example's sizes only. Remove 'dims' and 'shapes', or give a .pt2"
+    " that was exported with dynamic shapes."
+)
+
+
+def _by_target(value: Any) -> Any:
+    return value if isinstance(value, dict) else {EVERY_TARGET: value}
+
+
+Expectation = Annotated[Literal["pass", "gap", "error"], one_of("pass", "gap", "error")]
+Limits = Annotated[dict[str, Decibels], BeforeValidator(_by_target)]
+InputPaths = Annotated[tuple[ExistingPath, ...], BeforeValidator(as_list)]
+Channels = Annotated[
+    tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(as_list)
+]
+
+
+class Model(Section):
+    shorthand_key = "source"
+    unsupported_keys: ClassVar = {"dims": _NO_DYNAMIC_SHAPES, "shapes": _NO_DYNAMIC_SHAPES}
+
+    source: str
+    name: Name
+    inputs: InputPaths = ()
+    calibration: InputPaths = ()
+    max_samples: Annotated[int, Field(ge=1)] | None = None
+    tokenizer: str | None = None
+    max_length: Annotated[int, Field(ge=1)] | None = None
+    image_mean: Channels | None = None
+    image_std: Channels | None = None
+    pretrained: bool | None = None
+    import_path: ExistingPath
+    expect: Annotated[dict[str, Expectation], BeforeValidator(_by_target)] = Field(default={})
+    min_sqnr_db: Limits = Field(default={})
+
+    @classmethod
+    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        folder = folder_of(info)
+        if folder is None:
+            return data
+        if not isinstance(data.get("source"), str):
+            raise problem("a model needs a 'source', such as models.py:build or timm:resnet18.")
+        try:
+            source = Source.parse(data["source"])
+            found = source.found_in(folder)
+        except ValueError as error:
+            raise problem(str(error), "source") from None
+        return {"name": source.default_name, "import_path": folder, **data, "source": str(found)}
+
+    @field_validator("inputs", "calibration")
+    @classmethod
+    def _known_file_types(cls, paths: tuple[Path, ...], info: ValidationInfo) -> tuple[Path, ...]:
+        for path in paths:
+            if folder_of(info) and path.is_file() and path.suffix.lower() not in INPUT_SUFFIXES:
+                kinds = ", ".join(TENSOR_SUFFIXES + TEXT_SUFFIXES)
+                raise problem(f"cannot read samples from '{path.name}'. Give {kinds} or images.")
+        return paths
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _local_tokenizer(cls, name: str, info: ValidationInfo) -> str:
+        folder = folder_of(info)
+        return str(find_path(name, folder)) if folder and (folder / name).is_dir() else name
+
+    @field_validator("image_std")
+    @classmethod
+    def _divisible(cls, deviations: tuple[float, ...]) -> tuple[float, ...]:
+        if 0 in deviations:
+            raise problem("pixels are divided by 'image_std', so it cannot be 0.")
+        return deviations
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model on one target."""
+
+    model: Model
+    target: Target
+    limit_db: float
+    expected: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name}/{self.target.name}"
+
+
+class Sweep(Section):
+    name: Name
+    models: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
+    targets: Annotated[
+        tuple[Annotated[SerializeAsAny[Target], BeforeValidator(parse_target)], ...],
+        BeforeValidator(as_list),
+    ] = ()
+    min_sqnr_db: Limits = Field(default={})
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1800.0
+    memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+    @model_validator(mode="after")
+    def _check_names(self, info: ValidationInfo) -> Self:
+        _require_distinct_names("models", self.models)
+        _require_distinct_names("targets", self.targets)
+        if len(self.models) * len(self.targets) > MOST_CELLS:
+            raise problem(f"a sweep may have {MOST_CELLS:,} cells. Split it.", "models")
+        if folder_of(info) is None:
+            return self
+        known = [*(target.name for target in self.targets), *TARGET_NAMES, *DEFAULT_LIMITS_DB]
+        settings: list[tuple[dict[str, Any], tuple[str | int, ...]]]
+        settings = [(self.min_sqnr_db, ("min_sqnr_db",))]
+        for index, model in enumerate(self.models):
+            settings.append((model.expect, ("models", index, "expect")))
+            settings.append((model.min_sqnr_db, ("models", index, "min_sqnr_db")))
+        for setting, at in settings:
+            for key in setting.keys() - {EVERY_TARGET}:
+                choose(key, known, "target", *at, key)
+        return self
+
+    def cells(self) -> list[Cell]:
+        return [self._cell(model, target) for model in self.models for target in self.targets]
+
+    def _cell(self, model: Model, target: Target) -> Cell:
+        limits = (
+            _for_target(model.min_sqnr_db, target),
+            target.min_sqnr_db,
+            _for_target(self.min_sqnr_db, target),
+            DEFAULT_LIMITS_DB[target.precision],
+        )
+        limit_db = next(limit for limit in limits if limit is not None)
+        return Cell(model, target, limit_db, _for_target(model.expect, target) or "pass")
+
+
+def _for_target(setting: dict[str, Any], target: Target) -> Any:
+    by_lower_case = {key.lower(): value for key, value in setting.items()}
+    keys = (target.name.lower(), target.precision, EVERY_TARGET)
+    return next((by_lower_case[key] for key in keys if key in by_lower_case), None)
+
+
+def _require_distinct_names(field: str, items: Sequence[Model | Target]) -> None:
+    seen = set()
+    for index, item in enumerate(items):
+        if item.name.lower() in seen:
+            message = f"two {field} are called '{item.name}'. Give one of them its own 'name:'."
+            raise problem(message, field, index)
+        seen.add(item.name.lower())

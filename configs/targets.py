@@ -1,0 +1,100 @@
+"""The backends, with the precisions and options of each."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import ValidationInfo, model_validator
+
+from opgap.configs.schema import Decibels, Name, Section, choose, one_of, problem
+
+DEFAULT_LIMITS_DB = {"fp32": 60.0, "fp16": 30.0, "int8": 20.0}
+_UNSUPPORTED_BACKENDS = ("qnn", "nxp", "vulkan")
+
+
+class Target(Section):
+    """A backend at one precision. Each backend's subclass adds its options."""
+
+    adapter: ClassVar[str]
+    """Where the adapter lives, as text: importing it imports torch."""
+    precisions: ClassVar[tuple[str, ...]]
+    delegates: ClassVar[bool] = True
+
+    name: Name
+    backend: str
+    precision: str
+    min_sqnr_db: Decibels | None = None
+    initialize_buffers: bool = False
+
+    @classmethod
+    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        backend = data["backend"].lower()
+        written = data.get("precision", cls.precisions[0])
+        precision = choose(written, cls.precisions, f"{backend} precision", "precision")
+        return {
+            "name": f"{backend}-{precision}",
+            **data,
+            "backend": backend,
+            "precision": precision,
+        }
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self.precision.startswith("fp")
+
+    def lowering_options(self) -> dict[str, Any]:
+        """Everything about the target that can change its program."""
+        return self.model_dump(mode="json", exclude={"name", "min_sqnr_db"})
+
+
+class PortableTarget(Target):
+    adapter = "opgap.tasks.backends.portable:Portable"
+    precisions = ("fp32",)
+    delegates = False
+
+
+class XnnpackTarget(Target):
+    adapter = "opgap.tasks.backends.xnnpack:Xnnpack"
+    precisions = ("fp32", "fp16", "int8")
+
+    per_channel: bool = True
+    activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"
+
+    @model_validator(mode="after")
+    def _quantization_options_need_int8(self) -> Self:
+        for option in ("per_channel", "activations"):
+            changed = getattr(self, option) != XnnpackTarget.model_fields[option].default
+            if changed and not self.is_quantized:
+                raise problem(f"'{option}' only applies to precision int8.", option)
+        return self
+
+
+BACKENDS: dict[str, type[Target]] = {"portable": PortableTarget, "xnnpack": XnnpackTarget}
+TARGET_NAMES = tuple(
+    f"{backend}-{precision}" for backend, kind in BACKENDS.items() for precision in kind.precisions
+)
+
+
+def parse_target(value: Any, info: ValidationInfo) -> Target:
+    """A target from its name, or from a mapping with its options."""
+    if isinstance(value, Target):
+        return value
+    if isinstance(value, str):
+        _refuse_unsupported(value.partition("-")[0])
+        backend, precision = choose(value, TARGET_NAMES, "target").split("-")
+        value = {"backend": backend, "precision": precision}
+    if not isinstance(value, dict):
+        raise problem("a target is a name such as xnnpack-fp32, or a mapping with 'backend'.")
+    written = next((item for key, item in value.items() if key.lower() == "backend"), None)
+    if written is None:
+        known = {field for kind in BACKENDS.values() for field in kind.model_fields}
+        for key in value:
+            choose(key, sorted(known), "field", key)
+        raise problem(f"'backend' is missing. Choose from: {', '.join(BACKENDS)}.")
+    _refuse_unsupported(str(written), "backend")
+    kind = BACKENDS[choose(written, BACKENDS, "backend", "backend")]
+    return kind.model_validate(value, context=info.context)
+
+
+def _refuse_unsupported(backend: str, *at: str) -> None:
+    if backend.lower() in _UNSUPPORTED_BACKENDS:
+        choices = ", ".join(TARGET_NAMES)
+        raise problem(f"this release has no {backend} backend. Choose from: {choices}.", *at)

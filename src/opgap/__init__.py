@@ -1,0 +1,22 @@
+"""Finds the operator that broke your ExecuTorch model's numbers.
+
+The names in `__all__` are the public API. Every module below this package is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
+
+if TYPE_CHECKING:
+    from opgap.api import Run, open_run, run_sweep
+
+__all__ = ["ConfigError", "NotFoundError", "OpgapError", "Run", "open_run", "run_sweep"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `opgap --help` does not wait for Arrow.
+    if name in __all__:
+        from opgap import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'opgap' has no attribute '{name}'")

@@ -1,0 +1,3 @@
+from opgap.cli.main import main
+
+main()

@@ -1,0 +1,90 @@
+"""The Python API: run a sweep, open a run, load a tensor."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy.typing as npt
+import pyarrow as pa
+
+from opgap.artifacts.parquet import open_parquet
+from opgap.artifacts.reading import StoredRun
+from opgap.artifacts.report import CellReport, Report
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store
+from opgap.flows.launch import launch_sweep
+from opgap.flows.observer import Observer
+
+Paths = str | Path | Sequence[str | Path]
+
+
+class Run:
+    """A stored run. Get one from `run_sweep` or `open_run`. A cell is named MODEL/TARGET."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._stored = StoredRun(folder)
+
+    def __repr__(self) -> str:
+        return f"<opgap.Run {self.id}: {len(self.cells)} cells>"
+
+    @property
+    def id(self) -> str:
+        return self.report.run
+
+    @property
+    def report(self) -> Report:
+        """What `--json` prints, with the same fields as attributes."""
+        return self._stored.report
+
+    @property
+    def cells(self) -> tuple[CellReport, ...]:
+        return self.report.cells
+
+    @property
+    def ok(self) -> bool:
+        """The run finished, with no unexpected gap or error."""
+        return self.report.finished is not None and not self.report.failing_cells()
+
+    def cell(self, name: str) -> CellReport:
+        return self._stored.cell(name)
+
+    def gaps(self, cell: str) -> pa.Table:
+        """The cell's gap table."""
+        with open_parquet(self._stored.file(cell, "gaps")) as file:
+            return file.read()
+
+    def tensor(
+        self,
+        cell: str,
+        handle: int,
+        *,
+        side: Literal["device", "reference"] = "device",
+        sample: int = 0,
+        output_index: int = 0,
+        dequantize: bool = True,
+    ) -> npt.NDArray[Any]:
+        """An operator's output on the device, or in the float model."""
+        return self._stored.tensor(cell, handle, side, sample, output_index).to_numpy(dequantize)
+
+
+def run_sweep(
+    sweep: str | Path | None = None,
+    *,
+    models: str | Sequence[str] = (),
+    targets: str | Sequence[str] = (),
+    inputs: Paths = (),
+    calibration: Paths = (),
+    store: str | Path | None = None,
+) -> Run:
+    """Does what `opgap run` does, and prints nothing. A gap or an error is a result, not an exception."""
+    lists = (_as_texts(value) for value in (models, targets, inputs, calibration))
+    return Run(launch_sweep(Store.at(store), Observer(), sweep, *lists))
+
+
+def open_run(run: str | None = None, *, store: str | Path | None = None) -> Run:
+    """By its id, or the start or end of one. By default, the latest."""
+    return Run(RunFolder.find(Store.at(store), run))
+
+
+def _as_texts(value: Paths) -> list[str]:
+    return [str(value)] if isinstance(value, str | Path) else [str(item) for item in value]

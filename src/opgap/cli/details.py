@@ -1,0 +1,199 @@
+"""A cell's operator table, and one tensor."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pydantic_core
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from opgap.artifacts import wording
+from opgap.artifacts.reading import SIDES, StoredRun
+from opgap.artifacts.report import CellReport
+from opgap.artifacts.tables import GapRow
+from opgap.artifacts.tensors import TensorRow
+from opgap.cli.summary import print_cell
+from opgap.cli.terminal import plain, short_path
+from opgap.configs.errors import NotFoundError
+
+_GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
+_LEGEND = (
+    "SQNR in dB, the worst over the samples. local: the backend's own error. quant.: the cost of this"
+    " group's precision. accum.: against the float model. effect: the outputs with this error alone."
+)
+_LARGEST_DIFFERENCES = 5
+
+
+def print_operators(
+    console: Console, run: StoredRun, name: str, sort: str, every_row: bool, as_json: bool
+) -> None:
+    cell = run.cell(name)
+    rows = run.gap_rows(name) if cell.files.gaps else []
+    if sort != "handle":
+        rows.sort(key=lambda row: _rank(row, sort))
+    if as_json:
+        _print_json({"cell": cell, "operators": rows})
+        return
+    if rows:
+        blamed = {handle for culprit in cell.culprits for handle in culprit.handles}
+        listed = [
+            row
+            for row in rows
+            if every_row or row.is_compute or row.beyond_rounding or row.debug_handle in blamed
+        ]
+        console.print(_operator_table(listed, blamed))
+        for row in listed:
+            if row.status == "unmeasured":
+                console.print(
+                    plain(f"Operator {row.debug_handle} is unmeasured: {row.reason}.", "yellow")
+                )
+        console.print(plain(_LEGEND, "dim"))
+        console.print()
+        console.print(plain(_facts(cell)))
+    print_cell(console, cell, len(cell.culprits))
+    for note in wording.notes(cell):
+        console.print(plain("Warning: ", "yellow") + plain(note))
+
+
+def print_tensor(
+    console: Console,
+    run: StoredRun,
+    name: str,
+    handle: int,
+    sample: int,
+    output_index: int,
+    as_json: bool,
+) -> None:
+    found: dict[str, TensorRow] = {}
+    missing = []
+    for side in SIDES:
+        try:
+            found[side] = run.tensor(name, handle, side, sample, output_index)
+        except NotFoundError as error:
+            missing.append(error)
+    if not found:
+        raise missing[0]
+    values = {side: row.to_numpy() for side, row in found.items()}
+    if as_json:
+        _print_json(
+            {
+                side: {**dataclasses.asdict(row), "data": values[side].tolist()}
+                for side, row in found.items()
+            }
+        )
+        return
+    if run.cell(name).files.gaps:
+        operator = next(row for row in run.gap_rows(name) if row.debug_handle == handle)
+        console.print(
+            plain(
+                f"Handle {handle}, sample {sample}: {operator.op} in {operator.module or '(root)'}",
+                "bold",
+            )
+        )
+        console.print(plain(short_path(operator.source), "cyan"), soft_wrap=True)
+    for side, row in found.items():
+        console.print()
+        console.print(plain(f"{side}: ", "bold") + plain(_tensor_facts(row)))
+        text = np.array2string(
+            values[side], precision=4, threshold=64, edgeitems=2, max_line_width=console.width
+        )
+        console.print(plain("\n".join(line for line in text.splitlines() if line.strip())))
+    for error in missing:
+        console.print(plain(f"\n{error}", "yellow"))
+    if not missing and values["device"].shape == values["reference"].shape:
+        _print_differences(console, values["reference"], values["device"])
+
+
+def _print_json(value: Any) -> None:
+    print(pydantic_core.to_json(value, indent=1, inf_nan_mode="null").decode())
+
+
+def _rank(row: GapRow, gap: str) -> float:
+    value: float | None = getattr(row, f"{gap}_sqnr_db")
+    if value is not None:
+        return value
+    return -math.inf if getattr(row, f"{gap}_nonfinite_mismatches", None) else math.inf
+
+
+def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
+    shown = [
+        gap
+        for gap in _GAPS
+        if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
+    ]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("handle", justify="right", no_wrap=True)
+    table.add_column("operator", overflow="fold")
+    table.add_column("module", overflow="fold")
+    table.add_column("runs in", no_wrap=True)
+    for gap in shown:
+        table.add_column(_GAPS[gap], justify="right", no_wrap=True)
+    for row in rows:
+        is_blamed = row.debug_handle in blamed
+        handle = (
+            f"{'* ' * is_blamed}{row.debug_handle}{f'.{row.output_index}' * bool(row.output_index)}"
+        )
+        place = (
+            "cpu"
+            if row.partition is None
+            else f"{'delegate' if row.delegated else 'partly'} {row.partition}"
+        )
+        figures = [_figure(row, gap) for gap in shown]
+        if row.status != "measured":
+            figures = [plain(f"in {row.group_handle}" if row.status == "fused" else "none", "dim")]
+        columns = handle, wording.short_op(row.op), row.module, place
+        table.add_row(*map(plain, columns), *figures, style="bold red" if is_blamed else None)
+    return table
+
+
+def _figure(row: GapRow, gap: str) -> Text:
+    if getattr(row, f"{gap}_nonfinite_mismatches", None):
+        return plain("NaN/Inf")
+    return plain(wording.decibels(getattr(row, f"{gap}_sqnr_db")))
+
+
+def _facts(cell: CellReport) -> str:
+    counts = cell.operators
+    taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
+    return (
+        f"{counts.total} compute operators: {counts.measured} measured, {counts.delegated} delegated."
+        f" Taps {taps}. {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
+    )
+
+
+def _tensor_facts(row: TensorRow) -> str:
+    facts = [f"{row.dtype} {list(row.shape)}"]
+    if row.min is not None and row.max is not None:
+        facts.append(f"from {row.min:.6g} to {row.max:.6g}")
+    if row.scale is not None:
+        facts.append(f"scale {row.scale:.6g}, zero point {row.zero_point} (shown dequantized)")
+    if row.nan_count:
+        facts.append(f"{row.nan_count:,} NaN")
+    return ", ".join(facts)
+
+
+def _print_differences(
+    console: Console, reference: npt.NDArray[Any], device: npt.NDArray[Any]
+) -> None:
+    differs = (reference != device) & ~(np.isnan(reference) & np.isnan(device))
+    with np.errstate(invalid="ignore"):
+        errors = np.nan_to_num(np.abs(device.astype(np.float64) - reference), nan=np.inf)
+    places = np.flatnonzero(differs)
+    console.print(
+        plain(
+            f"\n{len(places):,} of {differs.size:,} elements differ.{' The largest:' * bool(len(places))}",
+            "bold",
+        )
+    )
+    for flat in places[np.argsort(-np.ravel(errors)[places], kind="stable")[:_LARGEST_DIFFERENCES]]:
+        index = [int(part) for part in np.unravel_index(flat, differs.shape)]
+        console.print(
+            plain(
+                f"  {index}: device {device.flat[flat]:.6g}, reference {reference.flat[flat]:.6g}"
+            )
+        )

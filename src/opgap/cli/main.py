@@ -1,0 +1,52 @@
+"""The `opgap` command. Each subcommand imports what it needs, so that help and errors are quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from opgap.cli import run, show
+from opgap.cli.terminal import ERRORS, plain
+from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+
+app = typer.Typer(
+    help="Finds the operator that broke your ExecuTorch model's numbers. Try: opgap run demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run.run)
+app.command("show")(show.show)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"opgap {metadata.version('opgap')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="opgap")
+    except (OpgapError, OSError) as error:
+        ERRORS.print(plain("Error: ", "bold red") + plain(str(error)), soft_wrap=True)
+        sys.exit(EXIT_USAGE if isinstance(error, ConfigError | NotFoundError) else EXIT_FAILED)

@@ -1,0 +1,117 @@
+"""A run's progress: live on a terminal, plain lines anywhere else."""
+
+import time
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+
+from opgap.artifacts.progress import Progress
+from opgap.artifacts.report import STAGES, Stage
+from opgap.artifacts.runs import RunFolder
+from opgap.cli.terminal import plain
+from opgap.configs.sweep import Cell, Sweep
+from opgap.flows.observer import Observer
+
+
+class PlainProgress(Observer):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._stages_left: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def run_started(self, run: RunFolder, sweep: Sweep) -> None:
+        super().run_started(run, sweep)
+        for index, cell in enumerate(sweep.cells()):
+            self._note(cell, run.progress(index))
+        size = f"{len(sweep.models)} model(s) × {len(sweep.targets)} target(s)"
+        self._console.print(plain(f"Run {run.id} of {sweep.name}: {size}"))
+
+    def stage_ended(
+        self, subject: str, cells: tuple[Cell, ...], stage: Stage, progress: Progress
+    ) -> None:
+        for cell in cells:
+            self._note(cell, progress)
+        self._announce(subject, stage, progress)
+
+    @property
+    def _percent(self) -> int:
+        total = len(self._stages_left) * len(STAGES)
+        return 100 * (total - sum(self._stages_left.values())) // max(total, 1)
+
+    def _note(self, cell: Cell, progress: Progress) -> None:
+        stage = progress.next_stage
+        self._stages_left[cell.name] = len(STAGES) - STAGES.index(stage) if stage else 0
+
+    def _announce(self, subject: str, stage: Stage, progress: Progress) -> None:
+        verdict = f" -> {progress.verdict}" if progress.next_stage is None else ""
+        outcome = f"{progress.statuses[stage]} in {progress.seconds[stage]:.1f} s{verdict}"
+        self._console.print(
+            plain(f"[{self._percent:3d}%] {subject} {stage}: {outcome}"), soft_wrap=True
+        )
+
+
+class LiveProgress(PlainProgress):
+    def __init__(self, console: Console) -> None:
+        super().__init__(console)
+        self._started = time.monotonic()
+        self._running: dict[str, tuple[Stage, float]] = {}
+        self._spinner = Spinner("dots", style="cyan")
+        self._live = Live(
+            console=console,
+            get_renderable=self._render,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=5,
+        )
+
+    def __enter__(self) -> Self:
+        self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def stage_started(self, subject: str, cells: tuple[Cell, ...], stage: Stage) -> None:
+        self._running[subject] = stage, time.monotonic()
+
+    def _announce(self, subject: str, stage: Stage, progress: Progress) -> None:
+        del self._running[subject]
+        if progress.next_stage is None:
+            style = "green" if progress.verdict == "pass" else "red"
+            self._console.print(plain(f"  {progress.verdict:<6}", style) + plain(subject))
+
+    def _render(self) -> RenderableType:
+        now = time.monotonic()
+        jobs = Table.grid(padding=(0, 1))
+        if self.run is None:
+            jobs.add_row(self._spinner, plain("Starting Prefect and the workers"))
+            return jobs
+        for subject, (stage, since) in list(self._running.items()):
+            step = f"{stage} ({STAGES.index(stage) + 1}/{len(STAGES)})"
+            jobs.add_row(
+                self._spinner,
+                plain(subject),
+                plain(step, "cyan"),
+                plain(f"{now - since:.0f} s", "dim"),
+            )
+        done = list(self._stages_left.values()).count(0)
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(
+            ProgressBar(completed=self._percent, width=30),
+            plain(f"{done}/{len(self._stages_left)} cells, {now - self._started:.0f} s"),
+        )
+        return Group(jobs, bar)
+
+
+def progress_display(console: Console) -> PlainProgress:
+    is_live = console.is_terminal and not console.is_dumb_terminal
+    return LiveProgress(console) if is_live else PlainProgress(console)

@@ -1,0 +1,85 @@
+"""`opgap run`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from opgap.cli.options import JsonOption, StoreOption, StrictOption
+from opgap.cli.terminal import ERRORS, RESULTS, plain
+
+if TYPE_CHECKING:
+    from opgap.artifacts.runs import RunFolder
+    from opgap.flows.observer import Observer
+
+EXIT_INTERRUPTED = 130
+
+
+def run(
+    sweep: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SWEEP.yaml]", help="A sweep file, or one that ships: demo, nightly."
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="file.py:function, package.module:function, model.pt2, timm:NAME, torchvision:NAME,"
+            " hf:REPO, or a model's name in the sweep file. Repeat it for several.",
+        ),
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            metavar="TARGET",
+            help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8, or a target's"
+            " name in the sweep file. Repeat it for several.",
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Test samples: tensor files, images or a text file."),
+    ] = None,
+    calibration: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Calibration samples. Default: the test samples."),
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    strict: StrictOption = False,
+) -> None:
+    """Run models × targets, and name the operators behind each gap."""
+    from opgap.artifacts.store import Store
+    from opgap.flows.launch import launch_sweep
+
+    chosen = model or [], target or [], inputs or [], calibration or []
+    follow(
+        lambda observer: launch_sweep(Store.at(store), observer, sweep, *chosen, strict=strict),
+        store,
+        as_json,
+        strict,
+    )
+
+
+def follow(
+    start: Callable[["Observer"], "RunFolder"], store: str | None, as_json: bool, strict: bool
+) -> None:
+    """Shows a run's progress and its results, and exits with its status."""
+    from opgap.cli.progress import progress_display
+    from opgap.cli.summary import print_summary
+
+    display = progress_display(ERRORS)
+    try:
+        with display:
+            report = start(display).report()
+    except KeyboardInterrupt:
+        kept = f" What run {display.run.id} had finished is stored." if display.run else ""
+        ERRORS.print(plain(f"Stopped.{kept}"))
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    print_summary(ERRORS if as_json else RESULTS, report, store)
+    if as_json:
+        print(report.model_dump_json(indent=1))
+    raise typer.Exit(1 if report.failing_cells(strict) else 0)

@@ -1,0 +1,60 @@
+"""`opgap show`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from opgap.cli.options import JsonOption, StoreOption
+from opgap.cli.terminal import RESULTS
+from opgap.configs.errors import ConfigError
+
+
+def show(
+    run: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RUN]", help="A run's id, or its start or end. Default: the latest."
+        ),
+    ] = None,
+    cell: Annotated[
+        str | None, typer.Argument(metavar="[CELL]", help="MODEL/TARGET: print its operators.")
+    ] = None,
+    handle: Annotated[
+        int | None, typer.Option(metavar="N", help="Print this operator's tensor.")
+    ] = None,
+    sample: Annotated[int, typer.Option(metavar="N", help="The tensor's sample.")] = 0,
+    output_index: Annotated[
+        int, typer.Option(metavar="N", help="Which of the operator's outputs.")
+    ] = 0,
+    sort: Annotated[
+        Literal["handle", "local", "quantization", "accumulated", "effect"],
+        typer.Option(help="The operators' order. By a gap, the worst comes first."),
+    ] = "handle",
+    every_row: Annotated[bool, typer.Option("--all", help="List views and checks too.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a run's results, a cell's operator table, or one tensor."""
+    from opgap.artifacts.reading import StoredRun
+    from opgap.artifacts.runs import RunFolder
+    from opgap.artifacts.store import Store
+    from opgap.cli import details, summary
+
+    if cell is None and run is not None and "/" in run:
+        run, cell = None, run
+    stored = StoredRun(RunFolder.find(Store.at(store), run))
+    if cell is None and handle is not None:
+        if len(stored.report.cells) > 1:
+            example = stored.report.cells[0].name
+            raise ConfigError(
+                f"--handle needs a cell, as in: opgap show {example} --handle {handle}"
+            )
+        cell = stored.report.cells[0].name
+    if cell is None and as_json:
+        print(stored.report.model_dump_json(indent=1))
+    elif cell is None:
+        summary.print_summary(RESULTS, stored.report, store)
+    elif handle is None:
+        details.print_operators(RESULTS, stored, cell, sort, every_row, as_json)
+    else:
+        details.print_tensor(RESULTS, stored, cell, handle, sample, output_index, as_json)

@@ -1,0 +1,134 @@
+"""A run's results: the models × targets table, and a few lines for each bad cell."""
+
+import shlex
+from collections import defaultdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from opgap.artifacts import wording
+from opgap.artifacts.report import CellReport, Culprit, Failure, Report
+from opgap.cli.terminal import plain, short_path
+
+_CULPRITS_IN_SUMMARY = 3
+_MOST_CELLS_NAMED = 3
+_ERROR_ADVICE = {
+    "partition": "Try portable-fp32, to see whether this backend or precision is the cause.",
+    "lower": "Try portable-fp32, to see whether this backend is the cause.",
+    "execute": "Look in the log for the operator or input that the runtime refused.",
+}
+
+
+def print_summary(console: Console, report: Report, store: str | None) -> None:
+    console.print()
+    console.print(_matrix(report))
+    for cell in report.cells:
+        if cell.verdict in ("gap", "error"):
+            console.print()
+            print_cell(console, cell, _CULPRITS_IN_SUMMARY)
+            if cell.files.gaps:
+                command = [
+                    "opgap",
+                    "show",
+                    report.run,
+                    cell.name,
+                    *(["--store", store] if store else []),
+                ]
+                console.print(
+                    plain("  More: ", "bold") + plain(shlex.join(command)), soft_wrap=True
+                )
+    _print_notes(console, report)
+    places = ", ".join(sorted({cell.ran_on for cell in report.cells if cell.ran_on})) or "nothing"
+    console.print()
+    console.print(
+        plain(f"Run {report.run}: {wording.count_text(report)}. Ran on: {places}.", "bold")
+    )
+
+
+def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
+    """What is wrong, where, and what to do next."""
+    headline = plain(f"{cell.name}: ", "bold") + _verdict(cell)
+    if cell.error:
+        console.print(headline)
+        _print_error(console, cell.error)
+        return
+    problem = wording.problem_text(cell)
+    if problem:
+        headline = (
+            plain(f"{cell.name}: ", "bold")
+            + plain(cell.verdict, _style(cell))
+            + plain(f", {problem}")
+        )
+    console.print(headline)
+    shown = cell.culprits[:most_culprits]
+    for rank, culprit in enumerate(shown, 1):
+        _print_culprit(console, rank, culprit)
+    if len(cell.culprits) > len(shown):
+        _indented(console, plain(f"and {len(cell.culprits) - len(shown)} more", "dim"), 2)
+    for advice in dict.fromkeys(culprit.advice for culprit in shown):
+        _indented(console, plain("Next: ", "bold") + plain(advice), 2)
+
+
+def _print_culprit(console: Console, rank: int, culprit: Culprit) -> None:
+    name = plain(f"{rank}. ") + plain(wording.culprit_text(culprit), "bold")
+    _indented(console, name + plain(f", cause: {culprit.cause}"), 2)
+    if culprit.source:
+        console.print(plain(f"     {short_path(culprit.source)}", "cyan"), soft_wrap=True)
+    _indented(console, plain(f"{culprit.finding} {wording.effect_text(culprit)}"), 5)
+
+
+def _print_error(console: Console, error: Failure) -> None:
+    for line in error.message.splitlines():
+        console.print(plain(f"  {line}"), soft_wrap=True)
+    if advice := _ERROR_ADVICE.get(error.stage):
+        _indented(console, plain("Next: ", "bold") + plain(advice), 2)
+    if error.log:
+        console.print(plain("  Log: ", "bold") + plain(short_path(error.log)), soft_wrap=True)
+
+
+def _print_notes(console: Console, report: Report) -> None:
+    cells_by_note: dict[str, list[CellReport]] = defaultdict(list)
+    for cell in report.cells:
+        for note in wording.notes(cell):
+            cells_by_note[note].append(cell)
+    if cells_by_note:
+        console.print()
+    for note, cells in cells_by_note.items():
+        console.print(plain(f"Warning ({_name_cells(cells, report)}): ", "yellow") + plain(note))
+
+
+def _name_cells(cells: list[CellReport], report: Report) -> str:
+    names = [cell.name for cell in cells]
+    for attribute in ("model", "target"):
+        shared = dict.fromkeys(getattr(cell, attribute) for cell in cells)
+        if sum(getattr(cell, attribute) in shared for cell in report.cells) == len(cells):
+            names = min([*shared], names, key=len)
+    more = f" and {len(names) - _MOST_CELLS_NAMED} more" if len(names) > _MOST_CELLS_NAMED else ""
+    return ", ".join(names[:_MOST_CELLS_NAMED]) + more
+
+
+def _matrix(report: Report) -> Table:
+    cells = {(cell.model, cell.target): cell for cell in report.cells}
+    targets = dict.fromkeys(cell.target for cell in report.cells)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("model", *targets):
+        table.add_column(plain(heading), overflow="fold")
+    for model in dict.fromkeys(cell.model for cell in report.cells):
+        table.add_row(plain(model), *(_verdict(cells[model, target]) for target in targets))
+    return table
+
+
+def _verdict(cell: CellReport) -> Text:
+    return plain(wording.verdict_text(cell), _style(cell))
+
+
+def _style(cell: CellReport) -> str:
+    return "green" if cell.verdict == "pass" else "bold red" if cell.is_unexpected else "yellow"
+
+
+def _indented(console: Console, text: Text, columns: int) -> None:
+    for line in text.wrap(console, console.width - columns):
+        line.rstrip()
+        console.print(plain(" " * columns) + line, soft_wrap=True)

@@ -1,0 +1,39 @@
+"""The two consoles, and text that is safe to print on them."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+_PIPE_WIDTH = 200
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _console(stream: TextIO) -> Console:
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="replace")
+    # Names, paths and messages are users' text: none of it is markup.
+    return Console(
+        stderr=stream is sys.stderr,
+        width=None if stream.isatty() else _PIPE_WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+RESULTS = _console(sys.stdout)
+ERRORS = _console(sys.stderr)
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text.assemble((_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), style))
+
+
+def short_path(text: str) -> str:
+    """A path, or a source line that starts with one, without the part that the reader knows."""
+    _, in_library, inside = text.partition("/site-packages/")
+    return inside if in_library and ": " in inside else text.removeprefix(f"{Path.cwd()}/")

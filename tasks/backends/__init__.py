@@ -1,0 +1,1 @@
+"""One adapter per backend. Nothing else knows how a backend works."""

@@ -1,0 +1,76 @@
+"""The XNNPACK delegate."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+    XNNPACKQuantizer,
+    get_symmetric_quantization_config,
+)
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.utils import WhyNoPartition
+from torch.fx import Node
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from opgap.configs.targets import XnnpackTarget
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.graphs.operators import base_name, is_batch_norm
+
+_CLAMPS = ("relu", "relu6", "hardtanh")
+_CLAMPED = ("add", "sub", "mul", "linear", *_CLAMPS)
+_PADS = ("pad", "constant_pad_nd")
+_CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
+
+
+class Xnnpack(Backend):
+    title = "XNNPACK"
+    how_to_exclude = "leave its config out of XnnpackPartitioner(configs=...)"
+    how_to_keep_in_float = (
+        "Leave the worst layers in float with XNNPACKQuantizer.set_filter_function(), calibrate on"
+        " more typical samples, or try 'activations: dynamic' on the target."
+    )
+    target: XnnpackTarget
+
+    def quantizer(self) -> Quantizer:
+        config = get_symmetric_quantization_config(
+            is_per_channel=self.target.per_channel, is_dynamic=self.target.activations == "dynamic"
+        )
+        return XNNPACKQuantizer().set_global(config)
+
+    def partitioner(self) -> Partitioner:
+        return XnnpackPartitioner()
+
+    def fuses(self, operator: Node, reader: Node) -> bool:
+        name = base_name(operator)
+        if is_batch_norm(reader):
+            return _is_convolution(operator) or name == "linear"
+        if base_name(reader) in _CLAMPS:
+            return _is_convolution(operator) or is_batch_norm(operator) or name in _CLAMPED
+        # A pad before a quantized convolution has no quantize of its own until the delegate adds one.
+        return name in _PADS and self.target.is_quantized and _is_convolution(reader)
+
+    @contextlib.contextmanager
+    def refusals(self) -> Iterator[dict[Node, str]]:
+        reasons: dict[Node, str] = {}
+
+        def note(record: logging.LogRecord) -> bool:
+            if isinstance(record.msg, WhyNoPartition):
+                reasons.setdefault(record.msg.node, record.msg.reason)
+            return record.levelno > logging.DEBUG
+
+        names = [
+            name for name in logging.root.manager.loggerDict if name.startswith(_CONFIG_LOGGERS)
+        ]
+        with contextlib.ExitStack() as undo:
+            for logger in map(logging.getLogger, names):
+                undo.callback(logger.setLevel, logger.level)
+                undo.callback(logger.removeFilter, note)
+                logger.setLevel(logging.DEBUG)
+                logger.addFilter(note)
+            yield reasons
+
+
+def _is_convolution(node: Node) -> bool:
+    return base_name(node).startswith("conv")

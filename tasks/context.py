@@ -1,0 +1,100 @@
+"""What a stage's task needs: the run that it belongs to, and a way to run jobs in workers."""
+
+import functools
+import logging
+import pickle
+import re
+import threading
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store, StoredT
+from opgap.configs.errors import OpgapError
+from opgap.tasks.workers.messages import Blame, Limits, Reply
+from opgap.tasks.workers.pool import POOL
+
+ResultT = TypeVar("ResultT")
+_LOG_END_LINES = 8
+_LONGEST_LOG_LINE = 300
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+class StageFailed(OpgapError):
+    """A job raised, crashed, or was stopped."""
+
+    def __init__(self, message: str, log: str | None = None, blame: Blame = Blame.JOB) -> None:
+        super().__init__(message, log, blame)
+        self.message, self.log, self.blame = message, log, blame
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def summary(self) -> str:
+        return self.message.partition("\n")[0]
+
+    @property
+    def is_environmental(self) -> bool:
+        """It says nothing about the program that the job was given."""
+        return self.blame is not Blame.JOB
+
+
+@dataclass(frozen=True)
+class RunContext:
+    run: RunFolder
+    limits: Limits
+    workers: int
+    logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
+
+    @property
+    def store(self) -> Store:
+        return self.run.store
+
+    def run_job(
+        self, title: str, function: str, returns: type[ResultT], *arguments: Any
+    ) -> ResultT:
+        """Calls `function(store, *arguments)` in a worker, and keeps what it printed as a log."""
+        with _slots(self.workers):
+            reply = POOL.run(function, (self.store, *arguments), self.limits, owner=self.run.id)
+        text = _TERMINAL_CODES.sub("", f"{reply.output}\n{reply.traceback}").strip()
+        log = self.run.save_log(title, f"{text}\n") if text else None
+        self.logger.info(
+            "%s: peak memory %d MB. %s", title, reply.peak_bytes >> 20, _end_of(reply, log)
+        )
+        if reply.result is None:
+            raise StageFailed(_failure_message(reply), log, reply.blame)
+        result = pickle.loads(reply.result)
+        if not isinstance(result, returns):
+            raise TypeError(f"{function} returned {type(result).__name__}, not {returns.__name__}")
+        return result
+
+    def build_once(
+        self, entry: str, title: str, function: str, returns: type[StoredT], *arguments: Any
+    ) -> tuple[StoredT, bool]:
+        """The entry, and whether the store already had it. If not, a job builds it."""
+        if known := self.store.find(entry, returns):
+            self.logger.info("%s: reused %s", title, entry)
+            return known, True
+        return self.run_job(title, function, returns, entry, *arguments), False
+
+
+@functools.cache
+def _slots(workers: int) -> threading.Semaphore:
+    return threading.Semaphore(workers)
+
+
+def _failure_message(reply: Reply) -> str:
+    end = _last_lines(reply.output)
+    if reply.is_explained or not end:
+        return reply.failure
+    return f"{reply.failure}\nThe log ends with:\n{end}"
+
+
+def _end_of(reply: Reply, log: str | None) -> str:
+    return f"Log: {log}\n{_last_lines(reply.output)}" if log else "It printed nothing."
+
+
+def _last_lines(output: str) -> str:
+    lines = [line for line in _TERMINAL_CODES.sub("", output).splitlines() if line.strip()]
+    return "\n".join(f"  {line[:_LONGEST_LOG_LINE]}" for line in lines[-_LOG_END_LINES:])

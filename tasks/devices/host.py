@@ -1,0 +1,41 @@
+"""The ExecuTorch runtime in this machine's wheel."""
+
+import contextlib
+import platform
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import executorch.kernels.quantized  # noqa: F401  Registers the quantize and dequantize kernels.
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from executorch.runtime import Runtime
+
+from opgap.artifacts.report import RanOn
+from opgap.tasks.devices.base import Execution
+
+
+class Host:
+    ran_on: RanOn = "host"
+
+    def describe(self) -> str:
+        name = platform.processor()
+        with contextlib.suppress(OSError):
+            found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+            name = found[1] if found else name
+        return f"{name} ({platform.system()} {platform.machine()})".strip()
+
+    def run(
+        self, program: Path, samples: Iterable[Sequence[Any]], is_stateful: bool
+    ) -> Iterator[Execution]:
+        # Cells run side by side, one to a core.
+        _unsafe_reset_threadpool(1)
+        method = None
+        for inputs in samples:
+            if method is None or is_stateful:
+                loaded = Runtime.get().load_program(program)
+                method = loaded.load_method("forward")
+            start = time.perf_counter()
+            outputs = method.execute(inputs, clone_outputs=False)
+            yield Execution(outputs, time.perf_counter() - start)

@@ -1,0 +1,1 @@
+"""The execute stage: runs the shipped and the tapped program on the target's device."""

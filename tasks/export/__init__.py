@@ -1,0 +1,1 @@
+"""The export stage: loads a model and its samples, and exports it."""

@@ -1,0 +1,113 @@
+"""Runs the model in eager PyTorch, and checks the exported program against it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
+
+from opgap.artifacts.results import Divergence
+from opgap.configs.targets import DEFAULT_LIMITS_DB
+from opgap.tasks.export.errors import ModelError
+from opgap.tasks.export.provenance import module_path
+from opgap.tasks.export.signature import Sample, Signature, path_text, with_dataclasses_registered
+from opgap.tasks.export.sources import seed_everything
+from opgap.tasks.gap.metrics import measure
+from opgap.tasks.graphs.operators import call_nodes, is_random
+from opgap.tasks.graphs.tensors import lay_out
+
+Outputs = list[tuple[str, Any]]
+"""Each leaf of what the model returns, with its name."""
+
+
+@contextlib.contextmanager
+def state_restored(module: torch.nn.Module) -> Iterator[None]:
+    """Every sample starts from the buffers that the model was loaded with."""
+    saved = [
+        (part, name, buffer, buffer.clone())
+        for part in module.modules()
+        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for part, name, buffer, copy in saved:
+                part._buffers[name] = buffer
+                if not torch.equal(buffer, copy):
+                    buffer.copy_(copy)
+
+
+def run_eager(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs:
+    seed_everything()
+    with state_restored(module), torch.no_grad():
+        result = with_dataclasses_registered(module(*args, **kwargs))
+        return [
+            (path_text(path) or "output", leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
+            for path, leaf in pytree.tree_flatten_with_path(result)[0]
+        ]
+
+
+def run_sample(
+    module: torch.nn.Module, signature: Signature, sample: Sample, number: int
+) -> Outputs:
+    try:
+        return run_eager(module, *signature.nest(sample))
+    except Exception as error:
+        raise ModelError(
+            f"The model fails in plain PyTorch on sample {number}, before any export:"
+            f" {type(error).__name__}: {error}"
+        ) from error
+
+
+def agrees(eager: Any, exported: Any) -> bool:
+    return measure(eager, exported).problem(DEFAULT_LIMITS_DB["fp32"]) is None
+
+
+def find_divergence(
+    module: torch.nn.Module, program: ExportedProgram, signature: Signature, sample: Sample
+) -> Divergence:
+    """The first module to return something that none of its exported operators computes."""
+    returned = _module_outputs(module, signature, sample)
+    computed = _operator_outputs(program, lay_out(signature.arguments, sample))
+    has_randomness = any(map(is_random, call_nodes(program.graph_module)))
+    for path, output in returned:
+        inside = [value for owner, value in computed if f"{owner}.".startswith(f"{path}.")]
+        if inside and not any(agrees(output, value) for value in inside):
+            return Divergence(module=path, is_random=has_randomness)
+    return Divergence(module="", is_random=has_randomness)
+
+
+def _module_outputs(module: torch.nn.Module, signature: Signature, sample: Sample) -> Outputs:
+    returned: Outputs = []
+    paths = {part: path for path, part in module.named_modules() if path}
+
+    def note(part: torch.nn.Module, args: Any, output: Any) -> None:
+        tensors = (leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor))
+        returned.extend((paths[part], tensor.clone()) for tensor in tensors)
+
+    with contextlib.ExitStack() as hooks:
+        for part in paths:
+            hooks.enter_context(part.register_forward_hook(note))
+        run_eager(module, *signature.nest(sample))
+    return returned
+
+
+def _operator_outputs(program: ExportedProgram, inputs: tuple[Any, ...]) -> Outputs:
+    computed: Outputs = []
+
+    class Recorder(Interpreter):
+        def run_node(self, n: Node) -> Any:
+            value = super().run_node(n)
+            if n.op == "call_function" and isinstance(value, torch.Tensor):
+                computed.append((module_path(n), value.clone()))
+            return value
+
+    module = program.module(check_guards=False)
+    seed_everything()
+    with state_restored(module), torch.no_grad():
+        Recorder(module).run(*inputs)
+    return computed

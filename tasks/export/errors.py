@@ -1,0 +1,11 @@
+"""What can be wrong with a model or its samples."""
+
+from opgap.configs.errors import OpgapError
+
+
+class ModelError(OpgapError):
+    """The model cannot be loaded, or does not run in PyTorch."""
+
+
+class InputError(OpgapError):
+    """The samples cannot be read, or do not fit the model."""

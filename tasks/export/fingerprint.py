@@ -1,0 +1,64 @@
+"""Digests of everything that a stored result depends on."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+import opgap.tasks
+from opgap.artifacts.formats import FORMAT
+from opgap.artifacts.keys import content_key, digest
+from opgap.tasks.export.provenance import module_path
+from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.graphs.tags import SOURCE, get_tag
+from opgap.tasks.graphs.tensors import raw_bytes
+
+_LIBRARIES = ("executorch", "torch", "torchao", "opgap")
+
+
+def library_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def graph_digest(program: ExportedProgram) -> str:
+    """The operators, their arguments, shapes and layouts; not the weights or source lines."""
+    lines = [str(program.graph_signature), str(program.range_constraints)]
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.nodes:
+                value = node.meta.get("val")
+                is_tensor = isinstance(value, torch.Tensor)
+                kind = (value.dtype, value.shape, value.stride()) if is_tensor else None
+                lines.append(f"{node.format_node()} {kind} {module_path(node)}")
+    return content_key(
+        lines,
+        [repr(getattr(spec.arg, "value", None)) for spec in program.graph_signature.input_specs],
+    )
+
+
+def weights_digest(program: ExportedProgram) -> str:
+    def chunks() -> Iterator[bytes | memoryview]:
+        for name, tensor in weights(program).items():
+            yield f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
+            yield raw_bytes(tensor)
+
+    return digest(chunks())
+
+
+def weights(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    stored = {**program.state_dict, **program.constants}
+    return {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
+
+
+def surroundings_digest(program: ExportedProgram) -> str:
+    """The source lines that the tables quote, and the tools that make the results."""
+    sources = [get_tag(node, SOURCE) for node in call_nodes(program.graph_module)]
+    # Its own code, since a checkout changes without a new version number.
+    own_code = digest(
+        file.read_bytes() for file in sorted(Path(opgap.tasks.__file__).parent.rglob("*.py"))
+    )
+    return content_key(sources, own_code, FORMAT, platform.machine())

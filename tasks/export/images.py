@@ -1,0 +1,87 @@
+"""Samples from pictures."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from opgap.configs.sweep import Model
+from opgap.tasks.export.errors import InputError
+from opgap.tasks.export.files import batches
+from opgap.tasks.export.loaded import LoadedModel
+from opgap.tasks.export.signature import Sample, Signature, Slot
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def read_images(
+    files: Sequence[Path],
+    model: Model,
+    loaded: LoadedModel,
+    signature: Signature,
+    warnings: list[str],
+) -> Iterator[Sample]:
+    slots = [slot for slot in signature.slots if _channel_axis(slot) is not None]
+    if len(slots) != 1:
+        found = ", ".join(f"{slot.name} {slot.shape_text}" for slot in signature.slots)
+        raise InputError(
+            f"Images need exactly one argument shaped [batch, 1, 3 or 4 channels, height, width],"
+            f" but the model takes: {found}. Save the samples as .npz instead."
+        )
+    (slot,) = slots
+    is_normalized = model.image_mean is not None or model.image_std is not None
+    prepare = None if is_normalized else loaded.prepare_image
+    if prepare is None and not is_normalized and slot.example.is_floating_point():
+        warnings.append(
+            "Pixels were scaled to 0..1. To normalize them, set image_mean and image_std."
+        )
+    channels_first = slot.example.movedim(_channel_axis(slot) or 1, 1)
+    batch_size, channels, height, width = channels_first.shape
+
+    def load(file: Path) -> torch.Tensor:
+        image = _open(file, _MODES[channels])
+        if prepare is not None:
+            return prepare(image)
+        fitted = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(fitted)).reshape(height, width, channels)
+        if slot.example.is_floating_point():
+            mean = _per_channel(model.image_mean or (0.0,), channels, "image_mean")
+            deviation = _per_channel(model.image_std or (1.0,), channels, "image_std")
+            pixels = (pixels / 255 - mean) / deviation
+        return pixels.permute(2, 0, 1)
+
+    for batch in batches(files, batch_size):
+        stacked = torch.stack([load(file) for file in batch]).movedim(1, _channel_axis(slot) or 1)
+        images = slot.accept(stacked, str(batch[0]))
+        yield [images if other is slot else other.example for other in signature.slots]
+
+
+def _channel_axis(slot: Slot) -> int | None:
+    shape = slot.example.shape
+    return next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in _MODES), None)
+
+
+def _open(file: Path, mode: str) -> Image.Image:
+    try:
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):
+                # Pillow's own conversion clips 16-bit pixels at 255.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode in ("I", "F"):
+                raise ValueError("its 32-bit pixels have no known range")
+            return image.convert(mode)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{file} cannot be read as an image: {error}. Remove it, or save it again as PNG or JPEG."
+        ) from None
+
+
+def _per_channel(values: tuple[float, ...], channels: int, field: str) -> torch.Tensor:
+    if len(values) not in (1, channels):
+        raise InputError(
+            f"'{field}' has {len(values)} values, but the model takes {channels} channels."
+        )
+    return torch.tensor(values)

@@ -1,0 +1,175 @@
+"""The export stage's work."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, OutputKind
+
+from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.report import Fingerprint, InputSummary
+from opgap.artifacts.results import CALIBRATION, EAGER_OUTPUTS, INPUTS, Divergence, Exported
+from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.tensors import TensorReader, TensorWriter
+from opgap.configs.sources import Source, SourceKind
+from opgap.configs.sweep import Model
+from opgap.tasks.export import fingerprint, provenance
+from opgap.tasks.export.eager import agrees, find_divergence, run_eager, run_sample, state_restored
+from opgap.tasks.export.errors import ModelError
+from opgap.tasks.export.loaded import LoadedModel
+from opgap.tasks.export.samples import read_samples
+from opgap.tasks.export.signature import Sample, Signature
+from opgap.tasks.export.sources import load_model
+from opgap.tasks.graphs.operators import call_nodes, is_random
+from opgap.tasks.graphs.saving import flatten_signature, save_program
+from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
+
+_BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order", "quantized_decomposed", "torchao")
+
+
+def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
+    with provenance.noting_where_modules_are_built():
+        loaded = load_model(model)
+    signature = Signature(loaded)
+    warnings = list(loaded.warnings)
+    module = loaded.model.module() if isinstance(loaded.model, ExportedProgram) else loaded.model
+    with store.draft() as draft:
+        inputs = _store_samples(draft, model, loaded, signature, warnings)
+        with TensorReader(draft / INPUTS) as reader:
+            first = read_sequence(reader, "input", 0)
+        # In eager mode first: its errors are plainer than export's, and it reveals dataclasses.
+        names = [name for name, _ in run_sample(module, signature, first, 0)]
+        program = _export(loaded, signature)
+        compared = _compared_outputs(program)
+        _store_eager_outputs(draft, module, signature, inputs.samples, compared)
+        marks = Fingerprint(
+            graph=fingerprint.graph_digest(program),
+            weights=fingerprint.weights_digest(program),
+            inputs=content_key([file_digest(draft / name) for name in (INPUTS, CALIBRATION)]),
+            versions=fingerprint.library_versions(),
+        )
+        surroundings = fingerprint.surroundings_digest(program)
+        entry = f"export/{content_key(marks.model_dump(), surroundings, file_digest(draft / EAGER_OUTPUTS))}"
+        if known := store.find(entry, Exported):
+            divergence = known.divergence
+        else:
+            divergence = _check_against_eager(draft, module, program, signature, inputs.samples)
+            save_program(program, draft)
+        if any(map(is_random, call_nodes(program.graph_module))):
+            warnings.append("The model draws random numbers, which no backend will reproduce.")
+        exported = Exported(
+            entry=entry,
+            arguments=signature.arguments,
+            output_names=tuple(names[position] for position in compared),
+            inputs=inputs,
+            fingerprint=marks,
+            weight_bytes=sum(tensor.nbytes for tensor in fingerprint.weights(program).values()),
+            divergence=divergence,
+            warnings=tuple(dict.fromkeys(warnings)),
+            defining_source=_defining_source(model, program),
+        )
+        store.commit(draft, exported)
+    if needs_half and not isinstance(loaded.model, ExportedProgram):
+        half = _export_half(store, exported, module, program, signature)
+        return exported.model_copy(update={"half": half})
+    return exported
+
+
+def _store_samples(
+    draft: Path, model: Model, loaded: LoadedModel, signature: Signature, warnings: list[str]
+) -> InputSummary:
+    def write(name: str, samples: Iterable[Sample]) -> int:
+        count = 0
+        with TensorWriter(draft / name) as writer:
+            for count, sample in enumerate(samples, 1):
+                write_sequence(writer, "input", count - 1, sample)
+        return count
+
+    tests = read_samples(model.inputs, model, loaded, signature, warnings)
+    calibration = read_samples(model.calibration, model, loaded, signature, warnings)
+    return InputSummary(
+        origin="files" if model.inputs else "random" if loaded.example_is_random else "example",
+        samples=write(INPUTS, tests if model.inputs else [signature.example]),
+        calibration_samples=write(CALIBRATION, calibration),
+    )
+
+
+def _export(loaded: LoadedModel, signature: Signature) -> ExportedProgram:
+    if isinstance(loaded.model, ExportedProgram):
+        program, module = loaded.model, None
+    else:
+        module = loaded.model
+        with provenance.keeping_helper_frames(), state_restored(module):
+            program = torch.export.export(module, *signature.nest(signature.example))
+    provenance.stamp_origins(program, module)
+    flatten_signature(program)
+    return program
+
+
+def _compared_outputs(program: ExportedProgram) -> list[int]:
+    """Which outputs the program computes. The rest are constants, such as None."""
+    specs = program.graph_signature.output_specs
+    returned = [spec for spec in specs if spec.kind is OutputKind.USER_OUTPUT]
+    compared = [i for i, spec in enumerate(returned) if not isinstance(spec.arg, ConstantArgument)]
+    if not compared:
+        raise ModelError("The model returns no tensor, so there is nothing to compare.")
+    return compared
+
+
+def _store_eager_outputs(
+    draft: Path, module: torch.nn.Module, signature: Signature, count: int, compared: list[int]
+) -> None:
+    with TensorReader(draft / INPUTS) as inputs, TensorWriter(draft / EAGER_OUTPUTS) as writer:
+        for sample in range(count):
+            outputs = run_sample(module, signature, read_sequence(inputs, "input", sample), sample)
+            write_sequence(
+                writer, "output", sample, (outputs[position][1] for position in compared)
+            )
+
+
+def _check_against_eager(
+    draft: Path, module: torch.nn.Module, program: ExportedProgram, signature: Signature, count: int
+) -> Divergence | None:
+    exported, compared = program.module(check_guards=False), _compared_outputs(program)
+    with TensorReader(draft / INPUTS) as inputs, TensorReader(draft / EAGER_OUTPUTS) as eager:
+        for number in range(count):
+            sample = read_sequence(inputs, "input", number)
+            outputs = run_eager(exported, lay_out(signature.arguments, sample), {})
+            pairs = zip(read_sequence(eager, "output", number), compared, strict=True)
+            if not all(agrees(expected, outputs[position][1]) for expected, position in pairs):
+                return find_divergence(module, program, signature, sample)
+    return None
+
+
+def _defining_source(model: Model, program: ExportedProgram) -> tuple[str, str] | None:
+    calls = call_nodes(program.graph_module)
+    namespaces = {getattr(node.target, "namespace", "aten") for node in calls}
+    is_code = Source.parse(model.source).kind in (SourceKind.FILE, SourceKind.MODULE)
+    needs_code = is_code and not namespaces.issubset(_BUILT_IN_NAMESPACES)
+    return (model.source, str(model.import_path)) if needs_code else None
+
+
+def _export_half(
+    store: Store,
+    exported: Exported,
+    module: torch.nn.Module,
+    program: ExportedProgram,
+    signature: Signature,
+) -> Stored | None:
+    """`model.half()`, as its user would ship it. Unlike a cast graph, it keeps deliberate upcasts."""
+    try:
+        half = torch.export.export(module.half(), *signature.nest(signature.example, half=True))
+        digests = fingerprint.graph_digest(half), fingerprint.weights_digest(half)
+        entry = f"half/{content_key(exported.entry, *digests)}"
+        if known := store.find(entry, Stored):
+            return known
+        # Export alone accepts some mixed dtypes that no kernel does.
+        run_eager(module, *signature.nest(signature.example, half=True))
+    except Exception as error:
+        print(f"model.half() does not run, so the float graph will be cast: {error}")
+        return None
+    provenance.copy_origins(program, half)
+    with store.draft() as draft:
+        save_program(half, draft)
+        return store.commit(draft, Stored(entry=entry))

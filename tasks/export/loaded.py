@@ -1,0 +1,21 @@
+"""A model as its source gives it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch.export import ExportedProgram
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: torch.nn.Module | ExportedProgram
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    example_is_random: bool = False
+    prepare_image: Callable[[Image], torch.Tensor] | None = None
+    """The model's own preprocessing, from a picture to a CHW tensor."""
+    tokenizer: Any = None
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,41 @@
+"""Reads samples from the paths that a sweep names."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from opgap.configs.sweep import IMAGE_SUFFIXES, TEXT_SUFFIXES, Model
+from opgap.tasks.export.files import list_files
+from opgap.tasks.export.images import read_images
+from opgap.tasks.export.loaded import LoadedModel
+from opgap.tasks.export.signature import Sample, Signature
+from opgap.tasks.export.tensor_files import read_tensor_file
+from opgap.tasks.export.text import read_sentences
+
+
+def read_samples(
+    paths: Sequence[Path],
+    model: Model,
+    loaded: LoadedModel,
+    signature: Signature,
+    warnings: list[str],
+) -> Iterator[Sample]:
+    """Checked samples, one at a time. What the user should know is added to `warnings`."""
+
+    def every_sample() -> Iterator[Sample]:
+        for kind, group in itertools.groupby(list_files(paths), _kind):
+            files = list(group)
+            if kind == "image":
+                yield from read_images(files, model, loaded, signature, warnings)
+            elif kind == "text":
+                yield from read_sentences(files, loaded.tokenizer, signature, warnings)
+            else:
+                for file in files:
+                    yield from read_tensor_file(file, signature, warnings)
+
+    return itertools.islice(every_sample(), model.max_samples)
+
+
+def _kind(file: Path) -> str:
+    suffix = file.suffix.lower()
+    return "image" if suffix in IMAGE_SUFFIXES else "text" if suffix in TEXT_SUFFIXES else "tensors"

@@ -1,0 +1,84 @@
+"""Samples from text: one line each, through a tokenizer."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgap.configs.sweep import TEXT_SUFFIXES, Model
+from opgap.configs.text import read_text
+from opgap.tasks.export.errors import InputError
+from opgap.tasks.export.files import batches, list_files
+from opgap.tasks.export.signature import Sample, Signature
+
+_TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def longest_line(model: Model, tokenizer: Any) -> int:
+    """In tokens, over the model's test and calibration text. 0 if it has none."""
+    files = list_files([*model.inputs, *model.calibration])
+    lines = _lines([file for file in files if file.suffix.lower() in TEXT_SUFFIXES])
+    return max((len(tokenizer(line)["input_ids"]) for line in lines), default=0)
+
+
+def read_sentences(
+    files: Sequence[Path], tokenizer: Any, signature: Signature, warnings: list[str]
+) -> Iterator[Sample]:
+    if tokenizer is None:
+        raise InputError(
+            f"{files[0].name} is text, which needs a tokenizer. Set 'tokenizer' to a Hugging Face"
+            " repository or folder."
+        )
+    fields = _fields_by_argument(signature)
+    ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")
+    batch_size, length = ids.example.shape
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    for batch in batches(_lines(files), batch_size):
+        if any(len(tokens) > length for tokens in tokenizer(batch)["input_ids"]):
+            warnings.append(f"Lines were cut to {length} tokens, the length that the model takes.")
+        tokens = tokenizer(
+            batch,
+            padding="max_length",
+            truncation=True,
+            max_length=length,
+            return_tensors="pt",
+            return_attention_mask=True,
+            return_token_type_ids=True,
+        )
+        yield [
+            slot.accept(tokens[fields[slot.name]], files[0].name)
+            if slot.name in fields
+            else slot.example
+            for slot in signature.slots
+        ]
+
+
+def _fields_by_argument(signature: Signature) -> dict[str, str]:
+    """Which of the tokenizer's outputs each argument takes."""
+    fields: dict[str, str] = {}
+    for slot in signature.slots:
+        name = slot.name.rpartition(".")[2].lower()
+        if slot.example.dim() != 2:
+            continue
+        if name in _TOKENIZER_OUTPUTS:
+            fields[slot.name] = name
+        elif name in ("mask", "attn_mask"):
+            fields[slot.name] = "attention_mask"
+        elif "input_ids" not in fields.values() and not slot.example.is_floating_point():
+            fields[slot.name] = "input_ids"
+    if list(fields.values()).count("input_ids") != 1:
+        raise InputError(
+            "Text needs one integer argument shaped [batch, length] for the token ids."
+            " Call it 'input_ids', or save the samples as .npz."
+        )
+    return fields
+
+
+def _lines(files: Sequence[Path]) -> Iterator[str]:
+    for file in files:
+        text = unicodedata.normalize("NFC", read_text(file))
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        if not lines:
+            raise InputError(f"{file} is empty. Write one sentence per line.")
+        yield from lines

@@ -1,0 +1,1 @@
+"""The gap stage: compares, ranks the culprits, and gives the verdict."""

@@ -1,0 +1,150 @@
+"""Ranks each group's own error by what it alone does to the float model's outputs."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from opgap.tasks.gap.groups import Group
+from opgap.tasks.gap.measuring import Measurement
+from opgap.tasks.gap.metrics import Gap, measure, worst
+from opgap.tasks.gap.sample import Change, Sample
+from opgap.tasks.graphs.operators import is_random
+from opgap.tasks.graphs.program import Evaluation
+
+MOST_ROUNDING_CULPRITS = 10
+_MOST_SHARED_CULPRITS = 5
+_NEAR_DB = 10.0
+# Each trial is a forward pass, so without a bound the time would grow with the square of the graph.
+_MOST_TRIALS = 192
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """One group's fault, or else all of its rounding, on one sample."""
+
+    group: Group
+    measurement: Measurement
+    sample: int
+    is_fault: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    suspect: Suspect
+    effect: Gap
+    """The outputs of the float model with this one error, against those without."""
+    fails_alone: bool
+
+    @property
+    def rank(self) -> tuple[bool, float, bool, float]:
+        own = self.suspect.measurement
+        own_db = min(gap.rank_db for gap in (own.local, own.quantization) if gap)
+        return not self.fails_alone, self.effect.rank_db, not self.suspect.is_fault, own_db
+
+
+def investigate(
+    sample: Sample, measurements: dict[Group, Measurement], limit_db: float
+) -> list[Finding]:
+    read_reference = functools.cache(sample.reference_value)
+    outputs = Evaluation(sample.evidence.reference, sample.inputs, read_reference).outputs()
+
+    def try_out(suspects: Sequence[Suspect]) -> Finding:
+        gaps = _effect(sample, suspects, read_reference, outputs)
+        return Finding(suspects[0], worst(gaps), any(gap.problem(limit_db) for gap in gaps))
+
+    def suspects(is_fault: bool) -> list[Suspect]:
+        return [
+            Suspect(group, measured, sample.number, is_fault)
+            for group, measured in measurements.items()
+            if (measured.is_fault if is_fault else _has_rounding(measured))
+        ]
+
+    findings = _try_each(suspects(is_fault=True), try_out)
+    if sample.evidence.precision != "fp32" or not any(found.fails_alone for found in findings):
+        findings += _try_each(suspects(is_fault=False), try_out)
+    return findings
+
+
+def select_culprits(findings: Sequence[Finding], limit_db: float) -> list[Finding]:
+    """Worst first. Those that fail alone, or else the largest shares of an error that adds up."""
+    by_operator: dict[tuple[int, bool], Finding] = {}
+    for finding in sorted(findings, key=lambda found: found.rank):
+        by_operator.setdefault(
+            (finding.suspect.group.tap.debug_handle, finding.suspect.is_fault), finding
+        )
+    ranked = list(by_operator.values())
+    if not ranked:
+        return []
+    if not ranked[0].fails_alone:
+        near_worst = ranked[0].effect.rank_db + _NEAR_DB
+        return [found for found in ranked if found.effect.rank_db <= near_worst][
+            :_MOST_SHARED_CULPRITS
+        ]
+    rounding = [found for found in ranked if found.fails_alone and not found.suspect.is_fault]
+    faults = [
+        found
+        for found in ranked
+        if found.suspect.is_fault
+        and (found.fails_alone or found.effect.rank_db < limit_db + _NEAR_DB)
+    ]
+    return sorted(faults + rounding[:MOST_ROUNDING_CULPRITS], key=lambda found: found.rank)
+
+
+def _has_rounding(measured: Measurement) -> bool:
+    return bool(measured.quantization and not measured.quantization.is_exact) or (
+        _local_is_rounding(measured) and not measured.local.is_exact
+    )
+
+
+def _local_is_rounding(measured: Measurement) -> bool:
+    return not (measured.is_fault or measured.reads_broken_input)
+
+
+def _try_each(
+    suspects: list[Suspect], try_out: Callable[[Sequence[Suspect]], Finding]
+) -> list[Finding]:
+    """One at a time. In a large graph, runs of neighbours are tried first, and the worst opened."""
+    size = math.ceil(len(suspects) / _MOST_TRIALS)
+    if size > 1:
+        runs = [suspects[start : start + size] for start in range(0, len(suspects), size)]
+        runs.sort(key=lambda run: try_out(run).rank)
+        suspects = [suspect for run in runs[: max(_MOST_TRIALS // size, 1)] for suspect in run]
+    return [try_out([suspect]) for suspect in suspects]
+
+
+def _changes(sample: Sample, suspect: Suspect) -> list[Change]:
+    if suspect.is_fault:
+        return [sample.local(suspect.group)]
+    quantization = sample.quantization(suspect.group)
+    local = sample.local(suspect.group) if _local_is_rounding(suspect.measurement) else None
+    return [change for change in (quantization, local) if change]
+
+
+def _effect(
+    sample: Sample,
+    suspects: Sequence[Suspect],
+    read_reference: Callable[[Node], torch.Tensor | None],
+    outputs: Sequence[torch.Tensor],
+) -> list[Gap]:
+    order = sample.evidence.order
+    changes = {suspect.group.reference_node: _changes(sample, suspect) for suspect in suspects}
+    first = min(order[node] for node in changes)
+
+    def known(node: Node) -> torch.Tensor | None:
+        is_unaffected = order[node] < first or (is_random(node) and node not in changes)
+        return read_reference(node) if is_unaffected else None
+
+    def adjust(node: Node, value: torch.Tensor) -> torch.Tensor:
+        for change in changes.get(node, ()):
+            value = change.apply(value)
+        return value
+
+    try:
+        changed = Evaluation(sample.evidence.reference, sample.inputs, known, adjust).outputs()
+    except (RuntimeError, IndexError, ValueError):
+        return [Gap(wrong_shape="the float model cannot run on with this error")]
+    return [measure(right, wrong) for right, wrong in zip(outputs, changed, strict=True)]

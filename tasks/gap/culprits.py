@@ -1,0 +1,149 @@
+"""Puts findings into words: what is wrong, where, and what to do next."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opgap.artifacts.placement import Placement
+from opgap.artifacts.report import Cause, Culprit
+from opgap.artifacts.results import Divergence
+from opgap.artifacts.tables import HandleRow
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.gap.blame import Finding
+from opgap.tasks.gap.groups import Group
+from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.graphs.program import Program
+
+_HALF_MAX = torch.finfo(torch.float16).max
+_REPORT_IT = "Then report it to ExecuTorch."
+
+
+@dataclass(frozen=True)
+class Narrator:
+    backend: Backend
+    target: Program
+    operators: dict[int, HandleRow]
+    placements: dict[int, Placement]
+    hiding_handles: Collection[int]
+    """Operators at which a tap made the gap go away."""
+
+    def culprit(self, finding: Finding) -> Culprit:
+        group = finding.suspect.group
+        cause, what, advice = (
+            self._fault(finding) if finding.suspect.is_fault else self._rounding(finding)
+        )
+        rows = [self.operators[handle] for handle in group.handles]
+        return _culprit(
+            [row for row in rows if row.is_compute] or [self.operators[group.tap.debug_handle]],
+            cause,
+            finding.effect.sqnr_db,
+            finding.suspect.sample,
+            what,
+            advice,
+        )
+
+    def export_culprit(self, divergence: Divergence, gap: Gap, sample: int) -> Culprit:
+        rows = list(self.operators.values())
+        inside = [
+            row for row in rows if f"{row.module}.".startswith(f"{divergence.module}.")
+        ] or rows
+        own = [row for row in inside if row.module == divergence.module] or inside
+        advice = (
+            "Look for Python state, branches on is_exporting(), or values that tracing freezes."
+        )
+        if divergence.is_random:
+            advice = "The model draws random numbers. Pass them in as an input."
+        what = "The exported program already differs from eager PyTorch here, before any backend."
+        return _culprit(
+            [row for row in own if row.is_compute] or own,
+            "export",
+            gap.sqnr_db,
+            sample,
+            what,
+            advice,
+        )
+
+    def _fault(self, finding: Finding) -> tuple[Cause, str, str]:
+        group, local = finding.suspect.group, finding.suspect.measurement.local
+        is_delegated = any(
+            self.placements.get(handle, Placement()).partition is not None
+            for handle in group.handles
+        )
+        who = self.backend.title if is_delegated else "ExecuTorch's portable kernel"
+        what = f"{who} disagrees with PyTorch on the same inputs: {_describe(local)}."
+        if buffer := self._uninitialized_buffer(group):
+            return (
+                "backend",
+                f"{what} It reads the mutable buffer '{buffer}', whose first value ExecuTorch does not store.",
+                "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on the target.",
+            )
+        advice = f"Write it with other operators. {_REPORT_IT}"
+        if is_delegated:
+            advice = f"Rewrite it, or keep it off the delegate: {self.backend.how_to_exclude}. {_REPORT_IT}"
+        if any(handle in self.hiding_handles for handle in group.handles):
+            return (
+                "interaction",
+                f"{what} A tap between these operators changes the result.",
+                advice,
+            )
+        return "backend", what, advice
+
+    def _rounding(self, finding: Finding) -> tuple[Cause, str, str]:
+        measured = finding.suspect.measurement
+        own = measured.quantization
+        if own is None or own.is_exact:
+            return (
+                "backend" if own is None else "quantization",
+                f"Its error is only rounding ({_describe(measured.local)}), but is enough to count here.",
+                "Make the later operators less sensitive to it, or lower min_sqnr_db.",
+            )
+        if self.backend.target.is_quantized:
+            what = f"Quantized alone, its output is {_describe(own)} from float."
+            return "quantization", what, self.backend.how_to_keep_in_float
+        if own.sqnr_db is None:
+            what = f"It leaves the range of fp16 (±{_HALF_MAX:,.0f}): {_describe(own)}."
+            return "overflow", what, "Scale its inputs down, or keep this layer in float32."
+        what = f"In fp16 alone, its output is {_describe(own)} from float32."
+        return "quantization", what, "Keep this layer in float32."
+
+    def _uninitialized_buffer(self, group: Group) -> str | None:
+        if self.backend.target.initialize_buffers:
+            return None
+        state = self.target.state
+        return next(
+            (
+                state[node]
+                for node in group.reads
+                if node in state and self.target.constants[node].any()
+            ),
+            None,
+        )
+
+
+def _culprit(
+    rows: Sequence[HandleRow],
+    cause: Cause,
+    effect_db: float | None,
+    sample: int,
+    finding: str,
+    advice: str,
+) -> Culprit:
+    return Culprit(
+        handles=tuple(row.debug_handle for row in rows),
+        ops=tuple(row.op for row in rows),
+        modules=tuple(dict.fromkeys(row.module for row in rows)),
+        source=next((row.source for row in rows if row.source), ""),
+        cause=cause,
+        effect_sqnr_db=None if effect_db is None else round(effect_db, 2),
+        sample=sample,
+        finding=finding,
+        advice=advice,
+    )
+
+
+def _describe(gap: Gap) -> str:
+    if gap.sqnr_db is None or gap.mismatches or gap.nonfinite_mismatches:
+        return str(gap.problem(0.0))
+    steps = f", up to {gap.max_steps:.0f} quantization steps" if gap.max_steps else ""
+    return f"{gap.sqnr_db:.1f} dB{steps}"

@@ -1,0 +1,190 @@
+"""The gap stage's work."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from opgap.artifacts import results
+from opgap.artifacts.keys import file_digest
+from opgap.artifacts.parquet import read_rows, write_rows
+from opgap.artifacts.placement import place_operators
+from opgap.artifacts.progress import Progress
+from opgap.artifacts.report import Culprit, OperatorCounts, OutputGap
+from opgap.artifacts.results import Captured, Compared
+from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
+from opgap.artifacts.tensors import TensorReader
+from opgap.configs.sweep import Cell
+from opgap.tasks.backends.base import load_backend
+from opgap.tasks.gap.blame import Finding, investigate, select_culprits
+from opgap.tasks.gap.culprits import Narrator
+from opgap.tasks.gap.groups import Group, find_groups
+from opgap.tasks.gap.measuring import Measurement, measure_groups
+from opgap.tasks.gap.metrics import Gap, measure, worst
+from opgap.tasks.gap.sample import Evidence, Sample
+from opgap.tasks.gap.table import build_table, fold
+from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.saving import load_program
+from opgap.tasks.graphs.tensors import read_sequence
+
+_MOST_SAMPLES_INVESTIGATED = 3
+
+
+def compare(
+    store: Store,
+    cell: Cell,
+    progress: Progress,
+    capture: Captured | None,
+    hiding_handles: Sequence[int],
+) -> Compared:
+    exported, handled, partitioned, executed = (
+        progress.export,
+        progress.handles,
+        progress.partition,
+        progress.execute,
+    )
+    assert exported and handled and partitioned and executed  # noqa: PT018
+    tensors = capture or executed.shipped
+    operators = read_rows(store.path(handled, results.HANDLES), HandleRow)
+    placements = place_operators(read_rows(store.path(partitioned, results.PLAN), PlanRow))
+    with _open_evidence(store, cell, progress, capture, tensors) as evidence:
+        verdict = _judge(evidence, exported.inputs.samples, cell.limit_db)
+        totals, findings = _measure(evidence, verdict, cell.limit_db)
+        by_handle = {row.debug_handle: row for row in operators}
+        narrator = Narrator(
+            load_backend(cell.target), evidence.target, by_handle, placements, hiding_handles
+        )
+        culprits = _name_culprits(
+            evidence, verdict, findings, narrator, exported.divergence, cell.limit_db
+        )
+    no_taps_reason = None if capture else f"the tapped program failed: {executed.tap_failure}"
+    table = build_table(operators, placements, totals, findings, no_taps_reason)
+    overall = worst(verdict.by_output)
+    with store.draft() as draft:
+        write_rows(draft / results.GAPS, GapRow, table)
+        compared = Compared(
+            entry=f"gaps/{file_digest(draft / results.GAPS)}",
+            verdict="gap" if verdict.failing_samples else "pass",
+            sqnr_db=overall.sqnr_db,
+            outputs=tuple(
+                OutputGap(
+                    name=name,
+                    sqnr_db=gap.sqnr_db,
+                    max_abs_error=gap.max_abs_error,
+                    problem=gap.problem(cell.limit_db),
+                )
+                for name, gap in zip(exported.output_names, verdict.by_output, strict=True)
+            ),
+            operators=_count(table),
+            culprits=tuple(culprits),
+            taps_faithful=capture.is_faithful if capture else None,
+            tensors=Stored(entry=tensors.entry),
+        )
+        return store.commit(draft, compared)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """The shipped program's outputs against eager PyTorch's."""
+
+    samples: int
+    by_output: list[Gap]
+    failing_samples: list[int]
+    """Worst first."""
+
+
+@contextlib.contextmanager
+def _open_evidence(
+    store: Store, cell: Cell, progress: Progress, capture: Captured | None, tensors: Stored
+) -> Iterator[Evidence]:
+    exported, handled, partitioned = progress.export, progress.handles, progress.partition
+    assert exported and handled and partitioned  # noqa: PT018
+    reference = target = Program(load_program(store, handled, exported))
+    if partitioned.program.entry != handled.entry:
+        target = Program(load_program(store, partitioned.program, exported))
+    groups = find_groups(target, reference, capture.taps if capture else ())
+    with (
+        TensorReader(store.path(exported, results.INPUTS)) as inputs,
+        TensorReader(store.path(handled, results.REFERENCE)) as reference_tensors,
+        TensorReader(store.path(tensors, results.DEVICE)) as device_tensors,
+    ):
+        yield Evidence(
+            reference=reference,
+            target=target,
+            groups={group.node: group for group in groups},
+            arguments=exported.arguments,
+            precision=cell.target.precision,
+            inputs=inputs,
+            reference_tensors=reference_tensors,
+            device_tensors=device_tensors,
+        )
+
+
+def _judge(evidence: Evidence, samples: int, limit_db: float) -> _Verdict:
+    gaps = []
+    for sample in range(samples):
+        eager = read_sequence(evidence.reference_tensors, "output", sample)
+        shipped = read_sequence(evidence.device_tensors, "output", sample)
+        gaps.append([measure(*pair) for pair in zip(eager, shipped, strict=True)])
+    failing = [
+        sample for sample in range(samples) if any(gap.problem(limit_db) for gap in gaps[sample])
+    ]
+    failing.sort(key=lambda sample: worst(gaps[sample]).rank_db)
+    return _Verdict(samples, [worst(column) for column in zip(*gaps, strict=True)], failing)
+
+
+def _measure(
+    evidence: Evidence, verdict: _Verdict, limit_db: float
+) -> tuple[dict[Group, Measurement | str], list[Finding]]:
+    """Every group on every sample; and effects on the worst samples, and wherever a new fault shows."""
+    totals: dict[Group, Measurement | str] = {}
+    findings: list[Finding] = []
+    known_faults: set[Group] = set()
+    failing = verdict.failing_samples
+    passing = sorted(set(range(verdict.samples)) - set(failing))
+    for turn, number in enumerate(failing + passing):
+        sample = Sample(evidence, number)
+        measured = {}
+        for group, result in measure_groups(sample).items():
+            totals[group] = fold(totals.get(group), result)
+            if isinstance(result, Measurement):
+                measured[group] = result
+        if turn >= _MOST_SAMPLES_INVESTIGATED:
+            measured = {
+                group: result
+                for group, result in measured.items()
+                if result.is_fault and group not in known_faults
+            }
+        if turn < len(failing) and measured:
+            findings += investigate(sample, measured, limit_db)
+            known_faults.update(group for group, result in measured.items() if result.is_fault)
+    return totals, findings
+
+
+def _name_culprits(
+    evidence: Evidence,
+    verdict: _Verdict,
+    findings: list[Finding],
+    narrator: Narrator,
+    divergence: results.Divergence | None,
+    limit_db: float,
+) -> list[Culprit]:
+    selected = select_culprits(findings, limit_db)
+    if divergence and verdict.failing_samples:
+        sample = Sample(evidence, verdict.failing_samples[0])
+        traced = Evaluation(evidence.reference, sample.inputs, sample.reference_value).outputs()
+        eager = read_sequence(evidence.reference_tensors, "output", sample.number)
+        gaps = [measure(*pair) for pair in zip(eager, traced, strict=True)]
+        if any(gap.problem(limit_db) for gap in gaps):
+            others = [narrator.culprit(finding) for finding in selected if finding.fails_alone]
+            return [narrator.export_culprit(divergence, worst(gaps), sample.number), *others]
+    return [narrator.culprit(finding) for finding in selected]
+
+
+def _count(table: Sequence[GapRow]) -> OperatorCounts:
+    compute = [row for row in table if row.is_compute]
+    return OperatorCounts(
+        total=len({row.debug_handle for row in compute}),
+        measured=len({row.debug_handle for row in compute if row.status != "unmeasured"}),
+        delegated=len({row.debug_handle for row in compute if row.delegated}),
+    )

@@ -1,0 +1,70 @@
+"""Measures every group on one sample, and tells a backend's fault from its rounding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from opgap.tasks.gap.groups import Group
+from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.gap.sample import Sample
+
+# Honest kernels stay above these, also when they accumulate in the tensor's own type.
+_ROUNDING_DB = {torch.float16: 35.0, torch.bfloat16: 20.0}
+_FLOAT_ROUNDING_DB = 80.0
+_QUANTIZATION_NOISE_RATIO = 4.0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    local: Gap
+    quantization: Gap | None
+    accumulated: Gap | None
+    is_fault: bool
+    """The local error is more than rounding."""
+    reads_broken_input: bool
+    """An earlier group handed it a new NaN, or the wrong shape."""
+
+
+def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
+    """A measurement for each group, or the reason that there is none."""
+    results: dict[Group, Measurement | str] = {}
+    broken: set[Node] = set()
+    for group in sample.evidence.groups.values():
+        try:
+            if not sample.device_reached(group):
+                results[group] = "no sample takes its branch"
+                continue
+            change = sample.accumulated(group)
+            accumulated = change.gap(group.tap.scale) if change else None
+            if accumulated and accumulated.sqnr_db is None:
+                broken.add(group.node)
+            local = sample.local(group).gap(group.tap.scale)
+            change = sample.quantization(group)
+        except (RuntimeError, IndexError, ValueError) as error:
+            first_line = str(error).partition("\n")[0]
+            results[group] = (
+                f"PyTorch could not recompute it from the device's inputs: {first_line}"
+            )
+            continue
+        quantization = change.gap() if change else None
+        reads_broken_input = not broken.isdisjoint(group.reads)
+        # Backends differ in what they make of a NaN, and none of them caused it.
+        is_fault = not reads_broken_input and is_beyond_rounding(local, quantization, group.dtype)
+        results[group] = Measurement(local, quantization, accumulated, is_fault, reads_broken_input)
+    return results
+
+
+def is_beyond_rounding(local: Gap, quantization: Gap | None, dtype: torch.dtype) -> bool:
+    if local.wrong_shape or local.nonfinite_mismatches:
+        return True
+    if local.mismatches is not None:
+        return local.mismatches > 0
+    if local.max_steps is not None:
+        if local.max_steps <= 1:
+            return False
+    elif local.rank_db >= _ROUNDING_DB.get(dtype, _FLOAT_ROUNDING_DB):
+        return False
+    # A group that quantizes inside itself may round there in another, equally good way.
+    allowed = _QUANTIZATION_NOISE_RATIO * (quantization.mse or 0.0) if quantization else 0.0
+    return (local.mse or 0.0) > allowed

@@ -1,0 +1,79 @@
+"""The gap stage's Prefect task."""
+
+import time
+from collections.abc import Sequence
+
+from opgap.artifacts.results import Captured, Compared, Executed, Tap
+from opgap.tasks.context import StageFailed
+from opgap.tasks.execute.task import capture
+from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
+from opgap.tasks.lower.task import build_tapped
+from opgap.tasks.stage import Outcome, Work, stage_task
+
+_MOST_TRIALS = 30
+
+
+@stage_task("gap")
+def gap_task(work: Work) -> Outcome:
+    """Compares the device with the float model, ranks the culprits, and gives the verdict."""
+    executed = work.progress.execute
+    assert executed is not None
+    compared = _compare(work, executed.tapped)
+    if executed.tapped and executed.tapped.is_faithful:
+        return Outcome(compared)
+    what = (
+        "Taps changed the outputs"
+        if executed.tapped
+        else f"The tapped program failed ({executed.tap_failure})"
+    )
+    if executed.tapped and compared.verdict == "pass":
+        note = f"{what}, so the operator table describes a slightly different program."
+        return Outcome(compared.model_copy(update={"warnings": (note,)}))
+    taps = executed.tapped.taps if executed.tapped else _list_taps(work)
+    faithful, disturbing = _capture_with_fewer_taps(work, executed, taps)
+    if faithful is None:
+        note = f"{what}, also with fewer taps, so no operator can be blamed for certain."
+        return Outcome(compared.model_copy(update={"warnings": (note,)}))
+    hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
+    note = f"{what}, so the operators were measured with {len(faithful.taps)} of {len(taps)} taps, which leave them as shipped."
+    update = {"warnings": (note,), "taps_faithful": executed.tapped is None}
+    return Outcome(_compare(work, faithful, hiding).model_copy(update=update))
+
+
+def _compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] = ()) -> Compared:
+    arguments = work.cell, work.progress, tensors, hiding_handles
+    return work.context.run_job(work.title, "opgap.tasks.gap.job:compare", Compared, *arguments)
+
+
+def _list_taps(work: Work) -> tuple[Tap, ...]:
+    arguments = work.cell.target, work.progress.export, work.progress.partition
+    return tuple(
+        work.context.run_job(work.title, "opgap.tasks.lower.job:list_taps", list, *arguments)
+    )
+
+
+def _capture_with_fewer_taps(
+    work: Work, executed: Executed, taps: Sequence[Tap]
+) -> tuple[Captured | None, list[Tap]]:
+    deadline = time.monotonic() + work.context.limits.seconds
+    trials: dict[frozenset[str], Captured | None] = {}
+
+    def try_out(subset: list[Tap]) -> Captured | None:
+        nodes = frozenset(tap.node_id for tap in subset)
+        if nodes not in trials:
+            work.context.logger.info("Trying %d of %d taps", len(subset), len(taps))
+            try:
+                captured = capture(work, build_tapped(work, sorted(nodes))[0], executed.shipped)
+                trials[nodes] = captured if captured.is_faithful else None
+            except StageFailed as failure:
+                if failure.is_environmental:
+                    raise
+                trials[nodes] = None
+        return trials[nodes]
+
+    selection = drop_disturbing_taps(
+        taps,
+        is_harmless=lambda subset: try_out(subset) is not None,
+        has_time=lambda: len(trials) < _MOST_TRIALS and time.monotonic() < deadline,
+    )
+    return try_out(selection.harmless), selection.disturbing

@@ -1,0 +1,1 @@
+"""Reading, tagging and running exported programs. Only workers import this."""

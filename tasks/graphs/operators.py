@@ -1,0 +1,140 @@
+"""What kind of operator a node is, in an ATen or an edge graph."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+_VIEWS = """
+    alias as_strided broadcast_to chunk contiguous detach diagonal expand expand_as flatten movedim
+    narrow numpy_T mT permute reshape reshape_as select slice split split_with_sizes squeeze
+    swapaxes t tensor_split transpose unbind unflatten unfold unsqueeze view view_as _unsafe_view
+"""
+_COPIES = "clone copy lift_fresh _clone_dim_order"
+_CREATORS = """
+    arange empty empty_like empty_strided empty_permuted _empty_dim_order eye fill full full_like
+    linspace new_empty new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros zeros_like
+"""
+_CHECKS = "_assert_async _assert_scalar _assert_tensor_metadata _local_scalar_dense item"
+_NOT_COMPUTE = frozenset(f"{_VIEWS} {_COPIES} {_CREATORS} {_CHECKS}".split())
+_CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
+_IDENTITIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh"))
+_QUANTIZATION_PREFIXES = ("quantize_", "dequantize_", "choose_qparams")
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def op_name(node: Node) -> str:
+    """As in 'aten.conv2d.default'."""
+    target = getattr(node.target, "_op", node.target) if _is_edge(node) else node.target
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    namespace = getattr(target, "namespace", None)
+    name = getattr(target, "__name__", str(target))
+    return f"{namespace}.{name}" if namespace else name
+
+
+def base_name(node: Node) -> str:
+    """As in 'conv2d'. An edge graph's `view_copy` is a `view`."""
+    parts = op_name(node).split(".")
+    return parts[min(1, len(parts) - 1)].removesuffix("_copy")
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_cond(node: Node) -> bool:
+    return node.target is torch.ops.higher_order.cond
+
+
+def is_mode_region(node: Node) -> bool:
+    """A no_grad or autocast block. Functionalization inlines it, and gives all of it one tag."""
+    return base_name(node) in ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def is_batch_norm(node: Node) -> bool:
+    return node.op == "call_function" and "batch_norm" in base_name(node)
+
+
+def is_quantization(node: Node) -> bool:
+    return node.op == "call_function" and base_name(node).startswith(_QUANTIZATION_PREFIXES)
+
+
+def is_static_quantize(node: Node) -> bool:
+    return op_name(node) == "quantized_decomposed.quantize_per_tensor.default"
+
+
+def is_random(node: Node) -> bool:
+    return base_name(node).startswith(("rand", "bernoulli", "normal", "uniform", "multinomial"))
+
+
+def is_identity(node: Node) -> bool:
+    """It returns its input's values in the same shape."""
+    name = base_name(node)
+    return name in _IDENTITIES or (name in _CASTS and not _changes_dtype(node))
+
+
+def is_compute(node: Node) -> bool:
+    """It does more than view, copy, create or check a tensor."""
+    if is_getitem(node) or is_cond(node) or is_quantization(node):
+        return False
+    if not any(isinstance(value, torch.Tensor) for value in _values(node)):
+        return False
+    name = base_name(node)
+    return _changes_dtype(node) if name in _CASTS else name not in _NOT_COMPUTE
+
+
+def yields_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def producer(node: Node) -> tuple[Node, int]:
+    """The operator behind a value, and which of its outputs the value is."""
+    if is_getitem(node):
+        source, index = node.args
+        assert isinstance(source, Node)
+        assert isinstance(index, int)
+        return source, index
+    return node, 0
+
+
+def subgraphs(node: Node) -> list[GraphModule]:
+    """The graphs that a higher-order operator calls: for a cond, the true and the false branch."""
+    owner = node.graph.owning_module
+    attributes = (
+        getattr(owner, str(argument.target), None)
+        for argument in node.args
+        if isinstance(argument, Node) and argument.op == "get_attr"
+    )
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
+def call_nodes(module: GraphModule) -> Iterator[Node]:
+    """Every call, in order. Those of a subgraph come before the operator that calls it."""
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            for subgraph in subgraphs(node):
+                yield from call_nodes(subgraph)
+            yield node
+
+
+def node_ids(module: GraphModule) -> dict[Node, str]:
+    """A unique name for every call. Names in a subgraph start with the subgraph's."""
+    paths = {part: f"{path}." if path else "" for path, part in module.named_modules()}
+    return {node: paths[node.graph.owning_module] + node.name for node in call_nodes(module)}
+
+
+def _is_edge(node: Node) -> bool:
+    return type(node.target).__name__ == "EdgeOpOverload"
+
+
+def _values(node: Node) -> list[Any]:
+    value = node.meta.get("val")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _changes_dtype(node: Node) -> bool:
+    source = node.all_input_nodes[0]
+    return bool(getattr(source.meta.get("val"), "dtype", None) != node.meta["val"].dtype)

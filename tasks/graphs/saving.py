@@ -1,0 +1,83 @@
+"""Saves and loads ATen programs, with flat inputs and outputs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Defines the operators of a quantized .pt2.
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from opgap.artifacts.results import ATEN_PROGRAM, Exported
+from opgap.artifacts.store import Store, Stored
+from opgap.tasks.export.user_code import import_source
+
+
+def flatten_signature(program: ExportedProgram) -> None:
+    """Drops the nesting of inputs and outputs, as the runtime does.
+
+    A saved program that names the user's dataclasses cannot be loaded without them.
+    """
+    graph_signature = program.graph_signature
+    inputs = [spec for spec in graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
+    outputs = [spec for spec in graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    signature = program.module_call_graph[0].signature
+    assert signature is not None
+    signature.in_spec = pytree.tree_structure(((0,) * len(inputs), {}))
+    signature.out_spec = pytree.tree_structure((0,) * len(outputs))
+    signature.forward_arg_names = [spec.arg.name for spec in inputs]
+    program._guards_code = []
+    program._example_inputs = None
+
+
+def save_program(program: ExportedProgram, folder: Path) -> None:
+    flatten_signature(program)
+    with (folder / ATEN_PROGRAM).open("wb") as file:
+        torch.export.save(program, file)
+
+
+def load_program(store: Store, stored: Stored, exported: Exported) -> ExportedProgram:
+    if exported.defining_source:
+        import_source(*exported.defining_source)
+    with store.path(stored, ATEN_PROGRAM).open("rb") as file:
+        return torch.export.load(file)
+
+
+def export_again(
+    module: GraphModule, original: ExportedProgram, inputs: tuple[Any, ...]
+) -> ExportedProgram:
+    """Exports a changed copy of `original`, keeping its dynamic sizes."""
+    shapes = tuple(_dynamic_sizes(original, value) for value in input_values(original))
+    return torch.export.export(module, inputs, dynamic_shapes=shapes if any(shapes) else None)
+
+
+def input_values(program: ExportedProgram) -> list[Any]:
+    """What export recorded of each input: a fake tensor, or a constant."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [
+        node.meta.get("val") if not hasattr(spec.arg, "value") else spec.arg.value
+        for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
+        if spec.kind is InputKind.USER_INPUT
+    ]
+
+
+def size_bounds(program: ExportedProgram, size: int | torch.SymInt) -> tuple[int, int | None]:
+    """The least and the greatest value of a size. The greatest is None if it has no bound."""
+    if not isinstance(size, torch.SymInt):
+        return size, size
+    expression = size.node.expr
+    bounds = program.range_constraints.get(expression) or size.node.shape_env.bound_sympy(
+        expression
+    )
+    return int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
+
+
+def _dynamic_sizes(program: ExportedProgram, value: Any) -> dict[int, Any] | None:
+    sizes = {}
+    for axis, size in enumerate(getattr(value, "shape", ())):
+        low, high = size_bounds(program, size)
+        if low != high:
+            sizes[axis] = Dim.DYNAMIC(min=low, max=high)
+    return sizes or None

@@ -1,0 +1,29 @@
+"""Marks on nodes. `meta["custom"]` is what survives quantization, saving and lowering."""
+
+from typing import Any
+
+from torch.fx import Node
+
+ORIGIN = "opgap_origin"
+"""The number of the operator as first exported, before functionalization."""
+SOURCE = "opgap_source"
+HANDLE = "opgap_handle"
+FOLDED = "opgap_folded"
+"""The handle of a batch norm that was folded into this node's weights."""
+ROLE = "opgap_role"
+
+OPERATOR = "operator"
+"""The node is the handle's operator."""
+PART = "part"
+"""The node is one of several that the handle's operator was decomposed into."""
+INSERTED = "inserted"
+"""The node was added beside the handle's operator, as a quantize is."""
+
+
+def get_tag(node: Node, name: str) -> Any:
+    return (node.meta.get("custom") or {}).get(name)
+
+
+def set_tag(node: Node, name: str, value: Any) -> None:
+    # A new dictionary: nodes that were traced from one node share theirs.
+    node.meta["custom"] = {**(node.meta.get("custom") or {}), name: value}

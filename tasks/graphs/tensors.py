@@ -1,0 +1,106 @@
+"""Converts between torch's tensors and the rows that store them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opgap.artifacts.results import Argument
+from opgap.artifacts.tensors import TensorKey, TensorKind, TensorReader, TensorRow, TensorWriter
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """A Python number becomes a scalar tensor that holds it exactly."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The elements in logical order."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data
+
+
+def to_row(
+    key: TensorKey, value: Any, scale: float | None = None, zero_point: int | None = None
+) -> TensorRow:
+    tensor = as_tensor(value)
+    low, high, nan_count = _statistics(tensor)
+    return TensorRow(
+        **key._asdict(),
+        node_id=None,
+        dtype=dtype_name(tensor.dtype),
+        shape=tuple(tensor.shape),
+        scale=scale,
+        zero_point=zero_point,
+        min=low,
+        max=high,
+        nan_count=nan_count,
+        data=raw_bytes(tensor).tobytes(),
+    )
+
+
+def from_row(row: TensorRow) -> torch.Tensor:
+    """The tensor as stored, not dequantized."""
+    dtype = getattr(torch, row.dtype)
+    if not row.data:
+        return torch.empty(row.shape, dtype=dtype)
+    return torch.frombuffer(bytearray(row.data), dtype=dtype).reshape(row.shape)
+
+
+def write_sequence(
+    writer: TensorWriter, kind: TensorKind, sample: int, values: Iterable[Any]
+) -> None:
+    for index, value in enumerate(values):
+        writer.write(to_row(TensorKey(kind, sample, None, index), value))
+
+
+def read_sequence(reader: TensorReader, kind: TensorKind, sample: int) -> list[torch.Tensor]:
+    return [from_row(row) for row in reader.sequence(kind, sample)]
+
+
+def lay_out(
+    arguments: Sequence[Argument], tensors: Iterable[torch.Tensor], half: bool = False
+) -> tuple[Any, ...]:
+    """A program's flat inputs: fresh tensors in the layout that it expects, and its constants."""
+    remaining = iter(tensors)
+    values: list[Any] = []
+    for argument in arguments:
+        if argument.dtype is None:
+            values.append(argument.constant)
+            continue
+        tensor = next(remaining)
+        layout = torch.contiguous_format
+        if argument.channels_last:
+            layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+        dtype = torch.float16 if half and tensor.dtype == torch.float32 else tensor.dtype
+        values.append(torch.empty(tensor.shape, dtype=dtype, memory_format=layout).copy_(tensor))
+    return tuple(values)
+
+
+def read_inputs(
+    path: Path, arguments: Sequence[Argument], count: int, half: bool = False
+) -> Iterator[tuple[Any, ...]]:
+    with TensorReader(path) as reader:
+        for sample in range(count):
+            yield lay_out(arguments, read_sequence(reader, "input", sample), half)
+
+
+def _statistics(tensor: torch.Tensor) -> tuple[float | None, float | None, int]:
+    if tensor.numel() == 0 or tensor.is_complex():
+        return None, None, int(tensor.isnan().sum())
+    if tensor.dtype not in (torch.float32, torch.int8, torch.int64):
+        tensor = tensor.double()
+    low, high = torch.aminmax(tensor)
+    if not low.isnan():
+        return float(low), float(high), 0
+    numbers = tensor[~tensor.isnan()]
+    return *_statistics(numbers)[:2], tensor.numel() - numbers.numel()

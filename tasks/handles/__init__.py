@@ -1,0 +1,1 @@
+"""The handles stage: numbers the operators, and records the float reference tensors."""

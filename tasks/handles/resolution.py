@@ -1,0 +1,79 @@
+"""Finds the float program's handles again in a quantized or half-precision copy of it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from torch.fx import Node
+
+from opgap.artifacts.tables import HandleRow
+from opgap.tasks.graphs.operators import (
+    is_compute,
+    is_getitem,
+    is_quantization,
+    op_name,
+    producer,
+)
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.tags import (
+    FOLDED,
+    HANDLE,
+    INSERTED,
+    OPERATOR,
+    ORIGIN,
+    PART,
+    ROLE,
+    get_tag,
+    set_tag,
+)
+
+
+def resolve(program: Program, table: Sequence[HandleRow]) -> None:
+    """Tags every call with a handle, and with how it relates to that handle's operator."""
+    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
+    for row in table:
+        by_origin[row.origin].append(row)
+    found: dict[int, Node] = {}
+    for node in program.calls:
+        if is_getitem(node):
+            source = producer(node)[0]
+            _tag(node, get_tag(source, HANDLE), get_tag(source, ROLE))
+            continue
+        rows = by_origin.get(get_tag(node, ORIGIN), [])
+        same = [row for row in rows if row.op == op_name(node) and row.debug_handle not in found]
+        if same:
+            found[same[0].debug_handle] = node
+            _tag(node, same[0].debug_handle, OPERATOR)
+        elif rows and is_compute(node) and not is_quantization(node):
+            _tag(node, rows[-1].debug_handle, PART)
+        else:
+            _tag(node, None, INSERTED)
+    adopt_orphans(program.calls)
+    _mark_folded_batch_norms(table, found)
+
+
+def adopt_orphans(nodes: Sequence[Node]) -> None:
+    """A node that a pass added takes the handle of what it reads, or else of what reads it."""
+    for node in nodes:
+        _adopt(node, node.all_input_nodes)
+    for node in reversed(nodes):
+        _adopt(node, node.users)
+
+
+def _adopt(node: Node, neighbours: Iterable[Node]) -> None:
+    if get_tag(node, HANDLE) is None:
+        handles = (get_tag(other, HANDLE) for other in neighbours if other.op == "call_function")
+        _tag(node, next((handle for handle in handles if handle is not None), None), INSERTED)
+
+
+def _tag(node: Node, handle: int | None, role: str) -> None:
+    set_tag(node, HANDLE, handle)
+    set_tag(node, ROLE, role)
+
+
+def _mark_folded_batch_norms(table: Sequence[HandleRow], found: dict[int, Node]) -> None:
+    readers = Counter(handle for row in table for handle in row.input_handles)
+    for row in table:
+        if "batch_norm" in row.op and row.debug_handle not in found and row.input_handles:
+            source = row.input_handles[0]
+            if source in found and readers[source] == 1:
+                set_tag(found[source], FOLDED, row.debug_handle)

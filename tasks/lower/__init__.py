@@ -1,0 +1,1 @@
+"""The lower stage: builds the shipped program, and the tapped one."""

@@ -1,0 +1,83 @@
+"""Chooses where to tap: at the end of each fusion group, after its quantize."""
+
+from collections.abc import Collection
+
+from torch.fx import Node
+
+from opgap.artifacts.results import Tap
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.graphs.operators import (
+    base_name,
+    is_compute,
+    is_identity,
+    is_quantization,
+    is_static_quantize,
+    node_ids,
+    producer,
+    yields_tensor,
+)
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.tags import FOLDED, HANDLE, OPERATOR, ROLE, get_tag
+
+
+def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) -> dict[Node, Tap]:
+    """`delegated` holds the handles that are in a delegate. A tap disturbs no other operator."""
+    ids = node_ids(program.exported.graph_module)
+    taps = {}
+    for node in program.calls:
+        operator, index = producer(node)
+        if not _is_worth_tapping(program, node):
+            continue
+        readers = _readers(node)
+        tapped, scale, zero_point = node, None, None
+        if readers and get_tag(operator, HANDLE) in delegated:
+            first = readers[0]
+            if all(map(is_static_quantize, readers)):
+                # A tap between an operator and its quantize would push it out of the delegate.
+                tapped, scale, zero_point = first, first.args[1], first.args[2]
+            elif len(readers) == 1 and _is_fused(backend, delegated, operator, first):
+                continue
+        taps[tapped] = Tap(
+            node_id=ids[tapped],
+            debug_handle=get_tag(operator, FOLDED) or get_tag(operator, HANDLE),
+            output_index=index,
+            pattern=" ".join(base_name(part) for part in (operator, *readers)),
+            is_model_output=tapped in program.outputs,
+            scale=scale,
+            zero_point=zero_point,
+        )
+    return taps
+
+
+def _is_worth_tapping(program: Program, node: Node) -> bool:
+    operator = producer(node)[0]
+    if not (node.users and yields_tensor(node)) or get_tag(operator, ROLE) != OPERATOR:
+        return False
+    if node in program.outputs:
+        return True
+    # Backends remove identities, and a tap on a dequantize crashes XNNPACK's passes.
+    if is_identity(operator) or is_quantization(operator):
+        return False
+    # The other branch has to return a tensor of the same shape.
+    if node in program.branch_of and not all(
+        isinstance(size, int) for size in node.meta["val"].shape
+    ):
+        return False
+    # A backend expects to find a weight behind its views.
+    return operator in program.varying or is_compute(operator)
+
+
+def _readers(node: Node) -> list[Node]:
+    """Who uses a value, seen through identities and past the checks that lowering drops."""
+    readers = []
+    for user in node.users:
+        if user.op == "call_function" and is_identity(user):
+            readers += _readers(user)
+        elif not base_name(user).startswith(("_assert", "sym_")):
+            readers.append(user)
+    return readers
+
+
+def _is_fused(backend: Backend, delegated: Collection[int], operator: Node, reader: Node) -> bool:
+    is_delegated = reader.op == "call_function" and get_tag(reader, HANDLE) in delegated
+    return is_delegated and backend.fuses(operator, reader)

@@ -1,0 +1,1 @@
+"""The partition stage: brings the program to the target's precision, and plans its delegates."""

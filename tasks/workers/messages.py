@@ -1,0 +1,48 @@
+"""What passes between the pool and a worker."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Blame(Enum):
+    """Whose fault a failure is, which decides whether another try can help."""
+
+    JOB = auto()
+    """The same job would fail the same way."""
+    CHANCE = auto()
+    """A lost connection, or a kill from outside. It may pass by itself."""
+    MACHINE = auto()
+    """A full disk or a cancelled run. Someone has to act first."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Request:
+    function: str
+    """module:function"""
+    arguments: bytes
+    """Pickled, since only the worker may import what they need."""
+    limits: Limits
+    folder: str
+    """A scratch folder, removed when the job ends."""
+    working_folder: str
+    environment: dict[str, str]
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: bytes | None = None
+    """Pickled. None if the job failed."""
+    failure: str = ""
+    is_explained: bool = False
+    """The failure is in opgap's own words, and the log would add nothing."""
+    blame: Blame = Blame.JOB
+    traceback: str = ""
+    output: str = ""
+    peak_bytes: int = 0

@@ -1,0 +1,108 @@
+"""Watches one worker's time and memory, and says how it ended."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import shutil
+import signal
+import sys
+import time
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import psutil
+
+from opgap.tasks.workers import worker
+from opgap.tasks.workers.messages import Blame, Limits, Reply, Request
+
+_CHECK_SECONDS = 0.05
+_MOST_OUTPUT_BYTES = 1 << 20
+_STACK_LINES = 4
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def supervise(channel: Connection) -> None:
+    request: Request = channel.recv()
+    folder = Path(request.folder)
+    # The worker holds one end, so the other wakes the supervisor as soon as it exits.
+    exited, alive = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        channel.close()
+        worker.work(request)
+    os.close(alive)
+    with contextlib.suppress(OSError):
+        os.setpgid(pid, pid)
+    stopped_for = _watch(pid, exited, channel, request.limits)
+    # The whole group, so that a compiler that the backend started goes too.
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    _, status, usage = os.wait4(pid, 0)
+    reply = dataclasses.replace(
+        _outcome(folder, os.waitstatus_to_exitcode(status), stopped_for),
+        output=_read_end(folder / worker.OUTPUT),
+        peak_bytes=usage.ru_maxrss * _MAXRSS_UNIT,
+    )
+    _remove_drafts(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    channel.send(reply)
+
+
+def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | None:
+    """Returns when the worker has ended, or with the reason to end it."""
+    process = psutil.Process(pid)
+    deadline = time.monotonic() + limits.seconds
+    while process.status() != psutil.STATUS_ZOMBIE:
+        ready = wait([channel, exited], _CHECK_SECONDS)
+        if channel in ready:
+            return "The job was cancelled."
+        if ready:
+            time.sleep(_CHECK_SECONDS / 10)
+        if time.monotonic() > deadline:
+            return (
+                f"The worker gave no answer in {limits.seconds:g} s and was killed (SIGKILL)."
+                " If it is slow and not stuck, raise 'timeout_s' in the sweep file."
+            )
+        with contextlib.suppress(psutil.Error):
+            if process.memory_info().rss > limits.memory_bytes:
+                return (
+                    f"The worker passed its memory limit of {limits.memory_bytes / 2**30:.1f} GB"
+                    " and was killed (SIGKILL). If it needs more, raise 'memory_gb' in the sweep"
+                    " file."
+                )
+    return None
+
+
+def _outcome(folder: Path, exit_code: int, stopped_for: str | None) -> Reply:
+    if stopped_for:
+        return Reply(failure=stopped_for)
+    if exit_code >= 0:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            reply: Reply = pickle.loads((folder / worker.REPLY).read_bytes())
+            return reply
+        return Reply(failure=f"The worker exited with status {exit_code} before it answered.")
+    number = -exit_code
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    failure = f"The worker was killed by {name} ({signal.strsignal(number)})."
+    if number in (signal.SIGKILL, signal.SIGTERM):
+        hint = "It came from outside, as when the machine runs out of memory."
+        return Reply(failure=f"{failure} {hint}", blame=Blame.CHANCE)
+    stack = _read_end(folder / worker.STACK)
+    frames = [line for line in stack.splitlines() if line.startswith("  File")][:_STACK_LINES]
+    return Reply(failure="\n".join([failure, *frames]), traceback=stack)
+
+
+def _remove_drafts(folder: Path) -> None:
+    """A worker that was killed could not remove the entry that it was writing."""
+    for draft in _read_end(folder / worker.DRAFTS).splitlines():
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _read_end(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _MOST_OUTPUT_BYTES))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,27 @@
+"""Pays, once and before any fork, for what a process's first export and lowering set up."""
+
+import io
+import pkgutil
+
+import torch
+
+from opgap.configs.targets import XnnpackTarget
+from opgap.tasks.backends.base import load_backend
+from opgap.tasks.partition.quantize import quantize
+
+_JOB_MODULES = ("export", "handles", "partition", "lower", "execute", "gap")
+
+
+def warm_up() -> None:
+    # A child forked after its parent has used torch's thread pool hangs in eager mode.
+    torch.set_num_threads(1)
+    for stage in _JOB_MODULES:
+        pkgutil.resolve_name(f"opgap.tasks.{stage}.job")
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.BatchNorm2d(1)).eval()
+    inputs = (torch.ones(1, 1, 2, 2),)
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(model, inputs), saved)
+    saved.seek(0)
+    backend = load_backend(XnnpackTarget(name="warm-up", backend="xnnpack", precision="int8"))
+    program = quantize(torch.export.load(saved), backend.quantizer(), [inputs], inputs)
+    backend.lower(program, backend.partitioner())
