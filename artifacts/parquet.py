@@ -30,7 +30,7 @@ def schema_of(row_type: type) -> pa.Schema:
     return pa.schema(columns, metadata={_FORMAT_KEY: str(FORMAT)})
 
 
-def to_table(row_type: type[RowT], rows: Sequence[RowT]) -> pa.Table:
+def to_table(row_type: type, rows: Sequence[object]) -> pa.Table:
     schema = schema_of(row_type)
     columns = {name: [getattr(row, name) for row in rows] for name in schema.names}
     return pa.Table.from_pydict(columns, schema)

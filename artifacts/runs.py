@@ -102,7 +102,7 @@ class RunFolder:
         return self.store.uri(relative)
 
     def report(self) -> Report:
-        """The report, with paths for where the store is now. A run that was cut short has one too."""
+        """With paths for where the store is now. A run that was cut short has a report too."""
         header = self.header()
         stored = self._load(_REPORT, Report)
         return Report(

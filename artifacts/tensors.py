@@ -41,6 +41,7 @@ class TensorRow:
 
     def to_numpy(self, dequantize: bool = True) -> npt.NDArray[Any]:
         """The values. NumPy has no bfloat16, so that is widened to float32, exactly."""
+        values: npt.NDArray[Any]
         if self.dtype == "bfloat16":
             values = (np.frombuffer(self.data, "<u2").astype("<u4") << 16).view("<f4")
         else:

@@ -45,7 +45,8 @@ def culprit_text(culprit: Culprit) -> str:
     """As in 'conv2d + relu in modules 2, 3 (handles 3, 4)'."""
     operators = _listed([short_op(op) for op in culprit.ops], " + ")
     modules = [module or "(root)" for module in culprit.modules]
-    return f"{operators} in {_counted('module', modules)} ({_counted('handle', [*map(str, culprit.handles)])})"
+    handles = [str(handle) for handle in culprit.handles]
+    return f"{operators} in {_counted('module', modules)} ({_counted('handle', handles)})"
 
 
 def effect_text(culprit: Culprit) -> str:
@@ -68,7 +69,7 @@ def notes(cell: CellReport) -> Iterator[str]:
     if cell.inputs and cell.inputs.origin == "random":
         yield "The inputs were random. Give real ones with 'inputs' or --inputs."
     if cell.inputs and cell.inputs.calibrated_on_test_samples and cell.verdict in ("pass", "gap"):
-        yield "The test samples were also used for calibration, which flatters the result. Set 'calibration'."
+        yield "The test samples were also used for calibration. Set some apart with 'calibration'."
     yield from cell.warnings
 
 

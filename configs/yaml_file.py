@@ -20,7 +20,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 @dataclass
 class YamlFile:
-    """Scalars stay text, for the schema to type: YAML's own guesses make `no` false and `1e3` text."""
+    """Scalars stay text, for the schema to type. YAML would make `no` false and `1e3` text."""
 
     path: Path
     content: Any = None

@@ -10,7 +10,7 @@ from uuid import UUID
 from prefect.futures import PrefectFuture
 
 from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import STAGES, Failure, Stage
+from opgap.artifacts.report import STAGES, Failure, Stage, StageStatus
 from opgap.configs.sweep import Cell
 from opgap.flows.observer import Observer
 from opgap.tasks.context import RunContext, StageFailed
@@ -44,7 +44,7 @@ class _Step:
 
     @property
     def priority(self) -> tuple[int, int, int]:
-        """Exports first, as they reveal the sizes; then the largest model, so that it ends in time."""
+        """Exports first, as they reveal the sizes; then the largest model, which takes longest."""
         exported = self.work.progress.export
         stage = STAGES.index(self.work.stage)
         return min(stage, 1), -(exported.weight_bytes if exported else 0), -stage
@@ -103,7 +103,7 @@ class Pipeline:
         except Exception as error:
             progress = self._after_failure(step, error)
         else:
-            status = "cached" if outcome.is_cached else "ran"
+            status: StageStatus = "cached" if outcome.is_cached else "ran"
             progress = work.progress.after(work.stage, status, outcome.result, outcome.seconds)
         for index in step.indices:
             self._progress[index] = progress

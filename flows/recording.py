@@ -19,7 +19,7 @@ def flush_clients() -> None:
 
 
 def wait_for_task_runs(flow_run_id: UUID, expected: int) -> bool:
-    """Task states travel as events, which the server writes in its own time. False if it gave up."""
+    """Task states travel as events, which the server writes in batches. False on a time-out."""
     query = {"flow_runs": {"id": {"any_": [str(flow_run_id)]}}}
     ended = {
         **query,

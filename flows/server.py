@@ -22,8 +22,8 @@ _LOG_END_LINES = 6
 _SERVER_SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-    # Five seconds by default, which every run would have to wait for.
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",
+    # Five seconds by default. Prefect rounds it down, so anything under 1 would spin on a core.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.5",
     # Several runs may share the database, each with a server of its own.
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
@@ -63,7 +63,7 @@ def _require_healthy(url: str) -> None:
 
 @contextlib.contextmanager
 def _embedded_server(port: int, with_ui: bool) -> Iterator[str]:
-    """Not Prefect's temporary server, which drops task runs at exit and gives up on a busy machine."""
+    """Not Prefect's temporary server, which drops task runs and gives up on a busy machine."""
     home = get_current_settings().home
     _bypass_proxies()
     with contextlib.ExitStack() as stack:
@@ -87,7 +87,7 @@ def _embedded_server(port: int, with_ui: bool) -> Iterator[str]:
                         "opgap.flows.server_process",
                         str(listener.fileno()),
                     ],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=log,
                     stderr=subprocess.STDOUT,
                     pass_fds=[listener.fileno()],

@@ -26,7 +26,7 @@ _MOST_CELLS_NAMED = 5
     name="opgap-sweep",
     persist_result=False,
     # The pipeline decides how many tasks run at once.
-    task_runner=ThreadPoolTaskRunner(max_workers=_MOST_WORKERS),  # type: ignore[arg-type]
+    task_runner=ThreadPoolTaskRunner(max_workers=_MOST_WORKERS),
 )
 def sweep_flow(
     sweep_file: str | None = None,

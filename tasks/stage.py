@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prefect import Task, get_run_logger, task
+from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
@@ -66,7 +66,7 @@ def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]
             outcome = replace(outcome, seconds=time.monotonic() - start)
             return Completed(name="Cached" if outcome.is_cached else "Completed", data=outcome)
 
-        return task(
+        return Task(
             timed,
             name=stage,
             task_run_name="{work.title}",

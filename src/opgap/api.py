@@ -76,9 +76,9 @@ def run_sweep(
     calibration: Paths = (),
     store: str | Path | None = None,
 ) -> Run:
-    """Does what `opgap run` does, and prints nothing. A gap or an error is a result, not an exception."""
-    lists = (_as_texts(value) for value in (models, targets, inputs, calibration))
-    return Run(launch_sweep(Store.at(store), Observer(), sweep, *lists))
+    """Does what `opgap run` does, silently. A gap or an error is a result, not an exception."""
+    chosen = _as_texts(models), _as_texts(targets), _as_texts(inputs), _as_texts(calibration)
+    return Run(launch_sweep(Store.at(store), Observer(), sweep, *chosen))
 
 
 def open_run(run: str | None = None, *, store: str | Path | None = None) -> Run:

@@ -50,7 +50,7 @@ class Backend:
         return edge.to_executorch(ExecutorchBackendConfig(passes=passes))
 
     def fuses(self, operator: Node, reader: Node) -> bool:
-        """Whether the delegate merges an ATen operator into its only reader. No tap goes between."""
+        """Whether the delegate merges an ATen operator with its only reader, barring a tap."""
         return False
 
     @contextlib.contextmanager

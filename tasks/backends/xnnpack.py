@@ -48,7 +48,7 @@ class Xnnpack(Backend):
             return _is_convolution(operator) or name == "linear"
         if base_name(reader) in _CLAMPS:
             return _is_convolution(operator) or is_batch_norm(operator) or name in _CLAMPED
-        # A pad before a quantized convolution has no quantize of its own until the delegate adds one.
+        # A pad before a quantized convolution has no quantize until the delegate adds one.
         return name in _PADS and self.target.is_quantized and _is_convolution(reader)
 
     @contextlib.contextmanager

@@ -75,7 +75,7 @@ def _open(file: Path, mode: str) -> Image.Image:
             return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
-            f"{file} cannot be read as an image: {error}. Remove it, or save it again as PNG or JPEG."
+            f"{file} cannot be read as an image: {error}. Remove it, or save it as PNG or JPEG."
         ) from None
 
 

@@ -50,7 +50,8 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             versions=fingerprint.library_versions(),
         )
         surroundings = fingerprint.surroundings_digest(program)
-        entry = f"export/{content_key(marks.model_dump(), surroundings, file_digest(draft / EAGER_OUTPUTS))}"
+        eager = file_digest(draft / EAGER_OUTPUTS)
+        entry = f"export/{content_key(marks.model_dump(), surroundings, eager)}"
         if known := store.find(entry, Exported):
             divergence = known.divergence
         else:
@@ -157,7 +158,7 @@ def _export_half(
     program: ExportedProgram,
     signature: Signature,
 ) -> Stored | None:
-    """`model.half()`, as its user would ship it. Unlike a cast graph, it keeps deliberate upcasts."""
+    """`model.half()`, as a user ships it. Unlike a cast graph, it keeps deliberate upcasts."""
     try:
         half = torch.export.export(module.half(), *signature.nest(signature.example, half=True))
         digests = fingerprint.graph_digest(half), fingerprint.weights_digest(half)

@@ -17,6 +17,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.proxy import TracerBase
+from torch.nn.modules import container
 
 from opgap.tasks.graphs.operators import call_nodes, is_getitem, is_mode_region, op_name, subgraphs
 from opgap.tasks.graphs.tags import ORIGIN, SOURCE, get_tag, set_tag
@@ -45,7 +46,7 @@ class Line(NamedTuple):
 
 @contextlib.contextmanager
 def noting_where_modules_are_built() -> Iterator[None]:
-    """A layer in an nn.Sequential is called by torch alone, so its best line is where it was made."""
+    """Only torch calls a layer in an nn.Sequential, so its best line is where it was made."""
     original = torch.nn.Module.__init__
 
     def initialize(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -106,7 +107,8 @@ def copy_origins(original: ExportedProgram, variant: ExportedProgram) -> None:
     names = [[(op_name(node), module_path(node)) for node in nodes] for nodes in (ours, theirs)]
     blocks = [(0, 0, len(ours))]
     if names[0] != names[1]:
-        blocks = [*difflib.SequenceMatcher(None, *names, autojunk=False).get_matching_blocks()]
+        matcher = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False)
+        blocks = [*matcher.get_matching_blocks()]
     for our_start, their_start, size in blocks:
         for offset in range(size):
             set_tag(theirs[their_start + offset], ORIGIN, get_tag(ours[our_start + offset], ORIGIN))
@@ -123,8 +125,9 @@ def _best_line(node: Node, module: torch.nn.Module | None) -> str:
     best = max(reversed(frames), key=lambda frame: frame.rank)
     built_at = vars(module).get(_BUILT_AT) if module is not None else None
     deeper = frames[frames.index(best) + 1 :]
-    is_called_by_torch = best.rank == 0 or sum(frame.rank == 0 for frame in deeper) > 1
+    is_called_by_torch = best.rank == 0 or any(frame.file == container.__file__ for frame in deeper)
     if built_at and is_called_by_torch:
-        built = Line(*built_at, linecache.getline(*built_at).strip())
+        file, number = built_at
+        built = Line(file, number, linecache.getline(file, number).strip())
         best = built if built.rank >= max(best.rank, 1) else best
     return str(best)

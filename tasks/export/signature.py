@@ -70,7 +70,7 @@ class Signature:
             name = _leaf_name(path, positional)
             arguments.append(_describe(name, leaf, traced_leaf))
             if isinstance(leaf, torch.Tensor):
-                bounds = [(size, size) for size in leaf.shape]
+                bounds: list[tuple[int, int | None]] = [(size, size) for size in leaf.shape]
                 if program:
                     bounds = [size_bounds(program, size) for size in traced_leaf.shape]
                 self.slots.append(Slot(name, leaf.detach().clone(), tuple(bounds)))
@@ -132,5 +132,5 @@ def _describe(name: str, leaf: Any, traced: Any) -> Argument:
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
-    # By its strides: with one channel both layouts hold the same bytes, but they export differently.
+    # By its strides: with one channel, both layouts hold the same bytes but export differently.
     return tensor.dim() in (4, 5) and tensor.dim_order()[-1] == 1

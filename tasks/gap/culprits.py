@@ -75,12 +75,15 @@ class Narrator:
         if buffer := self._uninitialized_buffer(group):
             return (
                 "backend",
-                f"{what} It reads the mutable buffer '{buffer}', whose first value ExecuTorch does not store.",
-                "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on the target.",
+                f"It reads the mutable buffer '{buffer}', whose initial value ExecuTorch does not"
+                f" store: {_describe(local)}.",
+                "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on"
+                " the target.",
             )
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
-            advice = f"Rewrite it, or keep it off the delegate: {self.backend.how_to_exclude}. {_REPORT_IT}"
+            how = self.backend.how_to_exclude
+            advice = f"Rewrite it, or keep it off the delegate: {how}. {_REPORT_IT}"
         if any(handle in self.hiding_handles for handle in group.handles):
             return (
                 "interaction",
@@ -95,7 +98,7 @@ class Narrator:
         if own is None or own.is_exact:
             return (
                 "backend" if own is None else "quantization",
-                f"Its error is only rounding ({_describe(measured.local)}), but is enough to count here.",
+                f"Its error is only rounding ({_describe(measured.local)}), but it counts here.",
                 "Make the later operators less sensitive to it, or lower min_sqnr_db.",
             )
         if self.backend.target.is_quantized:

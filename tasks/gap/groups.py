@@ -1,6 +1,6 @@
 """A group: the operators between one tap and the taps before it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch.fx import Node
 from opgap.artifacts.results import Tap
 from opgap.tasks.graphs.operators import node_ids, producer, yields_tensor
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.tags import FOLDED, HANDLE, INSERTED, ROLE, get_tag
+from opgap.tasks.graphs.tags import HANDLE, get_tag
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,25 +43,34 @@ class Group:
 
 
 def find_groups(target: Program, reference: Program, taps: Sequence[Tap]) -> list[Group]:
-    nodes = {node_id: node for node, node_id in node_ids(target.exported.graph_module).items()}
-    reference_nodes = {
+    by_id = {node_id: node for node, node_id in node_ids(target.exported.graph_module).items()}
+    by_handle = {
         (get_tag(node, HANDLE), producer(node)[1]): node
         for node in reference.calls
         if yields_tensor(node)
     }
-    tapped = {nodes[tap.node_id]: tap for tap in taps}
+    nodes = {by_id[tap.node_id]: tap for tap in taps}
+    reference_nodes = {by_handle[tap.debug_handle, tap.output_index]: tap for tap in taps}
     groups = []
-    for node, tap in tapped.items():
-        inside, reads, pending = {node}, {}, [node]
-        while pending:
-            for source in target.sources(pending.pop()):
-                if source in tapped or source.op != "call_function":
-                    reads[source] = None
-                elif source not in inside:
-                    inside.add(source)
-                    pending.append(source)
-        own = [member for member in inside if get_tag(member, ROLE) != INSERTED]
-        handles = {get_tag(member, tag) for member in own for tag in (HANDLE, FOLDED)} - {None}
-        reference_node = reference_nodes[tap.debug_handle, tap.output_index]
-        groups.append(Group(tap, node, reference_node, tuple(sorted(handles)), tuple(reads)))
+    for tap, node, reference_node in zip(taps, nodes, reference_nodes, strict=True):
+        # From the float program, which still has what quantization folded into the weights.
+        members, _ = _walk_back(reference, reference_node, reference_nodes)
+        handles = tuple(sorted({get_tag(member, HANDLE) for member in members}))
+        groups.append(Group(tap, node, reference_node, handles, _walk_back(target, node, nodes)[1]))
     return groups
+
+
+def _walk_back(
+    program: Program, last: Node, tapped: Container[Node]
+) -> tuple[set[Node], tuple[Node, ...]]:
+    """The calls behind `last` as far as the taps before it, and the nodes where they end."""
+    inside, pending = {last}, [last]
+    border: dict[Node, None] = {}
+    while pending:
+        for source in program.sources(pending.pop()):
+            if source in tapped or source.op != "call_function":
+                border[source] = None
+            elif source not in inside:
+                inside.add(source)
+                pending.append(source)
+    return inside, tuple(border)

@@ -136,7 +136,7 @@ def _judge(evidence: Evidence, samples: int, limit_db: float) -> _Verdict:
 def _measure(
     evidence: Evidence, verdict: _Verdict, limit_db: float
 ) -> tuple[dict[Group, Measurement | str], list[Finding]]:
-    """Every group on every sample; and effects on the worst samples, and wherever a new fault shows."""
+    """Every group on every sample. Effects on the worst samples, and where a new fault shows."""
     totals: dict[Group, Measurement | str] = {}
     findings: list[Finding] = []
     known_faults: set[Group] = set()

@@ -24,7 +24,7 @@ def gap_task(work: Work) -> Outcome:
     what = (
         "Taps changed the outputs"
         if executed.tapped
-        else f"The tapped program failed ({executed.tap_failure})"
+        else f"Taps broke the program ({executed.tap_failure})"
     )
     if executed.tapped and compared.verdict == "pass":
         note = f"{what}, so the operator table describes a slightly different program."
@@ -35,7 +35,9 @@ def gap_task(work: Work) -> Outcome:
         note = f"{what}, also with fewer taps, so no operator can be blamed for certain."
         return Outcome(compared.model_copy(update={"warnings": (note,)}))
     hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
-    note = f"{what}, so the operators were measured with {len(faithful.taps)} of {len(taps)} taps, which leave them as shipped."
+    note = (
+        f"{what}. The operator table uses the {len(faithful.taps)} of {len(taps)} that do no harm."
+    )
     update = {"warnings": (note,), "taps_faithful": executed.tapped is None}
     return Outcome(_compare(work, faithful, hiding).model_copy(update=update))
 

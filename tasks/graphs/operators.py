@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -15,14 +14,14 @@ _VIEWS = """
 _COPIES = "clone copy lift_fresh _clone_dim_order"
 _CREATORS = """
     arange empty empty_like empty_strided empty_permuted _empty_dim_order eye fill full full_like
-    linspace new_empty new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros zeros_like
+    linspace new_empty new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros
+    zeros_like
 """
 _CHECKS = "_assert_async _assert_scalar _assert_tensor_metadata _local_scalar_dense item"
 _NOT_COMPUTE = frozenset(f"{_VIEWS} {_COPIES} {_CREATORS} {_CHECKS}".split())
 _CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
 _IDENTITIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh"))
 _QUANTIZATION_PREFIXES = ("quantize_", "dequantize_", "choose_qparams")
-SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def op_name(node: Node) -> str:
@@ -80,7 +79,7 @@ def is_compute(node: Node) -> bool:
     """It does more than view, copy, create or check a tensor."""
     if is_getitem(node) or is_cond(node) or is_quantization(node):
         return False
-    if not any(isinstance(value, torch.Tensor) for value in _values(node)):
+    if first_tensor(node) is None:
         return False
     name = base_name(node)
     return _changes_dtype(node) if name in _CASTS else name not in _NOT_COMPUTE
@@ -88,6 +87,13 @@ def is_compute(node: Node) -> bool:
 
 def yields_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def first_tensor(node: Node) -> torch.Tensor | None:
+    """The first tensor that the node returns, as tracing saw it."""
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return next((item for item in values if isinstance(item, torch.Tensor)), None)
 
 
 def producer(node: Node) -> tuple[Node, int]:
@@ -128,11 +134,6 @@ def node_ids(module: GraphModule) -> dict[Node, str]:
 
 def _is_edge(node: Node) -> bool:
     return type(node.target).__name__ == "EdgeOpOverload"
-
-
-def _values(node: Node) -> list[Any]:
-    value = node.meta.get("val")
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _changes_dtype(node: Node) -> bool:

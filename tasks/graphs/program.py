@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from opgap.tasks.graphs.operators import is_cond, is_random, subgraphs
@@ -29,16 +29,16 @@ class Program:
         """For a node in a branch, the cond and the truth value that selects it."""
         self._bind_placeholders()
         self._open(exported.graph_module, None)
-        returned = zip(
-            _results(exported.graph_module), exported.graph_signature.output_specs, strict=True
-        )
-        self.outputs: list[Node] = [
-            value
-            for value, spec in returned
-            if spec.kind is OutputKind.USER_OUTPUT and isinstance(value, Node)
-        ]
+        self.outputs = [value for value in self.returned() if isinstance(value, Node)]
+        """The outputs that the program computes."""
         self.varying = self._find_varying()
         """The nodes whose value depends on the inputs or on state."""
+
+    def returned(self) -> list[Any]:
+        """Every output that the caller gets: nodes, and constants such as None."""
+        specs = self.exported.graph_signature.output_specs
+        results = zip(results_of(self.exported.graph), specs, strict=True)
+        return [value for value, spec in results if spec.kind is OutputKind.USER_OUTPUT]
 
     def sources(self, node: Node) -> list[Node]:
         """The nodes that a node reads, seen through the border of a branch."""
@@ -171,9 +171,10 @@ class Evaluation:
 
     def _taken(self, cond: Node) -> tuple[Any, ...]:
         if_true, if_false = subgraphs(cond)
-        return _results(if_true if map_arg(cond.args[0], self._values.__getitem__) else if_false)
+        branch = if_true if map_arg(cond.args[0], self._values.__getitem__) else if_false
+        return results_of(branch.graph)
 
 
-def _results(module: GraphModule) -> tuple[Any, ...]:
-    results = module.graph.output_node().args[0]
+def results_of(graph: Graph) -> tuple[Any, ...]:
+    results = graph.output_node().args[0]
     return tuple(results) if isinstance(results, list | tuple) else (results,)

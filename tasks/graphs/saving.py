@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from opgap.artifacts.results import ATEN_PROGRAM, Exported
 from opgap.artifacts.store import Store, Stored
@@ -67,10 +68,7 @@ def size_bounds(program: ExportedProgram, size: int | torch.SymInt) -> tuple[int
     """The least and the greatest value of a size. The greatest is None if it has no bound."""
     if not isinstance(size, torch.SymInt):
         return size, size
-    expression = size.node.expr
-    bounds = program.range_constraints.get(expression) or size.node.shape_env.bound_sympy(
-        expression
-    )
+    bounds = bound_sympy(size.node.expr, program.range_constraints)
     return int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -10,6 +9,7 @@ from opgap.artifacts.tables import HandleRow
 from opgap.tasks.export.provenance import module_path
 from opgap.tasks.graphs.operators import (
     call_nodes,
+    first_tensor,
     is_compute,
     is_getitem,
     is_mode_region,
@@ -55,9 +55,7 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
         original = _original_of(node, originals.get(get_tag(node, ORIGIN), [node]))
         cond, truth = program.branch_of.get(node, (None, None))
         module = module_path(original) or (module_path(cond) if cond else "")
-        value = node.meta.get("val")
-        value = value[0] if isinstance(value, list | tuple) and value else value
-        is_tensor = isinstance(value, torch.Tensor)
+        tensor = first_tensor(node)
         origin = get_tag(node, ORIGIN)
         table.append(
             HandleRow(
@@ -73,8 +71,8 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
                     for source in program.sources(node)
                     if source.op == "call_function"
                 ),
-                dtype=dtype_name(value.dtype) if is_tensor else None,
-                shape=str(list(value.shape)) if is_tensor else None,
+                dtype=None if tensor is None else dtype_name(tensor.dtype),
+                shape=None if tensor is None else str(list(tensor.shape)),
                 origin=NO_ORIGIN if origin is None else origin,
             )
         )

@@ -9,22 +9,14 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
 from opgap.tasks.graphs.operators import subgraphs
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.program import Program, results_of
 from opgap.tasks.graphs.saving import flatten_signature
-
-
-def user_outputs(program: Program) -> list[Any]:
-    exported = program.exported
-    returned = zip(
-        exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True
-    )
-    return [value for value, spec in returned if spec.kind is OutputKind.USER_OUTPUT]
 
 
 def add_outputs(program: Program, nodes: Sequence[Node]) -> list[int]:
     """Changes the program in place. Returns each node's position among the user outputs."""
     exported = program.exported
-    returned = user_outputs(program)
+    returned = program.returned()
     positions = {value: index for index, value in enumerate(returned) if isinstance(value, Node)}
     added: list[Node] = []
     for node in nodes:
@@ -73,4 +65,4 @@ def _hoist(program: Program, node: Node) -> Node:
 
 def _append_results(graph: Graph, nodes: Sequence[Node]) -> None:
     output = graph.output_node()
-    output.args = ((*output.args[0], *nodes),)
+    output.args = ((*results_of(graph), *nodes),)

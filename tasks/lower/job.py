@@ -15,7 +15,7 @@ from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
-from opgap.tasks.lower.instrument import add_outputs, user_outputs
+from opgap.tasks.lower.instrument import add_outputs
 from opgap.tasks.lower.taps import choose_taps
 from opgap.tasks.partition.plan import WatchedPartitioner
 
@@ -85,9 +85,9 @@ def _build(
     program: Program,
     taps: dict[Node, Tap],
 ) -> Built:
-    computed = [i for i, value in enumerate(user_outputs(program)) if isinstance(value, Node)]
+    computed = [i for i, value in enumerate(program.returned()) if isinstance(value, Node)]
     tap_positions = add_outputs(program, list(taps))
-    count = len(user_outputs(program))
+    count = len(program.returned())
     lowered = backend.lower(program.exported, partitioner)
     with store.draft() as draft:
         with (draft / PTE).open("wb") as file:

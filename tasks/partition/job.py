@@ -58,7 +58,7 @@ def partition(
 
 
 def _convert(store: Store, backend: Backend, exported: Exported) -> ExportedProgram:
-    """From the program as first exported, as a user would: quantizers match unfunctionalized operators."""
+    """From the program as first exported, like a user: quantizers match those operators."""
     is_half = not backend.target.is_quantized
     if is_half and exported.half:
         return load_program(store, exported.half, exported)

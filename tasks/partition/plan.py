@@ -30,11 +30,12 @@ class WatchedPartitioner(Partitioner):
         return result
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        return (super() if self._inner is None else self._inner).ops_to_not_decompose(ep)
+        return ([], None) if self._inner is None else self._inner.ops_to_not_decompose(ep)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
-        inner = super() if self._inner is None else self._inner
-        return inner.transform_for_pre_decomposition(exported_program)
+        if self._inner is None:
+            return exported_program
+        return self._inner.transform_for_pre_decomposition(exported_program)
 
     def _read_plan(self, result: PartitionResult, refusals: dict[Node, str]) -> list[PlanRow]:
         ids = node_ids(result.tagged_exported_program.graph_module)
@@ -42,7 +43,7 @@ class WatchedPartitioner(Partitioner):
         numbers: dict[str, int] = {}
         plan = []
         for node, node_id in ids.items():
-            tag = node.meta.get("delegation_tag")
+            tag = node.meta.get("delegation_tag", "")
             number = numbers.setdefault(tag, len(numbers)) if tag in result.partition_tags else None
             operator = producer(node)[0]
             plan.append(

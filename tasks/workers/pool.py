@@ -58,7 +58,7 @@ class WorkerPool:
                 self._server = subprocess.Popen(
                     # -P: the user's folder must not shadow what torch imports.
                     [sys.executable, "-P", "-m", "opgap.tasks.workers.fork_server"],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=self._server_log,
                     stderr=subprocess.STDOUT,
                     env=worker_environment(),
@@ -102,7 +102,7 @@ class WorkerPool:
             shutil.rmtree(folder, ignore_errors=True)
 
     def cancel(self, owner: str) -> None:
-        """Ends an owner's jobs, now and later. A supervisor kills its worker when its channel closes."""
+        """Ends an owner's jobs, now and later. A worker is killed when its channel closes."""
         with self._lock:
             self._cancelled.add(owner)
             for channel in [channel for channel, its in [*self._owners.items()] if its == owner]:

@@ -3,7 +3,9 @@
 import io
 import pkgutil
 
+import pyarrow as pa
 import torch
+from tqdm import tqdm
 
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.base import load_backend
@@ -15,10 +17,14 @@ _JOB_MODULES = ("export", "handles", "partition", "lower", "execute", "gap")
 def warm_up() -> None:
     # A child forked after its parent has used torch's thread pool hangs in eager mode.
     torch.set_num_threads(1)
+    # Otherwise torch.export leaves tqdm's monitor thread running.
+    tqdm.monitor_interval = 0
     for stage in _JOB_MODULES:
         pkgutil.resolve_name(f"opgap.tasks.{stage}.job")
-    model = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1), torch.nn.BatchNorm2d(1)).eval()
-    inputs = (torch.ones(1, 1, 2, 2),)
+    # Arrow imports pandas when it first builds an array.
+    pa.array([0])
+    model = torch.nn.Linear(2, 2).eval()
+    inputs = (torch.ones(1, 2),)
     saved = io.BytesIO()
     torch.export.save(torch.export.export(model, inputs), saved)
     saved.seek(0)

@@ -23,8 +23,9 @@ from opgap.configs.errors import NotFoundError
 
 _GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
 _LEGEND = (
-    "SQNR in dB, the worst over the samples. local: the backend's own error. quant.: the cost of this"
-    " group's precision. accum.: against the float model. effect: the outputs with this error alone."
+    "SQNR in dB, the worst over the samples. local: the backend's own error. quant.: the cost of"
+    " this group's precision. accum.: against the float model. effect: the outputs with this error"
+    " alone. 'in N': fused, and measured at handle N."
 )
 _LARGEST_DIFFERENCES = 5
 
@@ -103,8 +104,8 @@ def print_tensor(
             values[side], precision=4, threshold=64, edgeitems=2, max_line_width=console.width
         )
         console.print(plain("\n".join(line for line in text.splitlines() if line.strip())))
-    for error in missing:
-        console.print(plain(f"\n{error}", "yellow"))
+    for reason in missing:
+        console.print(plain(f"\n{reason}", "yellow"))
     if not missing and values["device"].shape == values["reference"].shape:
         _print_differences(console, values["reference"], values["device"])
 
@@ -161,8 +162,9 @@ def _facts(cell: CellReport) -> str:
     counts = cell.operators
     taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
     return (
-        f"{counts.total} compute operators: {counts.measured} measured, {counts.delegated} delegated."
-        f" Taps {taps}. {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
+        f"{counts.total} compute operators: {counts.measured} measured,"
+        f" {counts.delegated} delegated. Taps {taps}."
+        f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
     )
 
 
@@ -184,12 +186,8 @@ def _print_differences(
     with np.errstate(invalid="ignore"):
         errors = np.nan_to_num(np.abs(device.astype(np.float64) - reference), nan=np.inf)
     places = np.flatnonzero(differs)
-    console.print(
-        plain(
-            f"\n{len(places):,} of {differs.size:,} elements differ.{' The largest:' * bool(len(places))}",
-            "bold",
-        )
-    )
+    count = f"{len(places):,} of {differs.size:,} elements differ"
+    console.print(plain(f"\n{count}. The furthest:" if len(places) else f"\n{count}.", "bold"))
     for flat in places[np.argsort(-np.ravel(errors)[places], kind="stable")[:_LARGEST_DIFFERENCES]]:
         index = [int(part) for part in np.unravel_index(flat, differs.shape)]
         console.print(

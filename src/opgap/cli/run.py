@@ -26,8 +26,8 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="SOURCE",
-            help="file.py:function, package.module:function, model.pt2, timm:NAME, torchvision:NAME,"
-            " hf:REPO, or a model's name in the sweep file. Repeat it for several.",
+            help="file.py:function, package.module:function, model.pt2, timm:NAME,"
+            " torchvision:NAME, hf:REPO, or a model's name in the sweep file. Repeatable.",
         ),
     ] = None,
     target: Annotated[
@@ -35,8 +35,8 @@ def run(
         typer.Option(
             "--target",
             metavar="TARGET",
-            help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8, or a target's"
-            " name in the sweep file. Repeat it for several.",
+            help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8,"
+            " or a target's name in the sweep file. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[

@@ -1,0 +1,67 @@
+"""One Prefect server and one warm worker pool serve the whole session."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before Prefect is imported: the tests must not touch the developer's own server or database.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_"))]:
+    del os.environ[name]
+PREFECT_HOME = tempfile.mkdtemp(prefix="opgap-tests-")
+os.environ.update(PREFECT_HOME=PREFECT_HOME, DO_NOT_TRACK="1", QNN_SDK_ROOT="")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(PREFECT_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def server():
+    from opgap.tasks.workers.pool import POOL
+
+    POOL.start()
+    from prefect.settings import get_current_settings
+
+    from opgap.flows.server import prefect_server
+
+    with prefect_server(with_ui=True), pytest.MonkeyPatch.context() as patch:
+        url = get_current_settings().api.url
+        patch.setenv("PREFECT_API_URL", url)
+        yield url
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared") / "store"
+
+
+@pytest.fixture(scope="session")
+def sweep(server, store, tmp_path_factory):
+    """Runs a sweep file with the given fields, and returns the run."""
+    import opgap
+    from tests.helpers import write_sweep
+
+    def run(models, targets, store=store, **fields):
+        file = write_sweep(tmp_path_factory.mktemp("sweep"), models, targets, **fields)
+        return opgap.run_sweep(file, store=store)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cases(sweep):
+    names = "healthy", "fractional_resize", "clamp_then_relu", "wrapped_index"
+    models = [f"tests.models.cases:{name}" for name in names]
+    return sweep(models, ["portable-fp32", "xnnpack-fp32"], name="cases")
+
+
+@pytest.fixture(scope="session")
+def precisions(sweep):
+    targets = ["xnnpack-fp32", "xnnpack-fp16", "xnnpack-int8"]
+    return sweep(["tests.models.cases:healthy"], targets, name="precisions")

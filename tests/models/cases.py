@@ -1,0 +1,75 @@
+"""Small models that ExecuTorch 1.6.0 gets wrong, each with healthy operators around the fault."""
+
+import torch
+from torch import nn
+
+
+class Apply(nn.Module):
+    """Wraps a function so that it has a module path of its own."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def seeded(build):
+    def wrapper():
+        torch.manual_seed(0)
+        module, inputs = build()
+        return module.eval(), inputs
+
+    return wrapper
+
+
+def between_convs(*middle):
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.Sigmoid(),
+        nn.Conv2d(8, 8, 3, padding=1, bias=False),
+        *middle,
+        nn.Conv2d(8, 4, 1, bias=False),
+    )
+
+
+def image(size=16):
+    return (torch.randn(1, 3, size, size) * 4,)
+
+
+@seeded
+def healthy():
+    return between_convs(nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2, 2)), image()
+
+
+@seeded
+def fractional_resize():
+    return between_convs(nn.Upsample(scale_factor=1.7, mode="bilinear")), image(9)
+
+
+@seeded
+def clamp_then_relu():
+    return between_convs(nn.Hardtanh(-0.05, 0.05), nn.ReLU()), image()
+
+
+@seeded
+def wrapped_index():
+    model = nn.Sequential(
+        Apply(lambda ids: ids - 5),
+        Apply(lambda ids: ids % 7),
+        Apply(lambda ids: ids.float()),
+        nn.Linear(12, 4),
+    )
+    return model, (torch.arange(24).reshape(2, 12) % 11,)
+
+
+@seeded
+def prelu_on_sequence():
+    return nn.Sequential(nn.Linear(8, 8), nn.PReLU(6), nn.Linear(8, 4)), (torch.randn(2, 6, 8),)
+
+
+@seeded
+def grey_channels_last():
+    model = nn.Sequential(nn.Conv2d(1, 6, 1), nn.Sigmoid())
+    return model, (torch.randn(1, 1, 9, 4).to(memory_format=torch.channels_last),)

@@ -1,0 +1,140 @@
+"""Healthy models with unusual signatures, state or control flow."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from tests.models.cases import Apply
+
+
+def tiny():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.randn(1, 4),)
+
+
+@dataclass
+class Detections:
+    boxes: torch.Tensor
+    extras: dict
+
+
+class Arguments(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, pair, repeats, gain, flag, mode, nothing, *, options):
+        x = self.linear(pair[0] + pair[1]) * gain + options["bias"]
+        x = x.repeat(repeats, 1) if flag and mode == "tile" else x
+        values, indices = x.topk(2)
+        return Detections(values, {"indices": indices, "unused": None, "count": 3, "same": values})
+
+
+def arguments():
+    args = [torch.randn(2, 4), torch.randn(2, 4)], 2, 1.5, True, "tile", None
+    return Arguments().eval(), args, {"options": {"bias": torch.randn(4)}}
+
+
+class Keywords(nn.Module):
+    def forward(self, first, second):
+        return {"difference": first - second.sigmoid(), "first": first}
+
+
+def keywords():
+    return Keywords().eval(), {"second": torch.randn(3), "first": torch.randn(3)}
+
+
+class Accumulator(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("total", torch.full((1, 4), start))
+
+    def forward(self, x):
+        self.total.add_(self.linear(x))
+        x.mul_(2)
+        return self.total.sigmoid() + x
+
+
+def accumulator():
+    return Accumulator(0.0).eval(), (torch.randn(1, 4),)
+
+
+def accumulator_from_five():
+    return Accumulator(5.0).eval(), (torch.randn(1, 4),)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        y = self.linear(x)
+        return torch.cond(x.sum() > 0, lambda a: a.sin() * 2, lambda a: a.cos() - 1, (y,)) + 1
+
+
+def branching():
+    return Branching().eval(), (torch.ones(1, 4),)
+
+
+class WrongInBranch(nn.Module):
+    def forward(self, ids):
+        return torch.cond(ids.sum() > 0, lambda a: ((a - 5) % 7) * 2, lambda a: a + 1, (ids,))
+
+
+def wrong_in_branch():
+    return WrongInBranch().eval(), (torch.arange(12),)
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.norm = nn.LayerNorm(4)
+
+    def forward(self, x):
+        with torch.no_grad():
+            angle = x.float().sin()
+            angle = (angle + 1).to(x.dtype)
+        y = self.linear(x) * angle
+        y[:, 0] = 3
+        return self.norm(y)
+
+
+def rotary():
+    return Rotary().eval(), (torch.randn(2, 4),)
+
+
+def channels_last():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Sigmoid())
+    return model.eval(), (torch.randn(1, 3, 6, 5).to(memory_format=torch.channels_last),)
+
+
+def in_training():
+    return nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)), (torch.randn(1, 4),)
+
+
+def frozen_by_export():
+    wrong = Apply(lambda x: x * (2.0 if torch.compiler.is_exporting() else 3.0))
+    return nn.Sequential(nn.Linear(4, 4), wrong, nn.Tanh()).eval(), (torch.randn(1, 4),)
+
+
+def overflowing():
+    layers = nn.Linear(4, 4), Apply(lambda x: x * 3000), Apply(lambda x: x * x), Apply(torch.sqrt)
+    return nn.Sequential(*layers).eval(), (torch.randn(2, 4),)
+
+
+def outlier():
+    def add_outlier(x):
+        return x + torch.tensor([900.0] + [0.0] * 15)
+
+    def drop_outlier(x):
+        return x[:, 1:].tanh()
+
+    layers = nn.Linear(16, 16), Apply(add_outlier), Apply(drop_outlier), nn.Linear(15, 8)
+    return nn.Sequential(*layers).eval(), (torch.randn(8, 16),)
+
+
+def failing_to_load():
+    raise FileNotFoundError("weights.ckpt is not there")

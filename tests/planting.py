@@ -1,0 +1,70 @@
+"""The real XNNPACK backend, with a fault planted in the program just before it is lowered."""
+
+import os
+from typing import Literal
+
+import torch
+from torch import nn
+
+from opgap.configs.targets import XnnpackTarget
+from opgap.tasks.backends.xnnpack import Xnnpack
+from opgap.tasks.export.provenance import module_path
+from opgap.tasks.graphs.operators import is_compute
+
+
+class PlantedTarget(XnnpackTarget):
+    adapter = "tests.planting:Planted"
+
+    modules: tuple[str, ...]
+    fault: Literal["scale", "nan", "weights", "unless_tapped", "abort_if_tapped"] = "scale"
+
+
+class Planted(Xnnpack):
+    def lower(self, program, partitioner):
+        graph, fault = program.graph, self.target.fault
+        for node in list(graph.nodes):
+            if node.op != "call_function" or not is_compute(node):
+                continue
+            if module_path(node) not in self.target.modules:
+                continue
+            is_tapped = graph.output_node() in node.users
+            if fault == "abort_if_tapped" and is_tapped:
+                os.abort()
+            elif fault == "weights":
+                _negate_weights(program, node)
+            elif fault in ("scale", "nan") or (fault == "unless_tapped" and not is_tapped):
+                _multiply(program, node, float("nan") if fault == "nan" else 1.25)
+        program.graph_module.recompile()
+        return super().lower(program, partitioner)
+
+
+def _multiply(program, node, factor):
+    with program.graph.inserting_after(node):
+        product = program.graph.call_function(torch.ops.aten.mul.Scalar, (node, factor))
+    product.meta["val"] = node.meta["val"]
+    node.replace_all_uses_with(product, lambda user: user is not product)
+    program.graph_signature.replace_all_uses(node.name, product.name)
+
+
+def _negate_weights(program, node):
+    quantized = node.args[1].args[0]
+    name = program.graph_signature.inputs_to_buffers[quantized.name]
+    program.state_dict[name] = -program.state_dict[name]
+
+
+class Forked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(16, 16)
+        self.middle = nn.Tanh()
+        self.left = nn.Linear(16, 16)
+        self.right = nn.Linear(16, 16)
+        self.last = nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.middle(self.first(x))
+        return self.last(self.left(x) + self.right(x))
+
+
+def forked():
+    return Forked().eval(), (torch.randn(8, 16),)
