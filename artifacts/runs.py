@@ -96,7 +96,7 @@ class RunFolder:
 
     def save_log(self, title: str, text: str) -> str:
         """Stores a log, and returns where users find it."""
-        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", title)[-_LONGEST_LOG_NAME:]
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", title).strip("_.")[-_LONGEST_LOG_NAME:]
         relative = f"{self.folder}/logs/{name}.{secrets.token_hex(2)}.log"
         self.store.write(relative, text.encode(errors="replace"))
         return self.store.uri(relative)

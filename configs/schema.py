@@ -59,7 +59,7 @@ def find_path(written: str | Path, folder: Path) -> Path:
         found = next((path for path in paths if path.exists()), None)
         if found is not None:
             return found.parent.resolve() / found.name
-        missing = paths[-1]
+        missing = folder / Path(text.replace("\\", "/")).expanduser()
         beside = [entry.name for entry in missing.parent.glob("*")]
     except (OSError, RuntimeError) as error:
         raise problem(f"cannot read '{text}': {error}.") from None

@@ -17,6 +17,7 @@ from opgap.tasks.workers.pool import POOL
 ResultT = TypeVar("ResultT")
 _LOG_END_LINES = 8
 _LONGEST_LOG_LINE = 300
+_ROUTINE = re.compile(r"Resetting threadpool")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -96,5 +97,9 @@ def _end_of(reply: Reply, log: str | None) -> str:
 
 
 def _last_lines(output: str) -> str:
-    lines = [line for line in _TERMINAL_CODES.sub("", output).splitlines() if line.strip()]
+    lines = [
+        line
+        for line in _TERMINAL_CODES.sub("", output).splitlines()
+        if line.strip() and not _ROUTINE.search(line)
+    ]
     return "\n".join(f"  {line[:_LONGEST_LOG_LINE]}" for line in lines[-_LOG_END_LINES:])

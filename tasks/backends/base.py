@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Iterator
 from typing import ClassVar
 
+import torch
 from executorch.exir import (
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
@@ -38,6 +39,8 @@ class Backend:
     def partitioner(self) -> Partitioner | None:
         return None
 
+    # With gradients on, ExecuTorch refuses a mutable buffer whose update depends on a weight.
+    @torch.no_grad()
     def lower(
         self, program: ExportedProgram, partitioner: Partitioner | None
     ) -> ExecutorchProgramManager:

@@ -72,7 +72,7 @@ def find_divergence(
 ) -> Divergence:
     """The first module to return something that none of its exported operators computes."""
     returned = _module_outputs(module, signature, sample)
-    computed = _operator_outputs(program, lay_out(signature.arguments, sample))
+    computed = _operator_outputs(program, lay_out(signature.program_arguments, sample))
     has_randomness = any(map(is_random, call_nodes(program.graph_module)))
     for path, output in returned:
         inside = [value for owner, value in computed if f"{owner}.".startswith(f"{path}.")]

@@ -31,6 +31,8 @@ _BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order", "quantized_decomposed",
 def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
     with provenance.noting_where_modules_are_built():
         loaded = load_model(model)
+    # Export never takes this path, which zeroes padded positions, so the reference must not either.
+    torch.backends.mha.set_fastpath_enabled(False)
     signature = Signature(loaded)
     warnings = list(loaded.warnings)
     module = loaded.model.module() if isinstance(loaded.model, ExportedProgram) else loaded.model
@@ -59,9 +61,13 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             save_program(program, draft)
         if any(map(is_random, call_nodes(program.graph_module))):
             warnings.append("The model draws random numbers, which no backend will reproduce.")
+        if signature.program_arguments != signature.arguments:
+            warnings.append(
+                "Export fixed the string arguments, and the program takes None for them."
+            )
         exported = Exported(
             entry=entry,
-            arguments=signature.arguments,
+            arguments=signature.program_arguments,
             output_names=tuple(names[position] for position in compared),
             inputs=inputs,
             fingerprint=marks,
@@ -104,8 +110,17 @@ def _export(loaded: LoadedModel, signature: Signature) -> ExportedProgram:
         with provenance.keeping_helper_frames(), state_restored(module):
             program = torch.export.export(module, *signature.nest(signature.example))
     provenance.stamp_origins(program, module)
-    flatten_signature(program)
+    _simplify_interface(program)
     return program
+
+
+def _simplify_interface(program: ExportedProgram) -> None:
+    """Flat arguments, with None for each string, which the runtime's binding cannot pass."""
+    flatten_signature(program)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if isinstance(spec.arg, ConstantArgument) and isinstance(spec.arg.value, str):
+            spec.arg.value = node.meta["val"] = None
 
 
 def _compared_outputs(program: ExportedProgram) -> list[int]:
@@ -136,7 +151,7 @@ def _check_against_eager(
     with TensorReader(draft / INPUTS) as inputs, TensorReader(draft / EAGER_OUTPUTS) as eager:
         for number in range(count):
             sample = read_sequence(inputs, "input", number)
-            outputs = run_eager(exported, lay_out(signature.arguments, sample), {})
+            outputs = run_eager(exported, lay_out(signature.program_arguments, sample), {})
             pairs = zip(read_sequence(eager, "output", number), compared, strict=True)
             if not all(agrees(expected, outputs[position][1]) for expected, position in pairs):
                 return find_divergence(module, program, signature, sample)
@@ -171,6 +186,7 @@ def _export_half(
         print(f"model.half() does not run, so the float graph will be cast: {error}")
         return None
     provenance.copy_origins(program, half)
+    _simplify_interface(half)
     with store.draft() as draft:
         save_program(half, draft)
         return store.commit(draft, Stored(entry=entry))

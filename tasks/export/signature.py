@@ -75,6 +75,11 @@ class Signature:
                     bounds = [size_bounds(program, size) for size in traced_leaf.shape]
                 self.slots.append(Slot(name, leaf.detach().clone(), tuple(bounds)))
         self.arguments = tuple(arguments)
+        self.program_arguments = tuple(
+            Argument(name=argument.name) if isinstance(argument.constant, str) else argument
+            for argument in arguments
+        )
+        """As the exported program takes them: with None for each string."""
 
     @property
     def example(self) -> Sample:

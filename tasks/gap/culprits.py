@@ -1,6 +1,6 @@
 """Puts findings into words: what is wrong, where, and what to do next."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +9,11 @@ from opgap.artifacts.placement import Placement
 from opgap.artifacts.report import Cause, Culprit
 from opgap.artifacts.results import Divergence
 from opgap.artifacts.tables import HandleRow
+from opgap.artifacts.wording import short_op
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.gap.blame import Finding
 from opgap.tasks.gap.groups import Group
+from opgap.tasks.gap.measuring import Measurement
 from opgap.tasks.gap.metrics import Gap
 from opgap.tasks.graphs.program import Program
 
@@ -63,6 +65,29 @@ class Narrator:
             what,
             advice,
         )
+
+    def doubts(self, totals: dict[Group, Measurement | str]) -> Iterator[str]:
+        """Errors inside a cell that passes, which other inputs or another device may let out."""
+        measured = {
+            group: total for group, total in totals.items() if isinstance(total, Measurement)
+        }
+        overflows = [
+            group
+            for group, total in measured.items()
+            if group.dtype == torch.float16
+            and total.quantization
+            and total.quantization.sqnr_db is None
+        ]
+        faults = [group for group, total in measured.items() if total.is_fault]
+        if overflows:
+            yield f"{self._name(overflows)} leaves the range of fp16, though the outputs pass here."
+        if faults:
+            yield f"{self._name(faults)} is wrong beyond rounding, though the outputs pass."
+
+    def _name(self, groups: Sequence[Group]) -> str:
+        row = self.operators[groups[0].tap.debug_handle]
+        more = f", like {len(groups) - 1} more," if len(groups) > 1 else ""
+        return f"Operator {row.debug_handle} ({short_op(row.op)} in {row.module or '(root)'}){more}"
 
     def _fault(self, finding: Finding) -> tuple[Cause, str, str]:
         group, local = finding.suspect.group, finding.suspect.measurement.local

@@ -79,6 +79,7 @@ def compare(
             culprits=tuple(culprits),
             taps_faithful=capture.is_faithful if capture else None,
             tensors=Stored(entry=tensors.entry),
+            warnings=() if verdict.failing_samples else tuple(narrator.doubts(totals)),
         )
         return store.commit(draft, compared)
 

@@ -28,18 +28,22 @@ def gap_task(work: Work) -> Outcome:
     )
     if executed.tapped and compared.verdict == "pass":
         note = f"{what}, so the operator table describes a slightly different program."
-        return Outcome(compared.model_copy(update={"warnings": (note,)}))
+        return Outcome(_with_warning(compared, note))
     taps = executed.tapped.taps if executed.tapped else _list_taps(work)
     faithful, disturbing = _capture_with_fewer_taps(work, executed, taps)
     if faithful is None:
         note = f"{what}, also with fewer taps, so no operator can be blamed for certain."
-        return Outcome(compared.model_copy(update={"warnings": (note,)}))
+        return Outcome(_with_warning(compared, note))
     hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
     note = (
         f"{what}. The operator table uses the {len(faithful.taps)} of {len(taps)} that do no harm."
     )
-    update = {"warnings": (note,), "taps_faithful": executed.tapped is None}
-    return Outcome(_compare(work, faithful, hiding).model_copy(update=update))
+    compared = _with_warning(_compare(work, faithful, hiding), note)
+    return Outcome(compared.model_copy(update={"taps_faithful": executed.tapped is None}))
+
+
+def _with_warning(compared: Compared, warning: str) -> Compared:
+    return compared.model_copy(update={"warnings": (warning, *compared.warnings)})
 
 
 def _compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] = ()) -> Compared:

@@ -121,7 +121,7 @@ def frozen_by_export():
 
 
 def overflowing():
-    layers = nn.Linear(4, 4), Apply(lambda x: x * 3000), Apply(lambda x: x * x), Apply(torch.sqrt)
+    layers = nn.Linear(4, 4), Apply(lambda x: x * 3000), Apply(lambda x: x * x), Apply(torch.log1p)
     return nn.Sequential(*layers).eval(), (torch.randn(2, 4),)
 
 

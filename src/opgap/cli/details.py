@@ -153,7 +153,7 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
 
 
 def _figure(row: GapRow, gap: str) -> Text:
-    if getattr(row, f"{gap}_nonfinite_mismatches", None):
+    if _rank(row, gap) == -math.inf:
         return plain("NaN/Inf")
     return plain(wording.decibels(getattr(row, f"{gap}_sqnr_db")))
 

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from opgap.artifacts.formats import StoreError
+from opgap.artifacts.keys import digest
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store, Stored
+from opgap.configs.loading import load_sweep
+
+ENTRY = Stored(entry="kind/key")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store.at(tmp_path)
+
+
+def put(store, content):
+    with store.draft() as draft:
+        (draft / "file").write_bytes(content)
+        store.commit(draft, ENTRY)
+
+
+def test_an_entry_appears_whole_or_not_at_all(store):
+    def interrupted():
+        with store.draft() as draft:
+            (draft / "file").write_bytes(b"half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert (store.find(ENTRY.entry, Stored), store.names("drafts")) == (None, [])
+    put(store, b"whole")
+    assert store.find(ENTRY.entry, Stored) == ENTRY
+
+
+def test_the_first_writer_of_a_key_wins(store):
+    put(store, b"first")
+    put(store, b"second")
+    assert store.path(ENTRY, "file").read_bytes() == b"first"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("file", b"whale"), ("file", b""), ("file", None), ("manifest.json", b"{")],
+)
+def test_a_damaged_entry_is_noticed_and_can_be_stored_again(store, name, content):
+    put(store, b"whole")
+    damaged = store.path(ENTRY, name)
+    damaged.unlink() if content is None else damaged.write_bytes(content)
+    assert store.find(ENTRY.entry, Stored) is None
+    put(store, b"whole")
+    assert store.path(ENTRY, "file").read_bytes() == b"whole"
+
+
+def test_a_store_that_cannot_be_written_says_so(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StoreError, match="--store"):
+        Store.at(tmp_path / "file").prepare()
+
+
+def test_a_digest_sees_where_chunks_end():
+    assert digest([b"ab", b"c"]) != digest([b"a", b"bc"])
+
+
+def test_a_run_that_stopped_early_has_no_pass(store):
+    report = RunFolder.create(store, load_sweep("demo"), None).report()
+    assert ({cell.verdict for cell in report.cells}, report.finished) == ({"not_run"}, None)
+    assert (report.failing_cells(), len(report.failing_cells(strict=True))) == ([], 6)
+
+
+def test_a_run_from_a_later_release_asks_for_an_upgrade(store):
+    run = RunFolder.create(store, load_sweep("demo"), None)
+    store.write(f"{run.folder}/run.json", json.dumps({"format": 99}).encode())
+    with pytest.raises(StoreError, match="Upgrade opgap"):
+        run.report()

@@ -1,0 +1,98 @@
+import io
+import json
+import re
+import socket
+import sqlite3
+
+import pytest
+from rich.console import Console
+
+from opgap.artifacts.report import Report
+from opgap.artifacts.store import Store
+from opgap.cli.progress import progress_display
+from opgap.cli.summary import print_summary
+from opgap.flows.launch import launch_sweep
+from tests.helpers import ROOT, opgap_command, write_sweep
+
+NOISY = """\
+import os
+from tests.models.cases import wrapped_index
+def build():
+    print("noise from Python")
+    os.write(1, b"noise from C++")
+    return wrapped_index()
+"""
+
+
+def test_on_its_own_server_a_run_prints_strict_json_and_records_every_task(tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY)
+    sweep = write_sweep(
+        tmp_path, ["noisy.py:build", "tests.models.shapes:failing_to_load"], ["portable-fp32"]
+    )
+    result = opgap_command(
+        "run", sweep, "--json", cwd=tmp_path, PREFECT_API_URL=None, PREFECT_HOME=tmp_path / "home"
+    )
+    report = json.loads(result.stdout, parse_constant=pytest.fail)
+    assert (result.returncode, report["format"], report["parent"]) == (1, 1, None)
+    assert [cell["verdict"] for cell in report["cells"]] == ["gap", "error"]
+    assert report["cells"][0]["files"]["gaps"].startswith(str(tmp_path / ".opgap"))
+    assert "[100%]" in result.stderr
+    assert not re.search("Traceback|noise from|\x1b", result.stderr)
+    with sqlite3.connect(tmp_path / "home/prefect.db") as database:
+        states = database.execute("select state_type, count(*) from task_run group by 1").fetchall()
+    assert states == [("COMPLETED", 6), ("FAILED", 1)]
+
+
+def test_a_bad_sweep_is_refused_before_anything_starts(tmp_path):
+    (tmp_path / "sweep.yaml").write_text("models: [a:b]\ntargets: [xnnpack-fp23]\n")
+    result = opgap_command("run", "sweep.yaml", "--json", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "line 2: targets[0]: unknown target 'xnnpack-fp23'. Did you mean" in result.stderr
+    assert not (tmp_path / ".opgap").exists()
+
+
+def test_a_configured_server_that_is_down_is_named(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}/api"
+        result = opgap_command("run", "demo", cwd=tmp_path, PREFECT_API_URL=url)
+    assert result.returncode == 1
+    assert f"{url} does not answer" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_terminal_gets_a_live_display_and_names_stay_text(server, store, tmp_path):
+    name = "[bold]:smile:{x}"
+    model = {"name": name, "source": "tests.models.shapes:tiny", "expect": "gap"}
+    sweep = write_sweep(tmp_path, [model], ["portable-fp32"])
+    console = Console(
+        file=io.StringIO(), force_terminal=True, width=120, _environ={"TERM": "xterm"}
+    )
+    with progress_display(console) as display:
+        report = launch_sweep(Store.at(store), display, sweep, [], [], [], []).report()
+    print_summary(console, report, None)
+    output = console.file.getvalue()
+    assert "export (1/6)" in output
+    assert f"{name}/portable-fp32" in output
+    assert "Expected to be a gap, but it passes" in output
+    assert report.failing_cells() == []
+
+
+def test_an_expected_gap_does_not_excuse_an_error(cases):
+    cell = cases.cell("wrapped_index/portable-fp32").model_dump()
+    outcomes = [("gap", "gap"), ("error", "gap"), ("gap", "pass"), ("not_run", "pass")]
+    cells = [{**cell, "verdict": verdict, "expected": expected} for verdict, expected in outcomes]
+    report = Report.model_validate({**cases.report.model_dump(), "cells": cells})
+    assert [cell.verdict for cell in report.failing_cells()] == ["error", "gap"]
+
+
+def test_the_readme_shows_what_the_demo_prints(server, tmp_path):
+    result = opgap_command("run", "configs/demo.yaml", OPGAP_STORE=tmp_path)
+    assert result.returncode == 0, result.stderr
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+
+    def without_figures(text):
+        return " ".join(re.sub(r"-?\d+\.\d dB", "dB", text).split())
+
+    for paragraph in shown.split("\n\n"):
+        assert without_figures(paragraph) in without_figures(result.stdout)

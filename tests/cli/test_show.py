@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from tests.helpers import opgap_command
+
+RESIZE = "fractional_resize/xnnpack-fp32"
+
+
+@pytest.fixture
+def show(cases, store):
+    return lambda *arguments: opgap_command("show", cases.id, *arguments, OPGAP_STORE=store)
+
+
+def test_a_run_shows_its_matrix_and_culprits(show):
+    lines = show().stdout.splitlines()
+    assert lines[1].split() == ["model", "portable-fp32", "xnnpack-fp32"]
+    assert "gap 16.0 dB" in next(line for line in lines if line.startswith("fractional_resize "))
+    assert "  1. upsample_bilinear2d in module 3 (handle 4), cause: backend" in lines
+
+
+def test_a_cell_shows_its_operators_worst_first(show):
+    assert show(RESIZE, "--sort", "local").stdout.splitlines()[2].split()[:3] == [
+        "*",
+        "4",
+        "upsample_bilinear2d",
+    ]
+    rows = json.loads(show(RESIZE, "--json").stdout)["operators"]
+    assert [row["beyond_rounding"] for row in rows] == [False, False, False, True, False]
+
+
+def test_a_tensor_shows_both_sides(show):
+    output = show(RESIZE, "--handle", 4).stdout
+    assert "device: float32 [1, 8, 15, 15]" in output
+    assert "reference: float32 [1, 8, 15, 15]" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["fractional_resize/xnnpack"], f"Did you mean '{RESIZE}'?"),
+        ([RESIZE, "--handle", 99], "handles are 1 to 5"),
+        ([RESIZE, "--handle", 1, "--sample", 4], "samples are 0 to 0"),
+        (["--handle", 1], "needs a cell"),
+    ],
+)
+def test_what_is_not_there_is_explained(show, arguments, reason):
+    result = show(*arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert reason in result.stderr
+
+
+def test_an_empty_store_says_how_to_fill_it(tmp_path):
+    result = opgap_command("show", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "opgap run" in result.stderr

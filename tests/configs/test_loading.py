@@ -1,0 +1,162 @@
+import codecs
+import subprocess
+import sys
+
+import pytest
+
+from opgap import ConfigError
+from opgap.configs.loading import load_sweep
+from opgap.configs.sweep import Sweep
+
+GOOD = """\
+name: nightly
+models:
+  - source: models.py:encoder
+    inputs: données/x.npy
+    expect: {xnnpack-int8: gap}
+targets:
+  - xnnpack-fp32
+  - {backend: xnnpack, precision: int8, per_channel: false, min_sqnr_db: 1e1}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    (tmp_path / "models.py").touch()
+    (tmp_path / "données").mkdir()
+    (tmp_path / "données/x.npy").touch()
+
+    def load(text, **arguments):
+        file = tmp_path / "sweep.yaml"
+        file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_sweep(file, **arguments)
+
+    return load
+
+
+def test_a_sweep_gives_cells_with_limits_and_expectations(load, tmp_path):
+    sweep = load(GOOD)
+    assert [(cell.name, cell.limit_db, cell.expected) for cell in sweep.cells()] == [
+        ("encoder/xnnpack-fp32", 60, "pass"),
+        ("encoder/xnnpack-int8", 10, "gap"),
+    ]
+    assert sweep.models[0].inputs == (tmp_path / "données/x.npy",)
+    assert sweep.targets[1].per_channel is False
+
+
+def test_a_stored_sweep_opens_after_its_files_are_gone(load, tmp_path):
+    sweep = load(GOOD)
+    (tmp_path / "données/x.npy").unlink()
+    assert Sweep.model_validate_json(sweep.model_dump_json()) == sweep
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + GOOD.encode(),
+        GOOD.encode("utf-16"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("xnnpack", "XNNPACK").replace("models:", "Models:").replace("false", "No"),
+        GOOD.replace("données/", "donne\u0301es\\"),
+        f"---\n{GOOD}...\n",
+    ],
+)
+def test_the_way_a_file_was_saved_does_not_matter(load, saved):
+    def essence(sweep):
+        return [(c.name, c.limit_db, c.expected, c.target, c.model.inputs) for c in sweep.cells()]
+
+    assert essence(load(saved)) == essence(load(GOOD))
+
+
+def test_anchors_and_merges_work(load):
+    text = "x-a: &a {max_samples: 2}\nmodels: [{<<: *a, source: a.b:c}]\ntargets: portable-fp32"
+    assert load(text).models[0].max_samples == 2
+
+
+def test_the_most_specific_limit_wins(load):
+    text = """
+    min_sqnr_db: {fp32: 70, fp16: 33}
+    models: [m:plain, {source: "m:fussy", min_sqnr_db: {xnnpack-fp32: 90}}]
+    targets: [xnnpack-fp32, {backend: portable, min_sqnr_db: 80}, xnnpack-fp16, xnnpack-int8]
+    """
+    assert [cell.limit_db for cell in load(text).cells()] == [70, 80, 33, 20, 90, 80, 33, 20]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "parts"),
+    [
+        ("inputs:", "input:", ["line 4", "models[0].input", "Did you mean 'inputs'?"]),
+        ("targets:", "targts:", ["line 6", "Did you mean 'targets'?"]),
+        ("- xnnpack-fp32", "- xnpack-fp32", ["line 7", "Did you mean 'xnnpack-fp32'?"]),
+        ("precision: int8", "precision: int4", ["line 8", "precision", "Did you mean 'int8'?"]),
+        ("per_channel", "per_chanel", ["line 8", "Did you mean 'per_channel'?"]),
+        ("backend:", "backnd:", ["line 8", "Did you mean 'backend'?"]),
+        ("precision: int8", "precision: fp16", ["line 8", "only applies to precision int8"]),
+        ("1e1", "high", ["line 8", "min_sqnr_db", "should be a valid number", "'high'"]),
+        ("models.py", "modls.py", ["line 3", "source", "Did you mean 'models.py'?"]),
+        ("models.py:encoder", "models.py", ["line 3", "name the function"]),
+        ("models.py:encoder", "tim:resnet18.a1_in1k", ["line 3", "Did you mean 'timm:'?"]),
+        ("x.npy", "y.npy", ["line 4", "does not exist", "Did you mean 'x.npy'?"]),
+        ("{xnnpack-int8:", "{xnnpack-int9:", ["line 5", "Did you mean 'xnnpack-int8'?"]),
+        (": gap", ": gapp", ["line 5", "Did you mean 'gap'?"]),
+        ("name: nightly", "name: a\nname: b", ["line 2", "already set on line 1"]),
+        ("  - xnnpack-fp32", "\t- xnnpack-fp32", ["line 7", "not tabs"]),
+        ("- xnnpack-fp32", "- xnnpack-int8", ["line 8", "two targets", "'name:'"]),
+        ("targets:", "  - a.b:encoder\ntargets:", ["line 6", "two models", "'name:'"]),
+        ("- xnnpack-fp32", "- qnn-fp16", ["line 7", "no qnn backend"]),
+        ("    expect", "    dims: {n: [2, 8]}\n    expect", ["line 5", "dims", "dynamic shapes"]),
+    ],
+)
+def test_a_mistake_gets_its_line_its_field_and_a_mend(load, old, new, parts):
+    with pytest.raises(ConfigError) as raised:
+        load(GOOD.replace(old, new))
+    assert [part for part in parts if part not in str(raised.value)] == [], str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "empty"),
+        ("- a\n- b", "is a mapping"),
+        ("models: [a:b]", "'targets' is missing"),
+        (b"name: caf\xe9", "UTF-8"),
+        ("a: &a [*a]", "nested more than"),
+        ("a: " + "[" * 5000, "nested more than"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)),
+            "aliases expand",
+        ),
+        ("#" * 1_000_001, "may have 1,000,000 bytes"),
+    ],
+    ids=lambda value: None if len(value) < 30 else "long",
+)
+def test_what_is_no_sweep_is_refused(load, text, reason):
+    with pytest.raises(ConfigError, match=reason):
+        load(text)
+
+
+def test_arguments_choose_from_the_file_and_keep_its_settings(load):
+    (cell,) = load(GOOD, models=["encoder"], targets=["xnnpack-int8"]).cells()
+    assert (cell.expected, cell.target.per_channel) == ("gap", False)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("package.module:build", "build"),
+        ("timm:resnet18.a1_in1k", "resnet18.a1_in1k"),
+        ("torchvision:resnet18", "resnet18"),
+        ("hf:owner/model", "owner/model"),
+    ],
+)
+def test_default_names(source, name):
+    assert load_sweep(models=[source]).cells()[0].name == f"{name}/xnnpack-fp32"
+
+
+def test_the_shipped_sweeps_load_without_torch_or_prefect():
+    script = (
+        "import sys, opgap.cli.main, opgap.api, opgap.configs.loading as loading;"
+        "print([len(loading.load_sweep(name).cells()) for name in ('demo', 'nightly')],"
+        " {'torch', 'prefect'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[6, 4] set()\n"

@@ -1,0 +1,44 @@
+"""What the Prefect server knows of a sweep."""
+
+from datetime import datetime
+
+import httpx
+
+from opgap.artifacts.report import STAGES
+from tests.helpers import query
+
+
+def test_each_stage_is_a_task_run_with_a_readable_name_and_a_final_state(server, precisions):
+    task_runs = query(server, "task_runs", precisions.report.flow_run_id)
+    expected = ["healthy export", "healthy handles"]
+    expected += [f"{cell.name} {stage}" for cell in precisions.cells for stage in STAGES[2:]]
+    assert sorted(task_run["name"] for task_run in task_runs) == sorted(expected)
+    assert {task_run["state_type"] for task_run in task_runs} == {"COMPLETED"}
+
+
+def test_each_task_run_names_the_one_before_it(server, precisions):
+    task_runs = {
+        run["id"]: run for run in query(server, "task_runs", precisions.report.flow_run_id)
+    }
+    before = {
+        run["name"]: [
+            task_runs[link["id"]]["name"] for link in run["task_inputs"].get("wait_for", [])
+        ]
+        for run in task_runs.values()
+    }
+    assert before["healthy/xnnpack-int8 partition"] == ["healthy handles"]
+    assert before["healthy/xnnpack-int8 gap"] == ["healthy/xnnpack-int8 execute"]
+
+
+def test_cells_overlap_and_a_failed_stage_fails_its_task_run_and_the_flow(server, sweep):
+    models = ["tests.models.shapes:failing_to_load", "tests.models.shapes:tiny"]
+    flow_run_id = sweep(models, ["portable-fp32"], workers=2).report.flow_run_id
+    task_runs = {run["name"]: run for run in query(server, "task_runs", flow_run_id)}
+    failed = task_runs.pop("failing_to_load export")
+    assert (failed["state_type"], len(task_runs)) == ("FAILED", 6)
+    assert "weights.ckpt" in failed["state"]["message"]
+    started = datetime.fromisoformat(task_runs["tiny export"]["start_time"])
+    assert started < datetime.fromisoformat(failed["end_time"])
+    state = httpx.get(f"{server}/flow_runs/{flow_run_id}").json()["state"]
+    assert state["type"] == "FAILED"
+    assert "failing_to_load/portable-fp32" in state["message"]

@@ -1,0 +1,140 @@
+"""Reading test and calibration samples."""
+
+import codecs
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+from opgap.configs.sweep import Model
+from opgap.tasks.export.errors import InputError
+from opgap.tasks.export.loaded import LoadedModel
+from opgap.tasks.export.samples import read_samples
+from opgap.tasks.export.signature import Signature
+from tests.models.hub import word_tokenizer
+
+X = torch.arange(24.0).reshape(3, 2, 4)
+IDS = torch.arange(6).reshape(3, 2)
+
+
+class Takes(torch.nn.Module):
+    def forward(self, x, ids=None, gain=1.0):
+        return x
+
+
+def read(path, *example, tokenizer=None, warnings=None, **options):
+    model = Model(source="a:b", name="b", import_path=Path(), **options)
+    loaded = LoadedModel(Takes(), example, tokenizer=tokenizer)
+    notes = [] if warnings is None else warnings
+    return list(read_samples([path], model, loaded, Signature(loaded), notes))
+
+
+def save(path, content):
+    savers = {
+        ".npy": lambda: np.save(path, content),
+        ".npz": lambda: (
+            np.savez(path, **content) if isinstance(content, dict) else np.savez(path, *content)
+        ),
+        ".pt": lambda: torch.save(content, path),
+        ".safetensors": lambda: safetensors.torch.save_file(content, path),
+    }
+    savers[path.suffix]()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("stack.npy", X.numpy()),
+        ("long batch.npy", X.reshape(6, 4).numpy()),
+        ("foreign.npy", np.asfortranarray(X.numpy().astype(">f8"))),
+        ("any name.npz", {"images": X}),
+        ("list.pt", list(X)),
+        ("tuples.pt", [(sample,) for sample in X]),
+        ("named.safetensors", {"x": X}),
+    ],
+)
+def test_three_samples_of_one_argument(tmp_path, name, content):
+    samples = read(save(tmp_path / name, content), torch.zeros(2, 4))
+    torch.testing.assert_close(samples, [[sample] for sample in X], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("named.npz", {"ids": IDS.int(), "x": X, "labels": IDS}),
+        ("positional.npz", (X, IDS)),
+        ("tuple.pt", (X, IDS)),
+        ("dicts.pt", [{"x": x, "ids": ids} for x, ids in zip(X, IDS, strict=True)]),
+        ("with constants.pt", [(x, ids, 2.0) for x, ids in zip(X, IDS, strict=True)]),
+    ],
+)
+def test_three_samples_of_several_arguments(tmp_path, name, content):
+    samples = read(save(tmp_path / name, content), torch.zeros(2, 4), IDS[0], 2.0)
+    torch.testing.assert_close(
+        samples, [[x, ids] for x, ids in zip(X, IDS, strict=True)], rtol=0, atol=0
+    )
+
+
+def test_a_folder_is_read_in_natural_order_up_to_a_limit(tmp_path):
+    for number in (10, 2, 1):
+        save(tmp_path / f"{number}.npy", np.full(4, number))
+    (tmp_path / "._1.npy").write_bytes(b"macOS leaves these")
+    samples = read(tmp_path, torch.zeros(1, 4), max_samples=2)
+    assert [sample[0].tolist() for sample in samples] == [[[1] * 4], [[2] * 4]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("a.npz", {"x": X[:, :, :3], "ids": IDS}, "same number of samples|has shape"),
+        (
+            "a.npz",
+            {"x": X[0, :, :3], "ids": IDS[0]},
+            r"has shape \[2, 3\], but the model takes \[2, 4\]",
+        ),
+        ("a.npz", {"x": X, "idz": IDS}, "Did you mean 'ids'"),
+        ("a.npz", {"x": X, "ids": IDS + 0.5}, "do not fit the model's int64"),
+        ("a.npy", X.numpy(), "holds 1 value"),
+        ("a.pt", (X, IDS, 3.0), "export fixed it"),
+        ("a.pt", Path("an object"), "running code"),
+        ("a.npy", np.array([{}], dtype=object), "cannot be read"),
+    ],
+)
+def test_samples_that_do_not_fit_are_refused(tmp_path, name, content, reason):
+    with pytest.raises(InputError, match=reason):
+        read(save(tmp_path / name, content), torch.zeros(2, 4), IDS[0], 2.0)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.pt", "a.safetensors", "a.png"])
+@pytest.mark.parametrize("content", [b"", b"\x93NUMPY\x01"])
+def test_an_empty_or_cut_file_is_named(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name} cannot be read"):
+        read(tmp_path / name, torch.zeros(1, 3, 4, 4))
+
+
+def test_images_of_any_mode_and_size_fill_the_models_batches(tmp_path):
+    Image.new("RGBA", (30, 9), (255, 0, 51, 255)).save(tmp_path / "a.PNG")
+    Image.new("L", (5, 5), 102).save(tmp_path / "b.bmp")
+    Image.fromarray(np.full((5, 5), 51 * 257, np.uint16)).save(tmp_path / "c.png")
+    (tmp_path / "labels.txt").write_text("cat")
+    samples = read(tmp_path, torch.zeros(2, 3, 4, 6), image_mean=(0.2,), image_std=(0.2, 0.2, 0.1))
+    corners = torch.cat([sample[0][:, :, 0, 0] for sample in samples])
+    torch.testing.assert_close(
+        corners, torch.tensor([[4, -1, 0], [1, 1, 2], [0, 0, 0], [0, 0, 0.0]])
+    )
+
+
+def test_text_is_padded_and_cut_to_the_models_length(tmp_path):
+    (tmp_path / "a.txt").write_bytes(codecs.BOM_UTF8 + b"the cat\r\n\r\nthe cat sat on the mat\r\n")
+    warnings = []
+    example = torch.zeros(1, 4, dtype=torch.int64)
+    samples = read(tmp_path / "a.txt", example, tokenizer=word_tokenizer(), warnings=warnings)
+    assert [sample[0].tolist() for sample in samples] == [[[2, 3, 0, 0]], [[2, 3, 4, 5]]]
+    assert "cut to 4 tokens" in warnings[0]
+    with pytest.raises(InputError, match="needs a tokenizer"):
+        read(tmp_path / "a.txt", example)

@@ -1,0 +1,69 @@
+"""The two searches: for taps that disturb a program, and for the suspects that matter."""
+
+import math
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opgap.artifacts.results import Tap
+from opgap.tasks.gap.blame import _try_each
+from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
+
+
+def taps(count, pattern=str):
+    return [
+        Tap(
+            node_id=str(i),
+            debug_handle=i,
+            output_index=0,
+            pattern=pattern(i),
+            is_model_output=False,
+        )
+        for i in range(count)
+    ]
+
+
+def search(all_taps, disturbing, most_trials=1000):
+    trials = []
+
+    def is_harmless(subset):
+        trials.append(subset)
+        return disturbing.isdisjoint(tap.debug_handle for tap in subset)
+
+    selection = drop_disturbing_taps(all_taps, is_harmless, lambda: len(trials) < most_trials)
+    return {tap.debug_handle for tap in selection.harmless}, len(trials)
+
+
+@given(st.sets(st.integers(0, 39), min_size=1, max_size=4))
+def test_exactly_the_disturbing_taps_go_in_about_log_n_trials_each(disturbing):
+    harmless, trials = search(taps(40), disturbing)
+    assert harmless == set(range(40)) - disturbing
+    assert trials <= len(disturbing) * (math.ceil(math.log2(40)) + 1)
+
+
+@given(st.sets(st.integers(0, 39), min_size=1), st.integers(0, 10))
+def test_out_of_time_it_keeps_only_what_proved_harmless(disturbing, most_trials):
+    harmless, trials = search(taps(40), disturbing, most_trials)
+    assert harmless.isdisjoint(disturbing)
+    assert trials <= most_trials
+
+
+def test_a_pattern_that_repeats_in_every_layer_is_dropped_at_once():
+    disturbing = set(range(3, 200, 10))
+    harmless, trials = search(taps(200, lambda i: str(i % 10)), disturbing)
+    assert harmless == set(range(200)) - disturbing
+    assert trials < 20
+
+
+@given(st.integers(0, 4999))
+def test_the_worst_of_thousands_of_suspects_is_found_in_a_bounded_number_of_trials(guilty):
+    trials = []
+
+    def try_out(suspects):
+        trials.append(suspects)
+        return SimpleNamespace(rank=guilty not in suspects, suspects=suspects)
+
+    findings = _try_each(list(range(5000)), try_out)
+    assert min(findings, key=lambda found: found.rank).suspects == [guilty]
+    assert len(trials) < 400
