@@ -48,12 +48,12 @@ def write_rows(path: Path, row_type: type[RowT], rows: Sequence[RowT]) -> None:
     pq.write_table(to_table(row_type, rows), path)
 
 
-def read_rows(path: Path, row_type: type[RowT]) -> list[RowT]:
+def read_rows(path: Path | pa.NativeFile, row_type: type[RowT]) -> list[RowT]:
     with open_parquet(path) as file:
         return from_table(row_type, file.read(use_threads=False))
 
 
-def open_parquet(path: Path) -> pq.ParquetFile:
+def open_parquet(path: Path | pa.NativeFile) -> pq.ParquetFile:
     try:
         file = pq.ParquetFile(path)
     except (OSError, pa.ArrowInvalid):

@@ -1,5 +1,6 @@
 """How far a cell has come, and the report that follows from it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field
@@ -58,6 +59,21 @@ class Progress(Record):
         }
         return self.model_copy(update=update)
 
+    def before(self, stage: Stage | None) -> "Progress":
+        """What a rerun that starts at `stage` takes over. With None, it takes everything."""
+        kept = STAGES[: STAGES.index(stage)] if stage else STAGES
+        done = {name: getattr(self, name) for name in kept}
+        return Progress(statuses=dict.fromkeys(kept, "cached"), **done)
+
+
+def entries_in(value: object) -> Iterator[Stored]:
+    """Every entry of the store that a record refers to."""
+    if isinstance(value, Stored):
+        yield value
+    if isinstance(value, Record):
+        for _, field in value:
+            yield from entries_in(field)
+
 
 def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     fields: dict[str, Any] = {}
@@ -89,6 +105,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         verdict=progress.verdict,
         expected=cell.expected,
         limit_db=cell.limit_db,
+        options=cell.target.lowering_options(),
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,
         error=progress.error,

@@ -1,10 +1,11 @@
 """Reads a stored run's cells, tables and tensors, with errors that say what is there instead."""
 
-from pathlib import Path
+from typing import Any
 
 from opgap.artifacts.parquet import read_rows
 from opgap.artifacts.progress import cell_files
 from opgap.artifacts.report import CellReport
+from opgap.artifacts.results import PICTURES, Picture, Pictures
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.tables import GapRow
 from opgap.artifacts.tensors import TensorRow, read_tensor
@@ -17,21 +18,28 @@ class StoredRun:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.report = folder.report()
+        self._indices = {cell.name.lower(): i for i, cell in enumerate(self.report.cells)}
 
     def cell(self, name: str) -> CellReport:
-        return self.report.cells[self._index(name)]
+        return self.report.cells[self.index_of(name)]
 
-    def file(self, name: str, field: str) -> Path:
-        """One of the cell's `files`, on this machine."""
-        files = cell_files(self.folder.progress(self._index(name)))
+    def file(self, name: str, field: str) -> Any:
+        """One of the cell's `files`, for pyarrow to read."""
+        files = cell_files(self.folder.progress(self.index_of(name)))
         if field not in files:
             cell = self.cell(name)
             stopped = f"failed at {cell.error.stage}" if cell.error else "did not finish"
             raise NotFoundError(f"{cell.name} has no {field} file, because it {stopped}.")
-        return self.folder.store.path(*files[field])
+        return self.folder.store.source(*files[field])
 
     def gap_rows(self, name: str) -> list[GapRow]:
         return read_rows(self.file(name, "gaps"), GapRow)
+
+    def pictures(self, name: str) -> tuple[Picture | None, ...]:
+        """One for each of the cell's culprits."""
+        compared = self.folder.progress(self.index_of(name)).gap
+        content = self.folder.store.read(f"{compared.entry}/{PICTURES}") if compared else None
+        return Pictures.model_validate_json(content).by_culprit if content else ()
 
     def tensor(
         self, name: str, handle: int, side: str, sample: int, output_index: int
@@ -46,14 +54,11 @@ class StoredRun:
             )
         return row
 
-    def _index(self, name: str) -> int:
-        names = [cell.name for cell in self.report.cells]
-        matches = [index for index, known in enumerate(names) if known.lower() == name.lower()]
-        if not matches:
-            raise NotFoundError(
-                f"Run {self.folder.id} has no cell '{name}'. {suggest(name, names)}"
-            )
-        return matches[0]
+    def index_of(self, name: str) -> int:
+        if name.lower() not in self._indices:
+            hint = suggest(name, (cell.name for cell in self.report.cells))
+            raise NotFoundError(f"Run {self.folder.id} has no cell '{name}'. {hint}")
+        return self._indices[name.lower()]
 
     def _why_missing(self, name: str, handle: int, sample: int, output_index: int) -> str:
         inputs = self.cell(name).inputs

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field, JsonValue
 
 from opgap.artifacts.formats import FORMAT, Record
 
@@ -12,6 +12,9 @@ STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute
 StageStatus = Literal["ran", "cached", "failed", "skipped"]
 Verdict = Literal["pass", "gap", "error", "not_run"]
 Cause = Literal["backend", "interaction", "quantization", "overflow", "export", "crash"]
+ChangeKind = Literal[
+    "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
+]
 RanOn = Literal["host", "emulator", "ir", "device"]
 
 
@@ -102,6 +105,7 @@ class CellReport(ReportPart):
     program_bytes: int | None = None
     seconds: dict[Stage, float]
     fingerprint: Fingerprint | None = None
+    options: dict[str, JsonValue] = Field(default={})
 
     @property
     def name(self) -> str:
@@ -116,6 +120,33 @@ class CellReport(ReportPart):
         return self.verdict == "pass" and self.expected != "pass"
 
 
+class MovedOperator(ReportPart):
+    handles: tuple[int, ...]
+    """In the later cell, unless only the earlier one has the operator."""
+    ops: tuple[str, ...]
+    modules: tuple[str, ...]
+    source: str
+    what: str
+
+
+class Change(ReportPart):
+    """How a cell differs from an earlier one."""
+
+    model: str
+    target: str
+    baseline_run: str
+    baseline_target: str
+    kinds: tuple[ChangeKind, ...]
+    details: tuple[str, ...]
+    operators: tuple[MovedOperator, ...]
+    differences: tuple[str, ...]
+    """What else changed: weights, graph, inputs, versions, device or options."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{self.target}"
+
+
 class Report(ReportPart):
     format: int = FORMAT
     run: str
@@ -125,6 +156,8 @@ class Report(ReportPart):
     started: datetime
     finished: datetime | None = None
     cells: tuple[CellReport, ...] = ()
+    changes: tuple[Change, ...] = ()
+    html: str | None = None
 
     def failing_cells(self, strict: bool = False) -> list[CellReport]:
         """The cells that fail the run. With `strict`, so do those that could not run."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from opgap.artifacts.formats import Record
+from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report import (
     Culprit,
     Fingerprint,
@@ -23,6 +23,8 @@ PLAN = "plan.parquet"
 PTE = "program.pte"
 DEVICE = "device.parquet"
 GAPS = "gaps.parquet"
+PICTURES = "pictures.json"
+USER_CODE = "code.zip"
 
 Scalar = bool | int | float | str | None
 
@@ -44,6 +46,15 @@ class Divergence(Record):
     is_random: bool
 
 
+class UserCode(Record):
+    """The model's own code, for a graph with operators that only it defines."""
+
+    module: str
+    """What to import from the entry's copy of that code."""
+    source: str
+    import_path: str
+
+
 class Exported(Stored):
     arguments: tuple[Argument, ...]
     output_names: tuple[str, ...]
@@ -54,8 +65,7 @@ class Exported(Stored):
     warnings: tuple[str, ...]
     half: Stored | None = None
     """The export of `model.half()`, if a target needs it and the model allows it."""
-    defining_source: tuple[str, str] | None = None
-    """The source and import path, if the graph has operators that the model's own code defines."""
+    user_code: UserCode | None = None
 
 
 class Handled(Stored):
@@ -130,3 +140,25 @@ class Compared(Stored):
     tensors: Stored
     """The entry whose device tensors the table describes."""
     warnings: tuple[str, ...] = ()
+
+
+class Picture(Record):
+    """A culprit's own error on one sample, small enough to draw."""
+
+    shape: tuple[int, ...]
+    value_range: tuple[float, float]
+    right: tuple[int, ...]
+    wrong: tuple[int, ...]
+    """Histograms over `value_range`."""
+    error_range: tuple[float, float]
+    errors: tuple[int, ...]
+    nonfinite: int
+    error_map: tuple[tuple[float | None, ...], ...]
+    """The largest error over the last two axes, pooled. None where a NaN or Inf differs."""
+    by_channel: tuple[float | None, ...]
+    """The same along axis 1 of a tensor with more than two."""
+
+
+class Pictures(Record):
+    format: int = FORMAT
+    by_culprit: tuple[Picture | None, ...]

@@ -1,34 +1,75 @@
 """A run's folder in the store: its sweep, each cell's progress, the logs and the report."""
 
+import contextlib
 import json
+import os
 import re
 import secrets
+import socket
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import TypeVar
+
+import psutil
+from pydantic import Field
 
 from opgap.artifacts.formats import FORMAT, Record, StoreError, require_known_format
 from opgap.artifacts.progress import Progress, report_cell
 from opgap.artifacts.report import Report
 from opgap.artifacts.store import Store
 from opgap.configs.errors import NotFoundError, suggest
+from opgap.configs.loading import Request
 from opgap.configs.sweep import Sweep
 
 RUNS = "runs"
 LATEST = "latest"
 _HEADER = "run.json"
 _REPORT = "report.json"
+_ENDED = "ended"
+HTML_REPORT = "report.html"
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 _LONGEST_LOG_NAME = 120
+_CLOCK_SLACK_SECONDS = 60
+_LONGEST_RUN = timedelta(hours=24)
 RecordT = TypeVar("RecordT", bound=Record)
+
+
+class Owner(Record):
+    """The process that a run's flow ran in."""
+
+    host: str
+    pid: int
+    created: float
+
+    @classmethod
+    def this_process(cls) -> "Owner":
+        return cls(
+            host=socket.gethostname(), pid=os.getpid(), created=psutil.Process().create_time()
+        )
+
+    def is_alive(self) -> bool | None:
+        """None for a process on another machine."""
+        if self.host != socket.gethostname():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            # A process id is used again, and a corrected clock shifts every creation time.
+            is_same = abs(process.create_time() - self.created) < _CLOCK_SLACK_SECONDS
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
 
 
 class Header(Record):
     """What is known when a run starts."""
 
     format: int = FORMAT
-    parent: str | None
-    flow_run_id: str | None
-    started: datetime
+    parent: str | None = None
+    flow_run_id: str | None = None
+    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    owner: Owner = Field(default_factory=Owner.this_process)
+    request: Request
     sweep: Sweep
 
 
@@ -39,21 +80,22 @@ class RunFolder:
 
     @classmethod
     def create(
-        cls, store: Store, sweep: Sweep, flow_run_id: str | None, parent: str | None = None
+        cls, store: Store, header: Header, inherited: Sequence[Progress] = ()
     ) -> "RunFolder":
-        started = datetime.now(UTC)
+        started = header.started
         # Ids sort by time, also within one second.
         suffix = f"{started.microsecond >> 12:02x}{secrets.token_hex(2)}"
         run = cls(store, f"{started:%Y%m%d-%H%M%S}-{suffix}")
-        run._save(
-            _HEADER, Header(parent=parent, flow_run_id=flow_run_id, started=started, sweep=sweep)
-        )
+        for index, progress in enumerate(inherited):
+            run.save_progress(index, progress)
+        # Last, as it makes the run exist: a rerun killed before this leaves its parent the latest.
+        run._save(_HEADER, header)
         return run
 
     @classmethod
     def all(cls, store: Store) -> list["RunFolder"]:
         """Oldest first."""
-        return [cls(store, name) for name in store.names(RUNS) if not name.startswith(".")]
+        return [cls(store, name) for name in store.names(RUNS) if RUN_ID.fullmatch(name)]
 
     @classmethod
     def find(cls, store: Store, name: str | None = None) -> "RunFolder":
@@ -79,6 +121,10 @@ class RunFolder:
     def folder(self) -> str:
         return f"{RUNS}/{self.id}"
 
+    @property
+    def html_uri(self) -> str:
+        return self.store.uri(f"{self.folder}/{HTML_REPORT}")
+
     def exists(self) -> bool:
         return self.store.read(f"{self.folder}/{_HEADER}") is not None
 
@@ -87,6 +133,37 @@ class RunFolder:
         if header is None:
             raise NotFoundError(f"Run {self.id} stopped before it stored anything.")
         return header
+
+    def is_live(self) -> bool:
+        """Whether it is still being worked on. One on another machine is given a day."""
+        if self.has_ended() or not self.exists():
+            return False
+        header = self.header()
+        is_alive = header.owner.is_alive()
+        return datetime.now(UTC) - header.started < _LONGEST_RUN if is_alive is None else is_alive
+
+    def is_finished(self) -> bool:
+        """Every cell has its verdict, and the report is written."""
+        return self.store.read(f"{self.folder}/{_REPORT}") is not None
+
+    def has_ended(self) -> bool:
+        """Its flow has returned, or raised. A run that was killed never ends."""
+        return self.store.read(f"{self.folder}/{_ENDED}") is not None
+
+    def mark_ended(self) -> None:
+        # On a full disk this must not hide the error that ended the run.
+        with contextlib.suppress(OSError):
+            self.store.write(f"{self.folder}/{_ENDED}", b"")
+
+    def earlier(self, sweep: str) -> Iterator[tuple["RunFolder", Report]]:
+        """The sweep's finished runs before this one, the latest first."""
+        for run in reversed(RunFolder.all(self.store)):
+            try:
+                report = run._load(_REPORT, Report) if run.id < self.id else None
+            except StoreError:
+                continue  # One unreadable run must not fail every night after it.
+            if report and report.sweep == sweep:
+                yield run, report
 
     def progress(self, cell_index: int) -> Progress:
         return self._load(f"cells/{cell_index}.json", Progress) or Progress()
@@ -112,16 +189,17 @@ class RunFolder:
             sweep=header.sweep.name,
             started=header.started,
             finished=stored.finished if stored else None,
+            changes=stored.changes if stored else (),
+            html=self.html_uri if stored else None,
             cells=tuple(
                 report_cell(self.store, cell, self.progress(index))
                 for index, cell in enumerate(header.sweep.cells())
             ),
         )
 
-    def finish(self) -> Report:
-        report = self.report().model_copy(update={"finished": datetime.now(UTC)})
+    def finish(self, report: Report, html: str) -> None:
+        self.store.write(f"{self.folder}/{HTML_REPORT}", html.encode(errors="replace"))
         self._save(_REPORT, report)
-        return report
 
     def _save(self, name: str, record: Record) -> None:
         self.store.write(f"{self.folder}/{name}", record.model_dump_json(indent=1).encode())

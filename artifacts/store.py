@@ -9,9 +9,12 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from filelock import FileLock
 
 from opgap.artifacts.formats import FORMAT, Record, StoreError
+from opgap.configs.errors import ConfigError
 
 MANIFEST = "manifest.json"
 DRAFTS = "drafts"
@@ -38,6 +41,12 @@ class Store:
     @classmethod
     def at(cls, location: str | Path | None = None) -> "Store":
         chosen = str(location or os.environ.get("OPGAP_STORE") or ".opgap")
+        if chosen.lower().startswith("s3://"):
+            from opgap.artifacts.s3_store import S3Store
+
+            return S3Store.at_uri(chosen)
+        if "://" in chosen:
+            raise ConfigError(f"A store is a folder or s3://BUCKET/PREFIX, not '{chosen}'.")
         return cls(Path(chosen).expanduser().resolve())
 
     @property
@@ -62,6 +71,10 @@ class Store:
         """One of an entry's files, on this machine."""
         return self.root / stored.entry / name
 
+    def source(self, stored: Stored, name: str) -> Any:
+        """What pyarrow can read part of the file from: a path, or an open file."""
+        return self.path(stored, name)
+
     def uri(self, relative: str) -> str:
         """Where users find a file of the store."""
         return str(self.root / relative)
@@ -73,7 +86,7 @@ class Store:
             return None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             manifest = json.loads((folder / MANIFEST).read_bytes())
-            if all(_checksum(folder / name) == known for name, known in manifest["files"].items()):
+            if all(checksum(folder / name) == known for name, known in manifest["files"].items()):
                 return kind.model_validate(manifest["result"])
         self.remove(entry)
         return None
@@ -94,12 +107,7 @@ class Store:
     def commit(self, draft: Path, stored: StoredT) -> StoredT:
         if self.find(stored.entry, type(stored)) is not None:
             return stored
-        manifest = {
-            "format": FORMAT,
-            "files": {file.name: _checksum(file) for file in draft.iterdir()},
-            "result": json.loads(stored.model_dump_json()),
-        }
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        (draft / MANIFEST).write_text(json.dumps(manifest_of(draft, stored), indent=1))
         folder = self.root / stored.entry
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -112,8 +120,12 @@ class Store:
 
     def remove(self, relative: str) -> None:
         """Removes a folder in one step, so that no reader sees half of it."""
-        with self.draft() as bin_folder, contextlib.suppress(FileNotFoundError):
-            (self.root / relative).rename(bin_folder / "removed")
+        # Not through a draft: a full disk has no room for a new folder.
+        removed = self.root / DRAFTS / uuid.uuid4().hex
+        removed.parent.mkdir(exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            (self.root / relative).rename(removed)
+        shutil.rmtree(removed, ignore_errors=True)
 
     def read(self, relative: str) -> bytes | None:
         try:
@@ -137,8 +149,34 @@ class Store:
         folder = self.root / relative
         return sorted(child.name for child in folder.iterdir()) if folder.is_dir() else []
 
+    def usage(self) -> dict[str, "Usage"]:
+        """Every file of the store, by its relative path."""
+        files = {}
+        for folder, _, names in os.walk(self.root):
+            for path in (Path(folder, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    status = path.lstat()
+                    files[path.relative_to(self.root).as_posix()] = Usage(
+                        status.st_size, status.st_mtime
+                    )
+        return files
 
-def _checksum(path: Path) -> str:
+    def locked(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps a run from starting while entries are pruned."""
+        return FileLock(self.root / "lock")
+
+
+class Usage(NamedTuple):
+    size: int
+    modified: float
+
+
+def manifest_of(draft: Path, stored: Stored) -> dict[str, Any]:
+    files = {file.name: checksum(file) for file in draft.iterdir()}
+    return {"format": FORMAT, "files": files, "result": json.loads(stored.model_dump_json())}
+
+
+def checksum(path: Path) -> str:
     size = crc = 0
     with path.open("rb") as file:
         while chunk := file.read(_READ_BYTES):

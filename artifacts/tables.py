@@ -1,5 +1,6 @@
 """The rows of the handle table, the plan and the gap table. docs/data.md describes each column."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,3 +76,15 @@ class GapRow:
     accumulated_max_steps: float | None = None
     accumulated_mismatches: int | None = None
     accumulated_nonfinite_mismatches: int | None = None
+
+    @property
+    def own_sqnr_db(self) -> float:
+        """The worse of its local and quantization gaps: -inf for a NaN, inf if it has neither."""
+        if self.status != "measured":
+            return math.inf
+        if self.local_sqnr_db is None:
+            return -math.inf
+        return min(
+            self.local_sqnr_db,
+            math.inf if self.quantization_sqnr_db is None else self.quantization_sqnr_db,
+        )

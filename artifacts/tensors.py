@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opgap.artifacts.parquet import from_table, open_parquet, schema_of, to_table
@@ -129,7 +130,9 @@ class TensorReader(_Closing):
         self._file.close()
 
 
-def read_tensor(path: Path, handle: int, sample: int, output_index: int) -> TensorRow | None:
+def read_tensor(
+    path: Path | pa.NativeFile, handle: int, sample: int, output_index: int
+) -> TensorRow | None:
     """One operator's tensor, found from the footer's statistics alone."""
     with open_parquet(path) as file:
         wanted = {"debug_handle": handle, "sample": sample}

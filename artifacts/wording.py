@@ -1,9 +1,10 @@
 """How a cell is put into words, the same in every place that shows one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from opgap.artifacts.report import CellReport, Culprit, Report
+from opgap.artifacts.report import CellReport, Change, Culprit, MovedOperator, Report
 
 _MOST_LISTED = 6
 
@@ -21,6 +22,52 @@ def verdict_text(cell: CellReport) -> str:
         detail = " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
     expected = " (expected)" if cell.verdict == cell.expected != "pass" else ""
     return f"{cell.verdict}{detail}{expected}"
+
+
+def tone(cell: CellReport) -> str:
+    """How a verdict is coloured."""
+    if cell.verdict in ("pass", "not_run"):
+        return "good" if cell.verdict == "pass" else "idle"
+    return "bad" if cell.is_unexpected else "known"
+
+
+def facts_text(cell: CellReport) -> str:
+    counts = cell.operators
+    taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
+    return (
+        f"{counts.total} compute operators: {counts.measured} measured,"
+        f" {counts.delegated} delegated. Taps {taps}."
+        f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
+    )
+
+
+def change_lines(change: Change) -> list[str]:
+    """A headline, then the operators that moved, then what else is different."""
+    pairs = zip(change.kinds, change.details, strict=True)
+    headline = "; ".join(f"{kind.replace('_', ' ')}: {detail}" for kind, detail in pairs)
+    baseline = (
+        f"run {change.baseline_run}"
+        if change.baseline_target == change.target
+        else change.baseline_target
+    )
+    different = ", ".join(change.differences) or "nothing that opgap records"
+    return [
+        headline or "within the margins",
+        *(f"{culprit_text(operator)}: {operator.what}" for operator in change.operators),
+        f"Different from {baseline}: {different}",
+    ]
+
+
+def no_changes_text(changes: Sequence[Change]) -> str:
+    if not changes:
+        return "There is no earlier run to compare with."
+    return f"No change since run {max(change.baseline_run for change in changes)}."
+
+
+def short_source(text: str) -> str:
+    """A path, or a source line that starts with one, without the part that the reader knows."""
+    _, in_library, inside = text.partition("/site-packages/")
+    return inside if in_library and ": " in inside else text.removeprefix(f"{Path.cwd()}/")
 
 
 def count_text(report: Report) -> str:
@@ -41,12 +88,19 @@ def problem_text(cell: CellReport) -> str:
     return _listed([f"output {output.name}: {output.problem}" for output in failing], "; ")
 
 
-def culprit_text(culprit: Culprit) -> str:
+def culprit_text(culprit: Culprit | MovedOperator) -> str:
     """As in 'conv2d + relu in modules 2, 3 (handles 3, 4)'."""
     operators = _listed([short_op(op) for op in culprit.ops], " + ")
     modules = [module or "(root)" for module in culprit.modules]
     handles = [str(handle) for handle in culprit.handles]
     return f"{operators} in {_counted('module', modules)} ({_counted('handle', handles)})"
+
+
+def first_culprit_text(cell: CellReport) -> str:
+    """One line for a cell that is no pass."""
+    if cell.culprits:
+        return f"{culprit_text(cell.culprits[0])}, cause: {cell.culprits[0].cause}"
+    return problem_text(cell).partition("\n")[0] or verdict_text(cell)
 
 
 def effect_text(culprit: Culprit) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from opgap.configs.errors import ConfigError
@@ -19,54 +19,83 @@ _MOST_PROBLEMS_SHOWN = 10
 _FLAGS = {"models": "--model", "targets": "--target"}
 
 
-def load_sweep(
-    file: str | Path | None = None,
-    models: Sequence[str] = (),
-    targets: Sequence[str] = (),
-    inputs: Sequence[str | Path] = (),
-    calibration: Sequence[str | Path] = (),
-) -> Sweep:
-    """`models` and `targets` replace the file's. One that the file names keeps its settings."""
-    if file is None and not models:
-        raise ConfigError("Nothing to run. Give a sweep file or --model, or try: opgap run demo")
-    base = Sweep(name="adhoc") if file is None else _read_file(find_sweep_file(file))
-    samples = {"inputs": _existing(inputs), "calibration": _existing(calibration)}
-    overrides = {key: paths for key, paths in samples.items() if paths}
-    chosen_models = [_model_from(text, base, overrides) for text in models] or [
-        model.model_copy(update=overrides) for model in base.models
-    ]
-    chosen_targets = [_named(text, base.targets) or text for text in targets] or [*base.targets]
-    if file is None and not targets:
-        chosen_targets = [DEFAULT_TARGET]
-    for field, chosen in (("models", chosen_models), ("targets", chosen_targets)):
-        if not chosen:
-            raise ConfigError(f"{file}, line 1: '{field}' is missing or empty. List at least one.")
-    try:
-        return Sweep.model_validate(
-            {**dict(base), "models": chosen_models, "targets": chosen_targets}
-        )
-    except ValidationError as error:
-        location, message = _explain(error.errors()[0])
-        raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
+class Request(BaseModel):
+    """A sweep as it was asked for: a file, arguments, or both."""
 
+    model_config = ConfigDict(frozen=True)
 
-def find_sweep_file(file: str | Path) -> Path:
-    """The file itself, or the sweep of that name that ships with opgap."""
-    if str(file) in _SHIPPED_SWEEPS and not Path(file).is_file():
-        return _SHIPPED_SWEEPS[str(file)]
-    (path,) = _existing([file])
-    if path.is_dir():
-        raise ConfigError(f"'{file}' is a folder. Give the sweep file inside it.")
-    if path.suffix.lower() in (".py", ".pt2"):
-        raise ConfigError(f"'{file}' is a model, not a sweep file. Give it with --model.")
-    return path
+    file: str | None = None
+    models: tuple[str, ...] = ()
+    """They replace the file's, as `targets` do. One that the file names keeps its settings."""
+    targets: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    calibration: tuple[str, ...] = ()
+    baseline: str | None = None
+    folder: Path = Field(default_factory=Path.cwd)
+    """What the paths above are relative to."""
 
+    def load(self) -> Sweep:
+        """Reads the file as it is now, and checks everything."""
+        if self.file is None and not self.models:
+            raise ConfigError(
+                "Nothing to run. Give a sweep file or --model, or try: opgap run demo"
+            )
+        base = Sweep(name="adhoc") if self.file is None else _read_file(self._find_file(self.file))
+        samples = {
+            "inputs": self._existing(self.inputs),
+            "calibration": self._existing(self.calibration),
+        }
+        overrides = {key: paths for key, paths in samples.items() if paths}
+        models = [self._model(text, base, overrides) for text in self.models] or base.models
+        targets = [_named(text, base.targets) or text for text in self.targets] or [*base.targets]
+        if self.file is None and not targets:
+            targets = [DEFAULT_TARGET]
+        for field, chosen in (("models", models), ("targets", targets)):
+            if not chosen:
+                raise ConfigError(
+                    f"{self.file}, line 1: '{field}' is missing or empty. List at least one."
+                )
+        changed = {
+            "models": [model.model_copy(update=overrides) for model in models],
+            "targets": targets,
+            "baseline": self.baseline or base.baseline,
+        }
+        try:
+            return Sweep.model_validate({**dict(base), **changed})
+        except ValidationError as error:
+            location, message = _explain(error.errors()[0])
+            raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
 
-def _existing(paths: Sequence[str | Path]) -> tuple[Path, ...]:
-    try:
-        return tuple(find_path(path, Path.cwd()) for path in paths)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    def _find_file(self, file: str) -> Path:
+        """The file itself, or the sweep of that name that ships with opgap."""
+        if file in _SHIPPED_SWEEPS and not (self.folder / file).is_file():
+            return _SHIPPED_SWEEPS[file]
+        (path,) = self._existing([file])
+        if path.is_dir():
+            raise ConfigError(f"'{file}' is a folder. Give the sweep file inside it.")
+        if path.suffix.lower() in (".py", ".pt2"):
+            raise ConfigError(f"'{file}' is a model, not a sweep file. Give it with --model.")
+        return path
+
+    def _existing(self, paths: Sequence[str]) -> tuple[Path, ...]:
+        try:
+            return tuple(find_path(path, self.folder) for path in paths)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+
+    def _model(self, text: str, base: Sweep, samples: dict[str, tuple[Path, ...]]) -> Model:
+        named: Model | None = _named(text, base.models)
+        if named is not None:
+            return named
+        try:
+            given = Model.model_validate(
+                {"source": text, **samples}, context={"folder": self.folder}
+            )
+        except ValidationError as error:
+            names = ", ".join(listed.name for listed in base.models)
+            listed = f" The sweep file has: {names}." if names else ""
+            raise ConfigError(f"--model: {_explain(error.errors()[0])[1]}{listed}") from None
+        return next((model for model in base.models if model.source == given.source), given)
 
 
 def _read_file(path: Path) -> Sweep:
@@ -75,8 +104,8 @@ def _read_file(path: Path) -> Sweep:
         raise ConfigError(f"{path}, line 1: a sweep is a mapping with 'models' and 'targets'.")
     # Keys that start with "x-" are the customary place for YAML anchors.
     content = {key: value for key, value in file.content.items() if not key.startswith("x-")}
-    if not any(key.lower() == "name" for key in content):
-        content["name"] = path.stem
+    name_key = next((key for key in content if key.lower() == "name"), "name")
+    content[name_key] = content.get(name_key) or path.stem
     try:
         return Sweep.model_validate(content, context={"folder": path.parent})
     except ValidationError as error:
@@ -92,21 +121,6 @@ def _named(name: str, items: Sequence[Model | Target]) -> Any:
     return next((item for item in items if item.name.lower() == name.lower()), None)
 
 
-def _model_from(text: str, base: Sweep, overrides: dict[str, tuple[Path, ...]]) -> Model:
-    model: Model | None = _named(text, base.models)
-    if model is None:
-        try:
-            given = Model.model_validate(
-                {"source": text, **overrides}, context={"folder": Path.cwd()}
-            )
-        except ValidationError as error:
-            names = ", ".join(listed.name for listed in base.models)
-            listed = f" The sweep file has: {names}." if names else ""
-            raise ConfigError(f"--model: {_explain(error.errors()[0])[1]}{listed}") from None
-        model = next((listed for listed in base.models if listed.source == given.source), given)
-    return model.model_copy(update=overrides)
-
-
 def _explain(details: ErrorDetails) -> tuple[Location, str]:
     location = tuple(part for part in details["loc"] if part != EVERY_TARGET)
     if details["type"] == "opgap":
@@ -114,7 +128,7 @@ def _explain(details: ErrorDetails) -> tuple[Location, str]:
     if details["type"] == "missing":
         return location, "this field is required."
     if details["type"] == "model_type":
-        return location, "should be a source, or a mapping with 'source'."
+        return location, "should be a mapping of fields."
     wanted = details["msg"].removeprefix("Input ").partition(", unable")[0]
     found = details["input"]
     shown = f"'{found[:60]}'" if isinstance(found, str) else f"a {type(found).__name__}"

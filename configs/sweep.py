@@ -46,6 +46,7 @@ def _by_target(value: Any) -> Any:
 
 
 Expectation = Annotated[Literal["pass", "gap", "error"], one_of("pass", "gap", "error")]
+Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Limits = Annotated[dict[str, Decibels], BeforeValidator(_by_target)]
 InputPaths = Annotated[tuple[ExistingPath, ...], BeforeValidator(as_list)]
 Channels = Annotated[
@@ -122,6 +123,14 @@ class Cell:
         return f"{self.model.name}/{self.target.name}"
 
 
+class Margins(Section):
+    """How much a cell has to change from one run to the next to be reported."""
+
+    sqnr_db: Margin = 3.0
+    latency_percent: Margin = 50.0
+    size_percent: Margin = 5.0
+
+
 class Sweep(Section):
     name: Name
     models: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
@@ -133,6 +142,9 @@ class Sweep(Section):
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1800.0
     memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    ray: Name | None = None
+    baseline: str | None = None
+    margins: Margins = Margins()
 
     @model_validator(mode="after")
     def _check_names(self, info: ValidationInfo) -> Self:

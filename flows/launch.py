@@ -8,49 +8,66 @@ from typing import Any
 
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store
-from opgap.configs.loading import find_sweep_file, load_sweep
+from opgap.configs.errors import ConfigError
+from opgap.configs.loading import Request
 from opgap.flows.observer import OBSERVER, Observer
+from opgap.flows.starting import Rerun, start_afresh
 from opgap.tasks.workers.pool import POOL
 
 
 def launch_sweep(
     store: Store,
     observer: Observer,
-    sweep_file: str | Path | None,
-    models: list[str],
-    targets: list[str],
-    inputs: list[str],
-    calibration: list[str],
+    request: Request,
     strict: bool = False,
+    junit: str | None = None,
 ) -> RunFolder:
     # The flow reads the sweep itself. This is to refuse a bad one before anything starts.
-    load_sweep(sweep_file, models, targets, inputs, calibration)
-    file = None if sweep_file is None else str(find_sweep_file(sweep_file))
-    chosen = {"models": models, "targets": targets, "inputs": inputs, "calibration": calibration}
-    return _launch(store, observer, sweep_file=file, strict=strict, **chosen)
+    start_afresh(store, request)
+    parameters = request.model_dump(mode="json", exclude={"file"}) | {"sweep_file": request.file}
+    return _launch(store, observer, strict=strict, junit=junit, **parameters)
 
 
-def _launch(store: Store, observer: Observer, **parameters: Any) -> RunFolder:
+def launch_rerun(
+    rerun: Rerun, observer: Observer, strict: bool = False, junit: str | None = None
+) -> RunFolder:
+    rerun.forced_cells()
+    filters = {"models": [*rerun.models], "targets": [*rerun.targets], "cells": [*rerun.cells]}
+    return _launch(
+        rerun.parent.store,
+        observer,
+        rerun=rerun.parent.id,
+        from_stage=rerun.from_stage,
+        folder=str(Path.cwd()),
+        strict=strict,
+        junit=junit,
+        **filters,
+    )
+
+
+def _launch(store: Store, observer: Observer, junit: str | None, **parameters: Any) -> RunFolder:
+    if junit and Path(junit).is_dir():
+        raise ConfigError(
+            f"--junit: '{junit}' is a folder. Give a file, such as {junit}/opgap.xml."
+        )
     store.prepare()
     POOL.start()
     # Only now, so that Prefect's imports overlap the workers'.
-    from opgap.flows.server import prefect_server
-    from opgap.flows.sweep import sweep_flow
+    from opgap.flows.manual_run import run_here
 
+    given = {name: value for name, value in {**parameters, "junit": junit}.items() if value}
     token = OBSERVER.set(observer)
     try:
-        with _prefect_logs_off_the_terminal(), prefect_server():
-            state = sweep_flow(store=store.location, **parameters, return_state=True)
+        with prefect_logs_off_the_terminal():
+            run_here({"store": store.location, **given})
     finally:
         OBSERVER.reset(token)
-    if observer.run is None or observer.run.report().finished is None:
-        state.result()
     assert observer.run is not None
     return observer.run
 
 
 @contextlib.contextmanager
-def _prefect_logs_off_the_terminal() -> Iterator[None]:
+def prefect_logs_off_the_terminal() -> Iterator[None]:
     """They still reach the server, through handlers of their own."""
     logger, silence = logging.getLogger("prefect"), logging.NullHandler()
     propagated, logger.propagate = logger.propagate, False

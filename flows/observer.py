@@ -1,19 +1,29 @@
-"""How a caller in this process follows a sweep."""
+"""How others in the flow's process follow a sweep."""
 
 from contextvars import ContextVar
 
 from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import Stage
+from opgap.artifacts.report import STAGES, Stage
 from opgap.artifacts.runs import RunFolder
 from opgap.configs.sweep import Cell, Sweep
 
 
 class Observer:
-    """Only notes the run, until a method is overridden. All are called in the flow's thread."""
+    """Keeps count of a run. Subclasses show it. Every method is called in the flow's thread."""
 
-    run: RunFolder | None = None
+    def __init__(self) -> None:
+        self.run: RunFolder | None = None
+        self.stages_left: dict[str, int] = {}
+
+    @property
+    def percent(self) -> int:
+        total = len(self.stages_left) * len(STAGES)
+        return 100 * (total - sum(self.stages_left.values())) // max(total, 1)
 
     def run_started(self, run: RunFolder, sweep: Sweep) -> None:
+        self.stages_left = {
+            cell.name: _stages_left(run.progress(index)) for index, cell in enumerate(sweep.cells())
+        }
         self.run = run
 
     def stage_started(self, subject: str, cells: tuple[Cell, ...], stage: Stage) -> None:
@@ -22,7 +32,11 @@ class Observer:
     def stage_ended(
         self, subject: str, cells: tuple[Cell, ...], stage: Stage, progress: Progress
     ) -> None:
-        pass
+        self.stages_left.update((cell.name, _stages_left(progress)) for cell in cells)
+
+
+def _stages_left(progress: Progress) -> int:
+    return len(STAGES) - STAGES.index(progress.next_stage) if progress.next_stage else 0
 
 
 # Not a parameter of the flow, since Prefect stores those.

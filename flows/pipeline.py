@@ -1,9 +1,12 @@
 """Chains the six tasks for every cell."""
 
+import bisect
 import queue
+import sys
 import time
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
@@ -11,8 +14,10 @@ from prefect.futures import PrefectFuture
 
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import STAGES, Failure, Stage, StageStatus
-from opgap.configs.sweep import Cell
+from opgap.artifacts.runs import RunFolder
+from opgap.flows.executors import Executor
 from opgap.flows.observer import Observer
+from opgap.flows.starting import Start
 from opgap.tasks.context import RunContext, StageFailed
 from opgap.tasks.execute.task import execute_task
 from opgap.tasks.export.task import export_task
@@ -21,7 +26,9 @@ from opgap.tasks.handles.task import handles_task
 from opgap.tasks.lower.task import lower_task
 from opgap.tasks.partition.task import partition_task
 from opgap.tasks.stage import PER_MODEL_STAGES, Outcome, StageTask, Work
+from opgap.tasks.workers.messages import Limits
 from opgap.tasks.workers.pool import POOL
+from opgap.tasks.workers.resources import GIGABYTE
 
 TASKS: dict[Stage, StageTask] = {
     "export": export_task,
@@ -33,21 +40,20 @@ TASKS: dict[Stage, StageTask] = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class _Step:
     """One task run, for one cell or for all the cells of a model."""
 
     indices: list[int]
     work: Work
-    upstream: PrefectFuture[Any] | None
-    started: float = field(default=0.0)
+    upstream: UUID | None
+    started: float = 0.0
 
     @property
-    def priority(self) -> tuple[int, int, int]:
-        """Exports first, as they reveal the sizes; then the largest model, which takes longest."""
+    def priority(self) -> tuple[int, int]:
+        """The largest model first, as it takes longest; then the cell that is nearest its end."""
         exported = self.work.progress.export
-        stage = STAGES.index(self.work.stage)
-        return min(stage, 1), -(exported.weight_bytes if exported else 0), -stage
+        return -(exported.weight_bytes if exported else sys.maxsize), -STAGES.index(self.work.stage)
 
 
 class Pipeline:
@@ -56,65 +62,97 @@ class Pipeline:
     Submitted up front, the tasks after a failure would stay pending in Prefect for ever.
     """
 
-    def __init__(self, context: RunContext, cells: list[Cell], observer: Observer) -> None:
-        self._context, self._cells, self._observer = context, cells, observer
-        self._progress = [context.run.progress(index) for index in range(len(cells))]
-        self._ready: list[_Step] = []
-        self._running: dict[UUID, tuple[_Step, PrefectFuture[Any]]] = {}
-        self._ended: queue.SimpleQueue[UUID] = queue.SimpleQueue()
-        self.task_count = 0
+    def __init__(
+        self,
+        run: RunFolder,
+        start: Start,
+        executors: dict[Stage, Executor],
+        observers: Sequence[Observer],
+    ) -> None:
+        self._run, self._forced, self._executors, self._observers = (
+            run,
+            start.forced,
+            executors,
+            observers,
+        )
+        self._cells = start.sweep.cells()
+        self._progress = list(start.inherited) or [Progress()] * len(self._cells)
+        memory = start.sweep.memory_gb
+        self._limits = Limits(start.sweep.timeout_s, int(memory * GIGABYTE) if memory else None)
+        self._ready: dict[Executor, list[_Step]] = defaultdict(list)
+        self._running: Counter[Executor] = Counter()
+        self._ended: queue.SimpleQueue[tuple[_Step, PrefectFuture[Any]]] = queue.SimpleQueue()
+        self.submitted = 0
+        self.concluded: list[UUID] = []
+        """The task runs that reached a final state of their own. The others were cut off."""
 
     def run(self) -> None:
-        self._plan(list(range(len(self._cells))), None)
+        self._plan(range(len(self._cells)), None)
         try:
-            while self._ready or self._running:
-                self._ready.sort(key=lambda step: step.priority)
-                while self._ready and len(self._running) < self._context.workers:
-                    self._submit(self._ready.pop(0))
-                self._collect(*self._running.pop(self._ended.get()))
+            while self._submit_ready():
+                self._collect(*self._ended.get())
         except BaseException:
-            POOL.cancel(self._context.run.id)
+            POOL.cancel(self._run.id)
             raise
 
-    def _plan(self, indices: list[int], upstream: PrefectFuture[Any] | None) -> None:
-        sharing: dict[tuple[Stage, str | int], list[int]] = defaultdict(list)
+    def _plan(self, indices: Iterable[int], upstream: UUID | None) -> None:
+        sharing: dict[tuple[Stage, bool, object], list[int]] = defaultdict(list)
         for index in indices:
-            if stage := self._progress[index].next_stage:
-                sharer = self._cells[index].model.name if stage in PER_MODEL_STAGES else index
-                sharing[stage, sharer].append(index)
-        for (stage, _), shared in sharing.items():
+            cell, progress = self._cells[index], self._progress[index]
+            if stage := progress.next_stage:
+                # After a partial rerun, one model's cells may rest on different exports.
+                model = cell.model.name, progress.export and progress.export.model_dump_json()
+                sharer = model if stage in PER_MODEL_STAGES else index
+                sharing[stage, cell.name in self._forced, sharer].append(index)
+        for (stage, is_forced, _), shared in sharing.items():
+            executor = self._executors[stage]
+            context = RunContext(self._run, self._limits, executor.jobs_per_process)
             cells = tuple(self._cells[index] for index in shared)
-            work = Work(self._context, stage, cells, self._progress[shared[0]])
-            self._ready.append(_Step(shared, work, upstream))
+            work = Work(context, stage, cells, self._progress[shared[0]], is_forced)
+            bisect.insort(
+                self._ready[executor], _Step(shared, work, upstream), key=lambda step: step.priority
+            )
 
-    def _submit(self, step: _Step) -> None:
+    def _submit_ready(self) -> bool:
+        """False once nothing is left to wait for."""
+        for executor, ready in self._ready.items():
+            while ready and self._running[executor] < executor.capacity:
+                self._submit(executor, ready.pop(0))
+        return self._running.total() > 0
+
+    def _submit(self, executor: Executor, step: _Step) -> None:
         work, step.started = step.work, time.monotonic()
-        self._observer.stage_started(work.subject, work.cells, work.stage)
-        # `wait_for` draws the edge in Prefect's graph.
-        future = TASKS[work.stage].submit(work, wait_for=[step.upstream] if step.upstream else None)
-        self.task_count += 1
-        self._running[future.task_run_id] = step, future
-        future.add_done_callback(lambda done: self._ended.put(done.task_run_id))
+        for observer in self._observers:
+            observer.stage_started(work.subject, work.cells, work.stage)
+        future = executor.submit(TASKS[work.stage], work, step.upstream)
+        self._running[executor] += 1
+        self.submitted += 1
+        future.add_done_callback(lambda done: self._ended.put((step, done)))
 
     def _collect(self, step: _Step, future: PrefectFuture[Any]) -> None:
-        work = step.work
-        try:
-            outcome: Outcome = future.result()
-        except Exception as error:
-            progress = self._after_failure(step, error)
-        else:
+        work, executor = step.work, self._executors[step.work.stage]
+        self._running[executor] -= 1
+        future.wait()
+        if not future.state.is_crashed():
+            self.concluded.append(future.task_run_id)
+        outcome = future.result(raise_on_failure=False)
+        if isinstance(outcome, Outcome):
             status: StageStatus = "cached" if outcome.is_cached else "ran"
             progress = work.progress.after(work.stage, status, outcome.result, outcome.seconds)
+        else:
+            failure = _as_failure(work.stage, outcome)
+            progress = work.progress.after(
+                work.stage, "failed", failure, time.monotonic() - step.started
+            )
         for index in step.indices:
             self._progress[index] = progress
-            self._context.run.save_progress(index, progress)
-        self._observer.stage_ended(work.subject, work.cells, work.stage, progress)
-        self._plan(step.indices, future)
+            self._run.save_progress(index, progress)
+        for observer in self._observers:
+            observer.stage_ended(work.subject, work.cells, work.stage, progress)
+        self._plan(step.indices, future.task_run_id)
 
-    def _after_failure(self, step: _Step, error: Exception) -> Progress:
-        stage = step.work.stage
-        if isinstance(error, StageFailed):
-            failure = Failure(stage=stage, message=error.message, log=error.log)
-        else:
-            failure = Failure(stage=stage, message=f"{type(error).__name__}: {error}")
-        return step.work.progress.after(stage, "failed", failure, time.monotonic() - step.started)
+
+def _as_failure(stage: Stage, error: object) -> Failure:
+    if isinstance(error, StageFailed):
+        return Failure(stage=stage, message=error.message, log=error.log)
+    return Failure(stage=stage, message=f"{type(error).__name__}: {error}")

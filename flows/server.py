@@ -1,17 +1,23 @@
 """The Prefect server that a sweep reports to: the configured one, or else opgap's own."""
 
 import contextlib
+import ipaddress
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from filelock import FileLock
 from prefect.client.orchestration import get_client
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_UI_URL,
+    get_current_settings,
+    temporary_settings,
+)
 
 from opgap.configs.errors import OpgapError
 from opgap.flows.recording import flush_clients
@@ -35,20 +41,34 @@ class ServerError(OpgapError):
 
 
 @contextlib.contextmanager
-def prefect_server(port: int = 0, with_ui: bool = False) -> Iterator[None]:
-    """Points Prefect's clients at a working server."""
+def prefect_server(ports: Sequence[int] = (0,), with_ui: bool = False) -> Iterator[None]:
+    """Points Prefect's clients at a working server. Its own takes the first free port."""
     if url := get_current_settings().api.url:
         _require_healthy(url)
         yield
         return
     with (
-        _embedded_server(port, with_ui) as origin,
-        temporary_settings({PREFECT_API_URL: f"{origin}/api"}),
+        _embedded_server(ports, with_ui) as origin,
+        temporary_settings({PREFECT_API_URL: f"{origin}/api", PREFECT_UI_URL: origin}),
     ):
         try:
             yield
         finally:
             flush_clients()
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _listen(ports: Sequence[int]) -> socket.socket:
+    for port in ports[:-1]:
+        with contextlib.suppress(OSError):
+            return socket.create_server((LOOPBACK, port))
+    return socket.create_server((LOOPBACK, ports[-1]))
 
 
 def _require_healthy(url: str) -> None:
@@ -62,14 +82,14 @@ def _require_healthy(url: str) -> None:
 
 
 @contextlib.contextmanager
-def _embedded_server(port: int, with_ui: bool) -> Iterator[str]:
+def _embedded_server(ports: Sequence[int], with_ui: bool) -> Iterator[str]:
     """Not Prefect's temporary server, which drops task runs and gives up on a busy machine."""
     home = get_current_settings().home
     _bypass_proxies()
     with contextlib.ExitStack() as stack:
         try:
             home.mkdir(parents=True, exist_ok=True)
-            listener = stack.enter_context(socket.create_server((LOOPBACK, port)))
+            listener = stack.enter_context(_listen(ports))
         except OSError as error:
             raise ServerError(f"Cannot start a Prefect server: {error}") from None
         origin = f"http://{LOOPBACK}:{listener.getsockname()[1]}"

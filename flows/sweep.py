@@ -1,41 +1,49 @@
 """The sweep flow."""
 
-from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+from uuid import UUID
 
 from prefect import flow, get_run_logger
-from prefect.client.schemas.objects import State
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.states import Completed, Failed
-from prefect.task_runners import ThreadPoolTaskRunner
 
-from opgap.artifacts.report import Report
+from opgap.artifacts import wording
+from opgap.artifacts.history.baselines import History
+from opgap.artifacts.pages.html import render_html
+from opgap.artifacts.pages.junit import write_junit
+from opgap.artifacts.reading import StoredRun
+from opgap.artifacts.report import Report, Stage
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store
-from opgap.configs.loading import load_sweep
+from opgap.configs.errors import OpgapError
+from opgap.configs.loading import Request
+from opgap.flows.executors import open_executors
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.pipeline import Pipeline
-from opgap.flows.recording import wait_for_task_runs
-from opgap.flows.resources import worker_count, worker_limits
-from opgap.tasks.context import RunContext
+from opgap.flows.publishing import ProgressArtifact, publish
+from opgap.flows.recording import close_if_abandoned, crash_unfinished_task_runs, wait_for_task_runs
+from opgap.flows.starting import Rerun, Start, start_afresh
 
-_MOST_WORKERS = 1024
 _MOST_CELLS_NAMED = 5
 
 
-@flow(
-    name="opgap-sweep",
-    persist_result=False,
-    # The pipeline decides how many tasks run at once.
-    task_runner=ThreadPoolTaskRunner(max_workers=_MOST_WORKERS),
-)
+@flow(name="opgap-sweep", persist_result=False)
 def sweep_flow(
     sweep_file: str | None = None,
     models: list[str] | None = None,
     targets: list[str] | None = None,
     inputs: list[str] | None = None,
     calibration: list[str] | None = None,
-    store: str | None = None,
+    baseline: str | None = None,
     strict: bool = False,
+    junit: str | None = None,
+    store: str | None = None,
+    folder: str = ".",
+    rerun: str | None = None,
+    from_stage: Stage | None = None,
+    cells: list[str] | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -45,38 +53,100 @@ def sweep_flow(
         targets: Only these targets.
         inputs: Test samples for every model, instead of the file's.
         calibration: Calibration samples for every model, instead of the file's.
-        store: Where results are kept.
+        baseline: The run to compare with, instead of the previous one.
         strict: Fail the run also for a cell that could not run.
+        junit: Where to write the results as JUnit XML.
+        store: Where results are kept.
+        folder: What relative paths start from.
+        rerun: Repeat only what failed in this run. Then models, targets and cells force more.
+        from_stage: In a rerun, the stage from which to force them.
+        cells: In a rerun, cells to force, as MODEL/TARGET.
     """
-    flow_context = FlowRunContext.get()
-    assert flow_context is not None
-    assert flow_context.flow_run is not None
-    flow_run_id = flow_context.flow_run.id
-    sweep = load_sweep(sweep_file, models or (), targets or (), inputs or (), calibration or ())
-    run = RunFolder.create(Store.at(store), sweep, str(flow_run_id))
-    flow_context.client.update_flow_run(flow_run_id, name=f"{sweep.name} {run.id}")
-    observer = OBSERVER.get() or Observer()
-    observer.run_started(run, sweep)
-    pipeline = Pipeline(
-        RunContext(run, worker_limits(sweep), worker_count(sweep)), sweep.cells(), observer
-    )
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow_run is not None
     try:
-        pipeline.run()
-        report = run.finish()
-    finally:
-        if not wait_for_task_runs(flow_run_id, pipeline.task_count):
-            get_run_logger().warning("The server has not yet recorded every task run.")
+        chosen_store = Store.at(store)
+        chosen_store.prepare()
+        with chosen_store.locked():
+            if retried := _earlier_attempt(chosen_store, context.flow_run):
+                start = Rerun(retried).start()
+            elif rerun:
+                parent = RunFolder.find(chosen_store, rerun)
+                start = Rerun(parent, from_stage, models or (), targets or (), cells or ()).start()
+                close_if_abandoned(parent)
+            else:
+                chosen = {
+                    "models": models,
+                    "targets": targets,
+                    "inputs": inputs,
+                    "calibration": calibration,
+                }
+                given = {name: values for name, values in chosen.items() if values}
+                request = {
+                    "file": sweep_file,
+                    "baseline": baseline,
+                    "folder": Path(folder).resolve(),
+                }
+                start = start_afresh(chosen_store, Request.model_validate(request | given))
+            run = start.create_run(chosen_store, str(context.flow_run.id))
+        try:
+            context.client.update_flow_run(context.flow_run.id, name=f"{start.sweep.name} {run.id}")
+            _run_cells(run, start, context.flow_run.id)
+            report = _finish(run)
+        finally:
+            run.mark_ended()
+        if junit:
+            write_junit(Path(folder, junit), report, strict)
+    except (OpgapError, OSError) as error:
+        # As a state: raised, Prefect would log a traceback for what the message already explains.
+        return Failed(message=str(error), data=error)
     return _final_state(report, strict)
 
 
+def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
+    """Prefect retries a flow run under the same id."""
+    if flow_run.run_count <= 1:
+        return None
+    runs = (run for run in reversed(RunFolder.all(store)) if run.exists())
+    return next((run for run in runs if run.header().flow_run_id == str(flow_run.id)), None)
+
+
+def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
+    observers = [OBSERVER.get() or Observer(), ProgressArtifact()]
+    for observer in observers:
+        observer.run_started(run, start.sweep)
+    with open_executors(start.sweep) as executors:
+        pipeline = Pipeline(run, start, executors, observers)
+        try:
+            pipeline.run()
+        finally:
+            if not wait_for_task_runs(pipeline.concluded):
+                get_run_logger().warning("The server has not recorded the end of every task run.")
+            elif pipeline.submitted > len(pipeline.concluded):
+                crash_unfinished_task_runs(flow_run_id, "The run was stopped, or lost the worker.")
+
+
+def _finish(run: RunFolder) -> Report:
+    history = History.of(StoredRun(run))
+    update = {"finished": datetime.now(UTC), "changes": tuple(history.changes())}
+    report = history.run.report.model_copy(update=update | {"html": run.html_uri})
+    run.finish(report, render_html(report, history))
+    publish(history.run, report)
+    return report
+
+
 def _final_state(report: Report, strict: bool) -> State[None]:
-    counts = Counter(cell.verdict for cell in report.cells)
-    summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    summary = f"Run {report.run}: {wording.count_text(report)}."
     failing = report.failing_cells(strict)
     if not failing:
-        return Completed(message=f"Run {report.run}: {summary}.")
-    named = ", ".join(f"{cell.name} ({cell.verdict})" for cell in failing[:_MOST_CELLS_NAMED])
-    more = (
-        f" and {len(failing) - _MOST_CELLS_NAMED} more" if len(failing) > _MOST_CELLS_NAMED else ""
+        return Completed(message=summary)
+    new = {change.name for change in report.changes if "newly_failing" in change.kinds}
+    named = "; ".join(
+        f"{cell.name}{' (new)' * (cell.name in new)}: {wording.first_culprit_text(cell)}"
+        for cell in sorted(failing, key=lambda cell: cell.name not in new)[:_MOST_CELLS_NAMED]
     )
-    return Failed(message=f"Run {report.run}: {summary}. Unexpected: {named}{more}.")
+    more = (
+        f"; and {len(failing) - _MOST_CELLS_NAMED} more" if len(failing) > _MOST_CELLS_NAMED else ""
+    )
+    return Failed(message=f"{summary} {named}{more}")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store, StoredT
 from opgap.configs.errors import OpgapError
+from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import Blame, Limits, Reply
 from opgap.tasks.workers.pool import POOL
 
@@ -39,6 +40,14 @@ class StageFailed(OpgapError):
     def is_environmental(self) -> bool:
         """It says nothing about the program that the job was given."""
         return self.blame is not Blame.JOB
+
+
+def as_stage_failure(error: Exception) -> StageFailed:
+    return (
+        error
+        if isinstance(error, StageFailed)
+        else StageFailed(describe(error), None, blame_for(error))
+    )
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,20 @@ from typing import Any
 
 from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
-from prefect.states import Completed
+from prefect.client.schemas.objects import State, TaskRun
+from prefect.states import Completed, Failed
 
 from opgap.artifacts.formats import Record
+from opgap.artifacts.keys import content_key
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import Stage
 from opgap.configs.sweep import Cell, Model
-from opgap.tasks.context import RunContext
+from opgap.tasks.context import RunContext, StageFailed, as_stage_failure
+from opgap.tasks.toolchain import toolchain_digest
+from opgap.tasks.workers.messages import Blame
 
 PER_MODEL_STAGES: tuple[Stage, ...] = ("export", "handles")
+RETRY_DELAYS_SECONDS = [2.0, 6.0, 18.0]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Work:
     stage: Stage
     cells: tuple[Cell, ...]
     progress: Progress
+    is_forced: bool = False
+
+    def entry(self, kind: str, *parts: object) -> str:
+        """Where the result for these parts is stored. A forced stage gets an entry of its own."""
+        salt = self.context.run.id if self.is_forced else None
+        return f"{kind}/{content_key(parts, toolchain_digest(), salt)}"
 
     @property
     def cell(self) -> Cell:
@@ -59,10 +69,14 @@ StageTask = Task[..., Any]
 def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]:
     def decorate(function: Callable[[Work], Outcome]) -> StageTask:
         @functools.wraps(function)
-        def timed(work: Work) -> State[Outcome]:
+        def timed(work: Work) -> State[Any]:
             start = time.monotonic()
             context = replace(work.context, logger=get_run_logger())
-            outcome = function(replace(work, context=context))
+            try:
+                outcome = function(replace(work, context=context))
+            except (StageFailed, OSError) as error:
+                # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
+                return Failed(message=str(error), data=as_stage_failure(error))
             outcome = replace(outcome, seconds=time.monotonic() - start)
             return Completed(name="Cached" if outcome.is_cached else "Completed", data=outcome)
 
@@ -73,6 +87,17 @@ def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]
             # The store is the cache. Prefect's would key on the arguments, not on content.
             cache_policy=NO_CACHE,
             persist_result=False,
+            retries=len(RETRY_DELAYS_SECONDS),
+            retry_delay_seconds=RETRY_DELAYS_SECONDS,
+            retry_condition_fn=_may_pass,
         )
 
     return decorate
+
+
+def _may_pass(task: StageTask, task_run: TaskRun, state: State[Any]) -> bool:
+    error = state.data
+    # Prefect wraps a failed state that a task returns in another.
+    while isinstance(error, State):
+        error = error.data
+    return isinstance(error, StageFailed) and error.blame is Blame.CHANCE

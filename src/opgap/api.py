@@ -12,6 +12,7 @@ from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.report import CellReport, Report
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store
+from opgap.configs.loading import Request
 from opgap.flows.launch import launch_sweep
 from opgap.flows.observer import Observer
 
@@ -77,8 +78,14 @@ def run_sweep(
     store: str | Path | None = None,
 ) -> Run:
     """Does what `opgap run` does, silently. A gap or an error is a result, not an exception."""
-    chosen = _as_texts(models), _as_texts(targets), _as_texts(inputs), _as_texts(calibration)
-    return Run(launch_sweep(Store.at(store), Observer(), sweep, *chosen))
+    request = Request(
+        file=None if sweep is None else str(sweep),
+        models=_as_texts(models),
+        targets=_as_texts(targets),
+        inputs=_as_texts(inputs),
+        calibration=_as_texts(calibration),
+    )
+    return Run(launch_sweep(Store.at(store), Observer(), request))
 
 
 def open_run(run: str | None = None, *, store: str | Path | None = None) -> Run:
@@ -86,5 +93,5 @@ def open_run(run: str | None = None, *, store: str | Path | None = None) -> Run:
     return Run(RunFolder.find(Store.at(store), run))
 
 
-def _as_texts(value: Paths) -> list[str]:
-    return [str(value)] if isinstance(value, str | Path) else [str(item) for item in value]
+def _as_texts(value: Paths) -> tuple[str, ...]:
+    return (str(value),) if isinstance(value, str | Path) else tuple(map(str, value))

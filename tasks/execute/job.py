@@ -1,7 +1,6 @@
 """The execute stage's work."""
 
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -51,7 +50,7 @@ def run_shipped(store: Store, target: Target, exported: Exported, built: Built) 
             entry=f"outputs/{file_digest(draft / DEVICE)}",
             ran_on=device.ran_on,
             device=device.describe(),
-            latency_ms=round(statistics.median(seconds) * 1000, 3),
+            latency_ms=round(min(seconds) * 1000, 3),
         )
         return store.commit(draft, ran)
 

@@ -1,27 +1,16 @@
 """Digests of everything that a stored result depends on."""
 
-import platform
 from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-import opgap.tasks
-from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.keys import content_key, digest
 from opgap.tasks.export.provenance import module_path
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.tags import SOURCE, get_tag
 from opgap.tasks.graphs.tensors import raw_bytes
-
-_LIBRARIES = ("executorch", "torch", "torchao", "opgap")
-
-
-def library_versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in _LIBRARIES}
 
 
 def graph_digest(program: ExportedProgram) -> str:
@@ -54,11 +43,6 @@ def weights(program: ExportedProgram) -> dict[str, torch.Tensor]:
     return {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
 
 
-def surroundings_digest(program: ExportedProgram) -> str:
-    """The source lines that the tables quote, and the tools that make the results."""
-    sources = [get_tag(node, SOURCE) for node in call_nodes(program.graph_module)]
-    # Its own code, since a checkout changes without a new version number.
-    own_code = digest(
-        file.read_bytes() for file in sorted(Path(opgap.tasks.__file__).parent.rglob("*.py"))
-    )
-    return content_key(sources, own_code, FORMAT, platform.machine())
+def sources_digest(program: ExportedProgram) -> str:
+    """The source lines that the tables quote."""
+    return content_key([get_tag(node, SOURCE) for node in call_nodes(program.graph_module)])

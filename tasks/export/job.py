@@ -9,7 +9,14 @@ from torch.export.graph_signature import ConstantArgument, OutputKind
 
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.report import Fingerprint, InputSummary
-from opgap.artifacts.results import CALIBRATION, EAGER_OUTPUTS, INPUTS, Divergence, Exported
+from opgap.artifacts.results import (
+    CALIBRATION,
+    EAGER_OUTPUTS,
+    INPUTS,
+    USER_CODE,
+    Divergence,
+    Exported,
+)
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tensors import TensorReader, TensorWriter
 from opgap.configs.sources import Source, SourceKind
@@ -21,9 +28,11 @@ from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.export.samples import read_samples
 from opgap.tasks.export.signature import Sample, Signature
 from opgap.tasks.export.sources import load_model
+from opgap.tasks.export.user_code import save_user_code
 from opgap.tasks.graphs.operators import call_nodes, is_random
 from opgap.tasks.graphs.saving import flatten_signature, save_program
 from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
+from opgap.tasks.toolchain import library_versions, toolchain_digest
 
 _BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order", "quantized_decomposed", "torchao")
 
@@ -49,10 +58,17 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             graph=fingerprint.graph_digest(program),
             weights=fingerprint.weights_digest(program),
             inputs=content_key([file_digest(draft / name) for name in (INPUTS, CALIBRATION)]),
-            versions=fingerprint.library_versions(),
+            versions=library_versions(),
         )
-        surroundings = fingerprint.surroundings_digest(program)
-        eager = file_digest(draft / EAGER_OUTPUTS)
+        surroundings = fingerprint.sources_digest(program), toolchain_digest()
+        user_code = None
+        if _has_own_operators(model, program):
+            user_code = save_user_code(model.source, str(model.import_path), draft)
+        eager = [
+            file_digest(file)
+            for file in (draft / EAGER_OUTPUTS, draft / USER_CODE)
+            if file.exists()
+        ]
         entry = f"export/{content_key(marks.model_dump(), surroundings, eager)}"
         if known := store.find(entry, Exported):
             divergence = known.divergence
@@ -74,7 +90,7 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             weight_bytes=sum(tensor.nbytes for tensor in fingerprint.weights(program).values()),
             divergence=divergence,
             warnings=tuple(dict.fromkeys(warnings)),
-            defining_source=_defining_source(model, program),
+            user_code=user_code,
         )
         store.commit(draft, exported)
     if needs_half and not isinstance(loaded.model, ExportedProgram):
@@ -158,12 +174,11 @@ def _check_against_eager(
     return None
 
 
-def _defining_source(model: Model, program: ExportedProgram) -> tuple[str, str] | None:
+def _has_own_operators(model: Model, program: ExportedProgram) -> bool:
     calls = call_nodes(program.graph_module)
     namespaces = {getattr(node.target, "namespace", "aten") for node in calls}
     is_code = Source.parse(model.source).kind in (SourceKind.FILE, SourceKind.MODULE)
-    needs_code = is_code and not namespaces.issubset(_BUILT_IN_NAMESPACES)
-    return (model.source, str(model.import_path)) if needs_code else None
+    return is_code and not namespaces.issubset(_BUILT_IN_NAMESPACES)
 
 
 def _export_half(

@@ -5,7 +5,6 @@ import difflib
 import linecache
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,11 +18,11 @@ from torch.fx import Node
 from torch.fx.proxy import TracerBase
 from torch.nn.modules import container
 
+from opgap.tasks.export.user_code import LIBRARY_FOLDERS
 from opgap.tasks.graphs.operators import call_nodes, is_getitem, is_mode_region, op_name, subgraphs
 from opgap.tasks.graphs.tags import ORIGIN, SOURCE, get_tag, set_tag
 
 _MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
-_LIBRARIES = tuple(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib"))
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in [^\n]*(?:\n    ([^\n]*))?')
 _BUILT_AT = "_opgap_built_at"
 
@@ -38,7 +37,7 @@ class Line(NamedTuple):
         """The user's own code is the most useful, then a model library's, then torch's."""
         if self.file.startswith(_MACHINERY) or Path(self.file).name == "contextlib.py":
             return 0
-        return 1 if self.file.startswith(_LIBRARIES) else 2
+        return 1 if self.file.startswith(LIBRARY_FOLDERS) else 2
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}: {self.code}".removesuffix(": ")

@@ -116,7 +116,7 @@ def _try_each(
     return [try_out([suspect]) for suspect in suspects]
 
 
-def _changes(sample: Sample, suspect: Suspect) -> list[Change]:
+def changes_of(sample: Sample, suspect: Suspect) -> list[Change]:
     if suspect.is_fault:
         return [sample.local(suspect.group)]
     quantization = sample.quantization(suspect.group)
@@ -131,7 +131,7 @@ def _effect(
     outputs: Sequence[torch.Tensor],
 ) -> list[Gap]:
     order = sample.evidence.order
-    changes = {suspect.group.reference_node: _changes(sample, suspect) for suspect in suspects}
+    changes = {suspect.group.reference_node: changes_of(sample, suspect) for suspect in suspects}
     first = min(order[node] for node in changes)
 
     def known(node: Node) -> torch.Tensor | None:

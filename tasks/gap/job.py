@@ -5,27 +5,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opgap.artifacts import results
-from opgap.artifacts.keys import file_digest
+from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.parquet import read_rows, write_rows
 from opgap.artifacts.placement import place_operators
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import Culprit, OperatorCounts, OutputGap
-from opgap.artifacts.results import Captured, Compared
+from opgap.artifacts.results import Captured, Compared, Pictures
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
 from opgap.artifacts.tensors import TensorReader
 from opgap.configs.sweep import Cell
 from opgap.tasks.backends.base import load_backend
-from opgap.tasks.gap.blame import Finding, investigate, select_culprits
+from opgap.tasks.gap.blame import Finding, changes_of, investigate, select_culprits
 from opgap.tasks.gap.culprits import Narrator
 from opgap.tasks.gap.groups import Group, find_groups
 from opgap.tasks.gap.measuring import Measurement, measure_groups
 from opgap.tasks.gap.metrics import Gap, measure, worst
-from opgap.tasks.gap.sample import Evidence, Sample
+from opgap.tasks.gap.pictures import draw
+from opgap.tasks.gap.sample import Change, Evidence, Sample
 from opgap.tasks.gap.table import build_table, fold
 from opgap.tasks.graphs.program import Evaluation, Program
 from opgap.tasks.graphs.saving import load_program
-from opgap.tasks.graphs.tensors import read_sequence
+from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
 _MOST_SAMPLES_INVESTIGATED = 3
 
@@ -54,7 +55,7 @@ def compare(
         narrator = Narrator(
             load_backend(cell.target), evidence.target, by_handle, placements, hiding_handles
         )
-        culprits = _name_culprits(
+        culprits, pictures = _name_culprits(
             evidence, verdict, findings, narrator, exported.divergence, cell.limit_db
         )
     no_taps_reason = None if capture else f"the tapped program failed: {executed.tap_failure}"
@@ -62,8 +63,9 @@ def compare(
     overall = worst(verdict.by_output)
     with store.draft() as draft:
         write_rows(draft / results.GAPS, GapRow, table)
+        (draft / results.PICTURES).write_text(pictures.model_dump_json())
         compared = Compared(
-            entry=f"gaps/{file_digest(draft / results.GAPS)}",
+            entry=f"gaps/{content_key(sorted(map(file_digest, draft.iterdir())))}",
             verdict="gap" if verdict.failing_samples else "pass",
             sqnr_db=overall.sqnr_db,
             outputs=tuple(
@@ -169,17 +171,25 @@ def _name_culprits(
     narrator: Narrator,
     divergence: results.Divergence | None,
     limit_db: float,
-) -> list[Culprit]:
+) -> tuple[list[Culprit], Pictures]:
     selected = select_culprits(findings, limit_db)
+    blamed: list[tuple[Culprit, Change]] = []
     if divergence and verdict.failing_samples:
         sample = Sample(evidence, verdict.failing_samples[0])
         traced = Evaluation(evidence.reference, sample.inputs, sample.reference_value).outputs()
         eager = read_sequence(evidence.reference_tensors, "output", sample.number)
-        gaps = [measure(*pair) for pair in zip(eager, traced, strict=True)]
-        if any(gap.problem(limit_db) for gap in gaps):
-            others = [narrator.culprit(finding) for finding in selected if finding.fails_alone]
-            return [narrator.export_culprit(divergence, worst(gaps), sample.number), *others]
-    return [narrator.culprit(finding) for finding in selected]
+        changes = (
+            Change(right, as_tensor(wrong)) for right, wrong in zip(eager, traced, strict=True)
+        )
+        if failing := [change for change in changes if change.gap().problem(limit_db)]:
+            gap = worst(change.gap() for change in failing)
+            blamed.append((narrator.export_culprit(divergence, gap, sample.number), failing[0]))
+            selected = [finding for finding in selected if finding.fails_alone]
+    for finding in selected:
+        sample = Sample(evidence, finding.suspect.sample)
+        blamed.append((narrator.culprit(finding), changes_of(sample, finding.suspect)[0]))
+    pictures = Pictures(by_culprit=tuple(draw(change) for _, change in blamed))
+    return [culprit for culprit, _ in blamed], pictures
 
 
 def _count(table: Sequence[GapRow]) -> OperatorCounts:

@@ -11,9 +11,9 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from opgap.artifacts.results import ATEN_PROGRAM, Exported
+from opgap.artifacts.results import ATEN_PROGRAM, USER_CODE, Exported
 from opgap.artifacts.store import Store, Stored
-from opgap.tasks.export.user_code import import_source
+from opgap.tasks.export.user_code import import_saved_code
 
 
 def flatten_signature(program: ExportedProgram) -> None:
@@ -40,8 +40,8 @@ def save_program(program: ExportedProgram, folder: Path) -> None:
 
 
 def load_program(store: Store, stored: Stored, exported: Exported) -> ExportedProgram:
-    if exported.defining_source:
-        import_source(*exported.defining_source)
+    if exported.user_code:
+        import_saved_code(exported.user_code, store.path(exported, USER_CODE))
     with store.path(stored, ATEN_PROGRAM).open("rb") as file:
         return torch.export.load(file)
 

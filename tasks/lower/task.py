@@ -3,7 +3,6 @@
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
-from opgap.artifacts.keys import content_key
 from opgap.artifacts.results import Built, Lowered
 from opgap.tasks.context import StageFailed
 from opgap.tasks.stage import Outcome, Work, stage_task
@@ -33,7 +32,7 @@ def build_tapped(work: Work, only: list[str] | None = None) -> tuple[Built, bool
 def _build(work: Work, kind: str, function: str, *options: object) -> tuple[Built, bool]:
     partitioned = work.progress.partition
     assert partitioned is not None
-    entry = f"{kind}/{content_key(partitioned.entry, *options)}"
+    entry = work.entry(kind, partitioned.entry, *options)
     arguments = work.cell.target, work.progress.export, partitioned, *options
     job = f"opgap.tasks.lower.job:{function}"
     return work.context.build_once(entry, f"{work.title} ({kind})", job, Built, *arguments)

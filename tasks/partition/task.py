@@ -1,6 +1,5 @@
 """The partition stage's Prefect task."""
 
-from opgap.artifacts.keys import content_key
 from opgap.artifacts.results import Partitioned
 from opgap.tasks.stage import Outcome, Work, stage_task
 
@@ -12,7 +11,7 @@ def partition_task(work: Work) -> Outcome:
     assert exported is not None
     assert handled is not None
     half = exported.half.entry if exported.half and target.precision == "fp16" else None
-    entry = f"partition/{content_key(handled.entry, half, target.lowering_options())}"
+    entry = work.entry("partition", handled.entry, half, target.lowering_options())
     job = "opgap.tasks.partition.job:partition"
     built = work.context.build_once(entry, work.title, job, Partitioned, target, exported, handled)
     return Outcome(*built)

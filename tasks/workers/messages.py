@@ -18,7 +18,8 @@ class Blame(Enum):
 @dataclass(frozen=True)
 class Limits:
     seconds: float
-    memory_bytes: int
+    memory_bytes: int | None
+    """None leaves it to the machine that runs the job."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import psutil
 
 from opgap.tasks.workers import worker
 from opgap.tasks.workers.messages import Blame, Limits, Reply, Request
+from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
 
 _CHECK_SECONDS = 0.05
 _MOST_OUTPUT_BYTES = 1 << 20
@@ -52,6 +53,7 @@ def supervise(channel: Connection) -> None:
 def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | None:
     """Returns when the worker has ended, or with the reason to end it."""
     process = psutil.Process(pid)
+    most_bytes = limits.memory_bytes or default_memory_limit()
     deadline = time.monotonic() + limits.seconds
     while process.status() != psutil.STATUS_ZOMBIE:
         ready = wait([channel, exited], _CHECK_SECONDS)
@@ -65,9 +67,9 @@ def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | 
                 " If it is slow and not stuck, raise 'timeout_s' in the sweep file."
             )
         with contextlib.suppress(psutil.Error):
-            if process.memory_info().rss > limits.memory_bytes:
+            if process.memory_info().rss > most_bytes:
                 return (
-                    f"The worker passed its memory limit of {limits.memory_bytes / 2**30:.1f} GB"
+                    f"The worker passed its memory limit of {most_bytes / GIGABYTE:.1f} GB"
                     " and was killed (SIGKILL). If it needs more, raise 'memory_gb' in the sweep"
                     " file."
                 )

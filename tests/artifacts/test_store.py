@@ -4,9 +4,9 @@ import pytest
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.keys import digest
-from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store, Stored
-from opgap.configs.loading import load_sweep
+from opgap.configs.loading import Request
+from opgap.flows.starting import start_afresh
 
 ENTRY = Stored(entry="kind/key")
 
@@ -65,13 +65,13 @@ def test_a_digest_sees_where_chunks_end():
 
 
 def test_a_run_that_stopped_early_has_no_pass(store):
-    report = RunFolder.create(store, load_sweep("demo"), None).report()
+    report = start_afresh(store, Request(file="demo")).create_run(store, None).report()
     assert ({cell.verdict for cell in report.cells}, report.finished) == ({"not_run"}, None)
     assert (report.failing_cells(), len(report.failing_cells(strict=True))) == ([], 6)
 
 
 def test_a_run_from_a_later_release_asks_for_an_upgrade(store):
-    run = RunFolder.create(store, load_sweep("demo"), None)
+    run = start_afresh(store, Request(file="demo")).create_run(store, None)
     store.write(f"{run.folder}/run.json", json.dumps({"format": 99}).encode())
     with pytest.raises(StoreError, match="Upgrade opgap"):
         run.report()

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from opgap import ConfigError
-from opgap.configs.loading import load_sweep
+from opgap.configs.loading import Request
 from opgap.configs.sweep import Sweep
 
 GOOD = """\
@@ -29,7 +29,7 @@ def load(tmp_path):
     def load(text, **arguments):
         file = tmp_path / "sweep.yaml"
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_sweep(file, **arguments)
+        return Request(file=str(file), **arguments).load()
 
     return load
 
@@ -150,13 +150,13 @@ def test_arguments_choose_from_the_file_and_keep_its_settings(load):
     ],
 )
 def test_default_names(source, name):
-    assert load_sweep(models=[source]).cells()[0].name == f"{name}/xnnpack-fp32"
+    assert Request(models=[source]).load().cells()[0].name == f"{name}/xnnpack-fp32"
 
 
 def test_the_shipped_sweeps_load_without_torch_or_prefect():
     script = (
         "import sys, opgap.cli.main, opgap.api, opgap.configs.loading as loading;"
-        "print([len(loading.load_sweep(name).cells()) for name in ('demo', 'nightly')],"
+        "print([len(loading.Request(file=name).load().cells()) for name in ('demo', 'nightly')],"
         " {'torch', 'prefect'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[6, 4] set()\n"

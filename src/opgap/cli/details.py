@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import pydantic_core
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -14,11 +13,10 @@ from rich.text import Text
 
 from opgap.artifacts import wording
 from opgap.artifacts.reading import SIDES, StoredRun
-from opgap.artifacts.report import CellReport
 from opgap.artifacts.tables import GapRow
 from opgap.artifacts.tensors import TensorRow
 from opgap.cli.summary import print_cell
-from opgap.cli.terminal import plain, short_path
+from opgap.cli.terminal import plain, print_json
 from opgap.configs.errors import NotFoundError
 
 _GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
@@ -38,7 +36,7 @@ def print_operators(
     if sort != "handle":
         rows.sort(key=lambda row: _rank(row, sort))
     if as_json:
-        _print_json({"cell": cell, "operators": rows})
+        print_json({"cell": cell, "operators": rows})
         return
     if rows:
         blamed = {handle for culprit in cell.culprits for handle in culprit.handles}
@@ -55,7 +53,7 @@ def print_operators(
                 )
         console.print(plain(_LEGEND, "dim"))
         console.print()
-        console.print(plain(_facts(cell)))
+        console.print(plain(wording.facts_text(cell)))
     print_cell(console, cell, len(cell.culprits))
     for note in wording.notes(cell):
         console.print(plain("Warning: ", "yellow") + plain(note))
@@ -81,7 +79,7 @@ def print_tensor(
         raise missing[0]
     values = {side: row.to_numpy() for side, row in found.items()}
     if as_json:
-        _print_json(
+        print_json(
             {
                 side: {**dataclasses.asdict(row), "data": values[side].tolist()}
                 for side, row in found.items()
@@ -96,7 +94,7 @@ def print_tensor(
                 "bold",
             )
         )
-        console.print(plain(short_path(operator.source), "cyan"), soft_wrap=True)
+        console.print(plain(wording.short_source(operator.source), "cyan"), soft_wrap=True)
     for side, row in found.items():
         console.print()
         console.print(plain(f"{side}: ", "bold") + plain(_tensor_facts(row)))
@@ -108,10 +106,6 @@ def print_tensor(
         console.print(plain(f"\n{reason}", "yellow"))
     if not missing and values["device"].shape == values["reference"].shape:
         _print_differences(console, values["reference"], values["device"])
-
-
-def _print_json(value: Any) -> None:
-    print(pydantic_core.to_json(value, indent=1, inf_nan_mode="null").decode())
 
 
 def _rank(row: GapRow, gap: str) -> float:
@@ -158,20 +152,10 @@ def _figure(row: GapRow, gap: str) -> Text:
     return plain(wording.decibels(getattr(row, f"{gap}_sqnr_db")))
 
 
-def _facts(cell: CellReport) -> str:
-    counts = cell.operators
-    taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
-    return (
-        f"{counts.total} compute operators: {counts.measured} measured,"
-        f" {counts.delegated} delegated. Taps {taps}."
-        f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
-    )
-
-
 def _tensor_facts(row: TensorRow) -> str:
     facts = [f"{row.dtype} {list(row.shape)}"]
     if row.min is not None and row.max is not None:
-        facts.append(f"from {row.min:.6g} to {row.max:.6g}")
+        facts.append(f"stored from {row.min:.6g} to {row.max:.6g}")
     if row.scale is not None:
         facts.append(f"scale {row.scale:.6g}, zero point {row.zero_point} (shown dequantized)")
     if row.nan_count:

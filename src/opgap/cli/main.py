@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from opgap.cli import run, show
+from opgap.cli import diff, gc, rerun, run, serve, show
 from opgap.cli.terminal import ERRORS, plain
 from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
+from opgap.tasks.workers.failures import describe
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -20,8 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("run")(run.run)
-app.command("show")(show.show)
+for command in (run.run, rerun.rerun, show.show, diff.diff, serve.schedule, serve.ui, gc.gc):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,5 +49,5 @@ def main() -> None:
     try:
         app(prog_name="opgap")
     except (OpgapError, OSError) as error:
-        ERRORS.print(plain("Error: ", "bold red") + plain(str(error)), soft_wrap=True)
+        ERRORS.print(plain("Error: ", "bold red") + plain(describe(error)), soft_wrap=True)
         sys.exit(EXIT_USAGE if isinstance(error, ConfigError | NotFoundError) else EXIT_FAILED)

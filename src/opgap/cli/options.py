@@ -16,3 +16,10 @@ JsonOption = Annotated[
 StrictOption = Annotated[
     bool, typer.Option("--strict", help="Fail also for a cell that could not run.")
 ]
+JunitOption = Annotated[
+    str | None, typer.Option("--junit", metavar="FILE", help="Also write the results as JUnit XML.")
+]
+RunArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN]", help="A run's id, or its start or end. Default: the latest."),
+]

@@ -19,8 +19,8 @@ from opgap.flows.observer import Observer
 
 class PlainProgress(Observer):
     def __init__(self, console: Console) -> None:
+        super().__init__()
         self._console = console
-        self._stages_left: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -30,32 +30,20 @@ class PlainProgress(Observer):
 
     def run_started(self, run: RunFolder, sweep: Sweep) -> None:
         super().run_started(run, sweep)
-        for index, cell in enumerate(sweep.cells()):
-            self._note(cell, run.progress(index))
         size = f"{len(sweep.models)} model(s) × {len(sweep.targets)} target(s)"
         self._console.print(plain(f"Run {run.id} of {sweep.name}: {size}"))
 
     def stage_ended(
         self, subject: str, cells: tuple[Cell, ...], stage: Stage, progress: Progress
     ) -> None:
-        for cell in cells:
-            self._note(cell, progress)
+        super().stage_ended(subject, cells, stage, progress)
         self._announce(subject, stage, progress)
-
-    @property
-    def _percent(self) -> int:
-        total = len(self._stages_left) * len(STAGES)
-        return 100 * (total - sum(self._stages_left.values())) // max(total, 1)
-
-    def _note(self, cell: Cell, progress: Progress) -> None:
-        stage = progress.next_stage
-        self._stages_left[cell.name] = len(STAGES) - STAGES.index(stage) if stage else 0
 
     def _announce(self, subject: str, stage: Stage, progress: Progress) -> None:
         verdict = f" -> {progress.verdict}" if progress.next_stage is None else ""
         outcome = f"{progress.statuses[stage]} in {progress.seconds[stage]:.1f} s{verdict}"
         self._console.print(
-            plain(f"[{self._percent:3d}%] {subject} {stage}: {outcome}"), soft_wrap=True
+            plain(f"[{self.percent:3d}%] {subject} {stage}: {outcome}"), soft_wrap=True
         )
 
 
@@ -103,11 +91,11 @@ class LiveProgress(PlainProgress):
                 plain(step, "cyan"),
                 plain(f"{now - since:.0f} s", "dim"),
             )
-        done = list(self._stages_left.values()).count(0)
+        done = list(self.stages_left.values()).count(0)
         bar = Table.grid(padding=(0, 1))
         bar.add_row(
-            ProgressBar(completed=self._percent, width=30),
-            plain(f"{done}/{len(self._stages_left)} cells, {now - self._started:.0f} s"),
+            ProgressBar(completed=self.percent, width=30),
+            plain(f"{done}/{len(self.stages_left)} cells, {now - self._started:.0f} s"),
         )
         return Group(jobs, bar)
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opgap.cli.options import JsonOption, StoreOption, StrictOption
-from opgap.cli.terminal import ERRORS, RESULTS, plain
+from opgap.cli.options import JsonOption, JunitOption, StoreOption, StrictOption
+from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
 if TYPE_CHECKING:
     from opgap.artifacts.runs import RunFolder
@@ -50,14 +50,26 @@ def run(
     store: StoreOption = None,
     as_json: JsonOption = False,
     strict: StrictOption = False,
+    junit: JunitOption = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Compare with this run, not the previous one.")
+    ] = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
     from opgap.artifacts.store import Store
+    from opgap.configs.loading import Request
     from opgap.flows.launch import launch_sweep
 
-    chosen = model or [], target or [], inputs or [], calibration or []
+    request = Request(
+        file=sweep,
+        models=tuple(model or ()),
+        targets=tuple(target or ()),
+        inputs=tuple(inputs or ()),
+        calibration=tuple(calibration or ()),
+        baseline=baseline,
+    )
     follow(
-        lambda observer: launch_sweep(Store.at(store), observer, sweep, *chosen, strict=strict),
+        lambda observer: launch_sweep(Store.at(store), observer, request, strict, junit),
         store,
         as_json,
         strict,
@@ -69,17 +81,21 @@ def follow(
 ) -> None:
     """Shows a run's progress and its results, and exits with its status."""
     from opgap.cli.progress import progress_display
-    from opgap.cli.summary import print_summary
+    from opgap.cli.summary import command_text, print_summary
 
     display = progress_display(ERRORS)
     try:
         with display:
             report = start(display).report()
     except KeyboardInterrupt:
-        kept = f" What run {display.run.id} had finished is stored." if display.run else ""
-        ERRORS.print(plain(f"Stopped.{kept}"))
+        kept = (
+            f" To finish it: {command_text('rerun', display.run.id, store=store)}"
+            if display.run
+            else ""
+        )
+        ERRORS.print(plain(f"Stopped.{kept}"), soft_wrap=True)
         raise typer.Exit(EXIT_INTERRUPTED) from None
     print_summary(ERRORS if as_json else RESULTS, report, store)
     if as_json:
-        print(report.model_dump_json(indent=1))
+        print_json(report)
     raise typer.Exit(1 if report.failing_cells(strict) else 0)

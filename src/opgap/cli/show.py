@@ -4,18 +4,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from opgap.cli.options import JsonOption, StoreOption
-from opgap.cli.terminal import RESULTS
+from opgap.cli.options import JsonOption, RunArgument, StoreOption
+from opgap.cli.terminal import RESULTS, print_json
 from opgap.configs.errors import ConfigError
 
 
 def show(
-    run: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[RUN]", help="A run's id, or its start or end. Default: the latest."
-        ),
-    ] = None,
+    run: RunArgument = None,
     cell: Annotated[
         str | None, typer.Argument(metavar="[CELL]", help="MODEL/TARGET: print its operators.")
     ] = None,
@@ -51,7 +46,7 @@ def show(
             )
         cell = stored.report.cells[0].name
     if cell is None and as_json:
-        print(stored.report.model_dump_json(indent=1))
+        print_json(stored.report)
     elif cell is None:
         summary.print_summary(RESULTS, stored.report, store)
     elif handle is None:

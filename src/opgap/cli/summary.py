@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from opgap.artifacts import wording
-from opgap.artifacts.report import CellReport, Culprit, Failure, Report
-from opgap.cli.terminal import plain, short_path
+from opgap.artifacts.report import CellReport, Change, Culprit, Failure, Report
+from opgap.cli.terminal import plain
 
 _CULPRITS_IN_SUMMARY = 3
 _MOST_CELLS_NAMED = 3
@@ -29,22 +29,43 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
             console.print()
             print_cell(console, cell, _CULPRITS_IN_SUMMARY)
             if cell.files.gaps:
-                command = [
-                    "opgap",
-                    "show",
-                    report.run,
-                    cell.name,
-                    *(["--store", store] if store else []),
-                ]
-                console.print(
-                    plain("  More: ", "bold") + plain(shlex.join(command)), soft_wrap=True
-                )
+                command = command_text("show", report.run, cell.name, store=store)
+                console.print(plain("  More: ", "bold") + plain(command), soft_wrap=True)
+    if changes := [change for change in report.changes if change.kinds]:
+        console.print()
+        console.print(plain("Changes", "bold underline"))
+        for change in changes:
+            print_change(console, change)
     _print_notes(console, report)
     places = ", ".join(sorted({cell.ran_on for cell in report.cells if cell.ran_on})) or "nothing"
     console.print()
     console.print(
         plain(f"Run {report.run}: {wording.count_text(report)}. Ran on: {places}.", "bold")
     )
+    if report.changes and not changes:
+        console.print(plain(wording.no_changes_text(report.changes)))
+    if report.html:
+        console.print(plain(f"Report: {wording.short_source(report.html)}"), soft_wrap=True)
+    if any(
+        cell.verdict in ("error", "not_run") and cell.verdict != cell.expected
+        for cell in report.cells
+    ):
+        rerun = command_text("rerun", report.run, store=store)
+        console.print(plain(f"To repeat only what failed: {rerun}"), soft_wrap=True)
+
+
+def command_text(*words: str, store: str | None) -> str:
+    return shlex.join(["opgap", *words, *(["--store", store] if store else [])])
+
+
+def print_change(console: Console, change: Change) -> None:
+    headline, *details = wording.change_lines(change)
+    is_good = set(change.kinds) <= {"fixed", "better"}
+    console.print(
+        plain(f"{change.name}: ", "bold") + plain(headline, "green" if is_good else "red")
+    )
+    for line in details:
+        _indented(console, plain(line), 2)
 
 
 def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
@@ -75,7 +96,7 @@ def _print_culprit(console: Console, rank: int, culprit: Culprit) -> None:
     name = plain(f"{rank}. ") + plain(wording.culprit_text(culprit), "bold")
     _indented(console, name + plain(f", cause: {culprit.cause}"), 2)
     if culprit.source:
-        console.print(plain(f"     {short_path(culprit.source)}", "cyan"), soft_wrap=True)
+        console.print(plain(f"     {wording.short_source(culprit.source)}", "cyan"), soft_wrap=True)
     _indented(console, plain(f"{culprit.finding} {wording.effect_text(culprit)}"), 5)
 
 
@@ -85,7 +106,9 @@ def _print_error(console: Console, error: Failure) -> None:
     if advice := _ERROR_ADVICE.get(error.stage):
         _indented(console, plain("Next: ", "bold") + plain(advice), 2)
     if error.log:
-        console.print(plain("  Log: ", "bold") + plain(short_path(error.log)), soft_wrap=True)
+        console.print(
+            plain("  Log: ", "bold") + plain(wording.short_source(error.log)), soft_wrap=True
+        )
 
 
 def _print_notes(console: Console, report: Report) -> None:
@@ -125,7 +148,7 @@ def _verdict(cell: CellReport) -> Text:
 
 
 def _style(cell: CellReport) -> str:
-    return "green" if cell.verdict == "pass" else "bold red" if cell.is_unexpected else "yellow"
+    return {"good": "green", "bad": "bold red"}.get(wording.tone(cell), "yellow")
 
 
 def _indented(console: Console, text: Text, columns: int) -> None:

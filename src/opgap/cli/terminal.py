@@ -1,9 +1,9 @@
 """The two consoles, and text that is safe to print on them."""
 
+import json
 import re
 import sys
-from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -33,7 +33,8 @@ def plain(text: str, style: str = "") -> Text:
     return Text.assemble((_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), style))
 
 
-def short_path(text: str) -> str:
-    """A path, or a source line that starts with one, without the part that the reader knows."""
-    _, in_library, inside = text.partition("/site-packages/")
-    return inside if in_library and ": " in inside else text.removeprefix(f"{Path.cwd()}/")
+def print_json(value: Any) -> None:
+    """Strict, and in ASCII, so that no locale can damage it."""
+    import pydantic_core
+
+    print(json.dumps(json.loads(pydantic_core.to_json(value, inf_nan_mode="null")), indent=1))

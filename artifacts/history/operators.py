@@ -1,0 +1,152 @@
+"""Names the operators behind a change."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from opgap.artifacts.history.matching import match_operators
+from opgap.artifacts.report import CellReport, ChangeKind, MovedOperator
+from opgap.artifacts.tables import GapRow
+from opgap.artifacts.wording import decibels
+
+_MOST_NAMED = 3
+
+
+class OperatorHistory:
+    """The operators of two cells, paired."""
+
+    def __init__(self, before: Sequence[GapRow], after: Sequence[GapRow]) -> None:
+        self._before, self._after = _by_handle(before), _by_handle(after)
+        self._earlier = match_operators(before, after)
+        self._later = {old: new for new, old in self._earlier.items()}
+
+    def moved(
+        self, before: CellReport, after: CellReport, kinds: Sequence[ChangeKind], margin_db: float
+    ) -> list[MovedOperator]:
+        named: list[MovedOperator] = []
+        if "newly_failing" in kinds or "worse" in kinds:
+            named += [*self._new_culprits(before, after, margin_db)][:_MOST_NAMED] or self._shifted(
+                margin_db, -1
+            )
+        if "fixed" in kinds or "better" in kinds:
+            named += [*self._cleared_culprits(before, after)][:_MOST_NAMED] or self._shifted(
+                margin_db, 1
+            )
+        if "less_delegated" in kinds:
+            named += [*self._left_on_the_cpu()][:_MOST_NAMED]
+        return named
+
+    def edits(self) -> str:
+        """As in '1 operator(s) added, 0 removed'."""
+        added = sum(
+            row.is_compute for handle, row in self._after.items() if handle not in self._earlier
+        )
+        removed = sum(
+            row.is_compute for handle, row in self._before.items() if handle not in self._later
+        )
+        return f"{added} operator(s) added, {removed} removed"
+
+    def _new_culprits(
+        self, before: CellReport, after: CellReport, margin_db: float
+    ) -> Iterator[MovedOperator]:
+        blamed = {
+            handle: culprit for culprit in before.culprits[::-1] for handle in culprit.handles
+        }
+        for culprit in after.culprits:
+            last = culprit.handles[-1]
+            earlier = blamed.get(self._earlier.get(last, 0))
+            if (
+                earlier
+                and _rank(earlier.effect_sqnr_db) - _rank(culprit.effect_sqnr_db) <= margin_db
+            ):
+                continue
+            is_new = any(handle not in self._earlier for handle in culprit.handles)
+            history = "a new operator" if is_new else self._own_error_text(last)
+            rows = [self._after[handle] for handle in culprit.handles]
+            yield _moved(rows, f"now a culprit ({culprit.cause}); {history}")
+
+    def _cleared_culprits(self, before: CellReport, after: CellReport) -> Iterator[MovedOperator]:
+        blamed = {handle for culprit in after.culprits for handle in culprit.handles}
+        for culprit in before.culprits:
+            later = [self._later[handle] for handle in culprit.handles if handle in self._later]
+            if len(later) < len(culprit.handles):
+                yield _moved(
+                    [self._before[handle] for handle in culprit.handles], "the culprit was removed"
+                )
+            elif blamed.isdisjoint(later):
+                what = f"no longer a culprit; {self._own_error_text(later[-1])}"
+                yield _moved([self._after[handle] for handle in later], what)
+
+    def _shifted(self, margin_db: float, direction: int) -> list[MovedOperator]:
+        """The operators whose own error moved one way, the largest error first."""
+        shifted = []
+        for handle, row in self._after.items():
+            if row.status != "measured":
+                continue
+            now = _own_error(self._after, handle)
+            then = (
+                _own_error(self._before, self._earlier[handle])
+                if handle in self._earlier
+                else math.inf
+            )
+            if (
+                (now - then) * direction > margin_db
+                and (row.is_compute or row.beyond_rounding)
+                and min(now, then) < 200
+            ):
+                shifted.append((min(now, then), handle))
+        return [
+            _moved([self._after[handle]], self._own_error_text(handle))
+            for _, handle in sorted(shifted)[:_MOST_NAMED]
+        ]
+
+    def _left_on_the_cpu(self) -> Iterator[MovedOperator]:
+        for handle, row in self._after.items():
+            if row.is_compute and not row.delegated:
+                if handle not in self._earlier:
+                    yield _moved([row], "a new operator, which is not delegated")
+                elif self._before[self._earlier[handle]].delegated:
+                    yield _moved([row], "no longer delegated")
+
+    def _own_error_text(self, handle: int) -> str:
+        now = _error_text(_own_error(self._after, handle))
+        if handle not in self._earlier:
+            return f"a new operator, whose own error is {now}"
+        then = _error_text(_own_error(self._before, self._earlier[handle]))
+        return f"its own error went from {then} to {now}"
+
+
+def _by_handle(rows: Sequence[GapRow]) -> dict[int, GapRow]:
+    """Of an operator's outputs, the one with the largest error."""
+    worst: dict[int, GapRow] = {}
+    for row in rows:
+        worst[row.debug_handle] = min(
+            worst.get(row.debug_handle, row), row, key=lambda output: output.own_sqnr_db
+        )
+    return worst
+
+
+def _own_error(rows: dict[int, GapRow], handle: int) -> float:
+    """In dB, for the operator's group. Infinite if it was not measured."""
+    return rows[rows[handle].group_handle or handle].own_sqnr_db
+
+
+def _rank(sqnr_db: float | None) -> float:
+    return -1000.0 if sqnr_db is None else sqnr_db
+
+
+def _error_text(sqnr_db: float) -> str:
+    if sqnr_db == math.inf:
+        return "unmeasured"
+    return (
+        "NaN or Inf" if sqnr_db < -200 else "none" if sqnr_db >= 200 else f"{decibels(sqnr_db)} dB"
+    )
+
+
+def _moved(rows: Sequence[GapRow], what: str) -> MovedOperator:
+    return MovedOperator(
+        handles=tuple(row.debug_handle for row in rows),
+        ops=tuple(row.op for row in rows),
+        modules=tuple(dict.fromkeys(row.module for row in rows)),
+        source=rows[0].source,
+        what=what,
+    )

@@ -1,0 +1,1 @@
+"""A run as a page: HTML, Markdown for Prefect, and JUnit XML."""

@@ -1,0 +1,108 @@
+"""A run as one HTML file that needs nothing else. report.js draws it from the data made here."""
+
+import contextlib
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from opgap.artifacts import wording
+from opgap.artifacts.formats import StoreError
+from opgap.artifacts.history.baselines import History
+from opgap.artifacts.report import CellReport, Report
+from opgap.artifacts.tables import GapRow
+from opgap.configs.errors import NotFoundError
+
+_FOLDER = Path(__file__).parent
+_BROKEN = "NaN"
+
+
+def render_html(report: Report, history: History) -> str:
+    strings: dict[str, int] = {}
+    cells = [_cell_data(report, cell, history, strings) for cell in report.cells]
+    return render_page(report, {"cells": cells, "strings": list(strings)})
+
+
+def render_page(report: Report, data: dict[str, Any]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.from_string(_asset("report.html")).render(
+        report=report,
+        wording=wording,
+        models=dict.fromkeys(cell.model for cell in report.cells),
+        targets=dict.fromkeys(cell.target for cell in report.cells),
+        index_of={(cell.model, cell.target): i for i, cell in enumerate(report.cells)},
+        style=_asset("report.css"),
+        script=_asset("charts.js") + _asset("report.js"),
+        # With no "<" left in it, nothing in the data can end its script element.
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (_FOLDER / name).read_text(encoding="utf-8")
+
+
+def _cell_data(
+    report: Report, cell: CellReport, history: History, strings: dict[str, int]
+) -> dict[str, Any]:
+    rows: Sequence[GapRow] = []
+    with contextlib.suppress(NotFoundError, StoreError):
+        rows = history.run.gap_rows(cell.name)
+    pictures = dict(enumerate(history.run.pictures(cell.name))) if cell.culprits else {}
+    return {
+        "name": cell.name,
+        "verdict": cell.verdict,
+        "verdictText": wording.verdict_text(cell),
+        "tone": wording.tone(cell),
+        "limit": cell.limit_db,
+        "problem": "" if cell.error else wording.problem_text(cell),
+        "error": cell.error.model_dump() if cell.error else None,
+        "facts": wording.facts_text(cell) if cell.files.gaps else "",
+        "notes": list(wording.notes(cell)),
+        "culprits": [
+            {
+                "title": wording.culprit_text(culprit),
+                "handles": culprit.handles,
+                "cause": culprit.cause,
+                "source": wording.short_source(culprit.source),
+                "finding": f"{culprit.finding} {wording.effect_text(culprit)}",
+                "advice": culprit.advice,
+                "sample": culprit.sample,
+                "picture": picture.model_dump() if (picture := pictures.get(rank)) else None,
+            }
+            for rank, culprit in enumerate(cell.culprits)
+        ],
+        "trend": [
+            [run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trends[cell.name]
+        ],
+        "operators": [
+            _operator_data(row, strings)
+            for row in rows
+            if row.is_compute or row.status == "measured"
+        ],
+    }
+
+
+def _operator_data(row: GapRow, strings: dict[str, int]) -> list[Any]:
+    """A list, with repeated text by number, since a report can hold thousands per cell."""
+    texts = wording.short_op(row.op), row.module, wording.short_source(row.source), row.reason or ""
+    is_measured = row.status == "measured"
+    return [
+        row.debug_handle,
+        row.output_index,
+        *(strings.setdefault(text, len(strings)) for text in texts),
+        row.partition,
+        _BROKEN if is_measured and row.local_sqnr_db is None else _rounded(row.local_sqnr_db),
+        _rounded(row.quantization_sqnr_db),
+        _BROKEN if row.accumulated_nonfinite_mismatches else _rounded(row.accumulated_sqnr_db),
+        _rounded(row.effect_sqnr_db),
+    ]
+
+
+def _rounded(value: float | None) -> float | None:
+    return round(value, 1) if value is not None and math.isfinite(value) else None

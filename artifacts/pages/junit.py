@@ -1,0 +1,62 @@
+"""A run as JUnit XML: a test case for each cell."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from opgap.artifacts import wording
+from opgap.artifacts.report import CellReport, Report
+
+_NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def write_junit(path: Path, report: Report, strict: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(_render(report, strict), encoding="utf-8")
+
+
+def _render(report: Report, strict: bool) -> str:
+    root = ElementTree.Element("testsuites", name="opgap")
+    suite = ElementTree.SubElement(root, "testsuite", name=report.sweep, id=report.run)
+    suite.set("timestamp", report.started.strftime("%Y-%m-%dT%H:%M:%S"))
+    failing = {cell.name for cell in report.failing_cells(strict)}
+    for cell in report.cells:
+        seconds = f"{sum(cell.seconds.values()):.2f}"
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=cell.model, name=cell.target, time=seconds
+        )
+        if cell.verdict != "pass":
+            tag = (
+                "skipped"
+                if cell.name not in failing
+                else "failure"
+                if cell.verdict == "gap"
+                else "error"
+            )
+            ElementTree.SubElement(case, tag, message=wording.verdict_text(cell)).text = _explain(
+                cell
+            )
+        if notes := "\n".join(wording.notes(cell)):
+            ElementTree.SubElement(case, "system-out").text = notes
+    for element in (root, suite):
+        element.set("tests", str(len(report.cells)))
+        for attribute, tag in (
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
+            element.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    text = ElementTree.tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{_NOT_ALLOWED_IN_XML.sub("?", text)}\n'
+
+
+def _explain(cell: CellReport) -> str:
+    lines = [wording.problem_text(cell)]
+    for culprit in cell.culprits:
+        lines += [
+            f"{wording.culprit_text(culprit)}, cause: {culprit.cause}",
+            f"  {culprit.source}",
+            f"  {culprit.finding}",
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,93 @@
+"""A run and its cells as Markdown, for Prefect's artifacts."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from opgap.artifacts import wording
+from opgap.artifacts.report import CellReport, Change, Report
+from opgap.artifacts.tables import GapRow
+
+_WORST_OPERATORS = 10
+_MARKS = {"good": "🟢", "known": "🟡", "bad": "🔴", "idle": "⚪"}
+
+
+def text(value: object) -> str:
+    """Users' text, with every character that Markdown or HTML could act on escaped."""
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def render_run(report: Report, link: str) -> str:
+    cells = {(cell.model, cell.target): cell for cell in report.cells}
+    targets = list(dict.fromkeys(cell.target for cell in report.cells))
+    rows = (
+        [model, *(_verdict(cells[model, target]) for target in targets)]
+        for model in dict.fromkeys(cell.model for cell in report.cells)
+    )
+    parts = [
+        f"## {text(report.sweep)}: {text(wording.count_text(report))}",
+        f"Run {text(report.run)}. [Full report]({link})",
+        _table(["model", *targets], rows),
+    ]
+    if changes := [change for change in report.changes if change.kinds]:
+        parts += [
+            "### Changes",
+            "\n".join(_change(change, f"**{text(change.name)}** ") for change in changes),
+        ]
+    if bad := [cell for cell in report.cells if cell.culprits or cell.error]:
+        parts += [
+            "### What is wrong",
+            _table(
+                ["cell", "first culprit"],
+                ([cell.name, wording.first_culprit_text(cell)] for cell in bad),
+            ),
+        ]
+    return "\n\n".join(parts)
+
+
+def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: str) -> str:
+    parts = [
+        f"## {text(cell.name)}: {text(_verdict(cell))}",
+        f"Run {text(report.run)}, on {text(cell.device or 'nothing')}. [Full report]({link})",
+        text(wording.problem_text(cell)),
+        *(
+            _change(change, "")
+            for change in report.changes
+            if change.name == cell.name and change.kinds
+        ),
+    ]
+    if cell.culprits:
+        parts.append("### Culprits")
+        parts += [
+            f"{rank}. **{text(wording.culprit_text(culprit))}**, cause: {culprit.cause}\\\n"
+            f"   {text(wording.short_source(culprit.source) or 'no source line')}\\\n"
+            f"   {text(culprit.finding)} {text(wording.effect_text(culprit))}"
+            for rank, culprit in enumerate(cell.culprits, 1)
+        ]
+        parts.append(f"**Next:** {text(cell.culprits[0].advice)}")
+    if worst := sorted(
+        (row for row in rows if row.status == "measured"), key=lambda row: row.own_sqnr_db
+    ):
+        headings = ["handle", "operator", "module", "local dB", "quantization dB", "accumulated dB"]
+        parts += ["### Worst operators", _table(headings, map(_operator, worst[:_WORST_OPERATORS]))]
+    parts += [f"⚠️ {text(note)}" for note in wording.notes(cell)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _verdict(cell: CellReport) -> str:
+    return f"{_MARKS[wording.tone(cell)]} {wording.verdict_text(cell)}"
+
+
+def _change(change: Change, prefix: str) -> str:
+    headline, *rest = wording.change_lines(change)
+    return "\n".join([f"- {prefix}{text(headline)}", *(f"  - {text(line)}" for line in rest)])
+
+
+def _operator(row: GapRow) -> list[object]:
+    figures = row.local_sqnr_db, row.quantization_sqnr_db, row.accumulated_sqnr_db
+    return [row.debug_handle, wording.short_op(row.op), row.module, *map(wording.decibels, figures)]
+
+
+def _table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = [" | ".join(map(text, row)) for row in (headings, *rows)]
+    lines.insert(1, " | ".join(["---"] * len(headings)))
+    return "\n".join(f"| {line} |" for line in lines)

@@ -1,0 +1,71 @@
+"""Keeps Prefect's UI, the reports and the deployments available until the user stops them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from uuid import UUID
+
+from prefect.deployments.runner import RunnerDeployment
+from prefect.runner import Runner
+from prefect.settings import get_current_settings
+
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store
+from opgap.flows.deployments import Nightly, manual_deployment
+from opgap.flows.recording import close_if_abandoned
+from opgap.flows.report_server import serving_reports
+from opgap.flows.server import prefect_server
+
+DEFAULT_PORT = 4200
+_POLL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Serving:
+    ui_url: str
+    api_url: str
+    deployment_url: str | None
+    will_wait: bool
+
+
+def serve(
+    store: Store,
+    port: int | None,
+    nightly: Nightly | None,
+    on_ready: Callable[[Serving], None],
+    warn: Callable[[str], None],
+) -> None:
+    """Returns at once only if a configured server and a work pool can do without this process."""
+    deployment = nightly.deployment(store) if nightly else None
+    has_pool = bool(nightly and nightly.work_pool)
+    will_wait = not (has_pool and get_current_settings().api.url)
+    with prefect_server((DEFAULT_PORT, 0) if port is None else (port,), with_ui=True):
+        runner = Runner(name="opgap", query_seconds=_POLL_SECONDS, limit=None)
+        deployment_id = None
+        if nightly and deployment:
+            if has_pool:
+                nightly.require_work_pool()
+            deployment_id = _apply(deployment) if has_pool else runner.add_deployment(deployment)
+        settings = get_current_settings()
+        ui_url = str(settings.ui_url or settings.api.url).removesuffix("/api")
+        link = f"{ui_url}/deployments/deployment/{deployment_id}" if deployment_id else None
+        serving = Serving(ui_url, str(settings.api.url), link, will_wait)
+        if not will_wait:
+            on_ready(serving)
+            return
+        runner.add_deployment(manual_deployment())
+        for run in RunFolder.all(store):
+            close_if_abandoned(run)
+        with (
+            serving_reports(store, warn),
+            contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError),
+        ):
+            on_ready(serving)
+            asyncio.run(runner.start())
+
+
+def _apply(deployment: RunnerDeployment) -> UUID:
+    deployment_id = deployment.apply()
+    assert isinstance(deployment_id, UUID)
+    return deployment_id

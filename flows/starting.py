@@ -1,0 +1,127 @@
+"""Decides what a new run starts from: a sweep file, or an earlier run."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opgap.artifacts.progress import Progress, entries_in
+from opgap.artifacts.report import STAGES, Stage
+from opgap.artifacts.runs import Header, RunFolder
+from opgap.artifacts.store import Store, Stored
+from opgap.configs.errors import ConfigError, NotFoundError, suggest
+from opgap.configs.loading import Request
+from opgap.configs.sweep import Cell, Sweep
+
+_FORCED_BY_DEFAULT: Stage = "execute"
+_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "memory_gb", "ray")
+
+
+@dataclass(frozen=True)
+class Start:
+    request: Request
+    sweep: Sweep
+    parent: RunFolder | None = None
+    inherited: Sequence[Progress] = ()
+    forced: frozenset[str] = frozenset()
+    """The cells whose stages may not come from the store."""
+
+    def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
+        parent = self.parent.id if self.parent else None
+        header = Header(
+            parent=parent, flow_run_id=flow_run_id, request=self.request, sweep=self.sweep
+        )
+        return RunFolder.create(store, header, self.inherited)
+
+
+def start_afresh(store: Store, request: Request) -> Start:
+    sweep = request.load()
+    if sweep.baseline:
+        try:
+            pinned = RunFolder.find(store, sweep.baseline)
+        except NotFoundError as error:
+            raise ConfigError(f"baseline: {error}") from None
+        sweep = sweep.model_copy(update={"baseline": pinned.id})
+    return Start(request, sweep)
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """The failed and unfinished stages of a run, and whatever else the filters force."""
+
+    parent: RunFolder
+    from_stage: Stage | None = None
+    models: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    cells: Sequence[str] = ()
+
+    def forced_cells(self) -> frozenset[str]:
+        """Also the quick check that the rerun can start."""
+        header = self.parent.header()
+        if not self.parent.has_ended() and header.owner.is_alive():
+            raise ConfigError(
+                f"Run {self.parent.id} is still going, in process {header.owner.pid}."
+            )
+        cells = header.sweep.cells()
+        models = _named(self.models, [cell.model.name for cell in cells], "model")
+        targets = _named(self.targets, [cell.target.name for cell in cells], "target")
+        forced = _named(self.cells, [cell.name for cell in cells], "cell")
+        if models or targets or (self.from_stage and not forced):
+            forced |= {
+                cell.name
+                for cell in cells
+                if (not models or cell.model.name in models)
+                and (not targets or cell.target.name in targets)
+            }
+        return frozenset(forced)
+
+    def start(self) -> Start:
+        header, forced = self.parent.header(), self.forced_cells()
+        cells = header.sweep.cells()
+        inherited = [
+            self._inherit(self.parent.progress(i), cell.name in forced)
+            for i, cell in enumerate(cells)
+        ]
+        exported_again = [
+            cell for cell, progress in zip(cells, inherited, strict=True) if progress.export is None
+        ]
+        return Start(
+            header.request, _refreshed(header, exported_again), self.parent, inherited, forced
+        )
+
+    def _inherit(self, progress: Progress, is_forced: bool) -> Progress:
+        limits = [progress.error.stage if progress.error else progress.next_stage]
+        if is_forced:
+            limits.append(self.from_stage or _FORCED_BY_DEFAULT)
+        first = min((stage for stage in limits if stage), key=STAGES.index, default=None)
+        # A stage that is repeated needs all that came before it, intact.
+        for stage in STAGES[: STAGES.index(first)] if first else ():
+            if not all(
+                self.parent.store.find(stored.entry, Stored)
+                for stored in entries_in(getattr(progress, stage))
+            ):
+                return progress.before(stage)
+        return progress.before(first)
+
+
+def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:
+    by_lower_case = {name.lower(): name for name in known}
+    for name in wanted:
+        if name.lower() not in by_lower_case:
+            raise ConfigError(f"The run has no {what} '{name}'. {suggest(name, known)}")
+    return {by_lower_case[name.lower()] for name in wanted}
+
+
+def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
+    """The stored sweep, with what its file now says about resources and about the failed models.
+
+    That is where a user mends a time-out or a wrong path before a rerun.
+    """
+    sweep = header.sweep
+    with contextlib.suppress(ConfigError):
+        current = header.request.load()
+        names = {cell.model.name for cell in exported_again}
+        mended = {model.name: model for model in current.models if model.name in names}
+        update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
+        update["models"] = tuple(mended.get(model.name, model) for model in sweep.models)
+        sweep = sweep.model_copy(update=update)
+    return sweep
