@@ -104,7 +104,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         target=cell.target.name,
         verdict=progress.verdict,
         expected=cell.expected,
-        limit_db=cell.limit_db,
+        limit_db=cell.limit_db(bool(exported and exported.is_quantized)),
         options=cell.target.lowering_options(),
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,

@@ -39,13 +39,6 @@ class Argument(Record):
     constant: Scalar = None
 
 
-class Divergence(Record):
-    """The first module whose exported operators disagree with eager PyTorch."""
-
-    module: str
-    is_random: bool
-
-
 class UserCode(Record):
     """The model's own code, for a graph with operators that only it defines."""
 
@@ -61,7 +54,11 @@ class Exported(Stored):
     inputs: InputSummary
     fingerprint: Fingerprint
     weight_bytes: int
-    divergence: Divergence | None
+    is_random: bool
+    is_quantized: bool
+    """The model came with quantize operators of its own."""
+    diverging_module: str | None
+    """The first module whose exported operators disagree with eager PyTorch."""
     warnings: tuple[str, ...]
     half: Stored | None = None
     """The export of `model.half()`, if a target needs it and the model allows it."""
@@ -70,12 +67,16 @@ class Exported(Stored):
 
 class Handled(Stored):
     operators: int
+    outputs: tuple[tuple[int, int] | None, ...]
+    """The handle and output index behind each output, or None for an input that is returned."""
 
 
 class Partitioned(Stored):
     program: Stored
     """The ATen program to lower. A float32 target lowers the reference program itself."""
     partitions: int
+    is_rewritten: bool
+    """The quantizer's passes changed the model's results before anything was quantized."""
     warnings: tuple[str, ...]
 
 

@@ -115,12 +115,16 @@ class Cell:
 
     model: Model
     target: Target
-    limit_db: float
+    own_limit_db: float | None
     expected: str
 
     @property
     def name(self) -> str:
         return f"{self.model.name}/{self.target.name}"
+
+    def limit_db(self, model_is_quantized: bool = False) -> float:
+        default = DEFAULT_LIMITS_DB["int8" if model_is_quantized else self.target.precision]
+        return default if self.own_limit_db is None else self.own_limit_db
 
 
 class Margins(Section):
@@ -173,9 +177,8 @@ class Sweep(Section):
             _for_target(model.min_sqnr_db, target),
             target.min_sqnr_db,
             _for_target(self.min_sqnr_db, target),
-            DEFAULT_LIMITS_DB[target.precision],
         )
-        limit_db = next(limit for limit in limits if limit is not None)
+        limit_db = next((limit for limit in limits if limit is not None), None)
         return Cell(model, target, limit_db, _for_target(model.expect, target) or "pass")
 
 

@@ -24,7 +24,7 @@ class Executor:
 
     def submit(self, task: StageTask, work: Work, after: UUID | None) -> PrefectFuture[Any]:
         # By id, which draws the edge in Prefect's graph also from one task runner to another.
-        edges: dict[str, set[RunInput]] = {"wait_for": {TaskRunResult(id=after)}} if after else {}
+        edges: dict[str, set[RunInput]] = {"work": {TaskRunResult(id=after)}} if after else {}
         future: PrefectFuture[Any] = self._runner.submit(task, {"work": work}, dependencies=edges)
         return future
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from uuid import UUID
 
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import TERMINAL_STATES
+from prefect.client.schemas.objects import TERMINAL_STATES, StateType
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
@@ -19,6 +19,7 @@ _PATIENCE_SECONDS = 20.0
 _AUTOMATION_SECONDS = 8.0
 _POLL_SECONDS = 0.1
 _FINAL = [state.value for state in TERMINAL_STATES]
+_NOT_FINAL = [state.value for state in StateType if state not in TERMINAL_STATES]
 # The server turns each id into a variable of one SQL statement.
 _IDS_PER_QUERY = 500
 
@@ -82,7 +83,7 @@ def close_if_abandoned(run: RunFolder) -> None:
 
 def crash_unfinished_task_runs(flow_run_id: UUID, message: str) -> None:
     unfinished = {
-        "state": {"type": {"not_any_": _FINAL}},
+        "state": {"type": {"any_": _NOT_FINAL}},
         "flow_run_id": {"any_": [str(flow_run_id)]},
     }
     with get_client(sync_client=True) as client:

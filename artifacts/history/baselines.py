@@ -83,5 +83,5 @@ def _cells(run: StoredRun, target: str | None) -> Iterator[tuple[str, Side]]:
             f"Run {run.folder.id} has no target '{target}'. {suggest(target, known)}"
         )
     for cell in run.report.cells:
-        if target is None or cell.target.lower() == target.lower():
+        if cell.verdict != "not_run" and (target or cell.target).lower() == cell.target.lower():
             yield cell.model if target else cell.name, Side(run, cell)

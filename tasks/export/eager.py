@@ -1,7 +1,6 @@
 """Runs the model in eager PyTorch, and checks the exported program against it."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,36 +8,17 @@ from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.utils import _pytree as pytree
 
-from opgap.artifacts.results import Divergence
 from opgap.configs.targets import DEFAULT_LIMITS_DB
 from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.provenance import module_path
 from opgap.tasks.export.signature import Sample, Signature, path_text, with_dataclasses_registered
 from opgap.tasks.export.sources import seed_everything
+from opgap.tasks.export.state import state_restored
 from opgap.tasks.gap.metrics import measure
-from opgap.tasks.graphs.operators import call_nodes, is_random
 from opgap.tasks.graphs.tensors import lay_out
 
 Outputs = list[tuple[str, Any]]
 """Each leaf of what the model returns, with its name."""
-
-
-@contextlib.contextmanager
-def state_restored(module: torch.nn.Module) -> Iterator[None]:
-    """Every sample starts from the buffers that the model was loaded with."""
-    saved = [
-        (part, name, buffer, buffer.clone())
-        for part in module.modules()
-        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False)
-    ]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for part, name, buffer, copy in saved:
-                part._buffers[name] = buffer
-                if not torch.equal(buffer, copy):
-                    buffer.copy_(copy)
 
 
 def run_eager(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs:
@@ -63,22 +43,31 @@ def run_sample(
         ) from error
 
 
+def attributes_changed_by(
+    module: torch.nn.Module, signature: Signature, sample: Sample
+) -> list[str]:
+    """The Python state that a run leaves behind, which export freezes."""
+    args, kwargs = signature.nest(sample)
+    with state_restored(module) as changed, torch.no_grad():
+        module(*args, **kwargs)
+    return changed
+
+
 def agrees(eager: Any, exported: Any) -> bool:
     return measure(eager, exported).problem(DEFAULT_LIMITS_DB["fp32"]) is None
 
 
-def find_divergence(
+def find_diverging_module(
     module: torch.nn.Module, program: ExportedProgram, signature: Signature, sample: Sample
-) -> Divergence:
+) -> str:
     """The first module to return something that none of its exported operators computes."""
     returned = _module_outputs(module, signature, sample)
     computed = _operator_outputs(program, lay_out(signature.program_arguments, sample))
-    has_randomness = any(map(is_random, call_nodes(program.graph_module)))
     for path, output in returned:
         inside = [value for owner, value in computed if f"{owner}.".startswith(f"{path}.")]
         if inside and not any(agrees(output, value) for value in inside):
-            return Divergence(module=path, is_random=has_randomness)
-    return Divergence(module="", is_random=has_randomness)
+            return path
+    return ""
 
 
 def _module_outputs(module: torch.nn.Module, signature: Signature, sample: Sample) -> Outputs:

@@ -1,11 +1,12 @@
 """The export stage's work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
+from torch.fx import Node
 
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.report import Fingerprint, InputSummary
@@ -14,7 +15,6 @@ from opgap.artifacts.results import (
     EAGER_OUTPUTS,
     INPUTS,
     USER_CODE,
-    Divergence,
     Exported,
 )
 from opgap.artifacts.store import Store, Stored
@@ -22,14 +22,21 @@ from opgap.artifacts.tensors import TensorReader, TensorWriter
 from opgap.configs.sources import Source, SourceKind
 from opgap.configs.sweep import Model
 from opgap.tasks.export import fingerprint, provenance
-from opgap.tasks.export.eager import agrees, find_divergence, run_eager, run_sample, state_restored
+from opgap.tasks.export.eager import (
+    agrees,
+    attributes_changed_by,
+    find_diverging_module,
+    run_eager,
+    run_sample,
+)
 from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.export.samples import read_samples
 from opgap.tasks.export.signature import Sample, Signature
 from opgap.tasks.export.sources import load_model
+from opgap.tasks.export.state import state_restored
 from opgap.tasks.export.user_code import save_user_code
-from opgap.tasks.graphs.operators import call_nodes, is_random
+from opgap.tasks.graphs.operators import call_nodes, is_quantization, is_random
 from opgap.tasks.graphs.saving import flatten_signature, save_program
 from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
 from opgap.tasks.toolchain import library_versions, toolchain_digest
@@ -71,16 +78,12 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
         ]
         entry = f"export/{content_key(marks.model_dump(), surroundings, eager)}"
         if known := store.find(entry, Exported):
-            divergence = known.divergence
+            divergence = known.diverging_module
         else:
             divergence = _check_against_eager(draft, module, program, signature, inputs.samples)
             save_program(program, draft)
-        if any(map(is_random, call_nodes(program.graph_module))):
-            warnings.append("The model draws random numbers, which no backend will reproduce.")
-        if signature.program_arguments != signature.arguments:
-            warnings.append(
-                "Export fixed the string arguments, and the program takes None for them."
-            )
+        calls = list(call_nodes(program.graph_module))
+        warnings += _doubts(calls, signature, attributes_changed_by(module, signature, first))
         exported = Exported(
             entry=entry,
             arguments=signature.program_arguments,
@@ -88,7 +91,9 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             inputs=inputs,
             fingerprint=marks,
             weight_bytes=sum(tensor.nbytes for tensor in fingerprint.weights(program).values()),
-            divergence=divergence,
+            diverging_module=divergence,
+            is_random=any(map(is_random, calls)),
+            is_quantized=any(map(is_quantization, calls)),
             warnings=tuple(dict.fromkeys(warnings)),
             user_code=user_code,
         )
@@ -97,6 +102,20 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
         half = _export_half(store, exported, module, program, signature)
         return exported.model_copy(update={"half": half})
     return exported
+
+
+def _doubts(calls: list[Node], signature: Signature, attributes: list[str]) -> Iterator[str]:
+    if any(map(is_random, calls)):
+        yield "The model draws random numbers, which no backend will reproduce."
+    if any(map(is_quantization, calls)):
+        yield "The model is already quantized, so the reference is the quantized model, not float."
+    if signature.program_arguments != signature.arguments:
+        yield "Export fixed the string arguments, and the program takes None for them."
+    if attributes:
+        yield (
+            f"forward changes the Python attribute '{attributes[0]}', which the program cannot"
+            " keep. Only a first call is compared. Make it a buffer if later calls depend on it."
+        )
 
 
 def _store_samples(
@@ -162,7 +181,7 @@ def _store_eager_outputs(
 
 def _check_against_eager(
     draft: Path, module: torch.nn.Module, program: ExportedProgram, signature: Signature, count: int
-) -> Divergence | None:
+) -> str | None:
     exported, compared = program.module(check_guards=False), _compared_outputs(program)
     with TensorReader(draft / INPUTS) as inputs, TensorReader(draft / EAGER_OUTPUTS) as eager:
         for number in range(count):
@@ -170,7 +189,7 @@ def _check_against_eager(
             outputs = run_eager(exported, lay_out(signature.program_arguments, sample), {})
             pairs = zip(read_sequence(eager, "output", number), compared, strict=True)
             if not all(agrees(expected, outputs[position][1]) for expected, position in pairs):
-                return find_divergence(module, program, signature, sample)
+                return find_diverging_module(module, program, signature, sample)
     return None
 
 

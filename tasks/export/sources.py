@@ -3,16 +3,13 @@
 import contextlib
 import inspect
 import random
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
@@ -20,10 +17,8 @@ from opgap.configs.sweep import Model
 from opgap.tasks.export import hubs
 from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.loaded import LoadedModel
+from opgap.tasks.export.pt2 import load_pt2
 from opgap.tasks.export.user_code import import_source
-from opgap.tasks.graphs.saving import input_values, size_bounds
-
-_UNBOUNDED_EXAMPLE_SIZE = 8
 
 
 def seed_everything() -> None:
@@ -39,7 +34,7 @@ def load_model(model: Model) -> LoadedModel:
     loaders = {
         SourceKind.FILE: _call_function,
         SourceKind.MODULE: _call_function,
-        SourceKind.PT2: _load_pt2,
+        SourceKind.PT2: load_pt2,
         SourceKind.TIMM: hubs.load_timm,
         SourceKind.TORCHVISION: hubs.load_torchvision,
         SourceKind.HF: hubs.load_hf,
@@ -105,38 +100,3 @@ def _split_arguments(
             inspect.signature(module.forward).bind(*args, **kwargs)
             return args, kwargs
     return readings[0]
-
-
-def _load_pt2(source: Source, model: Model) -> LoadedModel:
-    path = Path(source.location)
-    if not zipfile.is_zipfile(path):
-        raise ModelError(f"{path.name} is damaged or no .pt2. Save it with torch.export.save().")
-    with zipfile.ZipFile(path) as archive:
-        graphs = (name for name in archive.namelist() if name.endswith(".json"))
-        if any(b"transformers.modeling_outputs" in archive.read(name) for name in graphs):
-            hubs.require("transformers.modeling_outputs", extra="hf")
-    try:
-        with path.open("rb") as file:
-            program = torch.export.load(file)
-    except Exception as error:
-        raise ModelError(
-            f"torch.export.load() cannot read {path.name}: {error}\nSave it with torch"
-            f" {torch.__version__}. If it uses your own classes or operators, give the model as"
-            " file.py:function."
-        ) from error
-    if program.example_inputs is not None:
-        return LoadedModel(program, *program.example_inputs)
-    leaves = [_random_like(program, value) for value in input_values(program)]
-    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-    return LoadedModel(program, args, kwargs, example_is_random=True)
-
-
-def _random_like(program: ExportedProgram, value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    bounds = (size_bounds(program, size) for size in value.shape)
-    shape = [max(low, _UNBOUNDED_EXAMPLE_SIZE) if high is None else high for low, high in bounds]
-    if value.is_floating_point():
-        return torch.randn(shape).to(value.dtype)
-    # 0 and 1 are valid as indices and as masks.
-    return torch.randint(0, 2, shape).to(value.dtype)

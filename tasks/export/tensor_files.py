@@ -18,7 +18,7 @@ from opgap.tasks.export.signature import Sample, Signature, Slot, path_text
 
 def read_tensor_file(file: Path, signature: Signature, warnings: list[str]) -> Iterator[Sample]:
     for content in _split_list(_load(file), signature):
-        given = _by_argument(content, signature, file)
+        given = _by_argument(content, signature, file, warnings)
         stacks = {
             slot.name: _unstack(given[slot.name], slot)
             for slot in signature.slots
@@ -72,11 +72,16 @@ def _split_list(content: Any, signature: Signature) -> list[Any]:
     """A list holds several samples, unless its items make up the arguments of one."""
     if not isinstance(content, list | tuple) or not content:
         return [content]
+    arguments = {argument.name.partition(".")[0] for argument in signature.arguments}
+    if all(isinstance(item, Mapping) and not arguments.isdisjoint(item) for item in content):
+        return list(content)
     tensors = [leaf for leaf in pytree.tree_leaves(content) if isinstance(leaf, torch.Tensor)]
     return [content] if len(tensors) == len(signature.slots) and len(content) > 1 else list(content)
 
 
-def _by_argument(content: Any, signature: Signature, file: Path) -> dict[str, Any]:
+def _by_argument(
+    content: Any, signature: Signature, file: Path, warnings: list[str]
+) -> dict[str, Any]:
     leaves = {path_text(path): leaf for path, leaf in pytree.tree_flatten_with_path(content)[0]}
     tensors = [leaf for leaf in leaves.values() if isinstance(leaf, torch.Tensor)]
     names = [argument.name for argument in signature.arguments]
@@ -91,8 +96,12 @@ def _by_argument(content: Any, signature: Signature, file: Path) -> dict[str, An
         given = {name: leaf for name, leaf in leaves.items() if name in names}
     elif len(leaves) == len(names):
         given = dict(zip(names, leaves.values(), strict=True))
-    elif len(tensors) == len(leaves) == len(slot_names):
-        given = dict(zip(slot_names, tensors, strict=True))
+    elif len(tensors) >= len(slot_names):
+        given = dict(zip(slot_names, tensors, strict=False))
+        if len(leaves) > len(slot_names):
+            warnings.append(
+                f"{file.name} has values after the model's arguments. They were ignored."
+            )
     else:
         raise InputError(
             f"{file} holds {len(leaves)} value(s), but the model takes: {', '.join(names)}."

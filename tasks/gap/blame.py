@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opgap.tasks.gap.groups import Group
 from opgap.tasks.gap.measuring import Measurement
-from opgap.tasks.gap.metrics import Gap, measure, worst
+from opgap.tasks.gap.metrics import EXACT_DB, Gap, measure, worst
 from opgap.tasks.gap.sample import Change, Sample
 from opgap.tasks.graphs.operators import is_random
 from opgap.tasks.graphs.program import Evaluation
@@ -18,6 +18,7 @@ from opgap.tasks.graphs.program import Evaluation
 MOST_ROUNDING_CULPRITS = 10
 _MOST_SHARED_CULPRITS = 5
 _NEAR_DB = 10.0
+_CLEAN_DB = 120.0
 # Each trial is a forward pass, so without a bound the time would grow with the square of the graph.
 _MOST_TRIALS = 192
 
@@ -92,6 +93,33 @@ def select_culprits(findings: Sequence[Finding], limit_db: float) -> list[Findin
         and (found.fails_alone or found.effect.rank_db < limit_db + _NEAR_DB)
     ]
     return sorted(faults + rounding[:MOST_ROUNDING_CULPRITS], key=lambda found: found.rank)
+
+
+def explains(findings: Sequence[Finding], observed: Gap) -> bool:
+    """Whether the errors that were found could add up to the gap in the shipped outputs."""
+    if any(found.fails_alone for found in findings):
+        return True
+    if observed.mismatches:
+        # An integer output flips or does not, so shares of the error cannot be summed.
+        return bool(findings)
+    noise = sum(10 ** (-found.effect.rank_db / 10) for found in findings)
+    return noise > 0 and -10 * math.log10(noise) <= observed.rank_db + _NEAR_DB
+
+
+def largest_jump(totals: dict[Group, Measurement]) -> tuple[Group, float] | None:
+    """The group at which the accumulated error grows most, and the SQNR that reaches it."""
+    level = {
+        group.node: max(total.accumulated.rank_db, -EXACT_DB)
+        for group, total in totals.items()
+        if total.accumulated
+    }
+    # Float rounding starts near this, and the fall from an exact input to it is no jump.
+    arriving = {
+        group: min([_CLEAN_DB, *(level[node] for node in group.reads if node in level)])
+        for group in totals
+        if group.node in level
+    }
+    return max(arriving.items(), key=lambda pair: pair[1] - level[pair[0].node], default=None)
 
 
 def _has_rounding(measured: Measurement) -> bool:

@@ -7,7 +7,6 @@ import torch
 
 from opgap.artifacts.placement import Placement
 from opgap.artifacts.report import Cause, Culprit
-from opgap.artifacts.results import Divergence
 from opgap.artifacts.tables import HandleRow
 from opgap.artifacts.wording import short_op
 from opgap.tasks.backends.base import Backend
@@ -19,6 +18,9 @@ from opgap.tasks.graphs.program import Program
 
 _HALF_MAX = torch.finfo(torch.float16).max
 _REPORT_IT = "Then report it to ExecuTorch."
+_QUANTIZER_BUG = (
+    "Calibration cannot mend this. Write these layers another way, and report it to torchao."
+)
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,22 @@ class Narrator:
     placements: dict[int, Placement]
     hiding_handles: Collection[int]
     """Operators at which a tap made the gap go away."""
+    lost_handles: Collection[int]
+    is_rewritten: bool
 
     def culprit(self, finding: Finding) -> Culprit:
         group = finding.suspect.group
         cause, what, advice = (
             self._fault(finding) if finding.suspect.is_fault else self._rounding(finding)
         )
-        rows = [self.operators[handle] for handle in group.handles]
+        rows = self._members(group)
+        lost = [row for row in rows if row.debug_handle in self.lost_handles]
+        if lost and self.backend.target.is_quantized and not finding.suspect.is_fault:
+            rows, what, advice = lost, "The quantizer dropped it from the graph.", _QUANTIZER_BUG
+        if rows[0].branch:
+            what += f" It is in the {rows[0].branch.partition(':')[2]} branch of a torch.cond."
         return _culprit(
-            [row for row in rows if row.is_compute] or [self.operators[group.tap.debug_handle]],
+            rows,
             cause,
             finding.effect.sqnr_db,
             finding.suspect.sample,
@@ -45,17 +54,27 @@ class Narrator:
             advice,
         )
 
-    def export_culprit(self, divergence: Divergence, gap: Gap, sample: int) -> Culprit:
+    def unexplained_culprit(
+        self, group: Group, arriving_db: float, gap: Gap, observed: Gap, sample: int
+    ) -> Culprit:
+        what = (
+            "No operator's own error explains the gap. The error against float grows most here,"
+            f" from {arriving_db:.1f} dB to {_describe(gap)}."
+        )
+        advice = "Look at its inputs' layout and conditioning, with 'opgap show --handle'."
+        return _culprit(self._members(group), "interaction", observed.sqnr_db, sample, what, advice)
+
+    def _members(self, group: Group) -> list[HandleRow]:
+        rows = [self.operators[handle] for handle in group.handles]
+        return [row for row in rows if row.is_compute] or [self.operators[group.tap.debug_handle]]
+
+    def export_culprit(self, module: str, gap: Gap, sample: int) -> Culprit:
         rows = list(self.operators.values())
-        inside = [
-            row for row in rows if f"{row.module}.".startswith(f"{divergence.module}.")
-        ] or rows
-        own = [row for row in inside if row.module == divergence.module] or inside
+        inside = [row for row in rows if f"{row.module}.".startswith(f"{module}.")] or rows
+        own = [row for row in inside if row.module == module] or inside
         advice = (
             "Look for Python state, branches on is_exporting(), or values that tracing freezes."
         )
-        if divergence.is_random:
-            advice = "The model draws random numbers. Pass them in as an input."
         what = "The exported program already differs from eager PyTorch here, before any backend."
         return _culprit(
             [row for row in own if row.is_compute] or own,
@@ -97,6 +116,11 @@ class Narrator:
         )
         who = self.backend.title if is_delegated else "ExecuTorch's portable kernel"
         what = f"{who} disagrees with PyTorch on the same inputs: {_describe(local)}."
+        if group.is_random:
+            advice = (
+                "Pass the random numbers in as an input, or give dropout training=self.training."
+            )
+            return "export", "It draws random numbers, which differ on the device.", advice
         if buffer := self._uninitialized_buffer(group):
             return (
                 "backend",
@@ -122,13 +146,14 @@ class Narrator:
         own = measured.quantization
         if own is None or own.is_exact:
             return (
-                "backend" if own is None else "quantization",
+                "backend" if own is None and measured.local.max_steps is None else "quantization",
                 f"Its error is only rounding ({_describe(measured.local)}), but it counts here.",
                 "Make the later operators less sensitive to it, or lower min_sqnr_db.",
             )
         if self.backend.target.is_quantized:
             what = f"Quantized alone, its output is {_describe(own)} from float."
-            return "quantization", what, self.backend.how_to_keep_in_float
+            advice = _QUANTIZER_BUG if self.is_rewritten else self.backend.how_to_keep_in_float
+            return "quantization", what, advice
         if own.sqnr_db is None:
             what = f"It leaves the range of fp16 (±{_HALF_MAX:,.0f}): {_describe(own)}."
             return "overflow", what, "Scale its inputs down, or keep this layer in float32."

@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node
 
 from opgap.artifacts.results import Tap
-from opgap.tasks.graphs.operators import node_ids, producer, yields_tensor
+from opgap.tasks.graphs.operators import is_compute, is_random, node_ids, producer, yields_tensor
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.tags import HANDLE, get_tag
+from opgap.tasks.graphs.tags import FOLDED, HANDLE, INSERTED, ROLE, get_tag
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,7 @@ class Group:
     reference_node: Node
     """The node with the same value in the float program."""
     handles: tuple[int, ...]
+    is_random: bool
     reads: tuple[Node, ...]
     """The tapped nodes and placeholders that feed it."""
 
@@ -56,8 +57,19 @@ def find_groups(target: Program, reference: Program, taps: Sequence[Tap]) -> lis
         # From the float program, which still has what quantization folded into the weights.
         members, _ = _walk_back(reference, reference_node, reference_nodes)
         handles = tuple(sorted({get_tag(member, HANDLE) for member in members}))
-        groups.append(Group(tap, node, reference_node, handles, _walk_back(target, node, nodes)[1]))
+        reads = _walk_back(target, node, nodes)[1]
+        groups.append(
+            Group(tap, node, reference_node, handles, any(map(is_random, members)), reads)
+        )
     return groups
+
+
+def lost_operators(target: Program, reference: Program) -> set[int]:
+    """The handles of operators that the target's program should have, and lacks."""
+    own = [node for node in target.calls if get_tag(node, ROLE) != INSERTED]
+    present = {get_tag(node, tag) for node in own for tag in (HANDLE, FOLDED)}
+    needed = (node for node in reference.calls if node in reference.varying and is_compute(node))
+    return {get_tag(node, HANDLE) for node in needed} - present
 
 
 def _walk_back(

@@ -2,31 +2,33 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from opgap.artifacts import results
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.parquet import read_rows, write_rows
 from opgap.artifacts.placement import place_operators
 from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import Culprit, OperatorCounts, OutputGap
-from opgap.artifacts.results import Captured, Compared, Pictures
+from opgap.artifacts.report import OperatorCounts, OutputGap
+from opgap.artifacts.results import Captured, Compared
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
 from opgap.artifacts.tensors import TensorReader
 from opgap.configs.sweep import Cell
 from opgap.tasks.backends.base import load_backend
-from opgap.tasks.gap.blame import Finding, changes_of, investigate, select_culprits
+from opgap.tasks.gap.accusation import name_culprits
+from opgap.tasks.gap.blame import (
+    Finding,
+    investigate,
+)
 from opgap.tasks.gap.culprits import Narrator
-from opgap.tasks.gap.groups import Group, find_groups
+from opgap.tasks.gap.groups import Group, find_groups, lost_operators
 from opgap.tasks.gap.measuring import Measurement, measure_groups
-from opgap.tasks.gap.metrics import Gap, measure, worst
-from opgap.tasks.gap.pictures import draw
-from opgap.tasks.gap.sample import Change, Evidence, Sample
+from opgap.tasks.gap.metrics import worst
+from opgap.tasks.gap.sample import Evidence, Sample
 from opgap.tasks.gap.table import build_table, fold
-from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.gap.verdict import Verdict, judge
+from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
-from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
 _MOST_SAMPLES_INVESTIGATED = 3
 
@@ -45,18 +47,25 @@ def compare(
         progress.execute,
     )
     assert exported and handled and partitioned and executed  # noqa: PT018
+    limit_db = cell.limit_db(exported.is_quantized)
     tensors = capture or executed.shipped
     operators = read_rows(store.path(handled, results.HANDLES), HandleRow)
     placements = place_operators(read_rows(store.path(partitioned, results.PLAN), PlanRow))
     with _open_evidence(store, cell, progress, capture, tensors) as evidence:
-        verdict = _judge(evidence, exported.inputs.samples, cell.limit_db)
-        totals, findings = _measure(evidence, verdict, cell.limit_db)
+        verdict = judge(evidence, exported.inputs.samples, limit_db)
+        totals, findings = _measure(evidence, verdict, limit_db)
         by_handle = {row.debug_handle: row for row in operators}
         narrator = Narrator(
-            load_backend(cell.target), evidence.target, by_handle, placements, hiding_handles
+            load_backend(cell.target),
+            evidence.target,
+            by_handle,
+            placements,
+            hiding_handles,
+            lost_operators(evidence.target, evidence.reference),
+            partitioned.is_rewritten,
         )
-        culprits, pictures = _name_culprits(
-            evidence, verdict, findings, narrator, exported.divergence, cell.limit_db
+        culprits, pictures = name_culprits(
+            evidence, verdict, totals, findings, narrator, exported.diverging_module
         )
     no_taps_reason = None if capture else f"the tapped program failed: {executed.tap_failure}"
     table = build_table(operators, placements, totals, findings, no_taps_reason)
@@ -73,7 +82,7 @@ def compare(
                     name=name,
                     sqnr_db=gap.sqnr_db,
                     max_abs_error=gap.max_abs_error,
-                    problem=gap.problem(cell.limit_db),
+                    problem=gap.problem(limit_db),
                 )
                 for name, gap in zip(exported.output_names, verdict.by_output, strict=True)
             ),
@@ -84,16 +93,6 @@ def compare(
             warnings=() if verdict.failing_samples else tuple(narrator.doubts(totals)),
         )
         return store.commit(draft, compared)
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    """The shipped program's outputs against eager PyTorch's."""
-
-    samples: int
-    by_output: list[Gap]
-    failing_samples: list[int]
-    """Worst first."""
 
 
 @contextlib.contextmanager
@@ -123,21 +122,8 @@ def _open_evidence(
         )
 
 
-def _judge(evidence: Evidence, samples: int, limit_db: float) -> _Verdict:
-    gaps = []
-    for sample in range(samples):
-        eager = read_sequence(evidence.reference_tensors, "output", sample)
-        shipped = read_sequence(evidence.device_tensors, "output", sample)
-        gaps.append([measure(*pair) for pair in zip(eager, shipped, strict=True)])
-    failing = [
-        sample for sample in range(samples) if any(gap.problem(limit_db) for gap in gaps[sample])
-    ]
-    failing.sort(key=lambda sample: worst(gaps[sample]).rank_db)
-    return _Verdict(samples, [worst(column) for column in zip(*gaps, strict=True)], failing)
-
-
 def _measure(
-    evidence: Evidence, verdict: _Verdict, limit_db: float
+    evidence: Evidence, verdict: Verdict, limit_db: float
 ) -> tuple[dict[Group, Measurement | str], list[Finding]]:
     """Every group on every sample. Effects on the worst samples, and where a new fault shows."""
     totals: dict[Group, Measurement | str] = {}
@@ -162,34 +148,6 @@ def _measure(
             findings += investigate(sample, measured, limit_db)
             known_faults.update(group for group, result in measured.items() if result.is_fault)
     return totals, findings
-
-
-def _name_culprits(
-    evidence: Evidence,
-    verdict: _Verdict,
-    findings: list[Finding],
-    narrator: Narrator,
-    divergence: results.Divergence | None,
-    limit_db: float,
-) -> tuple[list[Culprit], Pictures]:
-    selected = select_culprits(findings, limit_db)
-    blamed: list[tuple[Culprit, Change]] = []
-    if divergence and verdict.failing_samples:
-        sample = Sample(evidence, verdict.failing_samples[0])
-        traced = Evaluation(evidence.reference, sample.inputs, sample.reference_value).outputs()
-        eager = read_sequence(evidence.reference_tensors, "output", sample.number)
-        changes = (
-            Change(right, as_tensor(wrong)) for right, wrong in zip(eager, traced, strict=True)
-        )
-        if failing := [change for change in changes if change.gap().problem(limit_db)]:
-            gap = worst(change.gap() for change in failing)
-            blamed.append((narrator.export_culprit(divergence, gap, sample.number), failing[0]))
-            selected = [finding for finding in selected if finding.fails_alone]
-    for finding in selected:
-        sample = Sample(evidence, finding.suspect.sample)
-        blamed.append((narrator.culprit(finding), changes_of(sample, finding.suspect)[0]))
-    pictures = Pictures(by_culprit=tuple(draw(change) for _, change in blamed))
-    return [culprit for culprit, _ in blamed], pictures
 
 
 def _count(table: Sequence[GapRow]) -> OperatorCounts:

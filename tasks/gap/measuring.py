@@ -1,5 +1,6 @@
 """Measures every group on one sample, and tells a backend's fault from its rounding."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +9,14 @@ from torch.fx import Node
 from opgap.tasks.gap.groups import Group
 from opgap.tasks.gap.metrics import Gap
 from opgap.tasks.gap.sample import Sample
+from opgap.tasks.graphs.operators import base_name
 
 # Honest kernels stay above these, also when they accumulate in the tensor's own type.
 _ROUNDING_DB = {torch.float16: 35.0, torch.bfloat16: 20.0}
 _FLOAT_ROUNDING_DB = 80.0
 _QUANTIZATION_NOISE_RATIO = 4.0
+_SUMS = ("mean", "sum", "avg_pool")
+_SUM_ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,24 @@ def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
         reads_broken_input = not broken.isdisjoint(group.reads)
         # Backends differ in what they make of a NaN, and none of them caused it.
         is_fault = not reads_broken_input and is_beyond_rounding(local, quantization, group.dtype)
+        is_fault = is_fault and not _is_cancellation(sample, group, local)
         results[group] = Measurement(local, quantization, accumulated, is_fault, reads_broken_input)
     return results
+
+
+def _is_cancellation(sample: Sample, group: Group, local: Gap) -> bool:
+    """A sum near zero has a poor SQNR, though its error is tiny beside what was summed."""
+    is_sum = base_name(group.reference_node).removeprefix("adaptive_").startswith(_SUMS)
+    if not (is_sum and group.dtype.is_floating_point) or local.sqnr_db is None:
+        return False
+    terms = (sample.device_value(node) for node in group.reads)
+    sizes = [
+        float(term.abs().max())
+        for term in terms
+        if term is not None and term.numel() and term.is_floating_point()
+    ]
+    allowed = _SUM_ROUNDINGS * torch.finfo(group.dtype).eps * max(sizes, default=0.0)
+    return (local.max_abs_error or 0.0) <= allowed < math.inf
 
 
 def is_beyond_rounding(local: Gap, quantization: Gap | None, dtype: torch.dtype) -> bool:

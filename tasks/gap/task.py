@@ -19,7 +19,8 @@ def gap_task(work: Work) -> Outcome:
     executed = work.progress.execute
     assert executed is not None
     compared = _compare(work, executed.tapped)
-    if executed.tapped and executed.tapped.is_faithful:
+    is_random = bool(work.progress.export and work.progress.export.is_random)
+    if executed.tapped and (executed.tapped.is_faithful or is_random):
         return Outcome(compared)
     what = (
         "Taps changed the outputs"

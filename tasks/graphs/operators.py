@@ -21,6 +21,7 @@ _CHECKS = "_assert_async _assert_scalar _assert_tensor_metadata _local_scalar_de
 _NOT_COMPUTE = frozenset(f"{_VIEWS} {_COPIES} {_CREATORS} {_CHECKS}".split())
 _CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
 _IDENTITIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh"))
+_RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial")
 _QUANTIZATION_PREFIXES = ("quantize_", "dequantize_", "choose_qparams")
 
 
@@ -65,8 +66,18 @@ def is_static_quantize(node: Node) -> bool:
     return op_name(node) == "quantized_decomposed.quantize_per_tensor.default"
 
 
+def is_training(node: Node) -> bool:
+    """A dropout or a batch norm that behaves as in training."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or not ("dropout" in base_name(node) or is_batch_norm(node)):
+        return False
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
+    return any({**given, **node.kwargs}.get(flag) for flag in ("train", "training"))
+
+
 def is_random(node: Node) -> bool:
-    return base_name(node).startswith(("rand", "bernoulli", "normal", "uniform", "multinomial"))
+    name = base_name(node)
+    return name.startswith(_RANDOM) or ("dropout" in name and is_training(node))
 
 
 def is_identity(node: Node) -> bool:

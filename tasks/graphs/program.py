@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from opgap.tasks.graphs.operators import is_cond, is_random, subgraphs
+from opgap.tasks.graphs.operators import base_name, is_cond, is_random, subgraphs
 
 
 class Program:
@@ -161,6 +161,8 @@ class Evaluation:
             return map_arg(self._taken(node), self._values.__getitem__)
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         assert callable(node.target)
+        if base_name(node) == "as_strided":
+            args = (_as_traced(node.all_input_nodes[0], args[0]), *args[1:])
         try:
             return node.target(*args, **kwargs)
         except RuntimeError:
@@ -173,6 +175,14 @@ class Evaluation:
         if_true, if_false = subgraphs(cond)
         branch = if_true if map_arg(cond.args[0], self._values.__getitem__) else if_false
         return results_of(branch.graph)
+
+
+def _as_traced(node: Node, value: Any) -> Any:
+    """as_strided reads memory, and a stored tensor has lost its layout."""
+    order = node.meta["val"].dim_order()
+    if value.storage_offset() or not value.is_contiguous():
+        return value
+    return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)
 
 
 def results_of(graph: Graph) -> tuple[Any, ...]:

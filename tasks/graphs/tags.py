@@ -10,6 +10,8 @@ SOURCE = "opgap_source"
 HANDLE = "opgap_handle"
 FOLDED = "opgap_folded"
 """The handle of a batch norm that was folded into this node's weights."""
+OUTPUT = "opgap_output"
+"""For a node that the program returns, the handle and output index of the float model's."""
 ROLE = "opgap_role"
 
 OPERATOR = "operator"

@@ -81,7 +81,7 @@ def lay_out(
         layout = torch.contiguous_format
         if argument.channels_last:
             layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-        dtype = torch.float16 if half and tensor.dtype == torch.float32 else tensor.dtype
+        dtype = torch.float16 if half and tensor.is_floating_point() else tensor.dtype
         values.append(torch.empty(tensor.shape, dtype=dtype, memory_format=layout).copy_(tensor))
     return tuple(values)
 

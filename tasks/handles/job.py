@@ -10,7 +10,7 @@ from opgap.artifacts.store import Store
 from opgap.artifacts.tables import HandleRow
 from opgap.artifacts.tensors import TensorKey, TensorKind, TensorReader, TensorWriter
 from opgap.tasks.export.sources import seed_everything
-from opgap.tasks.graphs.operators import is_compute, producer
+from opgap.tasks.graphs.operators import is_compute, producer, yields_tensor
 from opgap.tasks.graphs.program import Evaluation, Program
 from opgap.tasks.graphs.saving import load_program, save_program
 from opgap.tasks.graphs.tags import HANDLE, get_tag
@@ -25,7 +25,13 @@ def resolve_handles(store: Store, entry: str, exported: Exported) -> Handled:
         _record_reference(store, exported, program, draft / REFERENCE)
         save_program(program.exported, draft)
         operators = sum(row.is_compute for row in table)
-        return store.commit(draft, Handled(entry=entry, operators=operators))
+        outputs = tuple(
+            (get_tag(node, HANDLE), producer(node)[1])
+            if node.op == "call_function" and yields_tensor(node)
+            else None
+            for node in program.outputs
+        )
+        return store.commit(draft, Handled(entry=entry, operators=operators, outputs=outputs))
 
 
 def _record_reference(store: Store, exported: Exported, program: Program, path: Path) -> None:

@@ -54,7 +54,9 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
     for node in operators:
         original = _original_of(node, originals.get(get_tag(node, ORIGIN), [node]))
         cond, truth = program.branch_of.get(node, (None, None))
-        module = module_path(original) or (module_path(cond) if cond else "")
+        module = module_path(original)
+        if cond and not module:
+            module = _owner_of_weights(program, node) or module_path(cond)
         tensor = first_tensor(node)
         origin = get_tag(node, ORIGIN)
         table.append(
@@ -83,6 +85,13 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
 def handle_of(node: Node) -> int:
     """A getitem shares the handle of the operator that it reads."""
     return int(get_tag(producer(node)[0], HANDLE))
+
+
+def _owner_of_weights(program: Program, node: Node) -> str:
+    """Export records no module inside a branch, but a weight's name still gives it away."""
+    names = program.exported.graph_signature.inputs_to_parameters
+    weights = (names[source.name] for source in program.sources(node) if source.name in names)
+    return next(weights, "").rpartition(".")[0]
 
 
 def _original_of(node: Node, candidates: list[Node]) -> Node:

@@ -20,6 +20,7 @@ from opgap.tasks.graphs.tags import (
     INSERTED,
     OPERATOR,
     ORIGIN,
+    OUTPUT,
     PART,
     ROLE,
     get_tag,
@@ -27,7 +28,9 @@ from opgap.tasks.graphs.tags import (
 )
 
 
-def resolve(program: Program, table: Sequence[HandleRow]) -> None:
+def resolve(
+    program: Program, table: Sequence[HandleRow], outputs: Sequence[tuple[int, int] | None]
+) -> None:
     """Tags every call with a handle, and with how it relates to that handle's operator."""
     by_origin: dict[int, list[HandleRow]] = defaultdict(list)
     for row in table:
@@ -49,6 +52,9 @@ def resolve(program: Program, table: Sequence[HandleRow]) -> None:
             _tag(node, None, INSERTED)
     adopt_orphans(program.calls)
     _mark_folded_batch_norms(table, found)
+    for node, key in zip(program.outputs, outputs, strict=True):
+        if key and node.op == "call_function":
+            set_tag(node, OUTPUT, list(key))
 
 
 def adopt_orphans(nodes: Sequence[Node]) -> None:

@@ -17,7 +17,7 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
 from opgap.tasks.lower.instrument import add_outputs
 from opgap.tasks.lower.taps import choose_taps
-from opgap.tasks.partition.plan import WatchedPartitioner
+from opgap.tasks.partition.plan import watch
 
 
 class PlanMismatch(OpgapError):
@@ -41,7 +41,7 @@ def build_shipped(
             )
 
     program = Program(load_program(store, partitioned.program, exported))
-    partitioner = WatchedPartitioner(backend, check) if target.delegates else None
+    partitioner = watch(backend, check) if target.delegates else None
     return _build(store, entry, backend, partitioner, program, {})
 
 

@@ -17,7 +17,7 @@ from opgap.tasks.graphs.operators import (
     yields_tensor,
 )
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.tags import FOLDED, HANDLE, OPERATOR, ROLE, get_tag
+from opgap.tasks.graphs.tags import FOLDED, HANDLE, OPERATOR, OUTPUT, ROLE, get_tag
 
 
 def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) -> dict[Node, Tap]:
@@ -46,7 +46,24 @@ def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) 
             scale=scale,
             zero_point=zero_point,
         )
+    _cover_outputs(program, ids, taps)
     return taps
+
+
+def _cover_outputs(program: Program, ids: dict[Node, str], taps: dict[Node, Tap]) -> None:
+    """Where a quantizer has lost the model's last operators, the output itself stands for them."""
+    covered = {(tap.debug_handle, tap.output_index) for tap in taps.values()}
+    for node in program.outputs:
+        key = get_tag(node, OUTPUT)
+        if key and (key[0], key[1]) not in covered:
+            covered.add((key[0], key[1]))
+            taps[node] = Tap(
+                node_id=ids[node],
+                debug_handle=key[0],
+                output_index=key[1],
+                pattern="",
+                is_model_output=True,
+            )
 
 
 def _is_worth_tapping(program: Program, node: Node) -> bool:

@@ -68,6 +68,12 @@ class WatchedPartitioner(Partitioner):
         return refusals.get(node, f"{self._backend.title}'s partitioner did not take it")
 
 
+def watch(backend: Backend, on_plan: Callable[[list[PlanRow]], None]) -> Partitioner:
+    """Under the name of the backend's own class, which ExecuTorch's messages quote."""
+    name = type(backend.partitioner()).__name__
+    return type(name, (WatchedPartitioner,), {})(backend, on_plan)
+
+
 class _Planned(BaseException):
     """Stops a lowering once it has been partitioned. No handler for errors may swallow it."""
 

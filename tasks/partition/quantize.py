@@ -1,6 +1,8 @@
 """Post-training quantization, by ExecuTorch's plain recipe."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +10,15 @@ from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.tasks.export.eager import agrees, run_eager
 from opgap.tasks.graphs.saving import export_again
+
+
+@dataclass(frozen=True)
+class Converted:
+    program: ExportedProgram
+    is_rewritten: bool = False
+    """The passes before quantization, such as folding, already changed the float results."""
 
 
 def quantize(
@@ -16,14 +26,24 @@ def quantize(
     quantizer: Quantizer,
     calibration: Iterable[tuple[Any, ...]],
     example: tuple[Any, ...],
-) -> ExportedProgram:
+) -> Converted:
     module = program.module(check_guards=False)
     # Taken before the observers arrive, whose own buffers have to accumulate.
     initial = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    samples = iter(calibration)
+    first = next(samples)
+    expected = [value for _, value in run_eager(module, copy.deepcopy(first), {})]
     prepared = prepare_pt2e(module, quantizer)
-    with torch.no_grad():
-        for inputs in calibration:
-            prepared(*inputs)
-            for buffer, value in initial:
-                buffer.copy_(value)
-    return export_again(convert_pt2e(prepared), program, example)
+
+    @torch.no_grad()
+    def observe(inputs: tuple[Any, ...]) -> Any:
+        outputs = copy.deepcopy(prepared(*inputs))
+        for buffer, value in initial:
+            buffer.copy_(value)
+        return outputs
+
+    pairs = zip(expected, observe(first), strict=True)
+    is_rewritten = not all(agrees(*pair) for pair in pairs if isinstance(pair[0], torch.Tensor))
+    for inputs in samples:
+        observe(inputs)
+    return Converted(export_again(convert_pt2e(prepared), program, example), is_rewritten)

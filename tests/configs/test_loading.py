@@ -36,7 +36,7 @@ def load(tmp_path):
 
 def test_a_sweep_gives_cells_with_limits_and_expectations(load, tmp_path):
     sweep = load(GOOD)
-    assert [(cell.name, cell.limit_db, cell.expected) for cell in sweep.cells()] == [
+    assert [(cell.name, cell.limit_db(), cell.expected) for cell in sweep.cells()] == [
         ("encoder/xnnpack-fp32", 60, "pass"),
         ("encoder/xnnpack-int8", 10, "gap"),
     ]
@@ -63,7 +63,7 @@ def test_a_stored_sweep_opens_after_its_files_are_gone(load, tmp_path):
 )
 def test_the_way_a_file_was_saved_does_not_matter(load, saved):
     def essence(sweep):
-        return [(c.name, c.limit_db, c.expected, c.target, c.model.inputs) for c in sweep.cells()]
+        return [(c.name, c.limit_db(), c.expected, c.target, c.model.inputs) for c in sweep.cells()]
 
     assert essence(load(saved)) == essence(load(GOOD))
 
@@ -79,7 +79,7 @@ def test_the_most_specific_limit_wins(load):
     models: [m:plain, {source: "m:fussy", min_sqnr_db: {xnnpack-fp32: 90}}]
     targets: [xnnpack-fp32, {backend: portable, min_sqnr_db: 80}, xnnpack-fp16, xnnpack-int8]
     """
-    assert [cell.limit_db for cell in load(text).cells()] == [70, 80, 33, 20, 90, 80, 33, 20]
+    assert [cell.limit_db() for cell in load(text).cells()] == [70, 80, 33, 20, 90, 80, 33, 20]
 
 
 @pytest.mark.parametrize(

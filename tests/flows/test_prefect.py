@@ -21,9 +21,7 @@ def test_each_task_run_names_the_one_before_it(server, precisions):
         run["id"]: run for run in query(server, "task_runs", precisions.report.flow_run_id)
     }
     before = {
-        run["name"]: [
-            task_runs[link["id"]]["name"] for link in run["task_inputs"].get("wait_for", [])
-        ]
+        run["name"]: [task_runs[link["id"]]["name"] for link in run["task_inputs"]["work"]]
         for run in task_runs.values()
     }
     assert before["healthy/xnnpack-int8 partition"] == ["healthy handles"]
