@@ -7,7 +7,7 @@ from opgap.artifacts.progress import cell_files
 from opgap.artifacts.report import CellReport
 from opgap.artifacts.results import PICTURES, Picture, Pictures
 from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.tables import GapRow
+from opgap.artifacts.tables import GapRow, HandleRow
 from opgap.artifacts.tensors import TensorRow, read_tensor
 from opgap.configs.errors import NotFoundError, suggest
 
@@ -34,6 +34,12 @@ class StoredRun:
 
     def gap_rows(self, name: str) -> list[GapRow]:
         return read_rows(self.file(name, "gaps"), GapRow)
+
+    def operator_rows(self, name: str) -> list[GapRow]:
+        """The gap table; or, for a cell that stopped before it had one, its bare operators."""
+        if self.cell(name).files.gaps:
+            return self.gap_rows(name)
+        return [GapRow.blank(row) for row in read_rows(self.file(name, "handles"), HandleRow)]
 
     def pictures(self, name: str) -> tuple[Picture | None, ...]:
         """One for each of the cell's culprits."""

@@ -49,10 +49,10 @@ class GapRow:
     position: int
     source: str
     is_compute: bool
-    delegated: bool
-    partition: int | None
-    et_debug_handles: tuple[int, ...]
-    status: Status
+    delegated: bool = False
+    partition: int | None = None
+    et_debug_handles: tuple[int, ...] = ()
+    status: Status = "unmeasured"
     reason: str | None = None
     group_handle: int | None = None
     handles: tuple[int, ...] = ()
@@ -76,6 +76,12 @@ class GapRow:
     accumulated_max_steps: float | None = None
     accumulated_mismatches: int | None = None
     accumulated_nonfinite_mismatches: int | None = None
+
+    @classmethod
+    def blank(cls, row: HandleRow) -> "GapRow":
+        return cls(
+            row.debug_handle, 0, row.op, row.module, row.position, row.source, row.is_compute
+        )
 
     @property
     def own_sqnr_db(self) -> float:

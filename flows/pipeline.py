@@ -138,7 +138,9 @@ class Pipeline:
         outcome = future.result(raise_on_failure=False)
         if isinstance(outcome, Outcome):
             status: StageStatus = "cached" if outcome.is_cached else "ran"
-            progress = work.progress.after(work.stage, status, outcome.result, outcome.seconds)
+            # A copy: Prefect would draw an edge from this task to every later one that is given it.
+            result = outcome.result.model_copy(deep=True)
+            progress = work.progress.after(work.stage, status, result, outcome.seconds)
         else:
             failure = _as_failure(work.stage, outcome)
             progress = work.progress.after(

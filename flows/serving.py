@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from uuid import UUID
 
-from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
@@ -25,7 +23,6 @@ _POLL_SECONDS = 2.0
 class Serving:
     ui_url: str
     api_url: str
-    deployment_url: str | None
     will_wait: bool
 
 
@@ -42,15 +39,14 @@ def serve(
     will_wait = not (has_pool and get_current_settings().api.url)
     with prefect_server((DEFAULT_PORT, 0) if port is None else (port,), with_ui=True):
         runner = Runner(name="opgap", query_seconds=_POLL_SECONDS, limit=None)
-        deployment_id = None
-        if nightly and deployment:
-            if has_pool:
-                nightly.require_work_pool()
-            deployment_id = _apply(deployment) if has_pool else runner.add_deployment(deployment)
+        if nightly and deployment and has_pool:
+            nightly.require_work_pool()
+            deployment.apply()
+        elif deployment:
+            runner.add_deployment(deployment)
         settings = get_current_settings()
         ui_url = str(settings.ui_url or settings.api.url).removesuffix("/api")
-        link = f"{ui_url}/deployments/deployment/{deployment_id}" if deployment_id else None
-        serving = Serving(ui_url, str(settings.api.url), link, will_wait)
+        serving = Serving(ui_url, str(settings.api.url), will_wait)
         if not will_wait:
             on_ready(serving)
             return
@@ -63,9 +59,3 @@ def serve(
         ):
             on_ready(serving)
             asyncio.run(runner.start())
-
-
-def _apply(deployment: RunnerDeployment) -> UUID:
-    deployment_id = deployment.apply()
-    assert isinstance(deployment_id, UUID)
-    return deployment_id

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -65,3 +66,24 @@ def cases(sweep):
 def precisions(sweep):
     targets = ["xnnpack-fp32", "xnnpack-fp16", "xnnpack-int8"]
     return sweep(["tests.models.cases:healthy"], targets, name="precisions")
+
+
+@pytest.fixture(scope="session")
+def nights(server, tmp_path_factory):
+    """Three runs of one sweep: healthy, after an edit that brings in a fault, and after its mend."""
+    import opgap
+    from tests.helpers import write_sweep
+    from tests.models.edited import HOSTILE_NAME, model_code
+
+    folder = tmp_path_factory.mktemp("nights")
+    file = write_sweep(
+        folder,
+        [{"name": HOSTILE_NAME, "source": "model.py:build"}],
+        ["xnnpack-fp32"],
+        name="nights",
+    )
+    runs = []
+    for layer in ("", 'nn.Upsample(scale_factor=1.7, mode="bilinear"),', ""):
+        (folder / "model.py").write_text(model_code(layer))
+        runs.append(opgap.run_sweep(file, store=folder / "store"))
+    return SimpleNamespace(runs=runs, store=folder / "store", folder=folder, file=file)

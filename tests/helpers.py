@@ -1,6 +1,11 @@
+import contextlib
 import os
+import re
+import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -10,6 +15,7 @@ import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
 OPGAP = str(Path(sys.executable).parent / "opgap")
+PREFECT = str(Path(sys.executable).parent / "prefect")
 
 
 def write_sweep(folder, models, targets, **fields):
@@ -37,6 +43,67 @@ def opgap_command(*arguments, cwd=ROOT, command=OPGAP, **variables):
     )
 
 
+@contextlib.contextmanager
+def running(*command, cwd=ROOT, **variables):
+    """A process in the background, with its output in `.lines`. Ctrl-C ends it."""
+    process = subprocess.Popen(
+        [*map(str, command)],
+        cwd=cwd,
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        # A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    process.lines = []
+    reader = threading.Thread(
+        target=lambda: [process.lines.append(line) for line in process.stdout], daemon=True
+    )
+    reader.start()
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(60)
+        process.kill()
+        process.wait()
+        reader.join(5)
+
+
+def printed(process, pattern):
+    """Waits for the process to print something, and returns the match."""
+
+    def search():
+        has_ended = process.poll() is not None
+        found = re.search(pattern, "".join(process.lines))
+        assert found or not has_ended, "".join(process.lines)
+        return found
+
+    return wait_until(search, seconds=300, pause=0.005)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
+def essence(cell):
+    """What must not depend on how or where a cell was run."""
+    fields = (
+        "model",
+        "target",
+        "verdict",
+        "sqnr_db",
+        "taps_faithful",
+        "operators",
+        "culprits",
+        "outputs",
+    )
+    return cell.model_dump(include=set(fields))
+
+
 def query(server, what, flow_run_id):
     """A flow run's task runs, logs or artifacts, as the server has them."""
     body = {"flow_runs": {"id": {"any_": [flow_run_id]}}}
@@ -45,11 +112,11 @@ def query(server, what, flow_run_id):
     return httpx.post(f"{server}/{what}/filter", json=body).raise_for_status().json()
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -1,6 +1,7 @@
 """The real XNNPACK backend, with a fault planted in the program just before it is lowered."""
 
 import os
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -15,11 +16,18 @@ from opgap.tasks.graphs.operators import is_compute
 class PlantedTarget(XnnpackTarget):
     adapter = "tests.planting:Planted"
 
-    modules: tuple[str, ...]
+    modules: tuple[str, ...] = ()
+    unplugged_while: str = ""
+    """The device fails for as long as this file exists."""
     fault: Literal["scale", "nan", "weights", "unless_tapped", "abort_if_tapped"] = "scale"
 
 
 class Planted(Xnnpack):
+    def device(self):
+        if Path(self.target.unplugged_while).is_file():
+            raise RuntimeError("the device is unplugged")
+        return super().device()
+
     def lower(self, program, partitioner):
         graph, fault = program.graph, self.target.fault
         for node in list(graph.nodes):

@@ -32,7 +32,9 @@ def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
     history = None
     if kinds or "graph" in differences:
         with contextlib.suppress(NotFoundError, StoreError):
-            history = OperatorHistory(before.run.gap_rows(old.name), after.run.gap_rows(new.name))
+            history = OperatorHistory(
+                before.run.operator_rows(old.name), after.run.operator_rows(new.name)
+            )
     if history and "graph" in differences:
         differences["graph"] = history.edits()
     return Change(

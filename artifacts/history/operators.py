@@ -23,11 +23,16 @@ class OperatorHistory:
         self, before: CellReport, after: CellReport, kinds: Sequence[ChangeKind], margin_db: float
     ) -> list[MovedOperator]:
         named: list[MovedOperator] = []
+        if after.error:
+            # Nothing was measured, so the best lead is what the edit brought in.
+            added = [row for handle, row in self._after.items() if handle not in self._earlier]
+            added.sort(key=lambda row: not row.is_compute)
+            return [_moved([row], "a new operator") for row in added[:_MOST_NAMED]]
         if "newly_failing" in kinds or "worse" in kinds:
             named += [*self._new_culprits(before, after, margin_db)][:_MOST_NAMED] or self._shifted(
                 margin_db, -1
             )
-        if "fixed" in kinds or "better" in kinds:
+        if ("fixed" in kinds or "better" in kinds) and not before.error:
             named += [*self._cleared_culprits(before, after)][:_MOST_NAMED] or self._shifted(
                 margin_db, 1
             )

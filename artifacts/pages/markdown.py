@@ -8,12 +8,14 @@ from opgap.artifacts.report import CellReport, Change, Report
 from opgap.artifacts.tables import GapRow
 
 _WORST_OPERATORS = 10
-_MARKS = {"good": "🟢", "known": "🟡", "bad": "🔴", "idle": "⚪"}
+_MARKS = {"good": "✓", "known": "•", "bad": "✗", "idle": "?"}
+# What acts anywhere; an underscore, except inside a word; and what starts a list or a rule.
+_ACTIVE = re.compile(r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?!\d)|(?<=\d)[.)](?= |$)")
 
 
 def text(value: object) -> str:
     """Users' text, with every character that Markdown or HTML could act on escaped."""
-    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", " ".join(str(value).split()))
+    return _ACTIVE.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
 def render_run(report: Report, link: str) -> str:
@@ -69,7 +71,7 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
     ):
         headings = ["handle", "operator", "module", "local dB", "quantization dB", "accumulated dB"]
         parts += ["### Worst operators", _table(headings, map(_operator, worst[:_WORST_OPERATORS]))]
-    parts += [f"⚠️ {text(note)}" for note in wording.notes(cell)]
+    parts += [f"**Warning:** {text(note)}" for note in wording.notes(cell)]
     return "\n\n".join(filter(None, parts))
 
 

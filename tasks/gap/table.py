@@ -81,18 +81,11 @@ def _blank_row(operator: HandleRow, placements: dict[int, Placement]) -> GapRow:
         # Folded into its input's weights, it runs wherever that does.
         placement = placements.get(operator.input_handles[0])
     placement = placement or Placement()
-    return GapRow(
-        debug_handle=operator.debug_handle,
-        output_index=0,
-        op=operator.op,
-        module=operator.module,
-        position=operator.position,
-        source=operator.source,
-        is_compute=operator.is_compute,
+    return replace(
+        GapRow.blank(operator),
         delegated=placement.is_delegated,
         partition=placement.partition,
         et_debug_handles=placement.et_debug_handles,
-        status="unmeasured",
     )
 
 

@@ -1,7 +1,6 @@
 import io
 import json
 import re
-import socket
 import sqlite3
 
 import pytest
@@ -13,7 +12,7 @@ from opgap.cli.progress import progress_display
 from opgap.cli.summary import print_summary
 from opgap.configs.loading import Request
 from opgap.flows.launch import launch_sweep
-from tests.helpers import ROOT, opgap_command, write_sweep
+from tests.helpers import ROOT, free_port, opgap_command, write_sweep
 
 NOISY = """\
 import os
@@ -53,10 +52,8 @@ def test_a_bad_sweep_is_refused_before_anything_starts(tmp_path):
 
 
 def test_a_configured_server_that_is_down_is_named(tmp_path):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unused.getsockname()[1]}/api"
-        result = opgap_command("run", "demo", cwd=tmp_path, PREFECT_API_URL=url)
+    url = f"http://127.0.0.1:{free_port()}/api"
+    result = opgap_command("run", "demo", cwd=tmp_path, PREFECT_API_URL=url)
     assert result.returncode == 1
     assert f"{url} does not answer" in result.stderr
     assert "Traceback" not in result.stderr

@@ -101,3 +101,15 @@ def test_fp16_overflow_is_blamed_where_the_range_is_left(sweep):
 def test_a_program_that_export_changed_is_blamed_on_export(sweep):
     (cell,) = sweep(["tests.models.shapes:frozen_by_export"], ["portable-fp32"]).cells
     assert blamed(cell) == [(("1",), "export")]
+
+
+def test_an_operator_that_the_quantizer_drops_is_named(sweep):
+    (cell,) = sweep(["tests.models.shapes:two_norms"], ["xnnpack-int8"]).cells
+    assert blamed(cell)[0] == (("2",), "quantization")
+    assert "dropped it" in cell.culprits[0].finding
+
+
+def test_randomness_is_no_backend_fault_and_a_misread_layout_is(sweep):
+    models = ["tests.models.shapes:always_dropping", "tests.models.shapes:strided"]
+    random, strided = sweep(models, ["portable-fp32"]).cells
+    assert (blamed(random), blamed(strided)) == ([(("1",), "export")], [(("1",), "backend")])

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.helpers import eager_model
+from tests.helpers import eager_model, plain_recipe, shipped_bytes
 from tests.models import shapes
 
 NAMES = ["arguments", "keywords", "accumulator", "branching", "rotary", "channels_last"]
@@ -123,3 +123,19 @@ def test_a_file_can_import_its_neighbours_and_define_its_own_operators(sweep, tm
     (cell,) = sweep([f"{tmp_path}/my model.py:build"], ["portable-fp32"]).cells
     assert (cell.model, cell.error, cell.verdict) == ("build", None, "pass")
     assert Path(cell.files.program).read_bytes()[4:6] == b"ET"
+
+
+def test_python_state_does_not_leak_into_the_shipped_program(sweep):
+    (cell,) = sweep(["tests.models.shapes:smoothing"], ["portable-fp32"]).cells
+    expected = plain_recipe(*eager_model(shapes.smoothing), {}, "portable-fp32")
+    assert shipped_bytes(cell) == [expected[0].numpy().tobytes()]
+    assert any("Python attribute" in warning for warning in cell.warnings)
+
+
+def test_a_pt2_needs_neither_its_output_class_nor_to_be_float(sweep, precisions, tmp_path):
+    torch.export.register_dataclass(shapes.Detections, serialized_type_name="gone.Detections")
+    torch.export.save(torch.export.export(*eager_model(shapes.arguments)), tmp_path / "nested.pt2")
+    quantized = Path(precisions.cell("healthy/xnnpack-int8").files.plan).with_name("program.pt2")
+    nested, int8 = sweep([str(tmp_path / "nested.pt2"), str(quantized)], ["xnnpack-fp32"]).cells
+    assert (nested.verdict, nested.outputs[0].name) == ("pass", "boxes")
+    assert (int8.verdict, int8.limit_db) == ("pass", 20)

@@ -138,3 +138,36 @@ def outlier():
 
 def failing_to_load():
     raise FileNotFoundError("weights.ckpt is not there")
+
+
+class Smoothing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.previous, self.history = None, []
+
+    def forward(self, x):
+        result = x.tanh() if self.previous is None else (x.tanh() + self.previous) / 2
+        self.previous = result
+        self.history.append(1)
+        return result * len(self.history)
+
+
+def smoothing():
+    return Smoothing().eval(), (torch.randn(4),)
+
+
+def always_dropping():
+    drop = Apply(lambda x: nn.functional.dropout(x, 0.5))
+    return nn.Sequential(nn.Linear(16, 16), drop).eval(), (torch.randn(4, 16),)
+
+
+def strided():
+    reinterpret = Apply(lambda x: x.t().as_strided((4, 4), (8, 1)))
+    return nn.Sequential(nn.Linear(8, 8), reinterpret, nn.Tanh()).eval(), (torch.randn(4, 8),)
+
+
+def two_norms():
+    norms = [nn.BatchNorm2d(4) for _ in range(2)]
+    for norm in norms:
+        norm.running_mean.normal_()
+    return nn.Sequential(nn.Conv2d(4, 4, 1), *norms).eval(), (torch.randn(1, 4, 4, 4),)

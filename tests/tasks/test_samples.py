@@ -138,3 +138,17 @@ def test_text_is_padded_and_cut_to_the_models_length(tmp_path):
     assert "cut to 4 tokens" in warnings[0]
     with pytest.raises(InputError, match="needs a tokenizer"):
         read(tmp_path / "a.txt", example)
+
+
+def test_a_list_of_dictionaries_is_a_list_of_samples_even_if_they_lack_an_argument(tmp_path):
+    samples = read(save(tmp_path / "a.pt", [{"x": X[0]}, {"x": X[1]}]), torch.zeros(2, 4), X[2])
+    torch.testing.assert_close(samples, [[X[0], X[2]], [X[1], X[2]]])
+
+
+def test_labels_after_the_arguments_are_ignored_with_a_warning(tmp_path):
+    warnings = []
+    samples = read(
+        save(tmp_path / "a.pt", [(x, 7) for x in X]), torch.zeros(2, 4), warnings=warnings
+    )
+    torch.testing.assert_close(samples, [[x] for x in X])
+    assert "ignored" in warnings[0]

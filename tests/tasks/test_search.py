@@ -1,14 +1,16 @@
 """The two searches: for taps that disturb a program, and for the suspects that matter."""
 
 import math
+from collections import namedtuple
 from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.artifacts.results import Tap
-from opgap.tasks.gap.blame import _try_each
+from opgap.tasks.gap.blame import _try_each, explains, largest_jump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
+from opgap.tasks.gap.metrics import Gap
 
 
 def taps(count, pattern=str):
@@ -67,3 +69,22 @@ def test_the_worst_of_thousands_of_suspects_is_found_in_a_bounded_number_of_tria
     findings = _try_each(list(range(5000)), try_out)
     assert min(findings, key=lambda found: found.rank).suspects == [guilty]
     assert len(trials) < 400
+
+
+def test_small_errors_do_not_explain_a_large_gap():
+    def shares(*decibels):
+        return [SimpleNamespace(fails_alone=False, effect=Gap(sqnr_db=value)) for value in decibels]
+
+    assert explains(shares(23, 23), Gap(sqnr_db=19))
+    assert not explains(shares(143, 146), Gap(sqnr_db=-5))
+    assert not explains(shares(30), Gap(sqnr_db=None))
+
+
+def test_then_the_lead_is_where_the_accumulated_error_jumps():
+    group = namedtuple("group", "node reads")
+    chain = [group("a", ()), group("b", ("a",)), group("c", ("b",))]
+    totals = {
+        link: SimpleNamespace(accumulated=Gap(sqnr_db=db))
+        for link, db in zip(chain, (110, 5, -20), strict=True)
+    }
+    assert largest_jump(totals) == (chain[1], 110)

@@ -33,9 +33,9 @@ def ui(
     from opgap.flows.serving import serve
 
     def on_ready(serving: "Serving") -> None:
-        _say(f"Prefect UI: {serving.ui_url}/runs\nPress Ctrl-C to stop.")
+        _say(f"Prefect UI: {serving.ui_url}\nPress Ctrl-C to stop.")
         if browser and RESULTS.is_terminal:
-            webbrowser.open(f"{serving.ui_url}/runs")
+            webbrowser.open(serving.ui_url)
 
     serve(Store.at(store), port, None, on_ready, _warn)
 
@@ -67,7 +67,7 @@ def schedule(
     from opgap.flows.serving import serve
 
     def on_ready(serving: "Serving") -> None:
-        _say(f"Scheduled {name} at '{cron}' ({timezone}).\nPrefect UI: {serving.deployment_url}")
+        _say(f"Scheduled {name} at '{cron}' ({timezone}).\nPrefect UI: {serving.ui_url}")
         if work_pool:
             worker = shlex.join(
                 [

@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import pytest
+
+import opgap
+from opgap.artifacts.progress import entries_in
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store, Stored
+from opgap.configs.loading import Request
+from opgap.flows.starting import start_afresh
+from tests.helpers import opgap_command
+
+
+@pytest.fixture
+def copy(nights, tmp_path):
+    return shutil.copytree(nights.store, tmp_path / "store")
+
+
+def gc(store, *arguments):
+    result = opgap_command("gc", *arguments, "--store", store)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def files(store):
+    return {path for path in store.rglob("*") if path.is_file()}
+
+
+def remaining(store):
+    """The runs that are left, each of which must still have all that it refers to."""
+    runs = RunFolder.all(Store.at(store))
+    for run in runs:
+        assert all(run.store.find(stored.entry, Stored) for stored in entries_in(run.progress(0)))
+    return [run.id for run in runs]
+
+
+def edit_header(store, run, change):
+    file = store / "runs" / run.id / "run.json"
+    header = json.loads(file.read_text())
+    change(header)
+    file.write_text(json.dumps(header))
+
+
+def test_a_dry_run_says_what_the_real_one_does_and_changes_nothing(copy):
+    before = files(copy)
+    planned = gc(copy, "--max-size", "1kB", "--dry-run")
+    assert files(copy) == before
+    assert gc(copy, "--max-size", "1kB") == planned.replace("Would remove", "Removed")
+    assert files(copy) < before
+
+
+def test_age_removes_old_runs_but_not_the_entries_that_later_ones_share(nights, copy):
+    for run in nights.runs[:2]:
+        edit_header(copy, run, lambda header: header.update(started="2020-01-01T00:00:00Z"))
+    (copy / "notes/mine").mkdir(parents=True)
+    (copy / "notes/mine/todo.txt").touch()
+    assert "Removed 2 run(s)" in gc(copy, "--older-than", "30d")
+    assert remaining(copy) == [nights.runs[2].id]
+    assert len(list((copy / "export").iterdir())) == 1
+    assert (copy / "notes/mine/todo.txt").exists()
+    run = opgap.open_run(store=copy)
+    assert run.tensor(run.cells[0].name, 1).shape == (1, 4, 9, 9)
+
+
+def test_size_removes_the_oldest_first_and_only_as_many_as_it_must(nights, copy):
+    size = sum(path.stat().st_size for path in files(copy))
+    gc(copy, "--max-size", f"{size - 100}B")
+    assert remaining(copy) == [run.id for run in nights.runs[1:]]
+
+
+def test_the_latest_run_and_its_baseline_stay(nights, copy):
+    first, _, last = nights.runs
+    edit_header(copy, last, lambda header: header["sweep"].update(baseline=first.id))
+    assert "latest run and its baseline stay" in gc(copy, "--max-size", "0")
+    assert remaining(copy) == [first.id, last.id]
+
+
+def test_entries_stay_while_a_run_is_going(copy):
+    start_afresh(Store.at(copy), Request(file="demo")).create_run(Store.at(copy), None)
+    assert "still going" in gc(copy, "--older-than", "0d")
+    assert len(list((copy / "export").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments", [("--older-than", "30"), ("--older-than", "3m"), ("--max-size", "1,5GB")]
+)
+def test_an_ambiguous_amount_is_refused(copy, arguments):
+    result = opgap_command("gc", *arguments, "--store", copy)
+    assert (result.returncode, "a number and a unit" in result.stderr) == (2, True)

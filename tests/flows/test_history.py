@@ -1,0 +1,108 @@
+"""What a run says about the ones before it."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import httpx
+import pytest
+
+import opgap
+from opgap.artifacts.pages.junit import write_junit
+from opgap.artifacts.store import Store
+from opgap.configs.loading import Request
+from opgap.flows.launch import launch_sweep
+from opgap.flows.observer import Observer
+from tests.helpers import opgap_command, query
+from tests.models.edited import HOSTILE_NAME, model_code
+
+
+def test_an_edit_that_brings_in_a_fault_is_new_and_its_operator_is_named(nights):
+    healthy, broken, mended = nights.runs
+    assert healthy.report.changes == ()
+    (change,) = broken.report.changes
+    assert (change.kinds[0], change.baseline_run) == ("newly_failing", healthy.id)
+    (moved,) = change.operators
+    assert (moved.ops, moved.modules) == (("aten.upsample_bilinear2d.vec",), ("1",))
+    assert "a new operator" in moved.what
+    assert change.differences[0] == "graph (1 operator(s) added, 0 removed)"
+    (change,) = mended.report.changes
+    assert (change.kinds, change.operators[0].what) == (("fixed",), "the culprit was removed")
+
+
+def test_a_new_error_names_the_operator_that_came_with_it_against_a_pinned_run(nights, tmp_path):
+    shutil.copytree(nights.store, tmp_path / "store")
+    (nights.folder / "model.py").write_text(
+        model_code("nn.Flatten(2), nn.PReLU(4), nn.Unflatten(2, (9, 9)),")
+    )
+    request = Request(file=str(nights.file), baseline=nights.runs[0].id[-6:])
+    report = launch_sweep(
+        Store.at(tmp_path / "store"), Observer(), request, junit=str(tmp_path / "out/a.xml")
+    ).report()
+    (change,) = report.changes
+    assert (report.cells[0].verdict, change.baseline_run) == ("error", nights.runs[0].id)
+    assert change.operators[0].ops == ("aten.prelu.default",)
+    assert ElementTree.parse(tmp_path / "out/a.xml").getroot().get("errors") == "1"
+    with pytest.raises(opgap.ConfigError, match="baseline"):
+        launch_sweep(
+            Store.at(tmp_path / "store"),
+            Observer(),
+            request.model_copy(update={"baseline": "gone"}),
+        )
+
+
+def test_diff_compares_any_two_runs_or_targets(nights, cases, store):
+    first, second, _ = (run.id for run in nights.runs)
+    assert "fixed: gap" in opgap_command("diff", "--store", nights.store).stdout
+    assert "newly failing" in opgap_command("diff", first, second, "--store", nights.store).stdout
+    assert (
+        opgap_command("diff", first, "--store", nights.store).stdout
+        == "1 cell(s) did not change.\n"
+    )
+    result = opgap_command(
+        "diff", f"{cases.id}/portable-fp32", f"{cases.id}/xnnpack-fp32", "--json", "--store", store
+    )
+    failing = [
+        change
+        for change in json.loads(result.stdout)["changes"]
+        if "newly_failing" in change["kinds"]
+    ]
+    assert [change["model"] for change in failing] == ["fractional_resize", "clamp_then_relu"]
+    assert failing[0]["operators"][0]["handles"] == [4]
+    result = opgap_command("diff", "xnpack-fp32", "--store", nights.store)
+    assert (result.returncode, "Did you mean 'xnnpack-fp32'" in result.stderr) == (2, True)
+
+
+def test_prefect_has_the_matrix_the_culprit_the_progress_and_each_cells_history(server, nights):
+    broken = nights.runs[1].report.flow_run_id
+    artifacts = {
+        (found["key"] or "progress").rpartition("-")[0]: found
+        for found in query(server, "artifacts", broken)
+    }
+    assert artifacts[""]["data"] == 100
+    assert "newly failing" in artifacts["nights-matrix"]["data"]
+    cell = artifacts["nights-script-x-xnnpack-fp32"]
+    assert "upsample_bilinear2d in module 1" in cell["data"]
+    versions = httpx.post(
+        f"{server}/artifacts/count", json={"artifacts": {"key": {"any_": [cell["key"]]}}}
+    )
+    assert versions.json() >= 3
+    assert (
+        "(new): upsample_bilinear2d"
+        in httpx.get(f"{server}/flow_runs/{broken}").json()["state"]["message"]
+    )
+    assert any("export: peak memory" in log["message"] for log in query(server, "logs", broken))
+
+
+def test_junit_has_a_case_per_cell_and_excuses_only_what_is_expected(nights, tmp_path):
+    report = nights.runs[1].report
+    (gap,) = report.cells
+    cells = (
+        gap,
+        gap.model_copy(update={"target": "known\x00", "expected": "gap"}),
+        nights.runs[0].cells[0].model_copy(update={"target": "fine"}),
+    )
+    write_junit(tmp_path / "a.xml", report.model_copy(update={"cells": cells}), strict=False)
+    found = ElementTree.parse(tmp_path / "a.xml").findall(".//testcase")
+    assert [[child.tag for child in case] for case in found] == [["failure"], ["skipped"], []]
+    assert (found[0].get("classname"), "upsample" in found[0][0].text) == (HOSTILE_NAME, True)

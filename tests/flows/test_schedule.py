@@ -1,0 +1,177 @@
+"""Deployments: a real schedule, Prefect's own retry, a work pool, and a notification."""
+
+import queue
+import re
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+import opgap
+from tests.helpers import (
+    OPGAP,
+    PREFECT,
+    ROOT,
+    free_port,
+    opgap_command,
+    printed,
+    query,
+    running,
+    wait_until,
+    write_sweep,
+)
+
+FAILS_AT_EXECUTE = "tests.models.cases:grey_channels_last"
+TARGETS = ["portable-fp32", "xnnpack-fp32"]
+
+
+def ended(api, flow_run_id, attempts=1):
+    def check():
+        found = httpx.get(f"{api}/flow_runs/{flow_run_id}").json()
+        is_final = found["state_type"] in ("COMPLETED", "FAILED", "CRASHED")
+        return found if is_final and found["run_count"] >= attempts else None
+
+    return wait_until(check, seconds=300, pause=0.5)
+
+
+@pytest.fixture(scope="module")
+def night(tmp_path_factory):
+    """`opgap schedule` on its own server, after its schedule has fired once."""
+    folder = tmp_path_factory.mktemp("schedule")
+    write_sweep(folder, ["tests.models.shapes:tiny"], TARGETS, name="night/ly")
+    own_server = {"PREFECT_API_URL": None, "PREFECT_HOME": folder / "home"}
+    reports = f"http://127.0.0.1:{free_port()}"
+    options = "--cron", "* * * * *", "--timezone", "asia/tokyo", "--port", 0, "--junit", "night.xml"
+    with running(
+        OPGAP,
+        "schedule",
+        "sweep.yaml",
+        *options,
+        cwd=folder,
+        OPGAP_REPORT_URL=reports,
+        **own_server,
+    ) as process:
+        printed(process, "Scheduled")
+        write_sweep(folder, [FAILS_AT_EXECUTE], TARGETS, name="night/ly")
+        api = printed(process, r"UI: (\S+)")[1] + "/api"
+        deployment = httpx.get(f"{api}/deployments/name/opgap-sweep/night_ly").json()
+        fired = {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
+        (flow_run,) = wait_until(
+            lambda: httpx.post(f"{api}/flow_runs/filter", json=fired).json(), 180, 0.2
+        )
+        httpx.post(f"{api}/deployments/{deployment['id']}/pause_deployment").raise_for_status()
+        flow_run = ended(api, flow_run["id"])
+        run = opgap.open_run(store=folder / ".opgap")
+        yield SimpleNamespace(
+            api=api, deployment=deployment, flow_run=flow_run, run=run, folder=folder
+        )
+    assert process.returncode == 0
+    assert "Traceback" not in "".join(process.lines)
+
+
+def test_the_schedule_fires_on_the_file_as_it_is_then_and_the_results_are_there(night):
+    assert night.deployment["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
+    assert (night.flow_run["auto_scheduled"], night.flow_run["state_type"]) == (True, "FAILED")
+    assert night.run.report.flow_run_id == night.flow_run["id"]
+    assert [(cell.model, cell.verdict) for cell in night.run.cells] == [
+        ("grey_channels_last", "pass"),
+        ("grey_channels_last", "error"),
+    ]
+    assert 'errors="1"' in (night.folder / "night.xml").read_text()
+
+
+def test_the_ui_links_to_a_report_that_is_served_to_this_machine_only(night):
+    (link,) = [
+        found
+        for found in query(night.api, "artifacts", night.flow_run["id"])
+        if "report" in (found["key"] or "")
+    ]
+    url = re.search(r"\((.*)\)", link["data"])[1]
+    assert night.run.id in httpx.get(url).text
+    assert httpx.get(url, headers={"Host": "elsewhere.example"}).status_code == 403
+    assert httpx.get(url.replace("report.html", "run.json")).status_code == 404
+
+
+def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night):
+    body = {"parameters": {"targets": ["portable-fp32"]}}
+    retry = opgap_command(
+        "flow-run", "retry", night.flow_run["id"], command=PREFECT, PREFECT_API_URL=night.api
+    )
+    assert retry.returncode == 0, retry.stderr
+    custom = httpx.post(
+        f"{night.api}/deployments/{night.deployment['id']}/create_flow_run", json=body
+    ).json()
+    flow_runs = ended(night.api, night.flow_run["id"], attempts=2), ended(night.api, custom["id"])
+    retried, chosen = (
+        opgap.open_run(found["name"].split()[-1], store=night.folder / ".opgap").report
+        for found in flow_runs
+    )
+    assert retried.parent == night.run.id
+    assert [list(cell.stages.values()) for cell in retried.cells] == [
+        ["cached"] * 6,
+        ["cached"] * 4 + ["failed", "skipped"],
+    ]
+    assert [cell.target for cell in chosen.cells] == ["portable-fp32"]
+    first, second = sorted((retried, chosen), key=lambda report: report.started)
+    assert first.finished < second.started
+
+
+def test_on_a_configured_server_a_work_pools_worker_runs_the_sweep(server, tmp_path):
+    write_sweep(tmp_path, ["tests.models.shapes:tiny"], ["portable-fp32"], name="pooled")
+    httpx.post(f"{server}/work_pools/", json={"name": "lab", "type": "process"}).raise_for_status()
+    command = "schedule", "sweep.yaml", "--cron", "0 2 1 1 *", "--work-pool"
+    assert "Did you mean 'lab'" in opgap_command(*command, "labs", cwd=tmp_path).stderr
+    assert opgap_command(*command, "lab", cwd=tmp_path).returncode == 0
+    deployment = httpx.get(f"{server}/deployments/name/opgap-sweep/pooled").json()
+    flow_run = httpx.post(
+        f"{server}/deployments/{deployment['id']}/create_flow_run", json={}
+    ).json()
+    with running(PREFECT, "worker", "start", "--pool", "lab", cwd=tmp_path.parent):
+        assert ended(server, flow_run["id"])["state_type"] == "COMPLETED"
+    assert opgap.open_run(store=tmp_path / ".opgap").ok
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (["--cron", "at 2"], "no cron expression"),
+        (["--cron", "0 2 * * *", "--timezone", "Europe/Berln"], "'Europe/Berlin'"),
+    ],
+)
+def test_a_bad_schedule_is_refused(tmp_path, options, reason):
+    result = opgap_command("schedule", "demo", *options, cwd=tmp_path)
+    assert (result.returncode, reason in result.stderr) == (2, True), result.stderr
+
+
+def test_the_notification_in_the_docs_is_sent_also_by_a_run_on_its_own_server(tmp_path):
+    received = queue.SimpleQueue()
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.put(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            self.send_response(200)
+            self.end_headers()
+
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.DOTALL)[1]
+    with HTTPServer(("127.0.0.1", 0), Hook) as hook:
+        threading.Thread(target=hook.serve_forever, daemon=True).start()
+        script = re.sub(r'"https://[^"]*"', f'"http://127.0.0.1:{hook.server_port}/"', script)
+        home = {
+            "PREFECT_HOME": tmp_path / "home",
+            "OPGAP_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+        }
+        with running(OPGAP, "ui", "--port", 0, cwd=tmp_path, PREFECT_API_URL=None, **home) as ui:
+            api = printed(ui, r"UI: (\S+)")[1] + "/api"
+            created = opgap_command(
+                "-c", script, command=sys.executable, PREFECT_API_URL=api, **home
+            )
+            assert created.returncode == 0, created.stderr
+        file = write_sweep(tmp_path, ["tests.models.shapes:failing_to_load"], ["portable-fp32"])
+        assert (
+            opgap_command("run", file, cwd=tmp_path, PREFECT_API_URL=None, **home).returncode == 1
+        )
+        hook.shutdown()
+    assert "failing_to_load/portable-fp32" in received.get_nowait()

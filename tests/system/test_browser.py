@@ -1,0 +1,124 @@
+"""The Prefect UI and the HTML report, in headless Chromium."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import opgap
+from opgap.artifacts.pages.html import render_page
+from tests.helpers import OPGAP, free_port, printed, running, wait_until, write_sweep
+from tests.models.edited import HOSTILE_NAME, model_code
+
+pytestmark = pytest.mark.system
+CULPRIT = "upsample_bilinear2d in module 1 (handle 2)"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "These tests need Chromium on PATH."
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        page.set_viewport_size({"width": 1400, "height": 1000})
+        trouble = []
+        page.on("pageerror", trouble.append)
+        page.on("dialog", trouble.append)
+        page.context.route(
+            re.compile(r"^https?://(?!127\.0\.0\.1)"),
+            lambda route: (trouble.append(route.request.url), route.abort()),
+        )
+        yield page
+        assert trouble == []
+
+
+def column(page, number):
+    return page.locator(f"#operators tbody td:nth-child({number})").all_inner_texts()
+
+
+def test_the_report_shows_the_culprit_offline(nights, page):
+    page.context.set_offline(True)
+    page.goto(Path(nights.runs[1].report.html).as_uri())
+    expect(page.locator("#matrix tbody th")).to_have_text(HOSTILE_NAME)
+    expect(page.locator("#cell h2")).to_contain_text(f"{HOSTILE_NAME}/xnnpack-fp32: gap")
+    expect(page.locator("#changes")).to_contain_text("newly failing")
+    expect(page.locator(".culprit")).to_contain_text(CULPRIT)
+    for selector, count in (
+        (".histogram", 2),
+        ("canvas.map", 1),
+        (".partition", 1),
+        ("#trend circle", 2),
+    ):
+        expect(page.locator(selector)).to_have_count(count)
+    painted = (
+        "map => map.getContext('2d').getImageData(0, 0, map.width, map.height).data.some(Boolean)"
+    )
+    assert page.locator("canvas.map").evaluate(painted)
+    page.get_by_role("button", name="local").click()
+    assert column(page, 2)[0] == "upsample_bilinear2d"
+    page.get_by_role("searchbox").fill("nn.tanh")
+    assert column(page, 2) == ["tanh"]
+
+
+def test_a_report_of_5000_operators_draws_a_page_at_a_time_and_searches_them_all(
+    nights, page, tmp_path
+):
+    report = nights.runs[1].report
+    data = json.loads(re.search(r'json">(.*?)</script>', Path(report.html).read_text())[1])
+    row = data["cells"][0]["operators"][0]
+    data["cells"][0]["operators"] = [[handle, *row[1:]] for handle in range(1, 5001)]
+    (tmp_path / "large.html").write_text(render_page(report, data))
+    page.goto((tmp_path / "large.html").as_uri())
+    assert page.locator("*").count() < 3000
+    page.get_by_role("searchbox").fill("4999")
+    assert column(page, 1) == ["4999"]
+
+
+def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retries_it(
+    page, tmp_path
+):
+    (tmp_path / "model.py").write_text(
+        model_code('nn.Upsample(scale_factor=1.7, mode="bilinear"),')
+    )
+    models = [
+        {"name": HOSTILE_NAME, "source": "model.py:build"},
+        "tests.models.shapes:failing_to_load",
+    ]
+    file = write_sweep(tmp_path, models, ["xnnpack-fp32"], name="morning")
+    settings = {
+        "PREFECT_API_URL": None,
+        "PREFECT_HOME": tmp_path / "home",
+        "OPGAP_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+    }
+    with running(OPGAP, "run", file, "--store", tmp_path / "store", **settings) as sweep:
+        assert sweep.wait(300) == 1
+    run = opgap.open_run(store=tmp_path / "store")
+    with running(OPGAP, "ui", "--port", 0, cwd=tmp_path, **settings) as ui:
+        page.goto(printed(ui, r"UI: (\S+)")[1])
+        page.get_by_role("link", name="Runs", exact=True).click()
+        page.get_by_role("link", name=f"morning {run.id}").first.click()
+        expect(page.get_by_text(f"{HOSTILE_NAME}/xnnpack-fp32 gap: peak memory")).to_be_visible()
+        run_page = page.url
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text("morning-matrix").click()
+        expect(page.get_by_role("cell", name=HOSTILE_NAME, exact=True)).to_be_visible()
+        expect(page.get_by_role("cell", name=CULPRIT)).to_be_visible()
+        page.goto(page.get_by_role("link", name="Full report").get_attribute("href"))
+        expect(page.locator(".culprit")).to_contain_text(CULPRIT)
+
+        page.goto(run_page)
+        page.locator("main button[aria-haspopup=menu]").first.click()
+        page.get_by_role("menuitem", name="Retry").click()
+        page.get_by_role("button", name="Retry").click()
+
+        def retried():
+            latest = opgap.open_run(store=tmp_path / "store").report
+            return latest if latest.parent == run.id and latest.finished else None
+
+        stages = [set(cell.stages.values()) for cell in wait_until(retried, pause=0.5).cells]
+    assert stages == [{"cached"}, {"failed", "skipped"}]

@@ -1,0 +1,176 @@
+"""Two Ray nodes on loopback, with the store on a real S3 server."""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import fs
+
+import opgap
+from opgap.artifacts.report import Report
+from opgap.artifacts.store import Store, Stored
+from tests.helpers import (
+    OPGAP,
+    essence,
+    free_port,
+    opgap_command,
+    printed,
+    query,
+    running,
+    wait_until,
+    write_sweep,
+)
+
+pytestmark = pytest.mark.system
+RAY = Path(sys.executable).parent / "ray"
+OWN_OPERATOR = """\
+import torch
+library = torch.library.Library("mine", "DEF")
+library.define("twice(Tensor x) -> Tensor")
+library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+class Twice(torch.nn.Module):
+    def forward(self, x):
+        return torch.ops.mine.twice(x)
+def build():
+    return Twice().eval(), torch.ones(3)
+"""
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    assert shutil.which("minio"), "These tests need MinIO's server, minio, on PATH."
+    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
+    quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": folder}
+    account = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "not-a-secret"}
+    with (
+        running("minio", "server", folder / "data", "--address", address, **quiet, **account),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "not-a-secret")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+        def is_ready():
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(f"http://{address}/minio/health/cluster").is_success
+
+        wait_until(is_ready)
+        files = fs.S3FileSystem(
+            endpoint_override=f"http://{address}", region="us-east-1", allow_bucket_creation=True
+        )
+        files.create_dir("sweeps")
+        yield files
+
+
+@pytest.fixture
+def cluster(bucket):
+    """The head's address, and the second node's process."""
+    address = f"127.0.0.1:{free_port()}"
+    common = (
+        "--block",
+        "--node-ip-address=127.0.0.1",
+        "--num-cpus=1",
+        "--object-store-memory=100000000",
+        "--disable-usage-stats",
+    )
+    # Short, since Ray puts Unix sockets in it.
+    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
+        settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": folder, "cwd": folder}
+        head = (
+            "--head",
+            f"--port={address.split(':')[1]}",
+            "--include-dashboard=false",
+            f"--ray-client-server-port={free_port()}",
+        )
+        with running(RAY, "start", *head, *common, **settings) as first:
+            printed(first, "Ray runtime started")
+            with running(RAY, "start", f"--address={address}", *common, **settings) as second:
+                printed(second, "Ray runtime started")
+                yield address, psutil.Process(second.pid)
+
+
+def fork_servers(node):
+    with contextlib.suppress(psutil.Error):
+        return [
+            child for child in node.children(recursive=True) if "fork_server" in child.cmdline()[-1]
+        ]
+    return []
+
+
+def test_a_sweep_on_ray_and_s3_matches_a_local_one_and_survives_losing_a_node(
+    server, cases, bucket, cluster, tmp_path
+):
+    address, node = cluster
+    (tmp_path / "own.py").write_text(OWN_OPERATOR)
+    models = [
+        "own.py:build",
+        *(
+            f"tests.models.cases:{name}"
+            for name in ("healthy", "fractional_resize", "wrapped_index")
+        ),
+    ]
+    file = write_sweep(tmp_path, models, ["portable-fp32", "xnnpack-fp32"], ray=address)
+    with running(
+        OPGAP, "run", file, "--store", "s3://sweeps/nightly", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+    ) as sweep:
+        printed(sweep, "build export: ran")
+        (tmp_path / "own.py").unlink()
+        printed(sweep, "lower: ran")
+        wait_until(lambda: len(fork_servers(node)) >= 3)
+        for process in [node, *node.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        assert sweep.wait(600) == 1
+    run = opgap.open_run(store="s3://sweeps/nightly")
+    assert [cell.verdict for cell in run.cells[:2]] == ["pass", "pass"], "".join(sweep.lines)
+    assert [essence(cell) for cell in run.cells[2:]] == [
+        essence(cases.cell(cell.name)) for cell in run.cells[2:]
+    ]
+    assert {task["state_type"] for task in query(server, "task_runs", run.report.flow_run_id)} == {
+        "COMPLETED"
+    }
+    assert "Traceback" not in "".join(sweep.lines)
+    cell = run.cell("fractional_resize/xnnpack-fp32")
+    assert pq.read_table(cell.files.gaps.removeprefix("s3://"), filesystem=bucket).num_rows == 5
+    assert (run.tensor(cell.name, 4) == cases.tensor(cell.name, 4)).all()
+
+
+def test_an_s3_store_is_reused_mended_and_pruned(sweep, bucket):
+    store = "s3://sweeps/local runs"
+
+    def run():
+        (cell,) = sweep(["tests.models.shapes:tiny"], ["portable-fp32"], store=store).cells
+        return cell
+
+    program = run().files.program.removeprefix("s3://")
+    assert list(run().stages.values()).count("cached") == 3
+    size = bucket.get_file_info(program).size
+    with bucket.open_output_stream(program) as damaged:
+        damaged.write(b"\0" * size)
+    assert "was damaged" in run().error.message
+    mended = Report.model_validate(
+        json.loads(opgap_command("rerun", "--json", "--store", store).stdout)
+    )
+    assert (mended.cells[0].verdict, mended.cells[0].stages["lower"]) == ("pass", "ran")
+    assert "Removed 3 run(s)" in opgap_command("gc", "--older-than", "0d", "--store", store).stdout
+    assert Store.at(store).names("runs") == [mended.run]
+    assert Store.at(store).find("/".join(program.split("/")[-3:-1]), Stored)
+
+
+def test_a_missing_bucket_or_cluster_is_named(server, bucket, tmp_path):
+    result = opgap_command("run", "demo", "--store", "s3://absent/x")
+    assert (result.returncode, "Check that the bucket exists" in result.stderr) == (1, True)
+    file = write_sweep(
+        tmp_path, ["tests.models.shapes:tiny"], ["portable-fp32"], ray=f"127.0.0.1:{free_port()}"
+    )
+    result = opgap_command("run", file, cwd=tmp_path)
+    assert (result.returncode, "No Ray cluster answers" in result.stderr) == (1, True)
+    assert "Traceback" not in result.stderr
