@@ -41,7 +41,7 @@ def connect(address: str) -> None:
                 raise ValueError("write auto, HOST:PORT or ray://HOST:PORT")
             socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
         require_ray().init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, require_ray().exceptions.RayError) as error:
         raise ClusterError(
             f"No Ray cluster answers at '{address}': {error}. {_HOW_TO_START}"
         ) from None

@@ -1,5 +1,6 @@
 """The sweep flow."""
 
+import logging
 from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID
@@ -7,6 +8,7 @@ from uuid import UUID
 from prefect import flow, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
+from prefect.exceptions import FailedRun
 from prefect.states import Completed, Failed
 
 from opgap.artifacts import wording
@@ -27,6 +29,15 @@ from opgap.flows.recording import close_if_abandoned, crash_unfinished_task_runs
 from opgap.flows.starting import Rerun, Start, start_afresh
 
 _MOST_CELLS_NAMED = 5
+
+
+def _is_unexplained(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, FailedRun | OpgapError)
+
+
+# A deployment's process would follow every failed run with a traceback, as if opgap had crashed.
+logging.getLogger("prefect.engine").addFilter(_is_unexplained)
 
 
 @flow(name="opgap-sweep", persist_result=False)

@@ -3,6 +3,8 @@
 import json
 import signal
 import sqlite3
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -30,35 +32,37 @@ def assert_intact(store):
     assert all(json.loads(file.read_text()) for file in store.glob("runs/**/*.json"))
 
 
-def workers_of(process):
-    """A worker is the child of a supervisor, which is the child of the fork server."""
-    children = psutil.Process(process.pid).children
-    return [
-        worker
-        for server in children()
-        for supervisor in server.children()
-        for worker in supervisor.children()
-    ]
+@pytest.fixture(scope="module")
+def killed_stores(server, tmp_path_factory):
+    """For each stage, the store of a run that was killed in it, and the processes that it had."""
+
+    def kill(stage, folder):
+        arguments = stage, "run", write_sweep(folder, *CELL), "--store", folder / "store"
+        with running(sys.executable, "-m", "tests.flows.killed_at", *arguments) as process:
+            assert process.wait(300) == -signal.SIGKILL
+        return folder / "store", json.loads(process.lines[-1])
+
+    with ThreadPoolExecutor(2) as threads:
+        return dict(
+            zip(
+                STAGES,
+                threads.map(kill, STAGES, [tmp_path_factory.mktemp(stage) for stage in STAGES]),
+                strict=True,
+            )
+        )
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_sweep_killed_at_any_stage_resumes_to_the_same_result(server, cases, tmp_path, stage):
-    store = tmp_path / "store"
-    with running(OPGAP, "run", write_sweep(tmp_path, *CELL), "--store", store) as process:
-        position = STAGES.index(stage)
-        printed(process, f"{STAGES[position - 1]}: ran" if position else "Run .* of sweep")
-
-        def has_worker():
-            try:
-                return workers_of(process)
-            except psutil.NoSuchProcess:
-                return False
-
-        wait_until(has_worker, pause=0.002)
-        process.send_signal(signal.SIGSTOP)
-        started = psutil.Process(process.pid).children(recursive=True)
-        process.kill()
-    wait_until(lambda: not any(map(is_alive, started)), seconds=20)
+def test_a_sweep_killed_at_any_stage_resumes_to_the_same_result(
+    server, cases, killed_stores, stage
+):
+    (store, pids), position = killed_stores[stage], STAGES.index(stage)
+    wait_until(
+        lambda: (
+            not any(process.pid in pids and is_alive(process) for process in psutil.process_iter())
+        ),
+        seconds=20,
+    )
     assert_intact(store)
     killed = opgap.open_run(store=store)
     assert (killed.ok, killed.cells[0].verdict, killed.cells[0].stages[stage]) == (
@@ -98,6 +102,7 @@ def test_stopping_a_run_leaves_no_worker_and_no_server(tmp_path, number):
             assert {state for (state,) in states} <= {"CRASHED", "FAILED"}
 
 
+@pytest.mark.system
 def test_two_runs_share_a_store_and_a_prefect_home(cases, tmp_path):
     command = OPGAP, "run", write_sweep(tmp_path, *CELL), "--store", tmp_path / "store"
     own_server = {"PREFECT_API_URL": None, "PREFECT_HOME": tmp_path / "home"}

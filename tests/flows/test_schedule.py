@@ -69,7 +69,7 @@ def night(tmp_path_factory):
             api=api, deployment=deployment, flow_run=flow_run, run=run, folder=folder
         )
     assert process.returncode == 0
-    assert "Traceback" not in "".join(process.lines)
+    assert "Traceback" not in "".join(process.lines), "".join(process.lines)
 
 
 def test_the_schedule_fires_on_the_file_as_it_is_then_and_the_results_are_there(night):
@@ -119,6 +119,7 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
     assert first.finished < second.started
 
 
+@pytest.mark.system
 def test_on_a_configured_server_a_work_pools_worker_runs_the_sweep(server, tmp_path):
     write_sweep(tmp_path, ["tests.models.shapes:tiny"], ["portable-fp32"], name="pooled")
     httpx.post(f"{server}/work_pools/", json={"name": "lab", "type": "process"}).raise_for_status()
@@ -146,6 +147,7 @@ def test_a_bad_schedule_is_refused(tmp_path, options, reason):
     assert (result.returncode, reason in result.stderr) == (2, True), result.stderr
 
 
+@pytest.mark.system
 def test_the_notification_in_the_docs_is_sent_also_by_a_run_on_its_own_server(tmp_path):
     received = queue.SimpleQueue()
 

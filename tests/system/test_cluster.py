@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import shutil
 import sys
 import tempfile
@@ -29,7 +30,6 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.system
-RAY = Path(sys.executable).parent / "ray"
 OWN_OPERATOR = """\
 import torch
 library = torch.library.Library("mine", "DEF")
@@ -71,30 +71,20 @@ def bucket(tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(bucket):
+def cluster(bucket, monkeypatch):
     """The head's address, and the second node's process."""
-    address = f"127.0.0.1:{free_port()}"
-    common = (
-        "--block",
-        "--node-ip-address=127.0.0.1",
-        "--num-cpus=1",
-        "--object-store-memory=100000000",
-        "--disable-usage-stats",
-    )
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # This keeps Ray on loopback.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # Short, since Ray puts Unix sockets in it.
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder:
-        settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": folder, "cwd": folder}
-        head = (
-            "--head",
-            f"--port={address.split(':')[1]}",
-            "--include-dashboard=false",
-            f"--ray-client-server-port={free_port()}",
-        )
-        with running(RAY, "start", *head, *common, **settings) as first:
-            printed(first, "Ray runtime started")
-            with running(RAY, "start", f"--address={address}", *common, **settings) as second:
-                printed(second, "Ray runtime started")
-                yield address, psutil.Process(second.pid)
+        # Without this file, Ray probes cloud metadata addresses, even with its statistics off.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        script = Path(__file__).with_name("two_nodes.py")
+        with running(sys.executable, script, cwd=folder, RAY_TMPDIR=folder, HOME=folder) as nodes:
+            address, raylet = printed(nodes, r"ready at (\S+) with raylet (\d+)\.").groups()
+            yield address, psutil.Process(int(raylet))
 
 
 def fork_servers(node):
@@ -118,9 +108,7 @@ def test_a_sweep_on_ray_and_s3_matches_a_local_one_and_survives_losing_a_node(
         ),
     ]
     file = write_sweep(tmp_path, models, ["portable-fp32", "xnnpack-fp32"], ray=address)
-    with running(
-        OPGAP, "run", file, "--store", "s3://sweeps/nightly", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
-    ) as sweep:
+    with running(OPGAP, "run", file, "--store", "s3://sweeps/nightly") as sweep:
         printed(sweep, "build export: ran")
         (tmp_path / "own.py").unlink()
         printed(sweep, "lower: ran")
