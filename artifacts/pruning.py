@@ -36,9 +36,9 @@ class Pruning:
 
 def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | None) -> Pruning:
     sizes: Counter[str] = Counter()
-    for path, usage in store.usage().items():
+    for path, size in store.file_sizes().items():
         if own := _OWN_FOLDER.match(path):
-            sizes[own[1]] += usage.size
+            sizes[own[1]] += size
     headers = {run: run.header() for run in RunFolder.all(store) if run.exists()}
     needs = {run: {run.folder, *_entries(run, header)} for run, header in headers.items()}
     live = [run for run in headers if run.is_live()]

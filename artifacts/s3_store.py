@@ -15,7 +15,7 @@ from typing import Any
 from pyarrow import fs
 
 from opgap.artifacts.formats import StoreError
-from opgap.artifacts.store import MANIFEST, Store, Stored, StoredT, Usage, checksum, manifest_of
+from opgap.artifacts.store import MANIFEST, Store, Stored, StoredT, checksum, manifest_of
 from opgap.configs.errors import ConfigError
 
 _CHUNK_BYTES = 8 << 20
@@ -135,9 +135,9 @@ class S3Store(Store):
     def names(self, relative: str) -> list[str]:
         return sorted(info.base_name for info in self._list(relative))
 
-    def usage(self) -> dict[str, Usage]:
+    def file_sizes(self) -> dict[str, int]:
         return {
-            info.path.removeprefix(f"{self.root}/"): Usage(info.size, info.mtime.timestamp())
+            info.path.removeprefix(f"{self.root}/"): info.size
             for info in self._list("", recursive=True)
             if info.is_file
         }

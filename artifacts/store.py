@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from filelock import FileLock
 
@@ -84,7 +84,8 @@ class Store:
         folder = self.root / entry
         if not folder.exists():
             return None
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        # Any other OSError may pass, and is no reason to throw the entry away.
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if all(checksum(folder / name) == known for name, known in manifest["files"].items()):
                 return kind.model_validate(manifest["result"])
@@ -149,26 +150,18 @@ class Store:
         folder = self.root / relative
         return sorted(child.name for child in folder.iterdir()) if folder.is_dir() else []
 
-    def usage(self) -> dict[str, "Usage"]:
+    def file_sizes(self) -> dict[str, int]:
         """Every file of the store, by its relative path."""
-        files = {}
+        sizes = {}
         for folder, _, names in os.walk(self.root):
             for path in (Path(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
-                    status = path.lstat()
-                    files[path.relative_to(self.root).as_posix()] = Usage(
-                        status.st_size, status.st_mtime
-                    )
-        return files
+                    sizes[path.relative_to(self.root).as_posix()] = path.lstat().st_size
+        return sizes
 
     def locked(self) -> contextlib.AbstractContextManager[object]:
         """Keeps a run from starting while entries are pruned."""
         return FileLock(self.root / "lock")
-
-
-class Usage(NamedTuple):
-    size: int
-    modified: float
 
 
 def manifest_of(draft: Path, stored: Stored) -> dict[str, Any]:

@@ -76,6 +76,15 @@ def sweep_flow(
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
+    request = Request(
+        file=sweep_file,
+        models=tuple(models or ()),
+        targets=tuple(targets or ()),
+        inputs=tuple(inputs or ()),
+        calibration=tuple(calibration or ()),
+        baseline=baseline,
+        folder=Path(folder).resolve(),
+    )
     try:
         chosen_store = Store.at(store)
         chosen_store.prepare()
@@ -84,22 +93,12 @@ def sweep_flow(
                 start = Rerun(retried).start()
             elif rerun:
                 parent = RunFolder.find(chosen_store, rerun)
-                start = Rerun(parent, from_stage, models or (), targets or (), cells or ()).start()
+                start = Rerun(
+                    parent, from_stage, request.models, request.targets, cells or ()
+                ).start()
                 close_if_abandoned(parent)
             else:
-                chosen = {
-                    "models": models,
-                    "targets": targets,
-                    "inputs": inputs,
-                    "calibration": calibration,
-                }
-                given = {name: values for name, values in chosen.items() if values}
-                request = {
-                    "file": sweep_file,
-                    "baseline": baseline,
-                    "folder": Path(folder).resolve(),
-                }
-                start = start_afresh(chosen_store, Request.model_validate(request | given))
+                start = start_afresh(chosen_store, request)
             run = start.create_run(chosen_store, str(context.flow_run.id))
         try:
             context.client.update_flow_run(context.flow_run.id, name=f"{start.sweep.name} {run.id}")

@@ -30,17 +30,21 @@ def graph_digest(program: ExportedProgram) -> str:
 
 
 def weights_digest(program: ExportedProgram) -> str:
+    """Without their names, which are the graph's, and shift when a layer is inserted."""
+
     def chunks() -> Iterator[bytes | memoryview]:
-        for name, tensor in weights(program).items():
-            yield f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode()
+        for tensor in weights(program):
+            yield f"{tensor.dtype} {tuple(tensor.shape)}".encode()
             yield raw_bytes(tensor)
 
     return digest(chunks())
 
 
-def weights(program: ExportedProgram) -> dict[str, torch.Tensor]:
+def weights(program: ExportedProgram) -> list[torch.Tensor]:
+    """In the order in which the graph takes them."""
     stored = {**program.state_dict, **program.constants}
-    return {name: value for name, value in stored.items() if isinstance(value, torch.Tensor)}
+    values = (stored.get(str(spec.target)) for spec in program.graph_signature.input_specs)
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def sources_digest(program: ExportedProgram) -> str:

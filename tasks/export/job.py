@@ -90,7 +90,7 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             output_names=tuple(names[position] for position in compared),
             inputs=inputs,
             fingerprint=marks,
-            weight_bytes=sum(tensor.nbytes for tensor in fingerprint.weights(program).values()),
+            weight_bytes=sum(tensor.nbytes for tensor in fingerprint.weights(program)),
             diverging_module=divergence,
             is_random=any(map(is_random, calls)),
             is_quantized=any(map(is_quantization, calls)),

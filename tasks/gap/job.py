@@ -16,10 +16,7 @@ from opgap.artifacts.tensors import TensorReader
 from opgap.configs.sweep import Cell
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.gap.accusation import name_culprits
-from opgap.tasks.gap.blame import (
-    Finding,
-    investigate,
-)
+from opgap.tasks.gap.blame import Finding, investigate
 from opgap.tasks.gap.culprits import Narrator
 from opgap.tasks.gap.groups import Group, find_groups, lost_operators
 from opgap.tasks.gap.measuring import Measurement, measure_groups

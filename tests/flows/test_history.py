@@ -25,7 +25,7 @@ def test_an_edit_that_brings_in_a_fault_is_new_and_its_operator_is_named(nights)
     (moved,) = change.operators
     assert (moved.ops, moved.modules) == (("aten.upsample_bilinear2d.vec",), ("1",))
     assert "a new operator" in moved.what
-    assert change.differences[0] == "graph (1 operator(s) added, 0 removed)"
+    assert change.differences == ("graph (1 operator(s) added, 0 removed)",)
     (change,) = mended.report.changes
     assert (change.kinds, change.operators[0].what) == (("fixed",), "the culprit was removed")
 
