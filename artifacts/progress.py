@@ -102,6 +102,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     return CellReport(
         model=cell.model.name,
         target=cell.target.name,
+        source=cell.model.source,
         verdict=progress.verdict,
         expected=cell.expected,
         limit_db=cell.limit_db(bool(exported and exported.is_quantized)),

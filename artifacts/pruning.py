@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from opgap.artifacts.progress import entries_in
-from opgap.artifacts.runs import Header, RunFolder
+from opgap.artifacts.runs import DamagedRecord, Header, RunFolder
 from opgap.artifacts.store import Store
-from opgap.configs.errors import NotFoundError
+from opgap.configs.errors import ConfigError, NotFoundError
 
 # Only what opgap itself names: a store may be a folder that holds other things too.
 _OWN_FOLDER = re.compile(
@@ -43,7 +43,8 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
     needs = {run: {run.folder, *_entries(run, header)} for run, header in headers.items()}
     live = [run for run in headers if run.is_live()]
     protected = {*live, *_latest_of_each_sweep(headers)}
-    pins = {run: _pinned_by(run, header) for run, header in headers.items()}
+    pins = {run: _find(store, header.sweep.baseline) for run, header in headers.items()}
+    protected |= {pin for run in protected if (pin := _pinned_in_file(store, headers[run]))}
     users = Counter(folder for folders in needs.values() for folder in folders)
     kept, kept_bytes = dict(headers), sum(sizes[folder] for folder in users)
     now = datetime.now(UTC)
@@ -73,18 +74,39 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
 
 
 def _entries(run: RunFolder, header: Header) -> set[str]:
-    cells = range(len(header.sweep.cells()))
-    return {stored.entry for index in cells for stored in entries_in(run.progress(index))}
+    entries: set[str] = set()
+    for index in range(len(header.sweep.cells())):
+        # A cell whose record is damaged can use none of its entries. One from a later release can.
+        with contextlib.suppress(DamagedRecord):
+            entries.update(stored.entry for stored in entries_in(run.progress(index)))
+    return entries
 
 
 def _latest_of_each_sweep(headers: dict[RunFolder, Header]) -> set[RunFolder]:
-    """What `rerun` continues, and the finished run that the next night is compared with."""
-    latest = {header.sweep.name: run for run, header in headers.items()}
-    finished = {header.sweep.name: run for run, header in headers.items() if run.is_finished()}
-    return {*latest.values(), *finished.values()}
+    """What `rerun` continues, and the finished runs that the next night is compared with."""
+    finished = {run: header for run, header in headers.items() if run.is_finished()}
+    whole = {
+        run: header
+        for run, header in finished.items()
+        if not (header.request.models or header.request.targets)
+    }
+    by_name = (
+        {header.sweep.name: run for run, header in runs.items()}
+        for runs in (headers, finished, whole)
+    )
+    return {run for latest in by_name for run in latest.values()}
 
 
-def _pinned_by(run: RunFolder, header: Header) -> RunFolder | None:
-    with contextlib.suppress(NotFoundError):
-        return RunFolder.find(run.store, header.sweep.baseline) if header.sweep.baseline else None
-    return None
+def _pinned_in_file(store: Store, header: Header) -> RunFolder | None:
+    """A pin that the user has written since the sweep last ran."""
+    try:
+        return _find(store, header.request.load().baseline)
+    except ConfigError:
+        return None
+
+
+def _find(store: Store, name: str | None) -> RunFolder | None:
+    try:
+        return RunFolder.find(store, name) if name else None
+    except NotFoundError:
+        return None

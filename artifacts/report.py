@@ -83,6 +83,7 @@ class Fingerprint(ReportPart):
 class CellReport(ReportPart):
     model: str
     target: str
+    source: str = ""
     verdict: Verdict
     expected: str
     ran_on: RanOn | None = None
@@ -151,6 +152,8 @@ class Report(ReportPart):
     format: int = FORMAT
     run: str
     parent: str | None = None
+    first_run: str | None = None
+    """For a rerun, the run that its chain of parents starts from."""
     flow_run_id: str | None = None
     sweep: str
     started: datetime
@@ -158,6 +161,11 @@ class Report(ReportPart):
     cells: tuple[CellReport, ...] = ()
     changes: tuple[Change, ...] = ()
     html: str | None = None
+
+    @property
+    def night(self) -> str:
+        """A run and its reruns are one night."""
+        return self.first_run or self.run
 
     def failing_cells(self, strict: bool = False) -> list[CellReport]:
         """The cells that fail the run. With `strict`, so do those that could not run."""

@@ -35,6 +35,10 @@ _LONGEST_RUN = timedelta(hours=24)
 RecordT = TypeVar("RecordT", bound=Record)
 
 
+class DamagedRecord(StoreError):
+    """One of a run's JSON files cannot be read."""
+
+
 class Owner(Record):
     """The process that a run's flow ran in."""
 
@@ -66,11 +70,13 @@ class Header(Record):
 
     format: int = FORMAT
     parent: str | None = None
+    first_run: str | None = None
     flow_run_id: str | None = None
     started: datetime = Field(default_factory=lambda: datetime.now(UTC))
     owner: Owner = Field(default_factory=Owner.this_process)
     request: Request
     sweep: Sweep
+    forced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -185,6 +191,7 @@ class RunFolder:
         return Report(
             run=self.id,
             parent=header.parent,
+            first_run=header.first_run,
             flow_run_id=header.flow_run_id,
             sweep=header.sweep.name,
             started=header.started,
@@ -214,6 +221,6 @@ class RunFolder:
             require_known_format(fields["format"], self.store.uri(relative))
             return kind.model_validate(fields)
         except (ValueError, KeyError, TypeError):
-            raise StoreError(
+            raise DamagedRecord(
                 f"{self.store.uri(relative)} is damaged. Delete it, or choose another run."
             ) from None

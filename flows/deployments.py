@@ -1,5 +1,6 @@
 """The sweep flow's Prefect deployments."""
 
+import contextlib
 import re
 import socket
 from dataclasses import dataclass
@@ -47,6 +48,8 @@ class Nightly:
             schedules=[self._schedule()],
             parameters=parameters,
             work_pool_name=self.work_pool,
+            # Stopping an earlier `opgap schedule` paused it.
+            paused=False,
             # A night that runs long delays the next, and does not share the machine with it.
             concurrency_limit=ConcurrencyLimitConfig(
                 limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE
@@ -78,6 +81,21 @@ class Nightly:
                 f"--cron: '{self.cron}' is no cron expression. Write minute, hour, day, month and"
                 " weekday, as in '0 2 * * *' for 02:00 every night."
             ) from None
+
+
+def refuse_to_replace_another(deployment: RunnerDeployment) -> None:
+    """Two sweep files with one name would take turns at overwriting each other's schedule."""
+
+    def subject(parameters: dict[str, Any]) -> Path:
+        return Path(parameters.get("folder", ""), parameters.get("sweep_file", "")).resolve()
+
+    with get_client(sync_client=True) as client, contextlib.suppress(ObjectNotFound):
+        existing = client.read_deployment_by_name(deployment.full_name)
+        if not existing.paused and subject(existing.parameters) != subject(deployment.parameters):
+            raise ConfigError(
+                f"The deployment '{deployment.name}' already runs {subject(existing.parameters)}."
+                " Give this sweep another 'name:', or pause that deployment to replace it."
+            )
 
 
 def manual_deployment() -> RunnerDeployment:

@@ -26,6 +26,9 @@ class Observer:
         }
         self.run = run
 
+    def warned(self, message: str) -> None:
+        pass
+
     def stage_started(self, subject: str, cells: tuple[Cell, ...], stage: Stage) -> None:
         pass
 

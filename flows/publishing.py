@@ -4,6 +4,7 @@ import contextlib
 import re
 from uuid import UUID
 
+import httpx
 from prefect.artifacts import (
     create_link_artifact,
     create_markdown_artifact,
@@ -41,7 +42,9 @@ class ProgressArtifact(Observer):
         super().stage_ended(subject, cells, stage, progress)
         if self.percent != self._shown:
             self._shown = self.percent
-            update_progress_artifact(self._id, self._shown)
+            # The stages need no server, so an outage must not stop them.
+            with contextlib.suppress(httpx.HTTPError):
+                update_progress_artifact(self._id, self._shown)
 
 
 def publish(run: StoredRun, report: Report) -> None:

@@ -64,7 +64,7 @@ def wait_for_automations(since: datetime) -> None:
 
 def close_if_abandoned(run: RunFolder) -> None:
     """A flow run whose process was killed would stay Running for ever, and could not be retried."""
-    if run.has_ended() or not run.exists():
+    if run.is_finished() or not run.exists():
         return
     header = run.header()
     if header.flow_run_id is None or header.owner.is_alive() is not False:

@@ -31,6 +31,10 @@ _SERVER_SETTINGS = {
     # Five seconds by default. Prefect rounds it down, so anything under 1 would spin on a core.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.5",
+    # In memory, a killed server would forget a night's lease, and its slot would stay taken.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": (
+        "prefect.server.concurrency.lease_storage.filesystem"
+    ),
     # Several runs may share the database, each with a server of its own.
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
 }

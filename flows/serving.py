@@ -10,10 +10,11 @@ from prefect.settings import get_current_settings
 
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store
-from opgap.flows.deployments import Nightly, manual_deployment
+from opgap.flows.deployments import Nightly, manual_deployment, refuse_to_replace_another
 from opgap.flows.recording import close_if_abandoned
 from opgap.flows.report_server import serving_reports
 from opgap.flows.server import prefect_server
+from opgap.tasks.lifetime import bind_descendants
 
 DEFAULT_PORT = 4200
 _POLL_SECONDS = 2.0
@@ -39,6 +40,8 @@ def serve(
     will_wait = not (has_pool and get_current_settings().api.url)
     with prefect_server((DEFAULT_PORT, 0) if port is None else (port,), with_ui=True):
         runner = Runner(name="opgap", query_seconds=_POLL_SECONDS, limit=None)
+        if deployment:
+            refuse_to_replace_another(deployment)
         if nightly and deployment and has_pool:
             nightly.require_work_pool()
             deployment.apply()
@@ -51,6 +54,7 @@ def serve(
             on_ready(serving)
             return
         runner.add_deployment(manual_deployment())
+        bind_descendants()
         for run in RunFolder.all(store):
             close_if_abandoned(run)
         with (

@@ -1,6 +1,5 @@
 """Decides what a new run starts from: a sweep file, or an earlier run."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,11 +23,17 @@ class Start:
     inherited: Sequence[Progress] = ()
     forced: frozenset[str] = frozenset()
     """The cells whose stages may not come from the store."""
+    warning: str | None = None
 
     def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
-        parent = self.parent.id if self.parent else None
+        parent = self.parent
         header = Header(
-            parent=parent, flow_run_id=flow_run_id, request=self.request, sweep=self.sweep
+            parent=parent.id if parent else None,
+            first_run=(parent.header().first_run or parent.id) if parent else None,
+            flow_run_id=flow_run_id,
+            request=self.request,
+            sweep=self.sweep,
+            forced=tuple(sorted(self.forced)),
         )
         return RunFolder.create(store, header, self.inherited)
 
@@ -84,9 +89,14 @@ class Rerun:
         exported_again = [
             cell for cell, progress in zip(cells, inherited, strict=True) if progress.export is None
         ]
-        return Start(
-            header.request, _refreshed(header, exported_again), self.parent, inherited, forced
-        )
+        sweep, warning = header.sweep, None
+        try:
+            sweep = _refreshed(header, exported_again)
+        except ConfigError as error:
+            warning = f"The sweep no longer loads, so it is used as it was stored. {error}"
+        # What a killed rerun was forced to repeat has still to be repeated.
+        forced |= set() if self.parent.is_finished() else set(header.forced)
+        return Start(header.request, sweep, self.parent, inherited, forced, warning)
 
     def _inherit(self, progress: Progress, is_forced: bool) -> Progress:
         limits = [progress.error.stage if progress.error else progress.next_stage]
@@ -116,12 +126,9 @@ def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
 
     That is where a user mends a time-out or a wrong path before a rerun.
     """
-    sweep = header.sweep
-    with contextlib.suppress(ConfigError):
-        current = header.request.load()
-        names = {cell.model.name for cell in exported_again}
-        mended = {model.name: model for model in current.models if model.name in names}
-        update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
-        update["models"] = tuple(mended.get(model.name, model) for model in sweep.models)
-        sweep = sweep.model_copy(update=update)
-    return sweep
+    current = header.request.load()
+    names = {cell.model.name for cell in exported_again}
+    mended = {model.name: model for model in current.models if model.name in names}
+    update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
+    update["models"] = tuple(mended.get(model.name, model) for model in header.sweep.models)
+    return header.sweep.model_copy(update=update)

@@ -27,6 +27,7 @@ from opgap.flows.pipeline import Pipeline
 from opgap.flows.publishing import ProgressArtifact, publish
 from opgap.flows.recording import close_if_abandoned, crash_unfinished_task_runs, wait_for_task_runs
 from opgap.flows.starting import Rerun, Start, start_afresh
+from opgap.tasks.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
 
@@ -85,7 +86,11 @@ def sweep_flow(
         baseline=baseline,
         folder=Path(folder).resolve(),
     )
+    die_with_server()
     try:
+        if junit:
+            # If this run fails early, the last one's results must not pass for its own.
+            Path(folder, junit).unlink(missing_ok=True)
         chosen_store = Store.at(store)
         chosen_store.prepare()
         with chosen_store.locked():
@@ -108,6 +113,7 @@ def sweep_flow(
             run.mark_ended()
         if junit:
             write_junit(Path(folder, junit), report, strict)
+        publish(StoredRun(run), report)
     except (OpgapError, OSError) as error:
         # As a state: raised, Prefect would log a traceback for what the message already explains.
         return Failed(message=str(error), data=error)
@@ -126,6 +132,9 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
     observers = [OBSERVER.get() or Observer(), ProgressArtifact()]
     for observer in observers:
         observer.run_started(run, start.sweep)
+    if start.warning:
+        get_run_logger().warning("%s", start.warning)
+        observers[0].warned(start.warning)
     with open_executors(start.sweep) as executors:
         pipeline = Pipeline(run, start, executors, observers)
         try:
@@ -138,11 +147,10 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
 
 
 def _finish(run: RunFolder) -> Report:
-    history = History.of(StoredRun(run))
+    history = History(StoredRun(run))
     update = {"finished": datetime.now(UTC), "changes": tuple(history.changes())}
     report = history.run.report.model_copy(update=update | {"html": run.html_uri})
     run.finish(report, render_html(report, history))
-    publish(history.run, report)
     return report
 
 

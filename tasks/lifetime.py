@@ -4,9 +4,11 @@ import contextlib
 import os
 import select
 import threading
+import time
 from collections.abc import Iterator
 
 _CHECK_MS = 100
+_SERVER_PID = "OPGAP_SERVING_PID"
 
 
 @contextlib.contextmanager
@@ -28,3 +30,21 @@ def die_with_parent(channel: int) -> Iterator[None]:
     finally:
         done.set()
         watcher.join()
+
+
+def bind_descendants() -> None:
+    """Marks this process as the one that `die_with_server` waits for, in those that it starts."""
+    os.environ[_SERVER_PID] = str(os.getpid())
+
+
+def die_with_server() -> None:
+    """For a process that Prefect's runner starts, and that therefore has no channel to watch."""
+    pid = int(os.environ.pop(_SERVER_PID, 0))
+
+    def watch() -> None:
+        while os.getppid() == pid:
+            time.sleep(_CHECK_MS / 1000)
+        os._exit(1)
+
+    if pid == os.getppid():
+        threading.Thread(target=watch, daemon=True).start()

@@ -1,65 +1,93 @@
 """Chooses what each cell is compared with."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.report import CellReport, Change, Report
 from opgap.artifacts.runs import RunFolder
 from opgap.configs.errors import NotFoundError, suggest
-from opgap.configs.sweep import Margins, Sweep
+from opgap.configs.sweep import Margins
 
 _MOST_EARLIER_RUNS = 60
 
 
 @dataclass(frozen=True)
+class _Past:
+    """A cell as an earlier run had it."""
+
+    folder: RunFolder
+    report: Report
+    cell: CellReport
+
+
 class History:
-    """A sweep's runs before one of them, the latest first."""
+    """A sweep's runs before one of them."""
 
-    run: StoredRun
-    sweep: Sweep
-    earlier: list[tuple[RunFolder, Report]]
-
-    @classmethod
-    def of(cls, run: StoredRun) -> "History":
-        sweep = run.folder.header().sweep
-        return cls(
-            run, sweep, list(itertools.islice(run.folder.earlier(sweep.name), _MOST_EARLIER_RUNS))
+    def __init__(self, run: StoredRun) -> None:
+        self.run = run
+        header = run.folder.header()
+        self._sweep, self._is_adhoc = header.sweep, header.request.file is None
+        recent = itertools.islice(run.folder.earlier(self._sweep.name), _MOST_EARLIER_RUNS)
+        # By night, so that a late rerun of an old one does not count as the latest.
+        earlier = [pair for pair in recent if pair[1].night <= run.report.night]
+        self._past = _by_cell(
+            sorted(earlier, key=lambda pair: (pair[1].night, pair[1].run), reverse=True)
         )
 
     def changes(self) -> list[Change]:
         """Each cell against the pinned run, or else against the last run that had it."""
-        candidates = self.earlier
-        if self.sweep.baseline:
-            pinned = RunFolder.find(self.run.folder.store, self.sweep.baseline)
-            candidates = [(pinned, pinned.report())]
-        latest: dict[str, tuple[RunFolder, CellReport]] = {}
-        for folder, report in reversed(candidates):
-            latest.update(
-                (cell.name, (folder, cell)) for cell in report.cells if cell.verdict != "not_run"
-            )
+        past, changes = self._past, []
+        if self._sweep.baseline:
+            pinned = RunFolder.find(self.run.folder.store, self._sweep.baseline)
+            past = _by_cell([(pinned, pinned.report())])
         opened = functools.cache(StoredRun)
+        for cell in self.run.report.cells:
+            for then in self._baselines(cell, past):
+                # One damaged run must not fail every night after it.
+                with contextlib.suppress(StoreError, NotFoundError):
+                    before = Side(opened(then.folder), then.cell)
+                    changes.append(compare_cells(before, Side(self.run, cell), self._sweep.margins))
+                    break
+        return changes
+
+    def trend(self, cell: CellReport) -> list[tuple[str, CellReport]]:
+        """The cell in every run that had it, with the run's id. The oldest is first."""
+        earlier = [(then.report.run, then.cell) for then in self._same(cell, self._past)]
+        return [*reversed(earlier), (self.run.report.run, cell)]
+
+    def _same(self, cell: CellReport, past: dict[str, list[_Past]]) -> list[_Past]:
+        # Without a sweep file, two unrelated models may both be called "build".
         return [
-            compare_cells(
-                Side(opened(latest[cell.name][0]), latest[cell.name][1]),
-                Side(self.run, cell),
-                self.sweep.margins,
-            )
-            for cell in self.run.report.cells
-            if cell.name in latest
+            then
+            for then in past.get(cell.name, [])
+            if not self._is_adhoc or then.cell.source == cell.source
         ]
 
-    @functools.cached_property
-    def trends(self) -> dict[str, list[tuple[str, CellReport]]]:
-        """Each cell in every run that had it, with the run's id. The oldest is first."""
-        trends: dict[str, list[tuple[str, CellReport]]] = {}
-        for report in (*(report for _, report in reversed(self.earlier)), self.run.report):
-            for cell in report.cells:
-                trends.setdefault(cell.name, []).append((report.run, cell))
-        return trends
+    def _baselines(self, cell: CellReport, past: dict[str, list[_Past]]) -> list[_Past]:
+        """The latest first, but last those that would hide what is new."""
+
+        def hides_news(then: _Past) -> bool:
+            if then.cell.error and cell.verdict == "gap":
+                return True
+            is_same_result = (then.cell.verdict, then.cell.sqnr_db) == (cell.verdict, cell.sqnr_db)
+            return is_same_result and then.report.night == self.run.report.night
+
+        return sorted(self._same(cell, past), key=hides_news)
+
+
+def _by_cell(runs: Sequence[tuple[RunFolder, Report]]) -> dict[str, list[_Past]]:
+    past: dict[str, list[_Past]] = {}
+    for folder, report in runs:
+        for cell in report.cells:
+            if cell.verdict != "not_run":
+                past.setdefault(cell.name, []).append(_Past(folder, report, cell))
+    return past
 
 
 def compare_runs(

@@ -77,9 +77,7 @@ def _cell_data(
             }
             for rank, culprit in enumerate(cell.culprits)
         ],
-        "trend": [
-            [run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trends[cell.name]
-        ],
+        "trend": [[run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trend(cell)],
         "operators": [
             _operator_data(row, strings)
             for row in rows

@@ -88,3 +88,11 @@ def test_entries_stay_while_a_run_is_going(copy):
 def test_an_ambiguous_amount_is_refused(copy, arguments):
     result = opgap_command("gc", *arguments, "--store", copy)
     assert (result.returncode, "a number and a unit" in result.stderr) == (2, True)
+
+
+def test_the_last_whole_run_outlives_a_partial_one_and_damage_stops_nothing(nights, copy):
+    first, whole, partial = nights.runs
+    edit_header(copy, partial, lambda header: header["request"].update(targets=["xnnpack-fp32"]))
+    (copy / "runs" / first.id / "cells/0.json").write_text("{damaged")
+    gc(copy, "--older-than", "0d")
+    assert remaining(copy) == [whole.id, partial.id]

@@ -13,6 +13,7 @@ from opgap.artifacts.store import Store
 from opgap.configs.loading import Request
 from opgap.flows.launch import launch_sweep
 from opgap.flows.observer import Observer
+from tests.flows.test_rerun import rerun
 from tests.helpers import opgap_command, query
 from tests.models.edited import HOSTILE_NAME, model_code
 
@@ -106,3 +107,16 @@ def test_junit_has_a_case_per_cell_and_excuses_only_what_is_expected(nights, tmp
     found = ElementTree.parse(tmp_path / "a.xml").findall(".//testcase")
     assert [[child.tag for child in case] for case in found] == [["failure"], ["skipped"], []]
     assert (found[0].get("classname"), "upsample" in found[0][0].text) == (HOSTILE_NAME, True)
+
+
+def test_neither_a_night_of_errors_nor_a_rerun_hides_that_a_gap_is_new(nights, tmp_path):
+    store = shutil.copytree(nights.store, tmp_path / "store")
+    (store / "runs" / nights.runs[2].id / "cells/0.json").write_text("{damaged")
+    shutil.rmtree(store / "runs" / nights.runs[1].id)
+    for layer in ("typo,", 'nn.Upsample(scale_factor=1.7, mode="bilinear"),'):
+        (nights.folder / "model.py").write_text(model_code(layer))
+        run = opgap.run_sweep(nights.file, store=store)
+    for report in (run.report, rerun(store).report):
+        (change,) = report.changes
+        assert (change.kinds[0], change.baseline_run) == ("newly_failing", nights.runs[0].id)
+        assert change.operators[0].ops == ("aten.upsample_bilinear2d.vec",)

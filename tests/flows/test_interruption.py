@@ -17,9 +17,12 @@ from tests.flows.test_rerun import rerun
 from tests.helpers import OPGAP, essence, is_alive, printed, running, wait_until, write_sweep
 
 CELL = ["tests.models.cases:fractional_resize"], ["xnnpack-fp32"]
-HANGING = (
-    "import pathlib, time\ndef build():\n    pathlib.Path('started').touch()\n    time.sleep(600)\n"
-)
+HANGING = """\
+import pathlib, time
+def build():
+    pathlib.Path(__file__).with_name("started").touch()
+    time.sleep(600)
+"""
 
 
 def assert_intact(store):

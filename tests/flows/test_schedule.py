@@ -8,14 +8,17 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 
 import opgap
+from tests.flows.test_interruption import HANGING
 from tests.helpers import (
     OPGAP,
     PREFECT,
     ROOT,
     free_port,
+    is_alive,
     opgap_command,
     printed,
     query,
@@ -177,3 +180,36 @@ def test_the_notification_in_the_docs_is_sent_also_by_a_run_on_its_own_server(tm
         )
         hook.shutdown()
     assert "failing_to_load/portable-fp32" in received.get_nowait()
+
+
+@pytest.mark.system
+def test_a_killed_schedule_leaves_nothing_behind_and_does_not_block_the_next_night(tmp_path):
+    (tmp_path / "slow.py").write_text(HANGING)
+    write_sweep(tmp_path, ["slow.py:build"], ["portable-fp32"])
+    command = OPGAP, "schedule", "sweep.yaml", "--cron", "0 2 1 1 *", "--port", 0
+    settings = {
+        "PREFECT_API_URL": None,
+        "PREFECT_HOME": tmp_path / "home",
+        "OPGAP_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+    }
+
+    def start_a_night(process):
+        api = printed(process, r"UI: (\S+)")[1] + "/api"
+        deployment = httpx.get(f"{api}/deployments/name/opgap-sweep/sweep").json()
+        return api, httpx.post(
+            f"{api}/deployments/{deployment['id']}/create_flow_run", json={}
+        ).json()["id"]
+
+    with running(*command, cwd=tmp_path, **settings) as process:
+        _, killed = start_a_night(process)
+        wait_until((tmp_path / "started").exists)
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    wait_until(lambda: not any(map(is_alive, started)), seconds=20)
+    write_sweep(tmp_path, ["tests.models.shapes:tiny"], ["portable-fp32"])
+    with running(*command, cwd=tmp_path, **settings) as process:
+        api, following = start_a_night(process)
+        assert [ended(api, run)["state_type"] for run in (killed, following)] == [
+            "CRASHED",
+            "COMPLETED",
+        ]

@@ -33,7 +33,7 @@ def diff(
     chosen = Store.at(store)
     later, later_target = _side(chosen, after or "latest")
     if before is None:
-        changes = History.of(later).changes()
+        changes = History(later).changes()
     else:
         earlier, earlier_target = _side(chosen, before)
         one = earlier_target or later_target

@@ -33,6 +33,9 @@ class PlainProgress(Observer):
         size = f"{len(sweep.models)} model(s) × {len(sweep.targets)} target(s)"
         self._console.print(plain(f"Run {run.id} of {sweep.name}: {size}"))
 
+    def warned(self, message: str) -> None:
+        self._console.print(plain("Warning: ", "yellow") + plain(message), soft_wrap=True)
+
     def stage_ended(
         self, subject: str, cells: tuple[Cell, ...], stage: Stage, progress: Progress
     ) -> None:
