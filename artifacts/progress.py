@@ -28,6 +28,7 @@ class Progress(Record):
     statuses: dict[Stage, StageStatus] = Field(default={})
     seconds: dict[Stage, float] = Field(default={})
     error: Failure | None = None
+    not_run: results.NotRun | None = None
     export: results.Exported | None = None
     handles: results.Handled | None = None
     partition: results.Partitioned | None = None
@@ -38,8 +39,10 @@ class Progress(Record):
     @property
     def next_stage(self) -> Stage | None:
         """None once the cell has its verdict."""
-        if self.error:
-            return None
+        return None if self.error or self.not_run else self.first_missing_stage
+
+    @property
+    def first_missing_stage(self) -> Stage | None:
         return next((stage for stage in STAGES if getattr(self, stage) is None), None)
 
     @property
@@ -51,9 +54,9 @@ class Progress(Record):
     def after(
         self, stage: Stage, status: StageStatus, result: Record, seconds: float
     ) -> "Progress":
-        """With one more stage done. A stage that failed has a `Failure` as its result."""
+        """With one more stage done. The result of one that was not is a `Failure` or `NotRun`."""
         update = {
-            "error" if status == "failed" else stage: result,
+            {"failed": "error", "skipped": "not_run"}.get(status, stage): result,
             "statuses": {**self.statuses, stage: status},
             "seconds": {**self.seconds, stage: round(seconds, 2)},
         }
@@ -86,7 +89,13 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     if handled := progress.handles:
         fields.update(operators=OperatorCounts(total=handled.operators))
     if partitioned := progress.partition:
-        fields.update(undelegated=partitioned.partitions == 0)
+        fields.update(
+            undelegated=partitioned.partitions == 0,
+            partitions=partitioned.partitions,
+            border_bytes=partitioned.border_bytes,
+            differs_from_stock=partitioned.departure is not None,
+            departure=partitioned.departure,
+        )
         warnings += partitioned.warnings
     if lowered := progress.lower:
         fields.update(program_bytes=lowered.shipped.size_bytes)
@@ -110,6 +119,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,
         error=progress.error,
+        not_run_reason=progress.not_run.reason if progress.not_run else None,
         files=Files(
             **{
                 field: store.uri(f"{stored.entry}/{name}")
@@ -126,8 +136,9 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
     device: Stored | None = progress.gap.tensors if progress.gap else None
     if device is None and progress.execute:
         device = progress.execute.tapped or progress.execute.shipped
+    shipped = progress.lower.shipped if progress.lower else None
     files = {
-        "program": (progress.lower.shipped if progress.lower else None, results.PTE),
+        "program": (shipped if shipped and shipped.size_bytes else None, results.PTE),
         "reference": (progress.handles, results.REFERENCE),
         "device": (device, results.DEVICE),
         "gaps": (progress.gap, results.GAPS),

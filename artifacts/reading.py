@@ -7,7 +7,7 @@ from opgap.artifacts.progress import cell_files
 from opgap.artifacts.report import CellReport
 from opgap.artifacts.results import PICTURES, Picture, Pictures
 from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.tables import GapRow, HandleRow
+from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
 from opgap.artifacts.tensors import TensorRow, read_tensor
 from opgap.configs.errors import NotFoundError, suggest
 
@@ -40,6 +40,9 @@ class StoredRun:
         if self.cell(name).files.gaps:
             return self.gap_rows(name)
         return [GapRow.blank(row) for row in read_rows(self.file(name, "handles"), HandleRow)]
+
+    def plan_rows(self, name: str) -> list[PlanRow]:
+        return read_rows(self.file(name, "plan"), PlanRow)
 
     def pictures(self, name: str) -> tuple[Picture | None, ...]:
         """One for each of the cell's culprits."""

@@ -61,6 +61,14 @@ class Failure(ReportPart):
     log: str | None = None
 
 
+class Departure(ReportPart):
+    """How rules changed the program from the one that the backend's partitioner gives alone."""
+
+    summary: str
+    recipe: str
+    """Python that gives the same partitions in the user's own script."""
+
+
 class Files(ReportPart):
     program: str | None = None
     reference: str | None = None
@@ -91,7 +99,11 @@ class CellReport(ReportPart):
     limit_db: float
     taps_faithful: bool | None = None
     differs_from_stock: bool = False
+    departure: Departure | None = None
     undelegated: bool | None = None
+    partitions: int | None = None
+    border_bytes: int | None = None
+    not_run_reason: str | None = None
     stages: dict[Stage, StageStatus]
     operators: OperatorCounts = OperatorCounts()
     culprits: tuple[Culprit, ...] = ()

@@ -5,6 +5,7 @@ from typing import Literal
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report import (
     Culprit,
+    Departure,
     Fingerprint,
     InputSummary,
     OperatorCounts,
@@ -21,6 +22,7 @@ HANDLES = "handles.parquet"
 REFERENCE = "reference.parquet"
 PLAN = "plan.parquet"
 PTE = "program.pte"
+IR_BUNDLE = "ir.zip"
 DEVICE = "device.parquet"
 GAPS = "gaps.parquet"
 PICTURES = "pictures.json"
@@ -75,6 +77,10 @@ class Partitioned(Stored):
     program: Stored
     """The ATen program to lower. A float32 target lowers the reference program itself."""
     partitions: int
+    border_bytes: int = 0
+    decomposed: tuple[int, ...] = ()
+    """The handles of withdrawn operators that the backend would have kept whole."""
+    departure: Departure | None = None
     is_rewritten: bool
     """The quantizer's passes changed the model's results before anything was quantized."""
     warnings: tuple[str, ...]
@@ -94,9 +100,12 @@ class Tap(Record):
 
 
 class Built(Stored):
-    """One .pte. It returns mutated inputs, then the model's outputs, then the taps."""
+    """One program. It returns mutated inputs, then the model's outputs, then the taps."""
 
-    size_bytes: int
+    runnable: str = PTE
+    size_bytes: int | None
+    """Of the .pte. None if there is none that could be deployed."""
+    is_delegated: bool = True
     is_stateful: bool
     output_positions: tuple[int, ...]
     """Where the model's computed outputs are, counted back from the last output."""
@@ -115,7 +124,7 @@ class Ran(Stored):
 
     ran_on: RanOn
     device: str
-    latency_ms: float
+    latency_ms: float | None
 
 
 class Captured(Stored):
@@ -141,6 +150,12 @@ class Compared(Stored):
     tensors: Stored
     """The entry whose device tensors the table describes."""
     warnings: tuple[str, ...] = ()
+
+
+class NotRun(Record):
+    """In place of a stage's result, when this machine lacks what the stage needs."""
+
+    reason: str
 
 
 class Picture(Record):

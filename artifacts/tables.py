@@ -36,6 +36,11 @@ class PlanRow:
     et_debug_handle: int | None
     partition: int | None
     reason: str | None
+    rule: str | None = None
+    round: int | None = None
+    no_op: str | None = None
+    operations: int = 0
+    border_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opgap.artifacts.report import CellReport, Change, Culprit, MovedOperator, Report
+from opgap.artifacts.tables import PlanRow
 
 _MOST_LISTED = 6
 
@@ -34,9 +35,12 @@ def tone(cell: CellReport) -> str:
 def facts_text(cell: CellReport) -> str:
     counts = cell.operators
     taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
+    partitions = ""
+    if cell.partitions:
+        partitions = f" in {cell.partitions} partition(s) with {cell.border_bytes:,} border bytes"
     return (
         f"{counts.total} compute operators: {counts.measured} measured,"
-        f" {counts.delegated} delegated. Taps {taps}."
+        f" {counts.delegated} delegated{partitions}. Taps {taps}."
         f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
     )
 
@@ -82,6 +86,8 @@ def problem_text(cell: CellReport) -> str:
     """Why the cell is no pass."""
     if cell.error:
         return cell.error.message
+    if cell.not_run_reason:
+        return cell.not_run_reason
     failing = [output for output in cell.outputs if output.problem]
     if len(cell.outputs) == 1 and failing:
         return str(failing[0].problem)
@@ -109,6 +115,11 @@ def effect_text(culprit: Culprit) -> str:
     return f"Alone, it leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
 
 
+def reason_text(row: PlanRow) -> str:
+    """Why a node is on the CPU."""
+    return f"{row.reason} (rule {row.rule}, round {row.round})" if row.rule else row.reason or ""
+
+
 def short_op(op: str) -> str:
     """'aten.conv2d.default' as 'conv2d'."""
     parts = op.split(".")
@@ -124,6 +135,11 @@ def notes(cell: CellReport) -> Iterator[str]:
         yield "The inputs were random. Give real ones with 'inputs' or --inputs."
     if cell.inputs and cell.inputs.calibrated_on_test_samples and cell.verdict in ("pass", "gap"):
         yield "The test samples were also used for calibration. Set some apart with 'calibration'."
+    if cell.departure:
+        yield f"{cell.departure.summary} 'opgap show CELL --plan' says how to build the same."
+    if cell.ran_on == "ir":
+        lacking = "" if cell.files.program else " Without the vendor's SDK there is no .pte."
+        yield f"The backend's IR ran on another interpreter, not on its hardware.{lacking}"
     yield from cell.warnings
 
 

@@ -18,6 +18,10 @@ class NotFoundError(OpgapError):
     """The store has no such run, cell or tensor."""
 
 
+class Unavailable(OpgapError):
+    """This machine lacks what a cell needs. The message says how to get it."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that leads from a mistyped word to what is allowed."""
     by_lower_case = {choice.lower(): choice for choice in choices}

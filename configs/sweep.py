@@ -167,6 +167,10 @@ class Sweep(Section):
         for setting, at in settings:
             for key in setting.keys() - {EVERY_TARGET}:
                 choose(key, known, "target", *at, key)
+        names = [model.name for model in self.models]
+        for index, target in enumerate(self.targets):
+            for name in (name for chosen in target.rules.keep_on_cpu for name in chosen.models):
+                choose(name, names, "model", "targets", index, "rules", "keep_on_cpu")
         return self
 
     def cells(self) -> list[Cell]:
@@ -179,6 +183,7 @@ class Sweep(Section):
             _for_target(self.min_sqnr_db, target),
         )
         limit_db = next((limit for limit in limits if limit is not None), None)
+        target = target.model_copy(update={"rules": target.rules.for_model(model.name)})
         return Cell(model, target, limit_db, _for_target(model.expect, target) or "pass")
 
 

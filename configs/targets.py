@@ -4,10 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ValidationInfo, model_validator
 
+from opgap.configs.rules import Rules
 from opgap.configs.schema import Decibels, Name, Section, choose, one_of, problem
 
 DEFAULT_LIMITS_DB = {"fp32": 60.0, "fp16": 30.0, "int8": 20.0}
-_UNSUPPORTED_BACKENDS = ("qnn", "nxp", "vulkan")
+_UNSUPPORTED_BACKENDS = ("qnn", "vulkan")
 
 
 class Target(Section):
@@ -16,13 +17,16 @@ class Target(Section):
     adapter: ClassVar[str]
     """Where the adapter lives, as text: importing it imports torch."""
     precisions: ClassVar[tuple[str, ...]]
-    delegates: ClassVar[bool] = True
+    partitioner_class: ClassVar[str] = ""
+    packages: ClassVar[tuple[str, ...]] = ()
+    """The vendor's own, whose versions can change a result."""
 
     name: Name
     backend: str
     precision: str
     min_sqnr_db: Decibels | None = None
     initialize_buffers: bool = False
+    rules: Rules = Rules()
 
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
@@ -36,24 +40,35 @@ class Target(Section):
             "precision": precision,
         }
 
+    @model_validator(mode="after")
+    def _rules_need_a_delegate(self) -> Self:
+        if self.rules != Rules() and not self.delegates:
+            raise problem(f"{self.backend} has no delegate, so 'rules' do not apply.", "rules")
+        return self
+
+    @property
+    def delegates(self) -> bool:
+        return bool(self.partitioner_class)
+
     @property
     def is_quantized(self) -> bool:
         return not self.precision.startswith("fp")
 
     def lowering_options(self) -> dict[str, Any]:
         """Everything about the target that can change its program."""
-        return self.model_dump(mode="json", exclude={"name", "min_sqnr_db"})
+        options = self.model_dump(mode="json", exclude={"name", "min_sqnr_db"})
+        return {**options, "rules": self.rules.model_dump(mode="json", exclude_defaults=True)}
 
 
 class PortableTarget(Target):
     adapter = "opgap.tasks.backends.portable:Portable"
     precisions = ("fp32",)
-    delegates = False
 
 
 class XnnpackTarget(Target):
     adapter = "opgap.tasks.backends.xnnpack:Xnnpack"
     precisions = ("fp32", "fp16", "int8")
+    partitioner_class = "XnnpackPartitioner"
 
     per_channel: bool = True
     activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"
@@ -67,7 +82,20 @@ class XnnpackTarget(Target):
         return self
 
 
-BACKENDS: dict[str, type[Target]] = {"portable": PortableTarget, "xnnpack": XnnpackTarget}
+class NxpTarget(Target):
+    adapter = "opgap.tasks.backends.nxp.adapter:Neutron"
+    precisions = ("int8",)
+    partitioner_class = "NeutronPartitioner"
+    packages = ("eiq-neutron-sdk", "ai-edge-litert")
+
+    soc: Annotated[Literal["imxrt700"], one_of("imxrt700")] = "imxrt700"
+
+
+BACKENDS: dict[str, type[Target]] = {
+    "portable": PortableTarget,
+    "xnnpack": XnnpackTarget,
+    "nxp": NxpTarget,
+}
 TARGET_NAMES = tuple(
     f"{backend}-{precision}" for backend, kind in BACKENDS.items() for precision in kind.precisions
 )

@@ -13,7 +13,7 @@ from uuid import UUID
 from prefect.futures import PrefectFuture
 
 from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import STAGES, Failure, Stage, StageStatus
+from opgap.artifacts.report import STAGES, Failure, Stage
 from opgap.artifacts.runs import RunFolder
 from opgap.flows.executors import Executor
 from opgap.flows.observer import Observer
@@ -46,6 +46,7 @@ class _Step:
 
     indices: list[int]
     work: Work
+    executor: Executor
     upstream: UUID | None
     started: float = 0.0
 
@@ -82,6 +83,8 @@ class Pipeline:
         self._ready: dict[Executor, list[_Step]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
         self._ended: queue.SimpleQueue[tuple[_Step, PrefectFuture[Any]]] = queue.SimpleQueue()
+        self._outcomes: list[Outcome] = []
+        """Kept, as Prefect knows a result by its address and would take a newer object for it."""
         self.submitted = 0
         self.concluded: list[UUID] = []
         """The task runs that reached a final state of their own. The others were cut off."""
@@ -105,42 +108,46 @@ class Pipeline:
                 sharer = model if stage in PER_MODEL_STAGES else index
                 sharing[stage, cell.name in self._forced, sharer].append(index)
         for (stage, is_forced, _), shared in sharing.items():
-            executor = self._executors[stage]
+            # A user's own rules are files on this machine, like the model's code.
+            has_own_rules = stage == "partition" and self._cells[shared[0]].target.rules.custom
+            executor = self._executors["export" if has_own_rules else stage]
             context = RunContext(self._run, self._limits, executor.jobs_per_process)
             cells = tuple(self._cells[index] for index in shared)
             work = Work(context, stage, cells, self._progress[shared[0]], is_forced)
             bisect.insort(
-                self._ready[executor], _Step(shared, work, upstream), key=lambda step: step.priority
+                self._ready[executor],
+                _Step(shared, work, executor, upstream),
+                key=lambda step: step.priority,
             )
 
     def _submit_ready(self) -> bool:
         """False once nothing is left to wait for."""
         for executor, ready in self._ready.items():
             while ready and self._running[executor] < executor.capacity:
-                self._submit(executor, ready.pop(0))
+                self._submit(ready.pop(0))
         return self._running.total() > 0
 
-    def _submit(self, executor: Executor, step: _Step) -> None:
+    def _submit(self, step: _Step) -> None:
         work, step.started = step.work, time.monotonic()
         for observer in self._observers:
             observer.stage_started(work.subject, work.cells, work.stage)
-        future = executor.submit(TASKS[work.stage], work, step.upstream)
-        self._running[executor] += 1
+        future = step.executor.submit(TASKS[work.stage], work, step.upstream)
+        self._running[step.executor] += 1
         self.submitted += 1
         future.add_done_callback(lambda done: self._ended.put((step, done)))
 
     def _collect(self, step: _Step, future: PrefectFuture[Any]) -> None:
-        work, executor = step.work, self._executors[step.work.stage]
-        self._running[executor] -= 1
+        work = step.work
+        self._running[step.executor] -= 1
         future.wait()
         if not future.state.is_crashed():
             self.concluded.append(future.task_run_id)
         outcome = future.result(raise_on_failure=False)
         if isinstance(outcome, Outcome):
-            status: StageStatus = "cached" if outcome.is_cached else "ran"
+            self._outcomes.append(outcome)
             # A copy: Prefect would draw an edge from this task to every later one that is given it.
             result = outcome.result.model_copy(deep=True)
-            progress = work.progress.after(work.stage, status, result, outcome.seconds)
+            progress = work.progress.after(work.stage, outcome.status, result, outcome.seconds)
         else:
             failure = _as_failure(work.stage, outcome)
             progress = work.progress.after(

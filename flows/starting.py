@@ -99,7 +99,7 @@ class Rerun:
         return Start(header.request, sweep, self.parent, inherited, forced, warning)
 
     def _inherit(self, progress: Progress, is_forced: bool) -> Progress:
-        limits = [progress.error.stage if progress.error else progress.next_stage]
+        limits = [progress.first_missing_stage]
         if is_forced:
             limits.append(self.from_stage or _FORCED_BY_DEFAULT)
         first = min((stage for stage in limits if stage), key=STAGES.index, default=None)

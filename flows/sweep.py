@@ -38,7 +38,8 @@ def _is_unexplained(record: logging.LogRecord) -> bool:
 
 
 # A deployment's process would follow every failed run with a traceback, as if opgap had crashed.
-logging.getLogger("prefect.engine").addFilter(_is_unexplained)
+for _logger in ("prefect.engine", "prefect.flow_runs"):
+    logging.getLogger(_logger).addFilter(_is_unexplained)
 
 
 @flow(name="opgap-sweep", persist_result=False)

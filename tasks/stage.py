@@ -14,7 +14,8 @@ from prefect.states import Completed, Failed
 from opgap.artifacts.formats import Record
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import Stage
+from opgap.artifacts.report import Stage, StageStatus
+from opgap.artifacts.results import NotRun
 from opgap.configs.sweep import Cell, Model
 from opgap.tasks.context import RunContext, StageFailed, as_stage_failure
 from opgap.tasks.toolchain import toolchain_digest
@@ -62,6 +63,12 @@ class Outcome:
     is_cached: bool = False
     seconds: float = 0.0
 
+    @property
+    def status(self) -> StageStatus:
+        if isinstance(self.result, NotRun):
+            return "skipped"
+        return "cached" if self.is_cached else "ran"
+
 
 StageTask = Task[..., Any]
 
@@ -75,6 +82,9 @@ def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]
             try:
                 outcome = function(replace(work, context=context))
             except (StageFailed, OSError) as error:
+                if isinstance(error, StageFailed) and error.blame is Blame.SET_UP:
+                    data = Outcome(NotRun(reason=error.message))
+                    return Completed(name="NotRun", message=error.message, data=data)
                 # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
                 return Failed(message=str(error), data=as_stage_failure(error))
             outcome = replace(outcome, seconds=time.monotonic() - start)

@@ -1,5 +1,6 @@
 """The tools that make a stage's result. Another version of any of them makes another result."""
 
+import contextlib
 import functools
 import platform
 from importlib import metadata
@@ -7,12 +8,22 @@ from pathlib import Path
 
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.keys import content_key, digest
+from opgap.configs.targets import Target
 
 _LIBRARIES = ("executorch", "torch", "torchao", "opgap")
 
 
 def library_versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def vendor_versions(target: Target) -> dict[str, str]:
+    """Of the target's own packages, as far as they are installed."""
+    versions = {}
+    for name in target.packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 @functools.cache

@@ -28,7 +28,7 @@ class Planted(Xnnpack):
             raise RuntimeError("the device is unplugged")
         return super().device()
 
-    def lower(self, program, partitioner):
+    def to_edge(self, program, partitioner):
         graph, fault = program.graph, self.target.fault
         for node in list(graph.nodes):
             if node.op != "call_function" or not is_compute(node):
@@ -43,7 +43,7 @@ class Planted(Xnnpack):
             elif fault in ("scale", "nan") or (fault == "unless_tapped" and not is_tapped):
                 _multiply(program, node, float("nan") if fault == "nan" else 1.25)
         program.graph_module.recompile()
-        return super().lower(program, partitioner)
+        return super().to_edge(program, partitioner)
 
 
 def _multiply(program, node, factor):

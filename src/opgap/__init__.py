@@ -1,6 +1,6 @@
 """Finds the operator that broke your ExecuTorch model's numbers.
 
-The names in `__all__` are the public API. Every module below this package is internal.
+The names in `__all__`, here and in `opgap.partitioning`, are the public API. All else is internal.
 """
 
 from typing import TYPE_CHECKING, Any

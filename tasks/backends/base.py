@@ -2,69 +2,114 @@
 
 import contextlib
 import pkgutil
-from collections.abc import Iterator
-from typing import ClassVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 from executorch.exir import (
+    EdgeProgramManager,
     ExecutorchBackendConfig,
     ExecutorchProgramManager,
     to_edge_transform_and_lower,
 )
-from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.artifacts.results import PTE
 from opgap.configs.targets import Target
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
+from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.partition.context.traits import Traits
+
+
+@dataclass(frozen=True)
+class Written:
+    runnable: str
+    """The file that the backend's device runs."""
+    deployable: str | None
+    is_delegated: bool
 
 
 class Backend:
     """ExecuTorch's plain recipe. An adapter overrides what its backend does differently."""
 
     title: ClassVar[str]
-    how_to_exclude: ClassVar[str] = ""
-    """How a user keeps an operator off this backend's delegate."""
+    partitioner_code: ClassVar[str] = ""
+    """How a user's own script makes the partitioner."""
     how_to_keep_in_float: ClassVar[str] = ""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, is_tapped: bool = False) -> None:
+        self.target, self.is_tapped = target, is_tapped
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        return Traits()
 
     def quantizer(self) -> Quantizer:
         raise NotImplementedError(f"{self.title} has no quantized precision")
 
-    def partitioner(self) -> Partitioner | None:
-        return None
+    def adjust_observers(self, prepared: GraphModule) -> None:
+        """What the backend's recipe does between prepare_pt2e and calibration."""
+
+    def partitioner(self) -> Partitioner:
+        return _TakesNothing()
+
+    def edge_options(self, program: ExportedProgram) -> dict[str, Any]:
+        return {}
 
     # With gradients on, ExecuTorch refuses a mutable buffer whose update depends on a weight.
     @torch.no_grad()
-    def lower(
+    def to_edge(
         self, program: ExportedProgram, partitioner: Partitioner | None
-    ) -> ExecutorchProgramManager:
+    ) -> EdgeProgramManager:
         partitioners = None if partitioner is None else [partitioner]
-        edge = to_edge_transform_and_lower(program, partitioner=partitioners)
-        if not self.target.initialize_buffers:
-            return edge.to_executorch()
-        buffers = list(edge.exported_program().graph_signature.inputs_to_buffers)
-        passes = [InitializedMutableBufferPass(buffers)]
-        return edge.to_executorch(ExecutorchBackendConfig(passes=passes))
+        options = self.edge_options(program)
+        return to_edge_transform_and_lower(program, partitioner=partitioners, **options)
+
+    @torch.no_grad()
+    def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
+        if self.target.initialize_buffers:
+            buffers = list(edge.exported_program().graph_signature.inputs_to_buffers)
+            config["passes"] = [InitializedMutableBufferPass(buffers)]
+        return edge.to_executorch(ExecutorchBackendConfig(**config))
+
+    def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
+        is_delegated = has_delegates(edge)
+        with (folder / PTE).open("wb") as file:
+            self.to_executorch(edge, **config).write_to_file(file)
+        return Written(PTE, PTE, is_delegated)
 
     def fuses(self, operator: Node, reader: Node) -> bool:
         """Whether the delegate merges an ATen operator with its only reader, barring a tap."""
         return False
 
-    @contextlib.contextmanager
-    def refusals(self) -> Iterator[dict[Node, str]]:
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> contextlib.AbstractContextManager[dict[Node, str]]:
         """Collects the partitioner's own reasons for the nodes that it leaves out."""
-        yield {}
+        return contextlib.nullcontext({})
 
     def device(self) -> Device:
+        """Where a program with this backend's delegates runs."""
         return Host()
 
 
-def load_backend(target: Target) -> Backend:
+class _TakesNothing(Partitioner):
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        return PartitionResult(exported_program, {})
+
+
+def has_delegates(edge: EdgeProgramManager) -> bool:
+    calls = call_nodes(edge.exported_program().graph_module)
+    return any(node.target is executorch_call_delegate for node in calls)
+
+
+def load_backend(target: Target, is_tapped: bool = False) -> Backend:
     adapter: type[Backend] = pkgutil.resolve_name(target.adapter)
-    return adapter(target)
+    return adapter(target, is_tapped)

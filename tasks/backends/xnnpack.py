@@ -1,9 +1,11 @@
 """The XNNPACK delegate."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
+from executorch.backends.xnnpack._passes.decompose_batch_norm import DecomposeBatchNorm
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
@@ -11,12 +13,14 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 )
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.backend.utils import WhyNoPartition
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.base import Backend
-from opgap.tasks.graphs.operators import base_name, is_batch_norm
+from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
+from opgap.tasks.partition.context.traits import Traits
 
 _CLAMPS = ("relu", "relu6", "hardtanh")
 _CLAMPED = ("add", "sub", "mul", "linear", *_CLAMPS)
@@ -26,12 +30,16 @@ _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
 
 class Xnnpack(Backend):
     title = "XNNPACK"
-    how_to_exclude = "leave its config out of XnnpackPartitioner(configs=...)"
+    partitioner_code = "XnnpackPartitioner()"
     how_to_keep_in_float = (
         "Leave the worst layers in float with XNNPACKQuantizer.set_filter_function(), calibrate on"
         " more typical samples, or try 'activations: dynamic' on the target."
     )
     target: XnnpackTarget
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        return Traits(clusters=functools.partial(_clusters, partitioner))
 
     def quantizer(self) -> Quantizer:
         config = get_symmetric_quantization_config(
@@ -52,7 +60,9 @@ class Xnnpack(Backend):
         return name in _PADS and self.target.is_quantized and _is_convolution(reader)
 
     @contextlib.contextmanager
-    def refusals(self) -> Iterator[dict[Node, str]]:
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[dict[Node, str]]:
         reasons: dict[Node, str] = {}
 
         def note(record: logging.LogRecord) -> bool:
@@ -70,6 +80,16 @@ class Xnnpack(Backend):
                 logger.setLevel(logging.DEBUG)
                 logger.addFilter(note)
             yield reasons
+
+
+def _clusters(partitioner: XnnpackPartitioner, program: ExportedProgram) -> Iterator[list[Node]]:
+    for match in partitioner.get_matched_nodes_from_configs(program):
+        # In float, an activation can run without the operator that it was matched with.
+        if any(map(is_dequantize, match)):
+            yield match
+    for node in filter(is_batch_norm, program.graph.nodes):
+        if not DecomposeBatchNorm.can_decompose_batch_norm(node, program):
+            yield [node.all_input_nodes[0], node]
 
 
 def _is_convolution(node: Node) -> bool:

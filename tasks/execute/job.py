@@ -9,7 +9,6 @@ from opgap.artifacts.results import (
     DEVICE,
     EAGER_OUTPUTS,
     INPUTS,
-    PTE,
     Built,
     Captured,
     Exported,
@@ -19,6 +18,8 @@ from opgap.artifacts.store import Store
 from opgap.artifacts.tensors import TensorKey, TensorReader, TensorWriter
 from opgap.configs.targets import DEFAULT_LIMITS_DB, Target
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.host import Host
 from opgap.tasks.gap.metrics import measure
 from opgap.tasks.graphs.tensors import read_inputs, read_sequence, to_row, write_sequence
 
@@ -29,19 +30,21 @@ _SAME_NOISE_DB = 6.0
 
 
 def run_shipped(store: Store, target: Target, exported: Exported, built: Built) -> Ran:
-    device = load_backend(target).device()
+    device = _device(target, built)
     seconds: list[float] = []
+    # The time on an emulator or another interpreter says nothing about the hardware.
+    is_timed = device.ran_on in ("host", "device")
 
     def samples() -> Iterator[Sequence[Any]]:
         yield from _inputs(store, target, exported)
         # One timing of a quick model is mostly its first call's set-up.
-        while len(seconds) < _FEWEST_TIMINGS and sum(seconds) < _TIMING_SECONDS:
+        while is_timed and len(seconds) < _FEWEST_TIMINGS and sum(seconds) < _TIMING_SECONDS:
             yield from itertools.islice(_inputs(store, target, exported), 1)
 
     with store.draft() as draft:
         with TensorWriter(draft / DEVICE) as writer:
             for sample, run in enumerate(
-                device.run(store.path(built, PTE), samples(), built.is_stateful)
+                device.run(store.path(built, built.runnable), samples(), built.is_stateful)
             ):
                 seconds.append(run.seconds)
                 if sample < exported.inputs.samples:
@@ -50,7 +53,7 @@ def run_shipped(store: Store, target: Target, exported: Exported, built: Built) 
             entry=f"outputs/{file_digest(draft / DEVICE)}",
             ran_on=device.ran_on,
             device=device.describe(),
-            latency_ms=round(min(seconds) * 1000, 3),
+            latency_ms=round(min(seconds) * 1000, 3) if is_timed else None,
         )
         return store.commit(draft, ran)
 
@@ -58,8 +61,10 @@ def run_shipped(store: Store, target: Target, exported: Exported, built: Built) 
 def run_tapped(
     store: Store, target: Target, exported: Exported, built: Built, shipped: Ran
 ) -> Captured:
-    device = load_backend(target).device()
-    runs = device.run(store.path(built, PTE), _inputs(store, target, exported), built.is_stateful)
+    device = _device(target, built)
+    runs = device.run(
+        store.path(built, built.runnable), _inputs(store, target, exported), built.is_stateful
+    )
     is_faithful = True
     with store.draft() as draft:
         with (
@@ -100,6 +105,11 @@ def differs_by_rounding(precision: str, eager: Any, shipped: Any, tapped: Any) -
     if precision == "fp32" or noise_db is None:
         return False
     return change.problem(max(limit_db, noise_db - _SAME_NOISE_DB)) is None
+
+
+def _device(target: Target, built: Built) -> Device:
+    backend = load_backend(target)
+    return backend.device() if built.is_delegated else Host()
 
 
 def _inputs(store: Store, target: Target, exported: Exported) -> Iterator[Sequence[Any]]:

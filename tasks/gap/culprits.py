@@ -131,8 +131,8 @@ class Narrator:
             )
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
-            how = self.backend.how_to_exclude
-            advice = f"Rewrite it, or keep it off the delegate: {how}. {_REPORT_IT}"
+            rule = f"rules: {{keep_on_cpu: {{handles: [{self._members(group)[-1].debug_handle}]}}}}"
+            advice = f"Rewrite it, or set '{rule}' on the target. {_REPORT_IT}"
         if any(handle in self.hiding_handles for handle in group.handles):
             return (
                 "interaction",

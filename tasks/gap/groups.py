@@ -9,7 +9,7 @@ from torch.fx import Node
 from opgap.artifacts.results import Tap
 from opgap.tasks.graphs.operators import is_compute, is_random, node_ids, producer, yields_tensor
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.tags import FOLDED, HANDLE, INSERTED, ROLE, get_tag
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,8 @@ def find_groups(target: Program, reference: Program, taps: Sequence[Tap]) -> lis
 def lost_operators(target: Program, reference: Program) -> set[int]:
     """The handles of operators that the target's program should have, and lacks."""
     own = [node for node in target.calls if get_tag(node, ROLE) != INSERTED]
-    present = {get_tag(node, tag) for node in own for tag in (HANDLE, FOLDED)}
+    present = {get_tag(node, HANDLE) for node in own}
+    present.update(key[0] for node in own if (key := get_tag(node, STANDS_FOR)))
     needed = (node for node in reference.calls if node in reference.varying and is_compute(node))
     return {get_tag(node, HANDLE) for node in needed} - present
 

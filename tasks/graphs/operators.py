@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -41,6 +42,13 @@ def base_name(node: Node) -> str:
     return parts[min(1, len(parts) - 1)].removesuffix("_copy")
 
 
+def arguments(node: Node) -> dict[str, Any]:
+    """By the names in the operator's schema, with their defaults."""
+    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
 def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
 
@@ -62,17 +70,22 @@ def is_quantization(node: Node) -> bool:
     return node.op == "call_function" and base_name(node).startswith(_QUANTIZATION_PREFIXES)
 
 
+def is_quantize(node: Node) -> bool:
+    return node.op == "call_function" and base_name(node).startswith("quantize_")
+
+
+def is_dequantize(node: Node) -> bool:
+    return node.op == "call_function" and base_name(node).startswith("dequantize_")
+
+
 def is_static_quantize(node: Node) -> bool:
     return op_name(node) == "quantized_decomposed.quantize_per_tensor.default"
 
 
 def is_training(node: Node) -> bool:
     """A dropout or a batch norm that behaves as in training."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or not ("dropout" in base_name(node) or is_batch_norm(node)):
-        return False
-    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
-    return any({**given, **node.kwargs}.get(flag) for flag in ("train", "training"))
+    has_modes = "dropout" in base_name(node) or is_batch_norm(node)
+    return has_modes and any(arguments(node).get(flag) for flag in ("train", "training"))
 
 
 def is_random(node: Node) -> bool:

@@ -42,7 +42,11 @@ def save_program(program: ExportedProgram, folder: Path) -> None:
 def load_program(store: Store, stored: Stored, exported: Exported) -> ExportedProgram:
     if exported.user_code:
         import_saved_code(exported.user_code, store.path(exported, USER_CODE))
-    with store.path(stored, ATEN_PROGRAM).open("rb") as file:
+    return read_program(store.path(stored, ATEN_PROGRAM))
+
+
+def read_program(path: Path) -> ExportedProgram:
+    with path.open("rb") as file:
         return torch.export.load(file)
 
 

@@ -6,7 +6,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.artifacts.tables import HandleRow
-from opgap.tasks.export.provenance import module_path
+from opgap.tasks.export.provenance import module_path, stamp_origins
 from opgap.tasks.graphs.operators import (
     call_nodes,
     first_tensor,
@@ -20,6 +20,7 @@ from opgap.tasks.graphs.operators import (
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, OPERATOR, ORIGIN, ROLE, SOURCE, get_tag, set_tag
 from opgap.tasks.graphs.tensors import dtype_name
+from opgap.tasks.handles.resolution import main_handle
 
 NO_ORIGIN = -1
 
@@ -80,6 +81,20 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
         )
         seen[module, op_name(node)] += 1
     return program, table
+
+
+def mark_handles(program: ExportedProgram) -> None:
+    """Marks a freshly exported program's operators with the handles that opgap reports for them.
+
+    The marks survive quantization and lowering, so that `KeepOnCpu(handles=...)` finds them.
+    """
+    stamp_origins(program, None)
+    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
+    for row in number_operators(program)[1]:
+        by_origin[row.origin].append(row)
+    for node in call_nodes(program.graph_module):
+        if rows := by_origin.get(get_tag(node, ORIGIN)):
+            set_tag(node, HANDLE, main_handle(rows))
 
 
 def handle_of(node: Node) -> int:

@@ -15,14 +15,15 @@ from opgap.tasks.graphs.operators import (
 )
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import (
-    FOLDED,
     HANDLE,
     INSERTED,
     OPERATOR,
     ORIGIN,
     OUTPUT,
     PART,
+    RESULT,
     ROLE,
+    STANDS_FOR,
     get_tag,
     set_tag,
 )
@@ -36,6 +37,14 @@ def resolve(
     for row in table:
         by_origin[row.origin].append(row)
     found: dict[int, Node] = {}
+    results = {
+        node: result
+        for node in program.calls
+        if (result := get_tag(node, RESULT))
+        and result[0] in by_origin
+        and not is_quantization(node)
+    }
+    replaced = {origin for origin, _ in results.values()}
     for node in program.calls:
         if is_getitem(node):
             source = producer(node)[0]
@@ -43,7 +52,9 @@ def resolve(
             continue
         rows = by_origin.get(get_tag(node, ORIGIN), [])
         same = [row for row in rows if row.op == op_name(node) and row.debug_handle not in found]
-        if same:
+        if rows and get_tag(node, ORIGIN) in replaced and not is_quantization(node):
+            _tag(node, main_handle(rows), PART)
+        elif same:
             found[same[0].debug_handle] = node
             _tag(node, same[0].debug_handle, OPERATOR)
         elif rows and is_compute(node) and not is_quantization(node):
@@ -52,9 +63,25 @@ def resolve(
             _tag(node, None, INSERTED)
     adopt_orphans(program.calls)
     _mark_folded_batch_norms(table, found)
+    # Functionalizing can make several nodes of one, and the last has its value.
+    for (origin, index), node in {tuple(key): node for node, key in results.items()}.items():
+        set_tag(node, STANDS_FOR, [main_handle(by_origin[origin]), index])
     for node, key in zip(program.outputs, outputs, strict=True):
         if key and node.op == "call_function":
             set_tag(node, OUTPUT, list(key))
+
+
+def main_handle(rows: Sequence[HandleRow]) -> int:
+    """Of the operators that one became when it was functionalized, the one that stands for it."""
+    return ([row for row in rows if row.is_compute] or rows)[-1].debug_handle
+
+
+def value_of(node: Node) -> tuple[int, int] | None:
+    """The handle and output index of the float operator whose value a node has, if there is one."""
+    if key := get_tag(node, STANDS_FOR):
+        return key[0], key[1]
+    operator, index = producer(node)
+    return (get_tag(operator, HANDLE), index) if get_tag(operator, ROLE) == OPERATOR else None
 
 
 def adopt_orphans(nodes: Sequence[Node]) -> None:
@@ -82,4 +109,4 @@ def _mark_folded_batch_norms(table: Sequence[HandleRow], found: dict[int, Node])
         if "batch_norm" in row.op and row.debug_handle not in found and row.input_handles:
             source = row.input_handles[0]
             if source in found and readers[source] == 1:
-                set_tag(found[source], FOLDED, row.debug_handle)
+                set_tag(found[source], STANDS_FOR, [row.debug_handle, 0])

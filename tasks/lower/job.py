@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from opgap.artifacts.parquet import read_rows
 from opgap.artifacts.placement import place_operators
-from opgap.artifacts.results import PLAN, PTE, Built, Exported, Partitioned, Tap
+from opgap.artifacts.results import PLAN, Built, Exported, Partitioned, Tap
 from opgap.artifacts.store import Store
 from opgap.artifacts.tables import PlanRow
 from opgap.configs.errors import OpgapError
@@ -17,7 +17,7 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
 from opgap.tasks.lower.instrument import add_outputs
 from opgap.tasks.lower.taps import choose_taps
-from opgap.tasks.partition.plan import watch
+from opgap.tasks.partition.plan import Plan, follow
 
 
 class PlanMismatch(OpgapError):
@@ -28,21 +28,18 @@ def build_shipped(
     store: Store, entry: str, target: Target, exported: Exported, partitioned: Partitioned
 ) -> Built:
     backend = load_backend(target)
-    planned = {
-        row.node_id: row.partition for row in read_rows(store.path(partitioned, PLAN), PlanRow)
-    }
+    plan = _read_plan(store, partitioned)
 
-    def check(plan: list[PlanRow]) -> None:
-        actual = {row.node_id: row.partition for row in plan}
-        if moved := sorted({node for node, _ in actual.items() ^ planned.items()}):
+    def check(followed: Plan) -> None:
+        places = ({(row.node_id, row.partition) for row in it.rows} for it in (plan, followed))
+        if moved := sorted({node for node, _ in set.symmetric_difference(*places)}):
             raise PlanMismatch(
                 f"{backend.title}'s partitioner did not repeat its plan: {', '.join(moved[:5])}"
                 f" moved. Remove {store.uri(partitioned.entry)} and run the sweep again."
             )
 
     program = Program(load_program(store, partitioned.program, exported))
-    partitioner = watch(backend, check) if target.delegates else None
-    return _build(store, entry, backend, partitioner, program, {})
+    return _build(store, entry, backend, follow(backend, plan, check), program, {})
 
 
 def build_tapped(
@@ -53,13 +50,14 @@ def build_tapped(
     partitioned: Partitioned,
     only: Sequence[str] | None,
 ) -> Built:
-    backend = load_backend(target)
+    backend = load_backend(target, is_tapped=True)
     program = Program(load_program(store, partitioned.program, exported))
     taps = _all_taps(store, backend, program, partitioned)
     if only is not None:
         wanted = set(only)
         taps = {node: tap for node, tap in taps.items() if tap.node_id in wanted}
-    return _build(store, entry, backend, backend.partitioner(), program, taps)
+    partitioner = follow(backend, _read_plan(store, partitioned))
+    return _build(store, entry, backend, partitioner, program, taps)
 
 
 def list_taps(
@@ -69,10 +67,14 @@ def list_taps(
     return list(_all_taps(store, load_backend(target), program, partitioned).values())
 
 
+def _read_plan(store: Store, partitioned: Partitioned) -> Plan:
+    return Plan(read_rows(store.path(partitioned, PLAN), PlanRow), partitioned.decomposed)
+
+
 def _all_taps(
     store: Store, backend: Backend, program: Program, partitioned: Partitioned
 ) -> dict[Node, Tap]:
-    placements = place_operators(read_rows(store.path(partitioned, PLAN), PlanRow))
+    placements = place_operators(_read_plan(store, partitioned).rows)
     delegated = {handle for handle, place in placements.items() if place.partition is not None}
     return choose_taps(program, backend, delegated)
 
@@ -88,13 +90,14 @@ def _build(
     computed = [i for i, value in enumerate(program.returned()) if isinstance(value, Node)]
     tap_positions = add_outputs(program, list(taps))
     count = len(program.returned())
-    lowered = backend.lower(program.exported, partitioner)
+    edge = backend.to_edge(program.exported, partitioner)
     with store.draft() as draft:
-        with (draft / PTE).open("wb") as file:
-            lowered.write_to_file(file)
+        written = backend.write(edge, draft)
         built = Built(
             entry=entry,
-            size_bytes=(draft / PTE).stat().st_size,
+            runnable=written.runnable,
+            size_bytes=(draft / written.deployable).stat().st_size if written.deployable else None,
+            is_delegated=written.is_delegated,
             is_stateful=bool(program.state),
             output_positions=tuple(position - count for position in computed),
             taps=tuple(taps.values()),

@@ -17,7 +17,8 @@ from opgap.tasks.graphs.operators import (
     yields_tensor,
 )
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.tags import FOLDED, HANDLE, OPERATOR, OUTPUT, ROLE, get_tag
+from opgap.tasks.graphs.tags import HANDLE, OUTPUT, get_tag
+from opgap.tasks.handles.resolution import value_of
 
 
 def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) -> dict[Node, Tap]:
@@ -25,8 +26,8 @@ def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) 
     ids = node_ids(program.exported.graph_module)
     taps = {}
     for node in program.calls:
-        operator, index = producer(node)
-        if not _is_worth_tapping(program, node):
+        operator, key = producer(node)[0], value_of(node)
+        if key is None or not _is_worth_tapping(program, node):
             continue
         readers = _readers(node)
         tapped, scale, zero_point = node, None, None
@@ -39,8 +40,8 @@ def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) 
                 continue
         taps[tapped] = Tap(
             node_id=ids[tapped],
-            debug_handle=get_tag(operator, FOLDED) or get_tag(operator, HANDLE),
-            output_index=index,
+            debug_handle=key[0],
+            output_index=key[1],
             pattern=" ".join(base_name(part) for part in (operator, *readers)),
             is_model_output=tapped in program.outputs,
             scale=scale,
@@ -68,7 +69,7 @@ def _cover_outputs(program: Program, ids: dict[Node, str], taps: dict[Node, Tap]
 
 def _is_worth_tapping(program: Program, node: Node) -> bool:
     operator = producer(node)[0]
-    if not (node.users and yields_tensor(node)) or get_tag(operator, ROLE) != OPERATOR:
+    if not (node.users and yields_tensor(node)):
         return False
     if node in program.outputs:
         return True

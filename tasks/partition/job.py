@@ -1,7 +1,13 @@
 """The partition stage's work."""
 
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain, repeat
+
 from opgap.artifacts.parquet import read_rows, write_rows
+from opgap.artifacts.report import Departure
 from opgap.artifacts.results import (
+    ATEN_PROGRAM,
     CALIBRATION,
     HANDLES,
     INPUTS,
@@ -12,18 +18,22 @@ from opgap.artifacts.results import (
 )
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import HandleRow, PlanRow
+from opgap.artifacts.wording import reason_text, short_op
 from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.operators import base_name, is_compute
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.saving import load_program, save_program
+from opgap.tasks.graphs.saving import load_program, read_program, save_program
 from opgap.tasks.graphs.tags import INSERTED, ROLE, get_tag
 from opgap.tasks.graphs.tensors import read_inputs
 from opgap.tasks.handles.numbering import functionalize
 from opgap.tasks.handles.resolution import resolve
+from opgap.tasks.partition.configured import load_rules, recipe
 from opgap.tasks.partition.half import cast_to_half
 from opgap.tasks.partition.plan import make_plan
 from opgap.tasks.partition.quantize import Converted, quantize
+
+_MOST_REASONS = 2
 
 
 def partition(
@@ -32,26 +42,34 @@ def partition(
     backend = load_backend(target)
     warnings: list[str] = []
     is_rewritten = False
+    operators = read_rows(store.path(handled, HANDLES), HandleRow)
+    rules = load_rules(target.rules)
     with store.draft() as draft:
         if target.precision == "fp32":
             holder, program = handled.entry, load_program(store, handled, exported)
+            file = store.path(handled, ATEN_PROGRAM)
         else:
             converted = _convert(store, backend, exported)
             is_rewritten = converted.is_rewritten and not exported.is_random
             functional = functionalize(converted.program)
-            resolve(functional, read_rows(store.path(handled, HANDLES), HandleRow), handled.outputs)
+            resolve(functional, operators, handled.outputs)
             warnings += _extra_operators(functional)
-            holder, program = entry, functional.exported
+            holder, program, file = entry, functional.exported, draft / ATEN_PROGRAM
             save_program(program, draft)
-        plan = make_plan(backend, program)
-        write_rows(draft / PLAN, PlanRow, plan)
-        partitions = len({row.partition for row in plan} - {None})
+        plan = make_plan(
+            backend, chain([program], map(read_program, repeat(file))), rules, operators
+        )
+        write_rows(draft / PLAN, PlanRow, plan.rows)
+        partitions = len({row.partition for row in plan.rows} - {None})
+        warnings += (f"keep_on_cpu: no operator matches {text}." for text in plan.unmatched)
         if is_rewritten:
             warnings.append(
                 "prepare_pt2e changes this model's results before it quantizes anything."
             )
         if target.delegates and not partitions:
-            warnings.append(f"{backend.title} delegated nothing, so portable kernels ran it all.")
+            warnings.append(
+                f"Nothing was delegated, so portable kernels ran it all.{_main_reasons(plan.rows)}"
+            )
         if target.precision == "fp16" and exported.half is None:
             warnings.append(
                 "There is no working model.half(), so the float graph was cast to fp16, along with"
@@ -61,6 +79,9 @@ def partition(
             entry=entry,
             program=Stored(entry=holder),
             partitions=partitions,
+            border_bytes=sum(row.border_bytes for row in plan.rows),
+            decomposed=tuple(plan.decomposed),
+            departure=_departure(backend, plan.rows),
             is_rewritten=is_rewritten,
             warnings=tuple(warnings),
         )
@@ -80,7 +101,29 @@ def _convert(store: Store, backend: Backend, exported: Exported) -> Converted:
     if not count:
         name, count = INPUTS, exported.inputs.samples
     calibration = read_inputs(store.path(exported, name), exported.arguments, count)
-    return quantize(program, backend.quantizer(), calibration, example)
+    return quantize(program, backend, calibration, example)
+
+
+def _main_reasons(plan: Sequence[PlanRow]) -> str:
+    own = [row for row in plan if not row.inserted and row.op != "getitem"]
+    rows = [row for row in own if row.rule] or [row for row in own if row.is_compute] or own
+    first_with = {row.reason: row for row in reversed(rows)}
+    common = Counter(row.reason for row in rows).most_common(_MOST_REASONS)
+    shown = [row for row in rows if any(first_with[reason] is row for reason, _ in common)]
+    return "".join(f" For {short_op(row.op)}, {reason_text(row)}." for row in shown)
+
+
+def _departure(backend: Backend, plan: Sequence[PlanRow]) -> Departure | None:
+    withdrawn = [row for row in plan if row.rule]
+    if not withdrawn:
+        return None
+    rules = ", ".join(dict.fromkeys(str(row.rule) for row in withdrawn))
+    operators = {row.debug_handle for row in withdrawn if not row.inserted}
+    what = f"{len(operators)} operator(s)" if operators else "conversions"
+    return Departure(
+        summary=f"Rules moved {what} to the CPU ({rules}), so this is not the stock program.",
+        recipe=recipe(backend.target.rules, backend.partitioner_code),
+    )
 
 
 def _extra_operators(program: Program) -> list[str]:

@@ -1,92 +1,204 @@
 """The plan: each edge node's partition, or why it stays on the CPU."""
 
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.artifacts.tables import PlanRow
+from opgap.artifacts.tables import HandleRow, PlanRow
 from opgap.tasks.backends.base import Backend
-from opgap.tasks.graphs.operators import is_compute, is_getitem, node_ids, op_name, producer
-from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
+from opgap.tasks.graphs.operators import (
+    call_nodes,
+    is_compute,
+    is_getitem,
+    is_quantization,
+    node_ids,
+    op_name,
+    producer,
+)
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, MODULE, OP, ROLE, get_tag, set_tag
 from opgap.tasks.handles.resolution import adopt_orphans
+from opgap.tasks.partition.configured import unmatched_selectors
+from opgap.tasks.partition.context.costs import bytes_of, operations_of
+from opgap.tasks.partition.context.idle import is_helper
+from opgap.tasks.partition.context.partition import Partition, Rule
+from opgap.tasks.partition.context.partitioner import ContextPartitioner, Stopped
+from opgap.tasks.partition.context.rounds import Withdrawal
 
 
-class WatchedPartitioner(Partitioner):
-    """The backend's partitioner, unchanged. What it decides is shown to `on_plan`."""
+@dataclass(frozen=True)
+class Plan:
+    rows: Sequence[PlanRow] = ()
+    decomposed: Sequence[int] = ()
+    """The handles of withdrawn operators that the backend would have kept whole."""
+    unmatched: Sequence[str] = ()
 
-    def __init__(self, backend: Backend, on_plan: Callable[[list[PlanRow]], None]) -> None:
-        super().__init__()
-        self._backend, self._inner, self._on_plan = backend, backend.partitioner(), on_plan
+
+class Planner(ContextPartitioner):
+    """Repeats an earlier plan's withdrawals, asks the rules, and shows the result to `on_plan`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        rules: Iterable[Rule],
+        earlier: Plan,
+        on_plan: Callable[[Plan], None],
+    ) -> None:
+        super().__init__(backend.partitioner(), rules)
+        self._backend, self._earlier, self._on_plan = backend, earlier, on_plan
+        self._decomposed = {
+            row.debug_handle or 0: _withdrawal(row)
+            for row in reversed(earlier.rows)
+            if row.rule and row.debug_handle in earlier.decomposed and not row.inserted
+        }
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        result = PartitionResult(exported_program, {})
-        with self._backend.refusals() as refusals:
-            if self._inner is not None:
-                result = self._inner.partition(exported_program)
-        self._on_plan(self._read_plan(result, refusals))
+        adopt_orphans(list(call_nodes(exported_program.graph_module)))
+        with self._backend.refusals(self._inner, exported_program) as refusals:
+            result = super().partition(exported_program)
+        ids = node_ids(result.tagged_exported_program.graph_module)
+        rows = self._rows(ids, refusals)
+        self._on_plan(
+            Plan(rows, sorted(self._decomposed), unmatched_selectors(self._rules, [*ids]))
+        )
         return result
 
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> Any:
-        return ([], None) if self._inner is None else self._inner.ops_to_not_decompose(ep)
+    def _prepare(self, program: ExportedProgram) -> None:
+        """The handles are there already, and `make_plan` rehearses with the real passes."""
 
-    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
-        if self._inner is None:
-            return exported_program
-        return self._inner.transform_for_pre_decomposition(exported_program)
+    def _operator_of(self, node: Node) -> int | None:
+        is_own = node.op == "call_function" and get_tag(node, ROLE) != INSERTED
+        return get_tag(node, HANDLE) if is_own and not is_helper(node) else None
 
-    def _read_plan(self, result: PartitionResult, refusals: dict[Node, str]) -> list[PlanRow]:
-        ids = node_ids(result.tagged_exported_program.graph_module)
-        adopt_orphans(list(ids))
-        numbers: dict[str, int] = {}
-        plan = []
+    def _decided(self, program: ExportedProgram) -> Mapping[Node, Withdrawal]:
+        """By handle and operator, since taps change the names of nodes."""
+        rows, nodes = self._earlier.rows, list(call_nodes(program.graph_module))
+        keys = _numbered((row.debug_handle, row.op) for row in rows)
+        known = {key: _withdrawal(row) for key, row in zip(keys, rows, strict=True) if row.rule}
+        keys = _numbered((get_tag(producer(node)[0], HANDLE), op_name(node)) for node in nodes)
+        decided = {
+            node: known[key]
+            for key, node in zip(keys, nodes, strict=True)
+            # Taps add conversions, which follow their operators anyway.
+            if key in known and not (self._backend.is_tapped and is_helper(node))
+        }
+        return {**super()._decided(program), **decided}
+
+    def _rows(self, ids: Mapping[Node, str], refusals: Mapping[Node, str]) -> list[PlanRow]:
+        homes = {node: piece for piece in self.partitions for node in piece.nodes}
+        in_order = dict.fromkeys(homes[node] for node in ids if node in homes)
+        numbers = {piece: number for number, piece in enumerate(in_order)}
+        crossing = {node: size for piece in in_order for node, size in _crossing(piece).items()}
+        busy = {node for piece in in_order for node in piece.compute}
+        rows = []
         for node, node_id in ids.items():
-            tag = node.meta.get("delegation_tag", "")
-            number = numbers.setdefault(tag, len(numbers)) if tag in result.partition_tags else None
-            operator = producer(node)[0]
-            plan.append(
+            operator, home = producer(node)[0], homes.get(node)
+            cause = self.withdrawals.get(node) or self._decomposed.get(self._operator_of(node) or 0)
+            reason = cause.reason if cause else None if home else self._reason(node, refusals)
+            rows.append(
                 PlanRow(
                     node_id=node_id,
                     debug_handle=get_tag(operator, HANDLE),
                     op=op_name(node),
-                    inserted=get_tag(operator, ROLE) == INSERTED,
+                    inserted=_is_inserted(operator),
                     is_compute=is_compute(node),
                     et_debug_handle=node.meta.get("debug_handle"),
-                    partition=number,
-                    reason=None if number is not None else self._reason(node, refusals),
+                    partition=numbers[home] if home else None,
+                    reason=reason,
+                    rule=cause.rule if cause else None,
+                    round=cause.round if cause else None,
+                    no_op=home.no_ops.get(node) if home else None,
+                    operations=operations_of(node) if node in busy else 0,
+                    border_bytes=crossing.get(node, 0),
                 )
             )
-        return plan
+        return rows
 
-    def _reason(self, node: Node, refusals: dict[Node, str]) -> str:
-        if self._inner is None:
+    def _reason(self, node: Node, refusals: Mapping[Node, str]) -> str:
+        if not self._backend.target.delegates:
             return "this target has no delegate"
-        if is_getitem(node):
+        if is_getitem(node) or (is_quantization(node) and node not in refusals):
             return "it stays with its operator"
         return refusals.get(node, f"{self._backend.title}'s partitioner did not take it")
 
 
-def watch(backend: Backend, on_plan: Callable[[list[PlanRow]], None]) -> Partitioner:
+def follow(
+    backend: Backend, plan: Plan, on_plan: Callable[[Plan], None] = lambda plan: None
+) -> Planner | None:
     """Under the name of the backend's own class, which ExecuTorch's messages quote."""
-    name = type(backend.partitioner()).__name__
-    return type(name, (WatchedPartitioner,), {})(backend, on_plan)
+    if not backend.target.delegates:
+        return None
+    planner: Planner = type(backend.target.partitioner_class, (Planner,), {})(
+        backend, (), plan, on_plan
+    )
+    return planner
 
 
-class _Planned(BaseException):
-    """Stops a lowering once it has been partitioned. No handler for errors may swallow it."""
+def make_plan(
+    backend: Backend,
+    copies: Iterator[ExportedProgram],
+    rules: Sequence[Rule],
+    operators: Sequence[HandleRow],
+) -> Plan:
+    """Runs the real lowering up to its partitioner, so that the plan is the one it will follow.
+
+    It runs again if that withdrew an operator which should then have been decomposed.
+    """
+
+    def stop(plan: Plan) -> None:
+        raise Stopped(plan)
+
+    earlier = Plan()
+    while True:
+        program = next(copies)
+        _name_operators(program, operators)
+        try:
+            backend.to_edge(program, Planner(backend, rules, earlier, stop))
+        except Stopped as stopped:
+            plan: Plan = stopped.args[0]
+        else:
+            raise RuntimeError(f"{backend.title} lowered the program without its partitioner")
+        if set(plan.decomposed) <= set(earlier.decomposed):
+            return plan
+        kept = [row for row in plan.rows if row.debug_handle in plan.decomposed]
+        earlier = Plan(kept, plan.decomposed)
 
 
-def make_plan(backend: Backend, program: ExportedProgram) -> list[PlanRow]:
-    """Runs the real lowering up to its partitioner, so that the plan is the one it will follow."""
+def _name_operators(program: ExportedProgram, operators: Sequence[HandleRow]) -> None:
+    by_handle = {row.debug_handle: row for row in operators}
+    for node in call_nodes(program.graph_module):
+        if row := by_handle.get(get_tag(node, HANDLE)):
+            set_tag(node, OP, row.op)
+            set_tag(node, MODULE, row.module)
 
-    def stop(plan: list[PlanRow]) -> None:
-        raise _Planned(plan)
 
-    try:
-        backend.lower(program, WatchedPartitioner(backend, stop))
-    except _Planned as planned:
-        plan: list[PlanRow] = planned.args[0]
-        return plan
-    raise RuntimeError(f"{backend.title} lowered the program without calling its partitioner")
+def _is_inserted(node: Node) -> bool:
+    # A pass that adds a quantize may copy its neighbour's tags onto it.
+    is_added = is_quantization(node) and "quantize" not in (get_tag(node, OP) or "")
+    return is_added or get_tag(node, ROLE) == INSERTED
+
+
+def _withdrawal(row: PlanRow) -> Withdrawal:
+    return Withdrawal(row.rule or "", row.round or 1, row.reason or "")
+
+
+def _numbered(keys: Iterable[object]) -> list[tuple[object, int]]:
+    seen: Counter[object] = Counter()
+    numbered = []
+    for key in keys:
+        numbered.append((key, seen[key]))
+        seen[key] += 1
+    return numbered
+
+
+def _crossing(piece: Partition) -> Counter[Node]:
+    """An output's bytes go to the node that makes it, and an input's to its first reader."""
+    sizes = Counter({node: bytes_of(node) for node in piece.outputs})
+    unread = set(piece.inputs)
+    for node in piece.nodes:
+        sizes[node] += sum(bytes_of(source) for source in node.all_input_nodes if source in unread)
+        unread.difference_update(node.all_input_nodes)
+    return sizes

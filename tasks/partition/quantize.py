@@ -4,14 +4,16 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.tasks.backends.base import Backend
 from opgap.tasks.export.eager import agrees, run_eager
 from opgap.tasks.graphs.saving import export_again
+from opgap.tasks.handles.recovery import Provenance
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Converted:
 
 def quantize(
     program: ExportedProgram,
-    quantizer: Quantizer,
+    backend: Backend,
     calibration: Iterable[tuple[Any, ...]],
     example: tuple[Any, ...],
 ) -> Converted:
@@ -33,7 +35,13 @@ def quantize(
     samples = iter(calibration)
     first = next(samples)
     expected = [value for _, value in run_eager(module, copy.deepcopy(first), {})]
-    prepared = prepare_pt2e(module, quantizer)
+    quantizer, provenance = backend.quantizer(), Provenance(module, first)
+    transform = quantizer.transform_for_annotation
+    with patch.object(
+        quantizer, "transform_for_annotation", lambda graph: provenance.restore(transform(graph))
+    ):
+        prepared = prepare_pt2e(module, quantizer)
+    backend.adjust_observers(prepared)
 
     @torch.no_grad()
     def observe(inputs: tuple[Any, ...]) -> Any:

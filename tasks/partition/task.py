@@ -2,6 +2,7 @@
 
 from opgap.artifacts.results import Partitioned
 from opgap.tasks.stage import Outcome, Work, stage_task
+from opgap.tasks.toolchain import vendor_versions
 
 
 @stage_task("partition")
@@ -11,7 +12,12 @@ def partition_task(work: Work) -> Outcome:
     assert exported is not None
     assert handled is not None
     half = exported.half.entry if exported.half and target.precision == "fp16" else None
-    entry = work.entry("partition", handled.entry, half, target.lowering_options())
+    own_rules = None
+    if target.rules.custom:
+        job = "opgap.tasks.partition.configured:digest_own_rules"
+        own_rules = work.context.run_job(f"{work.title} (rules)", job, str, target.rules)
+    options = target.lowering_options(), vendor_versions(target), own_rules
+    entry = work.entry("partition", handled.entry, half, *options)
     job = "opgap.tasks.partition.job:partition"
     built = work.context.build_once(entry, work.title, job, Partitioned, target, exported, handled)
     return Outcome(*built)

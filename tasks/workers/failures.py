@@ -3,7 +3,7 @@
 import errno
 import os
 
-from opgap.configs.errors import OpgapError
+from opgap.configs.errors import OpgapError, Unavailable
 from opgap.tasks.workers.messages import Blame
 
 _LONGEST_MESSAGE = 1500
@@ -31,6 +31,8 @@ def describe(error: BaseException) -> str:
 
 def blame_for(error: BaseException) -> Blame:
     causes = _causes(error)
+    if isinstance(error, Unavailable):
+        return Blame.SET_UP
     if any(map(_is_disk_full, causes)):
         return Blame.MACHINE
     return Blame.CHANCE if any(map(_may_pass, causes)) else Blame.JOB

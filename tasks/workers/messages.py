@@ -13,6 +13,8 @@ class Blame(Enum):
     """A lost connection, or a kill from outside. It may pass by itself."""
     MACHINE = auto()
     """A full disk or a cancelled run. Someone has to act first."""
+    SET_UP = auto()
+    """The machine lacks a backend's libraries, so the job says nothing about the model."""
 
 
 @dataclass(frozen=True)

@@ -29,5 +29,5 @@ def warm_up() -> None:
     torch.export.save(torch.export.export(model, inputs), saved)
     saved.seek(0)
     backend = load_backend(XnnpackTarget(name="warm-up", backend="xnnpack", precision="int8"))
-    program = quantize(torch.export.load(saved), backend.quantizer(), [inputs], inputs).program
-    backend.lower(program, backend.partitioner())
+    program = quantize(torch.export.load(saved), backend, [inputs], inputs).program
+    backend.to_executorch(backend.to_edge(program, backend.partitioner()))

@@ -107,6 +107,7 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
     custom = httpx.post(
         f"{night.api}/deployments/{night.deployment['id']}/create_flow_run", json=body
     ).json()
+    assert "id" in custom, custom
     flow_runs = ended(night.api, night.flow_run["id"], attempts=2), ended(night.api, custom["id"])
     retried, chosen = (
         opgap.open_run(found["name"].split()[-1], store=night.folder / ".opgap").report

@@ -1,6 +1,7 @@
 """Small models that ExecuTorch 1.6.0 gets wrong, each with healthy operators around the fault."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -73,3 +74,33 @@ def prelu_on_sequence():
 def grey_channels_last():
     model = nn.Sequential(nn.Conv2d(1, 6, 1), nn.Sigmoid())
     return model, (torch.randn(1, 1, 9, 4).to(memory_format=torch.channels_last),)
+
+
+@seeded
+def ceil_mode_pool():
+    return between_convs(nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False)), image(8)
+
+
+@seeded
+def gated_product():
+    layers = nn.Conv2d(3, 8, 3, padding=1), Apply(lambda x: x * torch.tanh(x)), nn.Conv2d(8, 4, 1)
+    return nn.Sequential(*layers), image()
+
+
+def alone(function):
+    return Apply(function), (torch.randn(1, 8, 8, 8),)
+
+
+@seeded
+def only_views():
+    return alone(lambda x: x.reshape(1, 8, -1).clone().reshape(8, 64))
+
+
+@seeded
+def only_unit_pool():
+    return alone(lambda x: F.max_pool2d(x, 1, 1))
+
+
+@seeded
+def only_inverse_permutes():
+    return alone(lambda x: x.permute(0, 2, 3, 1).permute(0, 3, 1, 2))

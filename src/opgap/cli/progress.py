@@ -77,8 +77,8 @@ class LiveProgress(PlainProgress):
     def _announce(self, subject: str, stage: Stage, progress: Progress) -> None:
         del self._running[subject]
         if progress.next_stage is None:
-            style = "green" if progress.verdict == "pass" else "red"
-            self._console.print(plain(f"  {progress.verdict:<6}", style) + plain(subject))
+            style = {"pass": "green", "not_run": "yellow"}.get(progress.verdict, "red")
+            self._console.print(plain(f"  {progress.verdict:<8}", style) + plain(subject))
 
     def _render(self) -> RenderableType:
         now = time.monotonic()

@@ -25,7 +25,7 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     console.print()
     console.print(_matrix(report))
     for cell in report.cells:
-        if cell.verdict in ("gap", "error"):
+        if cell.verdict in ("gap", "error") or cell.not_run_reason:
             console.print()
             print_cell(console, cell, _CULPRITS_IN_SUMMARY)
             if cell.files.gaps:

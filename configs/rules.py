@@ -1,0 +1,64 @@
+"""A target's partitioning rules, as the sweep file gives them."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from opgap.configs.schema import ExistingPath, Name, Section, as_list, folder_of, problem
+from opgap.configs.sources import Source, SourceKind
+
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Selection(Section):
+    """Operators that match any of `ops`, `modules` and `handles`."""
+
+    ops: Names = ()
+    modules: Names = ()
+    handles: Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(as_list)] = ()
+    models: Names = ()
+    """Empty for every model."""
+
+    @model_validator(mode="after")
+    def _selects_something(self) -> Self:
+        if not (self.ops or self.modules or self.handles):
+            raise problem("list the 'ops', 'modules' or 'handles' to keep on the CPU.")
+        return self
+
+
+def _rule_source(text: str, info: ValidationInfo) -> str:
+    folder = folder_of(info)
+    if folder is None:
+        return text
+    try:
+        source = Source.parse(text)
+    except ValueError:
+        source = None
+    if source is None or source.kind not in (SourceKind.FILE, SourceKind.MODULE):
+        raise problem(f"'{text}' is not a rule. Write file.py:function or package.module:function.")
+    return str(source.found_in(folder))
+
+
+class Rules(Section):
+    needs_compute: bool = False
+    min_operators: Annotated[int, Field(ge=1)] | None = None
+    min_operations: Amount | None = None
+    min_operations_per_byte: Amount | None = None
+    keep_on_cpu: Annotated[tuple[Selection, ...], BeforeValidator(as_list)] = ()
+    custom: Annotated[
+        tuple[Annotated[str, AfterValidator(_rule_source)], ...], BeforeValidator(as_list)
+    ] = ()
+    import_path: ExistingPath | None = None
+
+    @classmethod
+    def complete(cls, data: dict[str, object], info: ValidationInfo) -> dict[str, object]:
+        return {"import_path": folder_of(info), **data} if data.get("custom") else data
+
+    def for_model(self, name: str) -> Self:
+        selections = tuple(
+            selection.model_copy(update={"models": ()})
+            for selection in self.keep_on_cpu
+            if not selection.models or name.lower() in map(str.lower, selection.models)
+        )
+        return self.model_copy(update={"keep_on_cpu": selections})

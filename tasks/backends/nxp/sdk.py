@@ -1,0 +1,38 @@
+"""Lets ExecuTorch's Neutron modules load where NXP's SDK is not installed.
+
+Only one of them needs the SDK: the one that describes targets and compiles for them.
+"""
+
+import importlib.util
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+_MANAGER = "executorch.backends.nxp.backend.neutron_compiler_manager"
+# NXP publishes no table of these. The number of MACs follows from ExecuTorch's own history.
+_TARGETS = {"imxrt700": SimpleNamespace(name="imxrt700", hwVersion=2, subsystem=False, numMacs=8)}
+
+
+def has_sdk() -> bool:
+    return importlib.util.find_spec("eiq_neutron_sdk") is not None
+
+
+class _TargetsOnly:
+    def __init__(self, dump_kernel_selection_code: bool = False) -> None:
+        pass
+
+    def verify_target(self, target: str) -> None:
+        if target not in _TARGETS:
+            raise ValueError(f"Without NXP's SDK, only {', '.join(_TARGETS)} is known.")
+
+    def get_compiler(self) -> SimpleNamespace:
+        return SimpleNamespace(getNeutronTarget=_TARGETS.__getitem__)
+
+    def compile(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise RuntimeError("Compiling for Neutron needs NXP's eIQ Neutron SDK.")
+
+
+def describe_target_without_sdk() -> None:
+    if not has_sdk() and _MANAGER not in sys.modules:
+        module = sys.modules[_MANAGER] = ModuleType(_MANAGER)
+        vars(module).update(NeutronCompilerManager=_TargetsOnly)

@@ -1,0 +1,1 @@
+"""Context-aware partitioning: a layer around any partitioner that judges nodes by their company."""
