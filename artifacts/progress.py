@@ -97,13 +97,15 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
             departure=partitioned.departure,
         )
         warnings += partitioned.warnings
-    if lowered := progress.lower:
-        fields.update(program_bytes=lowered.shipped.size_bytes)
+    if progress.lower and progress.lower.shipped:
+        fields.update(program_bytes=progress.lower.shipped.size_bytes)
     if executed := progress.execute:
         ran = executed.shipped
         fields.update(ran_on=ran.ran_on, device=ran.device, latency_ms=ran.latency_ms)
+        if executed.dump_failure:
+            warnings.append(f"There is no ETDump: {executed.dump_failure}")
     if compared := progress.gap:
-        shown = ("sqnr_db", "outputs", "operators", "culprits", "taps_faithful")
+        shown = ("sqnr_db", "outputs", "operators", "culprits", "taps_faithful", "captured_by")
         fields.update({name: getattr(compared, name) for name in shown})
         warnings += compared.warnings
     if progress.next_stage:
@@ -137,6 +139,9 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
     if device is None and progress.execute:
         device = progress.execute.tapped or progress.execute.shipped
     shipped = progress.lower.shipped if progress.lower else None
+    dumped = progress.execute.dumped if progress.execute else None
+    with_nodes = dumped if dumped and dumped.has_nodes else None
+    for_devtools = dumped if dumped and dumped.has_devtools_files else None
     files = {
         "program": (shipped if shipped and shipped.size_bytes else None, results.PTE),
         "reference": (progress.handles, results.REFERENCE),
@@ -145,5 +150,13 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
         "handles": (progress.handles, results.HANDLES),
         "plan": (progress.partition, results.PLAN),
         "inputs": (progress.export, results.INPUTS),
+        "nodes": (with_nodes, results.NODES),
+        "node_tensors": (with_nodes, results.DEVICE),
+        "etrecord": (
+            progress.lower.recorded if progress.lower and for_devtools else None,
+            results.ETRECORD,
+        ),
+        "etdump": (for_devtools, results.ETDUMP),
+        "debug_buffer": (for_devtools, results.DEBUG_BUFFER),
     }
     return {field: (stored, name) for field, (stored, name) in files.items() if stored}

@@ -14,7 +14,7 @@ from opgap.configs.errors import ConfigError, NotFoundError
 # Only what opgap itself names: a store may be a folder that holds other things too.
 _OWN_FOLDER = re.compile(
     r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
-    r"|(export|half|handles|partition|shipped|tapped|outputs|tensors|gaps)/[0-9a-f]{24})(?=/)"
+    r"|(export|half|handles|partition|shipped|tapped|recorded|outputs|tensors|gaps)/[0-9a-f]{24})(?=/)"
 )
 
 

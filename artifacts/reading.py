@@ -7,7 +7,7 @@ from opgap.artifacts.progress import cell_files
 from opgap.artifacts.report import CellReport
 from opgap.artifacts.results import PICTURES, Picture, Pictures
 from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
+from opgap.artifacts.tables import GapRow, HandleRow, NodeRow, PlanRow
 from opgap.artifacts.tensors import TensorRow, read_tensor
 from opgap.configs.errors import NotFoundError, suggest
 
@@ -43,6 +43,9 @@ class StoredRun:
 
     def plan_rows(self, name: str) -> list[PlanRow]:
         return read_rows(self.file(name, "plan"), PlanRow)
+
+    def node_rows(self, name: str) -> list[NodeRow]:
+        return read_rows(self.file(name, "nodes"), NodeRow) if self.cell(name).files.nodes else []
 
     def pictures(self, name: str) -> tuple[Picture | None, ...]:
         """One for each of the cell's culprits."""

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, JsonValue
 
 from opgap.artifacts.formats import FORMAT, Record
+from opgap.configs.targets import Capture
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
 STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute", "gap")
@@ -33,6 +34,7 @@ class Culprit(ReportPart):
     sample: int
     finding: str
     advice: str
+    overflow_value: float | None = None
 
 
 class OperatorCounts(ReportPart):
@@ -77,6 +79,11 @@ class Files(ReportPart):
     handles: str | None = None
     plan: str | None = None
     inputs: str | None = None
+    nodes: str | None = None
+    node_tensors: str | None = None
+    etrecord: str | None = None
+    etdump: str | None = None
+    debug_buffer: str | None = None
 
 
 class Fingerprint(ReportPart):
@@ -98,6 +105,7 @@ class CellReport(ReportPart):
     sqnr_db: float | None = None
     limit_db: float
     taps_faithful: bool | None = None
+    captured_by: Capture | None = None
     differs_from_stock: bool = False
     departure: Departure | None = None
     undelegated: bool | None = None

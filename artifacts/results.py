@@ -13,6 +13,7 @@ from opgap.artifacts.report import (
     RanOn,
 )
 from opgap.artifacts.store import Stored
+from opgap.configs.targets import Capture
 
 ATEN_PROGRAM = "program.pt2"
 INPUTS = "inputs.parquet"
@@ -22,6 +23,11 @@ HANDLES = "handles.parquet"
 REFERENCE = "reference.parquet"
 PLAN = "plan.parquet"
 PTE = "program.pte"
+ETRECORD = "etrecord.bin"
+ETDUMP = "etdump.etdp"
+DEBUG_BUFFER = "debug_buffer.bin"
+DUMP_LAYOUT = "dump_layout.json"
+NODES = "nodes.parquet"
 IR_BUNDLE = "ir.zip"
 DEVICE = "device.parquet"
 GAPS = "gaps.parquet"
@@ -77,9 +83,11 @@ class Partitioned(Stored):
     program: Stored
     """The ATen program to lower. A float32 target lowers the reference program itself."""
     partitions: int
-    border_bytes: int = 0
+    border_bytes: int | None = None
     decomposed: tuple[int, ...] = ()
     """The handles of withdrawn operators that the backend would have kept whole."""
+    splits_operators: bool = False
+    """A delegated operator was decomposed into several compute nodes."""
     departure: Departure | None = None
     is_rewritten: bool
     """The quantizer's passes changed the model's results before anything was quantized."""
@@ -97,6 +105,9 @@ class Tap(Record):
     is_model_output: bool
     scale: float | None = None
     zero_point: int | None = None
+    dtype: str = "float32"
+    is_narrowed: bool = False
+    """It is int64, and is returned as int32."""
 
 
 class Built(Stored):
@@ -114,8 +125,11 @@ class Built(Stored):
 
 
 class Lowered(Record):
-    shipped: Built
+    shipped: Built | None
+    """None for an import, which was lowered elsewhere."""
     tapped: Built | None
+    recorded: Built | None = None
+    dump_failure: str | None = None
     tap_failure: str | None = None
 
 
@@ -128,15 +142,21 @@ class Ran(Stored):
 
 
 class Captured(Stored):
-    """The tapped program's tensors, with a copy of the shipped program's outputs."""
+    """The tensors from taps or from a dump, with a copy of the shipped program's outputs."""
 
+    method: Capture = "taps"
     taps: tuple[Tap, ...]
     is_faithful: bool
+    is_exact: bool = False
+    has_nodes: bool = False
+    has_devtools_files: bool = False
 
 
 class Executed(Record):
     shipped: Ran
     tapped: Captured | None
+    dumped: Captured | None = None
+    dump_failure: str | None = None
     tap_failure: str | None = None
 
 
@@ -147,6 +167,7 @@ class Compared(Stored):
     operators: OperatorCounts
     culprits: tuple[Culprit, ...]
     taps_faithful: bool | None
+    captured_by: Capture | None = None
     tensors: Stored
     """The entry whose device tensors the table describes."""
     warnings: tuple[str, ...] = ()
@@ -156,6 +177,17 @@ class NotRun(Record):
     """In place of a stage's result, when this machine lacks what the stage needs."""
 
     reason: str
+
+
+class Checkup(Record):
+    """How far this machine gets with a backend."""
+
+    backend: str
+    can_lower: bool = False
+    can_execute: bool = False
+    ran_on: RanOn | None = None
+    device: str | None = None
+    mend: str | None = None
 
 
 class Picture(Record):

@@ -41,6 +41,21 @@ class PlanRow:
     no_op: str | None = None
     operations: int = 0
     border_bytes: int = 0
+    inputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class NodeRow:
+    """One output of an edge node that is a part of an operator, as a backend's dump has it."""
+
+    node_id: str
+    output_index: int
+    debug_handle: int | None
+    op: str
+    local_sqnr_db: float | None
+    local_max_abs_error: float | None
+    local_max_steps: float | None
+    accumulated_sqnr_db: float | None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from opgap.artifacts.parquet import from_table, open_parquet, schema_of, to_table
 
-TensorKind = Literal["operator", "symbolic", "input", "output", "tapped_output"]
+TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_output"]
 # Small tensors share a row group, since the file's footer grows with the number of groups.
 _ROW_GROUP_BYTES = 256 * 1024
 

@@ -35,12 +35,12 @@ def tone(cell: CellReport) -> str:
 def facts_text(cell: CellReport) -> str:
     counts = cell.operators
     taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
-    partitions = ""
+    method, partitions = (cell.captured_by or "taps").title(), ""
     if cell.partitions:
-        partitions = f" in {cell.partitions} partition(s) with {cell.border_bytes:,} border bytes"
+        partitions = f" in {cell.partitions} partition(s)"
     return (
         f"{counts.total} compute operators: {counts.measured} measured,"
-        f" {counts.delegated} delegated{partitions}. Taps {taps}."
+        f" {counts.delegated} delegated{partitions}. {method} {taps}."
         f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
     )
 
@@ -113,6 +113,10 @@ def effect_text(culprit: Culprit) -> str:
     if culprit.effect_sqnr_db is None:
         return "Alone, it breaks the outputs."
     return f"Alone, it leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
+
+
+def place_text(row: PlanRow) -> str:
+    return "cpu" if row.partition is None else f"delegate\N{NO-BREAK SPACE}{row.partition}"
 
 
 def reason_text(row: PlanRow) -> str:

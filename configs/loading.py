@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from opgap.configs.errors import ConfigError
+from opgap.configs.etrecord import recorded_precision
 from opgap.configs.schema import find_path
 from opgap.configs.sweep import EVERY_TARGET, Model, Sweep
-from opgap.configs.targets import Target
+from opgap.configs.targets import IMPORTED, ImportedTarget, NxpTarget, Target
 from opgap.configs.yaml_file import Location, YamlFile
 
 DEFAULT_TARGET = "xnnpack-fp32"
@@ -31,11 +32,16 @@ class Request(BaseModel):
     inputs: tuple[str, ...] = ()
     calibration: tuple[str, ...] = ()
     baseline: str | None = None
+    devtools: bool = False
+    imported: tuple[str, ...] = ()
+    """An ETRecord, its ETDump and its debug buffer, in place of a file, models and targets."""
     folder: Path = Field(default_factory=Path.cwd)
     """What the paths above are relative to."""
 
     def load(self) -> Sweep:
         """Reads the file as it is now, and checks everything."""
+        if self.imported:
+            return self._load_imported()
         if self.file is None and not self.models:
             raise ConfigError(
                 "Nothing to run. Give a sweep file or --model, or try: opgap run demo"
@@ -61,10 +67,32 @@ class Request(BaseModel):
             "baseline": self.baseline or base.baseline,
         }
         try:
-            return Sweep.model_validate({**dict(base), **changed})
+            sweep = Sweep.model_validate({**dict(base), **changed})
         except ValidationError as error:
             location, message = _explain(error.errors()[0])
             raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
+        return _with_devtools(sweep) if self.devtools else sweep
+
+    def _load_imported(self) -> Sweep:
+        etrecord, etdump, debug_buffer = files = self._existing(self.imported)
+        for file in files:
+            if not file.is_file() or not file.stat().st_size:
+                raise ConfigError(f"'{file.name}' is empty or no file. Capture it again.")
+        try:
+            precision = recorded_precision(etrecord)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        target = ImportedTarget(
+            name=IMPORTED,
+            backend=IMPORTED,
+            precision=precision,
+            etrecord=etrecord,
+            etdump=etdump,
+            debug_buffer=debug_buffer,
+        )
+        base = Sweep(name="imported", baseline=self.baseline)
+        model = self._model(f"etrecord:{etrecord}", base, {"inputs": self._existing(self.inputs)})
+        return base.model_copy(update={"models": (model,), "targets": (target,)})
 
     def _find_file(self, file: str) -> Path:
         """The file itself, or the sweep of that name that ships with opgap."""
@@ -96,6 +124,17 @@ class Request(BaseModel):
             listed = f" The sweep file has: {names}." if names else ""
             raise ConfigError(f"--model: {_explain(error.errors()[0])[1]}{listed}") from None
         return next((model for model in base.models if model.source == given.source), given)
+
+
+def _with_devtools(sweep: Sweep) -> Sweep:
+    able = [not isinstance(target, NxpTarget) for target in sweep.targets]
+    if not any(able):
+        raise ConfigError("--devtools: NXP's IR runs outside ExecuTorch, so it has no ETDump.")
+    targets = (
+        target.model_copy(update={"devtools": is_able})
+        for target, is_able in zip(sweep.targets, able, strict=True)
+    )
+    return sweep.model_copy(update={"targets": tuple(targets)})
 
 
 def _read_file(path: Path) -> Sweep:

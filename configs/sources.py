@@ -17,12 +17,15 @@ class SourceKind(StrEnum):
     FILE = "file"
     MODULE = "module"
     PT2 = "pt2"
+    ETRECORD = "etrecord"
     TIMM = "timm"
     TORCHVISION = "torchvision"
     HF = "hf"
 
 
 HUBS = (SourceKind.TIMM, SourceKind.TORCHVISION, SourceKind.HF)
+_PREFIXED = (*HUBS, SourceKind.ETRECORD)
+_ON_DISK = (SourceKind.FILE, SourceKind.PT2, SourceKind.ETRECORD)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Source:
     @classmethod
     def parse(cls, text: str) -> "Source":
         prefix, _, rest = text.partition(":")
-        if prefix.lower() in HUBS and rest.strip():
+        if prefix.lower() in _PREFIXED and rest.strip():
             return cls(SourceKind(prefix.lower()), rest.strip())
         if text.lower().endswith(".pt2"):
             return cls(SourceKind.PT2, text)
@@ -53,17 +56,17 @@ class Source:
     def found_in(self, folder: Path) -> "Source":
         """The same source with an absolute path, if it is one on disk."""
         is_saved_hf_model = self.kind is SourceKind.HF and (folder / self.location).is_dir()
-        if self.kind in (SourceKind.FILE, SourceKind.PT2) or is_saved_hf_model:
+        if self.kind in _ON_DISK or is_saved_hf_model:
             return replace(self, location=str(find_path(self.location, folder)))
         return self
 
     @property
     def default_name(self) -> str:
-        if self.kind is SourceKind.PT2:
+        if self.kind in (SourceKind.PT2, SourceKind.ETRECORD):
             return Path(self.location).stem
         return self.function or self.location.rpartition(":")[2]
 
     def __str__(self) -> str:
-        if self.kind in HUBS:
+        if self.kind in _PREFIXED:
             return f"{self.kind}:{self.location}"
         return f"{self.location}:{self.function}" if self.function else self.location

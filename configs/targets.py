@@ -1,14 +1,22 @@
 """The backends, with the precisions and options of each."""
 
+import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ValidationInfo, model_validator
 
+from opgap.configs import qnn_sdk
 from opgap.configs.rules import Rules
-from opgap.configs.schema import Decibels, Name, Section, choose, one_of, problem
+from opgap.configs.schema import Decibels, Name, Section, choose, folder_of, one_of, problem
 
-DEFAULT_LIMITS_DB = {"fp32": 60.0, "fp16": 30.0, "int8": 20.0}
-_UNSUPPORTED_BACKENDS = ("qnn", "vulkan")
+DEFAULT_LIMITS_DB = {"fp32": 60.0, "fp16": 30.0, "int8": 20.0, "8a8w": 20.0, "16a8w": 20.0}
+IMPORTED = "etdump"
+UNSUPPORTED_BACKENDS = ("vulkan",)
+
+
+Capture = Literal["taps", "dump"]
 
 
 class Target(Section):
@@ -20,6 +28,8 @@ class Target(Section):
     partitioner_class: ClassVar[str] = ""
     packages: ClassVar[tuple[str, ...]] = ()
     """The vendor's own, whose versions can change a result."""
+    computes_in_half: ClassVar[bool] = False
+    """Its delegate takes float32 tensors, and works on them in fp16."""
 
     name: Name
     backend: str
@@ -27,6 +37,7 @@ class Target(Section):
     min_sqnr_db: Decibels | None = None
     initialize_buffers: bool = False
     rules: Rules = Rules()
+    devtools: bool = False
 
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
@@ -54,9 +65,24 @@ class Target(Section):
     def is_quantized(self) -> bool:
         return not self.precision.startswith("fp")
 
+    @property
+    def casts_to_half(self) -> bool:
+        return self.precision == "fp16" and not self.computes_in_half
+
+    @property
+    def captures(self) -> tuple[Capture, ...]:
+        """The ways in which its intermediate tensors may be read."""
+        return ("taps",)
+
+    def vendor_files(self) -> Sequence[Path]:
+        """Outside any package, whose content can change a result."""
+        return ()
+
     def lowering_options(self) -> dict[str, Any]:
         """Everything about the target that can change its program."""
-        options = self.model_dump(mode="json", exclude={"name", "min_sqnr_db"})
+        options = self.model_dump(
+            mode="json", exclude={"name", "min_sqnr_db", "devtools", "capture"}
+        )
         return {**options, "rules": self.rules.model_dump(mode="json", exclude_defaults=True)}
 
 
@@ -82,6 +108,45 @@ class XnnpackTarget(Target):
         return self
 
 
+class QnnTarget(Target):
+    adapter = "opgap.tasks.backends.qnn.adapter:Qnn"
+    precisions = ("fp16", "8a8w", "16a8w")
+    partitioner_class = "QnnPartitioner"
+    packages = ("onnxruntime-qnn",)
+    computes_in_half = True
+
+    soc: Annotated[str, one_of(*qnn_sdk.SOCS)] = "SM8650"
+    per_channel: bool = True
+    capture: Annotated[Literal["auto", "taps", "dump"], one_of("auto", "taps", "dump")] = "auto"
+
+    @property
+    def captures(self) -> tuple[Capture, ...]:
+        return ("taps", "dump") if self.capture == "auto" else (self.capture,)
+
+    def vendor_files(self) -> Sequence[Path]:
+        root = os.environ.get("QNN_SDK_ROOT")
+        return [Path(root, qnn_sdk.LIBRARY_FOLDER, qnn_sdk.LIBRARIES[0])] if root else []
+
+
+class ImportedTarget(Target):
+    """What a user captured elsewhere. It is `opgap import`'s, and no sweep file names it."""
+
+    adapter = "opgap.tasks.backends.imported:Imported"
+    precisions = ("fp32", "fp16")
+    computes_in_half = True
+
+    etrecord: Path
+    etdump: Path
+    debug_buffer: Path
+
+    @property
+    def captures(self) -> tuple[Capture, ...]:
+        return ("dump",)
+
+    def vendor_files(self) -> Sequence[Path]:
+        return [self.etrecord]
+
+
 class NxpTarget(Target):
     adapter = "opgap.tasks.backends.nxp.adapter:Neutron"
     precisions = ("int8",)
@@ -90,10 +155,17 @@ class NxpTarget(Target):
 
     soc: Annotated[Literal["imxrt700"], one_of("imxrt700")] = "imxrt700"
 
+    @model_validator(mode="after")
+    def _has_no_etdump(self) -> Self:
+        if self.devtools:
+            raise problem("NXP's IR runs outside ExecuTorch, so it has no ETDump.", "devtools")
+        return self
+
 
 BACKENDS: dict[str, type[Target]] = {
     "portable": PortableTarget,
     "xnnpack": XnnpackTarget,
+    "qnn": QnnTarget,
     "nxp": NxpTarget,
 }
 TARGET_NAMES = tuple(
@@ -117,12 +189,14 @@ def parse_target(value: Any, info: ValidationInfo) -> Target:
         for key in value:
             choose(key, sorted(known), "field", key)
         raise problem(f"'backend' is missing. Choose from: {', '.join(BACKENDS)}.")
+    if written == IMPORTED and folder_of(info) is None:
+        return ImportedTarget.model_validate(value)
     _refuse_unsupported(str(written), "backend")
     kind = BACKENDS[choose(written, BACKENDS, "backend", "backend")]
     return kind.model_validate(value, context=info.context)
 
 
 def _refuse_unsupported(backend: str, *at: str) -> None:
-    if backend.lower() in _UNSUPPORTED_BACKENDS:
+    if backend.lower() in UNSUPPORTED_BACKENDS:
         choices = ", ".join(TARGET_NAMES)
         raise problem(f"this release has no {backend} backend. Choose from: {choices}.", *at)

@@ -57,6 +57,8 @@ def sweep_flow(
     rerun: str | None = None,
     from_stage: Stage | None = None,
     cells: list[str] | None = None,
+    devtools: bool = False,
+    imported: list[str] | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -74,6 +76,8 @@ def sweep_flow(
         rerun: Repeat only what failed in this run. Then models, targets and cells force more.
         from_stage: In a rerun, the stage from which to force them.
         cells: In a rerun, cells to force, as MODEL/TARGET.
+        devtools: Also write each cell's ETRecord and ETDump.
+        imported: An ETRecord, an ETDump and a debug buffer to read, instead of a sweep.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -85,6 +89,8 @@ def sweep_flow(
         inputs=tuple(inputs or ()),
         calibration=tuple(calibration or ()),
         baseline=baseline,
+        devtools=devtools,
+        imported=tuple(imported or ()),
         folder=Path(folder).resolve(),
     )
     die_with_server()

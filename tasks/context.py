@@ -5,6 +5,7 @@ import logging
 import pickle
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -48,6 +49,16 @@ def as_stage_failure(error: Exception) -> StageFailed:
         if isinstance(error, StageFailed)
         else StageFailed(describe(error), None, blame_for(error))
     )
+
+
+def attempt(step: Callable[[], ResultT]) -> tuple[ResultT | None, str | None]:
+    """For a step that a cell can do without: its result, or else why it failed."""
+    try:
+        return step(), None
+    except StageFailed as failure:
+        if failure.is_environmental:
+            raise
+        return None, failure.summary
 
 
 @dataclass(frozen=True)

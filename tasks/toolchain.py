@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from opgap.artifacts.formats import FORMAT
-from opgap.artifacts.keys import content_key, digest
+from opgap.artifacts.keys import content_key, digest, file_digest
 from opgap.configs.targets import Target
 
 _LIBRARIES = ("executorch", "torch", "torchao", "opgap")
@@ -18,11 +18,13 @@ def library_versions() -> dict[str, str]:
 
 
 def vendor_versions(target: Target) -> dict[str, str]:
-    """Of the target's own packages, as far as they are installed."""
+    """Of the target's own packages and files, as far as they are installed."""
     versions = {}
     for name in target.packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
+    for file in filter(Path.is_file, target.vendor_files()):
+        versions[file.name] = file_digest(file)
     return versions
 
 

@@ -4,7 +4,7 @@ import contextlib
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from executorch.exir import (
@@ -24,8 +24,13 @@ from opgap.artifacts.results import PTE
 from opgap.configs.targets import Target
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
+from opgap.tasks.dumps.layout import NativeTensor
 from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.handles.following import following_replacements
 from opgap.tasks.partition.context.traits import Traits
+
+Purpose = Literal["shipped", "tapped", "recorded"]
+"""A recorded program has no taps. It comes with an ETRecord, and is run with an ETDump."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,16 @@ class Backend:
     partitioner_code: ClassVar[str] = ""
     """How a user's own script makes the partitioner."""
     how_to_keep_in_float: ClassVar[str] = ""
+    has_int64: ClassVar[bool] = True
+    """If not, an int64 tensor inside the delegate is tapped as the int32 that it really is."""
 
-    def __init__(self, target: Target, is_tapped: bool = False) -> None:
-        self.target, self.is_tapped = target, is_tapped
+    def __init__(self, target: Target, purpose: Purpose = "shipped") -> None:
+        self.target, self.purpose = target, purpose
+        self.natives: list[NativeTensor] = []
+        """What the delegates of a recorded program dump from their inside, once it is lowered."""
+
+    def how_to_exclude(self, handle: int) -> str:
+        return f"set 'rules: {{keep_on_cpu: {{handles: [{handle}]}}}}' on the target"
 
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:
@@ -60,6 +72,10 @@ class Backend:
     def partitioner(self) -> Partitioner:
         return _TakesNothing()
 
+    def rewrite(self, program: ExportedProgram) -> ExportedProgram:
+        """The backend's own passes on the ATen program."""
+        return program
+
     def edge_options(self, program: ExportedProgram) -> dict[str, Any]:
         return {}
 
@@ -69,8 +85,14 @@ class Backend:
         self, program: ExportedProgram, partitioner: Partitioner | None
     ) -> EdgeProgramManager:
         partitioners = None if partitioner is None else [partitioner]
-        options = self.edge_options(program)
-        return to_edge_transform_and_lower(program, partitioner=partitioners, **options)
+        with following_replacements():
+            program = self.rewrite(program)
+            return to_edge_transform_and_lower(
+                program,
+                partitioner=partitioners,
+                generate_etrecord=self.purpose == "recorded",
+                **self.edge_options(program),
+            )
 
     @torch.no_grad()
     def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
@@ -110,6 +132,6 @@ def has_delegates(edge: EdgeProgramManager) -> bool:
     return any(node.target is executorch_call_delegate for node in calls)
 
 
-def load_backend(target: Target, is_tapped: bool = False) -> Backend:
+def load_backend(target: Target, purpose: Purpose = "shipped") -> Backend:
     adapter: type[Backend] = pkgutil.resolve_name(target.adapter)
-    return adapter(target, is_tapped)
+    return adapter(target, purpose)

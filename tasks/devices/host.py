@@ -39,3 +39,15 @@ class Host:
             start = time.perf_counter()
             outputs = method.execute(inputs, clone_outputs=False)
             yield Execution(outputs, time.perf_counter() - start)
+
+    def dump(
+        self, program: Path, inputs: Sequence[Any], buffer_bytes: int, etdump: Path, buffer: Path
+    ) -> Sequence[Any]:
+        """Runs one sample, and writes its ETDump and debug buffer."""
+        _unsafe_reset_threadpool(1)
+        loaded = Runtime.get().load_program(
+            program, enable_etdump=True, debug_buffer_size=buffer_bytes
+        )
+        outputs: Sequence[Any] = loaded.load_method("forward").execute(inputs)
+        loaded.write_etdump_result_to_file(str(etdump), str(buffer))
+        return outputs

@@ -110,7 +110,10 @@ def _invoke(
         with contextlib.suppress(KeyError):
             laid_out = tensor.movedim(1, -1) if port.is_channels_last else tensor
             model.set_tensor(indices[port.name], laid_out.contiguous().numpy())
-    model.invoke()
+    try:
+        model.invoke()
+    except RuntimeError as error:
+        raise RuntimeError(f"LiteRT cannot run the IR that the backend made: {error}") from None
     outputs = []
     for port in partition.outputs:
         if port.name not in indices:

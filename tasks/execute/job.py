@@ -4,29 +4,29 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.results import (
     DEVICE,
-    EAGER_OUTPUTS,
     INPUTS,
     Built,
     Captured,
     Exported,
     Ran,
+    Tap,
 )
 from opgap.artifacts.store import Store
-from opgap.artifacts.tensors import TensorKey, TensorReader, TensorWriter
-from opgap.configs.targets import DEFAULT_LIMITS_DB, Target
+from opgap.artifacts.tensors import TensorKey, TensorWriter
+from opgap.configs.targets import Target
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
-from opgap.tasks.gap.metrics import measure
-from opgap.tasks.graphs.tensors import read_inputs, read_sequence, to_row, write_sequence
+from opgap.tasks.execute.fidelity import Fidelity
+from opgap.tasks.graphs.tensors import read_inputs, to_row, write_sequence
 
 _FEWEST_TIMINGS = 5
 _TIMING_SECONDS = 1.0
-_FAITHFUL_MARGIN_DB = 20.0
-_SAME_NOISE_DB = 6.0
 
 
 def run_shipped(store: Store, target: Target, exported: Exported, built: Built) -> Ran:
@@ -65,46 +65,35 @@ def run_tapped(
     runs = device.run(
         store.path(built, built.runnable), _inputs(store, target, exported), built.is_stateful
     )
-    is_faithful = True
     with store.draft() as draft:
         with (
             TensorWriter(draft / DEVICE) as writer,
-            TensorReader(store.path(shipped, DEVICE)) as shipped_reader,
-            TensorReader(store.path(exported, EAGER_OUTPUTS)) as eager_reader,
+            Fidelity(store, target, exported, shipped) as fidelity,
         ):
             for sample, run in enumerate(runs):
                 for tap, position in zip(built.taps, built.tap_positions, strict=True):
                     key = TensorKey("operator", sample, tap.debug_handle, tap.output_index)
-                    writer.write(to_row(key, run.outputs[position], tap.scale, tap.zero_point))
-                with_taps = _model_outputs(built, run.outputs)
-                without_taps = read_sequence(shipped_reader, "output", sample)
-                write_sequence(writer, "output", sample, without_taps)
-                write_sequence(writer, "tapped_output", sample, with_taps)
-                triples = zip(
-                    read_sequence(eager_reader, "output", sample),
-                    without_taps,
-                    with_taps,
-                    strict=True,
-                )
-                is_faithful &= all(
-                    differs_by_rounding(target.precision, *triple) for triple in triples
-                )
+                    value = _as_tapped(tap, run.outputs[position])
+                    writer.write(to_row(key, value, tap.scale, tap.zero_point))
+                fidelity.write(writer, sample, _model_outputs(built, run.outputs))
         # Named by what it holds, so that a night with the same tensors stores nothing new.
         entry = f"tensors/{content_key(built.entry, file_digest(draft / DEVICE))}"
-        return store.commit(draft, Captured(entry=entry, taps=built.taps, is_faithful=is_faithful))
+        captured = Captured(
+            entry=entry,
+            taps=built.taps,
+            is_faithful=fidelity.is_faithful,
+            is_exact=fidelity.is_exact,
+        )
+        return store.commit(draft, captured)
 
 
-def differs_by_rounding(precision: str, eager: Any, shipped: Any, tapped: Any) -> bool:
-    """Whether the taps left an output as it ships, rounding aside."""
-    limit_db = DEFAULT_LIMITS_DB[precision]
-    change = measure(shipped, tapped)
-    if change.problem(limit_db + _FAITHFUL_MARGIN_DB) is None:
-        return True
-    # In low precision, two orders of rounding differ by as much as each differs from float.
-    noise_db = measure(eager, shipped).sqnr_db
-    if precision == "fp32" or noise_db is None:
-        return False
-    return change.problem(max(limit_db, noise_db - _SAME_NOISE_DB)) is None
+def _as_tapped(tap: Tap, value: torch.Tensor) -> torch.Tensor:
+    """QNN folds a quantize into the operator before it, and returns that one dequantized."""
+    if tap.scale is not None and value.is_floating_point():
+        steps = (value.double() / tap.scale).round() + (tap.zero_point or 0)
+        limits = torch.iinfo(getattr(torch, tap.dtype))
+        return steps.clamp(limits.min, limits.max).to(getattr(torch, tap.dtype))
+    return value.long() if tap.is_narrowed else value
 
 
 def _device(target: Target, built: Built) -> Device:
@@ -114,7 +103,7 @@ def _device(target: Target, built: Built) -> Device:
 
 def _inputs(store: Store, target: Target, exported: Exported) -> Iterator[Sequence[Any]]:
     path, count = store.path(exported, INPUTS), exported.inputs.samples
-    return read_inputs(path, exported.arguments, count, half=target.precision == "fp16")
+    return read_inputs(path, exported.arguments, count, half=target.casts_to_half)
 
 
 def _model_outputs(built: Built, outputs: Sequence[Any]) -> list[Any]:

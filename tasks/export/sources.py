@@ -35,6 +35,7 @@ def load_model(model: Model) -> LoadedModel:
         SourceKind.FILE: _call_function,
         SourceKind.MODULE: _call_function,
         SourceKind.PT2: load_pt2,
+        SourceKind.ETRECORD: _load_etrecord,
         SourceKind.TIMM: hubs.load_timm,
         SourceKind.TORCHVISION: hubs.load_torchvision,
         SourceKind.HF: hubs.load_hf,
@@ -43,6 +44,13 @@ def load_model(model: Model) -> LoadedModel:
     if model.tokenizer and loaded.tokenizer is None:
         loaded = replace(loaded, tokenizer=hubs.load_tokenizer(model.tokenizer))
     return _in_eval_mode(loaded)
+
+
+def _load_etrecord(source: Source, model: Model) -> LoadedModel:
+    # Only now, since ExecuTorch's devtools take a second to import.
+    from opgap.tasks.dumps.importing import load_recorded_model
+
+    return load_recorded_model(source, model)
 
 
 def _in_eval_mode(loaded: LoadedModel) -> LoadedModel:

@@ -74,9 +74,10 @@ def select_culprits(findings: Sequence[Finding], limit_db: float) -> list[Findin
     """Worst first. Those that fail alone, or else the largest shares of an error that adds up."""
     by_operator: dict[tuple[int, bool], Finding] = {}
     for finding in sorted(findings, key=lambda found: found.rank):
-        by_operator.setdefault(
-            (finding.suspect.group.tap.debug_handle, finding.suspect.is_fault), finding
-        )
+        suspect = finding.suspect
+        # An overflow shows both as a fault and as the cost of fp16, and is one culprit.
+        is_fault = suspect.is_fault and not suspect.measurement.overflow
+        by_operator.setdefault((suspect.group.tap.debug_handle, is_fault), finding)
     ranked = list(by_operator.values())
     if not ranked:
         return []

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from opgap.artifacts.placement import Placement
 from opgap.artifacts.report import Cause, Culprit
 from opgap.artifacts.tables import HandleRow
@@ -14,9 +12,9 @@ from opgap.tasks.gap.blame import Finding
 from opgap.tasks.gap.groups import Group
 from opgap.tasks.gap.measuring import Measurement
 from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.gap.overflow import HALF_MAX
 from opgap.tasks.graphs.program import Program
 
-_HALF_MAX = torch.finfo(torch.float16).max
 _REPORT_IT = "Then report it to ExecuTorch."
 _QUANTIZER_BUG = (
     "Calibration cannot mend this. Write these layers another way, and report it to torchao."
@@ -36,23 +34,19 @@ class Narrator:
 
     def culprit(self, finding: Finding) -> Culprit:
         group = finding.suspect.group
-        cause, what, advice = (
-            self._fault(finding) if finding.suspect.is_fault else self._rounding(finding)
-        )
+        describe = self._fault if finding.suspect.is_fault else self._rounding
+        overflow = finding.suspect.measurement.overflow
+        cause, what, advice = _overflow(overflow) if overflow else describe(finding)
         rows = self._members(group)
         lost = [row for row in rows if row.debug_handle in self.lost_handles]
         if lost and self.backend.target.is_quantized and not finding.suspect.is_fault:
             rows, what, advice = lost, "The quantizer dropped it from the graph.", _QUANTIZER_BUG
         if rows[0].branch:
             what += f" It is in the {rows[0].branch.partition(':')[2]} branch of a torch.cond."
-        return _culprit(
-            rows,
-            cause,
-            finding.effect.sqnr_db,
-            finding.suspect.sample,
-            what,
-            advice,
+        culprit = _culprit(
+            rows, cause, finding.effect.sqnr_db, finding.suspect.sample, what, advice
         )
+        return culprit.model_copy(update={"overflow_value": overflow})
 
     def unexplained_culprit(
         self, group: Group, arriving_db: float, gap: Gap, observed: Gap, sample: int
@@ -90,16 +84,15 @@ class Narrator:
         measured = {
             group: total for group, total in totals.items() if isinstance(total, Measurement)
         }
-        overflows = [
-            group
-            for group, total in measured.items()
-            if group.dtype == torch.float16
-            and total.quantization
-            and total.quantization.sqnr_db is None
+        overflows = [group for group, total in measured.items() if total.overflow]
+        faults = [
+            group for group, total in measured.items() if total.is_fault and not total.overflow
         ]
-        faults = [group for group, total in measured.items() if total.is_fault]
         if overflows:
-            yield f"{self._name(overflows)} leaves the range of fp16, though the outputs pass here."
+            yield (
+                f"{self._name(overflows)} leaves the range of fp16 with"
+                f" {measured[overflows[0]].overflow:.6g}, though the outputs pass here."
+            )
         if faults:
             yield f"{self._name(faults)} is wrong beyond rounding, though the outputs pass."
 
@@ -131,8 +124,8 @@ class Narrator:
             )
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
-            rule = f"rules: {{keep_on_cpu: {{handles: [{self._members(group)[-1].debug_handle}]}}}}"
-            advice = f"Rewrite it, or set '{rule}' on the target. {_REPORT_IT}"
+            how = self.backend.how_to_exclude(self._members(group)[-1].debug_handle)
+            advice = f"Rewrite it, or {how}. {_REPORT_IT}"
         if any(handle in self.hiding_handles for handle in group.handles):
             return (
                 "interaction",
@@ -154,9 +147,6 @@ class Narrator:
             what = f"Quantized alone, its output is {_describe(own)} from float."
             advice = _QUANTIZER_BUG if self.is_rewritten else self.backend.how_to_keep_in_float
             return "quantization", what, advice
-        if own.sqnr_db is None:
-            what = f"It leaves the range of fp16 (±{_HALF_MAX:,.0f}): {_describe(own)}."
-            return "overflow", what, "Scale its inputs down, or keep this layer in float32."
         what = f"In fp16 alone, its output is {_describe(own)} from float32."
         return "quantization", what, "Keep this layer in float32."
 
@@ -172,6 +162,11 @@ class Narrator:
             ),
             None,
         )
+
+
+def _overflow(value: float) -> tuple[Cause, str, str]:
+    what = f"It reaches {value:.6g}, beyond the range of fp16 (±{HALF_MAX:,.0f})."
+    return "overflow", what, "Scale its inputs down, or keep this layer in float32."
 
 
 def _culprit(

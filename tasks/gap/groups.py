@@ -2,12 +2,20 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from opgap.artifacts.results import Tap
-from opgap.tasks.graphs.operators import is_compute, is_random, node_ids, producer, yields_tensor
+from opgap.tasks.graphs.operators import (
+    is_compute,
+    is_quantize,
+    is_random,
+    node_ids,
+    producer,
+    yields_tensor,
+)
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag
 
@@ -23,11 +31,18 @@ class Group:
     is_random: bool
     reads: tuple[Node, ...]
     """The tapped nodes and placeholders that feed it."""
+    is_half: bool
+    """The device works on it in fp16, whatever the program's dtypes say."""
+    quantizes_inside: bool
 
     @property
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.node.meta["val"].dtype
         return dtype
+
+    @property
+    def rounds_as(self) -> torch.dtype:
+        return torch.float16 if self.is_half and self.dtype.is_floating_point else self.dtype
 
     def dequantize(self, value: torch.Tensor) -> torch.Tensor:
         if self.tap.scale is None:
@@ -37,13 +52,20 @@ class Group:
     def represent(self, value: torch.Tensor) -> torch.Tensor:
         """A float tensor as the target would hold it at this tap."""
         if self.tap.scale is None:
-            return value.to(self.dtype)
+            return (round_to_half(value) if self.is_half else value).to(self.dtype)
         assert callable(self.node.target)
         quantized: torch.Tensor = self.node.target(value, *self.node.args[1:], **self.node.kwargs)
         return quantized
 
 
-def find_groups(target: Program, reference: Program, taps: Sequence[Tap]) -> list[Group]:
+def round_to_half(value: Any) -> Any:
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return value.half().to(value.dtype) if is_float else value
+
+
+def find_groups(
+    target: Program, reference: Program, taps: Sequence[Tap], in_half: Container[int]
+) -> list[Group]:
     by_id = {node_id: node for node, node_id in node_ids(target.exported.graph_module).items()}
     by_handle = {
         (get_tag(node, HANDLE), producer(node)[1]): node
@@ -57,9 +79,18 @@ def find_groups(target: Program, reference: Program, taps: Sequence[Tap]) -> lis
         # From the float program, which still has what quantization folded into the weights.
         members, _ = _walk_back(reference, reference_node, reference_nodes)
         handles = tuple(sorted({get_tag(member, HANDLE) for member in members}))
-        reads = _walk_back(target, node, nodes)[1]
+        inside, reads = _walk_back(target, node, nodes)
         groups.append(
-            Group(tap, node, reference_node, handles, any(map(is_random, members)), reads)
+            Group(
+                tap,
+                node,
+                reference_node,
+                handles,
+                is_random=any(map(is_random, members)),
+                reads=reads,
+                is_half=tap.scale is None and any(handle in in_half for handle in handles),
+                quantizes_inside=any(map(is_quantize, inside - {node})),
+            )
         )
     return groups
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from opgap.artifacts import results
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.parquet import read_rows, write_rows
-from opgap.artifacts.placement import place_operators
+from opgap.artifacts.placement import Placement, place_operators
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import OperatorCounts, OutputGap
 from opgap.artifacts.results import Captured, Compared
@@ -14,6 +14,7 @@ from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
 from opgap.artifacts.tensors import TensorReader
 from opgap.configs.sweep import Cell
+from opgap.configs.targets import ImportedTarget
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.gap.accusation import name_culprits
 from opgap.tasks.gap.blame import Finding, investigate
@@ -47,8 +48,10 @@ def compare(
     limit_db = cell.limit_db(exported.is_quantized)
     tensors = capture or executed.shipped
     operators = read_rows(store.path(handled, results.HANDLES), HandleRow)
-    placements = place_operators(read_rows(store.path(partitioned, results.PLAN), PlanRow))
-    with _open_evidence(store, cell, progress, capture, tensors) as evidence:
+    placements = place_operators(
+        read_rows(store.path(partitioned, results.PLAN), PlanRow), operators
+    )
+    with _open_evidence(store, cell, progress, capture, tensors, placements) as evidence:
         verdict = judge(evidence, exported.inputs.samples, limit_db)
         totals, findings = _measure(evidence, verdict, limit_db)
         by_handle = {row.debug_handle: row for row in operators}
@@ -64,7 +67,11 @@ def compare(
         culprits, pictures = name_culprits(
             evidence, verdict, totals, findings, narrator, exported.diverging_module
         )
-    no_taps_reason = None if capture else f"the tapped program failed: {executed.tap_failure}"
+    no_taps_reason = (
+        None
+        if capture
+        else f"the tapped program failed: {executed.tap_failure or executed.dump_failure}"
+    )
     table = build_table(operators, placements, totals, findings, no_taps_reason)
     overall = worst(verdict.by_output)
     with store.draft() as draft:
@@ -86,6 +93,7 @@ def compare(
             operators=_count(table),
             culprits=tuple(culprits),
             taps_faithful=capture.is_faithful if capture else None,
+            captured_by=capture.method if capture else None,
             tensors=Stored(entry=tensors.entry),
             warnings=() if verdict.failing_samples else tuple(narrator.doubts(totals)),
         )
@@ -94,14 +102,27 @@ def compare(
 
 @contextlib.contextmanager
 def _open_evidence(
-    store: Store, cell: Cell, progress: Progress, capture: Captured | None, tensors: Stored
+    store: Store,
+    cell: Cell,
+    progress: Progress,
+    capture: Captured | None,
+    tensors: Stored,
+    placements: dict[int, Placement],
 ) -> Iterator[Evidence]:
     exported, handled, partitioned = progress.export, progress.handles, progress.partition
     assert exported and handled and partitioned  # noqa: PT018
     reference = target = Program(load_program(store, handled, exported))
     if partitioned.program.entry != handled.entry:
         target = Program(load_program(store, partitioned.program, exported))
-    groups = find_groups(target, reference, capture.taps if capture else ())
+    target_is_half = cell.target.computes_in_half
+    if isinstance(cell.target, ImportedTarget):
+        target_is_half = cell.target.precision == "fp16"
+    in_half = {
+        handle
+        for handle, place in placements.items()
+        if target_is_half and place.partition is not None
+    }
+    groups = find_groups(target, reference, capture.taps if capture else (), in_half)
     with (
         TensorReader(store.path(exported, results.INPUTS)) as inputs,
         TensorReader(store.path(handled, results.REFERENCE)) as reference_tensors,
@@ -113,6 +134,7 @@ def _open_evidence(
             groups={group.node: group for group in groups},
             arguments=exported.arguments,
             precision=cell.target.precision,
+            casts_to_half=cell.target.casts_to_half,
             inputs=inputs,
             reference_tensors=reference_tensors,
             device_tensors=device_tensors,

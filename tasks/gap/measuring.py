@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from opgap.configs.targets import DEFAULT_LIMITS_DB
 from opgap.tasks.gap.groups import Group
 from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.gap.overflow import find_overflow
 from opgap.tasks.gap.sample import Sample
 from opgap.tasks.graphs.operators import base_name
 
@@ -28,6 +30,8 @@ class Measurement:
     """The local error is more than rounding."""
     reads_broken_input: bool
     """An earlier group handed it a new NaN, or the wrong shape."""
+    overflow: float | None = None
+    """The value beyond the range of fp16 that explains its error."""
 
 
 def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
@@ -54,10 +58,31 @@ def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
         quantization = change.gap() if change else None
         reads_broken_input = not broken.isdisjoint(group.reads)
         # Backends differ in what they make of a NaN, and none of them caused it.
-        is_fault = not reads_broken_input and is_beyond_rounding(local, quantization, group.dtype)
+        is_fault = not reads_broken_input and is_beyond_rounding(
+            local, quantization, group.rounds_as
+        )
         is_fault = is_fault and not _is_cancellation(sample, group, local)
-        results[group] = Measurement(local, quantization, accumulated, is_fault, reads_broken_input)
+        is_fault = is_fault and not _is_spread_rounding(group, local, quantization)
+        overflow = _overflow(sample, group, quantization, is_fault)
+        results[group] = Measurement(
+            local, quantization, accumulated, is_fault, reads_broken_input, overflow
+        )
     return results
+
+
+def _overflow(
+    sample: Sample, group: Group, quantization: Gap | None, is_fault: bool
+) -> float | None:
+    if group.rounds_as != torch.float16:
+        return None
+    fails_in_half = quantization is not None and quantization.rank_db < _ROUNDING_DB[torch.float16]
+    return find_overflow(sample, group, fails_in_half) if fails_in_half or is_fault else None
+
+
+def _is_spread_rounding(group: Group, local: Gap, quantization: Gap | None) -> bool:
+    """Through several quantized layers, with no float model to say how much error is usual."""
+    is_unknown = quantization is None and group.quantizes_inside and local.mismatches is None
+    return is_unknown and local.rank_db >= DEFAULT_LIMITS_DB["int8"]
 
 
 def _is_cancellation(sample: Sample, group: Group, local: Gap) -> bool:
@@ -71,7 +96,7 @@ def _is_cancellation(sample: Sample, group: Group, local: Gap) -> bool:
         for term in terms
         if term is not None and term.numel() and term.is_floating_point()
     ]
-    allowed = _SUM_ROUNDINGS * torch.finfo(group.dtype).eps * max(sizes, default=0.0)
+    allowed = _SUM_ROUNDINGS * torch.finfo(group.rounds_as).eps * max(sizes, default=0.0)
     return (local.max_abs_error or 0.0) <= allowed < math.inf
 
 
@@ -81,7 +106,9 @@ def is_beyond_rounding(local: Gap, quantization: Gap | None, dtype: torch.dtype)
     if local.mismatches is not None:
         return local.mismatches > 0
     if local.max_steps is not None:
-        if local.max_steps <= 1:
+        # Kernels with 16-bit activations approximate about as much as those for fp16 do.
+        is_wide = dtype.itemsize > 1 and local.rank_db >= _ROUNDING_DB[torch.float16]
+        if local.max_steps <= 1 or is_wide:
             return False
     elif local.rank_db >= _ROUNDING_DB.get(dtype, _FLOAT_ROUNDING_DB):
         return False

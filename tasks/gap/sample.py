@@ -1,7 +1,7 @@
 """One sample's tensors, and the three gaps of each group on it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from opgap.artifacts.results import Argument
 from opgap.artifacts.tensors import TensorKey, TensorReader
-from opgap.tasks.gap.groups import Group
+from opgap.tasks.gap.groups import Group, round_to_half
 from opgap.tasks.gap.metrics import Gap, measure
 from opgap.tasks.graphs.operators import producer, yields_tensor
 from opgap.tasks.graphs.program import Evaluation, Program
@@ -30,6 +30,7 @@ class Evidence:
     """By the tapped node."""
     arguments: Sequence[Argument]
     precision: str
+    casts_to_half: bool
     inputs: TensorReader
     reference_tensors: TensorReader
     device_tensors: TensorReader
@@ -70,7 +71,7 @@ class Sample:
         self.evidence, self.number = evidence, number
         tensors = read_sequence(evidence.inputs, "input", number)
         self.inputs = lay_out(evidence.arguments, tensors)
-        self._target_inputs = lay_out(evidence.arguments, tensors, evidence.precision == "fp16")
+        self._target_inputs = lay_out(evidence.arguments, tensors, evidence.casts_to_half)
         # Groups are visited in order, and mostly read what was just produced.
         self._read = functools.lru_cache(_RECENT_TENSORS)(functools.partial(_read_tensor, number))
 
@@ -128,8 +129,19 @@ class Sample:
             return source.dequantize(value).to(node.meta["val"].dtype)
 
         right = _recompute(evidence.reference, self.inputs, rounded, group.reference_node)
-        wrong = _recompute(evidence.target, self._target_inputs, represented, group.node)
+        is_emulated = group.is_half and evidence.precision == "fp16"
+        narrow = round_to_half if is_emulated else lambda value: value
+        inputs = [narrow(value) for value in self._target_inputs]
+        wrong = _recompute(evidence.target, inputs, represented, group.node, narrow)
         return Change(right, group.dequantize(wrong))
+
+    def in_float(self, group: Group) -> torch.Tensor:
+        """Computes the group again in the float model, from that model's own tensors."""
+
+        def known(node: Node) -> torch.Tensor | None:
+            return self.reference_value(node) if node in self.evidence.groups_by_reference else None
+
+        return _recompute(self.evidence.reference, self.inputs, known, group.reference_node)
 
     def _on_device(self, group: Group) -> torch.Tensor:
         value = self.device_value(group.node)
@@ -137,8 +149,19 @@ class Sample:
         return group.dequantize(value)
 
 
-def _recompute(program: Program, inputs: Sequence[Any], known: Any, wanted: Node) -> torch.Tensor:
-    evaluation = Evaluation(program, inputs, lambda node: None if node is wanted else known(node))
+def _recompute(
+    program: Program,
+    inputs: Sequence[Any],
+    known: Any,
+    wanted: Node,
+    narrow: Callable[[Any], Any] = lambda value: value,
+) -> torch.Tensor:
+    evaluation = Evaluation(
+        program,
+        inputs,
+        lambda node: None if node is wanted else known(node),
+        lambda node, value: narrow(value),
+    )
     value: torch.Tensor = evaluation.value(wanted)
     return value
 

@@ -37,6 +37,7 @@ def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurem
         accumulated=_worst_known(total.accumulated, sample.accumulated),
         is_fault=total.is_fault or sample.is_fault,
         reads_broken_input=total.reads_broken_input or sample.reads_broken_input,
+        overflow=total.overflow or sample.overflow,
     )
 
 
@@ -76,11 +77,7 @@ def _worst_known(*gaps: Gap | None) -> Gap | None:
 
 
 def _blank_row(operator: HandleRow, placements: dict[int, Placement]) -> GapRow:
-    placement = placements.get(operator.debug_handle)
-    if placement is None and "batch_norm" in operator.op and operator.input_handles:
-        # Folded into its input's weights, it runs wherever that does.
-        placement = placements.get(operator.input_handles[0])
-    placement = placement or Placement()
+    placement = placements.get(operator.debug_handle, Placement())
     return replace(
         GapRow.blank(operator),
         delegated=placement.is_delegated,

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 
 from opgap.artifacts.results import Captured, Compared, Executed, Tap
-from opgap.tasks.context import StageFailed
-from opgap.tasks.execute.task import capture
+from opgap.tasks.context import attempt
+from opgap.tasks.execute.task import capture, read_dump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
-from opgap.tasks.lower.task import build_tapped
+from opgap.tasks.lower.task import build_recorded, build_tapped
 from opgap.tasks.stage import Outcome, Work, stage_task
 
 _MOST_TRIALS = 30
@@ -18,10 +18,13 @@ def gap_task(work: Work) -> Outcome:
     """Compares the device with the float model, ranks the culprits, and gives the verdict."""
     executed = work.progress.execute
     assert executed is not None
+    if faithful := _faithful_capture(work, executed):
+        return Outcome(_compare(work, faithful))
+    if "taps" not in work.cell.target.captures:
+        compared = _compare(work, executed.dumped)
+        note = "The dump changed the outputs. Remove 'capture: dump' to try taps too."
+        return Outcome(_with_warning(compared, note) if executed.dumped else compared)
     compared = _compare(work, executed.tapped)
-    is_random = bool(work.progress.export and work.progress.export.is_random)
-    if executed.tapped and (executed.tapped.is_faithful or is_random):
-        return Outcome(compared)
     what = (
         "Taps changed the outputs"
         if executed.tapped
@@ -43,6 +46,18 @@ def gap_task(work: Work) -> Outcome:
     return Outcome(compared.model_copy(update={"taps_faithful": executed.tapped is None}))
 
 
+def _faithful_capture(work: Work, executed: Executed) -> Captured | None:
+    """Whichever left the final outputs unchanged: to the bit if one did, and taps if both did."""
+    allowed = work.cell.target.captures
+    made = [it for it in (executed.tapped, executed.dumped) if it and it.method in allowed]
+    is_random = bool(work.progress.export and work.progress.export.is_random)
+    faithful = [capture for capture in made if capture.is_faithful or is_random]
+    if not faithful and "dump" in allowed and not (executed.dumped or executed.dump_failure):
+        dumped, _ = attempt(lambda: read_dump(work, build_recorded(work)[0], executed.shipped))
+        faithful = [dumped] if dumped and dumped.is_faithful else []
+    return max(faithful, key=lambda capture: capture.is_exact, default=None)
+
+
 def _with_warning(compared: Compared, warning: str) -> Compared:
     return compared.model_copy(update={"warnings": (warning, *compared.warnings)})
 
@@ -53,7 +68,12 @@ def _compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int]
 
 
 def _list_taps(work: Work) -> tuple[Tap, ...]:
-    arguments = work.cell.target, work.progress.export, work.progress.partition
+    arguments = (
+        work.cell.target,
+        work.progress.export,
+        work.progress.partition,
+        work.progress.handles,
+    )
     return tuple(
         work.context.run_job(work.title, "opgap.tasks.lower.job:list_taps", list, *arguments)
     )
@@ -69,13 +89,10 @@ def _capture_with_fewer_taps(
         nodes = frozenset(tap.node_id for tap in subset)
         if nodes not in trials:
             work.context.logger.info("Trying %d of %d taps", len(subset), len(taps))
-            try:
-                captured = capture(work, build_tapped(work, sorted(nodes))[0], executed.shipped)
-                trials[nodes] = captured if captured.is_faithful else None
-            except StageFailed as failure:
-                if failure.is_environmental:
-                    raise
-                trials[nodes] = None
+            captured, _ = attempt(
+                lambda: capture(work, build_tapped(work, sorted(nodes))[0], executed.shipped)
+            )
+            trials[nodes] = captured if captured and captured.is_faithful else None
         return trials[nodes]
 
     selection = drop_disturbing_taps(

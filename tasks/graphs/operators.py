@@ -20,7 +20,7 @@ _CREATORS = """
 """
 _CHECKS = "_assert_async _assert_scalar _assert_tensor_metadata _local_scalar_dense item"
 _NOT_COMPUTE = frozenset(f"{_VIEWS} {_COPIES} {_CREATORS} {_CHECKS}".split())
-_CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
+CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
 _IDENTITIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh"))
 _RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial")
 _QUANTIZATION_PREFIXES = ("quantize_", "dequantize_", "choose_qparams")
@@ -28,7 +28,7 @@ _QUANTIZATION_PREFIXES = ("quantize_", "dequantize_", "choose_qparams")
 
 def op_name(node: Node) -> str:
     """As in 'aten.conv2d.default'."""
-    target = getattr(node.target, "_op", node.target) if _is_edge(node) else node.target
+    target = getattr(node.target, "_op", node.target) if is_edge(node) else node.target
     if isinstance(target, torch._ops.OpOverload):
         return str(target)
     namespace = getattr(target, "namespace", None)
@@ -96,7 +96,7 @@ def is_random(node: Node) -> bool:
 def is_identity(node: Node) -> bool:
     """It returns its input's values in the same shape."""
     name = base_name(node)
-    return name in _IDENTITIES or (name in _CASTS and not _changes_dtype(node))
+    return name in _IDENTITIES or (name in CASTS and not _changes_dtype(node))
 
 
 def is_compute(node: Node) -> bool:
@@ -106,7 +106,7 @@ def is_compute(node: Node) -> bool:
     if first_tensor(node) is None:
         return False
     name = base_name(node)
-    return _changes_dtype(node) if name in _CASTS else name not in _NOT_COMPUTE
+    return _changes_dtype(node) if name in CASTS else name not in _NOT_COMPUTE
 
 
 def yields_tensor(node: Node) -> bool:
@@ -156,7 +156,7 @@ def node_ids(module: GraphModule) -> dict[Node, str]:
     return {node: paths[node.graph.owning_module] + node.name for node in call_nodes(module)}
 
 
-def _is_edge(node: Node) -> bool:
+def is_edge(node: Node) -> bool:
     return type(node.target).__name__ == "EdgeOpOverload"
 
 

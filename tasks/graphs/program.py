@@ -89,7 +89,7 @@ class Evaluation:
     """One sample's values, computed on demand.
 
     `known` supplies a node's value, or None to have it computed from the nodes that it reads.
-    `adjust` may change each computed value.
+    `adjust` may change each constant and each computed value.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class Evaluation:
 
     def _recall(self, node: Node) -> bool:
         if node in self._program.constants:
-            self._values[node] = self._program.constants[node]
+            self._values[node] = self._adjust(node, self._program.constants[node])
         elif node.op == "call_function" and (value := self._known(node)) is not None:
             self._values[node] = value
         return node in self._values

@@ -34,6 +34,21 @@ def add_outputs(program: Program, nodes: Sequence[Node]) -> list[int]:
     return [positions[node] for node in nodes]
 
 
+def as_int32(node: Node) -> Node:
+    with node.graph.inserting_after(node):
+        cast = node.graph.call_function(
+            torch.ops.aten._to_copy.default, (node,), {"dtype": torch.int32}
+        )
+    cast.meta["val"] = node.meta["val"].to(torch.int32)
+    return cast
+
+
+def output_positions(program: Program) -> tuple[int, ...]:
+    """Where the outputs that the program computes are, counted back from its last output."""
+    returned = program.returned()
+    return tuple(i - len(returned) for i, value in enumerate(returned) if isinstance(value, Node))
+
+
 def _hoist(program: Program, node: Node) -> Node:
     """Brings a value out of the conds around it. The branch that lacks it returns zeros."""
     place = program.branch_of.get(node)

@@ -6,16 +6,16 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
 from opgap.artifacts.parquet import read_rows
-from opgap.artifacts.placement import place_operators
-from opgap.artifacts.results import PLAN, Built, Exported, Partitioned, Tap
+from opgap.artifacts.placement import Placement, place_operators
+from opgap.artifacts.results import HANDLES, PLAN, Built, Exported, Handled, Partitioned, Tap
 from opgap.artifacts.store import Store
-from opgap.artifacts.tables import PlanRow
+from opgap.artifacts.tables import HandleRow, PlanRow
 from opgap.configs.errors import OpgapError
 from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
-from opgap.tasks.lower.instrument import add_outputs
+from opgap.tasks.lower.instrument import add_outputs, as_int32, output_positions
 from opgap.tasks.lower.taps import choose_taps
 from opgap.tasks.partition.plan import Plan, follow
 
@@ -48,11 +48,12 @@ def build_tapped(
     target: Target,
     exported: Exported,
     partitioned: Partitioned,
+    handled: Handled,
     only: Sequence[str] | None,
 ) -> Built:
-    backend = load_backend(target, is_tapped=True)
+    backend = load_backend(target, "tapped")
     program = Program(load_program(store, partitioned.program, exported))
-    taps = _all_taps(store, backend, program, partitioned)
+    taps = _all_taps(store, backend, program, partitioned, handled)
     if only is not None:
         wanted = set(only)
         taps = {node: tap for node, tap in taps.items() if tap.node_id in wanted}
@@ -61,10 +62,10 @@ def build_tapped(
 
 
 def list_taps(
-    store: Store, target: Target, exported: Exported, partitioned: Partitioned
+    store: Store, target: Target, exported: Exported, partitioned: Partitioned, handled: Handled
 ) -> list[Tap]:
     program = Program(load_program(store, partitioned.program, exported))
-    return list(_all_taps(store, load_backend(target), program, partitioned).values())
+    return list(_all_taps(store, load_backend(target), program, partitioned, handled).values())
 
 
 def _read_plan(store: Store, partitioned: Partitioned) -> Plan:
@@ -72,11 +73,18 @@ def _read_plan(store: Store, partitioned: Partitioned) -> Plan:
 
 
 def _all_taps(
-    store: Store, backend: Backend, program: Program, partitioned: Partitioned
+    store: Store, backend: Backend, program: Program, partitioned: Partitioned, handled: Handled
 ) -> dict[Node, Tap]:
-    placements = place_operators(_read_plan(store, partitioned).rows)
-    delegated = {handle for handle, place in placements.items() if place.partition is not None}
-    return choose_taps(program, backend, delegated)
+    operators = read_rows(store.path(handled, HANDLES), HandleRow)
+    placements = place_operators(_read_plan(store, partitioned).rows, operators)
+    taps = choose_taps(program, placements, backend.fuses)
+    for node, tap in taps.items():
+        is_inside = (
+            placements.get(tap.debug_handle, Placement()).is_delegated and not tap.is_model_output
+        )
+        if is_inside and not backend.has_int64 and tap.dtype == "int64":
+            taps[node] = tap.model_copy(update={"is_narrowed": True})
+    return taps
 
 
 def _build(
@@ -87,8 +95,10 @@ def _build(
     program: Program,
     taps: dict[Node, Tap],
 ) -> Built:
-    computed = [i for i, value in enumerate(program.returned()) if isinstance(value, Node)]
-    tap_positions = add_outputs(program, list(taps))
+    computed, own = output_positions(program), len(program.returned())
+    tap_positions = add_outputs(
+        program, [as_int32(node) if tap.is_narrowed else node for node, tap in taps.items()]
+    )
     count = len(program.returned())
     edge = backend.to_edge(program.exported, partitioner)
     with store.draft() as draft:
@@ -99,7 +109,7 @@ def _build(
             size_bytes=(draft / written.deployable).stat().st_size if written.deployable else None,
             is_delegated=written.is_delegated,
             is_stateful=bool(program.state),
-            output_positions=tuple(position - count for position in computed),
+            output_positions=tuple(position + own - count for position in computed),
             taps=tuple(taps.values()),
             tap_positions=tuple(position - count for position in tap_positions),
         )

@@ -1,11 +1,11 @@
 """Chooses where to tap: at the end of each fusion group, after its quantize."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 
 from torch.fx import Node
 
+from opgap.artifacts.placement import Placement
 from opgap.artifacts.results import Tap
-from opgap.tasks.backends.base import Backend
 from opgap.tasks.graphs.operators import (
     base_name,
     is_compute,
@@ -18,11 +18,17 @@ from opgap.tasks.graphs.operators import (
 )
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, OUTPUT, get_tag
+from opgap.tasks.graphs.tensors import dtype_name
 from opgap.tasks.handles.resolution import value_of
 
+Fusion = Callable[[Node, Node], bool]
 
-def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) -> dict[Node, Tap]:
-    """`delegated` holds the handles that are in a delegate. A tap disturbs no other operator."""
+
+def choose_taps(
+    program: Program, placements: Mapping[int, Placement], fuses: Fusion = lambda *pair: False
+) -> dict[Node, Tap]:
+    """A tap can disturb only the operators that are in a delegate."""
+    delegated = {handle for handle, place in placements.items() if place.partition is not None}
     ids = node_ids(program.exported.graph_module)
     taps = {}
     for node in program.calls:
@@ -36,7 +42,7 @@ def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) 
             if all(map(is_static_quantize, readers)):
                 # A tap between an operator and its quantize would push it out of the delegate.
                 tapped, scale, zero_point = first, first.args[1], first.args[2]
-            elif len(readers) == 1 and _is_fused(backend, delegated, operator, first):
+            elif len(readers) == 1 and _is_fused(fuses, delegated, operator, first):
                 continue
         taps[tapped] = Tap(
             node_id=ids[tapped],
@@ -44,6 +50,7 @@ def choose_taps(program: Program, backend: Backend, delegated: Collection[int]) 
             output_index=key[1],
             pattern=" ".join(base_name(part) for part in (operator, *readers)),
             is_model_output=tapped in program.outputs,
+            dtype=dtype_name(tapped.meta["val"].dtype),
             scale=scale,
             zero_point=zero_point,
         )
@@ -96,6 +103,6 @@ def _readers(node: Node) -> list[Node]:
     return readers
 
 
-def _is_fused(backend: Backend, delegated: Collection[int], operator: Node, reader: Node) -> bool:
+def _is_fused(fuses: Fusion, delegated: Collection[int], operator: Node, reader: Node) -> bool:
     is_delegated = reader.op == "call_function" and get_tag(reader, HANDLE) in delegated
-    return is_delegated and backend.fuses(operator, reader)
+    return is_delegated and fuses(operator, reader)

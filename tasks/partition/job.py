@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, repeat
 
 from opgap.artifacts.parquet import read_rows, write_rows
+from opgap.artifacts.placement import decomposed_nodes
 from opgap.artifacts.report import Departure
 from opgap.artifacts.results import (
     ATEN_PROGRAM,
@@ -45,7 +46,7 @@ def partition(
     operators = read_rows(store.path(handled, HANDLES), HandleRow)
     rules = load_rules(target.rules)
     with store.draft() as draft:
-        if target.precision == "fp32":
+        if not (target.is_quantized or target.casts_to_half):
             holder, program = handled.entry, load_program(store, handled, exported)
             file = store.path(handled, ATEN_PROGRAM)
         else:
@@ -70,7 +71,7 @@ def partition(
             warnings.append(
                 f"Nothing was delegated, so portable kernels ran it all.{_main_reasons(plan.rows)}"
             )
-        if target.precision == "fp16" and exported.half is None:
+        if target.casts_to_half and exported.half is None:
             warnings.append(
                 "There is no working model.half(), so the float graph was cast to fp16, along with"
                 " any deliberate casts to float32."
@@ -81,6 +82,7 @@ def partition(
             partitions=partitions,
             border_bytes=sum(row.border_bytes for row in plan.rows),
             decomposed=tuple(plan.decomposed),
+            splits_operators=bool(decomposed_nodes(plan.rows)),
             departure=_departure(backend, plan.rows),
             is_rewritten=is_rewritten,
             warnings=tuple(warnings),

@@ -9,8 +9,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.artifacts.tables import HandleRow, PlanRow
+from opgap.artifacts.wording import short_op
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.graphs.operators import (
+    CASTS,
+    base_name,
     call_nodes,
     is_compute,
     is_getitem,
@@ -83,7 +86,7 @@ class Planner(ContextPartitioner):
             node: known[key]
             for key, node in zip(keys, nodes, strict=True)
             # Taps add conversions, which follow their operators anyway.
-            if key in known and not (self._backend.is_tapped and is_helper(node))
+            if key in known and not (self._backend.purpose == "tapped" and is_helper(node))
         }
         return {**super()._decided(program), **decided}
 
@@ -113,6 +116,7 @@ class Planner(ContextPartitioner):
                     no_op=home.no_ops.get(node) if home else None,
                     operations=operations_of(node) if node in busy else 0,
                     border_bytes=crossing.get(node, 0),
+                    inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
                 )
             )
         return rows
@@ -176,9 +180,11 @@ def _name_operators(program: ExportedProgram, operators: Sequence[HandleRow]) ->
 
 
 def _is_inserted(node: Node) -> bool:
-    # A pass that adds a quantize may copy its neighbour's tags onto it.
-    is_added = is_quantization(node) and "quantize" not in (get_tag(node, OP) or "")
-    return is_added or get_tag(node, ROLE) == INSERTED
+    # A pass that adds a conversion may copy its neighbour's tags onto it.
+    parent = short_op(get_tag(node, OP) or "")
+    is_added_cast = base_name(node) in CASTS and parent.removesuffix("_copy") not in CASTS
+    is_added_quantize = is_quantization(node) and "quantize" not in parent
+    return is_added_cast or is_added_quantize or get_tag(node, ROLE) == INSERTED
 
 
 def _withdrawal(row: PlanRow) -> Withdrawal:

@@ -1,6 +1,7 @@
 """The partition stage's Prefect task."""
 
 from opgap.artifacts.results import Partitioned
+from opgap.configs.targets import ImportedTarget
 from opgap.tasks.stage import Outcome, Work, stage_task
 from opgap.tasks.toolchain import vendor_versions
 
@@ -11,7 +12,7 @@ def partition_task(work: Work) -> Outcome:
     target, exported, handled = work.cell.target, work.progress.export, work.progress.handles
     assert exported is not None
     assert handled is not None
-    half = exported.half.entry if exported.half and target.precision == "fp16" else None
+    half = exported.half.entry if exported.half and target.casts_to_half else None
     own_rules = None
     if target.rules.custom:
         job = "opgap.tasks.partition.configured:digest_own_rules"
@@ -19,5 +20,7 @@ def partition_task(work: Work) -> Outcome:
     options = target.lowering_options(), vendor_versions(target), own_rules
     entry = work.entry("partition", handled.entry, half, *options)
     job = "opgap.tasks.partition.job:partition"
+    if isinstance(target, ImportedTarget):
+        job = "opgap.tasks.dumps.importing:plan_from_record"
     built = work.context.build_once(entry, work.title, job, Partitioned, target, exported, handled)
     return Outcome(*built)

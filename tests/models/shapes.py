@@ -171,3 +171,67 @@ def two_norms():
     for norm in norms:
         norm.running_mean.normal_()
     return nn.Sequential(nn.Conv2d(4, 4, 1), *norms).eval(), (torch.randn(1, 4, 4, 4),)
+
+
+def idle_between_convs():
+    idle = (
+        Apply(lambda x: x.reshape(1, 8, -1).clone().reshape(1, 8, 8, 8)),
+        nn.MaxPool2d(1, 1),
+        Apply(lambda x: x.permute(0, 2, 3, 1).permute(0, 3, 1, 2)),
+    )
+    layers = nn.Conv2d(8, 8, 1), *idle, nn.Conv2d(8, 8, 1)
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 8, 8, 8),)
+
+
+def rewritten_by_nxp():
+    layers = (
+        nn.Conv2d(16, 16, 3, padding=1, groups=2),
+        Apply(torch.erf),
+        nn.Flatten(2),
+        nn.Conv1d(16, 8, 3),
+        nn.Flatten(),
+        nn.Linear(224, 8),
+    )
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 16, 6, 5),)
+
+
+class Ranking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.gate = (
+            nn.Conv2d(3, 8, 3, padding=1),
+            nn.BatchNorm2d(8),
+            nn.SiLU(),
+        )
+        self.second, self.third = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
+        self.table = nn.Parameter(torch.randn(8, 4))
+
+    def forward(self, x):
+        features = self.third(self.second(self.gate(self.norm(self.first(x)))))
+        scores, places = features.mean((2, 3)).topk(2)
+        return scores, self.table[places]
+
+
+def ranking():
+    """With as many channels as rows and columns, a shape does not give a layout away."""
+    return Ranking().eval(), (torch.randn(1, 3, 8, 8),)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 16)
+
+    def forward(self, x):
+        query = self.project(x)
+        return nn.functional.scaled_dot_product_attention(query, x, x) + x
+
+
+def attending():
+    return Attending().eval(), (torch.randn(1, 2, 8, 16),)
+
+
+def overflowing_unseen():
+    """The square passes 65,504, and the outputs are small and finite either way."""
+    steps = Apply(lambda x: x * x), Apply(lambda x: x / 1e4), Apply(lambda x: x.clamp(max=50))
+    return nn.Sequential(*steps).eval(), (torch.linspace(100, 600, 32).reshape(2, 16),)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opgap.tasks.execute.job import differs_by_rounding
+from opgap.tasks.execute.fidelity import differs_by_rounding
 from opgap.tasks.gap.measuring import is_beyond_rounding
 from opgap.tasks.gap.metrics import measure, worst
 from opgap.tasks.gap.sample import Change

@@ -54,7 +54,15 @@ def print_operators(
         console.print(plain(_LEGEND, "dim"))
         console.print()
         console.print(plain(wording.facts_text(cell)))
+        if opened := sorted({row.debug_handle or 0 for row in run.node_rows(name)}):
+            hint = (
+                f"{len(opened)} operator(s) run as several nodes. To open one: --nodes {opened[0]}"
+            )
+            console.print(plain(hint))
     print_cell(console, cell, len(cell.culprits))
+    for field in ("etrecord", "etdump", "debug_buffer"):
+        if path := getattr(cell.files, field):
+            console.print(plain(f"{field}: {wording.short_source(path)}"), soft_wrap=True)
     for note in wording.notes(cell):
         console.print(plain("Warning: ", "yellow") + plain(note))
 

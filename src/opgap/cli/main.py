@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opgap.cli import diff, gc, rerun, run, serve, show
+from opgap.cli import diff, doctor, gc, importing, rerun, run, serve, show
 from opgap.cli.terminal import ERRORS, plain
 from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
 from opgap.tasks.workers.failures import describe
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 for command in (run.run, rerun.rerun, show.show, diff.diff, serve.schedule, serve.ui, gc.gc):
     app.command()(command)
+app.command("import")(importing.import_dump)
+app.command()(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

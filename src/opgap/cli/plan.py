@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from opgap.artifacts import wording
 from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.tables import GapRow, PlanRow
-from opgap.cli.terminal import plain, print_json
+from opgap.cli.terminal import plain, print_json, table
 
 
 def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_json: bool) -> None:
@@ -21,18 +20,19 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
     operators = {row.debug_handle: row for row in run.operator_rows(name)}
     own = [row for row in plan if not row.inserted and row.op != "getitem"]
     console.print(_node_table(plan if every_row else own, operators))
-    if cell.partitions:
+    if cell.border_bytes:
         console.print()
         console.print(_partition_table(plan))
     compute = [row for row in own if row.is_compute]
     delegated = sum(row.partition is not None for row in compute)
+    border = "" if cell.border_bytes is None else f", {cell.border_bytes:,} border bytes"
     share = f" ({delegated / len(compute):.0%})" if compute else ""
     console.print()
     console.print(
         plain(f"{cell.name}: ", "bold")
         + plain(
             f"{cell.partitions} partition(s), {delegated} of {len(compute)} compute nodes"
-            f" delegated{share}, {cell.border_bytes:,} border bytes."
+            f" delegated{share}{border}."
         )
     )
     if cell.departure:
@@ -41,20 +41,11 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
             console.print(plain(f"  {line}", "cyan"), soft_wrap=True)
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(
-            heading.lstrip(">"), justify="right" if ">" in heading else "left", overflow="fold"
-        )
-    return table
-
-
 def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
-    table = _table(">handle", "node", "module", "runs in", "why")
+    listing = table(">handle", "node", "module", "runs in", "why")
     for row in rows:
         operator = operators.get(row.debug_handle or 0)
-        place = "cpu" if row.partition is None else f"delegate\N{NO-BREAK SPACE}{row.partition}"
+        place = wording.place_text(row)
         why = f"free here: {row.no_op}" if row.no_op else wording.reason_text(row)
         columns = (
             row.debug_handle or "",
@@ -63,10 +54,10 @@ def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
             place,
             why,
         )
-        table.add_row(
+        listing.add_row(
             *(plain(str(column)) for column in columns), style="yellow" if row.rule else None
         )
-    return table
+    return listing
 
 
 def _partition_table(plan: Sequence[PlanRow]) -> Table:
@@ -74,7 +65,7 @@ def _partition_table(plan: Sequence[PlanRow]) -> Table:
     for row in plan:
         if row.partition is not None:
             partitions[row.partition].append(row)
-    table = _table(">delegate", ">nodes", ">operations", ">border bytes")
+    listing = table(">delegate", ">nodes", ">operations", ">border bytes")
     for number, rows in partitions.items():
         figures = (
             number,
@@ -82,5 +73,5 @@ def _partition_table(plan: Sequence[PlanRow]) -> Table:
             sum(row.operations for row in rows),
             sum(row.border_bytes for row in rows),
         )
-        table.add_row(*(plain(f"{figure:,}") for figure in figures))
-    return table
+        listing.add_row(*(plain(f"{figure:,}") for figure in figures))
+    return listing

@@ -35,8 +35,8 @@ def run(
         typer.Option(
             "--target",
             metavar="TARGET",
-            help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8,"
-            " or a target's name in the sweep file. Repeatable.",
+            help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8, qnn-fp16,"
+            " qnn-8a8w, qnn-16a8w, nxp-int8, or a target's name in the sweep file. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[
@@ -54,6 +54,9 @@ def run(
     baseline: Annotated[
         str | None, typer.Option(metavar="RUN", help="Compare with this run, not the previous one.")
     ] = None,
+    devtools: Annotated[
+        bool, typer.Option("--devtools", help="Also write each cell's ETRecord and ETDump.")
+    ] = False,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
     from opgap.artifacts.store import Store
@@ -67,6 +70,7 @@ def run(
         inputs=tuple(inputs or ()),
         calibration=tuple(calibration or ()),
         baseline=baseline,
+        devtools=devtools,
     )
     follow(
         lambda observer: launch_sweep(Store.at(store), observer, request, strict, junit),

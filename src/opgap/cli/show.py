@@ -32,6 +32,10 @@ def show(
             "--plan", help="Print the cell's partitions, and why each other node is on the CPU."
         ),
     ] = False,
+    nodes: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Open this operator: print the nodes that it became."),
+    ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -40,20 +44,24 @@ def show(
     from opgap.artifacts.runs import RunFolder
     from opgap.artifacts.store import Store
     from opgap.cli import details, summary
+    from opgap.cli.nodes import print_nodes
     from opgap.cli.plan import print_plan
 
     if cell is None and run is not None and "/" in run:
         run, cell = None, run
     stored = StoredRun(RunFolder.find(Store.at(store), run))
-    if cell is None and (plan or handle is not None):
+    views = {
+        "--plan": plan,
+        f"--handle {handle}": handle is not None,
+        f"--nodes {nodes}": nodes is not None,
+    }
+    asked = [option for option, is_asked in views.items() if is_asked]
+    if len(asked) > 1:
+        raise ConfigError(f"Give one of {' and '.join(asked)}.")
+    if cell is None and asked:
         if len(stored.report.cells) > 1:
-            example, option = (
-                stored.report.cells[0].name,
-                "--plan" if plan else f"--handle {handle}",
-            )
-            raise ConfigError(
-                f"{option.split()[0]} needs a cell, as in: opgap show {example} {option}"
-            )
+            example = f"opgap show {stored.report.cells[0].name} {asked[0]}"
+            raise ConfigError(f"{asked[0].split()[0]} needs a cell, as in: {example}")
         cell = stored.report.cells[0].name
     if cell is None and as_json:
         print_json(stored.report)
@@ -61,6 +69,8 @@ def show(
         summary.print_summary(RESULTS, stored.report, store)
     elif plan:
         print_plan(RESULTS, stored, cell, every_row, as_json)
+    elif nodes is not None:
+        print_nodes(RESULTS, stored, cell, nodes, as_json)
     elif handle is None:
         details.print_operators(RESULTS, stored, cell, sort, every_row, as_json)
     else:

@@ -44,6 +44,9 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     )
     if report.changes and not changes:
         console.print(plain(wording.no_changes_text(report.changes)))
+    if recorded := next((cell for cell in report.cells if cell.files.etdump), None):
+        command = command_text("show", report.run, recorded.name, store=store)
+        console.print(plain(f"For a cell's ETRecord and ETDump: {command}"), soft_wrap=True)
     if report.html:
         console.print(plain(f"Report: {wording.short_source(report.html)}"), soft_wrap=True)
     if any(

@@ -123,7 +123,7 @@ class Neutron(Backend):
 
     @property
     def _compiles(self) -> bool:
-        return has_sdk() and not self.is_tapped
+        return has_sdk() and self.purpose == "shipped"
 
 
 class _ConvertersAccept:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from opgap.tasks.graphs.operators import arguments, base_name, first_tensor, is_dequantize
+from opgap.tasks.graphs.operators import CASTS, arguments, base_name, first_tensor, is_dequantize
 from opgap.tasks.partition.context.constants import Constants
 
 NoOp = Literal[
@@ -31,7 +31,6 @@ _VIEWS = """
     view _unsafe_view reshape flatten unflatten squeeze unsqueeze select expand repeat alias detach
 """
 _CLONES = "clone contiguous lift_fresh _clone_dim_order"
-_CASTS = "_to to _to_dim_order"
 # A dequantized 1 is a product of two rounded numbers.
 _DEQUANTIZED_TOLERANCE = 1e-6
 
@@ -49,10 +48,10 @@ def match_no_op(node: Node, constants: Constants) -> Match | None:
         return None
     if name in _VIEWS.split():
         return "view", source
-    if name in f"{_CLONES} {_CASTS}".split():
+    if name in _CLONES.split() or name in CASTS:
         if _tensor(source).dim_order() != _tensor(node).dim_order():
             return "layout change", source
-        return ("same-type cast" if name in _CASTS.split() else "clone"), source
+        return ("same-type cast" if name in CASTS else "clone"), source
     for prefixes, kind, holds in _SAME_SIZE:
         if name.startswith(prefixes) and holds(node):
             return kind, source

@@ -1,0 +1,186 @@
+"""The stages' work for an ETRecord and an ETDump that were captured elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from opgap.artifacts import results
+from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.parquet import read_rows, write_rows
+from opgap.artifacts.progress import Progress
+from opgap.artifacts.results import Captured, Executed, Exported, Handled, Partitioned, Ran
+from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.tables import HandleRow, PlanRow
+from opgap.artifacts.tensors import TensorWriter
+from opgap.configs.sources import Source
+from opgap.configs.sweep import Model
+from opgap.configs.targets import ImportedTarget
+from opgap.tasks.dumps.capture import DumpCapture
+from opgap.tasks.dumps.etdump import DumpError, read_etdump
+from opgap.tasks.dumps.layout import DumpLayout
+from opgap.tasks.dumps.records import (
+    ancestors,
+    as_aten,
+    final_edge_program,
+    first_edge_program,
+    read_etrecord,
+)
+from opgap.tasks.export.loaded import LoadedModel
+from opgap.tasks.graphs.operators import (
+    call_nodes,
+    is_compute,
+    is_quantization,
+    node_ids,
+    op_name,
+    producer,
+)
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.saving import flatten_signature, input_values, load_program
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag, set_tag
+from opgap.tasks.graphs.tensors import write_sequence
+from opgap.tasks.handles.resolution import adopt_orphans, main_handle
+
+_NO_INPUTS = "The ETRecord has no representative inputs"
+
+
+def load_recorded_model(source: Source, model: Model) -> LoadedModel:
+    record = read_etrecord(Path(source.location))
+    program = _model_of(record)
+    given = record._representative_inputs
+    example = program.example_inputs if given is None else given
+    expected = input_values(program)
+    leaves = pytree.tree_leaves(example) if example is not None else []
+    warnings = []
+    if not model.inputs and len(leaves) != len(expected):
+        raise DumpError(f"{_NO_INPUTS} for this program. Give the device's with --inputs.")
+    if not model.inputs and given is None:
+        warnings.append(f"{_NO_INPUTS}, so the export's example is taken for the device's.")
+    if len(leaves) != len(expected):
+        leaves = [
+            torch.zeros(value.shape, dtype=value.dtype)
+            if isinstance(value, torch.Tensor)
+            else value
+            for value in expected
+        ]
+    flatten_signature(program)
+    return LoadedModel(program, tuple(leaves), warnings=tuple(warnings))
+
+
+def _model_of(record: Any) -> ExportedProgram:
+    program: ExportedProgram = record.exported_program or first_edge_program(record)
+    return as_aten(program)
+
+
+def plan_from_record(
+    store: Store, entry: str, target: ImportedTarget, exported: Exported, handled: Handled
+) -> Partitioned:
+    record = read_etrecord(target.etrecord)
+    layout = DumpLayout.of(record)
+    ids = node_ids(final_edge_program(record).graph_module)
+    ops = {node: op_name(node) for node in ids}
+    _tag_with_handles(record, list(ids), read_rows(store.path(handled, results.HANDLES), HandleRow))
+    calls = [instruction for instruction in layout.instructions.values() if instruction.backend]
+    homes = {handle: n for n, call in enumerate(calls) for handle in call.et_debug_handles}
+    rows = []
+    for node, node_id in ids.items():
+        operator = producer(node)[0]
+        partition = homes.get(operator.meta.get("debug_handle", 0))
+        rows.append(
+            PlanRow(
+                node_id=node_id,
+                debug_handle=get_tag(operator, HANDLE),
+                op=ops[node],
+                inserted=get_tag(operator, ROLE) == INSERTED,
+                is_compute=is_compute(node),
+                et_debug_handle=operator.meta.get("debug_handle"),
+                partition=partition,
+                reason="the ETRecord does not say why" if partition is None else None,
+                inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
+            )
+        )
+    warnings = []
+    if exported.is_quantized:
+        warnings.append(
+            "The ETRecord holds only the quantized model, so what quantization cost is not seen."
+        )
+    with store.draft() as draft:
+        write_rows(draft / results.PLAN, PlanRow, rows)
+        (draft / results.DUMP_LAYOUT).write_text(layout.model_dump_json())
+        result = Partitioned(
+            entry=entry,
+            program=Stored(entry=handled.entry),
+            partitions=len(calls),
+            is_rewritten=False,
+            warnings=tuple(warnings),
+        )
+        return store.commit(draft, result)
+
+
+def _tag_with_handles(record: Any, edge_nodes: Sequence[Node], table: Sequence[HandleRow]) -> None:
+    """Through each node's lineage, since a backend may have renumbered ExecuTorch's handles."""
+    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
+    for row in table:
+        by_origin[row.origin].append(row)
+    originals = list(
+        call_nodes((record.exported_program or first_edge_program(record)).graph_module)
+    )
+    origins: Mapping[str, int] = {node.name: n for n, node in enumerate(originals)}
+    by_node = {node: n for n, node in enumerate(originals)}
+    for node in edge_nodes:
+        names = (
+            source.name for source in ancestors(node) if source.graph_id == record.export_graph_id
+        )
+        origin = by_node.get(node, origins.get(next(names, "")))
+        if origin in by_origin and not is_quantization(node):
+            set_tag(node, HANDLE, main_handle(by_origin[origin]))
+    adopt_orphans(edge_nodes)
+
+
+def read_imported(store: Store, target: ImportedTarget, progress: Progress) -> Executed:
+    exported, partitioned = progress.export, progress.partition
+    assert exported and partitioned  # noqa: PT018
+    layout = DumpLayout.model_validate_json(
+        store.path(partitioned, results.DUMP_LAYOUT).read_bytes()
+    )
+    executions = read_etdump(target.etdump, target.debug_buffer)
+    returned = Program(load_program(store, partitioned.program, exported)).returned()
+    _check(executions, target, exported.inputs.samples, len(returned))
+    capture = DumpCapture(store, progress, layout)
+    with store.draft() as draft:
+        with TensorWriter(draft / results.DEVICE) as writer:
+            for sample, logged in enumerate(executions[: exported.inputs.samples]):
+                capture.write(writer, sample, logged)
+                pairs = zip(returned, logged.outputs[-len(returned) :], strict=True)
+                outputs = (value for node, value in pairs if isinstance(node, Node))
+                write_sequence(writer, "output", sample, outputs)
+        entry = f"tensors/{content_key(partitioned.entry, file_digest(draft / results.DEVICE))}"
+        captured = Captured(entry=entry, method="dump", taps=capture.taps, is_faithful=True)
+        store.commit(draft, captured)
+    backends = {call.backend for call in layout.instructions.values() if call.backend}
+    device = f"whatever wrote the ETDump, with {', '.join(sorted(backends)) or 'no delegate'}"
+    ran = Ran(entry=entry, ran_on="device", device=device, latency_ms=None)
+    return Executed(shipped=ran, tapped=None, dumped=captured)
+
+
+def _check(executions: Sequence[Any], target: ImportedTarget, samples: int, outputs: int) -> None:
+    if not executions or not executions[0].outputs:
+        raise DumpError(
+            f"{target.etdump.name} has no tensors. Capture it with a debug buffer, and with the"
+            " event tracer's debug level set to intermediate outputs."
+        )
+    if len(executions) < samples:
+        raise DumpError(
+            f"There are {samples} samples, but {target.etdump.name} has {len(executions)}"
+            " execution(s). Give the inputs that the device ran, in their order."
+        )
+    if len(executions[0].outputs) < outputs:
+        raise DumpError(
+            f"The program has {outputs} outputs and {target.etdump.name} has"
+            f" {len(executions[0].outputs)}. Give the ETRecord and the ETDump of one program."
+        )

@@ -1,0 +1,124 @@
+"""Finds each operator's output among the tensors that were sighted in a dump.
+
+Handles narrow it down to a few. What they leave open is settled by closeness to the reference:
+whether a fusion swallowed the next operator, which output of a delegate it is, and its layout.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from opgap.artifacts.results import Tap
+from opgap.artifacts.tables import HandleRow, PlanRow
+from opgap.tasks.dumps.etdump import Logged
+from opgap.tasks.dumps.layout import Encoding
+from opgap.tasks.dumps.sightings import Sighting
+from opgap.tasks.gap.metrics import measure
+
+
+@dataclass(frozen=True)
+class Match:
+    tap: Tap
+    node: Node
+    sighting: Sighting
+    reading: int
+
+    def value(self, logged: Logged) -> torch.Tensor | None:
+        """As a tap there would have returned it. None if it cannot be, or was not logged."""
+        if self.sighting.place not in logged.tensors:
+            return None
+        tensor = self.sighting.readings(logged.tensors[self.sighting.place])[self.reading]
+        dtype, encoding = self.node.meta["val"].dtype, self._tap_encoding()
+        if self.sighting.encoding and not tensor.is_floating_point():
+            tensor = self.sighting.encoding.dequantize(tensor)
+        if encoding and tensor.is_floating_point():
+            return encoding.quantize(tensor).to(dtype)
+        return tensor.to(dtype) if tensor.is_floating_point() == dtype.is_floating_point else None
+
+    def real_value(self, logged: Logged) -> torch.Tensor | None:
+        value, encoding = self.value(logged), self._tap_encoding()
+        return encoding.dequantize(value) if encoding and value is not None else value
+
+    def _tap_encoding(self) -> Encoding | None:
+        if self.tap.scale is None:
+            return None
+        scale, zero_point, low, high = self.node.args[1:5]
+        return Encoding(scale=scale, zero_point=zero_point, low=low, high=high)
+
+
+class Matcher:
+    def __init__(
+        self, taps: Mapping[Node, Tap], plan: Sequence[PlanRow], operators: Sequence[HandleRow]
+    ) -> None:
+        self.matches: dict[Tap, Match] = {}
+        self._taps: dict[int, list[tuple[Node, Tap]]] = defaultdict(list)
+        for node, tap in taps.items():
+            self._taps[tap.debug_handle].append((node, tap))
+        self._rows = {row.node_id: row for row in plan}
+        own = [row for row in plan if not row.inserted and row.op != "getitem"]
+        self._inner = {
+            source.node_id
+            for row in own
+            for source in map(self._operator_behind, row.inputs)
+            if source and source.debug_handle == row.debug_handle and source is not row
+        }
+        """Nodes that feed another node of their own operator."""
+        self._swallowed = _swallowed_readers(operators, {row.debug_handle for row in own})
+
+    def extend(
+        self,
+        sightings: Iterable[Sighting],
+        logged: Logged,
+        reference: Callable[[Tap], torch.Tensor | None],
+    ) -> None:
+        """Matches the taps that are still open, as those in a branch not yet taken are."""
+        ranked = []
+        for sighting in sightings:
+            for match, is_direct in self._options(sighting, logged):
+                right, value = reference(match.tap), match.real_value(logged)
+                if right is not None and value is not None and right.shape == value.shape:
+                    # A later instruction of one operator has its result, however wrong that is.
+                    order = sighting.place.instruction
+                    ranked.append(((is_direct, order, measure(right, value).rank_db), match))
+        used = {match.sighting.place for match in self.matches.values()}
+        for _, match in sorted(ranked, key=lambda option: option[0], reverse=True):
+            if match.tap not in self.matches and match.sighting.place not in used:
+                self.matches[match.tap] = match
+                used.add(match.sighting.place)
+
+    def _options(self, sighting: Sighting, logged: Logged) -> Iterator[tuple[Match, bool]]:
+        readings = range(len(sighting.readings(logged.tensors[sighting.place])))
+        for row in sighting.nodes:
+            operator = self._operator_behind(row.node_id)
+            if operator is None or operator.node_id in self._inner:
+                continue
+            index = sighting.output_index if operator is row else None
+            is_direct = operator is row and len(sighting.nodes) == 1
+            handle = operator.debug_handle
+            while handle is not None:
+                for node, tap in self._taps[handle]:
+                    # An operator that was decomposed has its outputs at index 0 of several nodes.
+                    if tap not in self.matches and index in (None, 0, tap.output_index):
+                        yield from ((Match(tap, node, sighting, n), is_direct) for n in readings)
+                handle = self._swallowed.get(handle)
+
+    def _operator_behind(self, node_id: str) -> PlanRow | None:
+        """Seen through getitems and through what passes inserted, such as a quantize."""
+        row: PlanRow | None = self._rows[node_id]
+        while row and (row.inserted or row.op == "getitem"):
+            row = self._rows[row.inputs[0]] if row.inputs else None
+        return row
+
+
+def _swallowed_readers(operators: Sequence[HandleRow], present: set[int | None]) -> dict[int, int]:
+    """For an operator whose only reader is missing from the plan, that reader."""
+    readers: dict[int, list[int]] = defaultdict(list)
+    for row in operators:
+        for source in row.input_handles if row.dtype else ():
+            readers[source].append(row.debug_handle)
+    return {
+        handle: its[0] for handle, its in readers.items() if len(its) == 1 and its[0] not in present
+    }

@@ -1,0 +1,49 @@
+"""Keeps handles on the nodes that a backend's passes make while a program is lowered."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+from torch.fx import Node
+
+from opgap.tasks.graphs.tags import HANDLE, OPERATOR, PART, ROLE, get_tag, set_tag
+
+
+@contextlib.contextmanager
+def following_replacements() -> Iterator[None]:
+    """New nodes that take a marked node's place become parts of its operator."""
+    replace_all, replace_one = Node.replace_all_uses_with, Node.replace_input_with
+
+    def replace_all_uses_with(old: Node, replace_with: Node, *others: Any, **named: Any) -> Any:
+        if not named.get("propagate_meta"):
+            _inherit(old, replace_with)
+        return replace_all(old, replace_with, *others, **named)
+
+    def replace_input_with(user: Node, old_input: Node, new_input: Node) -> None:
+        _inherit(old_input, new_input)
+        replace_one(user, old_input, new_input)
+
+    with patch.multiple(
+        Node, replace_all_uses_with=replace_all_uses_with, replace_input_with=replace_input_with
+    ):
+        yield
+
+
+def _inherit(old: Node, new: object) -> None:
+    if not isinstance(old, Node) or old.op != "call_function" or get_tag(old, HANDLE) is None:
+        return
+    parts: set[Node] = set()
+    pending = [new]
+    while pending:
+        node = pending.pop()
+        if node is old:
+            return  # The new nodes were inserted after it, and do not replace it.
+        is_new = isinstance(node, Node) and node.op == "call_function" and node not in parts
+        if isinstance(node, Node) and is_new and get_tag(node, HANDLE) is None:
+            parts.add(node)
+            pending += node.all_input_nodes
+    for node in parts:
+        node.meta["custom"] = {**(node.meta.get("custom") or {}), **old.meta["custom"]}
+        if get_tag(old, ROLE) == OPERATOR:
+            set_tag(node, ROLE, PART)
