@@ -25,6 +25,7 @@ from opgap.configs.targets import Target
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
 from opgap.tasks.dumps.layout import NativeTensor
+from opgap.tasks.graphs.fusions import Fusions
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.handles.following import following_replacements
 from opgap.tasks.partition.context.traits import Traits
@@ -107,9 +108,8 @@ class Backend:
             self.to_executorch(edge, **config).write_to_file(file)
         return Written(PTE, PTE, is_delegated)
 
-    def fuses(self, operator: Node, reader: Node) -> bool:
-        """Whether the delegate merges an ATen operator with its only reader, barring a tap."""
-        return False
+    def fusions(self) -> Fusions:
+        return Fusions()
 
     def refusals(
         self, partitioner: Partitioner, program: ExportedProgram

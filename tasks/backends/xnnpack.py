@@ -19,11 +19,11 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
 from opgap.tasks.partition.context.traits import Traits
 
-_CLAMPS = ("relu", "relu6", "hardtanh")
-_CLAMPED = ("add", "sub", "mul", "linear", *_CLAMPS)
+_CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
 _PADS = ("pad", "constant_pad_nd")
 _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
 
@@ -50,14 +50,17 @@ class Xnnpack(Backend):
     def partitioner(self) -> Partitioner:
         return XnnpackPartitioner()
 
-    def fuses(self, operator: Node, reader: Node) -> bool:
+    def fusions(self) -> Fusions:
+        return Fusions(self._fuses)
+
+    def _fuses(self, operator: Node, reader: Node) -> bool:
         name = base_name(operator)
         if is_batch_norm(reader):
-            return _is_convolution(operator) or name == "linear"
-        if base_name(reader) in _CLAMPS:
-            return _is_convolution(operator) or is_batch_norm(operator) or name in _CLAMPED
+            return is_convolution(operator) or name == "linear"
+        if base_name(reader) in CLAMPS:
+            return is_convolution(operator) or is_batch_norm(operator) or name in _CLAMPED
         # A pad before a quantized convolution has no quantize until the delegate adds one.
-        return name in _PADS and self.target.is_quantized and _is_convolution(reader)
+        return name in _PADS and self.target.is_quantized and is_convolution(reader)
 
     @contextlib.contextmanager
     def refusals(
@@ -90,7 +93,3 @@ def _clusters(partitioner: XnnpackPartitioner, program: ExportedProgram) -> Iter
     for node in filter(is_batch_norm, program.graph.nodes):
         if not DecomposeBatchNorm.can_decompose_batch_norm(node, program):
             yield [node.all_input_nodes[0], node]
-
-
-def _is_convolution(node: Node) -> bool:
-    return base_name(node).startswith("conv")

@@ -16,6 +16,7 @@ from opgap.tasks.dumps.etdump import Logged
 from opgap.tasks.dumps.layout import DumpLayout
 from opgap.tasks.dumps.matching import Matcher
 from opgap.tasks.dumps.sightings import Sighting, Sightings
+from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
 from opgap.tasks.graphs.tensors import from_row, to_row
@@ -29,7 +30,9 @@ class DumpCapture:
         self.plan = read_rows(store.path(partitioned, PLAN), PlanRow)
         operators = read_rows(store.path(handled, HANDLES), HandleRow)
         program = Program(load_program(store, partitioned.program, exported))
-        self._possible = choose_taps(program, place_operators(self.plan, operators))
+        # A backend also dumps the tensor inside a fusion, though the next operator never read it.
+        fusions = NORMS_AND_CLAMPS if layout.natives else Fusions()
+        self._possible = choose_taps(program, place_operators(self.plan, operators), fusions)
         self._matcher = Matcher(self._possible, self.plan, operators)
         self._sightings = Sightings(self.plan, layout)
         self._reference: Path = store.path(handled, REFERENCE)

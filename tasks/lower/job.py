@@ -77,7 +77,7 @@ def _all_taps(
 ) -> dict[Node, Tap]:
     operators = read_rows(store.path(handled, HANDLES), HandleRow)
     placements = place_operators(_read_plan(store, partitioned).rows, operators)
-    taps = choose_taps(program, placements, backend.fuses)
+    taps = choose_taps(program, placements, backend.fusions())
     for node, tap in taps.items():
         is_inside = (
             placements.get(tap.debug_handle, Placement()).is_delegated and not tap.is_model_output

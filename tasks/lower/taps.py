@@ -1,11 +1,12 @@
 """Chooses where to tap: at the end of each fusion group, after its quantize."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from torch.fx import Node
 
 from opgap.artifacts.placement import Placement
 from opgap.artifacts.results import Tap
+from opgap.tasks.graphs.fusions import Fusions
 from opgap.tasks.graphs.operators import (
     base_name,
     is_compute,
@@ -21,11 +22,9 @@ from opgap.tasks.graphs.tags import HANDLE, OUTPUT, get_tag
 from opgap.tasks.graphs.tensors import dtype_name
 from opgap.tasks.handles.resolution import value_of
 
-Fusion = Callable[[Node, Node], bool]
-
 
 def choose_taps(
-    program: Program, placements: Mapping[int, Placement], fuses: Fusion = lambda *pair: False
+    program: Program, placements: Mapping[int, Placement], fusions: Fusions
 ) -> dict[Node, Tap]:
     """A tap can disturb only the operators that are in a delegate."""
     delegated = {handle for handle, place in placements.items() if place.partition is not None}
@@ -39,11 +38,11 @@ def choose_taps(
         tapped, scale, zero_point = node, None, None
         if readers and get_tag(operator, HANDLE) in delegated:
             first = readers[0]
+            if _is_fused(fusions, delegated, operator, readers):
+                continue
             if all(map(is_static_quantize, readers)):
                 # A tap between an operator and its quantize would push it out of the delegate.
                 tapped, scale, zero_point = first, first.args[1], first.args[2]
-            elif len(readers) == 1 and _is_fused(fuses, delegated, operator, first):
-                continue
         taps[tapped] = Tap(
             node_id=ids[tapped],
             debug_handle=key[0],
@@ -103,6 +102,21 @@ def _readers(node: Node) -> list[Node]:
     return readers
 
 
-def _is_fused(fuses: Fusion, delegated: Collection[int], operator: Node, reader: Node) -> bool:
-    is_delegated = reader.op == "call_function" and get_tag(reader, HANDLE) in delegated
-    return is_delegated and fuses(operator, reader)
+def _is_fused(
+    fusions: Fusions, delegated: Collection[int], operator: Node, readers: list[Node]
+) -> bool:
+    beyond = _past_quantizers(readers)
+    if not all(
+        node.op == "call_function" and get_tag(node, HANDLE) in delegated for node in beyond
+    ):
+        return False
+    readers = beyond if fusions.crosses_quantizers else readers
+    return fusions.hides(operator) or (len(readers) == 1 and fusions.fuses(operator, readers[0]))
+
+
+def _past_quantizers(readers: list[Node]) -> list[Node]:
+    return [
+        further
+        for reader in readers
+        for further in (_past_quantizers(_readers(reader)) if is_quantization(reader) else [reader])
+    ]

@@ -3,11 +3,13 @@
 import copy
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.devtools import Inspector, generate_etrecord
 from executorch.devtools.etrecord import parse_etrecord
+from executorch.devtools.inspector._inspector_utils import propagate_back_debug_handle
 from executorch.devtools.inspector._intermediate_output_capturer import IntermediateOutputCapturer
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.runtime import Runtime
@@ -36,7 +38,9 @@ def test_the_reference_tensors_are_those_of_executorchs_capturer(recorded, model
     cell = recorded.cell(f"{model}/portable-fp32")
     record = parse_etrecord(cell.files.etrecord)
     torch.set_num_threads(1)
-    capturer = IntermediateOutputCapturer(record.edge_dialect_program.module())
+    program = record.exported_program
+    assert propagate_back_debug_handle(program, record.export_graph_id, record.edge_dialect_program)
+    capturer = IntermediateOutputCapturer(program.module())
     theirs = capturer.run_and_capture(*record._representative_inputs)
     rows = measured_rows(recorded, cell)
     assert len(rows) == cell.operators.total
@@ -56,10 +60,14 @@ def test_the_accumulated_gaps_are_those_of_the_inspector(recorded, model):
         files.etdump, etrecord=files.etrecord, debug_buffer_path=files.debug_buffer
     )
     theirs = inspector.calculate_numeric_gap("MSE", reference_graph="edge_dialect_exported_program")
-    rows = measured_rows(recorded, cell)
-    ours = [row["accumulated_mse"] for row in rows]
-    assert [gaps[0] for gaps in theirs["gap"]] == pytest.approx(ours, rel=1e-3, abs=0)
-    assert max(ours) > 0
+    handles = {row["node_id"]: row["debug_handle"] for row in pq.read_table(files.plan).to_pylist()}
+    by_handle = {
+        row["debug_handle"]: row["accumulated_mse"] for row in measured_rows(recorded, cell)
+    }
+    ours = [by_handle[handles[names[-1]]] for names in theirs["aot_ops"]]
+    assert len(ours) >= 4
+    assert [gaps[0] for gaps in theirs["gap"]] == pytest.approx(ours, rel=1e-3, abs=1e-12)
+    assert max(ours) > (1 if model == "wrapped_index" else 0)
 
 
 def capture(folder, program, inputs):

@@ -28,7 +28,12 @@ def test_a_model_of_no_ops_delegates_nothing_and_says_why(neutron, model):
 
 def test_the_same_operators_between_two_convolutions_are_delegated(neutron):
     cell = neutron.cell("idle_between_convs/nxp-int8")
-    assert (cell.verdict, cell.partitions, cell.differs_from_stock) == ("pass", 1, False)
+    assert (cell.verdict, cell.partitions, cell.differs_from_stock, cell.warnings) == (
+        "pass",
+        1,
+        False,
+        (),
+    )
     own = [row for row in pq.read_table(cell.files.plan).to_pylist() if not row["inserted"]]
     assert {row["partition"] for row in own} == {0}
     assert {row["no_op"] for row in own} >= {"view", "unit pool", "cancelled permute"}

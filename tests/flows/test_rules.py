@@ -1,13 +1,15 @@
 """Partitioning rules that a sweep file sets."""
 
+from pathlib import Path
+
 import pyarrow.parquet as pq
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
-from executorch.runtime import Runtime
 
 import opgap
+from opgap.tasks.devices.host import Host
 from tests.helpers import eager_model, shipped_bytes, write_sweep
 from tests.models import cases as models
 
@@ -39,7 +41,7 @@ def test_rules_that_change_nothing_leave_the_stock_program_and_a_typo_is_named(m
     assert "keep_on_cpu: no operator matches module '7*'." in cell.warnings
 
 
-def test_the_recipe_gives_the_same_program_in_a_users_own_script(mended):
+def test_the_recipe_gives_the_same_program_in_a_users_own_script(mended, tmp_path):
     cell = mended.cell("fractional_resize/xnnpack-fp32")
     module, inputs = eager_model(models.fractional_resize)
     script = {
@@ -48,8 +50,12 @@ def test_the_recipe_gives_the_same_program_in_a_users_own_script(mended):
     }
     exec(cell.departure.recipe, script)
     edge = to_edge_transform_and_lower(script["program"], partitioner=[script["partitioner"]])
-    method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
-    assert [output.numpy().tobytes() for output in method.execute(inputs)] == shipped_bytes(cell)
+    (tmp_path / "own.pte").write_bytes(edge.to_executorch().buffer)
+    own, shipped = (
+        [run.outputs[0].numpy().tobytes() for run in Host().run(file, [inputs], is_stateful=False)]
+        for file in (tmp_path / "own.pte", Path(cell.files.program))
+    )
+    assert own == shipped
     assert len(script["partitioner"].partitions) == cell.partitions
 
 

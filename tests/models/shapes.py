@@ -179,8 +179,8 @@ def idle_between_convs():
         nn.MaxPool2d(1, 1),
         Apply(lambda x: x.permute(0, 2, 3, 1).permute(0, 3, 1, 2)),
     )
-    layers = nn.Conv2d(8, 8, 1), *idle, nn.Conv2d(8, 8, 1)
-    return nn.Sequential(*layers).eval(), (torch.randn(1, 8, 8, 8),)
+    layers = [layer for step in idle for layer in (step, nn.Conv2d(8, 8, 1))]
+    return nn.Sequential(nn.Conv2d(8, 8, 1), *layers).eval(), (torch.randn(1, 8, 8, 8),)
 
 
 def rewritten_by_nxp():

@@ -38,6 +38,7 @@ from opgap.tasks.backends.nxp.reasons import collect_refusals, weights_of
 from opgap.tasks.backends.nxp.sdk import has_sdk
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.litert import LiteRt
+from opgap.tasks.graphs.fusions import Fusions
 from opgap.tasks.graphs.operators import base_name
 from opgap.tasks.partition.context.no_ops import EVERY_NO_OP
 from opgap.tasks.partition.context.partition import Partition
@@ -104,9 +105,13 @@ class Neutron(Backend):
         write_bundle(folder / IR_BUNDLE, wiring, models, self.to_executorch(edge).buffer)
         return Written(IR_BUNDLE, PTE if self._compiles else None, is_delegated=True)
 
-    def fuses(self, operator: Node, reader: Node) -> bool:
+    def fusions(self) -> Fusions:
         # A delegated operator has a quantize after it, unless the quantizer fused an activation.
-        return base_name(reader) in _FUSED
+        return Fusions(
+            lambda operator, reader: base_name(reader) in _FUSED,
+            # The converter can call a permute's output channels-first while it is not.
+            hides=lambda operator: base_name(operator) in ("permute", "transpose"),
+        )
 
     def refusals(
         self, partitioner: Partitioner, program: ExportedProgram

@@ -31,13 +31,13 @@ from opgap.tasks.backends.base import Backend, Purpose
 from opgap.tasks.backends.qnn.native import noting_native_tensors
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
-from opgap.tasks.graphs.operators import base_name, call_nodes, is_batch_norm
+from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
+from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.partition.context.idle import is_helper
 from opgap.tasks.partition.context.partition import Partition
 from opgap.tasks.partition.context.tagging import DELEGATION_TAG
 from opgap.tasks.partition.context.traits import Traits
 
-_CLAMPS = ("relu", "relu6", "hardtanh")
 _REASONS = {
     "False": "the HTP rejects it with these shapes, types or arguments",
     "No node visitor, unsupported": "QNN has no builder for this operator",
@@ -91,14 +91,8 @@ class Qnn(Backend):
         with QnnManagerContext({"forward": self._specs}), noting_native_tensors(self.natives):
             return super().to_edge(program, partitioner)
 
-    def fuses(self, operator: Node, reader: Node) -> bool:
-        name = base_name(operator)
-        is_product = name.startswith("conv") or name == "linear"
-        if is_batch_norm(reader):
-            return is_product
-        return base_name(reader) in _CLAMPS and (
-            is_product or is_batch_norm(operator) or name == "add"
-        )
+    def fusions(self) -> Fusions:
+        return NORMS_AND_CLAMPS
 
     @contextlib.contextmanager
     def refusals(
