@@ -6,7 +6,7 @@ import pytest
 import opgap
 from opgap.artifacts.tensors import TensorReader
 from opgap.tasks.graphs.tensors import read_sequence
-from tests.helpers import plain_recipe, shipped_bytes
+from tests.helpers import ROOT, plain_recipe, shipped_bytes
 
 pytestmark = pytest.mark.system
 
@@ -64,3 +64,32 @@ def test_the_shipped_outputs_are_those_of_the_plain_recipe(nightly, name):
     calibration = samples(cell.files.inputs.replace("inputs.parquet", "calibration.parquet"))
     outputs = plain_recipe(module.eval(), *samples(cell.files.inputs)[0], cell.target, calibration)
     assert shipped_bytes(cell) == [output.numpy().tobytes() for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def photos():
+    folder = ROOT / "configs/samples/photos"
+    return {"inputs": str(folder / "test/cat.jpg"), "calibration": str(folder / "calibration")}
+
+
+def test_resnet18_passes_on_qnn_at_each_precision(sweep, photos):
+    run = sweep(
+        [{"source": "timm:resnet18.a1_in1k", **photos}], ["qnn-fp16", "qnn-8a8w", "qnn-16a8w"]
+    )
+    for cell in run.cells:
+        assert (cell.verdict, cell.ran_on, cell.taps_faithful) == ("pass", "emulator", True), (
+            cell.name
+        )
+        assert cell.operators.measured == cell.operators.delegated == cell.operators.total == 68
+        assert not any(run.gaps(cell.name)["beyond_rounding"].to_pylist()), cell.name
+
+
+def test_every_operator_of_mobilenet_v2_is_measured_on_nxp(sweep, photos):
+    # With random weights, so the verdict says nothing. That the IR follows the graph does.
+    run = sweep(
+        [{"source": "torchvision:mobilenet_v2", "pretrained": False, **photos}], ["nxp-int8"]
+    )
+    (cell,) = run.cells
+    assert (cell.ran_on, cell.taps_faithful, cell.partitions) == ("ir", True, 1)
+    assert cell.operators.measured == cell.operators.delegated == cell.operators.total == 151
+    assert not any(run.gaps(cell.name)["beyond_rounding"].to_pylist())
