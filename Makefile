@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WITH_QNN := .venv/.installed-qnn
+# uv is only the faster installer. It does not read pip's settings, so pip is the fallback.
+pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(1) \
+	|| $(BIN)/python -m pip install $(1)
 
 .PHONY: run test test-all lint install lock
 
 run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
 
-test: lint
+test: lint $(WITH_QNN)
 	$(BIN)/pytest -m "not system"
 
-test-all: lint
+test-all: lint $(WITH_QNN)
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
@@ -20,13 +24,17 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# uv is only the faster installer. It does not read pip's settings, so pip is the fallback.
 $(INSTALLED): pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opgap needs Python 3.11 or later. Try: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements.lock)"
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.lock -e . \
-		|| $(BIN)/python -m pip install -r requirements.lock -e .
+	grep -v '^onnxruntime' requirements.lock > .venv/without-qnn.txt
+	$(call pip_install,-r .venv/without-qnn.txt -e .)
+	touch $@
+
+# Qualcomm's libraries have their own licence, so only the tests bring them in.
+$(WITH_QNN): $(INSTALLED)
+	$(call pip_install,-r requirements.lock)
 	touch $@
 
 lock: $(INSTALLED)

@@ -104,12 +104,24 @@ def essence(cell):
     return cell.model_dump(include=set(fields))
 
 
+def post(url, **options):
+    """Like Prefect's own client, it asks again while the server's database is busy."""
+
+    def answer():
+        response = httpx.post(url, timeout=60, **options)
+        return None if response.status_code == httpx.codes.SERVICE_UNAVAILABLE else response
+
+    response = wait_until(answer, pause=0.5)
+    assert response.is_success, response.text
+    return response
+
+
 def query(server, what, flow_run_id):
     """A flow run's task runs, logs or artifacts, as the server has them."""
     body = {"flow_runs": {"id": {"any_": [flow_run_id]}}}
     if what == "logs":
         body = {"logs": {"flow_run_id": {"any_": [flow_run_id]}}}
-    return httpx.post(f"{server}/{what}/filter", json=body).raise_for_status().json()
+    return post(f"{server}/{what}/filter", json=body).json()
 
 
 def wait_until(condition, seconds=120, pause=0.02):
@@ -160,6 +172,17 @@ def plain_recipe(module, args, kwargs, target, calibration=None):
     lowered = to_edge_transform_and_lower(program, partitioner=partitioner).to_executorch()
     method = Runtime.get().load_program(lowered.buffer).load_method("forward")
     return method.execute([*args, *kwargs.values()])
+
+
+def import_dump(store, files, inputs=()):
+    """What `opgap import` does, on this process's warm workers. Returns the one cell."""
+    from opgap.artifacts.store import Store
+    from opgap.configs.loading import Request
+    from opgap.flows.launch import launch_sweep
+    from opgap.flows.observer import Observer
+
+    request = Request(imported=files, inputs=inputs)
+    return launch_sweep(Store.at(store), Observer(), request).report().cells[0]
 
 
 def shipped_bytes(cell, sample=0):

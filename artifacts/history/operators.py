@@ -48,6 +48,8 @@ class OperatorHistory:
         removed = sum(
             row.is_compute for handle, row in self._before.items() if handle not in self._later
         )
+        if not (added or removed):
+            return "arguments, shapes or order"
         return f"{added} operator(s) added, {removed} removed"
 
     def _new_culprits(

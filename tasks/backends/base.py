@@ -1,12 +1,14 @@
 """What opgap asks of a backend."""
 
 import contextlib
+import math
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
+import yaml
 from executorch.exir import (
     EdgeProgramManager,
     ExecutorchBackendConfig,
@@ -57,8 +59,14 @@ class Backend:
         self.natives: list[NativeTensor] = []
         """What the delegates of a recorded program dump from their inside, once it is lowered."""
 
-    def how_to_exclude(self, handle: int) -> str:
-        return f"set 'rules: {{keep_on_cpu: {{handles: [{handle}]}}}}' on the target"
+    def how_to_exclude(self, model: str, handle: int) -> str:
+        selection = yaml.safe_dump(
+            {"handles": handle, "models": model},
+            default_flow_style=True,
+            width=math.inf,
+            allow_unicode=True,
+        )
+        return f"give the target 'rules: {{keep_on_cpu: {selection.strip()}}}'"
 
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:

@@ -6,5 +6,5 @@ from opgap.tasks.backends.base import Backend
 class Imported(Backend):
     title = "The delegate"
 
-    def how_to_exclude(self, handle: int) -> str:
+    def how_to_exclude(self, model: str, handle: int) -> str:
         return "keep it on the CPU with opgap.partitioning"

@@ -23,6 +23,7 @@ _QUANTIZER_BUG = (
 
 @dataclass(frozen=True)
 class Narrator:
+    model: str
     backend: Backend
     target: Program
     operators: dict[int, HandleRow]
@@ -124,7 +125,7 @@ class Narrator:
             )
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
-            how = self.backend.how_to_exclude(self._members(group)[-1].debug_handle)
+            how = self.backend.how_to_exclude(self.model, self._members(group)[-1].debug_handle)
             advice = f"Rewrite it, or {how}. {_REPORT_IT}"
         if any(handle in self.hiding_handles for handle in group.handles):
             return (

@@ -56,6 +56,7 @@ def compare(
         totals, findings = _measure(evidence, verdict, limit_db)
         by_handle = {row.debug_handle: row for row in operators}
         narrator = Narrator(
+            cell.model.name,
             load_backend(cell.target),
             evidence.target,
             by_handle,

@@ -14,12 +14,7 @@ from executorch.devtools.inspector._intermediate_output_capturer import Intermed
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.runtime import Runtime
 
-import opgap
-from opgap.artifacts.store import Store
-from opgap.configs.loading import Request
-from opgap.flows.launch import launch_sweep
-from opgap.flows.observer import Observer
-from tests.helpers import eager_model, opgap_command
+from tests.helpers import eager_model, import_dump, opgap_command
 from tests.models import cases as models
 
 
@@ -80,11 +75,6 @@ def capture(folder, program, inputs):
     return files
 
 
-def run_import(store, files, inputs=()):
-    folder = launch_sweep(Store.at(store), Observer(), Request(imported=files, inputs=inputs))
-    return opgap.open_run(folder.id, store=store).cells[0]
-
-
 def test_an_imported_dump_blames_as_closely_as_its_delegate_lets_it(server, store, tmp_path):
     module, inputs = eager_model(models.fractional_resize)
     module.insert(3, models.Apply(torch.erf))
@@ -97,7 +87,7 @@ def test_an_imported_dump_blames_as_closely_as_its_delegate_lets_it(server, stor
     record = program.get_etrecord()
     record.update_representative_inputs(inputs)
     record.save(files[0])
-    cell = run_import(store, files)
+    cell = import_dump(store, files)
     assert (cell.verdict, cell.ran_on, cell.captured_by, cell.partitions) == (
         "gap",
         "device",
@@ -120,12 +110,12 @@ def test_a_record_of_only_the_edge_program_is_imported_with_the_devices_inputs(
     files = capture(tmp_path, program, inputs)
     generate_etrecord(files[0], kept, program)
     np.save(tmp_path / "ids.npy", inputs[0].numpy())
-    cell = run_import(store, files, [str(tmp_path / "ids.npy")])
+    cell = import_dump(store, files, [str(tmp_path / "ids.npy")])
     assert [(culprit.ops[0].split(".")[1], culprit.modules) for culprit in cell.culprits] == [
         ("remainder", ("1",))
     ]
     (tmp_path / "buffer.bin").write_bytes(b"cut off")
-    assert "too short" in run_import(store, files, [str(tmp_path / "ids.npy")]).error.message
+    assert "too short" in import_dump(store, files, [str(tmp_path / "ids.npy")]).error.message
 
 
 def test_files_in_the_wrong_order_are_refused_at_once(recorded, tmp_path):

@@ -20,6 +20,7 @@ from tests.helpers import (
     free_port,
     is_alive,
     opgap_command,
+    post,
     printed,
     query,
     running,
@@ -63,9 +64,9 @@ def night(tmp_path_factory):
         deployment = httpx.get(f"{api}/deployments/name/opgap-sweep/night_ly").json()
         fired = {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
         (flow_run,) = wait_until(
-            lambda: httpx.post(f"{api}/flow_runs/filter", json=fired).json(), 180, 0.2
+            lambda: post(f"{api}/flow_runs/filter", json=fired).json(), 180, 0.2
         )
-        httpx.post(f"{api}/deployments/{deployment['id']}/pause_deployment").raise_for_status()
+        post(f"{api}/deployments/{deployment['id']}/pause_deployment")
         flow_run = ended(api, flow_run["id"])
         run = opgap.open_run(store=folder / ".opgap")
         yield SimpleNamespace(
@@ -104,10 +105,9 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
         "flow-run", "retry", night.flow_run["id"], command=PREFECT, PREFECT_API_URL=night.api
     )
     assert retry.returncode == 0, retry.stderr
-    custom = httpx.post(
+    custom = post(
         f"{night.api}/deployments/{night.deployment['id']}/create_flow_run", json=body
     ).json()
-    assert "id" in custom, custom
     flow_runs = ended(night.api, night.flow_run["id"], attempts=2), ended(night.api, custom["id"])
     retried, chosen = (
         opgap.open_run(found["name"].split()[-1], store=night.folder / ".opgap").report
@@ -126,14 +126,12 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
 @pytest.mark.system
 def test_on_a_configured_server_a_work_pools_worker_runs_the_sweep(server, tmp_path):
     write_sweep(tmp_path, ["tests.models.shapes:tiny"], ["portable-fp32"], name="pooled")
-    httpx.post(f"{server}/work_pools/", json={"name": "lab", "type": "process"}).raise_for_status()
+    post(f"{server}/work_pools/", json={"name": "lab", "type": "process"})
     command = "schedule", "sweep.yaml", "--cron", "0 2 1 1 *", "--work-pool"
     assert "Did you mean 'lab'" in opgap_command(*command, "labs", cwd=tmp_path).stderr
     assert opgap_command(*command, "lab", cwd=tmp_path).returncode == 0
     deployment = httpx.get(f"{server}/deployments/name/opgap-sweep/pooled").json()
-    flow_run = httpx.post(
-        f"{server}/deployments/{deployment['id']}/create_flow_run", json={}
-    ).json()
+    flow_run = post(f"{server}/deployments/{deployment['id']}/create_flow_run", json={}).json()
     with running(PREFECT, "worker", "start", "--pool", "lab", cwd=tmp_path.parent):
         assert ended(server, flow_run["id"])["state_type"] == "COMPLETED"
     assert opgap.open_run(store=tmp_path / ".opgap").ok
@@ -197,9 +195,9 @@ def test_a_killed_schedule_leaves_nothing_behind_and_does_not_block_the_next_nig
     def start_a_night(process):
         api = printed(process, r"UI: (\S+)")[1] + "/api"
         deployment = httpx.get(f"{api}/deployments/name/opgap-sweep/sweep").json()
-        return api, httpx.post(
-            f"{api}/deployments/{deployment['id']}/create_flow_run", json={}
-        ).json()["id"]
+        return api, post(f"{api}/deployments/{deployment['id']}/create_flow_run", json={}).json()[
+            "id"
+        ]
 
     with running(*command, cwd=tmp_path, **settings) as process:
         _, killed = start_a_night(process)
