@@ -1,6 +1,7 @@
 """opgap beside ExecuTorch's own Inspector, and on the files that a user's own script writes."""
 
 import copy
+import json
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -116,6 +117,15 @@ def test_a_record_of_only_the_edge_program_is_imported_with_the_devices_inputs(
     ]
     (tmp_path / "buffer.bin").write_bytes(b"cut off")
     assert "too short" in import_dump(store, files, [str(tmp_path / "ids.npy")]).error.message
+
+
+def test_the_command_imports_a_cells_own_files_and_names_the_same_culprit(recorded, store):
+    cell = recorded.cell("wrapped_index/portable-fp32")
+    files = cell.files.etrecord, cell.files.etdump, cell.files.debug_buffer
+    done = opgap_command("import", *files, "--json", "--store", store)
+    (imported,) = json.loads(done.stdout)["cells"]
+    assert (done.returncode, imported["sqnr_db"]) == (1, cell.sqnr_db)
+    assert [culprit["handles"] for culprit in imported["culprits"]] == [[*cell.culprits[0].handles]]
 
 
 def test_files_in_the_wrong_order_are_refused_at_once(recorded, tmp_path):

@@ -1,16 +1,24 @@
 """The real QNN backend, on Qualcomm's emulator."""
 
+import importlib
 import json
+import os
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from executorch.devtools import Inspector
+from executorch.runtime import Runtime
 
 import opgap
-from tests.helpers import opgap_command, write_sweep
+from opgap.configs.targets import BACKENDS
+from tests.helpers import eager_model, import_dump, opgap_command, shipped_bytes, write_sweep
+from tests.models import cases as models
+from tests.untappable import UntappableTarget
 
 SHAPES = "tests.models.shapes"
 ONE_ON_CPU = {"keep_on_cpu": {"modules": "second"}}
@@ -62,6 +70,35 @@ def test_a_healthy_model_passes_on_the_emulator(half):
         None,
         False,
     )
+
+
+def test_the_shipped_outputs_are_those_of_qualcomms_own_entry_point(half):
+    with mock.patch.dict(os.environ):
+        importlib.import_module("opgap.tasks.backends.qnn")
+        from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+        from executorch.backends.qualcomm.utils import utils
+
+        module, inputs = eager_model(models.healthy)
+        options = utils.generate_htp_compiler_spec(use_fp16=True)
+        specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+        with torch.backends.mkldnn.flags(enabled=torch.backends.mkldnn.enabled):
+            program = utils.to_edge_transform_and_lower_to_qnn(
+                module, inputs, specs
+            ).to_executorch()
+        outputs = Runtime.get().load_program(program.buffer).load_method("forward").execute(inputs)
+    assert [output.numpy().tobytes() for output in outputs] == shipped_bytes(
+        half.cell("healthy/qnn-fp16")
+    )
+
+
+def test_the_dump_takes_over_when_taps_break_the_program(server, store, tmp_path, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "qnn", UntappableTarget)
+    run = opgap.run_sweep(
+        write_sweep(tmp_path, ["tests.models.cases:ceil_mode_pool"], ["qnn-fp16"]), store=store
+    )
+    (cell,) = run.cells
+    assert (cell.captured_by, cell.taps_faithful, cell.operators.measured) == ("dump", True, 5)
+    assert [culprit.modules for culprit in cell.culprits] == [("3",)]
 
 
 def test_the_pool_in_ceil_mode_is_blamed(half):
@@ -167,13 +204,10 @@ def test_the_dump_gives_the_tensors_that_taps_give(ranking):
 @pytest.mark.parametrize("target", ["dump", "taps"])
 def test_a_qnn_dump_can_be_imported_without_knowing_its_layouts(ranking, store, target):
     files = ranking.cell(f"ranking/{target}").files
-    done = opgap_command(
-        "import", files.etrecord, files.etdump, files.debug_buffer, "--json", "--store", store
-    )
-    (cell,) = json.loads(done.stdout)["cells"]
-    assert (cell["verdict"], cell["ran_on"], done.returncode) == ("pass", "device", 0)
-    assert cell["operators"]["measured"] == cell["operators"]["total"] >= 7
-    measured = [row for row in rows_of(cell["files"]["gaps"]) if row["status"] == "measured"]
+    cell = import_dump(store, (files.etrecord, files.etdump, files.debug_buffer))
+    assert (cell.verdict, cell.ran_on) == ("pass", "device")
+    assert cell.operators.measured == cell.operators.total >= 7
+    measured = [row for row in rows_of(cell.files.gaps) if row["status"] == "measured"]
     assert len(measured) >= 8
     assert not any(row["beyond_rounding"] for row in measured)
 
