@@ -51,6 +51,8 @@ class Backend:
     partitioner_code: ClassVar[str] = ""
     """How a user's own script makes the partitioner."""
     how_to_keep_in_float: ClassVar[str] = ""
+    cpu_title: ClassVar[str] = "ExecuTorch's portable kernel"
+    """Who is at fault for an operator that is not delegated."""
     has_int64: ClassVar[bool] = True
     """If not, an int64 tensor inside the delegate is tapped as the int32 that it really is."""
 

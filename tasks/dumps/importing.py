@@ -25,7 +25,6 @@ from opgap.tasks.dumps.capture import DumpCapture
 from opgap.tasks.dumps.etdump import DumpError, read_etdump
 from opgap.tasks.dumps.layout import DumpLayout
 from opgap.tasks.dumps.records import (
-    ancestors,
     as_aten,
     final_edge_program,
     first_edge_program,
@@ -33,6 +32,7 @@ from opgap.tasks.dumps.records import (
 )
 from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.graphs.operators import (
+    ancestors,
     call_nodes,
     is_compute,
     is_quantization,

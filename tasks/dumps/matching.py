@@ -59,13 +59,14 @@ class Matcher:
             self._taps[tap.debug_handle].append((node, tap))
         self._rows = {row.node_id: row for row in plan}
         own = [row for row in plan if not row.inserted and row.op != "getitem"]
-        self._inner = {
-            source.node_id
-            for row in own
-            for source in map(self._operator_behind, row.inputs)
-            if source and source.debug_handle == row.debug_handle and source is not row
-        }
-        """Nodes that feed another node of their own operator."""
+        self._inner: set[str] = set()
+        """Nodes after which their own operator computes further."""
+        for row in reversed(own):
+            if row.is_compute or row.node_id in self._inner:
+                sources = filter(None, map(self._operator_behind, row.inputs))
+                self._inner.update(
+                    it.node_id for it in sources if it.debug_handle == row.debug_handle
+                )
         self._swallowed = _swallowed_readers(operators, {row.debug_handle for row in own})
 
     def extend(

@@ -1,13 +1,12 @@
 """Reads the programs in an ETRecord."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from executorch.devtools.etrecord import parse_etrecord
 from torch._export.verifier import TrainingIRVerifier
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from opgap.tasks.dumps.etdump import DumpError
 from opgap.tasks.graphs.operators import call_nodes, is_edge
@@ -53,12 +52,3 @@ def as_aten(program: ExportedProgram) -> ExportedProgram:
             module.recompile()
     program._verifiers = [TrainingIRVerifier]
     return program
-
-
-def ancestors(node: Node) -> Iterator[Any]:
-    """The nodes of earlier graphs that it came from, nearest first."""
-    pending = list(node.meta.get("from_node") or ())
-    while pending:
-        source = pending.pop(0)
-        yield source
-        pending += source.from_node

@@ -108,7 +108,7 @@ class Narrator:
             self.placements.get(handle, Placement()).partition is not None
             for handle in group.handles
         )
-        who = self.backend.title if is_delegated else "ExecuTorch's portable kernel"
+        who = self.backend.title if is_delegated else self.backend.cpu_title
         what = f"{who} disagrees with PyTorch on the same inputs: {_describe(local)}."
         if group.is_random:
             advice = (
@@ -123,6 +123,8 @@ class Narrator:
                 "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on"
                 " the target.",
             )
+        if state := [self.target.state[node] for node in group.reads if node in self.target.state]:
+            what += f" It reads the mutable buffer '{state[0]}'."
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
             how = self.backend.how_to_exclude(self.model, self._members(group)[-1].debug_handle)

@@ -29,7 +29,7 @@ class Measurement:
     is_fault: bool
     """The local error is more than rounding."""
     reads_broken_input: bool
-    """An earlier group handed it a new NaN, or the wrong shape."""
+    """An earlier group handed it a new NaN, an overflow, or the wrong shape."""
     overflow: float | None = None
     """The value beyond the range of fp16 that explains its error."""
 
@@ -64,6 +64,8 @@ def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
         is_fault = is_fault and not _is_cancellation(sample, group, local)
         is_fault = is_fault and not _is_spread_rounding(group, local, quantization)
         overflow = _overflow(sample, group, quantization, is_fault)
+        # The HTP keeps such a value finite, and later kernels make nonsense of it.
+        broken.update([group.node] if overflow else [])
         results[group] = Measurement(
             local, quantization, accumulated, is_fault, reads_broken_input, overflow
         )

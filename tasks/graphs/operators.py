@@ -109,6 +109,11 @@ def is_compute(node: Node) -> bool:
     return _changes_dtype(node) if name in CASTS else name not in _NOT_COMPUTE
 
 
+def is_helper(node: Node) -> bool:
+    """It is part of how an operator is written down, not an operator of its own."""
+    return is_getitem(node) or is_quantization(node) or first_tensor(node) is None
+
+
 def yields_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
@@ -163,3 +168,12 @@ def is_edge(node: Node) -> bool:
 def _changes_dtype(node: Node) -> bool:
     source = node.all_input_nodes[0]
     return bool(getattr(source.meta.get("val"), "dtype", None) != node.meta["val"].dtype)
+
+
+def ancestors(node: Node) -> Iterator[Any]:
+    """The nodes of earlier graphs that it came from, nearest first."""
+    pending = list(node.meta.get("from_node") or ())
+    while pending:
+        source = pending.pop(0)
+        yield source
+        pending += source.from_node

@@ -1,13 +1,15 @@
 """Keeps handles on the nodes that a backend's passes make while a program is lowered."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
+from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.tasks.graphs.tags import HANDLE, OPERATOR, PART, ROLE, get_tag, set_tag
+from opgap.tasks.graphs.operators import call_nodes, is_compute, is_helper, yields_tensor
+from opgap.tasks.graphs.tags import HANDLE, OPERATOR, PART, ROLE, SHAPE, get_tag, set_tag
 
 
 @contextlib.contextmanager
@@ -28,6 +30,26 @@ def following_replacements() -> Iterator[None]:
         Node, replace_all_uses_with=replace_all_uses_with, replace_input_with=replace_input_with
     ):
         yield
+
+
+def note_shapes(program: ExportedProgram) -> None:
+    for node in filter(yields_tensor, call_nodes(program.graph_module)):
+        set_tag(node, SHAPE, str(node.meta["val"].shape))
+
+
+def return_borrowed_views(edge_nodes: Sequence[Node]) -> None:
+    """A pass that reshapes an operator's input may copy the input's tags onto the reshape.
+
+    Such a view follows its operator's result, has another shape, and serves one other operator.
+    """
+    for node in filter(yields_tensor, reversed(edge_nodes)):
+        readers = {get_tag(user, HANDLE): user for user in node.users}
+        is_reshaped = get_tag(node, SHAPE) not in (None, str(node.meta["val"].shape))
+        serves_another = len(readers) == 1 and readers.keys().isdisjoint(
+            [None, get_tag(node, HANDLE)]
+        )
+        if is_reshaped and serves_another and not (is_compute(node) or is_helper(node)):
+            node.meta["custom"] = dict(next(iter(readers.values())).meta["custom"])
 
 
 def _inherit(old: Node, new: object) -> None:

@@ -17,16 +17,17 @@ from opgap.tasks.graphs.operators import (
     call_nodes,
     is_compute,
     is_getitem,
+    is_helper,
     is_quantization,
     node_ids,
     op_name,
     producer,
 )
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, MODULE, OP, ROLE, get_tag, set_tag
+from opgap.tasks.handles.following import note_shapes, return_borrowed_views
 from opgap.tasks.handles.resolution import adopt_orphans
 from opgap.tasks.partition.configured import unmatched_selectors
 from opgap.tasks.partition.context.costs import bytes_of, operations_of
-from opgap.tasks.partition.context.idle import is_helper
 from opgap.tasks.partition.context.partition import Partition, Rule
 from opgap.tasks.partition.context.partitioner import ContextPartitioner, Stopped
 from opgap.tasks.partition.context.rounds import Withdrawal
@@ -59,7 +60,9 @@ class Planner(ContextPartitioner):
         }
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        adopt_orphans(list(call_nodes(exported_program.graph_module)))
+        calls = list(call_nodes(exported_program.graph_module))
+        return_borrowed_views(calls)
+        adopt_orphans(calls)
         with self._backend.refusals(self._inner, exported_program) as refusals:
             result = super().partition(exported_program)
         ids = node_ids(result.tagged_exported_program.graph_module)
@@ -71,6 +74,7 @@ class Planner(ContextPartitioner):
 
     def _prepare(self, program: ExportedProgram) -> None:
         """The handles are there already, and `make_plan` rehearses with the real passes."""
+        note_shapes(program)
 
     def _operator_of(self, node: Node) -> int | None:
         is_own = node.op == "call_function" and get_tag(node, ROLE) != INSERTED

@@ -48,7 +48,13 @@ def test_the_ir_is_measured_in_full_and_is_not_offered_as_a_program(neutron):
     assert not any(row["beyond_rounding"] for row in rows)
     assert min(row["accumulated_sqnr_db"] for row in rows) > 25
     # The quantizer's passes replace these by nodes that carry no trace of them.
-    assert {"aten.conv2d.default", "aten.conv1d.default"} <= {row["op"] for row in rows}
+    plan = pq.read_table(cell.files.plan).to_pylist()
+    convolutions = [row for row in plan if "convolution" in row["op"]]
+    assert [(row["debug_handle"], row["inserted"]) for row in convolutions] == [
+        (1, False),
+        (1, False),
+        (4, False),
+    ]
     on_device, in_float = (
         neutron.tensor(cell.name, 1, side=side) for side in ("device", "reference")
     )

@@ -189,6 +189,7 @@ def rewritten_by_nxp():
         Apply(torch.erf),
         nn.Flatten(2),
         nn.Conv1d(16, 8, 3),
+        nn.ReLU(),
         nn.Flatten(),
         nn.Linear(224, 8),
     )

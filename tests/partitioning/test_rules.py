@@ -3,14 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge
 from torch import nn
 
 from opgap import ConfigError
 from opgap.partitioning import (
+    ContextPartitioner,
     KeepOnCpu,
     MinOperations,
     MinOperationsPerByte,
     MinOperators,
+    NeedsCompute,
     mark_handles,
 )
 from tests.partitioning.lowering import chain, conv, lower
@@ -92,6 +96,20 @@ def test_handles_mean_the_same_after_quantization_once_they_are_marked():
         lower(model, "xnnpack-fp32", [KeepOnCpu(handles=[4])])
     lowered = lower(model, "xnnpack-int8", [KeepOnCpu(handles=[4])], prepare=mark_handles)
     assert sorted(lowered.delegated) == [["convolution"], ["convolution", "relu"]]
+
+
+def test_a_scalar_that_lowering_turns_into_a_weight_is_still_seen_to_be_neutral():
+    model = chain(lambda x: x * 1.0 + 0.0, torch.erf, lambda x: x * 2.0)
+    lowered = lower(model, "xnnpack-fp32", [NeedsCompute()])
+    assert (lowered.delegated, len(lowered.withdrawn)) == ([["mul"]], 2)
+
+
+def test_modules_and_operators_are_found_under_to_backend_too():
+    program = torch.export.export(*chain(conv(), conv(), nn.Sigmoid(), nn.Linear(4, 4)))
+    partitioner = ContextPartitioner(XnnpackPartitioner(), [KeepOnCpu(modules="1", ops="linear")])
+    to_edge(program).to_backend(partitioner)
+    kept = sorted(node.name for part in partitioner.partitions for node in part.compute)
+    assert kept == ["aten_convolution_default", "aten_sigmoid_default"]
 
 
 def test_a_rule_that_answers_true_or_false_is_told_what_to_return():

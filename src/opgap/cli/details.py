@@ -40,10 +40,11 @@ def print_operators(
         return
     if rows:
         blamed = {handle for culprit in cell.culprits for handle in culprit.handles}
+        wanted = blamed | {row.group_handle for row in rows if row.is_compute}
         listed = [
             row
             for row in rows
-            if every_row or row.is_compute or row.beyond_rounding or row.debug_handle in blamed
+            if every_row or row.is_compute or row.beyond_rounding or row.debug_handle in wanted
         ]
         console.print(_operator_table(listed, blamed))
         for row in listed:

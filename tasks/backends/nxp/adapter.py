@@ -1,6 +1,7 @@
 """The Neutron delegate, by ExecuTorch's own recipe for it."""
 
 import contextlib
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -50,6 +51,7 @@ _FUSED = ("relu", "hardtanh", "clamp", "sigmoid", "tanh")
 
 class Neutron(Backend):
     title = "NXP's IR"
+    cpu_title = "An edge pass of NXP's, or else ExecuTorch's portable kernel,"
     partitioner_code = "NeutronPartitioner(...)"
     how_to_keep_in_float = (
         "Calibrate on more typical samples, bring the values into the range that NeutronQuantizer"
@@ -65,6 +67,9 @@ class Neutron(Backend):
             clusters=_clusters,
             edge_options=_edge_options,
         )
+
+    def how_to_exclude(self, model: str, handle: int) -> str:
+        return f"{super().how_to_exclude(model, handle)}, unless one of NXP's passes is at fault"
 
     def quantizer(self) -> Quantizer:
         return NeutronQuantizer(NeutronTargetSpec(self.target.soc))
@@ -100,7 +105,7 @@ class Neutron(Backend):
             return super().write(edge, folder)
         if self._compiles:
             # From a copy, since to_executorch() changes the program that it is given.
-            super().write(edge.transform([]), folder, extract_delegate_segments=False)
+            super().write(copy.deepcopy(edge), folder, extract_delegate_segments=False)
         wiring, models = cut_out_delegates(edge, self.target.soc)
         write_bundle(folder / IR_BUNDLE, wiring, models, self.to_executorch(edge).buffer)
         return Written(IR_BUNDLE, PTE if self._compiles else None, is_delegated=True)

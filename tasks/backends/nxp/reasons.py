@@ -14,8 +14,7 @@ from executorch.backends.nxp.neutron_partitioner import (
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.tasks.graphs.operators import call_nodes
-from opgap.tasks.partition.context.idle import is_helper
+from opgap.tasks.graphs.operators import call_nodes, is_helper
 from opgap.tasks.partition.context.tagging import DELEGATION_TAG
 
 

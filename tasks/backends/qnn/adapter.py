@@ -32,8 +32,7 @@ from opgap.tasks.backends.qnn.native import noting_native_tensors
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
-from opgap.tasks.graphs.operators import call_nodes
-from opgap.tasks.partition.context.idle import is_helper
+from opgap.tasks.graphs.operators import call_nodes, is_helper
 from opgap.tasks.partition.context.partition import Partition
 from opgap.tasks.partition.context.tagging import DELEGATION_TAG
 from opgap.tasks.partition.context.traits import Traits
@@ -46,6 +45,7 @@ _REASONS = {
 
 class Qnn(Backend):
     title = "QNN"
+    cpu_title = "An edge pass of QNN's, or else ExecuTorch's portable kernel,"
     has_int64 = False
     partitioner_code = "QnnPartitioner(compiler_specs)"
     how_to_keep_in_float = (

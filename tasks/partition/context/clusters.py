@@ -9,12 +9,12 @@ from opgap.tasks.graphs.operators import (
     base_name,
     is_dequantize,
     is_getitem,
+    is_helper,
     is_quantization,
     is_quantize,
     producer,
 )
 from opgap.tasks.partition.context.constants import Constants
-from opgap.tasks.partition.context.idle import is_helper
 
 _FUSED_ACTIVATIONS = ("relu", "hardtanh", "clamp")
 

@@ -48,9 +48,13 @@ class Constants:
 
     def _evaluate(self, node: Node) -> Any:
         if node in self._stored:
-            if self._stored[node] is None or isinstance(self._stored[node], FakeTensor):
+            value = self._stored[node]
+            if isinstance(value, FakeTensor):
+                # A scalar that ExecuTorch lifted after the real weights were seen.
+                value = getattr(node.meta.get("val"), "constant", None)
+            if value is None:
                 raise _Unknown
-            return self._stored[node]
+            return value
         if node not in self._nodes:
             raise _Unknown
         read = _blank if _reads_a_shape(node) else self._evaluate

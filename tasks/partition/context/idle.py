@@ -12,7 +12,7 @@ from opgap.tasks.graphs.operators import (
     first_tensor,
     is_dequantize,
     is_getitem,
-    is_quantization,
+    is_helper,
     is_quantize,
 )
 from opgap.tasks.partition.context.constants import Constants
@@ -63,11 +63,6 @@ def find_idle(nodes: Sequence[Node], constants: Constants, free: Collection[NoOp
             no_ops[node], carried[node] = match[0], carried.get(match[1], _Carried())
     no_ops.update(dict.fromkeys(_cancelled_permutes(carried), "cancelled permute"))
     return Idleness(no_ops, requantizations)
-
-
-def is_helper(node: Node) -> bool:
-    """It is part of how an operator is written down, not an operator of its own."""
-    return is_getitem(node) or is_quantization(node) or first_tensor(node) is None
 
 
 def _encoding(node: Node) -> tuple[Any, ...]:

@@ -118,6 +118,11 @@ _SAME_SIZE: list[tuple[tuple[str, ...], NoOp, Callable[[Node], bool]]] = [
     ),
     (("upsample_",), "same-size resize", _is_same_size_resize),
     (("mean", "sum", "amax", "amin", "prod"), "unit reduction", lambda node: True),
+    (
+        ("max", "min"),
+        "unit reduction",
+        lambda node: "dim" in arguments(node) and _drops_indices(node),
+    ),
 ]
 # The neutral operand, and whether it may also come first.
 _NEUTRAL = {"add": (0, True), "sub": (0, False), "mul": (1, True), "div": (1, False)}

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.tasks.graphs.operators import is_helper
 from opgap.tasks.partition.context.constants import Constants
 from opgap.tasks.partition.context.costs import bytes_of, operations_of
-from opgap.tasks.partition.context.idle import find_idle, is_helper
+from opgap.tasks.partition.context.idle import find_idle
 from opgap.tasks.partition.context.no_ops import NoOp
 
 

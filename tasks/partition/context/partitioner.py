@@ -15,10 +15,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.tasks.export.provenance import module_path
-from opgap.tasks.graphs.operators import call_nodes, op_name
+from opgap.tasks.graphs.operators import call_nodes, is_helper, op_name
 from opgap.tasks.graphs.tags import INSERTED, MODULE, OP, ROLE, SERIAL, get_tag, set_tag
 from opgap.tasks.partition.context.constants import Constants
-from opgap.tasks.partition.context.idle import is_helper
 from opgap.tasks.partition.context.partition import Partition, Rule
 from opgap.tasks.partition.context.rounds import Negotiation, Withdrawal
 from opgap.tasks.partition.context.tagging import DELEGATION_TAG, retag

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from opgap.tasks.graphs.operators import is_helper
 from opgap.tasks.partition.context.clusters import find_clusters
 from opgap.tasks.partition.context.constants import Constants
-from opgap.tasks.partition.context.idle import is_helper
 from opgap.tasks.partition.context.partition import Partition, Rule, rule_name
 from opgap.tasks.partition.context.splitting import entangled, split
 

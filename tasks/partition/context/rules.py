@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from opgap.artifacts.wording import short_op
 from opgap.configs.errors import ConfigError
-from opgap.tasks.graphs.operators import op_name
+from opgap.tasks.export.provenance import module_path
+from opgap.tasks.graphs.operators import ancestors, is_helper, op_name
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, MODULE, OP, ROLE, get_tag
-from opgap.tasks.partition.context.idle import is_helper
 from opgap.tasks.partition.context.partition import Partition
 
 
@@ -103,9 +103,11 @@ class KeepOnCpu:
     def selectors_matching(self, node: Node, by_edge_op: bool = True) -> Iterator[str]:
         if is_helper(node) or get_tag(node, ROLE) == INSERTED:
             return
-        ops = [get_tag(node, OP), op_name(node) if by_edge_op else None]
+        # Without tags, as under `to_backend`, ExecuTorch's own records have to do.
+        first = [source.target for source in ancestors(node)][-1:]
+        ops = [get_tag(node, OP) or "".join(first), op_name(node) if by_edge_op else None]
         spellings = [spelling for op in ops if op for spelling in _spellings(op)]
-        parts = (get_tag(node, MODULE) or "").split(".")
+        parts = (get_tag(node, MODULE) or module_path(node)).split(".")
         paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
         matches = [
             *(any(fnmatchcase(name, op.lower()) for name in spellings) for op in self.ops),
