@@ -29,7 +29,7 @@ FREE = {
     "cancelled permute, three": lambda x: x.transpose(1, 2).transpose(2, 3).permute(0, 3, 1, 2),
     "cancelled permute, across a view": lambda x: x.permute(0, 2, 3, 1).reshape(16, 2).t(),
     "one-input cat": lambda x: torch.cat([x], 1),
-    "full slice": lambda x: x[::2],
+    "full slice": lambda x: x.split([4], 2)[0],
     "empty pad": lambda x: F.pad(x, (0, 0, 0, 0)),
     "unit pool": lambda x: F.avg_pool2d(F.max_pool2d(x, 1, 1), 1),
     "unit pool, adaptive": lambda x: F.adaptive_avg_pool2d(x, 4),
