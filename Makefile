@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Many tests mostly wait for a server or a schedule, so two files run at a time.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 WITH_QNN := .venv/.installed-qnn
 # uv is only the faster installer. It does not read pip's settings, so pip is the fallback.
 pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(1) \
@@ -12,10 +14,10 @@ run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
 
 test: lint $(WITH_QNN)
-	$(BIN)/pytest -m "not system"
+	$(PYTEST) -m "not system"
 
 test-all: lint $(WITH_QNN)
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -35,6 +35,7 @@ def tone(cell: CellReport) -> str:
 def facts_text(cell: CellReport) -> str:
     counts = cell.operators
     taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
+    taps = "imported" if cell.captured_by and cell.taps_faithful is None else taps
     method, partitions = (cell.captured_by or "taps").title(), ""
     if cell.partitions:
         partitions = f" in {cell.partitions} partition(s)"

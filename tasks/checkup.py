@@ -13,6 +13,7 @@ from opgap.tasks.gap.metrics import measure
 from opgap.tasks.partition.quantize import quantize
 from opgap.tasks.workers.failures import describe
 
+_CHECK_VERSIONS = " To find a package with the wrong version, run: pip check"
 _NO_SDK = "For a .pte that can be deployed, install the vendor's SDK, as ExecuTorch's guide says."
 
 
@@ -21,7 +22,7 @@ def check_backend(target: Target) -> Checkup:
     try:
         _try_out(target, found)
     except Exception as error:
-        advice = "" if isinstance(error, Unavailable) else " To install it afresh: make install"
+        advice = "" if isinstance(error, Unavailable) else _CHECK_VERSIONS
         found["mend"] = f"{describe(error)}{advice}"
     return Checkup.model_validate(found)
 

@@ -1,5 +1,6 @@
 """One Prefect server and one warm worker pool serve the whole session."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -16,6 +17,11 @@ os.environ.update(PREFECT_HOME=PREFECT_HOME, DO_NOT_TRACK="1", QNN_SDK_ROOT="")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all of torch and ExecuTorch, during every lowering.
+    gc.freeze()
 
 
 def pytest_unconfigure():

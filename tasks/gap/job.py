@@ -46,7 +46,7 @@ def compare(
     )
     assert exported and handled and partitioned and executed  # noqa: PT018
     limit_db = cell.limit_db(exported.is_quantized)
-    tensors = capture or executed.shipped
+    tensors, is_imported = capture or executed.shipped, isinstance(cell.target, ImportedTarget)
     operators = read_rows(store.path(handled, results.HANDLES), HandleRow)
     placements = place_operators(
         read_rows(store.path(partitioned, results.PLAN), PlanRow), operators
@@ -93,7 +93,8 @@ def compare(
             ),
             operators=_count(table),
             culprits=tuple(culprits),
-            taps_faithful=capture.is_faithful if capture else None,
+            # An import has no other run of the program to compare its outputs with.
+            taps_faithful=capture.is_faithful if capture and not is_imported else None,
             captured_by=capture.method if capture else None,
             tensors=Stored(entry=tensors.entry),
             warnings=() if verdict.failing_samples else tuple(narrator.doubts(totals)),

@@ -124,7 +124,11 @@ def test_the_command_imports_a_cells_own_files_and_names_the_same_culprit(record
     files = cell.files.etrecord, cell.files.etdump, cell.files.debug_buffer
     done = opgap_command("import", *files, "--json", "--store", store)
     (imported,) = json.loads(done.stdout)["cells"]
-    assert (done.returncode, imported["sqnr_db"]) == (1, cell.sqnr_db)
+    assert (done.returncode, imported["sqnr_db"], imported["taps_faithful"]) == (
+        1,
+        cell.sqnr_db,
+        None,
+    )
     assert [culprit["handles"] for culprit in imported["culprits"]] == [[*cell.culprits[0].handles]]
 
 

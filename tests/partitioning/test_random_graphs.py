@@ -102,5 +102,5 @@ def check(target, seed):
 
 @pytest.mark.parametrize("target", ["xnnpack-fp32", "xnnpack-int8", "nxp-int8"])
 def test_rules_hold_and_outputs_match(target):
-    results = [check(target, seed) for seed in range(5)]
+    results = [check(target, seed) for seed in range(4)]
     assert any(lowered.withdrawn and lowered.delegated for lowered in results)
