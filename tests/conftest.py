@@ -25,6 +25,7 @@ def pytest_collection_finish():
 
 
 def pytest_unconfigure():
+    gc.unfreeze()
     shutil.rmtree(PREFECT_HOME, ignore_errors=True)
 
 

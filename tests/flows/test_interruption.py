@@ -55,6 +55,7 @@ def killed_stores(server, tmp_path_factory):
         )
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_sweep_killed_at_any_stage_resumes_to_the_same_result(
     server, cases, killed_stores, stage

@@ -76,6 +76,7 @@ def night(tmp_path_factory):
     assert "Traceback" not in "".join(process.lines), "".join(process.lines)
 
 
+@pytest.mark.system
 def test_the_schedule_fires_on_the_file_as_it_is_then_and_the_results_are_there(night):
     assert night.deployment["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
     assert (night.flow_run["auto_scheduled"], night.flow_run["state_type"]) == (True, "FAILED")
@@ -87,6 +88,7 @@ def test_the_schedule_fires_on_the_file_as_it_is_then_and_the_results_are_there(
     assert 'errors="1"' in (night.folder / "night.xml").read_text()
 
 
+@pytest.mark.system
 def test_the_ui_links_to_a_report_that_is_served_to_this_machine_only(night):
     (link,) = [
         found
@@ -99,6 +101,7 @@ def test_the_ui_links_to_a_report_that_is_served_to_this_machine_only(night):
     assert httpx.get(url.replace("report.html", "run.json")).status_code == 404
 
 
+@pytest.mark.system
 def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night):
     body = {"parameters": {"targets": ["portable-fp32"]}}
     retry = opgap_command(

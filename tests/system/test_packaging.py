@@ -61,7 +61,9 @@ def test_an_installed_copy_runs_the_demo(server, clone, tmp_path, route):
     (project / "flows").mkdir(parents=True)
     for name in ("flows/__init__.py", "tasks.py", "configs.py"):
         (project / name).write_text("raise SystemExit('the wrong module was imported')")
-    result = opgap_command("run", "demo", "--json", cwd=project, command=venv / "bin/opgap")
+    # Both routes install the same files, so once is enough for the whole demo.
+    part = ["--target", "xnnpack-fp32"] if route == "git" else []
+    result = opgap_command("run", "demo", *part, "--json", cwd=project, command=venv / "bin/opgap")
     assert result.returncode == 0, result.stderr
     sources = [
         culprit["source"]
