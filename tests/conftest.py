@@ -1,4 +1,4 @@
-"""One Prefect server and one warm worker pool serve the whole session."""
+"""One Prefect server and one warm worker pool serve all the tests of a pytest process."""
 
 import gc
 import os
