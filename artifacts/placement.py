@@ -36,7 +36,7 @@ def place_operators(
 
 def decomposed_nodes(plan: Sequence[PlanRow]) -> list[PlanRow]:
     """The nodes of the delegated operators whose arithmetic is spread over several."""
-    own = [row for row in plan if not row.inserted and row.op != "getitem"]
+    own = [row for row in plan if row.is_own]
     counts = Counter(row.debug_handle for row in own if row.is_compute and "pad" not in row.op)
     delegated = {row.debug_handle for row in own if row.partition is not None}
     return [row for row in own if counts[row.debug_handle] > 1 and row.debug_handle in delegated]

@@ -43,6 +43,11 @@ class PlanRow:
     border_bytes: int = 0
     inputs: tuple[str, ...] = ()
 
+    @property
+    def is_own(self) -> bool:
+        """It does its operator's work: it is no getitem, and no pass inserted it."""
+        return not self.inserted and self.op != "getitem"
+
 
 @dataclass(frozen=True)
 class NodeRow:

@@ -83,7 +83,6 @@ def plan_from_record(
     record = read_etrecord(target.etrecord)
     layout = DumpLayout.of(record)
     ids = node_ids(final_edge_program(record).graph_module)
-    ops = {node: op_name(node) for node in ids}
     _tag_with_handles(record, list(ids), read_rows(store.path(handled, results.HANDLES), HandleRow))
     calls = [instruction for instruction in layout.instructions.values() if instruction.backend]
     homes = {handle: n for n, call in enumerate(calls) for handle in call.et_debug_handles}
@@ -95,7 +94,7 @@ def plan_from_record(
             PlanRow(
                 node_id=node_id,
                 debug_handle=get_tag(operator, HANDLE),
-                op=ops[node],
+                op=op_name(node),
                 inserted=get_tag(operator, ROLE) == INSERTED,
                 is_compute=is_compute(node),
                 et_debug_handle=operator.meta.get("debug_handle"),

@@ -58,7 +58,7 @@ class Matcher:
         for node, tap in taps.items():
             self._taps[tap.debug_handle].append((node, tap))
         self._rows = {row.node_id: row for row in plan}
-        own = [row for row in plan if not row.inserted and row.op != "getitem"]
+        own = [row for row in plan if row.is_own]
         self._inner: set[str] = set()
         """Nodes after which their own operator computes further."""
         for row in reversed(own):
@@ -109,7 +109,7 @@ class Matcher:
     def _operator_behind(self, node_id: str) -> PlanRow | None:
         """Seen through getitems and through what passes inserted, such as a quantize."""
         row: PlanRow | None = self._rows[node_id]
-        while row and (row.inserted or row.op == "getitem"):
+        while row and not row.is_own:
             row = self._rows[row.inputs[0]] if row.inputs else None
         return row
 

@@ -14,6 +14,7 @@ from opgap.artifacts.tensors import TensorKey, TensorWriter
 from opgap.tasks.dumps.etdump import Logged
 from opgap.tasks.dumps.sightings import Sighting
 from opgap.tasks.gap.metrics import Gap, measure, worst
+from opgap.tasks.gap.sample import recompute
 from opgap.tasks.graphs.operators import node_ids, producer, yields_tensor
 from opgap.tasks.graphs.program import Evaluation, Program
 from opgap.tasks.graphs.tensors import to_row
@@ -54,7 +55,7 @@ class NodeGaps:
                 continue
             sighting, tensor = seen[node]
             row, encoding, index = sighting.nodes[0], sighting.encoding, producer(node)[1]
-            expected = self._recompute(node, inputs, on_device)
+            expected = recompute(self._edge, inputs, on_device, node)
             if encoding:
                 expected = encoding.dequantize(encoding.quantize(expected))
             actual = _real(sighting, tensor)
@@ -85,10 +86,6 @@ class NodeGaps:
                 )
             )
         return rows
-
-    def _recompute(self, wanted: Node, inputs: Sequence[Any], on_device: Any) -> Any:
-        known = lambda node: None if node is wanted else on_device(node)  # noqa: E731
-        return Evaluation(self._edge, inputs, known).value(wanted)
 
 
 def _real(sighting: Sighting, tensor: torch.Tensor) -> torch.Tensor:

@@ -101,7 +101,7 @@ class Sample:
 
     def local(self, group: Group) -> Change:
         """The device against the target's own operators in PyTorch, on the device's inputs."""
-        expected = _recompute(
+        expected = recompute(
             self.evidence.target, self._target_inputs, self.device_value, group.node
         )
         return Change(group.dequantize(expected), self._on_device(group))
@@ -128,11 +128,11 @@ class Sample:
                 return None
             return source.dequantize(value).to(node.meta["val"].dtype)
 
-        right = _recompute(evidence.reference, self.inputs, rounded, group.reference_node)
+        right = recompute(evidence.reference, self.inputs, rounded, group.reference_node)
         is_emulated = group.is_half and evidence.precision == "fp16"
         narrow = round_to_half if is_emulated else lambda value: value
         inputs = [narrow(value) for value in self._target_inputs]
-        wrong = _recompute(evidence.target, inputs, represented, group.node, narrow)
+        wrong = recompute(evidence.target, inputs, represented, group.node, narrow)
         return Change(right, group.dequantize(wrong))
 
     def in_float(self, group: Group) -> torch.Tensor:
@@ -141,7 +141,7 @@ class Sample:
         def known(node: Node) -> torch.Tensor | None:
             return self.reference_value(node) if node in self.evidence.groups_by_reference else None
 
-        return _recompute(self.evidence.reference, self.inputs, known, group.reference_node)
+        return recompute(self.evidence.reference, self.inputs, known, group.reference_node)
 
     def _on_device(self, group: Group) -> torch.Tensor:
         value = self.device_value(group.node)
@@ -149,7 +149,7 @@ class Sample:
         return group.dequantize(value)
 
 
-def _recompute(
+def recompute(
     program: Program,
     inputs: Sequence[Any],
     known: Any,

@@ -107,7 +107,7 @@ def _convert(store: Store, backend: Backend, exported: Exported) -> Converted:
 
 
 def _main_reasons(plan: Sequence[PlanRow]) -> str:
-    own = [row for row in plan if not row.inserted and row.op != "getitem"]
+    own = [row for row in plan if row.is_own]
     rows = [row for row in own if row.rule] or [row for row in own if row.is_compute] or own
     first_with = {row.reason: row for row in reversed(rows)}
     common = Counter(row.reason for row in rows).most_common(_MOST_REASONS)

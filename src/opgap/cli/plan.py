@@ -18,7 +18,7 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
         print_json({"cell": cell, "plan": plan})
         return
     operators = {row.debug_handle: row for row in run.operator_rows(name)}
-    own = [row for row in plan if not row.inserted and row.op != "getitem"]
+    own = [row for row in plan if row.is_own]
     console.print(_node_table(plan if every_row else own, operators))
     if cell.border_bytes:
         console.print()
