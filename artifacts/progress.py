@@ -28,6 +28,7 @@ class Progress(Record):
     statuses: dict[Stage, StageStatus] = Field(default={})
     seconds: dict[Stage, float] = Field(default={})
     error: Failure | None = None
+    diagnosis: results.Diagnosis | None = None
     not_run: results.NotRun | None = None
     export: results.Exported | None = None
     handles: results.Handled | None = None
@@ -99,15 +100,24 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings += partitioned.warnings
     if progress.lower and progress.lower.shipped:
         fields.update(program_bytes=progress.lower.shipped.size_bytes)
+        warnings += progress.lower.shipped.warnings
     if executed := progress.execute:
-        ran = executed.shipped
-        fields.update(ran_on=ran.ran_on, device=ran.device, latency_ms=ran.latency_ms)
-        if executed.dump_failure:
-            warnings.append(f"There is no ETDump: {executed.dump_failure}")
+        shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ")
+        fields.update({name: getattr(executed.shipped, name) for name in shown})
+        warnings += _execution_warnings(executed)
     if compared := progress.gap:
-        shown = ("sqnr_db", "outputs", "operators", "culprits", "taps_faithful", "captured_by")
-        fields.update({name: getattr(compared, name) for name in shown})
+        found = (
+            "sqnr_db",
+            "outputs",
+            "operators",
+            "culprits",
+            "taps_faithful",
+            "captured_by",
+            "sizes",
+        )
+        fields.update({name: getattr(compared, name) for name in found})
         warnings += compared.warnings
+    fields.update(progress.diagnosis or {})
     if progress.next_stage:
         warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
     return CellReport(
@@ -131,6 +141,15 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings=tuple(warnings),
         **fields,
     )
+
+
+def _execution_warnings(executed: results.Executed) -> Iterator[str]:
+    if executed.shipped.repeats_differ:
+        yield "The same inputs gave different outputs when they were run again."
+    if executed.shipped.left_out:
+        yield f"Some sizes were not run. {executed.shipped.left_out}"
+    if executed.dump_failure:
+        yield f"There is no ETDump: {executed.dump_failure}"
 
 
 def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, JsonValue
 
 from opgap.artifacts.formats import FORMAT, Record
+from opgap.configs.dims import Size
 from opgap.configs.targets import Capture
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
@@ -35,6 +36,16 @@ class Culprit(ReportPart):
     finding: str
     advice: str
     overflow_value: float | None = None
+    sizes: tuple[Size, ...] = ()
+    """Of a dynamic model, those at which it fails."""
+
+
+class SizeReport(ReportPart):
+    dims: Size
+    verdict: Verdict
+    sqnr_db: float | None = None
+    samples: tuple[int, ...] = ()
+    problem: str | None = None
 
 
 class OperatorCounts(ReportPart):
@@ -53,6 +64,8 @@ class OutputGap(ReportPart):
 class InputSummary(ReportPart):
     origin: Literal["example", "files", "random"]
     samples: int
+    resized_samples: int = 0
+    """Of `samples`, those that were made to try other sizes."""
     calibration_samples: int = 0
     calibrated_on_test_samples: bool = False
 
@@ -115,14 +128,16 @@ class CellReport(ReportPart):
     stages: dict[Stage, StageStatus]
     operators: OperatorCounts = OperatorCounts()
     culprits: tuple[Culprit, ...] = ()
-    sizes: tuple[()] = ()
+    sizes: tuple[SizeReport, ...] = ()
     error: Failure | None = None
     files: Files = Files()
     outputs: tuple[OutputGap, ...] = ()
     inputs: InputSummary | None = None
     warnings: tuple[str, ...] = ()
     device: str | None = None
+    driver: str | None = None
     latency_ms: float | None = None
+    repeats_differ: bool | None = None
     program_bytes: int | None = None
     seconds: dict[Stage, float]
     fingerprint: Fingerprint | None = None

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report import (
     Culprit,
@@ -11,8 +13,10 @@ from opgap.artifacts.report import (
     OperatorCounts,
     OutputGap,
     RanOn,
+    SizeReport,
 )
 from opgap.artifacts.store import Stored
+from opgap.configs.dims import Extent, Size
 from opgap.configs.targets import Capture
 
 ATEN_PROGRAM = "program.pt2"
@@ -45,6 +49,31 @@ class Argument(Record):
     """None for a constant."""
     channels_last: bool = False
     constant: Scalar = None
+    extents: dict[int, Extent] = Field(default={})
+    """The dynamic axes."""
+    number: Extent | None = None
+    """The model takes a Python int that varies, and the program a scalar tensor that holds it."""
+
+
+class Sizing(Record):
+    """The sizes of a dynamic model's samples."""
+
+    of_sample: tuple[Size, ...]
+    traced: Size
+    """Where export saw the model. It would have fixed a dimension at 0 or 1."""
+    fixed: tuple[Size, ...]
+    """For a backend that needs a program for each size."""
+    revisit: tuple[int, int] | None = None
+    """Two samples with the same inputs, which have a smaller one between them."""
+
+    @property
+    def distinct(self) -> list[Size]:
+        """In ascending order."""
+        by_values = {tuple(size.values()): size for size in self.of_sample}
+        return [by_values[values] for values in sorted(by_values)]
+
+    def samples_at(self, size: Size) -> tuple[int, ...]:
+        return tuple(number for number, other in enumerate(self.of_sample) if other == size)
 
 
 class UserCode(Record):
@@ -71,6 +100,15 @@ class Exported(Stored):
     half: Stored | None = None
     """The export of `model.half()`, if a target needs it and the model allows it."""
     user_code: UserCode | None = None
+    sizing: Sizing | None = None
+    is_symbolic: bool = False
+    """Some size or integer in the graph is only known at run time."""
+
+    def samples_at(self, size: Size | None) -> tuple[int, ...]:
+        """With None, all of them."""
+        if size and self.sizing:
+            return self.sizing.samples_at(size)
+        return tuple(range(self.inputs.samples))
 
 
 class Handled(Stored):
@@ -89,6 +127,8 @@ class Partitioned(Stored):
     splits_operators: bool = False
     """A delegated operator was decomposed into several compute nodes."""
     departure: Departure | None = None
+    fixed_size: Size | None = None
+    """Of a dynamic model, the only one that this program takes."""
     is_rewritten: bool
     """The quantizer's passes changed the model's results before anything was quantized."""
     warnings: tuple[str, ...]
@@ -108,6 +148,12 @@ class Tap(Record):
     dtype: str = "float32"
     is_narrowed: bool = False
     """It is int64, and is returned as int32."""
+    is_symbolic: bool = False
+    """It is a Python number, and is returned as a scalar tensor."""
+
+    @property
+    def kind(self) -> Literal["operator", "symbolic"]:
+        return "symbolic" if self.is_symbolic else "operator"
 
 
 class Built(Stored):
@@ -122,6 +168,7 @@ class Built(Stored):
     """Where the model's computed outputs are, counted back from the last output."""
     taps: tuple[Tap, ...] = ()
     tap_positions: tuple[int, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class Lowered(Record):
@@ -139,6 +186,15 @@ class Ran(Stored):
     ran_on: RanOn
     device: str
     latency_ms: float | None
+    driver: str | None = None
+    repeats_differ: bool | None = None
+    samples: tuple[int, ...] | None = None
+    """Those that ran. None for all."""
+    left_out: str | None = None
+    """Why the device could not run some."""
+
+    def samples_of(self, exported: Exported) -> tuple[int, ...]:
+        return exported.samples_at(None) if self.samples is None else self.samples
 
 
 class Captured(Stored):
@@ -171,6 +227,13 @@ class Compared(Stored):
     tensors: Stored
     """The entry whose device tensors the table describes."""
     warnings: tuple[str, ...] = ()
+    sizes: tuple[SizeReport, ...] = ()
+
+
+class Diagnosis(Record):
+    """What was found out about a stage's failure."""
+
+    sizes: tuple[SizeReport, ...] = ()
 
 
 class NotRun(Record):

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from opgap.artifacts.report import CellReport, Change, Culprit, MovedOperator, Report
 from opgap.artifacts.tables import PlanRow
+from opgap.configs.dims import Size, size_text
 
 _MOST_LISTED = 6
+_MOST_SIZES_LISTED = 16
 
 
 def decibels(value: float | None) -> str:
@@ -39,10 +41,15 @@ def facts_text(cell: CellReport) -> str:
     method, partitions = (cell.captured_by or "taps").title(), ""
     if cell.partitions:
         partitions = f" in {cell.partitions} partition(s)"
+    costs = [
+        *([f"{cell.latency_ms:.3g} ms"] if cell.latency_ms is not None else []),
+        *([f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []),
+    ]
     return (
         f"{counts.total} compute operators: {counts.measured} measured,"
         f" {counts.delegated} delegated{partitions}. {method} {taps}."
         f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
+        + (f" Shipped program: {', '.join(costs)}." if costs else "")
     )
 
 
@@ -110,10 +117,37 @@ def first_culprit_text(cell: CellReport) -> str:
     return problem_text(cell).partition("\n")[0] or verdict_text(cell)
 
 
-def effect_text(culprit: Culprit) -> str:
+def _effect_text(culprit: Culprit) -> str:
     if culprit.effect_sqnr_db is None:
         return "Alone, it breaks the outputs."
     return f"Alone, it leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
+
+
+def sizes_text(sizes: Sequence[Size]) -> str:
+    """As in 'length=3, 5, 7'."""
+    if all(len(size) == 1 for size in sizes):
+        values = [str(value) for size in sizes for value in size.values()]
+        return f"{next(iter(sizes[0]))}={_listed(values, ', ', _MOST_SIZES_LISTED)}"
+    return _listed([size_text(size) for size in sizes], "; ")
+
+
+def finding_text(cell: CellReport, culprit: Culprit) -> str:
+    """What is wrong with a culprit, what that costs, and at which sizes."""
+    tried = [size for size in cell.sizes if size.verdict != "not_run"]
+    where = ""
+    if culprit.sizes and len(culprit.sizes) == len(tried) > 1:
+        where = " It fails at every size that was tried."
+    elif culprit.sizes:
+        where = f" It fails at {sizes_text(culprit.sizes)}."
+    return f"{culprit.finding} {_effect_text(culprit)}{where}"
+
+
+def size_verdicts_text(cell: CellReport) -> str:
+    """As in 'pass at length=2, 4. gap at length=3.'"""
+    by_verdict: dict[str, list[Size]] = {}
+    for size in cell.sizes:
+        by_verdict.setdefault(size.verdict, []).append(size.dims)
+    return " ".join(f"{verdict} at {sizes_text(it)}." for verdict, it in by_verdict.items())
 
 
 def place_text(row: PlanRow) -> str:
@@ -152,6 +186,6 @@ def _counted(noun: str, items: list[str]) -> str:
     return f"{noun}{'s' * (len(items) > 1)} {_listed(items, ', ')}"
 
 
-def _listed(items: list[str], separator: str) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return separator.join(items[:_MOST_LISTED]) + more
+def _listed(items: list[str], separator: str, most: int = _MOST_LISTED) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more

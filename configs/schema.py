@@ -91,7 +91,6 @@ class Section(BaseModel):
 
     shorthand_key: ClassVar[str | None] = None
     """The key that a bare string stands for."""
-    unsupported_keys: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -103,8 +102,6 @@ class Section(BaseModel):
         checked = {}
         for written, value in data.items():
             key = written.lower().replace("-", "_")
-            if key in cls.unsupported_keys:
-                raise problem(cls.unsupported_keys[key], written)
             key = choose(key, cls.model_fields, "field", written)
             if key in checked:
                 raise problem(f"'{key}' is set twice. Keep one.", written)

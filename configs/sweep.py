@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.schema import (
     Decibels,
     ExistingPath,
@@ -26,7 +27,7 @@ from opgap.configs.schema import (
     one_of,
     problem,
 )
-from opgap.configs.sources import Source
+from opgap.configs.sources import Source, SourceKind
 from opgap.configs.targets import DEFAULT_LIMITS_DB, TARGET_NAMES, Target, parse_target
 
 MOST_CELLS = 10_000
@@ -35,10 +36,6 @@ TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 TEXT_SUFFIXES = (".txt",)
 INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES
-_NO_DYNAMIC_SHAPES = (
-    "this release exports at the example's sizes only. Remove 'dims' and 'shapes', or give a .pt2"
-    " that was exported with dynamic shapes."
-)
 
 
 def _by_target(value: Any) -> Any:
@@ -56,7 +53,6 @@ Channels = Annotated[
 
 class Model(Section):
     shorthand_key = "source"
-    unsupported_keys: ClassVar = {"dims": _NO_DYNAMIC_SHAPES, "shapes": _NO_DYNAMIC_SHAPES}
 
     source: str
     name: Name
@@ -68,6 +64,9 @@ class Model(Section):
     image_mean: Channels | None = None
     image_std: Channels | None = None
     pretrained: bool | None = None
+    dims: dict[str, Bounds] = Field(default={})
+    shapes: dict[str, Shape] = Field(default={})
+    sizes: Sizes = ()
     import_path: ExistingPath
     expect: Annotated[dict[str, Expectation], BeforeValidator(_by_target)] = Field(default={})
     min_sqnr_db: Limits = Field(default={})
@@ -85,6 +84,20 @@ class Model(Section):
         except ValueError as error:
             raise problem(str(error), "source") from None
         return {"name": source.default_name, "import_path": folder, **data, "source": str(found)}
+
+    @model_validator(mode="after")
+    def _check_dynamic_shapes(self) -> Self:
+        if Source.parse(self.source).kind is SourceKind.PT2:
+            if self.dims or self.shapes:
+                message = "a .pt2 has its own dynamic shapes. To choose among them, list 'sizes'."
+                raise problem(message, "dims" if self.dims else "shapes")
+            return self
+        check_shapes(self.dims, self.shapes)
+        try:
+            named_sizes(self.sizes, self.dims)
+        except ValueError as error:
+            raise problem(str(error), "sizes") from None
+        return self
 
     @field_validator("inputs", "calibration")
     @classmethod

@@ -5,15 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ValidationInfo, model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
-from opgap.configs import qnn_sdk
+from opgap.configs import qnn_sdk, vulkan_drivers
+from opgap.configs.devices import RunnerDevice
 from opgap.configs.rules import Rules
-from opgap.configs.schema import Decibels, Name, Section, choose, folder_of, one_of, problem
+from opgap.configs.schema import (
+    Decibels,
+    ExistingPath,
+    Name,
+    Section,
+    choose,
+    find_path,
+    folder_of,
+    one_of,
+    problem,
+)
 
 DEFAULT_LIMITS_DB = {"fp32": 60.0, "fp16": 30.0, "int8": 20.0, "8a8w": 20.0, "16a8w": 20.0}
 IMPORTED = "etdump"
-UNSUPPORTED_BACKENDS = ("vulkan",)
+VULKAN_RUNTIME_VARIABLE = "OPGAP_VULKAN_RUNTIME"
 
 
 Capture = Literal["taps", "dump"]
@@ -28,8 +39,11 @@ class Target(Section):
     partitioner_class: ClassVar[str] = ""
     packages: ClassVar[tuple[str, ...]] = ()
     """The vendor's own, whose versions can change a result."""
-    computes_in_half: ClassVar[bool] = False
-    """Its delegate takes float32 tensors, and works on them in fp16."""
+    has_dynamic_shapes: ClassVar[bool] = True
+    run_time_options: ClassVar[frozenset[str]] = frozenset(
+        ("name", "min_sqnr_db", "devtools", "capture", "device", "runtime", "driver")
+    )
+    """Those that do not change the program."""
 
     name: Name
     backend: str
@@ -38,6 +52,7 @@ class Target(Section):
     initialize_buffers: bool = False
     rules: Rules = Rules()
     devtools: bool = False
+    device: RunnerDevice | None = None
 
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
@@ -57,6 +72,13 @@ class Target(Section):
             raise problem(f"{self.backend} has no delegate, so 'rules' do not apply.", "rules")
         return self
 
+    @model_validator(mode="after")
+    def _runners_cannot_dump(self) -> Self:
+        if self.device and (self.devtools or "taps" not in self.captures):
+            message = "a runner returns no dump. For one from a device, use 'opgap import'."
+            raise problem(message, "device")
+        return self
+
     @property
     def delegates(self) -> bool:
         return bool(self.partitioner_class)
@@ -64,6 +86,11 @@ class Target(Section):
     @property
     def is_quantized(self) -> bool:
         return not self.precision.startswith("fp")
+
+    @property
+    def computes_in_half(self) -> bool:
+        """Its delegate takes float32 tensors, and works on them in fp16."""
+        return False
 
     @property
     def casts_to_half(self) -> bool:
@@ -80,9 +107,8 @@ class Target(Section):
 
     def lowering_options(self) -> dict[str, Any]:
         """Everything about the target that can change its program."""
-        options = self.model_dump(
-            mode="json", exclude={"name", "min_sqnr_db", "devtools", "capture"}
-        )
+        options = self.model_dump(mode="json", exclude=set(self.run_time_options))
+        options.update({"returns_only_tensors": True} if self.device else {})
         return {**options, "rules": self.rules.model_dump(mode="json", exclude_defaults=True)}
 
 
@@ -113,15 +139,21 @@ class QnnTarget(Target):
     precisions = ("fp16", "8a8w", "16a8w")
     partitioner_class = "QnnPartitioner"
     packages = ("onnxruntime-qnn",)
-    computes_in_half = True
+    has_dynamic_shapes = False
 
     soc: Annotated[str, one_of(*qnn_sdk.SOCS)] = "SM8650"
     per_channel: bool = True
     capture: Annotated[Literal["auto", "taps", "dump"], one_of("auto", "taps", "dump")] = "auto"
 
     @property
+    def computes_in_half(self) -> bool:
+        return True
+
+    @property
     def captures(self) -> tuple[Capture, ...]:
-        return ("taps", "dump") if self.capture == "auto" else (self.capture,)
+        if self.capture != "auto":
+            return (self.capture,)
+        return ("taps",) if self.device else ("taps", "dump")
 
     def vendor_files(self) -> Sequence[Path]:
         root = os.environ.get("QNN_SDK_ROOT")
@@ -133,11 +165,14 @@ class ImportedTarget(Target):
 
     adapter = "opgap.tasks.backends.imported:Imported"
     precisions = ("fp32", "fp16")
-    computes_in_half = True
 
     etrecord: Path
     etdump: Path
     debug_buffer: Path
+
+    @property
+    def computes_in_half(self) -> bool:
+        return self.precision == "fp16"
 
     @property
     def captures(self) -> tuple[Capture, ...]:
@@ -152,6 +187,7 @@ class NxpTarget(Target):
     precisions = ("int8",)
     partitioner_class = "NeutronPartitioner"
     packages = ("eiq-neutron-sdk", "ai-edge-litert")
+    has_dynamic_shapes = False
 
     soc: Annotated[Literal["imxrt700"], one_of("imxrt700")] = "imxrt700"
 
@@ -162,11 +198,45 @@ class NxpTarget(Target):
         return self
 
 
+class VulkanTarget(Target):
+    adapter = "opgap.tasks.backends.vulkan.adapter:Vulkan"
+    precisions = ("fp32", "fp16")
+    partitioner_class = "VulkanPartitioner"
+
+    runtime: ExistingPath | None = None
+    driver: Name | None = None
+
+    @field_validator("driver")
+    @classmethod
+    def _find_manifest(cls, driver: str | None, info: ValidationInfo) -> str | None:
+        folder = folder_of(info)
+        is_path = driver is not None and vulkan_drivers.is_path(driver)
+        return str(find_path(driver, folder)) if driver and folder and is_path else driver
+
+    @model_validator(mode="after")
+    def _runners_bring_their_own(self) -> Self:
+        for option in ("runtime", "driver"):
+            if self.device and getattr(self, option):
+                message = f"a runner has its own {option}. Give it variables in the device's 'env'."
+                raise problem(message, option)
+        return self
+
+    @property
+    def computes_in_half(self) -> bool:
+        return self.precision == "fp16"
+
+    @property
+    def runtime_library(self) -> Path | None:
+        named = os.environ.get(VULKAN_RUNTIME_VARIABLE)
+        return self.runtime or (Path(named).expanduser().absolute() if named else None)
+
+
 BACKENDS: dict[str, type[Target]] = {
     "portable": PortableTarget,
     "xnnpack": XnnpackTarget,
     "qnn": QnnTarget,
     "nxp": NxpTarget,
+    "vulkan": VulkanTarget,
 }
 TARGET_NAMES = tuple(
     f"{backend}-{precision}" for backend, kind in BACKENDS.items() for precision in kind.precisions
@@ -178,7 +248,6 @@ def parse_target(value: Any, info: ValidationInfo) -> Target:
     if isinstance(value, Target):
         return value
     if isinstance(value, str):
-        _refuse_unsupported(value.partition("-")[0])
         backend, precision = choose(value, TARGET_NAMES, "target").split("-")
         value = {"backend": backend, "precision": precision}
     if not isinstance(value, dict):
@@ -191,12 +260,5 @@ def parse_target(value: Any, info: ValidationInfo) -> Target:
         raise problem(f"'backend' is missing. Choose from: {', '.join(BACKENDS)}.")
     if written == IMPORTED and folder_of(info) is None:
         return ImportedTarget.model_validate(value)
-    _refuse_unsupported(str(written), "backend")
     kind = BACKENDS[choose(written, BACKENDS, "backend", "backend")]
     return kind.model_validate(value, context=info.context)
-
-
-def _refuse_unsupported(backend: str, *at: str) -> None:
-    if backend.lower() in UNSUPPORTED_BACKENDS:
-        choices = ", ".join(TARGET_NAMES)
-        raise problem(f"this release has no {backend} backend. Choose from: {choices}.", *at)

@@ -4,7 +4,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 from opgap.artifacts.results import Checkup
-from opgap.configs.targets import BACKENDS, UNSUPPORTED_BACKENDS
+from opgap.configs.targets import BACKENDS
 from opgap.tasks.workers.messages import Limits
 from opgap.tasks.workers.pool import POOL
 
@@ -13,9 +13,7 @@ _LIMITS = Limits(seconds=300, memory_bytes=None)
 
 def check_backends() -> list[Checkup]:
     with ThreadPoolExecutor(2) as threads:
-        tried = list(threads.map(_check, BACKENDS))
-    mend = "This release of opgap has no adapter for it."
-    return [*tried, *(Checkup(backend=backend, mend=mend) for backend in UNSUPPORTED_BACKENDS)]
+        return list(threads.map(_check, BACKENDS))
 
 
 def _check(backend: str) -> Checkup:

@@ -153,6 +153,8 @@ class Pipeline:
             progress = work.progress.after(
                 work.stage, "failed", failure, time.monotonic() - step.started
             )
+            diagnosis = outcome.diagnosis if isinstance(outcome, StageFailed) else None
+            progress = progress.model_copy(update={"diagnosis": diagnosis})
         for index in step.indices:
             self._progress[index] = progress
             self._run.save_progress(index, progress)

@@ -9,6 +9,7 @@ from opgap.artifacts.results import Checkup
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import DEFAULT_LIMITS_DB, Target
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.devices.base import Call
 from opgap.tasks.gap.metrics import measure
 from opgap.tasks.partition.quantize import quantize
 from opgap.tasks.workers.failures import describe
@@ -40,7 +41,7 @@ def _try_out(target: Target, found: dict[str, object]) -> None:
             raise RuntimeError("the backend did not take a convolution.")
         found.update(can_lower=True, mend=None if written.deployable else _NO_SDK)
         device = backend.device()
-        runs = device.run(Path(folder, written.runnable), [inputs], is_stateful=False)
+        runs = device.run(Path(folder, written.runnable), [Call(inputs)], is_stateful=False)
         gap = measure(model(*inputs), next(runs).outputs[0])
     if problem := gap.problem(DEFAULT_LIMITS_DB[target.precision]):
         raise RuntimeError(f"a convolution came out wrong: {problem}.")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from opgap.artifacts.results import Diagnosis
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store, StoredT
 from opgap.configs.errors import OpgapError
@@ -26,9 +27,15 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 class StageFailed(OpgapError):
     """A job raised, crashed, or was stopped."""
 
-    def __init__(self, message: str, log: str | None = None, blame: Blame = Blame.JOB) -> None:
-        super().__init__(message, log, blame)
-        self.message, self.log, self.blame = message, log, blame
+    def __init__(
+        self,
+        message: str,
+        log: str | None = None,
+        blame: Blame = Blame.JOB,
+        diagnosis: Diagnosis | None = None,
+    ) -> None:
+        super().__init__(message, log, blame, diagnosis)
+        self.message, self.log, self.blame, self.diagnosis = message, log, blame, diagnosis
 
     def __str__(self) -> str:
         return self.message
@@ -40,7 +47,11 @@ class StageFailed(OpgapError):
     @property
     def is_environmental(self) -> bool:
         """It says nothing about the program that the job was given."""
-        return self.blame is not Blame.JOB
+        return self.blame not in (Blame.JOB, Blame.LIMIT)
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self.blame is Blame.LIMIT
 
 
 def as_stage_failure(error: Exception) -> StageFailed:

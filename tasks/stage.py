@@ -1,6 +1,7 @@
 """Turns a stage's function into a Prefect task."""
 
 import functools
+import importlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from opgap.artifacts.keys import content_key
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import Stage, StageStatus
 from opgap.artifacts.results import NotRun
+from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell, Model
 from opgap.tasks.context import RunContext, StageFailed, as_stage_failure
 from opgap.tasks.toolchain import toolchain_digest
@@ -34,6 +36,9 @@ class Work:
     cells: tuple[Cell, ...]
     progress: Progress
     is_forced: bool = False
+    fixed_size: Size | None = None
+    """For a backend without dynamic shapes, another size than the cell's own."""
+    wants_taps: bool = True
 
     def entry(self, kind: str, *parts: object) -> str:
         """Where the result for these parts is stored. A forced stage gets an entry of its own."""
@@ -71,10 +76,23 @@ class Outcome:
 
 
 StageTask = Task[..., Any]
+_FUNCTIONS: dict[Stage, Callable[[Work], Outcome]] = {}
+
+
+def run_stages(work: Work) -> Progress:
+    """The stages that a variant of the cell still lacks, inside the task that is running."""
+    progress = work.progress
+    while stage := progress.next_stage:
+        importlib.import_module(f"opgap.tasks.{stage}.task")
+        outcome = _FUNCTIONS[stage](replace(work, stage=stage, progress=progress))
+        progress = progress.after(stage, outcome.status, outcome.result, outcome.seconds)
+    return progress
 
 
 def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]:
     def decorate(function: Callable[[Work], Outcome]) -> StageTask:
+        _FUNCTIONS[stage] = function
+
         @functools.wraps(function)
         def timed(work: Work) -> State[Any]:
             start = time.monotonic()

@@ -94,6 +94,7 @@ def _differences(old: CellReport, new: CellReport) -> Iterator[tuple[str, str]]:
             **cell.options,
             "limit": f"{cell.limit_db:g} dB",
             "device": cell.device,
+            "driver": cell.driver,
             **(cell.fingerprint.versions if cell.fingerprint else {}),
         }
         for cell in (old, new)

@@ -82,19 +82,33 @@ function errorAlongGraph(operators, blamed, limit) {
   return html("figure", { id: "along-graph" }, caption, root, readout);
 }
 
-function trendOverRuns(trend, limit) {
-  const values = trend.map(([, , sqnr]) => sqnr ?? BROKEN);
-  const { root, box, x, y } = decibelPlot(values, trend.length, limit, 150, "SQNR over runs");
-  root.append(svg("path", { d: `M${values.map((value, index) => `${x(index)},${y(value)}`).join("L")}`, fill: "none", stroke: "var(--quiet)" }));
-  const every = Math.ceil(trend.length / 10);
-  trend.forEach(([run, verdict, sqnr], index) => {
+// Each point is [name, verdict, SQNR, problem]. What did not run has no place on the line.
+function verdictPlot(id, label, points, limit, mostLabels, shorten) {
+  const values = points.map(([, , sqnr]) => sqnr ?? BROKEN);
+  const { root, box, x, y } = decibelPlot(values, points.length, limit, 150, label);
+  const line = points.flatMap(([, verdict], index) => (verdict === "not_run" ? [] : [`${x(index)},${y(values[index])}`]));
+  if (line.length) root.append(svg("path", { d: `M${line.join("L")}`, fill: "none", stroke: "var(--quiet)" }));
+  const every = Math.ceil(points.length / mostLabels);
+  points.forEach(([name, verdict, sqnr, problem], index) => {
     const fill = { pass: "var(--good)", not_run: "var(--quiet)" }[verdict] ?? "var(--bad)";
-    root.append(svg("circle", { cx: x(index), cy: y(values[index]), r: 5, fill }, svg("title", {}, `${run}: ${verdict} ${decibels(sqnr)}`)));
-    if ((trend.length - 1 - index) % every) return;
-    const date = run.replace(/^\d{4}(\d\d)(\d\d)-(\d\d)(\d\d).*/, "$1-$2 $3:$4");
-    root.append(svg("text", { x: x(index), y: box.bottom + 16, "text-anchor": "middle" }, date));
+    root.append(svg("circle", { cx: x(index), cy: y(values[index]), r: 5, fill }, svg("title", {}, `${name}: ${verdict} ${problem ?? decibels(sqnr)}`)));
+    if ((points.length - 1 - index) % every) return;
+    if (sqnr === null) root.append(svg("text", { x: x(index), y: box.bottom - 10, "text-anchor": "middle" }, verdict));
+    root.append(svg("text", { x: x(index), y: box.bottom + 18, "text-anchor": "middle" }, shorten(name)));
   });
-  return html("figure", { id: "trend" }, root);
+  return html("figure", { id }, root);
+}
+
+function trendOverRuns(trend, limit) {
+  const date = (run) => run.replace(/^\d{4}(\d\d)(\d\d)-(\d\d)(\d\d).*/, "$1-$2 $3:$4");
+  return verdictPlot("trend", "SQNR over runs", trend, limit, 10, date);
+}
+
+function errorBySize(sizes, limit) {
+  const figure = verdictPlot("by-size", "SQNR by size", sizes, limit, 24, (name) => name.replace(/\S*=/g, "").replaceAll(" ", "×"));
+  const dims = sizes[0][0].replace(/=\d+/g, "").replaceAll(" ", " × ");
+  figure.prepend(html("figcaption", {}, key("pass", "good"), key("gap or error", "bad"), `SQNR of the outputs by ${dims}; lower is worse.`));
+  return figure;
 }
 
 // Counts are drawn on a log scale, since a fault often touches few elements.

@@ -14,6 +14,7 @@ from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.report import CellReport, Report
 from opgap.artifacts.tables import GapRow
+from opgap.configs.dims import size_text
 from opgap.configs.errors import NotFoundError
 
 _FOLDER = Path(__file__).parent
@@ -70,12 +71,16 @@ def _cell_data(
                 "handles": culprit.handles,
                 "cause": culprit.cause,
                 "source": wording.short_source(culprit.source),
-                "finding": f"{culprit.finding} {wording.effect_text(culprit)}",
+                "finding": wording.finding_text(cell, culprit),
                 "advice": culprit.advice,
                 "sample": culprit.sample,
                 "picture": picture.model_dump() if (picture := pictures.get(rank)) else None,
             }
             for rank, culprit in enumerate(cell.culprits)
+        ],
+        "sizes": [
+            [size_text(size.dims), size.verdict, _rounded(size.sqnr_db), size.problem]
+            for size in cell.sizes
         ],
         "trend": [[run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trend(cell)],
         "operators": [

@@ -51,6 +51,7 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         f"## {text(cell.name)}: {text(_verdict(cell))}",
         f"Run {text(report.run)}, on {text(cell.device or 'nothing')}. [Full report]({link})",
         text(wording.problem_text(cell)),
+        f"**Sizes:** {text(wording.size_verdicts_text(cell))}" if cell.sizes else "",
         *(
             _change(change, "")
             for change in report.changes
@@ -62,7 +63,7 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         parts += [
             f"{rank}. **{text(wording.culprit_text(culprit))}**, cause: {culprit.cause}\\\n"
             f"   {text(wording.short_source(culprit.source) or 'no source line')}\\\n"
-            f"   {text(culprit.finding)} {text(wording.effect_text(culprit))}"
+            f"   {text(wording.finding_text(cell, culprit))}"
             for rank, culprit in enumerate(cell.culprits, 1)
         ]
         parts.append(f"**Next:** {text(cell.culprits[0].advice)}")

@@ -107,6 +107,7 @@ function showCell() {
     cell.notes.map((note) => html("p", { class: "note" }, note)),
     cell.error && [html("pre", {}, cell.error.message), cell.error.log && html("p", {}, "Log: ", html("code", {}, cell.error.log))],
     cell.culprits.map(culpritCard),
+    cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
     operators.length > 0 && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
     cell.trend.length > 1 && [html("h3", {}, "Trend"), trendOverRuns(cell.trend, cell.limit)],
     operators.length > 0 && [html("h3", {}, "Operators"), operatorTable(operators, blamed)],

@@ -48,18 +48,20 @@ class Backend:
     """ExecuTorch's plain recipe. An adapter overrides what its backend does differently."""
 
     title: ClassVar[str]
-    partitioner_code: ClassVar[str] = ""
-    """How a user's own script makes the partitioner."""
     how_to_keep_in_float: ClassVar[str] = ""
     cpu_title: ClassVar[str] = "ExecuTorch's portable kernel"
     """Who is at fault for an operator that is not delegated."""
     has_int64: ClassVar[bool] = True
     """If not, an int64 tensor inside the delegate is tapped as the int32 that it really is."""
 
-    def __init__(self, target: Target, purpose: Purpose = "shipped") -> None:
-        self.target, self.purpose = target, purpose
+    def __init__(self, target: Target, purpose: Purpose, is_dynamic: bool) -> None:
+        self.target, self.purpose, self.is_dynamic = target, purpose, is_dynamic
         self.natives: list[NativeTensor] = []
         """What the delegates of a recorded program dump from their inside, once it is lowered."""
+
+    def partitioner_code(self) -> str:
+        """How a user's own script makes the partitioner."""
+        return f"{self.target.partitioner_class}()"
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         selection = yaml.safe_dump(
@@ -142,6 +144,6 @@ def has_delegates(edge: EdgeProgramManager) -> bool:
     return any(node.target is executorch_call_delegate for node in calls)
 
 
-def load_backend(target: Target, purpose: Purpose = "shipped") -> Backend:
+def load_backend(target: Target, purpose: Purpose = "shipped", is_dynamic: bool = False) -> Backend:
     adapter: type[Backend] = pkgutil.resolve_name(target.adapter)
-    return adapter(target, purpose)
+    return adapter(target, purpose, is_dynamic)

@@ -30,7 +30,6 @@ _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
 
 class Xnnpack(Backend):
     title = "XNNPACK"
-    partitioner_code = "XnnpackPartitioner()"
     how_to_keep_in_float = (
         "Leave the worst layers in float with XNNPACKQuantizer.set_filter_function(), calibrate on"
         " more typical samples, or try 'activations: dynamic' on the target."

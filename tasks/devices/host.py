@@ -13,11 +13,12 @@ from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpoo
 from executorch.runtime import Runtime
 
 from opgap.artifacts.report import RanOn
-from opgap.tasks.devices.base import Execution
+from opgap.tasks.devices.base import Call, Execution
 
 
 class Host:
     ran_on: RanOn = "host"
+    driver: str | None = None
 
     def describe(self) -> str:
         name = platform.processor()
@@ -26,18 +27,16 @@ class Host:
             name = found[1] if found else name
         return f"{name} ({platform.system()} {platform.machine()})".strip()
 
-    def run(
-        self, program: Path, samples: Iterable[Sequence[Any]], is_stateful: bool
-    ) -> Iterator[Execution]:
+    def run(self, program: Path, calls: Iterable[Call], is_stateful: bool) -> Iterator[Execution]:
         # Cells run side by side, one to a core.
         _unsafe_reset_threadpool(1)
         method = None
-        for inputs in samples:
+        for call in calls:
             if method is None or is_stateful:
                 loaded = Runtime.get().load_program(program)
                 method = loaded.load_method("forward")
             start = time.perf_counter()
-            outputs = method.execute(inputs, clone_outputs=False)
+            outputs = method.execute(call.inputs, clone_outputs=False)
             yield Execution(outputs, time.perf_counter() - start)
 
     def dump(

@@ -18,7 +18,7 @@ import torch
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report import RanOn
 from opgap.configs.errors import Unavailable
-from opgap.tasks.devices.base import Execution
+from opgap.tasks.devices.base import Call, Execution
 from opgap.tasks.devices.host import Host
 
 WIRING = "wiring.json"
@@ -51,6 +51,7 @@ class Wiring(Record):
 
 class LiteRt:
     ran_on: RanOn = "ir"
+    driver = None
 
     def __init__(self, ir: str) -> None:
         self._ir = ir
@@ -66,22 +67,20 @@ class LiteRt:
         version = metadata.version("ai-edge-litert")
         return f"{self._ir} on LiteRT {version}'s reference kernels, {Host().describe()}"
 
-    def run(
-        self, program: Path, samples: Iterable[Sequence[Any]], is_stateful: bool
-    ) -> Iterator[Execution]:
+    def run(self, program: Path, calls: Iterable[Call], is_stateful: bool) -> Iterator[Execution]:
         with zipfile.ZipFile(program) as bundle, tempfile.TemporaryDirectory() as folder:
             partitions = Wiring.model_validate_json(bundle.read(WIRING)).partitions
             models = [self._load(bundle.read(f"{n}.tflite")) for n in range(len(partitions))]
             cpu_program = Path(bundle.extract(CPU_PROGRAM, folder))
-            pending: list[Sequence[Any]] = []
+            pending: list[Call] = []
             passes = Host().run(cpu_program, iter(pending.pop, None), is_stateful)
-            for inputs in samples:
+            for inputs in (call.inputs for call in calls):
                 start = time.perf_counter()
                 written = [[port.blank() for port in part.outputs] for part in partitions]
                 for wave in range(max(part.wave for part in partitions) + 2):
                     # Copies, since a program may write into its inputs.
                     fresh = [v.clone() if isinstance(v, torch.Tensor) else v for v in inputs]
-                    pending.append([*fresh, *(tensor for part in written for tensor in part)])
+                    pending.append(Call([*fresh, *(tensor for part in written for tensor in part)]))
                     outputs = list(next(passes).outputs)
                     for number in reversed(range(len(partitions))):
                         part = partitions[number]

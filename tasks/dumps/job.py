@@ -22,7 +22,7 @@ from opgap.tasks.dumps.nodes import NodeGaps
 from opgap.tasks.execute.fidelity import Fidelity
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import read_program
-from opgap.tasks.graphs.tensors import read_inputs
+from opgap.tasks.graphs.sizes import read_inputs
 
 
 def run_recorded(
@@ -30,12 +30,14 @@ def run_recorded(
 ) -> Captured:
     exported = progress.export
     assert exported is not None
-    load_backend(target)
+    if built.is_delegated:
+        # This loads the delegate's libraries.
+        load_backend(target).device()
     layout = DumpLayout.model_validate_json(store.path(built, results.DUMP_LAYOUT).read_bytes())
     capture, edge = DumpCapture(store, progress, layout), store.path(built, results.ATEN_PROGRAM)
     nodes = NodeGaps(Program(read_program(edge)), capture.plan) if edge.exists() else None
-    path, count = store.path(exported, results.INPUTS), exported.inputs.samples
-    samples = (read_inputs(path, exported.arguments, count, target.casts_to_half) for _ in "ab")
+    path, numbers = store.path(exported, results.INPUTS), shipped.samples_of(exported)
+    samples = (read_inputs(path, exported.arguments, numbers, target.casts_to_half) for _ in "ab")
     with store.draft() as draft, tempfile.TemporaryDirectory() as scratch:
         files = Path(scratch, results.ETDUMP), Path(scratch, results.DEBUG_BUFFER)
         with (
@@ -43,7 +45,7 @@ def run_recorded(
             Fidelity(store, target, exported, shipped) as fidelity,
         ):
             # Twice, since a program may write into its inputs.
-            for sample, (inputs, untouched) in enumerate(zip(*samples, strict=True)):
+            for sample, inputs, untouched in zip(numbers, *samples, strict=True):
                 program = store.path(built, results.PTE)
                 outputs = Host().dump(program, inputs, layout.buffer_bytes, *files)
                 logged = read_etdump(*files)[0]
@@ -52,7 +54,7 @@ def run_recorded(
                     nodes.add(writer, sample, untouched, logged, sightings)
                 fidelity.write(writer, sample, [outputs[at] for at in built.output_positions])
                 for file in files:
-                    if target.devtools and sample == 0:
+                    if target.devtools and sample == numbers[0]:
                         shutil.copy(file, draft)
                     file.unlink()
         if nodes:

@@ -28,7 +28,7 @@ from opgap.tasks.dumps.layout import DumpLayout, NativeTensor
 from opgap.tasks.dumps.records import as_aten, final_edge_program
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program, save_program
-from opgap.tasks.graphs.tensors import read_inputs
+from opgap.tasks.graphs.sizes import read_inputs
 from opgap.tasks.lower.instrument import output_positions
 from opgap.tasks.partition.plan import Plan, follow
 
@@ -39,7 +39,7 @@ _WIDEST_ELEMENT_BYTES = 8
 def build_recorded(
     store: Store, entry: str, target: Target, exported: Exported, partitioned: Partitioned
 ) -> Built:
-    backend = load_backend(target, "recorded")
+    backend = load_backend(target, "recorded", exported.is_symbolic)
     plan = Plan(read_rows(store.path(partitioned, PLAN), PlanRow), partitioned.decomposed)
     program = Program(load_program(store, partitioned.program, exported))
     positions = output_positions(program)
@@ -54,7 +54,8 @@ def build_recorded(
         (draft / DUMP_LAYOUT).write_text(layout.model_dump_json())
         if target.devtools:
             path = store.path(exported, INPUTS)
-            (inputs,) = read_inputs(path, exported.arguments, 1, target.casts_to_half)
+            first = exported.samples_at(partitioned.fixed_size)[:1]
+            (inputs,) = read_inputs(path, exported.arguments, first, target.casts_to_half)
             record.update_representative_inputs(inputs)
             record.save(draft / ETRECORD)
         if backend.natives and decomposed_nodes(plan.rows):

@@ -1,81 +1,118 @@
 """The execute stage's work."""
 
-import itertools
+import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from opgap.artifacts.keys import content_key, file_digest
-from opgap.artifacts.results import (
-    DEVICE,
-    INPUTS,
-    Built,
-    Captured,
-    Exported,
-    Ran,
-    Tap,
-)
+from opgap.artifacts.results import DEVICE, Built, Captured, Exported, Handled, Ran, Tap
 from opgap.artifacts.store import Store
 from opgap.artifacts.tensors import TensorKey, TensorWriter
+from opgap.configs.errors import Unavailable
 from opgap.configs.targets import Target
-from opgap.tasks.backends.base import load_backend
-from opgap.tasks.devices.base import Device
-from opgap.tasks.devices.host import Host
+from opgap.tasks.devices.base import Call
 from opgap.tasks.execute.fidelity import Fidelity
-from opgap.tasks.graphs.tensors import read_inputs, to_row, write_sequence
+from opgap.tasks.execute.session import Session
+from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, to_row, write_sequence
 
 _FEWEST_TIMINGS = 5
 _TIMING_SECONDS = 1.0
 
 
-def run_shipped(store: Store, target: Target, exported: Exported, built: Built) -> Ran:
-    device = _device(target, built)
-    seconds: list[float] = []
-    # The time on an emulator or another interpreter says nothing about the hardware.
-    is_timed = device.ran_on in ("host", "device")
+@dataclass
+class _Repeats:
+    """The first sample's timings, and whether its outputs were the same each time."""
 
-    def samples() -> Iterator[Sequence[Any]]:
-        yield from _inputs(store, target, exported)
+    sample: int
+    outputs: list[bytes]
+    seconds: list[float]
+    count: int = 0
+    differ: bool = False
+
+    def is_enough(self, most: int) -> bool:
         # One timing of a quick model is mostly its first call's set-up.
-        while is_timed and len(seconds) < _FEWEST_TIMINGS and sum(seconds) < _TIMING_SECONDS:
-            yield from itertools.islice(_inputs(store, target, exported), 1)
+        return self.count >= most or (self.count > 0 and sum(self.seconds) >= _TIMING_SECONDS)
 
-    with store.draft() as draft:
+
+def run_shipped(
+    store: Store,
+    folder: str | None,
+    target: Target,
+    exported: Exported,
+    handled: Handled,
+    built: Built,
+    samples: Sequence[int],
+) -> Ran:
+    ran: list[int] = []
+    refusal: str | None = None
+    repeats: _Repeats | None = None
+
+    def calls() -> Iterator[Call]:
+        yield from map(session.call, samples)
+        # The time on an emulator or another interpreter says nothing about the hardware.
+        is_timed = session.device.ran_on in ("host", "device")
+        # A runner repeats a call by itself.
+        while is_timed and repeats and not repeats.is_enough(1 if folder else _FEWEST_TIMINGS):
+            yield session.call(repeats.sample, is_repeat=True)
+
+    with (
+        Session(store, folder, target, exported, handled, built) as session,
+        store.draft() as draft,
+    ):
         with TensorWriter(draft / DEVICE) as writer:
-            for sample, run in enumerate(
-                device.run(store.path(built, built.runnable), samples(), built.is_stateful)
-            ):
-                seconds.append(run.seconds)
-                if sample < exported.inputs.samples:
-                    write_sequence(writer, "output", sample, _model_outputs(built, run.outputs))
-        ran = Ran(
-            entry=f"outputs/{file_digest(draft / DEVICE)}",
+            for turn, run in enumerate(session.run(calls())):
+                if run.refusal:
+                    refusal = run.refusal
+                    continue
+                outputs = session.model_outputs(run.outputs)
+                if turn < len(samples):
+                    ran.append(samples[turn])
+                    write_sequence(writer, "output", samples[turn], outputs)
+                    repeats = repeats or _Repeats(samples[turn], _bits(outputs), [])
+                elif repeats:
+                    repeats.count += 1
+                    repeats.differ |= _bits(outputs) != repeats.outputs
+                    repeats.seconds += [run.seconds] if run.seconds is not None else []
+        if repeats is None:
+            raise Unavailable(str(refusal))
+        device = session.device
+        result = Ran(
+            entry=f"outputs/{content_key(file_digest(draft / DEVICE), device.driver)}",
             ran_on=device.ran_on,
             device=device.describe(),
-            latency_ms=round(min(seconds) * 1000, 3) if is_timed else None,
+            driver=device.driver,
+            latency_ms=round(min(repeats.seconds) * 1000, 3) if repeats.seconds else None,
+            repeats_differ=repeats.differ if repeats.count else None,
+            samples=tuple(ran),
+            left_out=refusal,
         )
-        return store.commit(draft, ran)
+        return store.commit(draft, result)
 
 
 def run_tapped(
-    store: Store, target: Target, exported: Exported, built: Built, shipped: Ran
+    store: Store,
+    folder: str | None,
+    target: Target,
+    exported: Exported,
+    handled: Handled,
+    built: Built,
+    shipped: Ran,
 ) -> Captured:
-    device = _device(target, built)
-    runs = device.run(
-        store.path(built, built.runnable), _inputs(store, target, exported), built.is_stateful
-    )
+    samples = shipped.samples_of(exported)
     with store.draft() as draft:
-        with (
-            TensorWriter(draft / DEVICE) as writer,
-            Fidelity(store, target, exported, shipped) as fidelity,
-        ):
-            for sample, run in enumerate(runs):
+        with contextlib.ExitStack() as stack:
+            session = stack.enter_context(Session(store, folder, target, exported, handled, built))
+            writer = stack.enter_context(TensorWriter(draft / DEVICE))
+            fidelity = stack.enter_context(Fidelity(store, target, exported, shipped))
+            for sample, run in zip(samples, session.run(map(session.call, samples)), strict=True):
                 for tap, position in zip(built.taps, built.tap_positions, strict=True):
-                    key = TensorKey("operator", sample, tap.debug_handle, tap.output_index)
-                    value = _as_tapped(tap, run.outputs[position])
+                    key = TensorKey(tap.kind, sample, tap.debug_handle, tap.output_index)
+                    value = _as_tapped(tap, as_tensor(run.outputs[position]))
                     writer.write(to_row(key, value, tap.scale, tap.zero_point))
-                fidelity.write(writer, sample, _model_outputs(built, run.outputs))
+                fidelity.write(writer, sample, session.model_outputs(run.outputs))
         # Named by what it holds, so that a night with the same tensors stores nothing new.
         entry = f"tensors/{content_key(built.entry, file_digest(draft / DEVICE))}"
         captured = Captured(
@@ -87,6 +124,10 @@ def run_tapped(
         return store.commit(draft, captured)
 
 
+def _bits(outputs: Sequence[Any]) -> list[bytes]:
+    return [bytes(raw_bytes(as_tensor(output))) for output in outputs]
+
+
 def _as_tapped(tap: Tap, value: torch.Tensor) -> torch.Tensor:
     """QNN folds a quantize into the operator before it, and returns that one dequantized."""
     if tap.scale is not None and value.is_floating_point():
@@ -94,17 +135,3 @@ def _as_tapped(tap: Tap, value: torch.Tensor) -> torch.Tensor:
         limits = torch.iinfo(getattr(torch, tap.dtype))
         return steps.clamp(limits.min, limits.max).to(getattr(torch, tap.dtype))
     return value.long() if tap.is_narrowed else value
-
-
-def _device(target: Target, built: Built) -> Device:
-    backend = load_backend(target)
-    return backend.device() if built.is_delegated else Host()
-
-
-def _inputs(store: Store, target: Target, exported: Exported) -> Iterator[Sequence[Any]]:
-    path, count = store.path(exported, INPUTS), exported.inputs.samples
-    return read_inputs(path, exported.arguments, count, half=target.casts_to_half)
-
-
-def _model_outputs(built: Built, outputs: Sequence[Any]) -> list[Any]:
-    return [outputs[position] for position in built.output_positions]

@@ -1,21 +1,37 @@
 """The execute stage's Prefect task."""
 
-from opgap.artifacts.results import Built, Captured, Executed, Ran
-from opgap.tasks.context import attempt
+from collections.abc import Sequence
+
+from opgap.artifacts.report import SizeReport
+from opgap.artifacts.results import Built, Captured, Diagnosis, Executed, Ran
+from opgap.configs.dims import Size
+from opgap.tasks.context import ResultT, StageFailed, attempt
+from opgap.tasks.devices.turns import taking_turn
+from opgap.tasks.execute.failures import explained
 from opgap.tasks.stage import Outcome, Work, stage_task
 
 
 @stage_task("execute")
 def execute_task(work: Work) -> Outcome:
     """Runs the shipped program for the verdict, then the others for their tensors."""
-    target, lowered = work.cell.target, work.progress.lower
-    assert lowered is not None
+    exported, partitioned, lowered = (
+        work.progress.export,
+        work.progress.partition,
+        work.progress.lower,
+    )
+    assert exported and partitioned and lowered  # noqa: PT018
     if lowered.shipped is None:
-        job = "opgap.tasks.dumps.importing:read_imported"
-        return Outcome(work.context.run_job(work.title, job, Executed, target, work.progress))
-    arguments = target, work.progress.export, lowered.shipped
-    job = "opgap.tasks.execute.job:run_shipped"
-    shipped = work.context.run_job(f"{work.title} (shipped)", job, Ran, *arguments)
+        job, arguments = (
+            "opgap.tasks.dumps.importing:read_imported",
+            (work.cell.target, work.progress),
+        )
+        return Outcome(work.context.run_job(work.title, job, Executed, *arguments))
+    try:
+        shipped = _run_shipped(work, lowered.shipped, exported.samples_at(partitioned.fixed_size))
+    except StageFailed as failure:
+        if failure.is_environmental:
+            raise
+        raise explained(failure, _try_each_size(work, lowered.shipped, failure)) from None
     with_taps, recorded = lowered.tapped, lowered.recorded
     tapped, tap_failure = attempt(lambda: capture(work, with_taps, shipped) if with_taps else None)
     dumped, dump_failure = attempt(lambda: read_dump(work, recorded, shipped) if recorded else None)
@@ -30,12 +46,43 @@ def execute_task(work: Work) -> Outcome:
 
 
 def capture(work: Work, tapped: Built, shipped: Ran) -> Captured:
-    arguments = work.cell.target, work.progress.export, tapped, shipped
-    job = "opgap.tasks.execute.job:run_tapped"
-    return work.context.run_job(f"{work.title} (tapped)", job, Captured, *arguments)
+    return _on_device(work, "tapped", Captured, tapped, shipped)
 
 
 def read_dump(work: Work, recorded: Built, shipped: Ran) -> Captured:
     arguments = work.cell.target, work.progress, recorded, shipped
     job = "opgap.tasks.dumps.job:run_recorded"
     return work.context.run_job(f"{work.title} (dumped)", job, Captured, *arguments)
+
+
+def _run_shipped(work: Work, built: Built, samples: Sequence[int]) -> Ran:
+    return _on_device(work, "shipped", Ran, built, samples)
+
+
+def _on_device(work: Work, kind: str, returns: type[ResultT], *arguments: object) -> ResultT:
+    target, progress = work.cell.target, work.progress
+    job, title = f"opgap.tasks.execute.job:run_{kind}", f"{work.title} ({kind})"
+    with taking_turn(target.device, work.context) as folder:
+        known = folder, target, progress.export, progress.handles
+        return work.context.run_job(title, job, returns, *known, *arguments)
+
+
+def _try_each_size(work: Work, built: Built, failure: StageFailed) -> Diagnosis:
+    """Each in a worker of its own, since the failure may have been the death of one."""
+    exported, partitioned = work.progress.export, work.progress.partition
+    assert exported and partitioned  # noqa: PT018
+    if exported.sizing is None or partitioned.fixed_size or failure.is_over_limit:
+        return Diagnosis()
+
+    def try_out(size: Size) -> SizeReport:
+        samples = exported.samples_at(size)
+        ran, problem = attempt(lambda: _run_shipped(work, built, samples))
+        if ran is None:
+            return SizeReport(dims=size, verdict="error", samples=samples, problem=problem)
+        job, limit_db = (
+            "opgap.tasks.gap.verdict:judge_size",
+            work.cell.limit_db(exported.is_quantized),
+        )
+        return work.context.run_job(work.title, job, SizeReport, exported, ran, limit_db)
+
+    return Diagnosis(sizes=tuple(map(try_out, exported.sizing.distinct)))

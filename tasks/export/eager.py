@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.utils import _pytree as pytree
 
+from opgap.configs.dims import size_text
 from opgap.configs.targets import DEFAULT_LIMITS_DB
 from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.provenance import module_path
@@ -37,9 +38,13 @@ def run_sample(
     try:
         return run_eager(module, *signature.nest(sample))
     except Exception as error:
+        size = size_text(signature.size_of(sample, f"sample {number}"))
+        mend = (
+            f"\nIts size is {size}. If the model cannot take that, change 'dims' or list 'sizes'."
+        )
         raise ModelError(
             f"The model fails in plain PyTorch on sample {number}, before any export:"
-            f" {type(error).__name__}: {error}"
+            f" {type(error).__name__}: {error}{mend if size else ''}"
         ) from error
 
 

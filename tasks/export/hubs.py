@@ -109,7 +109,10 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
         kwargs, prepare_image = _image_example(transformers, repository)
     else:
         kwargs = _audio_example(transformers, repository, main_input)
-    return LoadedModel(module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings))
+    alike = {"attention_mask": "input_ids"} if "attention_mask" in kwargs else {}
+    return LoadedModel(
+        module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings), alike
+    )
 
 
 def _tokenizer_if_needed(model: Model, repository: str) -> Any:

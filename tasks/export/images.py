@@ -31,19 +31,22 @@ def read_images(
             f" but the model takes: {found}. Save the samples as .npz instead."
         )
     (slot,) = slots
+    extents = signature.dynamism.extents.get(slot.name, {})
     is_normalized = model.image_mean is not None or model.image_std is not None
     prepare = None if is_normalized else loaded.prepare_image
     if prepare is None and not is_normalized and slot.example.is_floating_point():
         warnings.append(
             "Pixels were scaled to 0..1. To normalize them, set image_mean and image_std."
         )
-    channels_first = slot.example.movedim(_channel_axis(slot) or 1, 1)
-    batch_size, channels, height, width = channels_first.shape
+    axis = _channel_axis(slot) or 1
+    channels, rows = slot.example.shape[axis], 2 if axis == 1 else 1
 
-    def load(file: Path) -> torch.Tensor:
-        image = _open(file, _MODES[channels])
+    def load(image: Image.Image, first: Image.Image) -> torch.Tensor:
         if prepare is not None:
             return prepare(image)
+        height, width = slot.nearest(rows, first.height), slot.nearest(rows + 1, first.width)
+        if rows in extents and extents[rows] == extents.get(rows + 1):
+            height = width = min(height, width)
         fitted = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
         pixels = torch.from_numpy(np.array(fitted)).reshape(height, width, channels)
         if slot.example.is_floating_point():
@@ -52,10 +55,10 @@ def read_images(
             pixels = (pixels / 255 - mean) / deviation
         return pixels.permute(2, 0, 1)
 
-    for batch in batches(files, batch_size):
-        stacked = torch.stack([load(file) for file in batch]).movedim(1, _channel_axis(slot) or 1)
-        images = slot.accept(stacked, str(batch[0]))
-        yield [images if other is slot else other.example for other in signature.slots]
+    for batch in batches(files, len(slot.example)):
+        images = [_open(file, _MODES[channels]) for file in batch]
+        stacked = torch.stack([load(image, images[0]) for image in images]).movedim(1, axis)
+        yield signature.complete({slot.name: stacked}, str(batch[0]))
 
 
 def _channel_axis(slot: Slot) -> int | None:

@@ -16,13 +16,16 @@ from opgap.artifacts.results import (
     INPUTS,
     USER_CODE,
     Exported,
+    Sizing,
 )
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tensors import TensorReader, TensorWriter
+from opgap.configs.dims import size_text
 from opgap.configs.sources import Source, SourceKind
 from opgap.configs.sweep import Model
 from opgap.tasks.export import fingerprint, provenance
 from opgap.tasks.export.eager import (
+    Outputs,
     agrees,
     attributes_changed_by,
     find_diverging_module,
@@ -33,11 +36,12 @@ from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.export.samples import read_samples
 from opgap.tasks.export.signature import Sample, Signature
+from opgap.tasks.export.sizing import Sizer
 from opgap.tasks.export.sources import load_model
-from opgap.tasks.export.state import state_restored
+from opgap.tasks.export.tracing import simplify_interface, trace
 from opgap.tasks.export.user_code import save_user_code
 from opgap.tasks.graphs.operators import call_nodes, is_quantization, is_random
-from opgap.tasks.graphs.saving import flatten_signature, save_program
+from opgap.tasks.graphs.saving import save_program
 from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
 from opgap.tasks.toolchain import library_versions, toolchain_digest
 
@@ -49,16 +53,16 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
         loaded = load_model(model)
     # Export never takes this path, which zeroes padded positions, so the reference must not either.
     torch.backends.mha.set_fastpath_enabled(False)
-    signature = Signature(loaded)
-    warnings = list(loaded.warnings)
+    signature = Signature(loaded, model)
+    warnings = [*loaded.warnings, *signature.dynamism.warnings]
     module = loaded.model.module() if isinstance(loaded.model, ExportedProgram) else loaded.model
     with store.draft() as draft:
-        inputs = _store_samples(draft, model, loaded, signature, warnings)
+        inputs, sizing = _store_samples(draft, model, loaded, signature, warnings)
         with TensorReader(draft / INPUTS) as reader:
             first = read_sequence(reader, "input", 0)
         # In eager mode first: its errors are plainer than export's, and it reveals dataclasses.
         names = [name for name, _ in run_sample(module, signature, first, 0)]
-        program = _export(loaded, signature)
+        program = _export(loaded, signature, warnings)
         compared = _compared_outputs(program)
         _store_eager_outputs(draft, module, signature, inputs.samples, compared)
         marks = Fingerprint(
@@ -96,6 +100,8 @@ def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
             is_quantized=any(map(is_quantization, calls)),
             warnings=tuple(dict.fromkeys(warnings)),
             user_code=user_code,
+            sizing=sizing,
+            is_symbolic=bool(program.range_constraints),
         )
         store.commit(draft, exported)
     if needs_half and not isinstance(loaded.model, ExportedProgram):
@@ -120,7 +126,7 @@ def _doubts(calls: list[Node], signature: Signature, attributes: list[str]) -> I
 
 def _store_samples(
     draft: Path, model: Model, loaded: LoadedModel, signature: Signature, warnings: list[str]
-) -> InputSummary:
+) -> tuple[InputSummary, Sizing | None]:
     def write(name: str, samples: Iterable[Sample]) -> int:
         count = 0
         with TensorWriter(draft / name) as writer:
@@ -130,32 +136,26 @@ def _store_samples(
 
     tests = read_samples(model.inputs, model, loaded, signature, warnings)
     calibration = read_samples(model.calibration, model, loaded, signature, warnings)
-    return InputSummary(
+    given = tests if model.inputs else [signature.example]
+    sizer = Sizer(signature, model.sizes)
+    # An import's samples are those that its dump was made from.
+    is_imported = Source.parse(model.source).kind is SourceKind.ETRECORD
+    summary = InputSummary(
         origin="files" if model.inputs else "random" if loaded.example_is_random else "example",
-        samples=write(INPUTS, tests if model.inputs else [signature.example]),
+        samples=write(INPUTS, given if is_imported else sizer.extend(given)),
+        resized_samples=sizer.added,
         calibration_samples=write(CALIBRATION, calibration),
     )
+    return summary, None if is_imported else sizer.sizing()
 
 
-def _export(loaded: LoadedModel, signature: Signature) -> ExportedProgram:
+def _export(loaded: LoadedModel, signature: Signature, warnings: list[str]) -> ExportedProgram:
     if isinstance(loaded.model, ExportedProgram):
         program, module = loaded.model, None
     else:
-        module = loaded.model
-        with provenance.keeping_helper_frames(), state_restored(module):
-            program = torch.export.export(module, *signature.nest(signature.example))
+        program, module = trace(loaded.model, signature), loaded.model
     provenance.stamp_origins(program, module)
-    _simplify_interface(program)
-    return program
-
-
-def _simplify_interface(program: ExportedProgram) -> None:
-    """Flat arguments, with None for each string, which the runtime's binding cannot pass."""
-    flatten_signature(program)
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
-        if isinstance(spec.arg, ConstantArgument) and isinstance(spec.arg.value, str):
-            spec.arg.value = node.meta["val"] = None
+    return simplify_interface(program, signature, warnings)
 
 
 def _compared_outputs(program: ExportedProgram) -> list[int]:
@@ -186,11 +186,25 @@ def _check_against_eager(
     with TensorReader(draft / INPUTS) as inputs, TensorReader(draft / EAGER_OUTPUTS) as eager:
         for number in range(count):
             sample = read_sequence(inputs, "input", number)
-            outputs = run_eager(exported, lay_out(signature.program_arguments, sample), {})
+            outputs = _run_exported(exported, signature, sample, number)
             pairs = zip(read_sequence(eager, "output", number), compared, strict=True)
             if not all(agrees(expected, outputs[position][1]) for expected, position in pairs):
                 return find_diverging_module(module, program, signature, sample)
     return None
+
+
+def _run_exported(
+    exported: torch.nn.Module, signature: Signature, sample: Sample, number: int
+) -> Outputs:
+    try:
+        return run_eager(exported, lay_out(signature.program_arguments, sample), {})
+    except RuntimeError as error:
+        size = size_text(signature.size_of(sample, f"sample {number}"))
+        raise ModelError(
+            f"The model runs on sample {number}{f' ({size})' if size else ''}, but its exported"
+            f" graph does not: {error}\nExport assumed something of the example that is not true"
+            " of this sample. Narrow 'dims', write a multiple as 4*name, or list 'sizes'."
+        ) from error
 
 
 def _has_own_operators(model: Model, program: ExportedProgram) -> bool:
@@ -209,7 +223,7 @@ def _export_half(
 ) -> Stored | None:
     """`model.half()`, as a user ships it. Unlike a cast graph, it keeps deliberate upcasts."""
     try:
-        half = torch.export.export(module.half(), *signature.nest(signature.example, half=True))
+        half = simplify_interface(trace(module.half(), signature, True), signature, [], half=True)
         digests = fingerprint.graph_digest(half), fingerprint.weights_digest(half)
         entry = f"half/{content_key(exported.entry, *digests)}"
         if known := store.find(entry, Stored):
@@ -220,7 +234,6 @@ def _export_half(
         print(f"model.half() does not run, so the float graph will be cast: {error}")
         return None
     provenance.copy_origins(program, half)
-    _simplify_interface(half)
     with store.draft() as draft:
         save_program(half, draft)
         return store.commit(draft, Stored(entry=entry))

@@ -19,3 +19,5 @@ class LoadedModel:
     """The model's own preprocessing, from a picture to a CHW tensor."""
     tokenizer: Any = None
     warnings: tuple[str, ...] = ()
+    shaped_like: dict[str, str] = field(default_factory=dict)
+    """Arguments that have another's shape, unless the sweep file gives them their own."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from torch._export.passes._node_metadata_hook import _EMPTY_NN_MODULE_STACK_KEY
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.proxy import TracerBase
@@ -80,7 +81,8 @@ def keeping_helper_frames() -> Iterator[None]:
 
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
-    return str(list(stack.values())[-1][0]) if stack else ""
+    path = str(list(stack.values())[-1][0]) if stack else ""
+    return "" if path == _EMPTY_NN_MODULE_STACK_KEY else path
 
 
 def stamp_origins(program: ExportedProgram, model: torch.nn.Module | None) -> None:

@@ -15,7 +15,7 @@ from opgap.configs.sweep import Model
 from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.graphs.operators import call_nodes, is_training
-from opgap.tasks.graphs.saving import input_values, size_bounds
+from opgap.tasks.graphs.saving import input_values, load_saved, size_bounds
 
 _UNBOUNDED_EXAMPLE_SIZE = 8
 _TRAINING = (
@@ -31,7 +31,7 @@ def load_pt2(source: Source, model: Model) -> LoadedModel:
         for name in set(_container_types(path)) - set(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE):
             _register_stand_in(name)
         with path.open("rb") as file:
-            program = torch.export.load(file)
+            program = load_saved(file)
     except Exception as error:
         raise ModelError(
             f"torch {torch.__version__} cannot load {path.name}; the log says why. If it uses your"
@@ -97,10 +97,14 @@ def _register_stand_in(name: str) -> None:
 
 
 def _random_like(program: ExportedProgram, value: Any) -> Any:
+    def choose(size: int | torch.SymInt) -> int:
+        low, high = size_bounds(program, size)
+        traced = size.node.hint if isinstance(size, torch.SymInt) else size
+        return int(traced or max(low, _UNBOUNDED_EXAMPLE_SIZE)) if high is None else high
+
     if not isinstance(value, torch.Tensor):
-        return value
-    bounds = (size_bounds(program, size) for size in value.shape)
-    shape = [max(low, _UNBOUNDED_EXAMPLE_SIZE) if high is None else high for low, high in bounds]
+        return choose(value) if isinstance(value, torch.SymInt) else value
+    shape = [choose(size) for size in value.shape]
     if value.is_floating_point():
         return torch.randn(shape).to(value.dtype)
     # 0 and 1 are valid as indices and as masks.

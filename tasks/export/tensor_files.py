@@ -32,12 +32,8 @@ def read_tensor_file(file: Path, signature: Signature, warnings: list[str]) -> I
             )
         warnings.extend(_doubts(given, signature, file))
         for index in range(max(counts.values())):
-            yield [
-                slot.accept(stacks[slot.name][index], str(file))
-                if slot.name in stacks
-                else slot.example
-                for slot in signature.slots
-            ]
+            sample = {name: stack[index] for name, stack in stacks.items()}
+            yield signature.complete(sample, str(file))
 
 
 def _load(file: Path) -> Any:
@@ -75,8 +71,13 @@ def _split_list(content: Any, signature: Signature) -> list[Any]:
     arguments = {argument.name.partition(".")[0] for argument in signature.arguments}
     if all(isinstance(item, Mapping) and not arguments.isdisjoint(item) for item in content):
         return list(content)
-    tensors = [leaf for leaf in pytree.tree_leaves(content) if isinstance(leaf, torch.Tensor)]
-    return [content] if len(tensors) == len(signature.slots) and len(content) > 1 else list(content)
+    leaves = pytree.tree_leaves(content)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    # A Python number may stand for a scalar tensor.
+    is_one = len(tensors) == len(signature.slots) or len(tensors) < len(leaves) == len(
+        signature.arguments
+    )
+    return [content] if is_one and len(content) > 1 else list(content)
 
 
 def _by_argument(
@@ -119,7 +120,7 @@ def _check_constants(given: dict[str, Any], signature: Signature, file: Path) ->
         if not bool(torch.as_tensor(value == argument.constant).all()):
             raise InputError(
                 f"{file}: '{argument.name}' is {value}, but export fixed it at the example's"
-                f" {argument.constant!r}. To vary it, pass it to the model as a tensor."
+                f" {argument.constant!r}. To vary it, make it a tensor, or name an int in 'shapes'."
             )
 
 

@@ -31,11 +31,12 @@ def read_sentences(
         )
     fields = _fields_by_argument(signature)
     ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")
-    batch_size, length = ids.example.shape
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    for batch in batches(_lines(files), batch_size):
-        if any(len(tokens) > length for tokens in tokenizer(batch)["input_ids"]):
+    for batch in batches(_lines(files), len(ids.example)):
+        longest = max(map(len, tokenizer(batch)["input_ids"]))
+        length = ids.nearest(1, longest)
+        if longest > length:
             warnings.append(f"Lines were cut to {length} tokens, the length that the model takes.")
         tokens = tokenizer(
             batch,
@@ -46,12 +47,8 @@ def read_sentences(
             return_attention_mask=True,
             return_token_type_ids=True,
         )
-        yield [
-            slot.accept(tokens[fields[slot.name]], files[0].name)
-            if slot.name in fields
-            else slot.example
-            for slot in signature.slots
-        ]
+        given = {name: tokens[field] for name, field in fields.items()}
+        yield signature.complete(given, files[0].name)
 
 
 def _fields_by_argument(signature: Signature) -> dict[str, str]:

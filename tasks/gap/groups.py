@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from opgap.artifacts.results import Tap
 from opgap.tasks.graphs.operators import (
+    base_name,
     is_compute,
     is_quantize,
     is_random,
@@ -17,6 +18,7 @@ from opgap.tasks.graphs.operators import (
     yields_tensor,
 )
 from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.scalars import dtype_of, is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag
 
 
@@ -37,8 +39,7 @@ class Group:
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.node.meta["val"].dtype
-        return dtype
+        return dtype_of(self.node)
 
     @property
     def rounds_as(self) -> torch.dtype:
@@ -51,6 +52,8 @@ class Group:
 
     def represent(self, value: torch.Tensor) -> torch.Tensor:
         """A float tensor as the target would hold it at this tap."""
+        if self.tap.is_symbolic:
+            return value
         if self.tap.scale is None:
             return (round_to_half(value) if self.is_half else value).to(self.dtype)
         assert callable(self.node.target)
@@ -70,7 +73,7 @@ def find_groups(
     by_handle = {
         (get_tag(node, HANDLE), producer(node)[1]): node
         for node in reference.calls
-        if yields_tensor(node)
+        if yields_tensor(node) or is_symbolic(node)
     }
     nodes = {by_id[tap.node_id]: tap for tap in taps}
     reference_nodes = {by_handle[tap.debug_handle, tap.output_index]: tap for tap in taps}
@@ -88,7 +91,9 @@ def find_groups(
                 handles,
                 is_random=any(map(is_random, members)),
                 reads=reads,
-                is_half=tap.scale is None and any(handle in in_half for handle in handles),
+                is_half=tap.scale is None
+                and not tap.is_symbolic
+                and any(handle in in_half for handle in handles),
                 quantizes_inside=any(map(is_quantize, inside - {node})),
             )
         )
@@ -111,7 +116,9 @@ def _walk_back(
     inside, pending = {last}, [last]
     border: dict[Node, None] = {}
     while pending:
-        for source in program.sources(pending.pop()):
+        node = pending.pop()
+        # A size tells nothing of the values in the tensor that it is read from.
+        for source in () if base_name(node).startswith("sym_size") else program.sources(node):
             if source in tapped or source.op != "call_function":
                 border[source] = None
             elif source not in inside:

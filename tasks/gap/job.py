@@ -1,6 +1,7 @@
 """The gap stage's work."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from opgap.artifacts import results
@@ -8,8 +9,8 @@ from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.parquet import read_rows, write_rows
 from opgap.artifacts.placement import Placement, place_operators
 from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import OperatorCounts, OutputGap
-from opgap.artifacts.results import Captured, Compared
+from opgap.artifacts.report import Culprit, OperatorCounts, OutputGap
+from opgap.artifacts.results import Captured, Compared, Sizing
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
 from opgap.artifacts.tensors import TensorReader
@@ -52,8 +53,9 @@ def compare(
         read_rows(store.path(partitioned, results.PLAN), PlanRow), operators
     )
     with _open_evidence(store, cell, progress, capture, tensors, placements) as evidence:
-        verdict = judge(evidence, exported.inputs.samples, limit_db)
-        totals, findings = _measure(evidence, verdict, limit_db)
+        samples = executed.shipped.samples_of(exported)
+        verdict = judge(evidence.reference_tensors, evidence.device_tensors, samples, limit_db)
+        totals, findings, faulty_samples = _measure(evidence, verdict, limit_db)
         by_handle = {row.debug_handle: row for row in operators}
         narrator = Narrator(
             cell.model.name,
@@ -68,6 +70,12 @@ def compare(
         culprits, pictures = name_culprits(
             evidence, verdict, totals, findings, narrator, exported.diverging_module
         )
+    sizes, warnings = [], [] if verdict.failing_samples else [*narrator.doubts(totals)]
+    if sizing := exported.sizing:
+        tried = [partitioned.fixed_size] if partitioned.fixed_size else sizing.distinct
+        sizes = [verdict.at_size(sizing, size, executed.shipped.left_out) for size in tried]
+        warnings += filter(None, [verdict.stale_state(sizing)])
+        culprits = [_with_sizes(it, sizing, verdict, faulty_samples) for it in culprits]
     no_taps_reason = (
         None
         if capture
@@ -97,7 +105,8 @@ def compare(
             taps_faithful=capture.is_faithful if capture and not is_imported else None,
             captured_by=capture.method if capture else None,
             tensors=Stored(entry=tensors.entry),
-            warnings=() if verdict.failing_samples else tuple(narrator.doubts(totals)),
+            warnings=tuple(warnings),
+            sizes=tuple(sizes),
         )
         return store.commit(draft, compared)
 
@@ -116,13 +125,10 @@ def _open_evidence(
     reference = target = Program(load_program(store, handled, exported))
     if partitioned.program.entry != handled.entry:
         target = Program(load_program(store, partitioned.program, exported))
-    target_is_half = cell.target.computes_in_half
-    if isinstance(cell.target, ImportedTarget):
-        target_is_half = cell.target.precision == "fp16"
     in_half = {
         handle
         for handle, place in placements.items()
-        if target_is_half and place.partition is not None
+        if cell.target.computes_in_half and place.partition is not None
     }
     groups = find_groups(target, reference, capture.taps if capture else (), in_half)
     with (
@@ -145,13 +151,17 @@ def _open_evidence(
 
 def _measure(
     evidence: Evidence, verdict: Verdict, limit_db: float
-) -> tuple[dict[Group, Measurement | str], list[Finding]]:
-    """Every group on every sample. Effects on the worst samples, and where a new fault shows."""
+) -> tuple[dict[Group, Measurement | str], list[Finding], dict[int, set[int]]]:
+    """Every group on every sample. Effects on the worst samples, and where a new fault shows.
+
+    The last result has, by handle, the samples on which an operator is wrong beyond rounding.
+    """
+    faulty_samples: dict[int, set[int]] = defaultdict(set)
     totals: dict[Group, Measurement | str] = {}
     findings: list[Finding] = []
     known_faults: set[Group] = set()
     failing = verdict.failing_samples
-    passing = sorted(set(range(verdict.samples)) - set(failing))
+    passing = sorted(set(verdict.gaps) - set(failing))
     for turn, number in enumerate(failing + passing):
         sample = Sample(evidence, number)
         measured = {}
@@ -159,6 +169,8 @@ def _measure(
             totals[group] = fold(totals.get(group), result)
             if isinstance(result, Measurement):
                 measured[group] = result
+                for handle in group.handles if result.is_fault else ():
+                    faulty_samples[handle].add(number)
         if turn >= _MOST_SAMPLES_INVESTIGATED:
             measured = {
                 group: result
@@ -168,7 +180,17 @@ def _measure(
         if turn < len(failing) and measured:
             findings += investigate(sample, measured, limit_db)
             known_faults.update(group for group, result in measured.items() if result.is_fault)
-    return totals, findings
+    return totals, findings, faulty_samples
+
+
+def _with_sizes(
+    culprit: Culprit, sizing: Sizing, verdict: Verdict, faulty_samples: dict[int, set[int]]
+) -> Culprit:
+    failing = set(verdict.failing_samples)
+    # Rounding has no samples of its own, so it takes all those that fail.
+    own = failing & faulty_samples[culprit.handles[-1]] or failing
+    sizes = [sizing.of_sample[sample] for sample in own]
+    return culprit.model_copy(update={"sizes": tuple(it for it in sizing.distinct if it in sizes)})
 
 
 def _count(table: Sequence[GapRow]) -> OperatorCounts:

@@ -63,6 +63,8 @@ def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
         )
         is_fault = is_fault and not _is_cancellation(sample, group, local)
         is_fault = is_fault and not _is_spread_rounding(group, local, quantization)
+        if group.tap.is_symbolic and len(group.handles) == 1:
+            is_fault = not (local.is_exact or reads_broken_input)
         overflow = _overflow(sample, group, quantization, is_fault)
         # The HTP keeps such a value finite, and later kernels make nonsense of it.
         broken.update([group.node] if overflow else [])
@@ -96,7 +98,7 @@ def _is_cancellation(sample: Sample, group: Group, local: Gap) -> bool:
     sizes = [
         float(term.abs().max())
         for term in terms
-        if term is not None and term.numel() and term.is_floating_point()
+        if isinstance(term, torch.Tensor) and term.numel() and term.is_floating_point()
     ]
     allowed = _SUM_ROUNDINGS * torch.finfo(group.rounds_as).eps * max(sizes, default=0.0)
     return (local.max_abs_error or 0.0) <= allowed < math.inf

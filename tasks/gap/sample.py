@@ -9,13 +9,14 @@ import torch
 from torch.fx import Node
 
 from opgap.artifacts.results import Argument
-from opgap.artifacts.tensors import TensorKey, TensorReader
+from opgap.artifacts.tensors import TensorKey, TensorKind, TensorReader
 from opgap.tasks.gap.groups import Group, round_to_half
 from opgap.tasks.gap.metrics import Gap, measure
 from opgap.tasks.graphs.operators import producer, yields_tensor
 from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.graphs.tensors import from_row, lay_out, read_sequence
+from opgap.tasks.graphs.tensors import as_tensor, from_row, lay_out, read_sequence
 
 _RECENT_TENSORS = 16
 
@@ -54,7 +55,9 @@ class Change:
     def gap(self, step: float | None = None) -> Gap:
         return measure(self.right, self.wrong, step)
 
-    def apply(self, value: torch.Tensor) -> torch.Tensor:
+    def apply(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return self.wrong.item()
         right, wrong = self.right.to(value.dtype), self.wrong.to(value.dtype)
         if not value.shape == right.shape == wrong.shape:
             return wrong
@@ -73,21 +76,24 @@ class Sample:
         self.inputs = lay_out(evidence.arguments, tensors)
         self._target_inputs = lay_out(evidence.arguments, tensors, evidence.casts_to_half)
         # Groups are visited in order, and mostly read what was just produced.
-        self._read = functools.lru_cache(_RECENT_TENSORS)(functools.partial(_read_tensor, number))
+        self._read = functools.lru_cache(_RECENT_TENSORS)(functools.partial(_read_value, number))
 
-    def reference_value(self, node: Node) -> torch.Tensor | None:
-        """What the float model had at one of its nodes."""
-        if not yields_tensor(node):
+    def reference_value(self, node: Node) -> Any:
+        """What the float model had at one of its nodes: a tensor, a number, or None."""
+        if not (yields_tensor(node) or is_symbolic(node)):
             return None
-        return self._read(self.evidence.reference_tensors, get_tag(node, HANDLE), producer(node)[1])
+        kind = "symbolic" if is_symbolic(node) else "operator"
+        reader = self.evidence.reference_tensors
+        return self._read(reader, kind, get_tag(node, HANDLE), producer(node)[1])
 
-    def device_value(self, node: Node) -> torch.Tensor | None:
+    def device_value(self, node: Node) -> Any:
         """What the device had at a node of the target's program, not dequantized."""
         group = self.evidence.groups.get(node)
         if group is None:
             return None
+        tap = group.tap
         return self._read(
-            self.evidence.device_tensors, group.tap.debug_handle, group.tap.output_index
+            self.evidence.device_tensors, tap.kind, tap.debug_handle, tap.output_index
         )
 
     def device_reached(self, group: Group) -> bool:
@@ -97,7 +103,7 @@ class Sample:
     def accumulated(self, group: Group) -> Change | None:
         """The device against the float model. None if the float model took another branch."""
         reference = self.reference_value(group.reference_node)
-        return None if reference is None else Change(reference, self._on_device(group))
+        return None if reference is None else Change(as_tensor(reference), self._on_device(group))
 
     def local(self, group: Group) -> Change:
         """The device against the target's own operators in PyTorch, on the device's inputs."""
@@ -113,7 +119,9 @@ class Sample:
         quantizer's cost is charged to one group.
         """
         evidence = self.evidence
-        if evidence.precision == "fp32" or self.reference_value(group.reference_node) is None:
+        if evidence.precision == "fp32" or group.tap.is_symbolic:
+            return None
+        if self.reference_value(group.reference_node) is None:
             return None
 
         def represented(node: Node) -> torch.Tensor | None:
@@ -124,8 +132,8 @@ class Sample:
         def rounded(node: Node) -> torch.Tensor | None:
             source = evidence.groups_by_reference.get(node)
             value = represented(source.node) if source else None
-            if source is None or value is None:
-                return None
+            if source is None or value is None or source.tap.is_symbolic:
+                return value
             return source.dequantize(value).to(node.meta["val"].dtype)
 
         right = recompute(evidence.reference, self.inputs, rounded, group.reference_node)
@@ -146,7 +154,7 @@ class Sample:
     def _on_device(self, group: Group) -> torch.Tensor:
         value = self.device_value(group.node)
         assert value is not None
-        return group.dequantize(value)
+        return group.dequantize(as_tensor(value))
 
 
 def recompute(
@@ -162,10 +170,13 @@ def recompute(
         lambda node: None if node is wanted else known(node),
         lambda node, value: narrow(value),
     )
-    value: torch.Tensor = evaluation.value(wanted)
-    return value
+    return as_tensor(evaluation.value(wanted))
 
 
-def _read_tensor(sample: int, reader: TensorReader, handle: int, index: int) -> torch.Tensor | None:
-    row = reader.get(TensorKey("operator", sample, handle, index))
-    return None if row is None else from_row(row)
+def _read_value(
+    sample: int, reader: TensorReader, kind: TensorKind, handle: int, index: int
+) -> Any:
+    row = reader.get(TensorKey(kind, sample, handle, index))
+    if row is None:
+        return None
+    return from_row(row).item() if kind == "symbolic" else from_row(row)

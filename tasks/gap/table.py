@@ -124,7 +124,7 @@ def _member_row(row: GapRow, group: Group, result: Measurement | str) -> GapRow:
 
 def _why_untapped(operator: HandleRow) -> str:
     if operator.dtype is None:
-        return "it returns no tensor"
+        return "it is a check, or a number that no tensor depends on"
     if not operator.is_compute:
         return "it computes nothing, and no tapped operator of this target reads it"
     return "no tapped operator of this target reads it"

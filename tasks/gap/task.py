@@ -7,6 +7,7 @@ from opgap.artifacts.results import Captured, Compared, Executed, Tap
 from opgap.tasks.context import attempt
 from opgap.tasks.execute.task import capture, read_dump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
+from opgap.tasks.gap.fixed_sizes import add_other_sizes
 from opgap.tasks.lower.task import build_recorded, build_tapped
 from opgap.tasks.stage import Outcome, Work, stage_task
 
@@ -16,14 +17,21 @@ _MOST_TRIALS = 30
 @stage_task("gap")
 def gap_task(work: Work) -> Outcome:
     """Compares the device with the float model, ranks the culprits, and gives the verdict."""
-    executed = work.progress.execute
-    assert executed is not None
+    executed, partitioned = work.progress.execute, work.progress.partition
+    assert executed and partitioned  # noqa: PT018
+    compared = _compare_best(work, executed) if work.wants_taps else _compare(work, None)
+    is_first_of_several = partitioned.fixed_size and not work.fixed_size
+    return Outcome(add_other_sizes(work, compared) if is_first_of_several else compared)
+
+
+def _compare_best(work: Work, executed: Executed) -> Compared:
+    """With the tensors of whichever capture is truest to the shipped program."""
     if faithful := _faithful_capture(work, executed):
-        return Outcome(_compare(work, faithful))
+        return _compare(work, faithful)
     if "taps" not in work.cell.target.captures:
         compared = _compare(work, executed.dumped)
         note = "The dump changed the outputs. Remove 'capture: dump' to try taps too."
-        return Outcome(_with_warning(compared, note) if executed.dumped else compared)
+        return _with_warning(compared, note) if executed.dumped else compared
     compared = _compare(work, executed.tapped)
     what = (
         "Taps changed the outputs"
@@ -32,18 +40,18 @@ def gap_task(work: Work) -> Outcome:
     )
     if executed.tapped and compared.verdict == "pass":
         note = f"{what}, so the operator table describes a slightly different program."
-        return Outcome(_with_warning(compared, note))
+        return _with_warning(compared, note)
     taps = executed.tapped.taps if executed.tapped else _list_taps(work)
     faithful, disturbing = _capture_with_fewer_taps(work, executed, taps)
     if faithful is None:
         note = f"{what}, also with fewer taps, so no operator can be blamed for certain."
-        return Outcome(_with_warning(compared, note))
+        return _with_warning(compared, note)
     hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
     note = (
         f"{what}. The operator table uses the {len(faithful.taps)} of {len(taps)} that do no harm."
     )
     compared = _with_warning(_compare(work, faithful, hiding), note)
-    return Outcome(compared.model_copy(update={"taps_faithful": executed.tapped is None}))
+    return compared.model_copy(update={"taps_faithful": executed.tapped is None})
 
 
 def _faithful_capture(work: Work, executed: Executed) -> Captured | None:

@@ -1,10 +1,11 @@
 """Saves and loads ATen programs, with flat inputs and outputs."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the operators of a quantized .pt2.
+from torch._export.utils import _get_shape_env_from_gm
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
@@ -47,7 +48,16 @@ def load_program(store: Store, stored: Stored, exported: Exported) -> ExportedPr
 
 def read_program(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
-        return torch.export.load(file)
+        return load_saved(file)
+
+
+def load_saved(file: BinaryIO) -> ExportedProgram:
+    program = torch.export.load(file)
+    # Loading files a size such as 2*n among the symbols, where later passes trip over it.
+    if environment := _get_shape_env_from_gm(program.graph_module):
+        for expression in [key for key in environment.var_to_range if not key.is_Symbol]:
+            del environment.var_to_range[expression]
+    return program
 
 
 def export_again(

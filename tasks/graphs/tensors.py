@@ -1,7 +1,6 @@
 """Converts between torch's tensors and the rows that store them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -84,14 +83,6 @@ def lay_out(
         dtype = torch.float16 if half and tensor.is_floating_point() else tensor.dtype
         values.append(torch.empty(tensor.shape, dtype=dtype, memory_format=layout).copy_(tensor))
     return tuple(values)
-
-
-def read_inputs(
-    path: Path, arguments: Sequence[Argument], count: int, half: bool = False
-) -> Iterator[tuple[Any, ...]]:
-    with TensorReader(path) as reader:
-        for sample in range(count):
-            yield lay_out(arguments, read_sequence(reader, "input", sample), half)
 
 
 def _statistics(tensor: torch.Tensor) -> tuple[float | None, float | None, int]:

@@ -13,8 +13,9 @@ from opgap.tasks.export.sources import seed_everything
 from opgap.tasks.graphs.operators import is_compute, producer, yields_tensor
 from opgap.tasks.graphs.program import Evaluation, Program
 from opgap.tasks.graphs.saving import load_program, save_program
+from opgap.tasks.graphs.sizes import read_inputs
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.graphs.tensors import read_inputs, to_row
+from opgap.tasks.graphs.tensors import to_row
 from opgap.tasks.handles.numbering import number_operators
 
 
@@ -35,7 +36,9 @@ def resolve_handles(store: Store, entry: str, exported: Exported) -> Handled:
 
 
 def _record_reference(store: Store, exported: Exported, program: Program, path: Path) -> None:
-    samples = read_inputs(store.path(exported, INPUTS), exported.arguments, exported.inputs.samples)
+    samples = read_inputs(
+        store.path(exported, INPUTS), exported.arguments, exported.samples_at(None)
+    )
     with TensorWriter(path) as writer, TensorReader(store.path(exported, EAGER_OUTPUTS)) as eager:
         for sample, inputs in enumerate(samples):
             seed_everything()

@@ -15,6 +15,7 @@ from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
+from opgap.tasks.graphs.scalars import as_scalar_tensor, is_symbolic, return_numbers_as_tensors
 from opgap.tasks.lower.instrument import add_outputs, as_int32, output_positions
 from opgap.tasks.lower.taps import choose_taps
 from opgap.tasks.partition.plan import Plan, follow
@@ -27,7 +28,7 @@ class PlanMismatch(OpgapError):
 def build_shipped(
     store: Store, entry: str, target: Target, exported: Exported, partitioned: Partitioned
 ) -> Built:
-    backend = load_backend(target)
+    backend = load_backend(target, is_dynamic=exported.is_symbolic)
     plan = _read_plan(store, partitioned)
 
     def check(followed: Plan) -> None:
@@ -51,7 +52,7 @@ def build_tapped(
     handled: Handled,
     only: Sequence[str] | None,
 ) -> Built:
-    backend = load_backend(target, "tapped")
+    backend = load_backend(target, "tapped", exported.is_symbolic)
     program = Program(load_program(store, partitioned.program, exported))
     taps = _all_taps(store, backend, program, partitioned, handled)
     if only is not None:
@@ -82,7 +83,7 @@ def _all_taps(
         is_inside = (
             placements.get(tap.debug_handle, Placement()).is_delegated and not tap.is_model_output
         )
-        if is_inside and not backend.has_int64 and tap.dtype == "int64":
+        if is_inside and not backend.has_int64 and tap.dtype == "int64" and not tap.is_symbolic:
             taps[node] = tap.model_copy(update={"is_narrowed": True})
     return taps
 
@@ -96,9 +97,10 @@ def _build(
     taps: dict[Node, Tap],
 ) -> Built:
     computed, own = output_positions(program), len(program.returned())
-    tap_positions = add_outputs(
-        program, [as_int32(node) if tap.is_narrowed else node for node, tap in taps.items()]
-    )
+    warnings = []
+    if backend.target.device and return_numbers_as_tensors(program.exported, is_symbolic):
+        warnings.append("A runner returns only tensors, so its program returns numbers as such.")
+    tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps.items()])
     count = len(program.returned())
     edge = backend.to_edge(program.exported, partitioner)
     with store.draft() as draft:
@@ -112,5 +114,12 @@ def _build(
             output_positions=tuple(position + own - count for position in computed),
             taps=tuple(taps.values()),
             tap_positions=tuple(position - count for position in tap_positions),
+            warnings=tuple(warnings),
         )
         return store.commit(draft, built)
+
+
+def _as_output(program: Program, node: Node, tap: Tap) -> Node:
+    if tap.is_symbolic and node not in program.returned():
+        return as_scalar_tensor(node)
+    return as_int32(node) if tap.is_narrowed else node

@@ -18,6 +18,7 @@ from opgap.tasks.graphs.operators import (
     yields_tensor,
 )
 from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.scalars import dtype_of, is_symbolic, only_feeds_checks
 from opgap.tasks.graphs.tags import HANDLE, OUTPUT, get_tag
 from opgap.tasks.graphs.tensors import dtype_name
 from opgap.tasks.handles.resolution import value_of
@@ -36,7 +37,7 @@ def choose_taps(
             continue
         readers = _readers(node)
         tapped, scale, zero_point = node, None, None
-        if readers and get_tag(operator, HANDLE) in delegated:
+        if readers and get_tag(operator, HANDLE) in delegated and not is_symbolic(node):
             first = readers[0]
             if _is_fused(fusions, delegated, operator, readers):
                 continue
@@ -49,7 +50,8 @@ def choose_taps(
             output_index=key[1],
             pattern=" ".join(base_name(part) for part in (operator, *readers)),
             is_model_output=tapped in program.outputs,
-            dtype=dtype_name(tapped.meta["val"].dtype),
+            dtype=dtype_name(dtype_of(tapped)),
+            is_symbolic=is_symbolic(tapped),
             scale=scale,
             zero_point=zero_point,
         )
@@ -75,6 +77,9 @@ def _cover_outputs(program: Program, ids: dict[Node, str], taps: dict[Node, Tap]
 
 def _is_worth_tapping(program: Program, node: Node) -> bool:
     operator = producer(node)[0]
+    if is_symbolic(node):
+        # Lowering drops the checks, and the runtime lacks some of the operators that feed them.
+        return node not in program.branch_of and not only_feeds_checks(node)
     if not (node.users and yields_tensor(node)):
         return False
     if node in program.outputs:

@@ -27,8 +27,8 @@ def lower_task(work: Work) -> Outcome:
                 contextvars.copy_context().run, lambda: build(work) if is_wanted else None
             )
 
-        tapping = start(build_tapped, "taps" in target.captures)
-        recording = start(build_recorded, _needs_recording(work))
+        tapping = start(build_tapped, work.wants_taps and "taps" in target.captures)
+        recording = start(build_recorded, work.wants_taps and _needs_recording(work))
         shipped = _build(work, "shipped", "lower.job:build_shipped")
     (tapped, tap_failure), (recorded, dump_failure) = (
         attempt(tapping.result),

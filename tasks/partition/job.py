@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, repeat
 
+import torch
+
 from opgap.artifacts.parquet import read_rows, write_rows
 from opgap.artifacts.placement import decomposed_nodes
 from opgap.artifacts.report import Departure
@@ -16,17 +18,19 @@ from opgap.artifacts.results import (
     Exported,
     Handled,
     Partitioned,
+    Sizing,
 )
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import HandleRow, PlanRow
-from opgap.artifacts.wording import reason_text, short_op
+from opgap.artifacts.wording import reason_text, short_op, sizes_text
+from opgap.configs.dims import Size
 from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.operators import base_name, is_compute
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program, read_program, save_program
+from opgap.tasks.graphs.sizes import read_inputs
 from opgap.tasks.graphs.tags import INSERTED, ROLE, get_tag
-from opgap.tasks.graphs.tensors import read_inputs
 from opgap.tasks.handles.numbering import functionalize
 from opgap.tasks.handles.resolution import resolve
 from opgap.tasks.partition.configured import load_rules, recipe
@@ -38,19 +42,26 @@ _MOST_REASONS = 2
 
 
 def partition(
-    store: Store, entry: str, target: Target, exported: Exported, handled: Handled
+    store: Store,
+    entry: str,
+    target: Target,
+    exported: Exported,
+    handled: Handled,
+    fixed_size: Size | None,
 ) -> Partitioned:
-    backend = load_backend(target)
-    warnings: list[str] = []
+    backend = load_backend(target, is_dynamic=exported.is_symbolic)
+    warnings = (
+        [_fixed_sizes_note(backend, exported.sizing)] if exported.sizing and fixed_size else []
+    )
     is_rewritten = False
     operators = read_rows(store.path(handled, HANDLES), HandleRow)
     rules = load_rules(target.rules)
     with store.draft() as draft:
-        if not (target.is_quantized or target.casts_to_half):
+        if not (target.is_quantized or target.casts_to_half or fixed_size):
             holder, program = handled.entry, load_program(store, handled, exported)
             file = store.path(handled, ATEN_PROGRAM)
         else:
-            converted = _convert(store, backend, exported)
+            converted = _convert(store, backend, exported, fixed_size)
             is_rewritten = converted.is_rewritten and not exported.is_random
             functional = functionalize(converted.program)
             resolve(functional, operators, handled.outputs)
@@ -84,26 +95,39 @@ def partition(
             decomposed=tuple(plan.decomposed),
             splits_operators=bool(decomposed_nodes(plan.rows)),
             departure=_departure(backend, plan.rows),
+            fixed_size=fixed_size,
             is_rewritten=is_rewritten,
             warnings=tuple(warnings),
         )
         return store.commit(draft, result)
 
 
-def _convert(store: Store, backend: Backend, exported: Exported) -> Converted:
+def _convert(
+    store: Store, backend: Backend, exported: Exported, fixed_size: Size | None
+) -> Converted:
     """From the program as first exported, like a user: quantizers match those operators."""
-    is_half = not backend.target.is_quantized
+    is_half = backend.target.casts_to_half
     if is_half and exported.half:
         return Converted(load_program(store, exported.half, exported))
-    program = load_program(store, exported, exported)
-    (example,) = read_inputs(store.path(exported, INPUTS), exported.arguments, 1, is_half)
-    if is_half:
-        return Converted(cast_to_half(program, example))
+    program, arguments = load_program(store, exported, exported), exported.arguments
+    size = fixed_size or (exported.sizing.traced if exported.sizing else None)
+    (example,) = read_inputs(store.path(exported, INPUTS), arguments, [0], is_half, size)
+    if fixed_size:
+        program = torch.export.export(program.module(check_guards=False), example)
+    if not backend.target.is_quantized:
+        return Converted(cast_to_half(program, example) if is_half else program)
     name, count = CALIBRATION, exported.inputs.calibration_samples
     if not count:
         name, count = INPUTS, exported.inputs.samples
-    calibration = read_inputs(store.path(exported, name), exported.arguments, count)
+    calibration = read_inputs(store.path(exported, name), arguments, range(count), size=fixed_size)
     return quantize(program, backend, calibration, example)
+
+
+def _fixed_sizes_note(backend: Backend, sizing: Sizing) -> str:
+    return (
+        f"{backend.title} cannot do dynamic shapes, so it got one program for each of the fixed"
+        f" sizes {sizes_text(sizing.fixed)}. Choose others with 'sizes'."
+    )
 
 
 def _main_reasons(plan: Sequence[PlanRow]) -> str:
@@ -124,7 +148,7 @@ def _departure(backend: Backend, plan: Sequence[PlanRow]) -> Departure | None:
     what = f"{len(operators)} operator(s)" if operators else "conversions"
     return Departure(
         summary=f"Rules moved {what} to the CPU ({rules}), so this is not the stock program.",
-        recipe=recipe(backend.target.rules, backend.partitioner_code),
+        recipe=recipe(backend.target.rules, backend.partitioner_code()),
     )
 
 

@@ -23,6 +23,7 @@ from opgap.tasks.graphs.operators import (
     op_name,
     producer,
 )
+from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, MODULE, OP, ROLE, get_tag, set_tag
 from opgap.tasks.handles.following import note_shapes, return_borrowed_views
 from opgap.tasks.handles.resolution import adopt_orphans
@@ -188,7 +189,9 @@ def _is_inserted(node: Node) -> bool:
     parent = short_op(get_tag(node, OP) or "")
     is_added_cast = base_name(node) in CASTS and parent.removesuffix("_copy") not in CASTS
     is_added_quantize = is_quantization(node) and "quantize" not in parent
-    return is_added_cast or is_added_quantize or get_tag(node, ROLE) == INSERTED
+    # Lowering reads sizes afresh, under the tags of whichever operator first needs them.
+    is_added_size = is_symbolic(node) and parent != base_name(node) != "_local_scalar_dense"
+    return is_added_cast or is_added_quantize or is_added_size or get_tag(node, ROLE) == INSERTED
 
 
 def _withdrawal(row: PlanRow) -> Withdrawal:

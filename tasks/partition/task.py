@@ -18,9 +18,10 @@ def partition_task(work: Work) -> Outcome:
         job = "opgap.tasks.partition.configured:digest_own_rules"
         own_rules = work.context.run_job(f"{work.title} (rules)", job, str, target.rules)
     options = target.lowering_options(), vendor_versions(target), own_rules
-    entry = work.entry("partition", handled.entry, half, *options)
-    job = "opgap.tasks.partition.job:partition"
+    fixed = exported.sizing.fixed if exported.sizing and not target.has_dynamic_shapes else None
+    size = work.fixed_size or (fixed[0] if fixed else None)
+    entry = work.entry("partition", handled.entry, half, fixed, size, *options)
+    job, arguments = "opgap.tasks.partition.job:partition", [target, exported, handled, size]
     if isinstance(target, ImportedTarget):
-        job = "opgap.tasks.dumps.importing:plan_from_record"
-    built = work.context.build_once(entry, work.title, job, Partitioned, target, exported, handled)
-    return Outcome(*built)
+        job, arguments = "opgap.tasks.dumps.importing:plan_from_record", arguments[:-1]
+    return Outcome(*work.context.build_once(entry, work.title, job, Partitioned, *arguments))

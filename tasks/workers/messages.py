@@ -9,6 +9,8 @@ class Blame(Enum):
 
     JOB = auto()
     """The same job would fail the same way."""
+    LIMIT = auto()
+    """It ran out of time or memory, and so would any search for the cause."""
     CHANCE = auto()
     """A lost connection, or a kill from outside. It may pass by itself."""
     MACHINE = auto()

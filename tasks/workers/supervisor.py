@@ -78,7 +78,7 @@ def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | 
 
 def _outcome(folder: Path, exit_code: int, stopped_for: str | None) -> Reply:
     if stopped_for:
-        return Reply(failure=stopped_for)
+        return Reply(failure=stopped_for, blame=Blame.LIMIT)
     if exit_code >= 0:
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
             reply: Reply = pickle.loads((folder / worker.REPLY).read_bytes())

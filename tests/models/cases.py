@@ -82,6 +82,17 @@ def ceil_mode_pool():
 
 
 @seeded
+def truncating_division():
+    divide = Apply(lambda x: torch.div(x * 9, x.abs() + 1, rounding_mode="trunc"))
+    return nn.Sequential(nn.Linear(12, 12), divide, nn.Linear(12, 4)), (torch.randn(4, 12),)
+
+
+@seeded
+def pool_without_stride():
+    return between_convs(Apply(lambda x: F.max_pool2d(x, 2))), image()
+
+
+@seeded
 def gated_product():
     layers = nn.Conv2d(3, 8, 3, padding=1), Apply(lambda x: x * torch.tanh(x)), nn.Conv2d(8, 4, 1)
     return nn.Sequential(*layers), image()

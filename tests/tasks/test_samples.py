@@ -29,7 +29,7 @@ def read(path, *example, tokenizer=None, warnings=None, **options):
     model = Model(source="a:b", name="b", import_path=Path(), **options)
     loaded = LoadedModel(Takes(), example, tokenizer=tokenizer)
     notes = [] if warnings is None else warnings
-    return list(read_samples([path], model, loaded, Signature(loaded), notes))
+    return list(read_samples([path], model, loaded, Signature(loaded, model), notes))
 
 
 def save(path, content):

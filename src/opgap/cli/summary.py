@@ -77,6 +77,7 @@ def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
     if cell.error:
         console.print(headline)
         _print_error(console, cell.error)
+        _print_sizes(console, cell)
         return
     problem = wording.problem_text(cell)
     if problem:
@@ -86,21 +87,27 @@ def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
             + plain(f", {problem}")
         )
     console.print(headline)
+    _print_sizes(console, cell)
     shown = cell.culprits[:most_culprits]
     for rank, culprit in enumerate(shown, 1):
-        _print_culprit(console, rank, culprit)
+        _print_culprit(console, rank, cell, culprit)
     if len(cell.culprits) > len(shown):
         _indented(console, plain(f"and {len(cell.culprits) - len(shown)} more", "dim"), 2)
     for advice in dict.fromkeys(culprit.advice for culprit in shown):
         _indented(console, plain("Next: ", "bold") + plain(advice), 2)
 
 
-def _print_culprit(console: Console, rank: int, culprit: Culprit) -> None:
+def _print_sizes(console: Console, cell: CellReport) -> None:
+    if cell.sizes:
+        _indented(console, plain("Sizes: ", "bold") + plain(wording.size_verdicts_text(cell)), 2)
+
+
+def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culprit) -> None:
     name = plain(f"{rank}. ") + plain(wording.culprit_text(culprit), "bold")
     _indented(console, name + plain(f", cause: {culprit.cause}"), 2)
     if culprit.source:
         console.print(plain(f"     {wording.short_source(culprit.source)}", "cyan"), soft_wrap=True)
-    _indented(console, plain(f"{culprit.finding} {wording.effect_text(culprit)}"), 5)
+    _indented(console, plain(wording.finding_text(cell, culprit)), 5)
 
 
 def _print_error(console: Console, error: Failure) -> None:

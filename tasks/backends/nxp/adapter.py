@@ -52,7 +52,6 @@ _FUSED = ("relu", "hardtanh", "clamp", "sigmoid", "tanh")
 class Neutron(Backend):
     title = "NXP's IR"
     cpu_title = "An edge pass of NXP's, or else ExecuTorch's portable kernel,"
-    partitioner_code = "NeutronPartitioner(...)"
     how_to_keep_in_float = (
         "Calibrate on more typical samples, bring the values into the range that NeutronQuantizer"
         " fixes for this operator, or write it with other operators."
@@ -70,6 +69,9 @@ class Neutron(Backend):
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         return f"{super().how_to_exclude(model, handle)}, unless one of NXP's passes is at fault"
+
+    def partitioner_code(self) -> str:
+        return "NeutronPartitioner(...)"
 
     def quantizer(self) -> Quantizer:
         return NeutronQuantizer(NeutronTargetSpec(self.target.soc))

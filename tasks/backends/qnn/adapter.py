@@ -47,15 +47,14 @@ class Qnn(Backend):
     title = "QNN"
     cpu_title = "An edge pass of QNN's, or else ExecuTorch's portable kernel,"
     has_int64 = False
-    partitioner_code = "QnnPartitioner(compiler_specs)"
     how_to_keep_in_float = (
         "Try qnn-16a8w, calibrate on more typical samples, or give the worst layers more bits with"
         " QnnQuantizer.set_submodule_qconfig_list()."
     )
     target: QnnTarget
 
-    def __init__(self, target: QnnTarget, purpose: Purpose = "shipped") -> None:
-        super().__init__(target, purpose)
+    def __init__(self, target: QnnTarget, purpose: Purpose, is_dynamic: bool) -> None:
+        super().__init__(target, purpose, is_dynamic)
         with contextlib.suppress(OSError):
             # ExecuTorch would take over a second, in every worker, to find this out.
             qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
@@ -66,6 +65,9 @@ class Qnn(Backend):
         return Traits(
             rules=(has_runtime_input,), edge_options=functools.partial(_edge_options, specs)
         )
+
+    def partitioner_code(self) -> str:
+        return "QnnPartitioner(compiler_specs)"
 
     def quantizer(self) -> Quantizer:
         quantizer = QnnQuantizer(soc_model=QcomChipset[self.target.soc])

@@ -1,0 +1,83 @@
+"""A device that runs programs through a runner command: here, over ssh or over adb."""
+
+import re
+import shlex
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from opgap.configs.schema import ExistingPath, Name, Section, find_path, folder_of, problem
+
+ONLY_PHONE = "any"
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def _as_words(value: Any) -> Any:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise problem("a quote is not closed. Write the command as a list of words.") from None
+
+
+class RunnerDevice(Section):
+    shorthand_key = "runner"
+
+    runner: Annotated[tuple[str, ...], BeforeValidator(_as_words), Field(min_length=1)]
+    ssh: Name | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    ssh_config: ExistingPath | None = None
+    adb: Name | None = None
+    folder: Name | None = None
+    env: dict[str, str] = Field(default={})
+    timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 300.0
+
+    @classmethod
+    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        folder = folder_of(info)
+        if "runner" not in data:
+            raise problem("a device needs a 'runner': executor_runner's path, or opgap-runner.")
+        if str(data.get("adb")).lower() in ("true", "yes", ONLY_PHONE):
+            return {**data, "adb": ONLY_PHONE}
+        if folder is None or data.keys() & {"ssh", "adb"}:
+            return data
+        written = data["runner"]
+        is_path = isinstance(written, str) and "/" in written and (folder / written).is_file()
+        words = [written] if is_path else _as_words(written)
+        if isinstance(words, list) and words and "/" in str(words[0]):
+            words = [str(find_path(words[0], folder)), *words[1:]]
+        return {**data, "runner": words}
+
+    @field_validator("ssh", "adb")
+    @classmethod
+    def _is_no_option(cls, address: str | None) -> str | None:
+        if address and (address.startswith("-") or " " in address):
+            raise problem("give only the address. Options for ssh go in 'port' or 'ssh_config'.")
+        return address
+
+    @field_validator("env")
+    @classmethod
+    def _has_plain_names(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name in variables:
+            if not _VARIABLE.fullmatch(name):
+                raise problem(f"'{name}' is no name for an environment variable.", name)
+        return variables
+
+    @model_validator(mode="after")
+    def _has_one_route(self) -> Self:
+        if self.ssh and self.adb:
+            raise problem("a device is reached by 'ssh' or by 'adb'. Keep one.", "adb")
+        for option in ("port", "ssh_config"):
+            if getattr(self, option) and not self.ssh:
+                raise problem(f"'{option}' only applies with 'ssh'.", option)
+        return self
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.ssh or self.adb)
+
+    @property
+    def address(self) -> str:
+        """The same for every target on one device, whoever logs in."""
+        if self.ssh:
+            return f"ssh {self.ssh.rpartition('@')[2]}{f':{self.port}' if self.port else ''}"
+        return f"adb {self.adb}" if self.adb else "this machine"

@@ -1,0 +1,112 @@
+"""The Vulkan delegate's partitioner, fusions and reasons."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+from executorch.backends.vulkan import patterns
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import (
+    VulkanPartitioner,
+    VulkanSupportedOperators,
+)
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from opgap.configs.targets import VulkanTarget
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.vulkan.readback import check_delegates
+from opgap.tasks.backends.vulkan.runtime import VulkanHost
+from opgap.tasks.devices.base import Device
+from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
+from opgap.tasks.graphs.operators import base_name, is_batch_norm
+from opgap.tasks.partition.context.partition import Partition
+from opgap.tasks.partition.context.tagging import DELEGATION_TAG
+from opgap.tasks.partition.context.traits import Traits
+
+# Importing the backend makes the root logger list every operator of every delegate.
+logging.getLogger().setLevel(logging.WARNING)
+# It would export its patterns again for the partitioner and for every delegate, seconds each time.
+for _pattern in patterns.fusable_patterns.values():
+    _pattern.get_graphs_fn = _pattern.get_graphs_fn and functools.cache(_pattern.get_graphs_fn)
+
+
+class Vulkan(Backend):
+    title = "Vulkan"
+    target: VulkanTarget
+
+    def partitioner_code(self) -> str:
+        return f"VulkanPartitioner({self._options or ''})"
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        writes_in_place = partitioner.options.get("alias_buffer_mutations")
+        return Traits(rules=() if writes_in_place else (returns_its_state,), clusters=_clusters)
+
+    def partitioner(self) -> Partitioner:
+        return VulkanPartitioner(self._options)
+
+    def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
+        lowered = super().to_executorch(edge, **config)
+        check_delegates(lowered.executorch_program)
+        return lowered
+
+    def fusions(self) -> Fusions:
+        return Fusions(_fuses)
+
+    @contextlib.contextmanager
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[dict[Node, str]]:
+        """Its log does not name the nodes, so each reason is caught on its way there."""
+        reasons: dict[Node, str] = {}
+
+        def note(checker: Any, node: Node, reason: str) -> None:
+            reasons.setdefault(node, f"Vulkan's partitioner says: {reason}")
+
+        with patch.object(VulkanSupportedOperators, "log_skip", note):
+            yield reasons
+
+    def device(self) -> Device:
+        return VulkanHost(self.target)
+
+    @property
+    def _options(self) -> dict[str, bool]:
+        options = {
+            "force_fp16": self.target.precision == "fp16",
+            # Else it takes operators that cannot resize, which are right only at the bound.
+            "require_dynamic_shapes": self.is_dynamic,
+        }
+        return {name: True for name, is_set in options.items() if is_set}
+
+
+def returns_its_state(node: Node, partition: Partition) -> str | None:
+    """A delegate that owns a buffer declares its update as an output, which the call lacks."""
+    signature = partition.program.graph_signature
+    buffer = signature.buffers_to_mutate.get(node.name)
+    owned = (
+        signature.inputs_to_buffers.get(source.name)
+        for member in (partition.nodes if buffer else ())
+        for source in member.all_input_nodes
+        if source.meta.get(DELEGATION_TAG)
+    )
+    if buffer is None or buffer not in owned:
+        return None
+    return f"the runtime cannot hand back the mutated buffer '{buffer}', so the CPU updates it"
+
+
+def _fuses(operator: Node, reader: Node) -> bool:
+    if is_batch_norm(reader):
+        return is_convolution(operator)
+    follows_convolution = is_batch_norm(operator) and is_convolution(operator.all_input_nodes[0])
+    return base_name(reader) in CLAMPS and (is_convolution(operator) or follows_convolution)
+
+
+def _clusters(program: ExportedProgram) -> Iterator[list[Node]]:
+    """It takes a pattern as a whole, and may have no kernel for the parts."""
+    for match in patterns.get_all_fusable_subgraphs(program.graph_module):
+        yield [node for node in match.all_nodes if isinstance(node, Node)]

@@ -1,0 +1,56 @@
+"""The host's runtime, with a Vulkan delegate library loaded into it."""
+
+import ctypes
+import os
+
+from executorch.runtime import Runtime
+
+from opgap.configs.errors import Unavailable
+from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, VulkanTarget
+from opgap.configs.vulkan_drivers import find_manifests
+from opgap.tasks.backends.vulkan.gpu import find_gpu
+from opgap.tasks.devices.host import Host
+
+_BACKEND = "VulkanBackend"
+
+
+class VulkanHost(Host):
+    def __init__(self, target: VulkanTarget) -> None:
+        if target.driver:
+            manifests = os.pathsep.join(map(str, find_manifests(target.driver)))
+            # Older loaders know only the second name.
+            os.environ.update(VK_DRIVER_FILES=manifests, VK_ICD_FILENAMES=manifests)
+        _load_delegate(target)
+        self._gpu = find_gpu()
+        self.driver = self._gpu.driver
+
+    def describe(self) -> str:
+        return f"Vulkan on {self._gpu.name}, driver {self.driver}, {super().describe()}"
+
+
+def _load_delegate(target: VulkanTarget) -> None:
+    library = target.runtime_library
+    if _is_registered():
+        return
+    if library is None:
+        raise Unavailable(
+            "ExecuTorch's wheel has no Vulkan runtime. Build its Vulkan backend as a shared"
+            f" library, and name that in {VULKAN_RUNTIME_VARIABLE} or the target's 'runtime'. Or"
+            " give the target a 'device' whose runner has it."
+        )
+    try:
+        ctypes.CDLL(str(library))
+    except OSError as error:
+        raise Unavailable(
+            f"The Vulkan runtime does not load: {error}. Name a shared library that was built"
+            " against this ExecuTorch wheel."
+        ) from None
+    if not _is_registered():
+        raise Unavailable(
+            f"{library} loads, but registers no {_BACKEND}. Link the whole backend into it, against"
+            " the wheel's libexecutorch.so."
+        )
+
+
+def _is_registered() -> bool:
+    return _BACKEND in Runtime.get().backend_registry.registered_backend_names

@@ -1,0 +1,79 @@
+"""A program's inputs and outputs as its .pte declares them, and their raw bytes."""
+
+import math
+import mmap
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir._serialize.generated.executorch_flatbuffer import KernelTypes, Program, Tensor
+from executorch.exir.scalar_type import ScalarType
+from executorch.exir.tensor import get_scalar_type
+
+from opgap.tasks.graphs.tensors import raw_bytes
+
+_NUMBER_FORMATS = {bool: "?", int: "<q", float: "<d"}
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor input or output."""
+
+    dtype: torch.dtype
+    bound: tuple[int, ...]
+    """Its shape at the upper bound."""
+    dim_order: tuple[int, ...]
+    is_dynamic: bool
+
+    @property
+    def most_bytes(self) -> int:
+        return math.prod(self.bound) * self.dtype.itemsize
+
+    def encode(self, tensor: torch.Tensor) -> bytes:
+        """The runner wants a file of the upper bound's size, and reads its start."""
+        return bytes(raw_bytes(tensor.permute(self.dim_order))).ljust(self.most_bytes, b"\0")
+
+    def could_be(self, byte_count: int) -> bool:
+        if not self.is_dynamic:
+            return byte_count == self.most_bytes
+        return byte_count <= self.most_bytes and byte_count % self.dtype.itemsize == 0
+
+    def decode(self, data: bytes, expected: Sequence[int] | None) -> torch.Tensor:
+        """With the wrong number of elements it stays flat, and so has the wrong shape."""
+        flat = torch.frombuffer(bytearray(data), dtype=self.dtype) if data else torch.empty(0)
+        shape = expected if self.is_dynamic and expected is not None else self.bound
+        if flat.numel() != math.prod(shape) or len(shape) != len(self.bound):
+            return flat.to(self.dtype)
+        in_memory = flat.to(self.dtype).reshape([shape[axis] for axis in self.dim_order])
+        return in_memory.permute([self.dim_order.index(axis) for axis in range(len(shape))])
+
+
+def encode_number(value: Any) -> bytes:
+    return b"" if value is None else struct.pack(_NUMBER_FORMATS[type(value)], value)
+
+
+def read_ports(program: Path) -> tuple[list[Port | None], list[Port | None]]:
+    """The inputs and the outputs. None for what is no tensor."""
+    with program.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        plan = Program.Program.GetRootAs(content).ExecutionPlan(0)
+        return (
+            [_port(plan.Values(plan.Inputs(i))) for i in range(plan.InputsLength())],
+            [_port(plan.Values(plan.Outputs(i))) for i in range(plan.OutputsLength())],
+        )
+
+
+def _port(value: Any) -> Port | None:
+    if value.ValType() != KernelTypes.KernelTypes.Tensor:
+        return None
+    tensor = Tensor.Tensor()
+    tensor.Init(value.Val().Bytes, value.Val().Pos)
+    axes = range(tensor.SizesLength())
+    return Port(
+        get_scalar_type(ScalarType(tensor.ScalarType())),
+        tuple(map(tensor.Sizes, axes)),
+        tuple(map(tensor.DimOrder, axes)),
+        is_dynamic=bool(tensor.ShapeDynamism()),
+    )

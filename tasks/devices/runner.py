@@ -1,0 +1,176 @@
+"""A device that runs ExecuTorch's executor_runner, or a command with the same flags."""
+
+import functools
+import math
+import re
+import shlex
+import signal
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgap.artifacts.report import RanOn
+from opgap.configs.devices import RunnerDevice
+from opgap.configs.errors import Unavailable
+from opgap.tasks.devices.base import Call, Execution
+from opgap.tasks.devices.links import (
+    STOP_RUNNER,
+    Answer,
+    DeviceError,
+    open_link,
+    quote_path,
+    retrying,
+)
+from opgap.tasks.devices.ports import Port, encode_number, read_ports
+
+_TIMED_EXECUTIONS = 5
+_GRACE_SECONDS = 15.0
+_TIMED_OUT, _CANNOT_START, _KILLED = 124, (126, 127), 128
+_ITERATION = re.compile(r"Iteration \d+ of \d+: ([\d.]+) ms")
+_TOTAL = re.compile(r"executed successfully (\d+) time\(s\) in ([\d.]+) ms")
+_LOG_END_LINES = 6
+_DESCRIBE = "getprop ro.product.model 2>/dev/null; uname -sm"
+_ONLY_THE_BOUND = (
+    "This runner lacks --input_shapes, so it takes only the upper bound. Use a newer"
+    " executor_runner, or opgap-runner."
+)
+
+
+class Runner:
+    """One process for each call, so the program starts afresh every time."""
+
+    driver = None
+
+    def __init__(self, device: RunnerDevice, folder: str) -> None:
+        self._device, self._folder, self._link = device, folder, open_link(device)
+        self._takes_shapes = True
+        self.ran_on: RanOn = "device" if device.is_remote else "host"
+
+    def describe(self) -> str:
+        answer = retrying(lambda: self._link.run(_DESCRIBE))
+        system = " ".join(answer.output.decode(errors="replace").split())
+        return f"{self._name} on {self._device.address} ({system})"
+
+    def run(self, program: Path, calls: Iterable[Call], is_stateful: bool) -> Iterator[Execution]:
+        inputs, outputs = read_ports(program)
+        retrying(functools.partial(self._link.push, [program], self._folder))
+        for call in calls:
+            shapes = _shapes_flag(inputs, call.inputs)
+            executions = _TIMED_EXECUTIONS if call.is_repeat and not is_stateful else 1
+            flags = [
+                f"--model_path={program.name}",
+                "--method_name=forward",
+                f"--num_executions={executions}",
+                "--output_file=out/output",
+                *([f"--inputs={','.join(map(_input_name, range(len(inputs))))}"] if inputs else []),
+                *shapes,
+            ]
+            with tempfile.TemporaryDirectory() as scratch:
+                answer = None
+                if self._takes_shapes or not shapes:
+                    files = _write_inputs(Path(scratch), inputs, call.inputs)
+                    answer = retrying(
+                        functools.partial(self._exchange, files, flags, Path(scratch))
+                    )
+                if answer is None:
+                    yield Execution((), None, _ONLY_THE_BOUND)
+                else:
+                    yield Execution(self._read(Path(scratch), outputs, call), _seconds(answer.text))
+
+    def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> Answer | None:
+        """Safe to repeat. None if the runner does not know how to resize."""
+        if inputs:
+            self._link.push(inputs, self._folder)
+        limit = self._device.timeout_s
+        answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
+        if answer.status and re.search(r"unknown command line flag.*input_shapes", answer.text):
+            self._takes_shapes = False
+            return None
+        if answer.status:
+            print(answer.text)
+            raise self._failure(answer)
+        self._link.pull(f"{self._folder}/out", into)
+        return answer
+
+    def _script(self, flags: Sequence[str]) -> str:
+        device = self._device
+        command = " ".join([*map(quote_path, device.runner), *map(shlex.quote, flags)])
+        return "\n".join(
+            [
+                f"cd {shlex.quote(self._folder)} || exit 1",
+                STOP_RUNNER,
+                "rm -rf out && mkdir out || exit 1",
+                *(f"export {name}={quote_path(value)}" for name, value in device.env.items()),
+                "limit=",
+                f"command -v timeout >/dev/null && limit='timeout {math.ceil(device.timeout_s)}'",
+                # It prints its outputs too, and only its log is wanted.
+                f"$limit {command} >/dev/null 2>log </dev/null &",
+                "echo $! >pid; wait $!; status=$?",
+                "rm -f pid; tail -n 60 log; exit $status",
+            ]
+        )
+
+    def _failure(self, answer: Answer) -> Exception:
+        where = f"{self._name} on {self._device.address}"
+        end = "\n".join(f"  {line}" for line in answer.text.splitlines()[-_LOG_END_LINES:])
+        if answer.status in _CANNOT_START:
+            return Unavailable(
+                f"Cannot start {where}. Set the device's 'runner' to its full path there.\n{end}"
+            )
+        if answer.status == _TIMED_OUT:
+            return DeviceError(
+                f"{where} was stopped after {self._device.timeout_s:g} s. If it needs longer,"
+                " raise the device's 'timeout_s'."
+            )
+        how = f"ended with status {answer.status}"
+        if answer.status - _KILLED in set(signal.Signals):
+            how = f"died of {signal.Signals(answer.status - _KILLED).name}"
+        return DeviceError(f"{where} {how}. Its log ends with:\n{end}")
+
+    def _read(self, folder: Path, ports: Sequence[Port | None], call: Call) -> list[Any]:
+        outputs: list[Any] = []
+        for index, port in enumerate(ports):
+            file = folder / f"output-{index}.bin"
+            if port is None:
+                outputs.append(None)
+            elif file.exists() and port.could_be(file.stat().st_size):
+                outputs.append(port.decode(file.read_bytes(), call.shape_of(index - len(ports))))
+            else:
+                wrote = f"{file.stat().st_size:,} bytes" if file.exists() else "no file"
+                raise DeviceError(
+                    f"{self._name} wrote {wrote} for output {index}, which has"
+                    f" {'up to ' * port.is_dynamic}{port.most_bytes:,} bytes. Check that the"
+                    " device has room, and that the runner takes --output_file."
+                )
+        return outputs
+
+    @property
+    def _name(self) -> str:
+        return " ".join(Path(word).name for word in self._device.runner)
+
+
+def _input_name(index: int) -> str:
+    return f"input-{index}.bin"
+
+
+def _write_inputs(folder: Path, ports: Sequence[Port | None], values: Sequence[Any]) -> list[Path]:
+    files = [folder / _input_name(index) for index in range(len(ports))]
+    for file, port, value in zip(files, ports, values, strict=True):
+        file.write_bytes(port.encode(value) if port else encode_number(value))
+    return files
+
+
+def _shapes_flag(ports: Sequence[Port | None], values: Sequence[Any]) -> list[str]:
+    """Only where it is needed, since older runners lack it."""
+    shapes = [tuple(value.shape) if port else () for port, value in zip(ports, values, strict=True)]
+    if shapes == [port.bound if port else () for port in ports]:
+        return []
+    return [f"--input_shapes={','.join('x'.join(map(str, shape)) for shape in shapes)}"]
+
+
+def _seconds(log: str) -> float | None:
+    """None from a runner that was built without logging."""
+    times = [float(time) for time in _ITERATION.findall(log)]
+    times = times or [float(total) / int(count) for count, total in _TOTAL.findall(log)]
+    return min(times) / 1000 if times else None

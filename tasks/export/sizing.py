@@ -1,0 +1,70 @@
+"""Adds samples of other sizes to those of a dynamic model."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from opgap.artifacts.results import Sizing
+from opgap.configs.dims import Size, named_sizes
+from opgap.tasks.export.errors import ModelError
+from opgap.tasks.export.signature import Sample, Signature
+from opgap.tasks.graphs.sizes import extremes, resize, telling_sizes
+
+
+class Sizer:
+    def __init__(self, signature: Signature, listed: Sequence[int | Size]) -> None:
+        try:
+            named = named_sizes(listed, signature.dims)
+        except ValueError as error:
+            raise ModelError(f"sizes: {error}") from None
+        self._signature = signature
+        self._listed = [{**signature.example_size, **size} for size in named]
+        self._sizes: list[Size] = []
+        self._revisit: tuple[int, int] | None = None
+        self.added = 0
+
+    def extend(self, given: Iterable[Sample]) -> Iterator[Sample]:
+        """The given samples, then large, small and large again, then the other sizes."""
+        signature = self._signature
+        base: Sample = []
+        for sample in given:
+            base = max(base, sample, key=lambda tensors: (len(tensors), _elements(tensors)))
+            self._sizes.append(signature.size_of(sample, f"sample {len(self._sizes)}"))
+            yield sample
+        for size in self._wanted() if signature.dims else ():
+            self._sizes.append(size)
+            self.added += 1
+            yield resize(signature.arguments, base, size)
+
+    def sizing(self) -> Sizing | None:
+        signature = self._signature
+        if not signature.dims:
+            return None
+        fixed = self._listed or [self._sizes[0], *extremes(signature.dims)]
+        return Sizing(
+            of_sample=tuple(self._sizes),
+            traced=signature.traced_size,
+            fixed=tuple(_distinct(fixed)),
+            revisit=self._revisit,
+        )
+
+    def _wanted(self) -> list[Size]:
+        dims = self._signature.dims
+        largest, smallest = extremes(dims)
+        others = [self._signature.example_size, *telling_sizes(dims)]
+        if self._listed:
+            others = sorted(self._listed, key=lambda size: math.prod(size.values()))
+            largest, smallest = others[-1], others[0]
+        first = len(self._sizes)
+        if largest == smallest:
+            return [largest]
+        self._revisit = first, first + 2
+        tried = [*self._sizes, largest, smallest]
+        return [largest, smallest, largest, *(it for it in _distinct(others) if it not in tried)]
+
+
+def _elements(sample: Sample) -> int:
+    return sum(tensor.numel() for tensor in sample)
+
+
+def _distinct(sizes: Sequence[Size]) -> list[Size]:
+    return [size for index, size in enumerate(sizes) if size not in sizes[:index]]

@@ -1,0 +1,75 @@
+"""Makes a sample of another size, and chooses the sizes that are worth trying."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opgap.artifacts.results import Argument
+from opgap.artifacts.tensors import TensorReader
+from opgap.configs.dims import Bounds, Size
+from opgap.tasks.graphs.tensors import lay_out, read_sequence
+
+# GPUs pack 4 elements into a texel, and vector kernels work on 8 or more at a time.
+_AROUND_MULTIPLES = (3, 4, 5, 7, 8, 9)
+_BLOCK = 8
+
+
+def resize(
+    arguments: Sequence[Argument], sample: Sequence[torch.Tensor], size: Size
+) -> list[torch.Tensor]:
+    """Cut, or lengthened with its own elements, so that ids stay valid and masks stay in step."""
+    resized = []
+    for argument, tensor in zip((it for it in arguments if it.dtype), sample, strict=True):
+        if argument.number:
+            tensor = torch.tensor(argument.number.at(size))
+        for axis, extent in argument.extents.items():
+            tensor = tensor.index_select(axis, _positions(tensor.shape[axis], extent.at(size)))
+        resized.append(tensor)
+    return resized
+
+
+def _positions(have: int, want: int) -> torch.Tensor:
+    # At random, since a repeated pattern would hide a kernel that reads at the wrong offset.
+    extra = torch.randint(have, (max(want - have, 0),), generator=torch.Generator().manual_seed(0))
+    return torch.cat([torch.arange(min(have, want)), extra])
+
+
+def read_inputs(
+    path: Path,
+    arguments: Sequence[Argument],
+    samples: Iterable[int],
+    half: bool = False,
+    size: Size | None = None,
+) -> Iterator[tuple[Any, ...]]:
+    """A program's inputs. Without a size, each sample keeps its own."""
+    with TensorReader(path) as reader:
+        for number in samples:
+            sample = read_sequence(reader, "input", number)
+            yield lay_out(arguments, resize(arguments, sample, size) if size else sample, half)
+
+
+def extremes(dims: Mapping[str, Bounds]) -> tuple[Size, Size]:
+    """The largest size and the smallest."""
+    largest, smallest = ({dim: bounds[side] for dim, bounds in dims.items()} for side in (1, 0))
+    return largest, smallest
+
+
+def telling_sizes(dims: Mapping[str, Bounds]) -> list[Size]:
+    """Every dimension moves at once, out of step, so that their number does not multiply."""
+    lists = {dim: _telling_values(*bounds) for dim, bounds in dims.items()}
+    return [
+        {
+            dim: values[(turn + shift) % len(values)]
+            for shift, (dim, values) in enumerate(lists.items())
+        }
+        for turn in range(max(map(len, lists.values())))
+    ]
+
+
+def _telling_values(low: int, high: int) -> list[int]:
+    base = 0 if low < _AROUND_MULTIPLES[1] else (low + 1) // _BLOCK * _BLOCK
+    middle = (low + high) // 2 // _BLOCK * _BLOCK
+    near = {base + step for step in _AROUND_MULTIPLES} | {middle + 1, high - 1}
+    return sorted(value for value in near if low < value < high) or [low, high]
