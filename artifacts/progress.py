@@ -100,7 +100,6 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings += partitioned.warnings
     if progress.lower and progress.lower.shipped:
         fields.update(program_bytes=progress.lower.shipped.size_bytes)
-        warnings += progress.lower.shipped.warnings
     if executed := progress.execute:
         shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ")
         fields.update({name: getattr(executed.shipped, name) for name in shown})

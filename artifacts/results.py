@@ -168,7 +168,6 @@ class Built(Stored):
     """Where the model's computed outputs are, counted back from the last output."""
     taps: tuple[Tap, ...] = ()
     tap_positions: tuple[int, ...] = ()
-    warnings: tuple[str, ...] = ()
 
 
 class Lowered(Record):

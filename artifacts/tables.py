@@ -22,6 +22,7 @@ class HandleRow:
     dtype: str | None
     shape: str | None
     origin: int
+    expression: str | None = None
 
 
 @dataclass(frozen=True)

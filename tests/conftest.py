@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import settings
 
 # Before Prefect is imported: the tests must not touch the developer's own server or database.
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_"))]:
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_STORE"))]:
     del os.environ[name]
 PREFECT_HOME = tempfile.mkdtemp(prefix="opgap-tests-")
 os.environ.update(PREFECT_HOME=PREFECT_HOME, DO_NOT_TRACK="1", QNN_SDK_ROOT="")
@@ -22,6 +23,10 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # Otherwise each full collection walks all of torch and ExecuTorch, during every lowering.
     gc.freeze()
+    if "torch" in sys.modules:
+        from opgap.tasks.workers.shortcuts import take_shortcuts
+
+        take_shortcuts()
 
 
 def pytest_unconfigure():

@@ -11,11 +11,16 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
 OPGAP = str(Path(sys.executable).parent / "opgap")
 PREFECT = str(Path(sys.executable).parent / "prefect")
+NEEDS_VULKAN = pytest.mark.skipif(
+    not os.environ.get("OPGAP_VULKAN_RUNTIME"),
+    reason="ExecuTorch's wheel has no Vulkan runtime, and OPGAP_VULKAN_RUNTIME names none",
+)
 
 
 def write_sweep(folder, models, targets, **fields):
@@ -190,3 +195,13 @@ def shipped_bytes(cell, sample=0):
 
     wanted = [("kind", "=", "output"), ("sample", "=", sample)]
     return pq.read_table(cell.files.device, filters=wanted)["data"].to_pylist()
+
+
+def stored_values(file, kind, **columns):
+    """The rows of one kind as Python values, in the file's order."""
+    import numpy as np
+    import pyarrow.parquet as pq
+
+    wanted = [(name, "=", value) for name, value in {"kind": kind, **columns}.items()]
+    rows = pq.read_table(file, filters=wanted).to_pylist()
+    return [np.frombuffer(row["data"], row["dtype"]).reshape(row["shape"]).tolist() for row in rows]

@@ -1,5 +1,6 @@
 """The real XNNPACK backend, with a fault planted in the program just before it is lowered."""
 
+import operator
 import os
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,8 @@ from torch import nn
 
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.xnnpack import Xnnpack
+from opgap.tasks.devices.base import Execution
+from opgap.tasks.devices.host import Host
 from opgap.tasks.export.provenance import module_path
 from opgap.tasks.graphs.operators import is_compute
 
@@ -19,14 +22,16 @@ class PlantedTarget(XnnpackTarget):
     modules: tuple[str, ...] = ()
     unplugged_while: str = ""
     """The device fails for as long as this file exists."""
-    fault: Literal["scale", "nan", "weights", "unless_tapped", "abort_if_tapped"] = "scale"
+    fault: Literal[
+        "scale", "nan", "weights", "unless_tapped", "abort_if_tapped", "odd_sizes", "unruly"
+    ] = "scale"
 
 
 class Planted(Xnnpack):
     def device(self):
         if Path(self.target.unplugged_while).is_file():
             raise RuntimeError("the device is unplugged")
-        return super().device()
+        return Unruly() if self.target.fault == "unruly" else super().device()
 
     def to_edge(self, program, partitioner):
         graph, fault = program.graph, self.target.fault
@@ -38,12 +43,48 @@ class Planted(Xnnpack):
             is_tapped = graph.output_node() in node.users
             if fault == "abort_if_tapped" and is_tapped:
                 os.abort()
+            elif fault == "odd_sizes":
+                _multiply_at_odd_lengths(program, node)
             elif fault == "weights":
                 _negate_weights(program, node)
             elif fault in ("scale", "nan") or (fault == "unless_tapped" and not is_tapped):
                 _multiply(program, node, float("nan") if fault == "nan" else 1.25)
         program.graph_module.recompile()
         return super().to_edge(program, partitioner)
+
+
+class Unruly(Host):
+    """The real runtime, but it dies at length 5, and is wrong for good once a size has shrunk."""
+
+    def run(self, program, calls, is_stateful):
+        lengths = []
+
+        def watched():
+            for call in calls:
+                lengths.append(call.inputs[0].shape[1])
+                if lengths[-1] == 5:
+                    os.abort()
+                yield call
+
+        for run in super().run(program, watched(), is_stateful):
+            is_stale = lengths[-1] == max(lengths) and lengths[:-1] != sorted(lengths[:-1])
+            yield Execution([output * (1 + is_stale) for output in run.outputs], run.seconds)
+
+
+def _multiply_at_odd_lengths(program, node):
+    graph, readers = program.graph, list(node.users)
+    length = node.meta["val"].shape[1]
+    with graph.inserting_before(node.next):
+        size = graph.call_function(torch.ops.aten.sym_size.int, (node, 1))
+        parity = graph.call_function(operator.mod, (size, 2))
+        factor = graph.call_function(operator.add, (parity, 1))
+        product = graph.call_function(torch.ops.aten.mul.Tensor, (node, factor))
+    values = length, length % 2, length % 2 + 1, node.meta["val"]
+    for added, value in zip((size, parity, factor, product), values, strict=True):
+        added.meta["val"] = value
+    for reader in readers:
+        reader.replace_input_with(node, product)
+    program.graph_signature.replace_all_uses(node.name, product.name)
 
 
 def _multiply(program, node, factor):

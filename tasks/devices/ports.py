@@ -1,7 +1,6 @@
 """A program's inputs and outputs as its .pte declares them, and their raw bytes."""
 
 import math
-import mmap
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from executorch.exir._serialize.generated.executorch_flatbuffer import KernelTypes, Program, Tensor
-from executorch.exir.scalar_type import ScalarType
-from executorch.exir.tensor import get_scalar_type
 
+from opgap.tasks.devices.board_runner import NUMBER_FORMATS, read_interface
 from opgap.tasks.graphs.tensors import raw_bytes
-
-_NUMBER_FORMATS = {bool: "?", int: "<q", float: "<d"}
 
 
 @dataclass(frozen=True)
@@ -52,28 +47,13 @@ class Port:
 
 
 def encode_number(value: Any) -> bytes:
-    return b"" if value is None else struct.pack(_NUMBER_FORMATS[type(value)], value)
+    return b"" if value is None else struct.pack(NUMBER_FORMATS[type(value).__name__], value)
 
 
 def read_ports(program: Path) -> tuple[list[Port | None], list[Port | None]]:
     """The inputs and the outputs. None for what is no tensor."""
-    with program.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-        plan = Program.Program.GetRootAs(content).ExecutionPlan(0)
-        return (
-            [_port(plan.Values(plan.Inputs(i))) for i in range(plan.InputsLength())],
-            [_port(plan.Values(plan.Outputs(i))) for i in range(plan.OutputsLength())],
-        )
-
-
-def _port(value: Any) -> Port | None:
-    if value.ValType() != KernelTypes.KernelTypes.Tensor:
-        return None
-    tensor = Tensor.Tensor()
-    tensor.Init(value.Val().Bytes, value.Val().Pos)
-    axes = range(tensor.SizesLength())
-    return Port(
-        get_scalar_type(ScalarType(tensor.ScalarType())),
-        tuple(map(tensor.Sizes, axes)),
-        tuple(map(tensor.DimOrder, axes)),
-        is_dynamic=bool(tensor.ShapeDynamism()),
+    inputs, outputs = (
+        [Port(getattr(torch, it.dtype), *it[2:]) if it.kind == "tensor" else None for it in side]
+        for side in read_interface(program.read_bytes(), "forward")
     )
+    return inputs, outputs

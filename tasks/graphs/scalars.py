@@ -45,7 +45,7 @@ def as_scalar_tensor(node: Node) -> Node:
         wrapped.meta["val"] = torch.empty((), **options)
     # Export's verifier asks every node for these.
     wrapped.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
-    wrapped.meta["torch_fn"] = ("scalar_tensor", "scalar_tensor")
+    wrapped.meta["torch_fn"] = ("scalar_tensor", "builtin_function_or_method.scalar_tensor")
     return wrapped
 
 

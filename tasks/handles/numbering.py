@@ -20,7 +20,7 @@ from opgap.tasks.graphs.operators import (
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, OPERATOR, ORIGIN, ROLE, SOURCE, get_tag, set_tag
 from opgap.tasks.graphs.tensors import dtype_name
-from opgap.tasks.handles.resolution import main_handle
+from opgap.tasks.handles.resolution import expression_of, main_handle
 
 NO_ORIGIN = -1
 
@@ -77,6 +77,7 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
                 dtype=None if tensor is None else dtype_name(tensor.dtype),
                 shape=None if tensor is None else str(list(tensor.shape)),
                 origin=NO_ORIGIN if origin is None else origin,
+                expression=expression_of(program, node),
             )
         )
         seen[module, op_name(node)] += 1

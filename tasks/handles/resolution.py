@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from opgap.artifacts.tables import HandleRow
 from opgap.tasks.graphs.operators import (
+    base_name,
     is_compute,
     is_getitem,
     is_quantization,
@@ -14,6 +15,7 @@ from opgap.tasks.graphs.operators import (
     producer,
 )
 from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import (
     HANDLE,
     INSERTED,
@@ -45,10 +47,10 @@ def resolve(
         and not is_quantization(node)
     }
     replaced = {origin for origin, _ in results.values()}
+    numbers = {row.expression: row.debug_handle for row in reversed(table) if row.expression}
     for node in program.calls:
-        if is_getitem(node):
-            source = producer(node)[0]
-            _tag(node, get_tag(source, HANDLE), get_tag(source, ROLE))
+        if is_getitem(node) or is_symbolic(node):
+            _tag(node, *_identify_helper(program, node, numbers))
             continue
         rows = by_origin.get(get_tag(node, ORIGIN), [])
         same = [row for row in rows if row.op == op_name(node) and row.debug_handle not in found]
@@ -69,6 +71,29 @@ def resolve(
     for node, key in zip(program.outputs, outputs, strict=True):
         if key and node.op == "call_function":
             set_tag(node, OUTPUT, list(key))
+
+
+def _identify_helper(
+    program: Program, node: Node, numbers: dict[str, int]
+) -> tuple[int | None, str]:
+    if is_getitem(node):
+        source = producer(node)[0]
+        return get_tag(source, HANDLE), get_tag(source, ROLE)
+    handle = numbers.pop(expression_of(program, node) or "", None)
+    return handle, OPERATOR if handle else INSERTED
+
+
+def expression_of(program: Program, node: Node) -> str | None:
+    """What a symbolic number is, as in 'mul(#1, 4)'. Each export makes such nodes afresh."""
+    if not is_symbolic(node) or is_getitem(node):
+        return None
+
+    def name(source: Node) -> str:
+        outer = program.outside(source)
+        is_input = outer in program.inputs
+        return f"input {program.inputs.index(outer)}" if is_input else f"#{get_tag(outer, HANDLE)}"
+
+    return f"{base_name(node)}({', '.join(map(str, map_arg(node.args, name)))})"
 
 
 def main_handle(rows: Sequence[HandleRow]) -> int:

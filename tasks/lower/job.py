@@ -15,7 +15,7 @@ from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
-from opgap.tasks.graphs.scalars import as_scalar_tensor, is_symbolic, return_numbers_as_tensors
+from opgap.tasks.graphs.scalars import as_scalar_tensor
 from opgap.tasks.lower.instrument import add_outputs, as_int32, output_positions
 from opgap.tasks.lower.taps import choose_taps
 from opgap.tasks.partition.plan import Plan, follow
@@ -97,9 +97,6 @@ def _build(
     taps: dict[Node, Tap],
 ) -> Built:
     computed, own = output_positions(program), len(program.returned())
-    warnings = []
-    if backend.target.device and return_numbers_as_tensors(program.exported, is_symbolic):
-        warnings.append("A runner returns only tensors, so its program returns numbers as such.")
     tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps.items()])
     count = len(program.returned())
     edge = backend.to_edge(program.exported, partitioner)
@@ -114,7 +111,6 @@ def _build(
             output_positions=tuple(position + own - count for position in computed),
             taps=tuple(taps.values()),
             tap_positions=tuple(position - count for position in tap_positions),
-            warnings=tuple(warnings),
         )
         return store.commit(draft, built)
 

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, repeat
 
-import torch
-
 from opgap.artifacts.parquet import read_rows, write_rows
 from opgap.artifacts.placement import decomposed_nodes
 from opgap.artifacts.report import Departure
@@ -29,6 +27,7 @@ from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.operators import base_name, is_compute
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program, read_program, save_program
+from opgap.tasks.graphs.scalars import is_symbolic, return_numbers_as_tensors
 from opgap.tasks.graphs.sizes import read_inputs
 from opgap.tasks.graphs.tags import INSERTED, ROLE, get_tag
 from opgap.tasks.handles.numbering import functionalize
@@ -37,6 +36,7 @@ from opgap.tasks.partition.configured import load_rules, recipe
 from opgap.tasks.partition.half import cast_to_half
 from opgap.tasks.partition.plan import make_plan
 from opgap.tasks.partition.quantize import Converted, quantize
+from opgap.tasks.partition.specialize import specialize
 
 _MOST_REASONS = 2
 
@@ -59,15 +59,21 @@ def partition(
     with store.draft() as draft:
         if not (target.is_quantized or target.casts_to_half or fixed_size):
             holder, program = handled.entry, load_program(store, handled, exported)
-            file = store.path(handled, ATEN_PROGRAM)
         else:
             converted = _convert(store, backend, exported, fixed_size)
             is_rewritten = converted.is_rewritten and not exported.is_random
             functional = functionalize(converted.program)
             resolve(functional, operators, handled.outputs)
             warnings += _extra_operators(functional)
-            holder, program, file = entry, functional.exported, draft / ATEN_PROGRAM
+            holder, program = entry, functional.exported
+        if target.device and return_numbers_as_tensors(program, is_symbolic):
+            holder = entry
+            warnings.append(
+                "A runner returns only tensors, so its program returns numbers as such."
+            )
+        if holder == entry:
             save_program(program, draft)
+        file = draft / ATEN_PROGRAM if holder == entry else store.path(handled, ATEN_PROGRAM)
         plan = make_plan(
             backend, chain([program], map(read_program, repeat(file))), rules, operators
         )
@@ -113,7 +119,7 @@ def _convert(
     size = fixed_size or (exported.sizing.traced if exported.sizing else None)
     (example,) = read_inputs(store.path(exported, INPUTS), arguments, [0], is_half, size)
     if fixed_size:
-        program = torch.export.export(program.module(check_guards=False), example)
+        program = specialize(program, arguments, example)
     if not backend.target.is_quantized:
         return Converted(cast_to_half(program, example) if is_half else program)
     name, count = CALIBRATION, exported.inputs.calibration_samples

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.partition.quantize import quantize
+from opgap.tasks.workers.shortcuts import take_shortcuts
 
 _JOB_MODULES = ("export", "handles", "partition", "lower", "execute", "gap")
 
@@ -19,6 +20,7 @@ def warm_up() -> None:
     torch.set_num_threads(1)
     # Otherwise torch.export leaves tqdm's monitor thread running.
     tqdm.monitor_interval = 0
+    take_shortcuts()
     for stage in _JOB_MODULES:
         pkgutil.resolve_name(f"opgap.tasks.{stage}.job")
     # Arrow imports pandas when it first builds an array.

@@ -131,3 +131,29 @@ class Accumulating(Prefix):
 @seeded
 def accumulating():
     return Accumulating(), (torch.randn(2, 4),)
+
+
+SHAPES = {
+    "sequence": {
+        "dims": {"length": [2, 24]},
+        "shapes": {"ids": [1, "length"], "mask": [1, "length"]},
+    },
+    "prefix": {"dims": {"n": [1, 7]}, "shapes": {"count": "n"}},
+    "counting": {"dims": {"n": [1, 7]}, "shapes": {"x": ["n", 4]}},
+    "relay": {"dims": {"n": [2, 7]}, "shapes": {"x": ["n", 4]}},
+}
+
+
+def entry(function, **fields):
+    """One of these models, as a sweep file lists it."""
+    return {"source": f"{__name__}:{function}", **SHAPES.get(function, {}), **fields}
+
+
+def scalar_models(folder):
+    """Every form in which a scalar crosses a border."""
+    x = torch.randn(2, 4, generator=torch.Generator().manual_seed(0))
+    torch.save([{"x": x, "shift": 5, "flag": True}], folder / "by_name.pt")
+    torch.save((x, -2, False), folder / "in_order.pt")
+    given = [str(folder / name) for name in ("by_name.pt", "in_order.pt")]
+    others = "prefix", "window", "counting", "accumulating"
+    return [entry("scalars_in", inputs=given), *map(entry, others)]

@@ -1,0 +1,168 @@
+"""Runs a .pte with the flags and files of ExecuTorch's executor_runner.
+
+It needs only ExecuTorch's wheel and NumPy, so this one file can be copied to a board.
+"""
+
+import argparse
+import ctypes
+import math
+import os
+import struct
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The numbers and slots are those of ExecuTorch's program.fbs, which only ever grows at its end.
+_KINDS = {2: "int", 3: "bool", 4: "float", 5: "tensor"}
+_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
+_DTYPES |= {7: "float64", 11: "bool", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"}
+_PLANS, _NAME, _VALUES, _INPUTS, _OUTPUTS = 1, 0, 2, 3, 4
+_SCALAR_TYPE, _SIZES, _DIM_ORDER, _DYNAMISM = 0, 2, 3, 8
+NUMBER_FORMATS = {"bool": "?", "int": "<q", "float": "<d"}
+
+
+class Declared(NamedTuple):
+    """An input or output, as the .pte has it."""
+
+    kind: str
+    dtype: str = ""
+    bound: tuple[int, ...] = ()
+    """The shape at the upper bound."""
+    dim_order: tuple[int, ...] = ()
+    is_dynamic: bool = False
+
+
+class _Table:
+    """Just enough of FlatBuffers. ExecuTorch's own reader takes seconds to import."""
+
+    def __init__(self, content: bytes, pointer: int) -> None:
+        self._content = content
+        self._start = pointer + self._at("<I", pointer)
+
+    def byte(self, slot: int) -> int:
+        return self._at("B", place) if (place := self._place(slot)) else 0
+
+    def table(self, slot: int) -> "_Table":
+        return _Table(self._content, self._place(slot))
+
+    def numbers(self, slot: int, code: str) -> tuple[int, ...]:
+        first, count = self._vector(slot)
+        return struct.unpack_from(f"<{count}{code}", self._content, first)
+
+    def tables(self, slot: int) -> list["_Table"]:
+        first, count = self._vector(slot)
+        return [_Table(self._content, first + 4 * index) for index in range(count)]
+
+    def _vector(self, slot: int) -> tuple[int, int]:
+        if not (place := self._place(slot)):
+            return 0, 0
+        start = place + self._at("<I", place)
+        return start + 4, self._at("<I", start)
+
+    def _place(self, slot: int) -> int:
+        slots, entry = self._start - self._at("<i", self._start), 4 + 2 * slot
+        offset = self._at("<H", slots + entry) if entry < self._at("<H", slots) else 0
+        return offset and self._start + offset
+
+    def _at(self, code: str, place: int) -> int:
+        return int(struct.unpack_from(code, self._content, place)[0])
+
+
+def read_interface(content: bytes, method: str) -> tuple[list[Declared], list[Declared]]:
+    """The runtime's own metadata has no dim order, and no type for what is no tensor."""
+    for plan in _Table(content, 0).tables(_PLANS):
+        if bytes(plan.numbers(_NAME, "B")).decode() == method:
+            values = plan.tables(_VALUES)
+            inputs, outputs = (
+                [_declared(values[index]) for index in plan.numbers(side, "i")]
+                for side in (_INPUTS, _OUTPUTS)
+            )
+            return inputs, outputs
+    raise ValueError(f"the program has no method '{method}'")
+
+
+def _declared(value: _Table) -> Declared:
+    kind = _KINDS.get(value.byte(0), "other")
+    if kind != "tensor":
+        return Declared(kind)
+    tensor = value.table(1)
+    if tensor.byte(_SCALAR_TYPE) not in _DTYPES:
+        raise ValueError(f"a runner cannot pass tensors of scalar type {tensor.byte(_SCALAR_TYPE)}")
+    shape = tensor.numbers(_SIZES, "i"), tensor.numbers(_DIM_ORDER, "B")
+    return Declared(kind, _DTYPES[tensor.byte(_SCALAR_TYPE)], *shape, bool(tensor.byte(_DYNAMISM)))
+
+
+def _read_input(declared: Declared, file: Path, shape_text: str) -> Any:
+    data, (kind, dtype, bound, order, _) = file.read_bytes(), declared
+    if kind != "tensor":
+        return struct.unpack(NUMBER_FORMATS[kind], data)[0] if kind in NUMBER_FORMATS else None
+    shape = tuple(map(int, shape_text.split("x"))) if shape_text else bound
+    if len(shape) != len(bound) or any(map(int.__gt__, shape, bound)):
+        raise ValueError(f"{file} has shape {list(shape)}, beyond the program's {list(bound)}")
+    stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
+    if len(data) != (wanted := math.prod(bound) * stored.itemsize):
+        raise ValueError(f"{file} has {len(data)} bytes, and the program takes {wanted}")
+    flat = np.frombuffer(bytearray(data), stored)[: math.prod(shape)]
+    array = flat.reshape([shape[axis] for axis in order]).transpose([*map(int, np.argsort(order))])
+    if dtype != "bfloat16":
+        return array
+    import torch
+
+    return torch.from_numpy(array).view(torch.bfloat16)
+
+
+def _output_bytes(declared: Declared, output: Any) -> bytes:
+    if declared.dtype == "bfloat16":
+        import torch
+
+        output = torch.from_dlpack(output).view(torch.int16)
+    return np.asarray(output).transpose(declared.dim_order).tobytes()
+
+
+def _run(options: argparse.Namespace) -> None:
+    # Without torch, it starts in a tenth of the time.
+    os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
+    from executorch import runtime
+
+    quantized = Path(runtime.__file__).parents[1].glob("lib/libexecutorch_kernels_quantized.*")
+    for library in (*quantized, *options.library):
+        ctypes.CDLL(str(library))
+    content = options.model_path.read_bytes()
+    program = runtime.Runtime.get().load_program(content)
+    inputs, outputs = read_interface(content, options.method_name)
+    files = [Path(name) for name in options.inputs.split(",") if name]
+    shapes = options.input_shapes.split(",") if options.input_shapes else [""] * len(files)
+    if not len(files) == len(shapes) == len(inputs):
+        raise ValueError(f"the program takes {len(inputs)} input(s). Give a file for each")
+    method, count = program.load_method(options.method_name), max(options.num_executions, 1)
+    for number in range(1, count + 1):
+        values = list(map(_read_input, inputs, files, shapes))
+        start = time.perf_counter()
+        results = method.execute(values, clone_outputs=False)
+        milliseconds = (time.perf_counter() - start) * 1000
+        print(f"Iteration {number} of {count}: {milliseconds:f} ms", file=sys.stderr)
+    for index, (declared, result) in enumerate(zip(outputs, results, strict=True)):
+        if options.output_file and declared.kind == "tensor":
+            Path(f"{options.output_file}-{index}.bin").write_bytes(_output_bytes(declared, result))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("opgap-runner", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model_path", type=Path, default=Path("model.pte"))
+    parser.add_argument("--method_name", default="forward")
+    parser.add_argument("--inputs", default="", help="Raw files, with commas between them.")
+    parser.add_argument("--input_shapes", default="", help="As in 1x7,1x7. Else the upper bounds.")
+    parser.add_argument("--output_file", metavar="BASE", help="Writes each tensor to BASE-N.bin.")
+    parser.add_argument("--num_executions", type=int, default=1)
+    parser.add_argument("--library", action="append", default=[], help="A delegate's, to load.")
+    try:
+        _run(parser.parse_args())
+    except (OSError, RuntimeError, ValueError, struct.error) as error:
+        sys.exit(f"opgap-runner: {error}")
+
+
+if __name__ == "__main__":
+    main()
