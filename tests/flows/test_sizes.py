@@ -106,3 +106,12 @@ def test_a_pt2_brings_its_own_sizes_and_a_real_sample_keeps_its(files):
 def test_a_size_that_cannot_run_never_reaches_the_runtime(files, model, words):
     assert files[model].error.stage == "export"
     assert words in files[model].error.message
+
+
+def test_a_static_backend_says_so_and_gets_a_program_for_each_size(sweep):
+    (cell,) = sweep([sized.entry("prefix", sizes=[2, 5])], ["qnn-fp16"]).cells
+    assert [(size.dims, size.verdict) for size in cell.sizes] == [
+        ({"n": n}, "pass") for n in (2, 5)
+    ]
+    assert (cell.ran_on, cell.operators.delegated) == ("emulator", cell.operators.total)
+    assert any("QNN cannot do dynamic shapes" in warning for warning in cell.warnings)

@@ -36,7 +36,8 @@ def run(
             "--target",
             metavar="TARGET",
             help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8, qnn-fp16,"
-            " qnn-8a8w, qnn-16a8w, nxp-int8, or a target's name in the sweep file. Repeatable.",
+            " qnn-8a8w, qnn-16a8w, nxp-int8, vulkan-fp32, vulkan-fp16, or a target's name in the"
+            " sweep file. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[
