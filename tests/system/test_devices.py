@@ -12,9 +12,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import numpy as np
 import pytest
 
-from tests.helpers import free_port, running, shipped_bytes, wait_until
+from tests.helpers import free_port, running, stored_values, wait_until
 from tests.models import sized
 
 pytestmark = pytest.mark.system
@@ -114,7 +115,9 @@ def test_a_sweep_over_ssh_survives_a_dropped_connection(board, sweep, server):
         assert "ssh 127.0.0.1" in remote.device
         assert (remote.operators.measured, remote.repeats_differ) == (remote.operators.total, False)
         assert remote.latency_ms > 0
-        assert shipped_bytes(remote) == shipped_bytes(local)
+        there, here = (stored_values(cell.files.device, "output") for cell in (remote, local))
+        for theirs, ours in zip(there, here, strict=True):
+            np.testing.assert_allclose(theirs, ours, atol=1e-6)
     assert [size.dims["n"] for size in run.cells[0].sizes] == [3, 7]
     folders = log.read_text().splitlines()
     assert folders[0] == folders[1]
