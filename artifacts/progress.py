@@ -10,6 +10,7 @@ from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report import (
     STAGES,
     CellReport,
+    Cure,
     Failure,
     Files,
     OperatorCounts,
@@ -29,6 +30,7 @@ class Progress(Record):
     seconds: dict[Stage, float] = Field(default={})
     error: Failure | None = None
     diagnosis: results.Diagnosis | None = None
+    cure: Cure | None = None
     not_run: results.NotRun | None = None
     export: results.Exported | None = None
     handles: results.Handled | None = None
@@ -113,10 +115,15 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
             "taps_faithful",
             "captured_by",
             "sizes",
+            "trials",
         )
         fields.update({name: getattr(compared, name) for name in found})
         warnings += compared.warnings
-    fields.update(progress.diagnosis or {})
+    if diagnosis := progress.diagnosis:
+        fields.update(sizes=diagnosis.sizes)
+        if search := diagnosis.search:
+            fields.update(culprits=search.culprits, trials=search.trials)
+            warnings += _search_warnings(search)
     if progress.next_stage:
         warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
     return CellReport(
@@ -130,6 +137,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,
         error=progress.error,
+        cure=_verified(progress),
         not_run_reason=progress.not_run.reason if progress.not_run else None,
         files=Files(
             **{
@@ -140,6 +148,29 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings=tuple(warnings),
         **fields,
     )
+
+
+def _verified(progress: Progress) -> Cure | None:
+    cure, compared = progress.cure, progress.gap
+    if cure is None or compared is None:
+        return cure
+    unseen = [sqnr for sample, sqnr in compared.by_sample.items() if sample in cure.unseen_samples]
+    known = [sqnr for sqnr in unseen if sqnr is not None]
+    update = {
+        "unseen_sqnr_db": min(known) if known and known == unseen else None,
+        "quantized_weight_share": progress.partition and progress.partition.quantized_weight_share,
+    }
+    return cure.model_copy(update=update)
+
+
+def _search_warnings(search: results.Searched) -> Iterator[str]:
+    if not search.is_complete:
+        yield "The search for the failure's cause ran out of time. Raise 'search_s', and rerun."
+    elif not search.culprits:
+        yield (
+            "Cut out of the model, its operators do not fail this way. Look at what that leaves"
+            " behind: the model's arguments and outputs, its mutable buffers, and the device."
+        )
 
 
 def _execution_warnings(executed: results.Executed) -> Iterator[str]:

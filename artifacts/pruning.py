@@ -14,7 +14,8 @@ from opgap.configs.errors import ConfigError, NotFoundError
 # Only what opgap itself names: a store may be a folder that holds other things too.
 _OWN_FOLDER = re.compile(
     r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
-    r"|(export|half|handles|partition|shipped|tapped|recorded|outputs|tensors|gaps)/[0-9a-f]{24})(?=/)"
+    r"|(export|half|handles|partition|shipped|tapped|recorded|outputs|tensors|gaps|piece|search)"
+    r"/[0-9a-f]{24})(?=/)"
 )
 
 
@@ -91,7 +92,7 @@ def _latest_of_each_sweep(headers: dict[RunFolder, Header]) -> set[RunFolder]:
         if not (header.request.models or header.request.targets)
     }
     by_name = (
-        {header.sweep.name: run for run, header in runs.items()}
+        {(header.sweep.name, header.is_fix): run for run, header in runs.items()}
         for runs in (headers, finished, whole)
     )
     return {run for latest in by_name for run in latest.values()}

@@ -50,7 +50,11 @@ class StoredRun:
     def pictures(self, name: str) -> tuple[Picture | None, ...]:
         """One for each of the cell's culprits."""
         compared = self.folder.progress(self.index_of(name)).gap
-        content = self.folder.store.read(f"{compared.entry}/{PICTURES}") if compared else None
+        content = (
+            self.folder.store.read(f"{compared.entry}/{PICTURES}")
+            if compared and compared.has_pictures
+            else None
+        )
         return Pictures.model_validate_json(content).by_culprit if content else ()
 
     def tensor(

@@ -38,6 +38,15 @@ class Culprit(ReportPart):
     overflow_value: float | None = None
     sizes: tuple[Size, ...] = ()
     """Of a dynamic model, those at which it fails."""
+    is_cut_out: bool = False
+    """It was found by running it apart from the model, so its effect there is not known."""
+
+
+class Trial(ReportPart):
+    """One step of a search: a piece of the model, lowered and run alone."""
+
+    handles: tuple[int, ...]
+    outcome: str
 
 
 class SizeReport(ReportPart):
@@ -82,6 +91,32 @@ class Departure(ReportPart):
     summary: str
     recipe: str
     """Python that gives the same partitions in the user's own script."""
+
+
+class Standing(ReportPart):
+    """What a user weighs when choosing between two programs."""
+
+    verdict: Verdict
+    sqnr_db: float | None = None
+    delegated: int = 0
+    latency_ms: float | None = None
+    program_bytes: int | None = None
+
+
+class Cure(ReportPart):
+    """What `opgap fix` changed. The cell's own verdict says whether that was enough."""
+
+    changes: tuple[str, ...]
+    before: Standing
+    attempts: int
+    is_out_of_time: bool = False
+    unseen_samples: tuple[int, ...] = ()
+    """Those that the search did not use."""
+    unseen_sqnr_db: float | None = None
+    sweep_lines: str = ""
+    script_lines: str = ""
+    quantized_weight_share: float | None = None
+    """Of the weights of linear layers and convolutions, the share that stays quantized."""
 
 
 class Files(ReportPart):
@@ -129,6 +164,8 @@ class CellReport(ReportPart):
     operators: OperatorCounts = OperatorCounts()
     culprits: tuple[Culprit, ...] = ()
     sizes: tuple[SizeReport, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    cure: Cure | None = None
     error: Failure | None = None
     files: Files = Files()
     outputs: tuple[OutputGap, ...] = ()
@@ -146,6 +183,11 @@ class CellReport(ReportPart):
     @property
     def name(self) -> str:
         return f"{self.model}/{self.target}"
+
+    @property
+    def standing(self) -> Standing:
+        shared = self.model_dump(include=set(Standing.model_fields))
+        return Standing(**shared, delegated=self.operators.delegated)
 
     @property
     def is_unexpected(self) -> bool:
@@ -189,6 +231,8 @@ class Report(ReportPart):
     parent: str | None = None
     first_run: str | None = None
     """For a rerun, the run that its chain of parents starts from."""
+    is_fix: bool = False
+    """It comes from `opgap fix`, so later nights are not compared with it."""
     flow_run_id: str | None = None
     sweep: str
     started: datetime

@@ -14,6 +14,7 @@ from opgap.artifacts.report import (
     OutputGap,
     RanOn,
     SizeReport,
+    Trial,
 )
 from opgap.artifacts.store import Stored
 from opgap.configs.dims import Extent, Size
@@ -104,6 +105,12 @@ class Exported(Stored):
     is_symbolic: bool = False
     """Some size or integer in the graph is only known at run time."""
 
+    @property
+    def calibration(self) -> tuple[str, range]:
+        """The file and the samples to calibrate on."""
+        count = self.inputs.calibration_samples
+        return (CALIBRATION, range(count)) if count else (INPUTS, range(self.inputs.samples))
+
     def samples_at(self, size: Size | None) -> tuple[int, ...]:
         """With None, all of them."""
         if size and self.sizing:
@@ -127,6 +134,7 @@ class Partitioned(Stored):
     splits_operators: bool = False
     """A delegated operator was decomposed into several compute nodes."""
     departure: Departure | None = None
+    quantized_weight_share: float | None = None
     fixed_size: Size | None = None
     """Of a dynamic model, the only one that this program takes."""
     is_rewritten: bool
@@ -227,12 +235,54 @@ class Compared(Stored):
     """The entry whose device tensors the table describes."""
     warnings: tuple[str, ...] = ()
     sizes: tuple[SizeReport, ...] = ()
+    by_sample: dict[int, float | None] = Field(default={})
+    """Each sample's SQNR."""
+    failing_samples: tuple[int, ...] = ()
+    """Worst first."""
+    trials: tuple[Trial, ...] = ()
+    has_pictures: bool = True
+
+    @property
+    def worst_sample(self) -> int:
+        return self.failing_samples[0] if self.failing_samples else 0
+
+
+class Part(Record):
+    """Which operators to cut out of a model, and with which of its samples."""
+
+    handles: tuple[int, ...] = ()
+    samples: tuple[int, ...]
+    fixed_size: Size | None
+    is_calibrated: bool
+    keeps_layouts: bool = True
+
+
+class CutOut(Stored):
+    """A piece of a model, stored as if it had been through the first two stages."""
+
+    export: Exported
+    handles: Handled
+
+
+class Searched(Stored):
+    culprits: tuple[Culprit, ...]
+    trials: tuple[Trial, ...]
+    is_complete: bool
+
+
+class ScriptRun(Record):
+    """How a repro script ended."""
+
+    status: int
+    output: str
+    needs: str
 
 
 class Diagnosis(Record):
     """What was found out about a stage's failure."""
 
     sizes: tuple[SizeReport, ...] = ()
+    search: Searched | None = None
 
 
 class NotRun(Record):

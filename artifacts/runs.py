@@ -77,6 +77,7 @@ class Header(Record):
     request: Request
     sweep: Sweep
     forced: tuple[str, ...] = ()
+    is_fix: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ class RunFolder:
                 report = run._load(_REPORT, Report) if run.id < self.id else None
             except StoreError:
                 continue  # One unreadable run must not fail every night after it.
-            if report and report.sweep == sweep:
+            if report and report.sweep == sweep and not report.is_fix:
                 yield run, report
 
     def progress(self, cell_index: int) -> Progress:
@@ -176,6 +177,12 @@ class RunFolder:
 
     def save_progress(self, cell_index: int, progress: Progress) -> None:
         self._save(f"cells/{cell_index}.json", progress)
+
+    def amend(self, sweep: Sweep, progress: Sequence[Progress]) -> None:
+        """The cells first, so that a run that is cut short takes no old result for a new one."""
+        for index, cell in enumerate(progress):
+            self.save_progress(index, cell)
+        self._save(_HEADER, self.header().model_copy(update={"sweep": sweep}))
 
     def save_log(self, title: str, text: str) -> str:
         """Stores a log, and returns where users find it."""
@@ -192,6 +199,7 @@ class RunFolder:
             run=self.id,
             parent=header.parent,
             first_run=header.first_run,
+            is_fix=header.is_fix,
             flow_run_id=header.flow_run_id,
             sweep=header.sweep.name,
             started=header.started,

@@ -4,8 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opgap.artifacts.report import CellReport, Change, Culprit, MovedOperator, Report
-from opgap.artifacts.tables import PlanRow
+from opgap.artifacts.report import (
+    CellReport,
+    Change,
+    Culprit,
+    Cure,
+    MovedOperator,
+    Report,
+    Standing,
+)
+from opgap.artifacts.tables import HandleRow, PlanRow
 from opgap.configs.dims import Size, size_text
 
 _MOST_LISTED = 6
@@ -104,10 +112,56 @@ def problem_text(cell: CellReport) -> str:
 
 def culprit_text(culprit: Culprit | MovedOperator) -> str:
     """As in 'conv2d + relu in modules 2, 3 (handles 3, 4)'."""
-    operators = _listed([short_op(op) for op in culprit.ops], " + ")
-    modules = [module or "(root)" for module in culprit.modules]
-    handles = [str(handle) for handle in culprit.handles]
-    return f"{operators} in {_counted('module', modules)} ({_counted('handle', handles)})"
+    return _placed(culprit.ops, culprit.modules, culprit.handles)
+
+
+def operators_text(rows: Sequence[HandleRow]) -> str:
+    rows = [row for row in rows if row.is_compute] or rows
+    modules = [*dict.fromkeys(row.module for row in rows)]
+    return _placed([row.op for row in rows], modules, [row.debug_handle for row in rows])
+
+
+def _placed(ops: Sequence[str], modules: Sequence[str], handles: Sequence[int]) -> str:
+    names = _counted("module", [module or "(root)" for module in modules])
+    numbers = _counted("handle", [str(handle) for handle in handles])
+    return f"{_listed([short_op(op) for op in ops], ' + ')} in {names} ({numbers})"
+
+
+def cure_headline(cell: CellReport, cure: Cure) -> str:
+    tried = f"{cure.attempts} attempt(s){', before time ran out' * cure.is_out_of_time}"
+    if cell.verdict == "pass":
+        return f"fixed, in {tried}"
+    if cure.changes:
+        return f"no cure found in {tried}. The best of them:"
+    return f"no cure found: nothing helped in {tried}" if cure.attempts else "no cure applies"
+
+
+def cure_figures(cell: CellReport, cure: Cure) -> list[tuple[str, str, str]]:
+    """Rows of a name, the figure before, and the figure after."""
+    total = max(cell.operators.total, 1)
+
+    def figures(it: Standing) -> dict[str, str]:
+        has_run = it.verdict in ("pass", "gap")
+        return {
+            "verdict": it.verdict,
+            "SQNR, dB": decibels(it.sqnr_db),
+            "delegated": f"{it.delegated}/{total} ({it.delegated / total:.0%})" if has_run else "-",
+            "latency, ms": "-" if it.latency_ms is None else f"{it.latency_ms:.3g}",
+            "size, bytes": f"{it.program_bytes:,}" if it.program_bytes else "-",
+        }
+
+    before, after = figures(cure.before), figures(cell.standing)
+    return [(name, before[name], after[name]) for name in before]
+
+
+def cure_proof(cell: CellReport, cure: Cure) -> str:
+    proof = "The search used every sample, so give more 'inputs' to check it on others."
+    if cure.unseen_samples:
+        count, sqnr = len(cure.unseen_samples), decibels(cure.unseen_sqnr_db)
+        proof = f"SQNR on the {count} sample(s) that the search did not use: {sqnr}."
+    share = cure.quantized_weight_share
+    weights = "" if share is None else f" {share:.0%} of the layers' weights are still quantized."
+    return f"Verified on {cell.ran_on or 'nothing'}. {proof}{weights}"
 
 
 def first_culprit_text(cell: CellReport) -> str:
@@ -139,7 +193,8 @@ def finding_text(cell: CellReport, culprit: Culprit) -> str:
         where = " It fails at every size that was tried."
     elif culprit.sizes:
         where = f" It fails at {sizes_text(culprit.sizes)}."
-    return f"{culprit.finding} {_effect_text(culprit)}{where}"
+    effect = "" if culprit.is_cut_out else f" {_effect_text(culprit)}"
+    return f"{culprit.finding}{effect}{where}"
 
 
 def size_verdicts_text(cell: CellReport) -> str:
@@ -174,7 +229,7 @@ def notes(cell: CellReport) -> Iterator[str]:
         yield "The inputs were random. Give real ones with 'inputs' or --inputs."
     if cell.inputs and cell.inputs.calibrated_on_test_samples and cell.verdict in ("pass", "gap"):
         yield "The test samples were also used for calibration. Set some apart with 'calibration'."
-    if cell.departure:
+    if cell.departure and not cell.cure:
         yield f"{cell.departure.summary} 'opgap show CELL --plan' says how to build the same."
     if cell.ran_on == "ir":
         lacking = "" if cell.files.program else " Without the vendor's SDK there is no .pte."

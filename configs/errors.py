@@ -18,6 +18,10 @@ class NotFoundError(OpgapError):
     """The store has no such run, cell or tensor."""
 
 
+class SettingError(OpgapError):
+    """Something that a target names, such as a rule or a device, does not work."""
+
+
 class Unavailable(OpgapError):
     """This machine lacks what a cell needs. The message says how to get it."""
 

@@ -1,6 +1,7 @@
 """A target's partitioning rules, as the sweep file gives them."""
 
-from typing import Annotated, Self
+from collections.abc import Sequence
+from typing import Annotated, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
@@ -23,8 +24,11 @@ class Selection(Section):
     @model_validator(mode="after")
     def _selects_something(self) -> Self:
         if not (self.ops or self.modules or self.handles):
-            raise problem("list the 'ops', 'modules' or 'handles' to keep on the CPU.")
+            raise problem("list the 'ops', 'modules' or 'handles' that it applies to.")
         return self
+
+
+SelectionT = TypeVar("SelectionT", bound=Selection)
 
 
 def _rule_source(text: str, info: ValidationInfo) -> str:
@@ -55,10 +59,10 @@ class Rules(Section):
     def complete(cls, data: dict[str, object], info: ValidationInfo) -> dict[str, object]:
         return {"import_path": folder_of(info), **data} if data.get("custom") else data
 
-    def for_model(self, name: str) -> Self:
-        selections = tuple(
-            selection.model_copy(update={"models": ()})
-            for selection in self.keep_on_cpu
-            if not selection.models or name.lower() in map(str.lower, selection.models)
-        )
-        return self.model_copy(update={"keep_on_cpu": selections})
+
+def for_model(selections: Sequence[SelectionT], name: str) -> tuple[SelectionT, ...]:
+    return tuple(
+        selection.model_copy(update={"models": ()})
+        for selection in selections
+        if not selection.models or name.lower() in map(str.lower, selection.models)
+    )

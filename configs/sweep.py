@@ -31,6 +31,7 @@ from opgap.configs.sources import Source, SourceKind
 from opgap.configs.targets import DEFAULT_LIMITS_DB, TARGET_NAMES, Target, parse_target
 
 MOST_CELLS = 10_000
+SEARCH_SECONDS = 900.0
 EVERY_TARGET = "*"
 TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -158,6 +159,7 @@ class Sweep(Section):
     min_sqnr_db: Limits = Field(default={})
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1800.0
+    search_s: Margin = SEARCH_SECONDS
     memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     ray: Name | None = None
     baseline: str | None = None
@@ -184,6 +186,8 @@ class Sweep(Section):
         for index, target in enumerate(self.targets):
             for name in (name for chosen in target.rules.keep_on_cpu for name in chosen.models):
                 choose(name, names, "model", "targets", index, "rules", "keep_on_cpu")
+            for name in (name for chosen in target.overrides for name in chosen.models):
+                choose(name, names, "model", "targets", index, "overrides")
         return self
 
     def cells(self) -> list[Cell]:
@@ -196,7 +200,7 @@ class Sweep(Section):
             _for_target(self.min_sqnr_db, target),
         )
         limit_db = next((limit for limit in limits if limit is not None), None)
-        target = target.model_copy(update={"rules": target.rules.for_model(model.name)})
+        target = target.for_model(model.name)
         return Cell(model, target, limit_db, _for_target(model.expect, target) or "pass")
 
 

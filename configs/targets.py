@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator, model_validator
 
 from opgap.configs import qnn_sdk, vulkan_drivers
 from opgap.configs.devices import RunnerDevice
-from opgap.configs.rules import Rules
+from opgap.configs.overrides import FINER, FLOAT, REWRITES, Override
+from opgap.configs.rules import Rules, for_model
 from opgap.configs.schema import (
     Decibels,
     ExistingPath,
     Name,
     Section,
+    as_list,
     choose,
     find_path,
     folder_of,
@@ -40,6 +42,8 @@ class Target(Section):
     packages: ClassVar[tuple[str, ...]] = ()
     """The vendor's own, whose versions can change a result."""
     has_dynamic_shapes: ClassVar[bool] = True
+    float_needs_cpu: ClassVar[bool] = False
+    """Its delegate would take a float operator of a quantized model, and narrow it."""
     run_time_options: ClassVar[frozenset[str]] = frozenset(
         ("name", "min_sqnr_db", "devtools", "capture", "device", "runtime", "driver")
     )
@@ -51,6 +55,7 @@ class Target(Section):
     min_sqnr_db: Decibels | None = None
     initialize_buffers: bool = False
     rules: Rules = Rules()
+    overrides: Annotated[tuple[Override, ...], BeforeValidator(as_list)] = ()
     devtools: bool = False
     device: RunnerDevice | None = None
 
@@ -78,6 +83,36 @@ class Target(Section):
             message = "a runner returns no dump. For one from a device, use 'opgap import'."
             raise problem(message, "device")
         return self
+
+    @model_validator(mode="after")
+    def _overrides_apply(self) -> Self:
+        for index, override in enumerate(self.overrides):
+            if override.use not in (allowed := (*self.finer_ways, *REWRITES)):
+                message = (
+                    f"'{override.use}' does not apply here. Choose from: {', '.join(allowed)}."
+                )
+                raise problem(message, "overrides", index, "use")
+        return self
+
+    @property
+    def finer_ways(self) -> tuple[str, ...]:
+        """What an override can give an operator more precision with, the cheapest first."""
+        return (FLOAT,) if self.is_quantized or self.casts_to_half else ()
+
+    def using(self, way: str) -> Self:
+        return self.model_copy(update=FINER[way])
+
+    def for_model(self, name: str) -> Self:
+        rules = self.rules.model_copy(
+            update={"keep_on_cpu": for_model(self.rules.keep_on_cpu, name)}
+        )
+        return self.model_copy(
+            update={"rules": rules, "overrides": for_model(self.overrides, name)}
+        )
+
+    def as_stock(self) -> Self:
+        """The backend's own steps, on this machine."""
+        return self.model_copy(update={"rules": Rules(), "overrides": (), "device": None})
 
     @property
     def delegates(self) -> bool:
@@ -108,6 +143,9 @@ class Target(Section):
     def lowering_options(self) -> dict[str, Any]:
         """Everything about the target that can change its program."""
         options = self.model_dump(mode="json", exclude=set(self.run_time_options))
+        options["overrides"] = [
+            it.model_dump(mode="json", exclude_defaults=True) for it in self.overrides
+        ]
         options.update({"returns_only_tensors": True} if self.device else {})
         return {**options, "rules": self.rules.model_dump(mode="json", exclude_defaults=True)}
 
@@ -125,6 +163,11 @@ class XnnpackTarget(Target):
     per_channel: bool = True
     activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"
 
+    @property
+    def finer_ways(self) -> tuple[str, ...]:
+        is_static = self.is_quantized and self.activations == "static"
+        return ("dynamic", FLOAT) if is_static else super().finer_ways
+
     @model_validator(mode="after")
     def _quantization_options_need_int8(self) -> Self:
         for option in ("per_channel", "activations"):
@@ -139,6 +182,7 @@ class QnnTarget(Target):
     precisions = ("fp16", "8a8w", "16a8w")
     partitioner_class = "QnnPartitioner"
     packages = ("onnxruntime-qnn",)
+    float_needs_cpu = True
     has_dynamic_shapes = False
 
     soc: Annotated[str, one_of(*qnn_sdk.SOCS)] = "SM8650"
@@ -154,6 +198,10 @@ class QnnTarget(Target):
         if self.capture != "auto":
             return (self.capture,)
         return ("taps",) if self.device else ("taps", "dump")
+
+    @property
+    def finer_ways(self) -> tuple[str, ...]:
+        return ("16a8w", FLOAT) if self.precision == "8a8w" else super().finer_ways
 
     def vendor_files(self) -> Sequence[Path]:
         root = os.environ.get("QNN_SDK_ROOT")

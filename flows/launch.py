@@ -11,7 +11,7 @@ from opgap.artifacts.store import Store
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
 from opgap.flows.observer import OBSERVER, Observer
-from opgap.flows.starting import Rerun, start_afresh
+from opgap.flows.starting import Fix, Rerun, start_afresh
 from opgap.tasks.workers.pool import POOL
 
 
@@ -43,6 +43,12 @@ def launch_rerun(
         junit=junit,
         **filters,
     )
+
+
+def launch_fix(fix: Fix, observer: Observer) -> RunFolder:
+    fix.bad_cells()
+    chosen = {"fix": fix.parent.id, "cells": [*fix.cells], "search_s": fix.seconds}
+    return _launch(fix.parent.store, observer, None, folder=str(Path.cwd()), **chosen)
 
 
 def _launch(store: Store, observer: Observer, junit: str | None, **parameters: Any) -> RunFolder:

@@ -21,10 +21,13 @@ class Observer:
         return 100 * (total - sum(self.stages_left.values())) // max(total, 1)
 
     def run_started(self, run: RunFolder, sweep: Sweep) -> None:
+        self.count_stages(run, sweep)
+        self.run = run
+
+    def count_stages(self, run: RunFolder, sweep: Sweep) -> None:
         self.stages_left = {
             cell.name: _stages_left(run.progress(index)) for index, cell in enumerate(sweep.cells())
         }
-        self.run = run
 
     def warned(self, message: str) -> None:
         pass

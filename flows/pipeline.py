@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from uuid import UUID
 
@@ -26,9 +26,7 @@ from opgap.tasks.handles.task import handles_task
 from opgap.tasks.lower.task import lower_task
 from opgap.tasks.partition.task import partition_task
 from opgap.tasks.stage import PER_MODEL_STAGES, Outcome, StageTask, Work
-from opgap.tasks.workers.messages import Limits
 from opgap.tasks.workers.pool import POOL
-from opgap.tasks.workers.resources import GIGABYTE
 
 TASKS: dict[Stage, StageTask] = {
     "export": export_task,
@@ -78,8 +76,7 @@ class Pipeline:
         )
         self._cells = start.sweep.cells()
         self._progress = list(start.inherited) or [Progress()] * len(self._cells)
-        memory = start.sweep.memory_gb
-        self._limits = Limits(start.sweep.timeout_s, int(memory * GIGABYTE) if memory else None)
+        self._context = RunContext.of(run, start.sweep)
         self._ready: dict[Executor, list[_Step]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
         self._ended: queue.SimpleQueue[tuple[_Step, PrefectFuture[Any]]] = queue.SimpleQueue()
@@ -111,7 +108,7 @@ class Pipeline:
             # A user's own rules are files on this machine, like the model's code.
             has_own_rules = stage == "partition" and self._cells[shared[0]].target.rules.custom
             executor = self._executors["export" if has_own_rules else stage]
-            context = RunContext(self._run, self._limits, executor.jobs_per_process)
+            context = replace(self._context, workers=executor.jobs_per_process)
             cells = tuple(self._cells[index] for index in shared)
             work = Work(context, stage, cells, self._progress[shared[0]], is_forced)
             bisect.insort(

@@ -1,7 +1,7 @@
 """Decides what a new run starts from: a sweep file, or an earlier run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opgap.artifacts.progress import Progress, entries_in
 from opgap.artifacts.report import STAGES, Stage
@@ -9,10 +9,10 @@ from opgap.artifacts.runs import Header, RunFolder
 from opgap.artifacts.store import Store, Stored
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 from opgap.configs.loading import Request
-from opgap.configs.sweep import Cell, Sweep
+from opgap.configs.sweep import SEARCH_SECONDS, Cell, Sweep
 
 _FORCED_BY_DEFAULT: Stage = "execute"
-_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "memory_gb", "ray")
+_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "ray")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Start:
     forced: frozenset[str] = frozenset()
     """The cells whose stages may not come from the store."""
     warning: str | None = None
+    to_fix: frozenset[str] | None = None
+    """The cells to search cures for. None unless this is a fix."""
 
     def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
         parent = self.parent
@@ -34,6 +36,7 @@ class Start:
             request=self.request,
             sweep=self.sweep,
             forced=tuple(sorted(self.forced)),
+            is_fix=self.to_fix is not None or bool(parent and parent.header().is_fix),
         )
         return RunFolder.create(store, header, self.inherited)
 
@@ -111,6 +114,32 @@ class Rerun:
             ):
                 return progress.before(stage)
         return progress.before(first)
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A run again, with cures for its gaps and errors."""
+
+    parent: RunFolder
+    cells: Sequence[str] = ()
+    seconds: float | None = None
+
+    def bad_cells(self) -> frozenset[str]:
+        """Also the quick check that there is something to fix."""
+        chosen = Rerun(self.parent, cells=self.cells).forced_cells()
+        report = self.parent.report()
+        bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
+        if self.parent.header().request.imported:
+            raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
+        if fine := sorted(chosen - bad):
+            raise ConfigError(f"{fine[0]} is no gap or error, so there is nothing to fix.")
+        return chosen or frozenset(bad)
+
+    def start(self) -> Start:
+        start = Rerun(self.parent).start()
+        seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
+        sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
+        return replace(start, sweep=sweep, to_fix=self.bad_cells())
 
 
 def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:

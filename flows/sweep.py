@@ -22,11 +22,12 @@ from opgap.artifacts.store import Store
 from opgap.configs.errors import OpgapError
 from opgap.configs.loading import Request
 from opgap.flows.executors import open_executors
+from opgap.flows.fixing import apply_cures
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.pipeline import Pipeline
 from opgap.flows.publishing import ProgressArtifact, publish
 from opgap.flows.recording import close_if_abandoned, crash_unfinished_task_runs, wait_for_task_runs
-from opgap.flows.starting import Rerun, Start, start_afresh
+from opgap.flows.starting import Fix, Rerun, Start, start_afresh
 from opgap.tasks.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
@@ -59,6 +60,8 @@ def sweep_flow(
     cells: list[str] | None = None,
     devtools: bool = False,
     imported: list[str] | None = None,
+    fix: str | None = None,
+    search_s: float | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -78,6 +81,8 @@ def sweep_flow(
         cells: In a rerun, cells to force, as MODEL/TARGET.
         devtools: Also write each cell's ETRecord and ETDump.
         imported: An ETRecord, an ETDump and a debug buffer to read, instead of a sweep.
+        fix: Search for cures for this run's gaps and errors, or only for those in cells.
+        search_s: In a fix, the time for each cell's search.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -103,6 +108,8 @@ def sweep_flow(
         with chosen_store.locked():
             if retried := _earlier_attempt(chosen_store, context.flow_run):
                 start = Rerun(retried).start()
+            elif fix:
+                start = Fix(RunFolder.find(chosen_store, fix), cells or (), search_s).start()
             elif rerun:
                 parent = RunFolder.find(chosen_store, rerun)
                 start = Rerun(
@@ -143,6 +150,11 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
         get_run_logger().warning("%s", start.warning)
         observers[0].warned(start.warning)
     with open_executors(start.sweep) as executors:
+        if start.to_fix:
+            # On this machine, where the terminal can follow it and the user's own rules are.
+            start = apply_cures(run, start, executors["export"], observers[0])
+            for observer in observers:
+                observer.count_stages(run, start.sweep)
         pipeline = Pipeline(run, start, executors, observers)
         try:
             pipeline.run()

@@ -13,9 +13,11 @@ from opgap.artifacts.results import Diagnosis
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store, StoredT
 from opgap.configs.errors import OpgapError
+from opgap.configs.sweep import Sweep
 from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import Blame, Limits, Reply
 from opgap.tasks.workers.pool import POOL
+from opgap.tasks.workers.resources import GIGABYTE, default_worker_count
 
 ResultT = TypeVar("ResultT")
 _LOG_END_LINES = 8
@@ -47,11 +49,12 @@ class StageFailed(OpgapError):
     @property
     def is_environmental(self) -> bool:
         """It says nothing about the program that the job was given."""
-        return self.blame not in (Blame.JOB, Blame.LIMIT)
+        return self.blame not in (Blame.JOB, Blame.LIMIT, Blame.SETTING)
 
     @property
-    def is_over_limit(self) -> bool:
-        return self.blame is Blame.LIMIT
+    def is_the_programs(self) -> bool:
+        """The backend raised or died, which a smaller program may show too."""
+        return self.blame is Blame.JOB
 
 
 def as_stage_failure(error: Exception) -> StageFailed:
@@ -77,7 +80,14 @@ class RunContext:
     run: RunFolder
     limits: Limits
     workers: int
+    search_seconds: float = 0.0
     logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
+
+    @classmethod
+    def of(cls, run: RunFolder, sweep: Sweep) -> "RunContext":
+        memory = int(sweep.memory_gb * GIGABYTE) if sweep.memory_gb else None
+        workers = sweep.workers or default_worker_count()
+        return cls(run, Limits(sweep.timeout_s, memory), workers, sweep.search_s)
 
     @property
     def store(self) -> Store:

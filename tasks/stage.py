@@ -20,6 +20,7 @@ from opgap.artifacts.results import NotRun
 from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell, Model
 from opgap.tasks.context import RunContext, StageFailed, as_stage_failure
+from opgap.tasks.news import NEWS
 from opgap.tasks.toolchain import toolchain_digest
 from opgap.tasks.workers.messages import Blame
 
@@ -39,6 +40,13 @@ class Work:
     fixed_size: Size | None = None
     """For a backend without dynamic shapes, another size than the cell's own."""
     wants_taps: bool = True
+    samples: frozenset[int] | None = None
+    """The only ones to run. None for all."""
+
+    def tell(self, news: str) -> None:
+        """How a long search is going: for Prefect's log, and for whoever watches this process."""
+        self.context.logger.info("%s: %s", self.subject, news)
+        NEWS.info("%s: %s", self.subject, news)
 
     def entry(self, kind: str, *parts: object) -> str:
         """Where the result for these parts is stored. A forced stage gets an entry of its own."""
@@ -79,14 +87,28 @@ StageTask = Task[..., Any]
 _FUNCTIONS: dict[Stage, Callable[[Work], Outcome]] = {}
 
 
-def run_stages(work: Work) -> Progress:
+def run_stages(work: Work, until: Stage = "gap", diagnoses: bool = False) -> Progress:
     """The stages that a variant of the cell still lacks, inside the task that is running."""
     progress = work.progress
-    while stage := progress.next_stage:
+    while (stage := progress.next_stage) and getattr(progress, until) is None:
         importlib.import_module(f"opgap.tasks.{stage}.task")
-        outcome = _FUNCTIONS[stage](replace(work, stage=stage, progress=progress))
+        run = _diagnosing(_FUNCTIONS[stage]) if diagnoses else _FUNCTIONS[stage]
+        outcome = run(replace(work, stage=stage, progress=progress))
         progress = progress.after(stage, outcome.status, outcome.result, outcome.seconds)
     return progress
+
+
+def _diagnosing(function: Callable[[Work], Outcome]) -> Callable[[Work], Outcome]:
+    def run(work: Work) -> Outcome:
+        try:
+            return function(work)
+        except StageFailed as failure:
+            # Only now, since a diagnosis runs stages itself.
+            from opgap.tasks.locate.diagnosis import diagnose
+
+            raise diagnose(work, failure) from None
+
+    return run
 
 
 def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]:
@@ -98,7 +120,7 @@ def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]
             start = time.monotonic()
             context = replace(work.context, logger=get_run_logger())
             try:
-                outcome = function(replace(work, context=context))
+                outcome = _diagnosing(function)(replace(work, context=context))
             except (StageFailed, OSError) as error:
                 if isinstance(error, StageFailed) and error.blame is Blame.SET_UP:
                     data = Outcome(NotRun(reason=error.message))

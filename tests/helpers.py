@@ -27,7 +27,8 @@ def write_sweep(folder, models, targets, **fields):
     models = [{"source": model} if isinstance(model, str) else model for model in models]
     models = [{"import_path": str(ROOT), **model} for model in models]
     file = folder / "sweep.yaml"
-    file.write_text(yaml.safe_dump({"models": models, "targets": targets, **fields}))
+    # A search lowers several times, which only the tests of searches need.
+    file.write_text(yaml.safe_dump({"models": models, "targets": targets, "search_s": 0, **fields}))
     return file
 
 

@@ -64,6 +64,15 @@ def _cell_data(
         "problem": "" if cell.error else wording.problem_text(cell),
         "error": cell.error.model_dump() if cell.error else None,
         "facts": wording.facts_text(cell) if cell.files.gaps else "",
+        "cure": cell.cure
+        and {
+            "headline": wording.cure_headline(cell, cell.cure),
+            "changes": cell.cure.changes,
+            "figures": wording.cure_figures(cell, cell.cure),
+            "proof": wording.cure_proof(cell, cell.cure),
+            "sweep": cell.cure.sweep_lines,
+            "script": cell.cure.script_lines,
+        },
         "notes": list(wording.notes(cell)),
         "culprits": [
             {

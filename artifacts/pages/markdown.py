@@ -58,6 +58,11 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
             if change.name == cell.name and change.kinds
         ),
     ]
+    if cure := cell.cure:
+        parts += [f"### Fix: {text(wording.cure_headline(cell, cure))}", *map(text, cure.changes)]
+        parts += [_table(["", "before", "after"], wording.cure_figures(cell, cure))] * bool(
+            cure.changes
+        )
     if cell.culprits:
         parts.append("### Culprits")
         parts += [

@@ -40,6 +40,20 @@ function culpritCard(culprit, rank) {
   );
 }
 
+function cureCard(cure) {
+  const row = (tag, [name, ...figures]) => html("tr", {}, html("th", {}, name), figures.map((figure) => html(tag, {}, figure)));
+  const details = cure.changes.length > 0 && [
+    html("ul", {}, cure.changes.map((change) => html("li", {}, change))),
+    html("table", {}, row("th", ["", "before", "after"]), cure.figures.map((figures) => row("td", figures))),
+    html("p", {}, cure.proof),
+    html("p", {}, "In the sweep file, in place of this target:"),
+    html("pre", {}, cure.sweep),
+    html("p", {}, "In your own export script:"),
+    html("pre", {}, cure.script),
+  ];
+  return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), details);
+}
+
 function operatorRow(row, columns, blamed) {
   const cells = columns.map(([name, , isNumber]) => {
     if (name === "handle") return html("td", { class: "number" }, row.output ? `${row.handle}.${row.output}` : String(row.handle));
@@ -106,6 +120,7 @@ function showCell() {
     html("p", { class: "quiet" }, cell.facts),
     cell.notes.map((note) => html("p", { class: "note" }, note)),
     cell.error && [html("pre", {}, cell.error.message), cell.error.log && html("p", {}, "Log: ", html("code", {}, cell.error.log))],
+    cell.cure && cureCard(cell.cure),
     cell.culprits.map(culpritCard),
     cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
     operators.length > 0 && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],

@@ -24,6 +24,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.artifacts.results import PTE
 from opgap.configs.targets import Target
+from opgap.tasks.backends.recipe import Recipe
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
 from opgap.tasks.dumps.layout import NativeTensor
@@ -62,6 +63,9 @@ class Backend:
     def partitioner_code(self) -> str:
         """How a user's own script makes the partitioner."""
         return f"{self.target.partitioner_class}()"
+
+    def recipe(self) -> Recipe:
+        return Recipe()
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         selection = yaml.safe_dump(

@@ -19,6 +19,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.recipe import Recipe, lowering_with
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
 from opgap.tasks.partition.context.traits import Traits
@@ -48,6 +49,25 @@ class Xnnpack(Backend):
 
     def partitioner(self) -> Partitioner:
         return XnnpackPartitioner()
+
+    def recipe(self) -> Recipe:
+        target, package = self.target, "from executorch.backends.xnnpack"
+        imports = [
+            Recipe.imports,
+            f"{package}.partition.xnnpack_partitioner import XnnpackPartitioner",
+        ]
+        if target.is_quantized:
+            names = "XNNPACKQuantizer, get_symmetric_quantization_config"
+            imports.append(f"{package}.quantizer.xnnpack_quantizer import {names}")
+        options = (
+            f"is_per_channel={target.per_channel}, is_dynamic={target.activations == 'dynamic'}"
+        )
+        return Recipe(
+            imports="\n".join(imports),
+            quantizer="quantizer = XNNPACKQuantizer()\n"
+            f"quantizer.set_global(get_symmetric_quantization_config({options}))",
+            lower=lowering_with(self.partitioner_code()),
+        )
 
     def fusions(self) -> Fusions:
         return Fusions(self._fuses)

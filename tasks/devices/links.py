@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from opgap.configs.devices import ONLY_PHONE, RunnerDevice
-from opgap.configs.errors import OpgapError, Unavailable
+from opgap.configs.errors import OpgapError, SettingError, Unavailable
 
 ResultT = TypeVar("ResultT")
 RETRY_DELAYS_SECONDS = (0.5, 2.0)
@@ -24,7 +24,7 @@ _STATUS = re.compile(rb"\nopgap-status (\d+)\r?\n?\Z")
 _SSH_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10")
 
 
-class DeviceError(OpgapError):
+class DeviceError(SettingError):
     """The device answered, and could not do what was asked."""
 
 

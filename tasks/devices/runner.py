@@ -12,7 +12,7 @@ from typing import Any
 
 from opgap.artifacts.report import RanOn
 from opgap.configs.devices import RunnerDevice
-from opgap.configs.errors import Unavailable
+from opgap.configs.errors import OpgapError, Unavailable
 from opgap.tasks.devices.base import Call, Execution
 from opgap.tasks.devices.links import (
     STOP_RUNNER,
@@ -35,6 +35,10 @@ _ONLY_THE_BOUND = (
     "This runner lacks --input_shapes, so it takes only the upper bound. Use a newer"
     " executor_runner, or opgap-runner."
 )
+
+
+class RunnerFailed(OpgapError):
+    """The runner refused the program, or died of it."""
 
 
 class Runner:
@@ -126,7 +130,7 @@ class Runner:
         how = f"ended with status {answer.status}"
         if answer.status - _KILLED in set(signal.Signals):
             how = f"died of {signal.Signals(answer.status - _KILLED).name}"
-        return DeviceError(f"{where} {how}. Its log ends with:\n{end}")
+        return RunnerFailed(f"{where} {how}. Its log ends with:\n{end}")
 
     def _read(self, folder: Path, ports: Sequence[Port | None], call: Call) -> list[Any]:
         outputs: list[Any] = []

@@ -1,6 +1,5 @@
 """The stages' work for an ETRecord and an ETDump that were captured elsewhere."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import flatten_signature, input_values, load_program
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag, set_tag
 from opgap.tasks.graphs.tensors import write_sequence
-from opgap.tasks.handles.resolution import adopt_orphans, main_handle
+from opgap.tasks.handles.resolution import adopt_orphans, main_handle, rows_by_origin
 
 _NO_INPUTS = "The ETRecord has no representative inputs"
 
@@ -123,9 +122,7 @@ def plan_from_record(
 
 def _tag_with_handles(record: Any, edge_nodes: Sequence[Node], table: Sequence[HandleRow]) -> None:
     """Through each node's lineage, since a backend may have renumbered ExecuTorch's handles."""
-    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
-    for row in table:
-        by_origin[row.origin].append(row)
+    by_origin = rows_by_origin(table)
     originals = list(
         call_nodes((record.exported_program or first_edge_program(record)).graph_module)
     )

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from opgap.artifacts.report import SizeReport
-from opgap.artifacts.results import Built, Captured, Diagnosis, Executed, Ran
+from opgap.artifacts.results import Built, Captured, Executed, Ran
 from opgap.configs.dims import Size
-from opgap.tasks.context import ResultT, StageFailed, attempt
+from opgap.tasks.context import ResultT, attempt
 from opgap.tasks.devices.turns import taking_turn
-from opgap.tasks.execute.failures import explained
 from opgap.tasks.stage import Outcome, Work, stage_task
 
 
@@ -26,12 +25,9 @@ def execute_task(work: Work) -> Outcome:
             (work.cell.target, work.progress),
         )
         return Outcome(work.context.run_job(work.title, job, Executed, *arguments))
-    try:
-        shipped = _run_shipped(work, lowered.shipped, exported.samples_at(partitioned.fixed_size))
-    except StageFailed as failure:
-        if failure.is_environmental:
-            raise
-        raise explained(failure, _try_each_size(work, lowered.shipped, failure)) from None
+    samples = exported.samples_at(partitioned.fixed_size)
+    chosen = [sample for sample in samples if work.samples is None or sample in work.samples]
+    shipped = _run_shipped(work, lowered.shipped, chosen or samples)
     with_taps, recorded = lowered.tapped, lowered.recorded
     tapped, tap_failure = attempt(lambda: capture(work, with_taps, shipped) if with_taps else None)
     dumped, dump_failure = attempt(lambda: read_dump(work, recorded, shipped) if recorded else None)
@@ -67,12 +63,13 @@ def _on_device(work: Work, kind: str, returns: type[ResultT], *arguments: object
         return work.context.run_job(title, job, returns, *known, *arguments)
 
 
-def _try_each_size(work: Work, built: Built, failure: StageFailed) -> Diagnosis:
+def try_each_size(work: Work) -> tuple[SizeReport, ...]:
     """Each in a worker of its own, since the failure may have been the death of one."""
     exported, partitioned = work.progress.export, work.progress.partition
-    assert exported and partitioned  # noqa: PT018
-    if exported.sizing is None or partitioned.fixed_size or failure.is_over_limit:
-        return Diagnosis()
+    built = work.progress.lower and work.progress.lower.shipped
+    assert exported and partitioned and built  # noqa: PT018
+    if exported.sizing is None or partitioned.fixed_size:
+        return ()
 
     def try_out(size: Size) -> SizeReport:
         samples = exported.samples_at(size)
@@ -85,4 +82,4 @@ def _try_each_size(work: Work, built: Built, failure: StageFailed) -> Diagnosis:
         )
         return work.context.run_job(work.title, job, SizeReport, exported, ran, limit_db)
 
-    return Diagnosis(sizes=tuple(map(try_out, exported.sizing.distinct)))
+    return tuple(map(try_out, exported.sizing.distinct))

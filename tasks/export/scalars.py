@@ -29,7 +29,7 @@ def take_numbers_as_tensors(
                 reader.replace_input_with(given, number)
     module.recompile()
     # Its own check of the inputs still expects the int.
-    module.validate_inputs = False
+    vars(module)["validate_inputs"] = False
     try:
         return export_again(module, program, example)
     except Exception as error:

@@ -19,7 +19,7 @@ from opgap.tasks.export.errors import InputError, ModelError
 from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.graphs.saving import input_values
 from opgap.tasks.graphs.sizes import extremes, resize
-from opgap.tasks.graphs.tensors import as_tensor, dtype_name, lay_out
+from opgap.tasks.graphs.tensors import as_tensor, dtype_name, is_channels_last, lay_out
 
 Sample = list[torch.Tensor]
 """One tensor for each tensor argument."""
@@ -236,16 +236,13 @@ def _describe(name: str, leaf: Any, traced: Any, extents: dict[int, Extent]) -> 
     if NUMBER in extents:
         return Argument(name=name, dtype="int64", number=extents[NUMBER])
     if isinstance(leaf, torch.Tensor):
-        is_channels_last = _is_channels_last(traced)
         return Argument(
-            name=name, dtype=dtype_name(leaf.dtype), channels_last=is_channels_last, extents=extents
+            name=name,
+            dtype=dtype_name(leaf.dtype),
+            channels_last=is_channels_last(traced),
+            extents=extents,
         )
     if leaf is None or type(leaf) in (bool, int, float, str):
         return Argument(name=name, constant=leaf)
     hint = "Make it a plain dict." if isinstance(leaf, Mapping) else "Make it a tensor."
     raise ModelError(f"Export cannot take the {type(leaf).__name__} in argument '{name}'. {hint}")
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    # By its strides: with one channel, both layouts hold the same bytes but export differently.
-    return tensor.dim() in (4, 5) and tensor.dim_order()[-1] == 1

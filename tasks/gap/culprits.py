@@ -14,6 +14,7 @@ from opgap.tasks.gap.measuring import Measurement
 from opgap.tasks.gap.metrics import Gap
 from opgap.tasks.gap.overflow import HALF_MAX
 from opgap.tasks.graphs.program import Program
+from opgap.tasks.locate.naming import culprit_of
 
 _REPORT_IT = "Then report it to ExecuTorch."
 _QUANTIZER_BUG = (
@@ -180,17 +181,8 @@ def _culprit(
     finding: str,
     advice: str,
 ) -> Culprit:
-    return Culprit(
-        handles=tuple(row.debug_handle for row in rows),
-        ops=tuple(row.op for row in rows),
-        modules=tuple(dict.fromkeys(row.module for row in rows)),
-        source=next((row.source for row in rows if row.source), ""),
-        cause=cause,
-        effect_sqnr_db=None if effect_db is None else round(effect_db, 2),
-        sample=sample,
-        finding=finding,
-        advice=advice,
-    )
+    by_handle = {row.debug_handle: row for row in rows}
+    return culprit_of(by_handle, [*by_handle], cause, finding, advice, sample, effect_db)
 
 
 def _describe(gap: Gap) -> str:

@@ -107,6 +107,8 @@ def compare(
             tensors=Stored(entry=tensors.entry),
             warnings=tuple(warnings),
             sizes=tuple(sizes),
+            by_sample={sample: worst(gaps).sqnr_db for sample, gaps in verdict.gaps.items()},
+            failing_samples=tuple(verdict.failing_samples),
         )
         return store.commit(draft, compared)
 

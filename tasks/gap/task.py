@@ -8,6 +8,7 @@ from opgap.tasks.context import attempt
 from opgap.tasks.execute.task import capture, read_dump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
 from opgap.tasks.gap.fixed_sizes import add_other_sizes
+from opgap.tasks.locate.hidden import locate_hidden
 from opgap.tasks.lower.task import build_recorded, build_tapped
 from opgap.tasks.stage import Outcome, Work, stage_task
 
@@ -44,14 +45,15 @@ def _compare_best(work: Work, executed: Executed) -> Compared:
     taps = executed.tapped.taps if executed.tapped else _list_taps(work)
     faithful, disturbing = _capture_with_fewer_taps(work, executed, taps)
     if faithful is None:
-        note = f"{what}, also with fewer taps, so no operator can be blamed for certain."
-        return _with_warning(compared, note)
+        note = f"{what}, also with fewer taps, so the operator table shows another program."
+        return locate_hidden(work, _with_warning(compared, note), is_blind=True)
     hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
     note = (
         f"{what}. The operator table uses the {len(faithful.taps)} of {len(taps)} that do no harm."
     )
     compared = _with_warning(_compare(work, faithful, hiding), note)
-    return compared.model_copy(update={"taps_faithful": executed.tapped is None})
+    compared = compared.model_copy(update={"taps_faithful": executed.tapped is None})
+    return locate_hidden(work, compared, is_blind=False)
 
 
 def _faithful_capture(work: Work, executed: Executed) -> Captured | None:
@@ -96,7 +98,7 @@ def _capture_with_fewer_taps(
     def try_out(subset: list[Tap]) -> Captured | None:
         nodes = frozenset(tap.node_id for tap in subset)
         if nodes not in trials:
-            work.context.logger.info("Trying %d of %d taps", len(subset), len(taps))
+            work.tell(f"trying {len(subset)} of {len(taps)} taps")
             captured, _ = attempt(
                 lambda: capture(work, build_tapped(work, sorted(nodes))[0], executed.shipped)
             )

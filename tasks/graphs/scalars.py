@@ -27,10 +27,13 @@ def dtype_of(node: Node) -> torch.dtype:
     return dtype
 
 
+def is_check(node: Node) -> bool:
+    return node.op == "call_function" and base_name(node).startswith(_CHECKS)
+
+
 def only_feeds_checks(node: Node) -> bool:
     return all(
-        base_name(user).startswith(_CHECKS) or (is_symbolic(user) and only_feeds_checks(user))
-        for user in node.users
+        is_check(user) or (is_symbolic(user) and only_feeds_checks(user)) for user in node.users
     )
 
 

@@ -66,6 +66,11 @@ def read_sequence(reader: TensorReader, kind: TensorKind, sample: int) -> list[t
     return [from_row(row) for row in reader.sequence(kind, sample)]
 
 
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    # By its strides: with one channel, both layouts hold the same bytes but export differently.
+    return tensor.dim() in (4, 5) and tensor.dim_order()[-1] == 1
+
+
 def lay_out(
     arguments: Sequence[Argument], tensors: Iterable[torch.Tensor], half: bool = False
 ) -> tuple[Any, ...]:

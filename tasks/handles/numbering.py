@@ -20,7 +20,7 @@ from opgap.tasks.graphs.operators import (
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, OPERATOR, ORIGIN, ROLE, SOURCE, get_tag, set_tag
 from opgap.tasks.graphs.tensors import dtype_name
-from opgap.tasks.handles.resolution import expression_of, main_handle
+from opgap.tasks.handles.resolution import expression_of, mark_by_origin
 
 NO_ORIGIN = -1
 
@@ -90,12 +90,7 @@ def mark_handles(program: ExportedProgram) -> None:
     The marks survive quantization and lowering, so that `KeepOnCpu(handles=...)` finds them.
     """
     stamp_origins(program, None)
-    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
-    for row in number_operators(program)[1]:
-        by_origin[row.origin].append(row)
-    for node in call_nodes(program.graph_module):
-        if rows := by_origin.get(get_tag(node, ORIGIN)):
-            set_tag(node, HANDLE, main_handle(rows))
+    mark_by_origin(program, number_operators(program)[1])
 
 
 def handle_of(node: Node) -> int:

@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
 from opgap.artifacts.tables import HandleRow
 from opgap.tasks.graphs.operators import (
     base_name,
+    call_nodes,
     is_compute,
     is_getitem,
     is_quantization,
@@ -35,9 +37,7 @@ def resolve(
     program: Program, table: Sequence[HandleRow], outputs: Sequence[tuple[int, int] | None]
 ) -> None:
     """Tags every call with a handle, and with how it relates to that handle's operator."""
-    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
-    for row in table:
-        by_origin[row.origin].append(row)
+    by_origin = rows_by_origin(table)
     found: dict[int, Node] = {}
     results = {
         node: result
@@ -94,6 +94,21 @@ def expression_of(program: Program, node: Node) -> str | None:
         return f"input {program.inputs.index(outer)}" if is_input else f"#{get_tag(outer, HANDLE)}"
 
     return f"{base_name(node)}({', '.join(map(str, map_arg(node.args, name)))})"
+
+
+def rows_by_origin(table: Sequence[HandleRow]) -> dict[int, list[HandleRow]]:
+    by_origin: dict[int, list[HandleRow]] = defaultdict(list)
+    for row in table:
+        by_origin[row.origin].append(row)
+    return by_origin
+
+
+def mark_by_origin(program: ExportedProgram, table: Sequence[HandleRow]) -> None:
+    """For a program as first exported, which has no handles of its own."""
+    by_origin = rows_by_origin(table)
+    for node in call_nodes(program.graph_module):
+        if rows := by_origin.get(get_tag(node, ORIGIN)):
+            set_tag(node, HANDLE, main_handle(rows))
 
 
 def main_handle(rows: Sequence[HandleRow]) -> int:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from opgap.artifacts.keys import digest
 from opgap.artifacts.store import Store
-from opgap.configs.errors import OpgapError, suggest
+from opgap.configs.errors import SettingError, suggest
 from opgap.configs.rules import Rules
 from opgap.configs.sources import Source
 from opgap.tasks.export.user_code import LIBRARY_FOLDERS, import_source
@@ -22,7 +22,7 @@ from opgap.tasks.partition.context.rules import (
 )
 
 
-class RuleError(OpgapError):
+class RuleError(SettingError):
     """A user's own rule is missing, or raised."""
 
 

@@ -8,10 +8,15 @@ from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.cure.applying import quantizer_for
 from opgap.tasks.export.eager import agrees, run_eager
+from opgap.tasks.graphs.fusions import is_convolution
+from opgap.tasks.graphs.operators import base_name, is_dequantize
+from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import export_again
 from opgap.tasks.handles.recovery import Provenance
 
@@ -35,7 +40,7 @@ def quantize(
     samples = iter(calibration)
     first = next(samples)
     expected = [value for _, value in run_eager(module, copy.deepcopy(first), {})]
-    quantizer, provenance = backend.quantizer(), Provenance(module, first)
+    quantizer, provenance = quantizer_for(backend), Provenance(module, first)
     transform = quantizer.transform_for_annotation
     with patch.object(
         quantizer, "transform_for_annotation", lambda graph: provenance.restore(transform(graph))
@@ -55,3 +60,16 @@ def quantize(
     for inputs in samples:
         observe(inputs)
     return Converted(export_again(convert_pt2e(prepared), program, example), is_rewritten)
+
+
+def quantized_weight_share(program: Program) -> float | None:
+    """By elements, of the weights of linear layers and convolutions."""
+    weights = {
+        weight
+        for node in program.calls
+        if base_name(node) == "linear" or is_convolution(node)
+        if isinstance(weight := node.args[1], Node) and weight not in program.varying
+    }
+    sizes = {weight: weight.meta["val"].numel() for weight in weights}
+    quantized = sum(size for weight, size in sizes.items() if is_dequantize(weight))
+    return round(quantized / sum(sizes.values()), 4) if any(sizes.values()) else None

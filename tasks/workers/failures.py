@@ -3,7 +3,7 @@
 import errno
 import os
 
-from opgap.configs.errors import OpgapError, Unavailable
+from opgap.configs.errors import OpgapError, SettingError, Unavailable
 from opgap.tasks.workers.messages import Blame
 
 _LONGEST_MESSAGE = 1500
@@ -33,6 +33,8 @@ def blame_for(error: BaseException) -> Blame:
     causes = _causes(error)
     if isinstance(error, Unavailable):
         return Blame.SET_UP
+    if isinstance(error, SettingError):
+        return Blame.SETTING
     if any(map(_is_disk_full, causes)):
         return Blame.MACHINE
     return Blame.CHANCE if any(map(_may_pass, causes)) else Blame.JOB

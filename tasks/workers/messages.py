@@ -11,6 +11,8 @@ class Blame(Enum):
     """The same job would fail the same way."""
     LIMIT = auto()
     """It ran out of time or memory, and so would any search for the cause."""
+    SETTING = auto()
+    """A user's rule or device is at fault, and no operator."""
     CHANCE = auto()
     """A lost connection, or a kill from outside. It may pass by itself."""
     MACHINE = auto()

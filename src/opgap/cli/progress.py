@@ -1,5 +1,6 @@
 """A run's progress: live on a terminal, plain lines anywhere else."""
 
+import logging
 import time
 from typing import Self
 
@@ -15,18 +16,29 @@ from opgap.artifacts.runs import RunFolder
 from opgap.cli.terminal import plain
 from opgap.configs.sweep import Cell, Sweep
 from opgap.flows.observer import Observer
+from opgap.tasks.news import NEWS
+
+
+class _Printer(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(plain(f"       {record.getMessage()}", "dim"), soft_wrap=True)
 
 
 class PlainProgress(Observer):
     def __init__(self, console: Console) -> None:
         super().__init__()
-        self._console = console
+        self._console, self._news = console, _Printer(console)
 
     def __enter__(self) -> Self:
+        NEWS.addHandler(self._news)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        pass
+        NEWS.removeHandler(self._news)
 
     def run_started(self, run: RunFolder, sweep: Sweep) -> None:
         super().run_started(run, sweep)
@@ -66,9 +78,10 @@ class LiveProgress(PlainProgress):
 
     def __enter__(self) -> Self:
         self._live.start()
-        return self
+        return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
         self._live.stop()
 
     def stage_started(self, subject: str, cells: tuple[Cell, ...], stage: Stage) -> None:

@@ -82,7 +82,11 @@ def run(
 
 
 def follow(
-    start: Callable[["Observer"], "RunFolder"], store: str | None, as_json: bool, strict: bool
+    start: Callable[["Observer"], "RunFolder"],
+    store: str | None,
+    as_json: bool,
+    strict: bool,
+    then: Callable[["RunFolder"], None] = lambda run: None,
 ) -> None:
     """Shows a run's progress and its results, and exits with its status."""
     from opgap.cli.progress import progress_display
@@ -91,7 +95,7 @@ def follow(
     display = progress_display(ERRORS)
     try:
         with display:
-            report = start(display).report()
+            made = start(display)
     except KeyboardInterrupt:
         kept = (
             f" To finish it: {command_text('rerun', display.run.id, store=store)}"
@@ -100,7 +104,9 @@ def follow(
         )
         ERRORS.print(plain(f"Stopped.{kept}"), soft_wrap=True)
         raise typer.Exit(EXIT_INTERRUPTED) from None
+    report = made.report()
     print_summary(ERRORS if as_json else RESULTS, report, store)
+    then(made)
     if as_json:
         print_json(report)
     raise typer.Exit(1 if report.failing_cells(strict) else 0)

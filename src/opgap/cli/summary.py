@@ -10,6 +10,7 @@ from rich.text import Text
 
 from opgap.artifacts import wording
 from opgap.artifacts.report import CellReport, Change, Culprit, Failure, Report
+from opgap.cli.cures import print_cure
 from opgap.cli.terminal import plain
 
 _CULPRITS_IN_SUMMARY = 3
@@ -31,7 +32,13 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
             if cell.files.gaps:
                 command = command_text("show", report.run, cell.name, store=store)
                 console.print(plain("  More: ", "bold") + plain(command), soft_wrap=True)
-    if changes := [change for change in report.changes if change.kinds]:
+    for cell in report.cells:
+        if cell.cure:
+            console.print()
+            print_cure(console, cell, cell.cure)
+    # A cure's own table has its changes.
+    changes = [change for change in report.changes if change.kinds and not report.is_fix]
+    if changes:
         console.print()
         console.print(plain("Changes", "bold underline"))
         for change in changes:
@@ -42,13 +49,20 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     console.print(
         plain(f"Run {report.run}: {wording.count_text(report)}. Ran on: {places}.", "bold")
     )
-    if report.changes and not changes:
+    if report.changes and not (changes or report.is_fix):
         console.print(plain(wording.no_changes_text(report.changes)))
+    _print_next_steps(console, report, store)
+
+
+def _print_next_steps(console: Console, report: Report, store: str | None) -> None:
     if recorded := next((cell for cell in report.cells if cell.files.etdump), None):
         command = command_text("show", report.run, recorded.name, store=store)
         console.print(plain(f"For a cell's ETRecord and ETDump: {command}"), soft_wrap=True)
     if report.html:
         console.print(plain(f"Report: {wording.short_source(report.html)}"), soft_wrap=True)
+    if not report.is_fix and any(cell.culprits and cell.is_unexpected for cell in report.cells):
+        fix = command_text("fix", report.run, store=store)
+        console.print(plain(f"To search for programs that pass: {fix}"), soft_wrap=True)
     if any(
         cell.verdict in ("error", "not_run") and cell.verdict != cell.expected
         for cell in report.cells
@@ -74,19 +88,15 @@ def print_change(console: Console, change: Change) -> None:
 def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
     """What is wrong, where, and what to do next."""
     headline = plain(f"{cell.name}: ", "bold") + _verdict(cell)
-    if cell.error:
-        console.print(headline)
-        _print_error(console, cell.error)
-        _print_sizes(console, cell)
-        return
-    problem = wording.problem_text(cell)
-    if problem:
+    if not cell.error and (problem := wording.problem_text(cell)):
         headline = (
             plain(f"{cell.name}: ", "bold")
             + plain(cell.verdict, _style(cell))
             + plain(f", {problem}")
         )
     console.print(headline)
+    if cell.error:
+        _print_error(console, cell.error, has_culprits=bool(cell.culprits))
     _print_sizes(console, cell)
     shown = cell.culprits[:most_culprits]
     for rank, culprit in enumerate(shown, 1):
@@ -110,10 +120,10 @@ def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culpr
     _indented(console, plain(wording.finding_text(cell, culprit)), 5)
 
 
-def _print_error(console: Console, error: Failure) -> None:
+def _print_error(console: Console, error: Failure, has_culprits: bool) -> None:
     for line in error.message.splitlines():
         console.print(plain(f"  {line}"), soft_wrap=True)
-    if advice := _ERROR_ADVICE.get(error.stage):
+    if not has_culprits and (advice := _ERROR_ADVICE.get(error.stage)):
         _indented(console, plain("Next: ", "bold") + plain(advice), 2)
     if error.log:
         console.print(

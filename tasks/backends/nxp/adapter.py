@@ -36,7 +36,9 @@ from opgap.configs.targets import NxpTarget
 from opgap.tasks.backends.base import Backend, Written, has_delegates
 from opgap.tasks.backends.nxp.ir import NeutronNotCompiled, cut_out_delegates, write_bundle
 from opgap.tasks.backends.nxp.reasons import collect_refusals, weights_of
+from opgap.tasks.backends.nxp.recipe import recipe_for
 from opgap.tasks.backends.nxp.sdk import has_sdk
+from opgap.tasks.backends.recipe import Recipe
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.litert import LiteRt
 from opgap.tasks.graphs.fusions import Fusions
@@ -111,6 +113,9 @@ class Neutron(Backend):
         wiring, models = cut_out_delegates(edge, self.target.soc)
         write_bundle(folder / IR_BUNDLE, wiring, models, self.to_executorch(edge).buffer)
         return Written(IR_BUNDLE, PTE if self._compiles else None, is_delegated=True)
+
+    def recipe(self) -> Recipe:
+        return recipe_for(self.target)
 
     def fusions(self) -> Fusions:
         # A delegated operator has a quantize after it, unless the quantizer fused an activation.

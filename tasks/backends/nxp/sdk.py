@@ -8,9 +8,9 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-_MANAGER = "executorch.backends.nxp.backend.neutron_compiler_manager"
+MANAGER = "executorch.backends.nxp.backend.neutron_compiler_manager"
 # NXP publishes no table of these. The number of MACs follows from ExecuTorch's own history.
-_TARGETS = {"imxrt700": SimpleNamespace(name="imxrt700", hwVersion=2, subsystem=False, numMacs=8)}
+TARGETS = {"imxrt700": SimpleNamespace(name="imxrt700", hwVersion=2, subsystem=False, numMacs=8)}
 
 
 def has_sdk() -> bool:
@@ -22,17 +22,17 @@ class _TargetsOnly:
         pass
 
     def verify_target(self, target: str) -> None:
-        if target not in _TARGETS:
-            raise ValueError(f"Without NXP's SDK, only {', '.join(_TARGETS)} is known.")
+        if target not in TARGETS:
+            raise ValueError(f"Without NXP's SDK, only {', '.join(TARGETS)} is known.")
 
     def get_compiler(self) -> SimpleNamespace:
-        return SimpleNamespace(getNeutronTarget=_TARGETS.__getitem__)
+        return SimpleNamespace(getNeutronTarget=TARGETS.__getitem__)
 
     def compile(self, *arguments: Any, **options: Any) -> NoReturn:
         raise RuntimeError("Compiling for Neutron needs NXP's eIQ Neutron SDK.")
 
 
 def describe_target_without_sdk() -> None:
-    if not has_sdk() and _MANAGER not in sys.modules:
-        module = sys.modules[_MANAGER] = ModuleType(_MANAGER)
+    if not has_sdk() and MANAGER not in sys.modules:
+        module = sys.modules[MANAGER] = ModuleType(MANAGER)
         vars(module).update(NeutronCompilerManager=_TargetsOnly)

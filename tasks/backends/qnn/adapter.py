@@ -29,6 +29,8 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from opgap.configs.targets import QnnTarget
 from opgap.tasks.backends.base import Backend, Purpose
 from opgap.tasks.backends.qnn.native import noting_native_tensors
+from opgap.tasks.backends.qnn.recipe import recipe_for
+from opgap.tasks.backends.recipe import Recipe
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
@@ -92,6 +94,9 @@ class Qnn(Backend):
     ) -> EdgeProgramManager:
         with QnnManagerContext({"forward": self._specs}), noting_native_tensors(self.natives):
             return super().to_edge(program, partitioner)
+
+    def recipe(self) -> Recipe:
+        return recipe_for(self.target)
 
     def fusions(self) -> Fusions:
         return NORMS_AND_CLAMPS

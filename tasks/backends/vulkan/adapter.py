@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -17,8 +18,10 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.configs.targets import VulkanTarget
+from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, VulkanTarget
+from opgap.configs.vulkan_drivers import find_manifests
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.recipe import Recipe, lowering_with
 from opgap.tasks.backends.vulkan.readback import check_delegates
 from opgap.tasks.backends.vulkan.runtime import VulkanHost
 from opgap.tasks.devices.base import Device
@@ -54,6 +57,21 @@ class Vulkan(Backend):
         lowered = super().to_executorch(edge, **config)
         check_delegates(lowered.executorch_program)
         return lowered
+
+    def recipe(self) -> Recipe:
+        set_up = (
+            "# ExecuTorch's wheel has no Vulkan runtime, so load one that was built against it.\n"
+        )
+        if self.target.driver:
+            manifests = os.pathsep.join(map(str, find_manifests(self.target.driver)))
+            set_up += f'os.environ.setdefault("VK_DRIVER_FILES", {manifests!r})\n'
+        partitioner = "executorch.backends.vulkan.partitioner.vulkan_partitioner"
+        return Recipe(
+            imports=f"{Recipe.imports}\nfrom {partitioner} import VulkanPartitioner",
+            lower=lowering_with(self.partitioner_code()),
+            run=f'{set_up}ctypes.CDLL(os.environ["{VULKAN_RUNTIME_VARIABLE}"])\n{Recipe.run}',
+            needs=f"its Vulkan backend as a shared library, named in {VULKAN_RUNTIME_VARIABLE}",
+        )
 
     def fusions(self) -> Fusions:
         return Fusions(_fuses)

@@ -65,13 +65,10 @@ class MinOperationsPerByte:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeepOnCpu:
-    """Operators by name, by a glob of their module or one around it, or by handle."""
-
+class _Selector:
     ops: Sequence[str] = ()
     modules: Sequence[str] = ()
     handles: Sequence[int] = ()
-    name: ClassVar[str] = "keep_on_cpu"
 
     def __post_init__(self) -> None:
         for field in ("ops", "modules", "handles"):
@@ -80,18 +77,7 @@ class KeepOnCpu:
 
     def __repr__(self) -> str:
         given = (f"{field}={list(value)}" for field, value in vars(self).items() if value)
-        return f"KeepOnCpu({', '.join(given)})"
-
-    def __call__(self, node: Node, partition: Partition) -> str | None:
-        if self.handles and not any(get_tag(other, HANDLE) for other in node.graph.nodes):
-            raise ConfigError(
-                "This program has no handles. Call opgap.partitioning.mark_handles(program) on it"
-                " right after torch.export.export()."
-            )
-        # The permute of a linear layer's weight is not what a user means by a permute.
-        is_visible = partition.no_ops.get(node) != "constant"
-        selector = next(self.selectors_matching(node, by_edge_op=is_visible), None)
-        return selector and f"it matches {selector}"
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def selectors(self) -> list[str]:
         return [
@@ -117,6 +103,32 @@ class KeepOnCpu:
         yield from (
             text for text, is_match in zip(self.selectors(), matches, strict=True) if is_match
         )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class KeepOnCpu(_Selector):
+    """Withdraws operators by name, by a glob of their module or one around it, or by handle."""
+
+    name: ClassVar[str] = "keep_on_cpu"
+
+    def __call__(self, node: Node, partition: Partition) -> str | None:
+        if self.handles and not any(get_tag(other, HANDLE) for other in node.graph.nodes):
+            raise ConfigError(
+                "This program has no handles. Call opgap.partitioning.mark_handles(program) on it"
+                " right after torch.export.export()."
+            )
+        # The permute of a linear layer's weight is not what a user means by a permute.
+        is_visible = partition.no_ops.get(node) != "constant"
+        selector = next(self.selectors_matching(node, by_edge_op=is_visible), None)
+        return selector and f"it matches {selector}"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Operators(_Selector):
+    """Chooses operators of an exported program, in the same ways."""
+
+    def __call__(self, node: Node) -> bool:
+        return any(self.selectors_matching(node))
 
 
 def _spellings(op: str) -> list[str]:

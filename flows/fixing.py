@@ -1,0 +1,58 @@
+"""Turns a copy of a run into one whose targets have the cures for its bad cells."""
+
+from dataclasses import replace
+
+from opgap.artifacts.progress import Progress
+from opgap.artifacts.runs import RunFolder
+from opgap.flows.executors import Executor
+from opgap.flows.observer import Observer
+from opgap.flows.starting import Start
+from opgap.tasks.context import RunContext
+from opgap.tasks.cure.steps import sweep_lines
+from opgap.tasks.cure.task import Remedy, cure_task
+from opgap.tasks.stage import Work
+from opgap.tasks.workers.pool import POOL
+
+
+def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Observer) -> Start:
+    """The cells that changed then go through the usual stages, with all of their samples."""
+    remedies = _search(run, start, executor, observer)
+    cells = start.sweep.cells()
+    targets = {target.name: target for target in start.sweep.targets}
+    for index, remedy in remedies.items():
+        name = cells[index].target.name
+        targets[name] = remedy.applied_to(targets[name])
+    inherited: list[Progress] = list(start.inherited)
+    for index, remedy in remedies.items():
+        progress, cure = inherited[index], remedy.cure
+        if remedy.steps:
+            progress = progress.before("partition")
+            lines = sweep_lines(targets[cells[index].target.name])
+            cure = cure.model_copy(update={"sweep_lines": lines})
+        inherited[index] = progress.model_copy(update={"cure": cure})
+    sweep = start.sweep.model_copy(update={"targets": tuple(targets.values())})
+    run.amend(sweep, inherited)
+    return replace(start, sweep=sweep, inherited=inherited)
+
+
+def _search(
+    run: RunFolder, start: Start, executor: Executor, observer: Observer
+) -> dict[int, Remedy]:
+    assert start.parent is not None
+    cells, context = start.sweep.cells(), RunContext.of(run, start.sweep)
+    futures = {
+        index: executor.submit(
+            cure_task, Work(context, "gap", (cell,), start.parent.progress(index)), None
+        )
+        for index, cell in enumerate(cells)
+        if cell.name in (start.to_fix or ()) and start.inherited[index].handles
+    }
+    try:
+        outcomes = {index: it.result(raise_on_failure=False) for index, it in futures.items()}
+    except BaseException:
+        POOL.cancel(run.id)
+        raise
+    for index, outcome in outcomes.items():
+        if not isinstance(outcome, Remedy):
+            observer.warned(f"{cells[index].name}: the search for a cure broke off. {outcome}")
+    return {index: it for index, it in outcomes.items() if isinstance(it, Remedy)}

@@ -1,0 +1,53 @@
+"""What `opgap fix` found: on the terminal, and as files."""
+
+import shutil
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+
+from opgap.artifacts import wording
+from opgap.artifacts.progress import cell_files
+from opgap.artifacts.report import CellReport, Cure
+from opgap.artifacts.runs import RunFolder
+from opgap.cli.folders import file_name
+from opgap.cli.terminal import plain, table
+
+
+def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
+    style = "green" if cell.verdict == "pass" else "bold red"
+    console.print(plain(f"{cell.name}: ", "bold") + plain(wording.cure_headline(cell, cure), style))
+    for change in cure.changes:
+        console.print(Padding(plain(change), (0, 0, 0, 2), expand=False))
+    if not cure.changes:
+        return
+    figures = table("", ">before", ">after")
+    for row in wording.cure_figures(cell, cure):
+        figures.add_row(*map(plain, row))
+    console.print(Padding(figures, (0, 0, 0, 2), expand=False))
+    console.print(Padding(plain(wording.cure_proof(cell, cure)), (0, 0, 0, 2), expand=False))
+    for title, lines in (
+        ("In the sweep file, in place of this target:", cure.sweep_lines),
+        ("In your own export script:", cure.script_lines),
+    ):
+        console.print(plain(f"  {title}", "bold"))
+        for line in lines.splitlines():
+            console.print(plain(f"    {line}", "cyan"), soft_wrap=True)
+
+
+def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
+    """A program that does not pass says so in its name."""
+    taken: set[str] = set()
+    for index, cell in enumerate(run.report().cells):
+        if not (cell.cure and cell.cure.changes):
+            continue
+        name = file_name(cell.name) + ("" if cell.verdict == "pass" else ".best-attempt")
+        name += f".{index}" if name in taken else ""
+        taken.add(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix, lines in ((".yaml", cell.cure.sweep_lines), (".py", cell.cure.script_lines)):
+            (folder / f"{name}{suffix}").write_text(f"{lines}\n", encoding="utf-8")
+        if program := cell_files(run.progress(index)).get("program"):
+            shutil.copyfile(run.store.path(*program), folder / f"{name}.pte")
+    if taken:
+        console.print(plain(f"The programs, and the lines to paste: {folder}/"), soft_wrap=True)

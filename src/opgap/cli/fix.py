@@ -1,0 +1,45 @@
+"""`opgap fix`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opgap.cli.options import JsonOption, RunArgument, StoreOption
+from opgap.cli.run import follow
+from opgap.cli.terminal import ERRORS, RESULTS
+
+
+def fix(
+    run: RunArgument = None,
+    cell: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODEL/TARGET", help="Only this cell. Default: every gap and error."),
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option(min=1, help="The time for each cell's search. Default: the sweep's search_s."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder. Default: fix-RUN.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Search for the cheapest change that makes each bad cell pass, as a new run."""
+    from opgap.artifacts.runs import RunFolder
+    from opgap.artifacts.store import Store
+    from opgap.cli.cures import write_cures
+    from opgap.cli.folders import new_folder
+    from opgap.flows.launch import launch_fix
+    from opgap.flows.starting import Fix
+
+    wanted = Fix(RunFolder.find(Store.at(store), run), cell or (), seconds)
+    folder = new_folder(output, f"fix-{wanted.parent.id}")
+    follow(
+        lambda observer: launch_fix(wanted, observer),
+        store,
+        as_json,
+        strict=False,
+        then=lambda made: write_cures(ERRORS if as_json else RESULTS, made, folder),
+    )

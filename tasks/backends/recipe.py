@@ -1,0 +1,25 @@
+"""A backend's steps as source code, for scripts that run without opgap."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    imports: str = "from executorch.exir import to_edge_transform_and_lower"
+    set_up: str = ""
+    """What has to run before those imports."""
+    quantizer: str = ""
+    """Sets `quantizer`."""
+    lower: str = "edge = to_edge_transform_and_lower(program)"
+    """Sets `edge` from `program`."""
+    run: str = """\
+pte = FOLDER / "model.pte"
+pte.write_bytes(edge.to_executorch().buffer)
+run = Runtime.get().load_program(pte).load_method("forward").execute"""
+    """Sets `run`, which takes a sample and returns the outputs."""
+    needs: str = ""
+    """Besides torch and ExecuTorch."""
+
+
+def lowering_with(partitioner: str) -> str:
+    return f"edge = to_edge_transform_and_lower(program, partitioner=[{partitioner}])"

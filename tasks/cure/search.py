@@ -1,0 +1,164 @@
+"""Tries changes on the real backend until a cell passes, then undoes those that it can spare."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opgap.artifacts.parquet import read_rows
+from opgap.artifacts.progress import Progress, report_cell
+from opgap.artifacts.report import Culprit, Cure
+from opgap.artifacts.results import GAPS, HANDLES
+from opgap.artifacts.tables import GapRow, HandleRow
+from opgap.artifacts.wording import decibels
+from opgap.tasks.context import StageFailed
+from opgap.tasks.cure.proposals import Situation
+from opgap.tasks.cure.steps import Step, amend, describe
+from opgap.tasks.locate.search import OutOfTime, shortest_prefix
+from opgap.tasks.stage import Work, run_stages
+
+_MOST_ROUNDS = 8
+# What the search has not seen can be a little worse than what it has.
+_MARGIN_DB = 1.0
+Steps = tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    steps: Steps
+    progress: Progress | None
+    """None if a stage failed."""
+    culprits: Sequence[Culprit] = ()
+
+    @property
+    def passes(self) -> bool:
+        return self.progress is not None and self.progress.verdict == "pass"
+
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        compared = self.progress.gap if self.progress else None
+        sqnr_db = compared.sqnr_db if compared else None
+        return (
+            self.passes,
+            compared is not None,
+            -math.inf if sqnr_db is None else round(sqnr_db, 1),
+        )
+
+
+class CureSearch:
+    def __init__(self, work: Work) -> None:
+        progress, store = work.progress, work.context.store
+        assert progress.export and progress.handles  # noqa: PT018
+        self._work, self._cell = work, report_cell(store, work.cell, progress)
+        rows = read_rows(store.path(progress.handles, HANDLES), HandleRow)
+        self.operators = {row.debug_handle: row for row in rows}
+        self._deadline = time.monotonic() + work.context.search_seconds
+        self._all = frozenset(progress.export.samples_at(None))
+        self._unseen = self._set_aside()
+        self._attempts: dict[tuple[frozenset[Step], frozenset[int], bool], Attempt] = {}
+        self._best = Attempt((), progress if progress.gap else None, self._cell.culprits)
+        self._is_out_of_time = False
+
+    def run(self) -> tuple[Steps, Cure]:
+        with contextlib.suppress(OutOfTime):
+            self._climb(self._best)
+            self._undo_spare_steps()
+        found, unseen = self._best, self._unseen
+        # The same program, so this only runs it.
+        if found.passes and unseen and not self._lower(found.steps, self._all, False).passes:
+            self._work.tell(
+                "that fails on the samples that were set aside, so they join the search"
+            )
+            self._unseen = frozenset()
+            with contextlib.suppress(OutOfTime):
+                self._best = self._attempt(found.steps, explains=True)
+                self._climb(self._best)
+                self._undo_spare_steps()
+        return self._best.steps, Cure(
+            changes=describe(self._best.steps, self.operators),
+            before=self._cell.standing,
+            attempts=len({steps for steps, _, _ in self._attempts if steps}),
+            is_out_of_time=self._is_out_of_time,
+            unseen_samples=tuple(sorted(self._unseen)) if self._best.steps else (),
+        )
+
+    def _set_aside(self) -> frozenset[int]:
+        """Every second sample, but none that is needed to see a fault."""
+        compared = self._work.progress.gap
+        needed = {culprit.sample for culprit in self._cell.culprits}
+        needed.update(compared.failing_samples[:1] if compared else [0])
+        others = sorted(self._all - needed)
+        is_dynamic = bool(self._cell.sizes)
+        # A size's verdict can rest on the sizes that ran before it.
+        return frozenset(() if is_dynamic else others[::2])
+
+    def _climb(self, current: Attempt) -> None:
+        for _ in range(_MOST_ROUNDS):
+            if not current.culprits:
+                current = self._attempt(current.steps, explains=True)
+            tried = []
+            for further in self._situation(current).proposals():
+                tried.append(self._attempt((*current.steps, *further)))
+                self._best = max(self._best, tried[-1], key=lambda attempt: attempt.rank)
+                if tried[-1].passes:
+                    return
+            if not tried:
+                return
+            current = replace(max(tried, key=lambda attempt: attempt.rank), culprits=())
+
+    def _undo_spare_steps(self) -> None:
+        def suffices(steps: Sequence[Step]) -> bool:
+            attempt = self._attempt(tuple(steps))
+            self._best = attempt if attempt.passes else self._best
+            return attempt.passes
+
+        if not self._best.passes:
+            return
+        found = self._best.steps
+        # They are in the order of their weight, so a bisection drops the light ones at once.
+        count = shortest_prefix(range(len(found)), lambda kept: suffices(found[: len(kept)]))
+        for step in reversed(found[: count - 1]):
+            suffices([other for other in self._best.steps if other != step])
+
+    def _situation(self, attempt: Attempt) -> Situation:
+        compared = attempt.progress.gap if attempt.progress else None
+        gaps = read_rows(self._work.context.store.path(compared, GAPS), GapRow) if compared else []
+        target, limit_db = self._work.cell.target, self._limit_db(self._unseen)
+        return Situation(target, self.operators, attempt.steps, attempt.culprits, gaps, limit_db)
+
+    def _limit_db(self, unseen: frozenset[int]) -> float:
+        is_noise = any(culprit.cause == "quantization" for culprit in self._cell.culprits)
+        return self._cell.limit_db + (_MARGIN_DB if unseen and is_noise else 0.0)
+
+    def _attempt(self, steps: Steps, explains: bool = False) -> Attempt:
+        key = frozenset(steps), self._unseen, explains
+        if key not in self._attempts:
+            self._is_out_of_time = time.monotonic() > self._deadline
+            if self._is_out_of_time:
+                raise OutOfTime
+            attempt = self._attempts[key] = self._lower(steps, self._all - self._unseen, explains)
+            self._work.tell(self._news(attempt, explains))
+        return self._attempts[key]
+
+    def _lower(self, steps: Steps, samples: frozenset[int], explains: bool) -> Attempt:
+        work = self._work
+        target = amend(work.cell.target, steps, self.operators, models=())
+        cell = replace(work.cell, target=target, own_limit_db=self._limit_db(self._all - samples))
+        start = work.progress.before("partition")
+        trial = replace(work, cells=(cell,), progress=start, wants_taps=explains, samples=samples)
+        try:
+            progress = run_stages(trial, diagnoses=explains)
+        except StageFailed as failure:
+            if failure.is_environmental:
+                raise
+            search = failure.diagnosis.search if failure.diagnosis else None
+            return Attempt(steps, None, search.culprits if search else ())
+        return Attempt(steps, progress, progress.gap.culprits if progress.gap else ())
+
+    def _news(self, attempt: Attempt, explains: bool) -> str:
+        if explains:
+            return f"{len(attempt.culprits)} culprit(s) are left"
+        compared = attempt.progress.gap if attempt.progress else None
+        outcome = f"{compared.verdict}, SQNR {decibels(compared.sqnr_db)}" if compared else "error"
+        return f"{' '.join(describe(attempt.steps, self.operators))} -> {outcome}"

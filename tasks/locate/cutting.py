@@ -1,0 +1,108 @@
+"""Cuts some operators out of the float program, as a module of their own."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from opgap.tasks.graphs.operators import is_cond, is_getitem, producer, subgraphs, yields_tensor
+from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.scalars import is_check, is_symbolic
+from opgap.tasks.graphs.tags import HANDLE, ORIGIN, get_tag, set_tag
+
+
+@dataclass(frozen=True)
+class Piece:
+    module: GraphModule
+    inputs: list[Node]
+    """The whole program's nodes whose values it takes."""
+
+
+def is_unit(program: Program, node: Node) -> bool:
+    """An operator that a search can leave in or out. The rest come with those that need them."""
+    return node in program.varying and not (is_getitem(node) or is_symbolic(node) or is_check(node))
+
+
+def cut(program: Program, handles: Collection[int]) -> Piece:
+    """What the operators read from others becomes an input, and what others read an output."""
+    members = _members(program, handles)
+    root, graph = torch.nn.Module(), Graph()
+    constants = Evaluation(program, [None] * len(program.inputs))
+    copies: dict[Node, Node] = {}
+    inputs = []
+    for source in dict.fromkeys(source for node in members for source in program.sources(node)):
+        if source in members:
+            continue
+        if source in program.varying and source not in program.state:
+            inputs.append(source)
+            copies[source] = graph.placeholder(f"x{len(inputs) - 1}")
+    for node in members:
+        for source in program.sources(node):
+            if source not in copies:
+                copies[source] = _hold(root, graph, source, constants.value(source))
+        copies[node] = graph.node_copy(node, lambda source: copies[program.outside(source)])
+        copies[node].meta.pop("val", None)
+        set_tag(copies[node], ORIGIN, get_tag(node, HANDLE))
+        for inner in (inner for branch in subgraphs(node) for inner in _all_nodes(branch)):
+            set_tag(inner, ORIGIN, get_tag(inner, HANDLE))
+    outputs = [
+        copies[node]
+        for node in members
+        if yields_tensor(node) and any(_is_outside(user, members) for user in node.users)
+    ]
+    # A value that nothing reads is still computed, and may be what crashes.
+    graph.output(tuple(outputs or [copies[node] for node in members if yields_tensor(node)][-1:]))
+    return Piece(GraphModule(root, graph), inputs)
+
+
+def _members(program: Program, handles: Collection[int]) -> dict[Node, None]:
+    """In the program's order. A cond brings its branches, whose operators else stand alone."""
+    chosen = {
+        node
+        for node in program.calls
+        if get_tag(producer(node)[0], HANDLE) in handles and (node.users or not is_getitem(node))
+    }
+    chosen -= {node for node in chosen if _is_inside_any(program, node, chosen)}
+    for node in reversed(program.calls):
+        if node in chosen:
+            chosen.update(source for source in program.sources(node) if is_symbolic(source))
+    # What the checks say of a number is what lets export reason about it.
+    for node in program.calls:
+        sources = program.sources(node)
+        is_about_numbers = is_symbolic(node) or is_check(node)
+        if is_about_numbers and sources and all(it in chosen and is_symbolic(it) for it in sources):
+            chosen.add(node)
+    return dict.fromkeys(node for node in program.calls if node in chosen)
+
+
+def _is_inside_any(program: Program, node: Node, conds: Collection[Node]) -> bool:
+    while node in program.branch_of:
+        node = program.branch_of[node][0]
+        if node in conds and is_cond(node):
+            return True
+    return False
+
+
+def _is_outside(user: Node, members: Collection[Node]) -> bool:
+    return user not in members and not (is_check(user) or is_symbolic(user))
+
+
+def _all_nodes(module: GraphModule) -> list[Node]:
+    parts = (part for part in module.modules() if isinstance(part, GraphModule))
+    return [node for part in parts for node in part.graph.nodes]
+
+
+def _hold(root: torch.nn.Module, graph: Graph, source: Node, value: object) -> Node:
+    """A weight, a tensor that is made of weights alone, or a cond's branch."""
+    name = source.name.removeprefix("p_").removeprefix("b_").removeprefix("c_")
+    name = name if name.isidentifier() and not hasattr(root, name) else f"held_{source.name}"
+    while hasattr(root, name):
+        name += "_"
+    if isinstance(value, torch.Tensor) and source.name.startswith("p_"):
+        root.register_parameter(name, torch.nn.Parameter(value.clone(), requires_grad=False))
+    elif isinstance(value, torch.Tensor):
+        root.register_buffer(name, value.clone())
+    else:
+        setattr(root, name, value)
+    return graph.get_attr(name)

@@ -1,0 +1,58 @@
+"""Finds a fault that taps hide, by running pieces of the model with no taps inside them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from opgap.artifacts.report import Cause, Culprit
+from opgap.artifacts.results import Compared
+from opgap.tasks.locate.naming import culprit_of
+from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset
+from opgap.tasks.locate.trials import Pieces
+from opgap.tasks.stage import Work
+
+_ADVICE = "Run 'opgap fix' to part them, and 'opgap repro' to report them."
+
+
+def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
+    """`is_blind` says that no set of taps showed the gap. Else large groups are narrowed down."""
+    vague = [it for it in compared.culprits if it.cause == "interaction" and len(it.handles) > 2]
+    if compared.verdict == "pass" or not work.context.search_seconds or not (is_blind or vague):
+        return compared
+    work.tell("taps hide the fault, so pieces of the model are tried without them")
+    pieces = Pieces(work, compared.worst_sample)
+    units, found = pieces.units(), []
+    spans = [(min(it.handles), max(it.handles)) for it in vague]
+    with contextlib.suppress(OutOfTime):
+        for low, high in [(units[0], units[-1])] if is_blind else spans:
+            for fault in _each_fault(pieces, [unit for unit in units if low <= unit <= high]):
+                found.append(_describe(pieces, fault, compared))
+    if not found:
+        return compared.model_copy(update={"trials": tuple(pieces.trials)})
+    kept = [] if is_blind else [it for it in compared.culprits if it not in vague]
+    update = {"culprits": (*found, *kept), "trials": tuple(pieces.trials), "has_pictures": False}
+    return compared.model_copy(update=update)
+
+
+def _each_fault(pieces: Pieces, units: Sequence[int]) -> Iterator[Found]:
+    while found := smallest_subset(units, lambda handles: pieces.run(handles).is_gap):
+        yield found
+        units = [unit for unit in units if unit not in found.items]
+        if not (units and pieces.run(units).is_gap):
+            return
+
+
+def _describe(pieces: Pieces, found: Found, compared: Compared) -> Culprit:
+    progress = pieces.run(found.items).progress
+    assert progress and progress.gap  # noqa: PT018
+    problem = next(output.problem for output in progress.gap.outputs if output.problem)
+    is_alone = len(found.items) == 1
+    who = "It is wrong on its own" if is_alone else "They are wrong only together"
+    if not found.is_minimal:
+        who = "Time ran out, and the fault is among these"
+    finding = f"{who}, cut out of the model and run without taps: {problem}."
+    cause: Cause = "backend" if is_alone else "interaction"
+    culprit = culprit_of(
+        pieces.operators, found.items, cause, finding, _ADVICE, compared.worst_sample
+    )
+    failing = tuple(size.dims for size in compared.sizes if size.verdict == "gap")
+    return culprit.model_copy(update={"sizes": failing, "is_cut_out": True})

@@ -1,0 +1,70 @@
+"""Finds the fewest items for which something holds, when each question costs a lowering."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+class OutOfTime(Exception):
+    """Raised by a question that the budget has no room for."""
+
+
+@dataclass(frozen=True)
+class Found:
+    items: list[int]
+    is_minimal: bool
+    """If not, time ran out, and these are the fewest that are known to do."""
+
+
+def smallest_subset(items: Sequence[int], holds: Callable[[list[int]], bool]) -> Found | None:
+    """About log n questions for one item that does alone. None if not even all of them do.
+
+    `holds` may be asked the same again, so it should remember its answers.
+    """
+    best: list[int] | None = None
+
+    def ask(subset: Sequence[int]) -> bool:
+        nonlocal best
+        if not holds(sorted(subset)):
+            return False
+        best = sorted(subset) if best is None or len(subset) < len(best) else best
+        return True
+
+    try:
+        window = list(items)
+        while len(window) > 1:
+            half = len(window) // 2
+            # The second half is taken on trust. Asking would double the cost of the usual case.
+            window = window[:half] if ask(window[:half]) else window[half:]
+        if not ask(window) and (best or ask(items)):
+            _find_accomplices(list(best or items), ask)
+    except OutOfTime:
+        return Found(best, is_minimal=False) if best else None
+    return Found(best, is_minimal=True) if best else None
+
+
+def _find_accomplices(items: list[int], ask: Callable[[Sequence[int]], bool]) -> None:
+    """The last item that is needed, then the others, which mostly come just before it."""
+    count = shortest_prefix(items, ask)
+    needed, nearest_first = [items[count - 1]], items[: count - 1][::-1]
+
+    def with_needed(others: Sequence[int]) -> bool:
+        return ask([*others, *needed])
+
+    while nearest_first and not ask(needed):
+        reach = 1
+        while reach < len(nearest_first) and not with_needed(nearest_first[:reach]):
+            reach *= 2
+        count = shortest_prefix(nearest_first[:reach], with_needed, too_short=reach // 2)
+        needed.append(nearest_first[count - 1])
+        nearest_first = nearest_first[: count - 1]
+
+
+def shortest_prefix(
+    items: Sequence[int], holds: Callable[[Sequence[int]], bool], too_short: int = 0
+) -> int:
+    """Its length. All of the items are known to do."""
+    enough = len(items)
+    while enough - too_short > 1:
+        middle = (too_short + enough) // 2
+        too_short, enough = (too_short, middle) if holds(items[:middle]) else (middle, enough)
+    return enough

@@ -1,0 +1,81 @@
+"""Writes a piece of a model as a script with its tensors, and runs that script."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opgap.artifacts.results import CALIBRATION, INPUTS, CutOut, ScriptRun
+from opgap.artifacts.store import Store
+from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, Target
+from opgap.tasks.backends.base import load_backend
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.saving import load_program, size_bounds
+from opgap.tasks.graphs.sizes import read_inputs
+from opgap.tasks.repro.script import TENSORS, write_script
+from opgap.tasks.repro.source import module_source, weight_names
+
+SCRIPT = "repro.py"
+
+
+def write_and_run(
+    store: Store, folder: Path, target: Target, piece: CutOut, limit_db: float, seed: int | None
+) -> ScriptRun:
+    """With a seed, random tensors take the place of the model's own."""
+    # Loading a backend changes the environment, and the script has to do without that.
+    exported, environment = piece.export, dict(os.environ)
+    program = Program(load_program(store, piece, exported))
+    weights = weight_names(program, is_private=seed is not None)
+    counts = {INPUTS: exported.inputs.samples, CALIBRATION: exported.inputs.calibration_samples}
+    samples, calibration = (
+        list(read_inputs(store.path(piece, name), exported.arguments, range(count)))
+        for name, count in counts.items()
+    )
+    held = {name: program.constants[node].clone() for node, name in weights.items()}
+    if seed is not None:
+        torch.manual_seed(seed)
+        held = {name: _disguised(tensor) for name, tensor in held.items()}
+        samples = [tuple(map(_disguised, sample)) for sample in samples]
+        calibration = samples if calibration else []
+    torch.save({"weights": held, "samples": samples, "calibration": calibration}, folder / TENSORS)
+    recipe = load_backend(target, is_dynamic=exported.is_symbolic).recipe()
+    shapes = [_dynamic_axes(program, node.meta["val"]) for node in program.inputs]
+    source = write_script(target, recipe, module_source(program, weights), shapes, limit_db)
+    (folder / SCRIPT).write_text(source, encoding="utf-8")
+    library = getattr(target, "runtime_library", None)
+    done = subprocess.run(
+        [sys.executable, "-B", "-W", "ignore", SCRIPT],
+        cwd=folder,
+        env={**environment, **({VULKAN_RUNTIME_VARIABLE: str(library)} if library else {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    return ScriptRun(status=done.returncode, output=done.stdout, needs=recipe.needs)
+
+
+def _dynamic_axes(program: Program, value: torch.Tensor) -> str:
+    bounds = enumerate(size_bounds(program.exported, size) for size in value.shape)
+    axes = [
+        f"{i}: torch.export.Dim.AUTO(min={low}, max={high})"
+        for i, (low, high) in bounds
+        if low != high
+    ]
+    return f"{{{', '.join(axes)}}}" if axes else "None"
+
+
+def _disguised(tensor: torch.Tensor) -> Any:
+    """Keeps only the layout, whether it has negative values, and its range to one digit."""
+    made = torch.empty_like(tensor)
+    if tensor.dtype == torch.bool or not tensor.numel():
+        return made.bernoulli_()
+    if not tensor.is_floating_point():
+        return made.random_(int(tensor.min()), int(tensor.max()) + 1)
+    finite = tensor.double().nan_to_num(0, 0, 0)
+    scale = min(float(f"{finite.square().mean().sqrt():.0e}") or 1.0, 1e4)
+    made.normal_(0, scale)
+    return made.abs_() if finite.min() >= 0 else made

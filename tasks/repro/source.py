@@ -1,0 +1,94 @@
+"""Writes a program's graph as the source of a torch module."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opgap.tasks.graphs.operators import is_cond, is_getitem, subgraphs
+from opgap.tasks.graphs.program import Program, results_of
+
+_INDENT = "    "
+
+
+def weight_names(program: Program, is_private: bool) -> dict[Node, str]:
+    tensors = [node for node, value in program.constants.items() if isinstance(value, torch.Tensor)]
+    return {node: f"w{i}" if is_private else node.name for i, node in enumerate(tensors)}
+
+
+def module_source(program: Program, weights: Mapping[Node, str]) -> str:
+    parameters = program.exported.graph_signature.inputs_to_parameters
+    holding = [
+        f'self.{name} = torch.nn.Parameter(weights["{name}"], requires_grad=False)'
+        if node.name in parameters
+        else f'self.register_buffer("{name}", weights["{name}"])'
+        for node, name in weights.items()
+    ]
+    lines = ["class Model(torch.nn.Module):"]
+    if holding:
+        lines += _indented(
+            ["def __init__(self):", *_indented(["super().__init__()", *holding]), ""]
+        )
+    names = {node: f"self.{name}" for node, name in weights.items()}
+    arguments = ["self", *(node.name for node in program.inputs)]
+    return "\n".join(
+        [*lines, *_indented(_function("forward", arguments, program.exported.graph, names))]
+    )
+
+
+def _function(
+    name: str, arguments: list[str], graph: Graph, names: Mapping[Node, str]
+) -> list[str]:
+    return [f"def {name}({', '.join(arguments)}):", *_indented(list(_body(graph, names)))]
+
+
+def _body(graph: Graph, names: Mapping[Node, str]) -> Iterator[str]:
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if is_cond(node):
+            for attribute, branch in zip(node.args[1:3], subgraphs(node), strict=True):
+                operands = branch.graph.find_nodes(op="placeholder")
+                own = {operand: f"in{index}" for index, operand in enumerate(operands)}
+                yield from _function(str(attribute), [*own.values()], branch.graph, own)
+        call = _call(node, names)
+        yield f"{node.name} = {call}" if node.users else call
+    yield f"return {_literal(results_of(graph), names)}"
+
+
+def _call(node: Node, names: Mapping[Node, str]) -> str:
+    words = [_literal(value, names) for value in node.args]
+    if is_getitem(node):
+        return f"{words[0]}[{words[1]}]"
+    words += (f"{name}={_literal(value, names)}" for name, value in node.kwargs.items())
+    return f"{_callee(node)}({', '.join(words)})"
+
+
+def _callee(node: Node) -> str:
+    if is_cond(node):
+        return "torch.cond"
+    if isinstance(node.target, torch._ops.OpOverload):
+        return f"torch.ops.{node.target}".removesuffix(".default")
+    name = getattr(node.target, "__name__", str(node.target))
+    for module in (operator, math, torch):
+        if getattr(module, name, None) is node.target:
+            return f"{module.__name__}.{name}"
+    return f"torch.ops.higher_order.{name}"
+
+
+def _literal(value: Any, names: Mapping[Node, str]) -> str:
+    if isinstance(value, Node):
+        return names.get(value, value.name)
+    if isinstance(value, list | tuple):
+        items = ", ".join(_literal(item, names) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    return f'torch.device("{value}")' if isinstance(value, torch.device) else repr(value)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"{_INDENT}{line}" if line else "" for line in lines]
