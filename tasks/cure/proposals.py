@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ _FAULTS = ("backend", "interaction", "crash")
 # Errors do not quite add up as independent noise, so some room is left.
 _HEADROOM_DB = 3.0
 _FEW = 0.25
+_HEAVY = re.compile(r"conv|linear|mm\b|matmul|attention")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class Situation:
         ways = [CPU] if can_move and (is_delegated or not self.gaps) else []
         if not (ways and is_delegated) and used.isdisjoint(REWRITES):
             ways += REWRITES
-        return [[Step(way, (handle,)) for handle in fault.handles] for way in ways]
+        # The heavy ones last, where they are the first to be undone.
+        handles = sorted(fault.handles, key=lambda it: bool(_HEAVY.search(self.operators[it].op)))
+        return [[Step(way, (handle,)) for handle in handles] for way in ways]
 
     def _more_precision(self) -> Iterator[list[Step]]:
         ladder = self.target.finer_ways or ((CPU,) if self.target.computes_in_half else ())

@@ -8,7 +8,7 @@ from rich.padding import Padding
 
 from opgap.artifacts import wording
 from opgap.artifacts.progress import cell_files
-from opgap.artifacts.report import CellReport, Cure
+from opgap.artifacts.report import CellReport, Cure, Report
 from opgap.artifacts.runs import RunFolder
 from opgap.cli.folders import file_name
 from opgap.cli.terminal import plain, table
@@ -26,13 +26,28 @@ def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
         figures.add_row(*map(plain, row))
     console.print(Padding(figures, (0, 0, 0, 2), expand=False))
     console.print(Padding(plain(wording.cure_proof(cell, cure)), (0, 0, 0, 2), expand=False))
-    for title, lines in (
-        ("In the sweep file, in place of this target:", cure.sweep_lines),
-        ("In your own export script:", cure.script_lines),
-    ):
-        console.print(plain(f"  {title}", "bold"))
-        for line in lines.splitlines():
-            console.print(plain(f"    {line}", "cyan"), soft_wrap=True)
+    _print_lines(console, "  In your own export script:", cure.script_lines, 4)
+
+
+def print_cures(console: Console, report: Report) -> None:
+    cured = {
+        cell.target: cell.cure.sweep_lines
+        for cell in report.cells
+        if cell.cure and cell.cure.changes
+    }
+    for cell in report.cells:
+        if cell.cure:
+            console.print()
+            print_cure(console, cell, cell.cure)
+    for target, lines in cured.items():
+        console.print()
+        _print_lines(console, f"In the sweep file, in place of {target}:", lines, 2)
+
+
+def _print_lines(console: Console, title: str, lines: str, indent: int) -> None:
+    console.print(plain(title, "bold"))
+    for line in lines.splitlines():
+        console.print(plain(" " * indent + line, "cyan"), soft_wrap=True)
 
 
 def write_cures(console: Console, run: RunFolder, folder: Path) -> None:

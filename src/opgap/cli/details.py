@@ -15,6 +15,7 @@ from opgap.artifacts import wording
 from opgap.artifacts.reading import SIDES, StoredRun
 from opgap.artifacts.tables import GapRow
 from opgap.artifacts.tensors import TensorRow
+from opgap.cli.cures import print_cure
 from opgap.cli.summary import print_cell
 from opgap.cli.terminal import plain, print_json
 from opgap.configs.errors import NotFoundError
@@ -61,6 +62,8 @@ def print_operators(
             )
             console.print(plain(hint))
     print_cell(console, cell, len(cell.culprits))
+    if cell.cure:
+        print_cure(console, cell, cell.cure)
     for field in ("etrecord", "etdump", "debug_buffer"):
         if path := getattr(cell.files, field):
             console.print(plain(f"{field}: {wording.short_source(path)}"), soft_wrap=True)

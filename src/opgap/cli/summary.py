@@ -10,7 +10,7 @@ from rich.text import Text
 
 from opgap.artifacts import wording
 from opgap.artifacts.report import CellReport, Change, Culprit, Failure, Report
-from opgap.cli.cures import print_cure
+from opgap.cli.cures import print_cures
 from opgap.cli.terminal import plain
 
 _CULPRITS_IN_SUMMARY = 3
@@ -32,10 +32,7 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
             if cell.files.gaps:
                 command = command_text("show", report.run, cell.name, store=store)
                 console.print(plain("  More: ", "bold") + plain(command), soft_wrap=True)
-    for cell in report.cells:
-        if cell.cure:
-            console.print()
-            print_cure(console, cell, cell.cure)
+    print_cures(console, report)
     # A cure's own table has its changes.
     changes = [change for change in report.changes if change.kinds and not report.is_fix]
     if changes:
