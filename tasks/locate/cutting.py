@@ -95,10 +95,7 @@ def _all_nodes(module: GraphModule) -> list[Node]:
 
 def _hold(root: torch.nn.Module, graph: Graph, source: Node, value: object) -> Node:
     """A weight, a tensor that is made of weights alone, or a cond's branch."""
-    name = source.name.removeprefix("p_").removeprefix("b_").removeprefix("c_")
-    name = name if name.isidentifier() and not hasattr(root, name) else f"held_{source.name}"
-    while hasattr(root, name):
-        name += "_"
+    name = f"held{len(graph.nodes)}"
     if isinstance(value, torch.Tensor) and source.name.startswith("p_"):
         root.register_parameter(name, torch.nn.Parameter(value.clone(), requires_grad=False))
     elif isinstance(value, torch.Tensor):

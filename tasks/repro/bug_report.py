@@ -55,7 +55,11 @@ def write_bug_report(
     printed = "\n".join(printed_lines(ran))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", printed))])
     system = {"Python": platform.python_version(), "system": platform.platform()}
-    system |= {"device": cell.device} if cell.device else {}
+    system |= (
+        {"device": cell.device}
+        if cell.device and not (is_private and cell.ran_on == "device")
+        else {}
+    )
     parts = [
         f"# {text(names)} {what} on {target.backend} in {target.precision}",
         f"{doubt}`repro.py` holds {len(computing)} operator(s), and reads `tensors.pt`. {origin}",

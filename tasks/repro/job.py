@@ -28,7 +28,7 @@ def write_and_run(
     # Loading a backend changes the environment, and the script has to do without that.
     exported, environment = piece.export, dict(os.environ)
     program = Program(load_program(store, piece, exported))
-    weights = weight_names(program, is_private=seed is not None)
+    weights = weight_names(program)
     counts = {INPUTS: exported.inputs.samples, CALIBRATION: exported.inputs.calibration_samples}
     samples, calibration = (
         list(read_inputs(store.path(piece, name), exported.arguments, range(count)))

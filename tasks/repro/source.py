@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opgap.tasks.graphs.operators import is_cond, is_getitem, subgraphs
+from opgap.tasks.graphs.operators import arguments, is_cond, is_getitem, subgraphs
 from opgap.tasks.graphs.program import Program, results_of
 
 _INDENT = "    "
 
 
-def weight_names(program: Program, is_private: bool) -> dict[Node, str]:
-    tensors = [node for node, value in program.constants.items() if isinstance(value, torch.Tensor)]
-    return {node: f"w{i}" if is_private else node.name for i, node in enumerate(tensors)}
+def weight_names(program: Program) -> dict[Node, str]:
+    """After the operator that reads each, so that none of the model's own names shows."""
+    names = {}
+    for node, value in program.constants.items():
+        if isinstance(value, torch.Tensor) and node.users:
+            reader = next(iter(node.users))
+            roles = (role for role, given in arguments(reader).items() if given is node)
+            names[node] = f"{reader.name.strip('_')}_{next(roles, len(names))}"
+    return names
 
 
 def module_source(program: Program, weights: Mapping[Node, str]) -> str:
@@ -33,16 +39,14 @@ def module_source(program: Program, weights: Mapping[Node, str]) -> str:
             ["def __init__(self):", *_indented(["super().__init__()", *holding]), ""]
         )
     names = {node: f"self.{name}" for node, name in weights.items()}
-    arguments = ["self", *(node.name for node in program.inputs)]
+    inputs = ["self", *(node.name for node in program.inputs)]
     return "\n".join(
-        [*lines, *_indented(_function("forward", arguments, program.exported.graph, names))]
+        [*lines, *_indented(_function("forward", inputs, program.exported.graph, names))]
     )
 
 
-def _function(
-    name: str, arguments: list[str], graph: Graph, names: Mapping[Node, str]
-) -> list[str]:
-    return [f"def {name}({', '.join(arguments)}):", *_indented(list(_body(graph, names)))]
+def _function(name: str, inputs: list[str], graph: Graph, names: Mapping[Node, str]) -> list[str]:
+    return [f"def {name}({', '.join(inputs)}):", *_indented(list(_body(graph, names)))]
 
 
 def _body(graph: Graph, names: Mapping[Node, str]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from opgap.artifacts import wording
 from opgap.artifacts.reading import SIDES, StoredRun
+from opgap.artifacts.report import CellReport
 from opgap.artifacts.tables import GapRow
 from opgap.artifacts.tensors import TensorRow
 from opgap.cli.cures import print_cure
@@ -61,6 +62,10 @@ def print_operators(
                 f"{len(opened)} operator(s) run as several nodes. To open one: --nodes {opened[0]}"
             )
             console.print(plain(hint))
+    _print_findings(console, cell)
+
+
+def _print_findings(console: Console, cell: CellReport) -> None:
     print_cell(console, cell, len(cell.culprits))
     if cell.cure:
         print_cure(console, cell, cell.cure)
