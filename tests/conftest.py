@@ -75,6 +75,12 @@ def cases(sweep):
 
 
 @pytest.fixture(scope="session")
+def crashes(sweep):
+    models = [f"tests.models.cases:{name}" for name in ("prelu_on_sequence", "grey_channels_last")]
+    return sweep(models, ["xnnpack-fp32"], name="crashes", search_s=600)
+
+
+@pytest.fixture(scope="session")
 def precisions(sweep):
     targets = ["xnnpack-fp32", "xnnpack-fp16", "xnnpack-int8"]
     return sweep(["tests.models.cases:healthy"], targets, name="precisions")

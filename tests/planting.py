@@ -1,5 +1,6 @@
 """The real XNNPACK backend, with a fault planted in the program just before it is lowered."""
 
+import ctypes
 import operator
 import os
 from pathlib import Path
@@ -23,7 +24,15 @@ class PlantedTarget(XnnpackTarget):
     unplugged_while: str = ""
     """The device fails for as long as this file exists."""
     fault: Literal[
-        "scale", "nan", "weights", "unless_tapped", "abort_if_tapped", "odd_sizes", "unruly"
+        "scale",
+        "nan",
+        "weights",
+        "unless_tapped",
+        "abort_if_tapped",
+        "odd_sizes",
+        "unruly",
+        "segfault",
+        "together",
     ] = "scale"
 
 
@@ -43,6 +52,10 @@ class Planted(Xnnpack):
             is_tapped = graph.output_node() in node.users
             if fault == "abort_if_tapped" and is_tapped:
                 os.abort()
+            elif fault == "segfault":
+                ctypes.string_at(0)
+            elif fault == "together" and self._is_last_of_all(graph, node):
+                _multiply(program, node, 1.25)
             elif fault == "odd_sizes":
                 _multiply_at_odd_lengths(program, node)
             elif fault == "weights":
@@ -51,6 +64,13 @@ class Planted(Xnnpack):
                 _multiply(program, node, float("nan") if fault == "nan" else 1.25)
         program.graph_module.recompile()
         return super().to_edge(program, partitioner)
+
+    def _is_last_of_all(self, graph, node):
+        """Any tap hides this fault, and so does the absence of one of its modules."""
+        has_all = set(self.target.modules) <= set(map(module_path, graph.nodes))
+        return (
+            has_all and self.purpose == "shipped" and module_path(node) == self.target.modules[-1]
+        )
 
 
 class Unruly(Host):

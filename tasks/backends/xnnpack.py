@@ -32,8 +32,8 @@ _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
 class Xnnpack(Backend):
     title = "XNNPACK"
     how_to_keep_in_float = (
-        "Leave the worst layers in float with XNNPACKQuantizer.set_filter_function(), calibrate on"
-        " more typical samples, or try 'activations: dynamic' on the target."
+        "Calibrate on more typical samples, or let 'opgap fix' choose layers to quantize"
+        " dynamically or to leave in float."
     )
     target: XnnpackTarget
 

@@ -11,6 +11,7 @@ from opgap.artifacts.results import Tap
 from opgap.tasks.gap.blame import _try_each, explains, largest_jump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
 from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset
 
 
 def taps(count, pattern=str):
@@ -88,3 +89,37 @@ def test_then_the_lead_is_where_the_accumulated_error_jumps():
         for link, db in zip(chain, (110, 5, -20), strict=True)
     }
     assert largest_jump(totals) == (chain[1], 110)
+
+
+def asking(needed):
+    asked = set()
+
+    def holds(subset):
+        asked.add(tuple(subset))
+        return needed <= set(subset)
+
+    return holds, asked
+
+
+@given(st.integers(1, 500), st.data())
+def test_the_smallest_subset_is_found_and_one_item_takes_log_n_questions(count, data):
+    needed = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=4))
+    holds, asked = asking(needed)
+    assert smallest_subset(range(count), holds) == Found(sorted(needed), is_minimal=True)
+    allowed = math.ceil(math.log2(count)) + 1
+    assert len(asked) <= (allowed if len(needed) == 1 else 3 * allowed * len(needed))
+
+
+def test_nothing_is_found_where_nothing_holds():
+    assert smallest_subset(range(9), lambda subset: False) is None
+
+
+def test_out_of_time_the_search_gives_the_fewest_that_are_known_to_do():
+    holds, asked = asking({3})
+
+    def hurried(subset):
+        if len(asked) == 2:
+            raise OutOfTime
+        return holds(subset)
+
+    assert smallest_subset(range(64), hurried) == Found(list(range(16)), is_minimal=False)
