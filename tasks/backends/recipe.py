@@ -17,6 +17,8 @@ pte = FOLDER / "model.pte"
 pte.write_bytes(edge.to_executorch().buffer)
 run = Runtime.get().load_program(pte).load_method("forward").execute"""
     """Sets `run`, which takes a sample and returns the outputs."""
+    own_partitioner: str = ""
+    """Sets `edge` with a user's `partitioner`, where the usual entry point takes none."""
     needs: str = ""
     """Besides torch and ExecuTorch."""
 

@@ -71,10 +71,11 @@ def script_lines(store: Store, target: Target, is_dynamic: bool) -> str:
     used = [name for name in _PUBLIC if any(f"{name}(" in line for line in lines)]
     imports = [f"from opgap.cures import {', '.join(used)}"] if used else []
     if target.rules != Rules():
-        partitioner = load_backend(target, is_dynamic=is_dynamic).partitioner_code()
-        first, *rest = recipe(target.rules, partitioner).splitlines()
+        backend = load_backend(target, is_dynamic=is_dynamic)
+        first, *rest = recipe(target.rules, backend.partitioner_code()).splitlines()
         imports.append(first)
-        lines = [*dict.fromkeys([*rest[:-1], *lines]), rest[-1]]
+        marking = [line for line in rest[:-1] if line not in lines]
+        lines = [*marking, *lines, rest[-1], *backend.recipe().own_partitioner.splitlines()]
     return "\n".join([*imports, *lines])
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from opgap.artifacts.report import Culprit
 from opgap.artifacts.tables import GapRow, HandleRow
-from opgap.configs.overrides import FINER, REWRITES
+from opgap.configs.overrides import FINER, FLOAT, REWRITES
 from opgap.configs.targets import Target
 from opgap.tasks.cure.steps import CPU, Step
 
@@ -48,8 +48,8 @@ class Situation:
         )
         can_move = self.target.delegates and CPU not in used
         ways = [CPU] if can_move and (is_delegated or not self.gaps) else []
-        if not (ways and is_delegated) and used.isdisjoint(REWRITES):
-            ways += REWRITES
+        if not (ways and is_delegated) and used.isdisjoint((*REWRITES, FLOAT)):
+            ways += [*REWRITES, *(way for way in self.target.finer_ways if way == FLOAT)]
         # The heavy ones last, where they are the first to be undone.
         handles = sorted(fault.handles, key=lambda it: bool(_HEAVY.search(self.operators[it].op)))
         return [[Step(way, (handle,)) for handle in handles] for way in ways]

@@ -17,6 +17,7 @@ from opgap.tasks.cure.proposals import Situation
 from opgap.tasks.cure.steps import Step, amend, describe
 from opgap.tasks.locate.search import OutOfTime, shortest_prefix
 from opgap.tasks.stage import Work, run_stages
+from opgap.tasks.workers.messages import Blame
 
 _MOST_ROUNDS = 8
 # What the search has not seen can be a little worse than what it has.
@@ -30,6 +31,7 @@ class Attempt:
     progress: Progress | None
     """None if a stage failed."""
     culprits: Sequence[Culprit] = ()
+    applies: bool = True
 
     @property
     def passes(self) -> bool:
@@ -78,7 +80,7 @@ class CureSearch:
         return self._best.steps, Cure(
             changes=describe(self._best.steps, self.operators),
             before=self._cell.standing,
-            attempts=len({steps for steps, _, _ in self._attempts if steps}),
+            attempts=len({it.steps for it in self._attempts.values() if it.steps and it.applies}),
             is_out_of_time=self._is_out_of_time,
             unseen_samples=tuple(sorted(self._unseen)) if self._best.steps else (),
         )
@@ -103,7 +105,7 @@ class CureSearch:
                 self._best = max(self._best, tried[-1], key=lambda attempt: attempt.rank)
                 if tried[-1].passes:
                     return
-            if not tried:
+            if not (tried := [attempt for attempt in tried if attempt.applies]):
                 return
             current = replace(max(tried, key=lambda attempt: attempt.rank), culprits=())
 
@@ -153,12 +155,14 @@ class CureSearch:
             if failure.is_environmental:
                 raise
             search = failure.diagnosis.search if failure.diagnosis else None
-            return Attempt(steps, None, search.culprits if search else ())
+            applies = failure.blame is not Blame.SETTING
+            return Attempt(steps, None, search.culprits if search else (), applies)
         return Attempt(steps, progress, progress.gap.culprits if progress.gap else ())
 
     def _news(self, attempt: Attempt, explains: bool) -> str:
         if explains:
             return f"{len(attempt.culprits)} culprit(s) are left"
         compared = attempt.progress.gap if attempt.progress else None
-        outcome = f"{compared.verdict}, SQNR {decibels(compared.sqnr_db)}" if compared else "error"
+        outcome = "error" if attempt.applies else "does not apply"
+        outcome = f"{compared.verdict}, SQNR {decibels(compared.sqnr_db)}" if compared else outcome
         return f"{' '.join(describe(attempt.steps, self.operators))} -> {outcome}"

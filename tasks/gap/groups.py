@@ -11,13 +11,15 @@ from opgap.artifacts.results import Tap
 from opgap.tasks.graphs.operators import (
     base_name,
     is_compute,
+    is_cond,
     is_quantize,
     is_random,
     node_ids,
     producer,
+    subgraphs,
     yields_tensor,
 )
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.program import Program, results_of
 from opgap.tasks.graphs.scalars import dtype_of, is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag
 
@@ -116,12 +118,24 @@ def _walk_back(
     inside, pending = {last}, [last]
     border: dict[Node, None] = {}
     while pending:
-        node = pending.pop()
-        # A size tells nothing of the values in the tensor that it is read from.
-        for source in () if base_name(node).startswith("sym_size") else program.sources(node):
+        for source in _behind(program, pending.pop(), tapped):
             if source in tapped or source.op != "call_function":
                 border[source] = None
             elif source not in inside:
                 inside.add(source)
                 pending.append(source)
     return inside, tuple(border)
+
+
+def _behind(program: Program, node: Node, tapped: Container[Node]) -> list[Node]:
+    # A size tells nothing of the values in the tensor that it is read from.
+    if base_name(node).startswith("sym_size"):
+        return []
+    # A branch with dynamic sizes has no taps, so its operators are measured with the cond.
+    results = (result for branch in subgraphs(node) for result in results_of(branch.graph))
+    untapped = [
+        result
+        for result in (results if is_cond(node) else ())
+        if isinstance(result, Node) and result.op == "call_function" and result not in tapped
+    ]
+    return [*program.sources(node), *untapped]

@@ -78,7 +78,7 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
 
 def _describe(pieces: Pieces, found: Found, failure: StageFailed, sample: int | None) -> Culprit:
     piece = pieces.run(found.items).piece
-    said = _headlines(failure)[-1].removeprefix("Caused by ")[:_LONGEST_QUOTE].rstrip(".")
+    said = _headlines(failure)[-1].removeprefix("Caused by ")[:_LONGEST_QUOTE].rstrip('."')
     who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
     if not found.is_minimal:
         who = "Time ran out, and the cause is among these"

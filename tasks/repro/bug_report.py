@@ -13,7 +13,7 @@ from opgap.artifacts.wording import short_op
 from opgap.configs.targets import Target
 
 _MOST_LINES = 25
-_NOISE = re.compile(r"^[WI]\d{4} |^\[(INFO|WARNING)\]|LIBNATIVE|^INFO: |cpuinfo|option 66|^\s*$")
+_NOISE = re.compile(r"^[WI]\d{4} |^\[(INFO|WARNING)\b|LIBNATIVE|^INFO: |cpuinfo|option 66|^\s*$")
 _FOLDERS = re.compile(r'File "(?:[^"]*/site-packages/|[^"]*/(?=[^"/]*"))')
 
 

@@ -20,6 +20,19 @@ from executorch.backends.qualcomm.utils import utils as qnn"""
 _QUANTIZER_IMPORT = (
     "\nfrom executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype"
 )
+_OWN_PARTITIONER = """\
+# In place of to_edge_transform_and_lower_to_qnn(), which takes no partitioner:
+from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+from executorch.backends.qualcomm.utils.utils import qnn_edge_config
+program = get_qnn_pass_manager_cls()().transform_for_export_pipeline(program)
+passes = get_qnn_pass_manager_cls()().get_to_edge_transform_passes(
+    program, compiler_specs=compiler_specs
+)
+with QnnManagerContext({"forward": compiler_specs}):
+    edge = to_edge_transform_and_lower(
+        program, passes, [partitioner], compile_config=qnn_edge_config()
+    )"""
 
 
 def recipe_for(target: QnnTarget) -> Recipe:
@@ -32,5 +45,6 @@ def recipe_for(target: QnnTarget) -> Recipe:
         lower=f"htp = qnn.generate_htp_compiler_spec(use_fp16={not target.is_quantized})\n"
         f"specs = qnn.generate_qnn_executorch_compiler_spec({soc}, htp)\n"
         "edge = qnn.to_edge_transform_and_lower_to_qnn(program.module(), samples[0], specs)",
+        own_partitioner=_OWN_PARTITIONER,
         needs="a QNN SDK in QNN_SDK_ROOT, or else onnxruntime-qnn",
     )
