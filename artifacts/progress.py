@@ -69,7 +69,8 @@ class Progress(Record):
         """What a rerun that starts at `stage` takes over. With None, it takes everything."""
         kept = STAGES[: STAGES.index(stage)] if stage else STAGES
         done = {name: getattr(self, name) for name in kept}
-        return Progress(statuses=dict.fromkeys(kept, "cached"), **done)
+        cure = self.cure if "handles" in kept else None
+        return Progress(statuses=dict.fromkeys(kept, "cached"), cure=cure, **done)
 
 
 def entries_in(value: object) -> Iterator[Stored]:
@@ -120,10 +121,9 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         fields.update({name: getattr(compared, name) for name in found})
         warnings += compared.warnings
     if diagnosis := progress.diagnosis:
-        fields.update(sizes=diagnosis.sizes)
-        if search := diagnosis.search:
-            fields.update(culprits=search.culprits, trials=search.trials)
-            warnings += _search_warnings(search)
+        trials = diagnosis.search.trials if diagnosis.search else ()
+        fields.update(sizes=diagnosis.sizes, culprits=diagnosis.culprits, trials=trials)
+        warnings += _search_warnings(diagnosis)
     if progress.next_stage:
         warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
     return CellReport(
@@ -163,8 +163,14 @@ def _verified(progress: Progress) -> Cure | None:
     return cure.model_copy(update=update)
 
 
-def _search_warnings(search: results.Searched) -> Iterator[str]:
-    if not search.is_complete:
+def _search_warnings(diagnosis: results.Diagnosis) -> Iterator[str]:
+    search = diagnosis.search
+    if search is None:
+        if diagnosis.breakdown:
+            yield f"The search for the failure's cause broke off: {diagnosis.breakdown}"
+    elif search.blames_everything:
+        yield "Every piece of the model fails, so no operator is at fault. Try 'opgap doctor'."
+    elif not search.is_complete:
         yield "The search for the failure's cause ran out of time. Raise 'search_s', and rerun."
     elif not search.culprits:
         yield (

@@ -106,10 +106,15 @@ class Exported(Stored):
     """Some size or integer in the graph is only known at run time."""
 
     @property
+    def given_samples(self) -> int:
+        """They come before those that were resized."""
+        return self.inputs.samples - self.inputs.resized_samples
+
+    @property
     def calibration(self) -> tuple[str, range]:
         """The file and the samples to calibrate on."""
         count = self.inputs.calibration_samples
-        return (CALIBRATION, range(count)) if count else (INPUTS, range(self.inputs.samples))
+        return (CALIBRATION, range(count)) if count else (INPUTS, range(self.given_samples))
 
     def samples_at(self, size: Size | None) -> tuple[int, ...]:
         """With None, all of them."""
@@ -268,6 +273,7 @@ class Searched(Stored):
     culprits: tuple[Culprit, ...]
     trials: tuple[Trial, ...]
     is_complete: bool
+    blames_everything: bool = False
 
 
 class ScriptRun(Record):
@@ -283,6 +289,14 @@ class Diagnosis(Record):
 
     sizes: tuple[SizeReport, ...] = ()
     search: Searched | None = None
+    breakdown: str | None = None
+    """Why there is no search, if one was started."""
+
+    @property
+    def culprits(self) -> tuple[Culprit, ...]:
+        failing = tuple(size.dims for size in self.sizes if size.verdict == "error")
+        found = self.search.culprits if self.search else ()
+        return tuple(culprit.model_copy(update={"sizes": failing}) for culprit in found)
 
 
 class NotRun(Record):

@@ -49,6 +49,9 @@ def facts_text(cell: CellReport) -> str:
     method, partitions = (cell.captured_by or "taps").title(), ""
     if cell.partitions:
         partitions = f" in {cell.partitions} partition(s)"
+    samples = sum(len(size.samples) for size in cell.sizes) or (
+        cell.inputs.samples if cell.inputs else 0
+    )
     costs = [
         *([f"{cell.latency_ms:.3g} ms"] if cell.latency_ms is not None else []),
         *([f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []),
@@ -56,7 +59,7 @@ def facts_text(cell: CellReport) -> str:
     return (
         f"{counts.total} compute operators: {counts.measured} measured,"
         f" {counts.delegated} delegated{partitions}. {method} {taps}."
-        f" {cell.inputs.samples if cell.inputs else 0} sample(s) on {cell.ran_on}: {cell.device}."
+        f" {samples} sample(s) on {cell.ran_on}: {cell.device}."
         + (f" Shipped program: {', '.join(costs)}." if costs else "")
     )
 

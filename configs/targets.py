@@ -99,6 +99,11 @@ class Target(Section):
         """What an override can give an operator more precision with, the cheapest first."""
         return (FLOAT,) if self.is_quantized or self.casts_to_half else ()
 
+    @property
+    def runtime_library(self) -> Path | None:
+        """A delegate's, which the wheel lacks."""
+        return None
+
     def using(self, way: str) -> Self:
         return self.model_copy(update=FINER[way])
 

@@ -105,8 +105,10 @@ class Pipeline:
                 sharer = model if stage in PER_MODEL_STAGES else index
                 sharing[stage, cell.name in self._forced, sharer].append(index)
         for (stage, is_forced, _), shared in sharing.items():
-            # A user's own rules are files on this machine, like the model's code.
-            has_own_rules = stage == "partition" and self._cells[shared[0]].target.rules.custom
+            # A user's own rules are files on this machine, and a search in any stage needs them.
+            has_own_rules = (
+                stage not in PER_MODEL_STAGES and self._cells[shared[0]].target.rules.custom
+            )
             executor = self._executors["export" if has_own_rules else stage]
             context = replace(self._context, workers=executor.jobs_per_process)
             cells = tuple(self._cells[index] for index in shared)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> "Repro":
     culprit = _chosen_culprit(run.cell(name), rank)
+    if run.folder.header().request.imported:
+        raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
     POOL.start()
     # Only now, so that Prefect's imports overlap the workers'.
     from opgap.tasks.repro.making import make_repro

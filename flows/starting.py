@@ -10,6 +10,7 @@ from opgap.artifacts.store import Store, Stored
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 from opgap.configs.loading import Request
 from opgap.configs.sweep import SEARCH_SECONDS, Cell, Sweep
+from opgap.configs.targets import Target
 
 _FORCED_BY_DEFAULT: Stage = "execute"
 _SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "ray")
@@ -160,4 +161,20 @@ def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
     mended = {model.name: model for model in current.models if model.name in names}
     update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
     update["models"] = tuple(mended.get(model.name, model) for model in header.sweep.models)
+    now = {target.name: target for target in current.targets}
+    update["targets"] = tuple(_reconnected(it, now.get(it.name)) for it in header.sweep.targets)
     return header.sweep.model_copy(update=update)
+
+
+def _reconnected(stored: Target, current: Target | None) -> Target:
+    """With the device and runtime that the file has now, where the stored program suits them."""
+    if (
+        current is None
+        or current.backend != stored.backend
+        or bool(current.device) != bool(stored.device)
+    ):
+        return stored
+    options = {name: getattr(current, name, None) for name in ("device", "runtime", "driver")}
+    return stored.model_copy(
+        update={name: it for name, it in options.items() if hasattr(stored, name)}
+    )

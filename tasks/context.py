@@ -21,6 +21,7 @@ from opgap.tasks.workers.resources import GIGABYTE, default_worker_count
 
 ResultT = TypeVar("ResultT")
 _LOG_END_LINES = 8
+RUNTIME_SAYS = "\nThe failure itself:\n"
 _LONGEST_LOG_LINE = 300
 _ROUTINE = re.compile(r"Resetting threadpool")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -41,6 +42,11 @@ class StageFailed(OpgapError):
 
     def __str__(self) -> str:
         return self.message
+
+    @property
+    def original(self) -> str:
+        """The message without what a diagnosis put before it."""
+        return self.message.rpartition(RUNTIME_SAYS)[2]
 
     @property
     def summary(self) -> str:

@@ -28,6 +28,13 @@ def vendor_versions(target: Target) -> dict[str, str]:
     return versions
 
 
+def runtime_versions(target: Target) -> list[str]:
+    """Of what runs the program on this machine, and does not change it."""
+    library = target.runtime_library
+    driver = target.model_dump(include={"driver"}).values()
+    return [*map(str, driver), *([file_digest(library)] if library and library.is_file() else [])]
+
+
 @functools.cache
 def toolchain_digest() -> str:
     # The stages' own code too, since a checkout changes without a new version number.

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+WRITE = 'pte = FOLDER / "model.pte"\npte.write_bytes(edge.to_executorch().buffer)'
+LOAD = 'run = Runtime.get().load_program(pte).load_method("forward").execute'
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -12,10 +15,7 @@ class Recipe:
     """Sets `quantizer`."""
     lower: str = "edge = to_edge_transform_and_lower(program)"
     """Sets `edge` from `program`."""
-    run: str = """\
-pte = FOLDER / "model.pte"
-pte.write_bytes(edge.to_executorch().buffer)
-run = Runtime.get().load_program(pte).load_method("forward").execute"""
+    run: str = f"{WRITE}\n{LOAD}"
     """Sets `run`, which takes a sample and returns the outputs."""
     own_partitioner: str = ""
     """Sets `edge` with a user's `partitioner`, where the usual entry point takes none."""

@@ -48,8 +48,9 @@ class Situation:
         )
         can_move = self.target.delegates and CPU not in used
         ways = [CPU] if can_move and (is_delegated or not self.gaps) else []
-        if not (ways and is_delegated) and used.isdisjoint((*REWRITES, FLOAT)):
-            ways += [*REWRITES, *(way for way in self.target.finer_ways if way == FLOAT)]
+        if not (ways and is_delegated):
+            others = (*REWRITES, *(way for way in self.target.finer_ways if way == FLOAT))
+            ways += (way for way in others if way not in used)
         # The heavy ones last, where they are the first to be undone.
         handles = sorted(fault.handles, key=lambda it: bool(_HEAVY.search(self.operators[it].op)))
         return [[Step(way, (handle,)) for handle in handles] for way in ways]

@@ -14,7 +14,7 @@ from opgap.artifacts.tables import GapRow, HandleRow
 from opgap.artifacts.wording import decibels
 from opgap.tasks.context import StageFailed
 from opgap.tasks.cure.proposals import Situation
-from opgap.tasks.cure.steps import Step, amend, describe
+from opgap.tasks.cure.steps import Step, amend, describe, with_steps
 from opgap.tasks.locate.search import OutOfTime, shortest_prefix
 from opgap.tasks.stage import Work, run_stages
 from opgap.tasks.workers.messages import Blame
@@ -88,7 +88,7 @@ class CureSearch:
     def _set_aside(self) -> frozenset[int]:
         """Every second sample, but none that is needed to see a fault."""
         compared = self._work.progress.gap
-        needed = {culprit.sample for culprit in self._cell.culprits}
+        needed = {it.sample for it in self._cell.culprits if it.cause != "quantization"}
         needed.update(compared.failing_samples[:1] if compared else [0])
         others = sorted(self._all - needed)
         is_dynamic = bool(self._cell.sizes)
@@ -99,9 +99,13 @@ class CureSearch:
         for _ in range(_MOST_ROUNDS):
             if not current.culprits:
                 current = self._attempt(current.steps, explains=True)
+            if current.passes:
+                # As after an error that came by chance.
+                self._best = current
+                return
             tried = []
             for further in self._situation(current).proposals():
-                tried.append(self._attempt((*current.steps, *further)))
+                tried.append(self._attempt(with_steps(current.steps, further)))
                 self._best = max(self._best, tried[-1], key=lambda attempt: attempt.rank)
                 if tried[-1].passes:
                     return
@@ -117,7 +121,8 @@ class CureSearch:
 
         if not self._best.passes:
             return
-        found = self._best.steps
+        if not (found := self._best.steps):
+            return
         # They are in the order of their weight, so a bisection drops the light ones at once.
         count = shortest_prefix(range(len(found)), lambda kept: suffices(found[: len(kept)]))
         for step in reversed(found[: count - 1]):
@@ -148,15 +153,23 @@ class CureSearch:
         target = amend(work.cell.target, steps, self.operators, models=())
         cell = replace(work.cell, target=target, own_limit_db=self._limit_db(self._all - samples))
         start = work.progress.before("partition")
-        trial = replace(work, cells=(cell,), progress=start, wants_taps=explains, samples=samples)
+        context = replace(work.context, search_seconds=max(self._deadline - time.monotonic(), 1))
+        trial = replace(
+            work,
+            context=context,
+            cells=(cell,),
+            progress=start,
+            wants_taps=explains,
+            samples=samples,
+        )
         try:
             progress = run_stages(trial, diagnoses=explains)
         except StageFailed as failure:
             if failure.is_environmental:
                 raise
-            search = failure.diagnosis.search if failure.diagnosis else None
+            culprits = failure.diagnosis.culprits if failure.diagnosis else ()
             applies = failure.blame is not Blame.SETTING
-            return Attempt(steps, None, search.culprits if search else (), applies)
+            return Attempt(steps, None, culprits, applies)
         return Attempt(steps, progress, progress.gap.culprits if progress.gap else ())
 
     def _news(self, attempt: Attempt, explains: bool) -> str:

@@ -32,6 +32,13 @@ class Step(NamedTuple):
     """Empty for every operator."""
 
 
+def with_steps(taken: Sequence[Step], further: Sequence[Step]) -> tuple[Step, ...]:
+    """An operator has one rewrite at a time."""
+    rewritten = {step.handles for step in further if step.way in REWRITES}
+    kept = (step for step in taken if not (step.way in REWRITES and step.handles in rewritten))
+    return tuple(dict.fromkeys([*kept, *further]))
+
+
 def amend(
     target: Target,
     steps: Sequence[Step],

@@ -6,7 +6,9 @@ import re
 import shlex
 import signal
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ _GRACE_SECONDS = 15.0
 _TIMED_OUT, _CANNOT_START, _KILLED = 124, (126, 127), 128
 _ITERATION = re.compile(r"Iteration \d+ of \d+: ([\d.]+) ms")
 _TOTAL = re.compile(r"executed successfully (\d+) time\(s\) in ([\d.]+) ms")
+_RUNTIME_ERROR = re.compile(r"^(?:[EF] [\d:.]+ executorch:\S+|opgap-runner:) (.+)", re.MULTILINE)
 _LOG_END_LINES = 6
 _DESCRIBE = "getprop ro.product.model 2>/dev/null; uname -sm"
 _ONLY_THE_BOUND = (
@@ -87,7 +90,11 @@ class Runner:
         if inputs:
             self._link.push(inputs, self._folder)
         limit = self._device.timeout_s
+        start = time.monotonic()
         answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
+        # BusyBox's timeout passes on the status of the process that it ended.
+        if answer.status == _KILLED + signal.SIGTERM and time.monotonic() - start >= limit:
+            answer = replace(answer, status=_TIMED_OUT)
         if answer.status and re.search(r"unknown command line flag.*input_shapes", answer.text):
             self._takes_shapes = False
             return None
@@ -127,10 +134,14 @@ class Runner:
                 f"{where} was stopped after {self._device.timeout_s:g} s. If it needs longer,"
                 " raise the device's 'timeout_s'."
             )
+        has_died = answer.status - _KILLED in set(signal.Signals)
         how = f"ended with status {answer.status}"
-        if answer.status - _KILLED in set(signal.Signals):
-            how = f"died of {signal.Signals(answer.status - _KILLED).name}"
-        return RunnerFailed(f"{where} {how}. Its log ends with:\n{end}")
+        how = f"died of {signal.Signals(answer.status - _KILLED).name}" if has_died else how
+        said = _RUNTIME_ERROR.search(answer.text)
+        cause = f"\nCaused by {said[1]}" if said else ""
+        # With neither, the command never got as far as the program.
+        kind = RunnerFailed if has_died or said else DeviceError
+        return kind(f"{where} {how}.{cause}\nIts log ends with:\n{end}")
 
     def _read(self, folder: Path, ports: Sequence[Port | None], call: Call) -> list[Any]:
         outputs: list[Any] = []
@@ -175,6 +186,6 @@ def _shapes_flag(ports: Sequence[Port | None], values: Sequence[Any]) -> list[st
 
 def _seconds(log: str) -> float | None:
     """None from a runner that was built without logging."""
-    times = [float(time) for time in _ITERATION.findall(log)]
+    times = [float(each) for each in _ITERATION.findall(log)]
     times = times or [float(total) / int(count) for count, total in _TOTAL.findall(log)]
     return min(times) / 1000 if times else None

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from opgap.artifacts.report import SizeReport
+from opgap.artifacts.report import SizeReport, Verdict
 from opgap.artifacts.results import Built, Captured, Executed, Ran
 from opgap.configs.dims import Size
-from opgap.tasks.context import ResultT, attempt
+from opgap.tasks.context import ResultT, StageFailed, attempt
 from opgap.tasks.devices.turns import taking_turn
 from opgap.tasks.stage import Outcome, Work, stage_task
 
@@ -73,9 +73,11 @@ def try_each_size(work: Work) -> tuple[SizeReport, ...]:
 
     def try_out(size: Size) -> SizeReport:
         samples = exported.samples_at(size)
-        ran, problem = attempt(lambda: _run_shipped(work, built, samples))
-        if ran is None:
-            return SizeReport(dims=size, verdict="error", samples=samples, problem=problem)
+        try:
+            ran = _run_shipped(work, built, samples)
+        except StageFailed as failure:
+            verdict: Verdict = "not_run" if failure.is_environmental else "error"
+            return SizeReport(dims=size, verdict=verdict, samples=samples, problem=failure.summary)
         job, limit_db = (
             "opgap.tasks.gap.verdict:judge_size",
             work.cell.limit_db(exported.is_quantized),

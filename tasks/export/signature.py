@@ -115,14 +115,26 @@ class Signature:
     def traced_example(self) -> Sample:
         return resize(self.arguments, self.example, self.traced_size)
 
-    def unflatten(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return args, kwargs
+    def nest_plainly(self, leaves: Sequence[Any]) -> Any:
+        """As `dynamic_shapes` wants them: with a list in place of each dataclass."""
+        remaining = iter(leaves)
+
+        def build(tree: pytree.TreeSpec) -> Any:
+            if tree.is_leaf():
+                return next(remaining)
+            children = [build(child) for child in tree.children()]
+            if tree.type not in pytree.BUILTIN_TYPES:
+                return children
+            return pytree.SUPPORTED_NODES[tree.type].unflatten_fn(children, tree.context)
+
+        return build(self._structure)
 
     def nest(self, sample: Sample, half: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Fresh `args` and `kwargs` for the model."""
         pairs = zip(self.arguments, lay_out(self.arguments, sample, half), strict=True)
-        return self.unflatten([int(value) if it.number else value for it, value in pairs])
+        leaves = [int(value) if argument.number else value for argument, value in pairs]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        return args, kwargs
 
     def complete(self, given: Mapping[str, torch.Tensor], where: str) -> Sample:
         """An argument that is not given has the example's value, at the size of the others."""

@@ -25,15 +25,16 @@ class Sizer:
     def extend(self, given: Iterable[Sample]) -> Iterator[Sample]:
         """The given samples, then large, small and large again, then the other sizes."""
         signature = self._signature
-        base: Sample = []
+        real: dict[tuple[int, ...], Sample] = {}
         for sample in given:
-            base = max(base, sample, key=lambda tensors: (len(tensors), _elements(tensors)))
             self._sizes.append(signature.size_of(sample, f"sample {len(self._sizes)}"))
+            real.setdefault(tuple(self._sizes[-1].values()), sample)
             yield sample
+        largest = max(real.values(), key=_elements)
         for size in self._wanted() if signature.dims else ():
             self._sizes.append(size)
             self.added += 1
-            yield resize(signature.arguments, base, size)
+            yield real.get(tuple(size.values())) or resize(signature.arguments, largest, size)
 
     def sizing(self) -> Sizing | None:
         signature = self._signature

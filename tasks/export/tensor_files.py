@@ -71,6 +71,9 @@ def _split_list(content: Any, signature: Signature) -> list[Any]:
     arguments = {argument.name.partition(".")[0] for argument in signature.arguments}
     if all(isinstance(item, Mapping) and not arguments.isdisjoint(item) for item in content):
         return list(content)
+    whole = (len(pytree.tree_leaves(item)) == len(signature.arguments) > 1 for item in content)
+    if all(whole):
+        return list(content)
     leaves = pytree.tree_leaves(content)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     # A Python number may stand for a scalar tensor.
@@ -132,7 +135,9 @@ def _unstack(value: Any, slot: Slot) -> list[torch.Tensor]:
         return [tensor]
     if shape and slot.fits(shape[1:]):
         return list(tensor)
-    batch_size = slot.example.shape[0] if slot.example.dim() else 0
+    # A first axis that varies may be a length, which cannot be cut into batches.
+    is_batch = slot.example.dim() and (len(slot.lengths[0]) == 1 or len(slot.example) == 1)
+    batch_size = len(slot.example) if is_batch else 0
     if shape and batch_size and shape[0] % batch_size == 0 and slot.fits((batch_size, *shape[1:])):
         return list(tensor.split(batch_size)) if shape[0] else []
     return [tensor[None] if slot.fits((1, *shape)) else tensor]

@@ -28,7 +28,7 @@ def trace(module: torch.nn.Module, signature: Signature, half: bool = False) -> 
         names = [argument.name for argument in signature.arguments]
         spec = None
         if signature.dims:
-            by_position, by_name = signature.unflatten(
+            by_position, by_name = signature.nest_plainly(
                 export_spec(signature.dynamism, names, is_strict)
             )
             spec = torch.export.dynamic_shapes._combine_args(module, by_position, by_name)

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from opgap.artifacts.report import SizeReport
-from opgap.artifacts.results import Compared, Diagnosis
-from opgap.configs.dims import size_text
-from opgap.tasks.context import StageFailed
+from opgap.artifacts.results import Compared, Diagnosis, Exported
+from opgap.configs.dims import Size, size_text
+from opgap.tasks.context import RUNTIME_SAYS, StageFailed
 from opgap.tasks.stage import Work, run_stages
 
 
@@ -14,31 +14,60 @@ def add_other_sizes(work: Work, first: Compared) -> Compared:
     """The tables and culprits are those of the first size that has a gap."""
     exported = work.progress.export
     assert exported and exported.sizing  # noqa: PT018
-    shown, sizes, failures = first, [*first.sizes], []
+    results = [first]
+    failures: list[tuple[Size, StageFailed]] = []
     for size in exported.sizing.fixed[1:]:
-        work.context.logger.info("Lowering a program for %s", size_text(size))
+        work.tell(f"lowering a program for {size_text(size)}")
         trial = replace(work, progress=work.progress.before("partition"), fixed_size=size)
         try:
-            compared = run_stages(replace(trial, wants_taps=False)).gap
-            if (
-                compared
-                and compared.verdict == "gap"
-                and shown.verdict == "pass"
-                and work.wants_taps
-            ):
-                shown = run_stages(trial).gap or shown
-            sizes += compared.sizes if compared else ()
+            needs_culprits = work.wants_taps and all(it.verdict == "pass" for it in results)
+            results.append(
+                _compare_at(trial, needs_culprits, diagnoses=work.wants_taps and not failures)
+            )
         except StageFailed as failure:
             if failure.is_environmental:
                 raise
-            sizes.append(SizeReport(dims=size, verdict="error", problem=failure.summary))
             failures.append((size, failure))
+    sizes = [
+        *(size for compared in results for size in compared.sizes),
+        *(SizeReport(dims=size, verdict="error", problem=it.summary) for size, it in failures),
+        *_left_out(exported),
+    ]
     sizes.sort(key=lambda report: list(report.dims.values()))
     if failures:
         size, cause = failures[0]
-        message = f"The program for {size_text(size)} fails.\n{cause.message}"
-        raise StageFailed(message, cause.log, cause.blame, Diagnosis(sizes=tuple(sizes)))
-    worst = min(sizes, key=lambda report: -math.inf if report.sqnr_db is None else report.sqnr_db)
-    verdict = "gap" if any(report.verdict == "gap" for report in sizes) else "pass"
-    update = {"sizes": tuple(sizes), "sqnr_db": worst.sqnr_db, "verdict": verdict}
+        diagnosis = (cause.diagnosis or Diagnosis()).model_copy(update={"sizes": tuple(sizes)})
+        message = f"The program for {size_text(size)} fails.{RUNTIME_SAYS}{cause.message}"
+        raise StageFailed(message, cause.log, cause.blame, diagnosis)
+    shown = next((compared for compared in results if compared.verdict == "gap"), first)
+    worst = min(results, key=lambda it: -math.inf if it.sqnr_db is None else it.sqnr_db)
+    failing = tuple(size.dims for size in sizes if size.verdict == "gap")
+    culprits = tuple(culprit.model_copy(update={"sizes": failing}) for culprit in shown.culprits)
+    outputs = worst.outputs if worst.verdict == shown.verdict else shown.outputs
+    update = {
+        "sizes": tuple(sizes),
+        "sqnr_db": worst.sqnr_db,
+        "outputs": outputs,
+        "culprits": culprits,
+    }
     return shown.model_copy(update=update)
+
+
+def _compare_at(trial: Work, needs_culprits: bool, diagnoses: bool) -> Compared:
+    compared = run_stages(replace(trial, wants_taps=False), diagnoses=diagnoses).gap
+    if compared and compared.verdict == "gap" and needs_culprits:
+        compared = run_stages(trial).gap
+    assert compared is not None
+    return compared
+
+
+def _left_out(exported: Exported) -> list[SizeReport]:
+    """The sizes of the user's own samples that no program takes."""
+    assert exported.sizing is not None
+    sizing, problem = exported.sizing, "no program was built for it. List it in 'sizes'"
+    given = sizing.of_sample[: exported.given_samples]
+    return [
+        SizeReport(dims=size, verdict="not_run", problem=problem)
+        for size in sizing.distinct
+        if size in given and size not in sizing.fixed
+    ]

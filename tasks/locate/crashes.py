@@ -12,26 +12,33 @@ from opgap.tasks.locate.naming import culprit_of
 from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset
 from opgap.tasks.locate.trials import Pieces
 from opgap.tasks.stage import Work
-from opgap.tasks.toolchain import vendor_versions
+from opgap.tasks.toolchain import runtime_versions, vendor_versions
 
 _SIGNATURE_LENGTH = 100
-_PARTICULARS = re.compile(r"0x[0-9a-f]+|\[[^\]]*\]?|\b[pbc]_\w+|[^A-Za-z]+")
+_PARTICULARS = re.compile(r"0x[0-9a-f]+|\[[^\]]*\]?|\b[pbc]_\w+")
+_ERROR_CODE = re.compile(r"(?:error|status):? (0x[0-9a-f]{1,2})\b")
 _LONGEST_QUOTE = 200
+_ENOUGH_TO_DOUBT = 3
 
 
 def signature(failure: StageFailed) -> str:
     """What two failures have in common if they are the same: no sizes, addresses or weights."""
-    return " ".join(_PARTICULARS.sub("", line)[:_SIGNATURE_LENGTH] for line in _headlines(failure))
+    lines = _headlines(failure)
+    gists = (_gist(line)[:_SIGNATURE_LENGTH] for line in lines)
+    return " ".join([*gists, *_ERROR_CODE.findall(lines[0])[:1]])
 
 
 def is_told_in(output: str, failure: StageFailed) -> bool:
-    cause = _headlines(failure)[-1].removeprefix("Caused by ")
-    said = (_PARTICULARS.sub("", line) for line in output.splitlines())
-    return any(_PARTICULARS.sub("", cause)[:_SIGNATURE_LENGTH] in line for line in said)
+    cause = _gist(_headlines(failure)[-1].removeprefix("Caused by "))[:_SIGNATURE_LENGTH]
+    return any(cause in _gist(line) for line in output.splitlines())
+
+
+def _gist(line: str) -> str:
+    return re.sub("[^A-Za-z]+", "", _PARTICULARS.sub("", line))
 
 
 def _headlines(failure: StageFailed) -> list[str]:
-    first, *rest = failure.message.splitlines() or [""]
+    first, *rest = failure.original.splitlines() or [""]
     return [first, *(line for line in rest if line.startswith("Caused by "))][:2]
 
 
@@ -39,9 +46,10 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
     """A search that ended in time is stored, and the next night with the same failure reuses it."""
     target, store, handled = work.cell.target, work.context.store, work.progress.handles
     assert handled is not None
-    setting = target.model_dump(mode="json", exclude={"name"}), vendor_versions(target)
+    setting = target.lowering_options(), vendor_versions(target), runtime_versions(target)
     entry = work.entry("search", handled.entry, setting, work.stage, signature(failure), sample)
-    if known := store.find(entry, Searched):
+    # A runner can be built again without opgap seeing it.
+    if not target.device and (known := store.find(entry, Searched)):
         return known
     work.tell("looking for the operators that cause the failure")
     pieces = Pieces(work, sample, "execute" if work.stage == "execute" else "lower")
@@ -50,6 +58,14 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
     with contextlib.suppress(OutOfTime):
         for found, cause in _each_fault(pieces, failure):
             culprits.append(_describe(pieces, found, cause, sample))
+            if len(culprits) >= _ENOUGH_TO_DOUBT and not pieces.has_one_that_works:
+                return Searched(
+                    entry=entry,
+                    culprits=(),
+                    trials=tuple(pieces.trials),
+                    is_complete=False,
+                    blames_everything=True,
+                )
         is_complete = not pieces.is_out_of_time
     searched = Searched(
         entry=entry, culprits=tuple(culprits), trials=tuple(pieces.trials), is_complete=is_complete
@@ -66,7 +82,8 @@ def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, Sta
     while found := smallest_subset(rest, functools.partial(fails_alike, pieces, failure)):
         yield found, failure
         rest = [handle for handle in rest if handle not in found.items]
-        if not (rest and (later := pieces.run(rest).failure)):
+        later = pieces.run(rest).failure if rest else None
+        if later is None or not later.is_the_programs:
             return
         failure = later
 
@@ -78,7 +95,7 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
 
 def _describe(pieces: Pieces, found: Found, failure: StageFailed, sample: int | None) -> Culprit:
     piece = pieces.run(found.items).piece
-    said = _headlines(failure)[-1].removeprefix("Caused by ")[:_LONGEST_QUOTE].rstrip('."')
+    said = _headlines(failure)[-1].removeprefix("Caused by ")[:_LONGEST_QUOTE].rstrip('.":!')
     who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
     if not found.is_minimal:
         who = "Time ran out, and the cause is among these"

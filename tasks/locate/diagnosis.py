@@ -1,12 +1,11 @@
 """Finds out what it can about a stage's failure: from its log, its sizes, and a search."""
 
-import contextlib
 import re
 
 from opgap.artifacts.results import Diagnosis
 from opgap.artifacts.wording import sizes_text
 from opgap.configs.targets import ImportedTarget
-from opgap.tasks.context import StageFailed
+from opgap.tasks.context import RUNTIME_SAYS, StageFailed
 from opgap.tasks.execute.task import try_each_size
 from opgap.tasks.locate.crashes import locate_crash
 from opgap.tasks.stage import Work
@@ -20,14 +19,24 @@ def diagnose(work: Work, failure: StageFailed) -> StageFailed:
     is_imported = isinstance(work.cell.target, ImportedTarget)
     if work.stage not in _SEARCHED_STAGES or not failure.is_the_programs or is_imported:
         return failure
-    diagnosis = Diagnosis(sizes=try_each_size(work) if work.stage == "execute" else ())
-    if work.context.search_seconds:
-        failing = (size.samples[0] for size in diagnosis.sizes if size.verdict == "error")
-        # A search that breaks down must not take the failure's own message with it.
-        with contextlib.suppress(StageFailed):
-            searched = locate_crash(work, failure, next(failing, None))
+    diagnosis = Diagnosis()
+    try:
+        if _MISSING_BACKEND.search(failure.message):
+            return _explained(failure, diagnosis)
+        diagnosis = Diagnosis(sizes=try_each_size(work) if work.stage == "execute" else ())
+        if work.context.search_seconds:
+            searched = locate_crash(work, failure, _failing_sample(work, diagnosis))
             diagnosis = diagnosis.model_copy(update={"search": searched})
+    except StageFailed as breakdown:
+        # It must not take the failure's own message with it.
+        diagnosis = diagnosis.model_copy(update={"breakdown": breakdown.summary})
     return _explained(failure, diagnosis)
+
+
+def _failing_sample(work: Work, diagnosis: Diagnosis) -> int | None:
+    if work.fixed_size and work.progress.export:
+        return work.progress.export.samples_at(work.fixed_size)[0]
+    return next((size.samples[0] for size in diagnosis.sizes if size.verdict == "error"), None)
 
 
 def _explained(failure: StageFailed, diagnosis: Diagnosis) -> StageFailed:
@@ -40,8 +49,9 @@ def _explained(failure: StageFailed, diagnosis: Diagnosis) -> StageFailed:
     if backend := _MISSING_BACKEND.search(failure.message):
         leads.append(f"The runtime was built without {backend[1]}. Use one that links it.")
     failing = [size.dims for size in diagnosis.sizes if size.verdict == "error"]
-    if diagnosis.sizes and not failing:
+    if diagnosis.sizes and all(size.verdict in ("pass", "gap") for size in diagnosis.sizes):
         leads.append("Every size runs alone, but not one after another on one loaded method.")
-    elif len(failing) < len(diagnosis.sizes):
+    elif failing and any(size.verdict in ("pass", "gap") for size in diagnosis.sizes):
         leads.append(f"It fails only at {sizes_text(failing)}.")
-    return StageFailed("\n".join([*leads, failure.message]), failure.log, failure.blame, diagnosis)
+    message = RUNTIME_SAYS.join(filter(None, [" ".join(leads), failure.message]))
+    return StageFailed(message, failure.log, failure.blame, diagnosis)

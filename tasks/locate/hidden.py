@@ -16,7 +16,10 @@ _ADVICE = "Run 'opgap fix' to part them, and 'opgap repro' to report them."
 def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
     """`is_blind` says that no set of taps showed the gap. Else large groups are narrowed down."""
     vague = [it for it in compared.culprits if it.cause == "interaction" and len(it.handles) > 2]
-    if compared.verdict == "pass" or not work.context.search_seconds or not (is_blind or vague):
+    # A piece would miss the limit through its precision alone, which is known already.
+    is_noise = any(it.cause in ("quantization", "overflow") for it in compared.culprits[:1])
+    is_wanted = (is_blind and not is_noise) or (vague and not is_blind)
+    if compared.verdict == "pass" or not (is_wanted and work.context.search_seconds):
         return compared
     work.tell("taps hide the fault, so pieces of the model are tried without them")
     pieces = Pieces(work, compared.worst_sample)
@@ -26,10 +29,14 @@ def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
         for low, high in [(units[0], units[-1])] if is_blind else spans:
             for fault in _each_fault(pieces, [unit for unit in units if low <= unit <= high]):
                 found.append(_describe(pieces, fault, compared))
-    if not found:
-        return compared.model_copy(update={"trials": tuple(pieces.trials)})
-    kept = [] if is_blind else [it for it in compared.culprits if it not in vague]
-    update = {"culprits": (*found, *kept), "trials": tuple(pieces.trials), "has_pictures": False}
+    update: dict[str, object] = {"trials": tuple(pieces.trials)}
+    if pieces.is_out_of_time:
+        note = "The search for what taps hide ran out of time. Raise 'search_s'."
+        update["warnings"] = (*compared.warnings, note)
+    if found:
+        named = {handle for culprit in found for handle in culprit.handles}
+        others = (it for it in compared.culprits if named.isdisjoint(it.handles))
+        update |= {"culprits": (*found, *(() if is_blind else others)), "has_pictures": False}
     return compared.model_copy(update=update)
 
 

@@ -82,7 +82,11 @@ def cut_out(store: Store, entry: str, exported: Exported, handled: Handled, part
             (draft / results.USER_CODE).write_bytes(
                 store.path(exported, results.USER_CODE).read_bytes()
             )
-        counts = {"samples": len(samples), "calibration_samples": len(calibration)}
+        counts = {
+            "samples": len(samples),
+            "resized_samples": 0,
+            "calibration_samples": len(calibration),
+        }
         own = {
             "entry": entry,
             "arguments": arguments,

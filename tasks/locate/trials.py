@@ -47,15 +47,12 @@ class Pieces:
         return work.context.run_job(work.title, job, list, self._exported, self._handled)
 
     def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> Result:
-        part = self._part.model_copy(
-            update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
-        )
-        entry = self._work.entry("piece", self._handled.entry, part.model_dump())
+        entry, part = self._describe(handles, keeps_layouts)
         if entry not in self._results:
             self.is_out_of_time = time.monotonic() > self._deadline
             if self.is_out_of_time:
                 raise OutOfTime
-            result = self._results[entry] = self._run(entry, part)
+            result = self._results[entry] = self._run(self.cut_out(handles, keeps_layouts))
             outcome = _outcome(result)
             self.trials.append(Trial(handles=part.handles, outcome=outcome))
             self._work.tell(
@@ -63,18 +60,27 @@ class Pieces:
             )
         return self._results[entry]
 
-    def _run(self, entry: str, part: Part) -> Result:
+    @property
+    def has_one_that_works(self) -> bool:
+        return any(result.progress for result in self._results.values())
+
+    def cut_out(self, handles: Sequence[int], keeps_layouts: bool = True) -> CutOut | None:
         work, job = self._work, "opgap.tasks.locate.job:cut_out"
-        arguments = self._exported, self._handled, part
-        piece, _ = attempt(
-            lambda: work.context.build_once(
-                entry, f"{work.title} (piece)", job, CutOut, *arguments
-            )[0]
+        entry, part = self._describe(handles, keeps_layouts)
+        arguments = f"{work.title} (piece)", job, CutOut, self._exported, self._handled, part
+        return attempt(lambda: work.context.build_once(entry, *arguments)[0])[0]
+
+    def _describe(self, handles: Sequence[int], keeps_layouts: bool) -> tuple[str, Part]:
+        part = self._part.model_copy(
+            update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
         )
+        return self._work.entry("piece", self._handled.entry, part.model_dump()), part
+
+    def _run(self, piece: CutOut | None) -> Result:
         if piece is None:
             return Result(None)
         start = Progress(export=piece.export, handles=piece.handles)
-        trial = replace(work, progress=start, wants_taps=False, fixed_size=None, samples=None)
+        trial = replace(self._work, progress=start, wants_taps=False, fixed_size=None, samples=None)
         try:
             return Result(piece, progress=run_stages(trial, self._until))
         except StageFailed as failure:

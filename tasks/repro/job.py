@@ -45,7 +45,7 @@ def write_and_run(
     shapes = [_dynamic_axes(program, node.meta["val"]) for node in program.inputs]
     source = write_script(target, recipe, module_source(program, weights), shapes, limit_db)
     (folder / SCRIPT).write_text(source, encoding="utf-8")
-    library = getattr(target, "runtime_library", None)
+    library = target.runtime_library
     done = subprocess.run(
         [sys.executable, "-B", "-W", "ignore", SCRIPT],
         cwd=folder,

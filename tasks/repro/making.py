@@ -1,6 +1,5 @@
 """From a bad cell to a folder that shows its fault: the smallest piece, its script, its report."""
 
-import contextlib
 import functools
 import shutil
 import signal
@@ -22,6 +21,7 @@ from opgap.tasks.repro.bug_report import write_bug_report
 from opgap.tasks.repro.script import WRONG
 from opgap.tasks.stage import Work
 from opgap.tasks.toolchain import library_versions, vendor_versions
+from opgap.tasks.workers.messages import Blame
 
 _SEEDS = (0, 1, 2)
 
@@ -78,16 +78,22 @@ def _smallest_piece(
     own = [unit for unit in units if culprit and unit in culprit.handles]
     # A group's handles leave out the views between its operators.
     spanned = [unit for unit in units if own and own[0] <= unit <= own[-1]]
-    failure = (pieces.run(own).failure if own and error else None) or error
-    fails: Callable[[Sequence[int]], bool] = functools.partial(_is_gap, pieces)
-    if failure:
-        fails = functools.partial(fails_alike, pieces, failure)
-    handles = own
-    with contextlib.suppress(OutOfTime):
+    handles, failure = own, error
+    try:
+        failure = (pieces.run(own).failure if own and error else None) or error
+        fails: Callable[[Sequence[int]], bool] = functools.partial(_is_gap, pieces)
+        if failure:
+            fails = functools.partial(fails_alike, pieces, failure)
         start = next((it for it in (own, spanned, units) if it and fails(it)), None)
         if start and (found := smallest_subset(start, fails)):
             handles = found.items
-    piece = pieces.run(handles).piece if handles else None
+    except OutOfTime:
+        pass
+    except StageFailed as lacking:
+        # Only the cell's device can run it, so the script has the culprit as it is.
+        if lacking.blame is not Blame.SET_UP:
+            raise
+    piece = pieces.cut_out(handles) if handles else None
     if piece is None:
         raise NoRepro(
             "No piece of the model shows this fault once it is cut out. It may rest on a mutable"
@@ -103,6 +109,5 @@ def _is_gap(pieces: Pieces, handles: Sequence[int]) -> bool:
 def _shows(ran: ScriptRun, failure: StageFailed | None) -> bool:
     if failure is None or ran.status == 0:
         return False
-    if ran.status < 0:
-        return signal.Signals(-ran.status).name in failure.summary
-    return is_told_in(ran.output, failure)
+    died_alike = ran.status < 0 and signal.Signals(-ran.status).name in failure.message
+    return died_alike or is_told_in(ran.output, failure)

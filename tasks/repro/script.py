@@ -67,10 +67,11 @@ def write_script(
     imports += ["from executorch.runtime import Runtime"] if "Runtime." in recipe.run else []
     if target.is_quantized:
         steps += [_QUANTIZE.format(quantizer=recipe.quantizer, dynamic=dynamic)]
-        imports += ["import executorch.kernels.quantized"]
         imports += [
             "from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e"
         ]
+    if target.is_quantized or "quantized_decomposed" in model:
+        imports += ["import executorch.kernels.quantized"]
     paragraphs = [
         f"{recipe.set_up}\n" if recipe.set_up else "",
         "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),

@@ -16,7 +16,7 @@ _INDENT = "    "
 
 def weight_names(program: Program) -> dict[Node, str]:
     """After the operator that reads each, so that none of the model's own names shows."""
-    names = {}
+    names: dict[Node, str] = {}
     for node, value in program.constants.items():
         if isinstance(value, torch.Tensor) and node.users:
             reader = next(iter(node.users))

@@ -82,7 +82,12 @@ def files(sweep, tmp_path_factory):
     for length in (10, 14):
         np.save(folder / f"{length}.npy", np.ones(length, "float32"))
     saved, ten = str(folder / "pairs.pt2"), str(folder / "10.npy")
+    rows = [{"batch.rows": torch.ones(n, 2), "batch.lengths": torch.tensor([n])} for n in (3, 5)]
+    for number, sample in enumerate(rows):
+        torch.save(sample, folder / f"rows{number}.pt")
+    real = {"inputs": [str(folder / f"rows{number}.pt") for number in (0, 1)], "sizes": [3, 5]}
     models = [
+        sized.entry("gathering", dims={"n": [2, 6]}, shapes={"batch.rows": ["n", 2]}, **real),
         {"source": saved, "inputs": ten},
         {"name": "long", "source": saved, "inputs": str(folder / "14.npy")},
         {"name": "listed", "source": saved, "sizes": [7]},
@@ -99,6 +104,11 @@ def test_a_pt2_brings_its_own_sizes_and_a_real_sample_keeps_its(files):
     assert stored_values(cell.files.inputs, "input", sample=0) == [[1.0] * 10]
 
 
+def test_real_samples_serve_for_the_listed_sizes_of_a_dataclass_argument(files):
+    cell = files["gathering"]
+    assert [(size.dims["n"], size.verdict) for size in cell.sizes] == [(3, "pass"), (5, "pass")]
+
+
 @pytest.mark.parametrize(
     ("model", "words"),
     [("long", "takes [4..12 by 2]"), ("listed", "outside its bounds"), ("uneven", "'dims'")],
@@ -110,8 +120,10 @@ def test_a_size_that_cannot_run_never_reaches_the_runtime(files, model, words):
 
 def test_a_static_backend_says_so_and_gets_a_program_for_each_size(sweep):
     (cell,) = sweep([sized.entry("prefix", sizes=[2, 5])], ["qnn-fp16"]).cells
-    assert [(size.dims, size.verdict) for size in cell.sizes] == [
-        ({"n": n}, "pass") for n in (2, 5)
-    ]
+    assert {size.dims["n"]: size.verdict for size in cell.sizes} == {
+        2: "pass",
+        3: "not_run",
+        5: "pass",
+    }
     assert (cell.ran_on, cell.operators.delegated) == ("emulator", cell.operators.total)
     assert any("QNN cannot do dynamic shapes" in warning for warning in cell.warnings)

@@ -1,5 +1,7 @@
 """Small models with dynamic sizes, and with scalars that cross a border."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
@@ -33,6 +35,23 @@ def picture():
 @seeded
 def pairs():
     return nn.Sequential(Apply(lambda x: x.reshape(-1, 2)), nn.Linear(2, 3)), (torch.randn(6),)
+
+
+@dataclass
+class Batch:
+    rows: torch.Tensor
+    lengths: torch.Tensor
+
+
+class Gathering(nn.Module):
+    """Its lengths index the axis that varies, so a sample cannot simply be cut."""
+
+    def forward(self, batch, *, gain):
+        return batch.rows[batch.lengths - 1] * gain
+
+
+def gathering():
+    return Gathering().eval(), (Batch(torch.randn(6, 2), torch.tensor([6])),), {"gain": 2.0}
 
 
 class ScalarsIn(nn.Module):

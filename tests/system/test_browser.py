@@ -10,6 +10,11 @@ from playwright.sync_api import expect, sync_playwright
 
 import opgap
 from opgap.artifacts.pages.html import render_page
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store
+from opgap.flows.launch import launch_fix
+from opgap.flows.observer import Observer
+from opgap.flows.starting import Fix
 from tests.helpers import OPGAP, free_port, printed, running, wait_until, write_sweep
 from tests.models.edited import HOSTILE_NAME, model_code
 
@@ -123,3 +128,19 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
 
         stages = [set(cell.stages.values()) for cell in wait_until(retried, pause=0.5).cells]
     assert stages == [{"cached"}, {"failed", "skipped"}]
+
+
+def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
+    shapes = {"dims": {"n": [2, 6]}, "shapes": {"input": ["n", 12]}, "sizes": [3, 6]}
+    run = sweep([{"source": "tests.models.cases:wrapped_index", **shapes}], ["portable-fp32"])
+    page.goto(Path(run.report.html).as_uri())
+    expect(page.locator("#by-size circle title")).to_contain_text(
+        ["n=2: gap", "n=3: gap", "n=6: gap"]
+    )
+    expect(page.locator(".culprit")).to_contain_text("It fails at every size")
+    fixed = launch_fix(Fix(RunFolder.find(Store.at(store), run.id)), Observer())
+    page.goto(Path(fixed.html_uri).as_uri())
+    expect(page.locator("#cure")).to_contain_text("use: identity")
+    expect(page.locator("#by-size circle title")).to_contain_text(
+        ["n=2: pass", "n=3: pass", "n=6: pass"]
+    )

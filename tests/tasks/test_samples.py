@@ -152,3 +152,26 @@ def test_labels_after_the_arguments_are_ignored_with_a_warning(tmp_path):
     )
     torch.testing.assert_close(samples, [[x] for x in X])
     assert "ignored" in warnings[0]
+
+
+VARYING = {"dims": {"n": [2, 8]}, "shapes": {"x": ["n", 4], "ids": ["n"]}}
+
+
+def test_samples_keep_their_sizes_and_a_missing_argument_follows(tmp_path):
+    file = save(tmp_path / "x.pt", [{"x": torch.ones(length, 4)} for length in (7, 2)])
+    samples = read(file, torch.zeros(4, 4), torch.arange(4), **VARYING)
+    assert [(len(x), len(ids)) for x, ids in samples] == [(7, 7), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "ids", "words"), [(12, 12, r"takes \[2..8, 4\]"), (5, 6, "vary together")]
+)
+def test_sizes_beyond_the_bounds_or_out_of_step_are_refused(tmp_path, rows, ids, words):
+    file = save(tmp_path / "x.npz", {"x": torch.ones(rows, 4), "ids": torch.arange(ids)})
+    with pytest.raises(InputError, match=words):
+        read(file, torch.zeros(4, 4), torch.arange(4), **VARYING)
+
+
+def test_a_list_of_samples_may_hold_python_ints(tmp_path):
+    file = save(tmp_path / "x.pt", [(X[0], 3), (X[1], 5)])
+    assert [int(count) for _, count in read(file, X[0], torch.tensor(1))] == [3, 5]

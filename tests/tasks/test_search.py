@@ -4,13 +4,16 @@ import math
 from collections import namedtuple
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.artifacts.results import Tap
+from opgap.tasks.context import StageFailed
 from opgap.tasks.gap.blame import _try_each, explains, largest_jump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
 from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.locate.crashes import signature
 from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset
 
 
@@ -123,3 +126,20 @@ def test_out_of_time_the_search_gives_the_fewest_that_are_known_to_do():
         return holds(subset)
 
     assert smallest_subset(range(64), hurried) == Found(list(range(16)), is_minimal=False)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ("Bad node p_head_weight at 0x7f3abc: [1, s7]", "Bad node p_held0 at 0x7f11de: [4]", True),
+        (
+            "failed with error 0x12 at instruction 3",
+            "failed with error 0x12 at instruction 0",
+            True,
+        ),
+        ("failed with error 0x12", "failed with error 0x20", False),
+        ("A pass failed\nCaused by KeyError: a", "A pass failed\nCaused by TypeError: b", False),
+    ],
+)
+def test_two_failures_are_the_same_but_for_their_particulars(first, second, is_same):
+    assert (signature(StageFailed(first)) == signature(StageFailed(second))) == is_same

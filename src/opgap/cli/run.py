@@ -102,6 +102,8 @@ def follow(
             if display.run
             else ""
         )
+        if display.run and (header := display.run.header()).is_fix and header.parent:
+            kept = f" To search again: {command_text('fix', header.parent, store=store)}"
         ERRORS.print(plain(f"Stopped.{kept}"), soft_wrap=True)
         raise typer.Exit(EXIT_INTERRUPTED) from None
     report = made.report()

@@ -21,7 +21,7 @@ from torch.fx import Node
 from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, VulkanTarget
 from opgap.configs.vulkan_drivers import find_manifests
 from opgap.tasks.backends.base import Backend
-from opgap.tasks.backends.recipe import Recipe, lowering_with
+from opgap.tasks.backends.recipe import LOAD, WRITE, Recipe, lowering_with
 from opgap.tasks.backends.vulkan.readback import check_delegates
 from opgap.tasks.backends.vulkan.runtime import VulkanHost
 from opgap.tasks.devices.base import Device
@@ -69,7 +69,7 @@ class Vulkan(Backend):
         return Recipe(
             imports=f"{Recipe.imports}\nfrom {partitioner} import VulkanPartitioner",
             lower=lowering_with(self.partitioner_code()),
-            run=f'{set_up}ctypes.CDLL(os.environ["{VULKAN_RUNTIME_VARIABLE}"])\n{Recipe.run}',
+            run=f'{WRITE}\n{set_up}ctypes.CDLL(os.environ["{VULKAN_RUNTIME_VARIABLE}"])\n{LOAD}',
             needs=f"its Vulkan backend as a shared library, named in {VULKAN_RUNTIME_VARIABLE}",
         )
 
