@@ -109,6 +109,9 @@ class CureSearch:
                 self._best = max(self._best, tried[-1], key=lambda attempt: attempt.rank)
                 if tried[-1].passes:
                     return
+                # It runs now, and what is wrong with it is another fault.
+                if tried[-1].progress and not current.progress:
+                    break
             if not (tried := [attempt for attempt in tried if attempt.applies]):
                 return
             current = replace(max(tried, key=lambda attempt: attempt.rank), culprits=())
