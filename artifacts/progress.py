@@ -18,6 +18,7 @@ from opgap.artifacts.report import (
     StageStatus,
     Verdict,
 )
+from opgap.artifacts.searches import Diagnosis
 from opgap.artifacts.store import Store, Stored
 from opgap.configs.sweep import Cell
 
@@ -29,7 +30,7 @@ class Progress(Record):
     statuses: dict[Stage, StageStatus] = Field(default={})
     seconds: dict[Stage, float] = Field(default={})
     error: Failure | None = None
-    diagnosis: results.Diagnosis | None = None
+    diagnosis: Diagnosis | None = None
     cure: Cure | None = None
     not_run: results.NotRun | None = None
     export: results.Exported | None = None
@@ -163,7 +164,7 @@ def _verified(progress: Progress) -> Cure | None:
     return cure.model_copy(update=update)
 
 
-def _search_warnings(diagnosis: results.Diagnosis) -> Iterator[str]:
+def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
     search = diagnosis.search
     if search is None:
         if diagnosis.breakdown:

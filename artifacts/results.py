@@ -252,53 +252,6 @@ class Compared(Stored):
         return self.failing_samples[0] if self.failing_samples else 0
 
 
-class Part(Record):
-    """Which operators to cut out of a model, and with which of its samples."""
-
-    handles: tuple[int, ...] = ()
-    samples: tuple[int, ...]
-    fixed_size: Size | None
-    is_calibrated: bool
-    keeps_layouts: bool = True
-
-
-class CutOut(Stored):
-    """A piece of a model, stored as if it had been through the first two stages."""
-
-    export: Exported
-    handles: Handled
-
-
-class Searched(Stored):
-    culprits: tuple[Culprit, ...]
-    trials: tuple[Trial, ...]
-    is_complete: bool
-    blames_everything: bool = False
-
-
-class ScriptRun(Record):
-    """How a repro script ended."""
-
-    status: int
-    output: str
-    needs: str
-
-
-class Diagnosis(Record):
-    """What was found out about a stage's failure."""
-
-    sizes: tuple[SizeReport, ...] = ()
-    search: Searched | None = None
-    breakdown: str | None = None
-    """Why there is no search, if one was started."""
-
-    @property
-    def culprits(self) -> tuple[Culprit, ...]:
-        failing = tuple(size.dims for size in self.sizes if size.verdict == "error")
-        found = self.search.culprits if self.search else ()
-        return tuple(culprit.model_copy(update={"sizes": failing}) for culprit in found)
-
-
 class NotRun(Record):
     """In place of a stage's result, when this machine lacks what the stage needs."""
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from opgap.artifacts.progress import Progress
+from opgap.artifacts.report import Cure
 from opgap.artifacts.runs import RunFolder
 from opgap.flows.executors import Executor
 from opgap.flows.observer import Observer
@@ -23,6 +24,11 @@ def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Obse
         name = cells[index].target.name
         targets[name] = remedy.applied_to(targets[name])
     inherited: list[Progress] = list(start.inherited)
+    for index, report in enumerate(start.parent.report().cells if start.parent else ()):
+        # What fails before any backend has no cure here, and the run should say so.
+        if report.name in (start.to_fix or ()) and not inherited[index].handles:
+            cure = Cure(changes=(), before=report.standing, attempts=0)
+            inherited[index] = inherited[index].model_copy(update={"cure": cure})
     for index, remedy in remedies.items():
         progress, cure = inherited[index], remedy.cure
         if remedy.steps:

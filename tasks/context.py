@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from opgap.artifacts.results import Diagnosis
 from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.searches import Diagnosis
 from opgap.artifacts.store import Store, StoredT
 from opgap.configs.errors import OpgapError
 from opgap.configs.sweep import Sweep

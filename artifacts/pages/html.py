@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from opgap.artifacts import wording
+from opgap.artifacts import cure_wording, wording
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.report import CellReport, Report
@@ -66,10 +66,10 @@ def _cell_data(
         "facts": wording.facts_text(cell) if cell.files.gaps else "",
         "cure": cell.cure
         and {
-            "headline": wording.cure_headline(cell, cell.cure),
+            "headline": cure_wording.headline(cell, cell.cure),
             "changes": cell.cure.changes,
-            "figures": wording.cure_figures(cell, cell.cure),
-            "proof": wording.cure_proof(cell, cell.cure),
+            "figures": cure_wording.figures(cell, cell.cure),
+            "proof": cure_wording.proof(cell, cell.cure),
             "sweep": cell.cure.sweep_lines,
             "script": cell.cure.script_lines,
         },

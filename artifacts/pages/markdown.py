@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opgap.artifacts import wording
+from opgap.artifacts import cure_wording, wording
 from opgap.artifacts.report import CellReport, Change, Report
 from opgap.artifacts.tables import GapRow
 
@@ -59,8 +59,8 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         ),
     ]
     if cure := cell.cure:
-        parts += [f"### Fix: {text(wording.cure_headline(cell, cure))}", *map(text, cure.changes)]
-        parts += [_table(["", "before", "after"], wording.cure_figures(cell, cure))] * bool(
+        parts += [f"### Fix: {text(cure_wording.headline(cell, cure))}", *map(text, cure.changes)]
+        parts += [_table(["", "before", "after"], cure_wording.figures(cell, cure))] * bool(
             cure.changes
         )
     if cell.culprits:

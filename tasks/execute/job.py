@@ -1,6 +1,5 @@
 """The execute stage's work."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 import torch
 
 from opgap.artifacts.keys import content_key, file_digest
-from opgap.artifacts.results import DEVICE, Built, Captured, Exported, Handled, Ran, Tap
+from opgap.artifacts.results import DEVICE, Built, Captured, Ran, Tap
 from opgap.artifacts.store import Store
 from opgap.artifacts.tensors import TensorKey, TensorWriter
 from opgap.configs.errors import Unavailable
-from opgap.configs.targets import Target
 from opgap.tasks.devices.base import Call
 from opgap.tasks.execute.fidelity import Fidelity
-from opgap.tasks.execute.session import Session
+from opgap.tasks.execute.on_device import OnDevice
+from opgap.tasks.execute.venue import Venue
 from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, to_row, write_sequence
 
 _FEWEST_TIMINGS = 5
@@ -37,37 +36,31 @@ class _Repeats:
         return self.count >= most or (self.count > 0 and sum(self.seconds) >= _TIMING_SECONDS)
 
 
-def run_shipped(
-    store: Store,
-    folder: str | None,
-    target: Target,
-    exported: Exported,
-    handled: Handled,
-    built: Built,
-    samples: Sequence[int],
-) -> Ran:
+def run_shipped(store: Store, venue: Venue, built: Built, samples: Sequence[int]) -> Ran:
     ran: list[int] = []
     refusal: str | None = None
     repeats: _Repeats | None = None
 
     def calls() -> Iterator[Call]:
-        yield from map(session.call, samples)
+        yield from map(program.call, samples)
         # The time on an emulator or another interpreter says nothing about the hardware.
-        is_timed = session.device.ran_on in ("host", "device")
+        is_timed = program.device.ran_on in ("host", "device")
         # A runner repeats a call by itself.
-        while is_timed and repeats and not repeats.is_enough(1 if folder else _FEWEST_TIMINGS):
-            yield session.call(repeats.sample, is_repeat=True)
+        while (
+            is_timed and repeats and not repeats.is_enough(1 if venue.folder else _FEWEST_TIMINGS)
+        ):
+            yield program.call(repeats.sample, is_repeat=True)
 
     with (
-        Session(store, folder, target, exported, handled, built) as session,
+        OnDevice(store, venue, built) as program,
         store.draft() as draft,
     ):
         with TensorWriter(draft / DEVICE) as writer:
-            for turn, run in enumerate(session.run(calls())):
+            for turn, run in enumerate(program.run(calls())):
                 if run.refusal:
                     refusal = run.refusal
                     continue
-                outputs = session.model_outputs(run.outputs)
+                outputs = program.model_outputs(run.outputs)
                 if turn < len(samples):
                     ran.append(samples[turn])
                     write_sequence(writer, "output", samples[turn], outputs)
@@ -78,7 +71,7 @@ def run_shipped(
                     repeats.seconds += [run.seconds] if run.seconds is not None else []
         if repeats is None:
             raise Unavailable(str(refusal))
-        device = session.device
+        device = program.device
         result = Ran(
             entry=f"outputs/{content_key(file_digest(draft / DEVICE), device.driver)}",
             ran_on=device.ran_on,
@@ -92,27 +85,20 @@ def run_shipped(
         return store.commit(draft, result)
 
 
-def run_tapped(
-    store: Store,
-    folder: str | None,
-    target: Target,
-    exported: Exported,
-    handled: Handled,
-    built: Built,
-    shipped: Ran,
-) -> Captured:
-    samples = shipped.samples_of(exported)
+def run_tapped(store: Store, venue: Venue, built: Built, shipped: Ran) -> Captured:
+    samples = shipped.samples_of(venue.exported)
     with store.draft() as draft:
-        with contextlib.ExitStack() as stack:
-            session = stack.enter_context(Session(store, folder, target, exported, handled, built))
-            writer = stack.enter_context(TensorWriter(draft / DEVICE))
-            fidelity = stack.enter_context(Fidelity(store, target, exported, shipped))
-            for sample, run in zip(samples, session.run(map(session.call, samples)), strict=True):
+        with (
+            OnDevice(store, venue, built) as program,
+            TensorWriter(draft / DEVICE) as writer,
+            Fidelity(store, venue.target, venue.exported, shipped) as fidelity,
+        ):
+            for sample, run in zip(samples, program.run(map(program.call, samples)), strict=True):
                 for tap, position in zip(built.taps, built.tap_positions, strict=True):
                     key = TensorKey(tap.kind, sample, tap.debug_handle, tap.output_index)
                     value = _as_tapped(tap, as_tensor(run.outputs[position]))
                     writer.write(to_row(key, value, tap.scale, tap.zero_point))
-                fidelity.write(writer, sample, session.model_outputs(run.outputs))
+                fidelity.write(writer, sample, program.model_outputs(run.outputs))
         # Named by what it holds, so that a night with the same tensors stores nothing new.
         entry = f"tensors/{content_key(built.entry, file_digest(draft / DEVICE))}"
         captured = Captured(

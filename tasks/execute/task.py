@@ -7,6 +7,7 @@ from opgap.artifacts.results import Built, Captured, Executed, Ran
 from opgap.configs.dims import Size
 from opgap.tasks.context import ResultT, StageFailed, attempt
 from opgap.tasks.devices.turns import taking_turn
+from opgap.tasks.execute.venue import Venue
 from opgap.tasks.stage import Outcome, Work, stage_task
 
 
@@ -56,11 +57,12 @@ def _run_shipped(work: Work, built: Built, samples: Sequence[int]) -> Ran:
 
 
 def _on_device(work: Work, kind: str, returns: type[ResultT], *arguments: object) -> ResultT:
-    target, progress = work.cell.target, work.progress
+    target, exported, handled = work.cell.target, work.progress.export, work.progress.handles
+    assert exported and handled  # noqa: PT018
     job, title = f"opgap.tasks.execute.job:run_{kind}", f"{work.title} ({kind})"
     with taking_turn(target.device, work.context) as folder:
-        known = folder, target, progress.export, progress.handles
-        return work.context.run_job(title, job, returns, *known, *arguments)
+        venue = Venue(target, exported, handled, folder)
+        return work.context.run_job(title, job, returns, venue, *arguments)
 
 
 def try_each_size(work: Work) -> tuple[SizeReport, ...]:

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from opgap.artifacts.report import SizeReport
-from opgap.artifacts.results import Compared, Diagnosis, Exported
+from opgap.artifacts.results import Compared, Exported
+from opgap.artifacts.searches import Diagnosis
 from opgap.configs.dims import Size, size_text
 from opgap.tasks.context import RUNTIME_SAYS, StageFailed
 from opgap.tasks.stage import Work, run_stages

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.report import Culprit
-from opgap.artifacts.results import Searched
+from opgap.artifacts.searches import Searched
 from opgap.tasks.context import StageFailed
 from opgap.tasks.locate.naming import culprit_of
 from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset

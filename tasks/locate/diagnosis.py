@@ -2,7 +2,7 @@
 
 import re
 
-from opgap.artifacts.results import Diagnosis
+from opgap.artifacts.searches import Diagnosis
 from opgap.artifacts.wording import sizes_text
 from opgap.configs.targets import ImportedTarget
 from opgap.tasks.context import RUNTIME_SAYS, StageFailed

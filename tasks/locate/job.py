@@ -11,7 +11,8 @@ from torch.fx import Node
 
 from opgap.artifacts import results
 from opgap.artifacts.parquet import read_rows, write_rows
-from opgap.artifacts.results import Argument, CutOut, Exported, Handled, Part
+from opgap.artifacts.results import Argument, Exported, Handled
+from opgap.artifacts.searches import CutOut, Part
 from opgap.artifacts.store import Store
 from opgap.artifacts.tables import HandleRow
 from opgap.artifacts.tensors import TensorWriter

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from opgap.artifacts.parquet import read_rows
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import Stage, Trial
-from opgap.artifacts.results import HANDLES, CutOut, Part
+from opgap.artifacts.results import HANDLES
+from opgap.artifacts.searches import CutOut, Part
 from opgap.artifacts.tables import HandleRow
 from opgap.tasks.context import StageFailed, attempt
 from opgap.tasks.locate.search import OutOfTime

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opgap.artifacts.pages.markdown import text
 from opgap.artifacts.report import CellReport
-from opgap.artifacts.results import ScriptRun
+from opgap.artifacts.searches import ScriptRun
 from opgap.artifacts.tables import HandleRow
 from opgap.artifacts.wording import short_op
 from opgap.configs.targets import Target

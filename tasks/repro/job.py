@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.results import CALIBRATION, INPUTS, CutOut, ScriptRun
+from opgap.artifacts.results import CALIBRATION, INPUTS
+from opgap.artifacts.searches import CutOut, ScriptRun
 from opgap.artifacts.store import Store
 from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, Target
 from opgap.tasks.backends.base import load_backend

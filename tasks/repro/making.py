@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opgap.artifacts.progress import report_cell
 from opgap.artifacts.report import Culprit
-from opgap.artifacts.results import CutOut, ScriptRun
+from opgap.artifacts.searches import CutOut, ScriptRun
 from opgap.artifacts.tables import HandleRow
 from opgap.configs.errors import OpgapError
 from opgap.tasks.context import StageFailed

@@ -1,4 +1,4 @@
-"""The two searches: for taps that disturb a program, and for the suspects that matter."""
+"""The searches: for taps that disturb, for the suspects that matter, and for what crashes."""
 
 import math
 from collections import namedtuple
@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.artifacts.results import Tap
+from opgap.artifacts.searches import Diagnosis
 from opgap.tasks.context import StageFailed
 from opgap.tasks.gap.blame import _try_each, explains, largest_jump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
 from opgap.tasks.gap.metrics import Gap
 from opgap.tasks.locate.crashes import signature
+from opgap.tasks.locate.diagnosis import _explained
 from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset
 
 
@@ -143,3 +145,11 @@ def test_out_of_time_the_search_gives_the_fewest_that_are_known_to_do():
 )
 def test_two_failures_are_the_same_but_for_their_particulars(first, second, is_same):
     assert (signature(StageFailed(first)) == signature(StageFailed(second))) == is_same
+
+
+def test_an_operator_that_the_runtime_lacks_is_named_and_the_failure_stays_the_same():
+    log = "  [VulkanBackend.cpp:480] assert failed (has_op): Missing operator: aten.any.dim"
+    failure = StageFailed(f"The worker was killed by SIGABRT.\nThe log ends with:\n{log}")
+    explained = _explained(failure, Diagnosis())
+    assert explained.summary.startswith("The runtime lacks the operator aten.any.dim. ")
+    assert signature(explained) == signature(failure)

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.padding import Padding
 
-from opgap.artifacts import wording
+from opgap.artifacts import cure_wording
 from opgap.artifacts.progress import cell_files
 from opgap.artifacts.report import CellReport, Cure, Report
 from opgap.artifacts.runs import RunFolder
@@ -16,16 +16,16 @@ from opgap.cli.terminal import plain, table
 
 def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
     style = "green" if cell.verdict == "pass" else "bold red"
-    console.print(plain(f"{cell.name}: ", "bold") + plain(wording.cure_headline(cell, cure), style))
+    console.print(plain(f"{cell.name}: ", "bold") + plain(cure_wording.headline(cell, cure), style))
     for change in cure.changes:
         console.print(Padding(plain(change), (0, 0, 0, 2), expand=False))
     if not cure.changes:
         return
     figures = table("", ">before", ">after")
-    for row in wording.cure_figures(cell, cure):
+    for row in cure_wording.figures(cell, cure):
         figures.add_row(*map(plain, row))
     console.print(Padding(figures, (0, 0, 0, 2), expand=False))
-    console.print(Padding(plain(wording.cure_proof(cell, cure)), (0, 0, 0, 2), expand=False))
+    console.print(Padding(plain(cure_wording.proof(cell, cure)), (0, 0, 0, 2), expand=False))
     _print_lines(console, "  In your own export script:", cure.script_lines, 4)
 
 
@@ -39,6 +39,8 @@ def print_cures(console: Console, report: Report) -> None:
         if cell.cure:
             console.print()
             print_cure(console, cell, cell.cure)
+    if report.is_fix and not any(cell.cure for cell in report.cells):
+        console.print(plain("\nThere was no gap or error to fix."))
     for target, lines in cured.items():
         console.print()
         _print_lines(console, f"In the sweep file, in place of {target}:", lines, 2)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from opgap.artifacts.results import INPUTS, PTE, REFERENCE, Built, Exported, Handled
+from opgap.artifacts.results import INPUTS, PTE, REFERENCE, Built
 from opgap.artifacts.store import Store
 from opgap.artifacts.tensors import TensorKey, TensorReader
 from opgap.configs.errors import Unavailable
@@ -14,33 +14,25 @@ from opgap.tasks.backends.base import load_backend
 from opgap.tasks.devices.base import Call, Device, Execution
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.runner import Runner
+from opgap.tasks.execute.venue import Venue
 from opgap.tasks.graphs.tensors import lay_out, read_sequence
 
 
-class Session(contextlib.ExitStack):
-    def __init__(
-        self,
-        store: Store,
-        folder: str | None,
-        target: Target,
-        exported: Exported,
-        handled: Handled,
-        built: Built,
-    ) -> None:
+class OnDevice(contextlib.ExitStack):
+    def __init__(self, store: Store, venue: Venue, built: Built) -> None:
         super().__init__()
-        self._store, self._target, self._built = store, target, built
-        self._exported, self._handled = exported, handled
-        self.device = _open_device(target, built, folder)
-        self._inputs = self.enter_context(TensorReader(store.path(exported, INPUTS)))
+        self._store, self._venue, self._built = store, venue, built
+        self.device = _open_device(venue.target, built, venue.folder)
+        self._inputs = self.enter_context(TensorReader(store.path(venue.exported, INPUTS)))
 
     def run(self, calls: Iterable[Call]) -> Iterator[Execution]:
         built = self._built
-        program = self._store.path(built, PTE if self._target.device else built.runnable)
+        program = self._store.path(built, PTE if self._venue.target.device else built.runnable)
         return self.device.run(program, calls, built.is_stateful)
 
     def call(self, sample: int, is_repeat: bool = False) -> Call:
         tensors = read_sequence(self._inputs, "input", sample)
-        inputs = lay_out(self._exported.arguments, tensors, self._target.casts_to_half)
+        inputs = lay_out(self._venue.exported.arguments, tensors, self._venue.target.casts_to_half)
         return Call(inputs, is_repeat, functools.partial(self._right_shape, sample))
 
     def model_outputs(self, outputs: Sequence[Any]) -> list[Any]:
@@ -62,7 +54,7 @@ class Session(contextlib.ExitStack):
 
     @functools.cached_property
     def _reference(self) -> TensorReader:
-        return self.enter_context(TensorReader(self._store.path(self._handled, REFERENCE)))
+        return self.enter_context(TensorReader(self._store.path(self._venue.handled, REFERENCE)))
 
 
 def _open_device(target: Target, built: Built, folder: str | None) -> Device:
