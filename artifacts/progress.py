@@ -176,7 +176,7 @@ def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
     elif not search.culprits:
         yield (
             "Cut out of the model, its operators do not fail this way. Look at what that leaves"
-            " behind: the model's arguments and outputs, its mutable buffers, and the device."
+            " behind: the model's arguments and outputs, and the device."
         )
 
 

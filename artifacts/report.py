@@ -38,6 +38,8 @@ class Culprit(ReportPart):
     overflow_value: float | None = None
     sizes: tuple[Size, ...] = ()
     """Of a dynamic model, those at which it fails."""
+    reads_unset_buffer: bool = False
+    """It reads a mutable buffer whose initial value the program lacks."""
     is_cut_out: bool = False
     """It was found by running it apart from the model, so its effect there is not known."""
 

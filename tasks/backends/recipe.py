@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 WRITE = 'pte = FOLDER / "model.pte"\npte.write_bytes(edge.to_executorch().buffer)'
 LOAD = 'run = Runtime.get().load_program(pte).load_method("forward").execute'
+INITIALIZING = 'ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])'
+"""The pass takes parts of names, and every name has the empty one."""
+INITIALIZING_IMPORTS = (
+    "from executorch.exir import ExecutorchBackendConfig",
+    "from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass",
+)
 
 
 @dataclass(frozen=True)

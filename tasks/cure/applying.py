@@ -11,6 +11,7 @@ from opgap.configs.overrides import FLOAT, REWRITES, Override
 from opgap.configs.rules import Rules
 from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
+from opgap.tasks.backends.recipe import INITIALIZING, INITIALIZING_IMPORTS
 from opgap.tasks.cure.precision import MixedQuantizer, keep_in_float32
 from opgap.tasks.cure.rewrites import rewrite
 from opgap.tasks.graphs.operators import call_nodes
@@ -76,6 +77,9 @@ def script_lines(store: Store, target: Target, is_dynamic: bool) -> str:
         imports.append(first)
         marking = [line for line in rest[:-1] if line not in lines]
         lines = [*marking, *lines, rest[-1], *backend.recipe().own_partitioner.splitlines()]
+    if target.initialize_buffers:
+        imports += INITIALIZING_IMPORTS
+        lines.append(f"config = {INITIALIZING}  # for to_executorch()")
     return "\n".join([*imports, *lines])
 
 

@@ -11,7 +11,7 @@ from opgap.artifacts.report import Culprit
 from opgap.artifacts.tables import GapRow, HandleRow
 from opgap.configs.overrides import FINER, FLOAT, REWRITES
 from opgap.configs.targets import Target
-from opgap.tasks.cure.steps import CPU, Step
+from opgap.tasks.cure.steps import CPU, INITIALIZE, Step
 
 _FAULTS = ("backend", "interaction", "crash")
 # Errors do not quite add up as independent noise, so some room is left.
@@ -42,6 +42,8 @@ class Situation:
         ]
 
     def _ways_round(self, fault: Culprit) -> list[list[Step]]:
+        if fault.reads_unset_buffer:
+            return [[Step(INITIALIZE, ())]]
         used = {step.way for step in self.taken if set(step.handles) & set(fault.handles)}
         is_delegated = any(
             row.partition is not None and row.debug_handle in fault.handles for row in self.gaps

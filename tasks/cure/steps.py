@@ -14,7 +14,9 @@ from opgap.configs.rules import Selection
 from opgap.configs.targets import Target
 
 CPU = "cpu"
+INITIALIZE = "initialize_buffers"
 _PHRASES = {
+    INITIALIZE: "Store the initial values of mutable buffers",
     CPU: "Keep {} on the CPU",
     FLOAT: "Leave {} in float32",
     "dynamic": "Quantize the activations of {} dynamically",
@@ -46,6 +48,8 @@ def amend(
     models: tuple[str, ...],
 ) -> Target:
     by_way = _by_way(steps)
+    if by_way.pop(INITIALIZE, None) is not None:
+        target = target.model_copy(update={INITIALIZE: True})
     if target.float_needs_cpu and FLOAT in by_way:
         by_way[CPU] = sorted({*by_way.get(CPU, []), *by_way[FLOAT]})
     chosen = {
@@ -86,7 +90,7 @@ def _by_way(steps: Sequence[Step]) -> dict[str, list[int]]:
     for step in steps:
         handles[step.way].update(step.handles)
     everywhere = {step.way for step in steps if not step.handles}
-    order = [way for way in (*REWRITES, *FINER, FLOAT, CPU) if way in handles]
+    order = [way for way in (INITIALIZE, *REWRITES, *FINER, FLOAT, CPU) if way in handles]
     return {way: [] if way in everywhere else sorted(handles[way]) for way in order}
 
 

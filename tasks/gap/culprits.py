@@ -48,7 +48,10 @@ class Narrator:
         culprit = _culprit(
             rows, cause, finding.effect.sqnr_db, finding.suspect.sample, what, advice
         )
-        return culprit.model_copy(update={"overflow_value": overflow})
+        is_unset = finding.suspect.is_fault and self._uninitialized_buffer(group) is not None
+        return culprit.model_copy(
+            update={"overflow_value": overflow, "reads_unset_buffer": is_unset}
+        )
 
     def unexplained_culprit(
         self, group: Group, arriving_db: float, gap: Gap, observed: Gap, sample: int

@@ -46,6 +46,9 @@ def cut(program: Program, handles: Collection[int]) -> Piece:
         set_tag(copies[node], ORIGIN, get_tag(node, HANDLE))
         for inner in (inner for branch in subgraphs(node) for inner in _all_nodes(branch)):
             set_tag(inner, ORIGIN, get_tag(inner, HANDLE))
+    for buffer, update in _updates(program, members):
+        held = copies.get(buffer) or _hold(root, graph, buffer, constants.value(buffer))
+        graph.call_function(torch.ops.aten.copy_.default, (held, copies[update]))
     outputs = [
         copies[node]
         for node in members
@@ -74,6 +77,17 @@ def _members(program: Program, handles: Collection[int]) -> dict[Node, None]:
         if is_about_numbers and sources and all(it in chosen and is_symbolic(it) for it in sources):
             chosen.add(node)
     return dict.fromkeys(node for node in program.calls if node in chosen)
+
+
+def _updates(program: Program, members: Collection[Node]) -> list[tuple[Node, Node]]:
+    """Each mutable buffer whose new value is computed in the piece, with that value."""
+    buffers = {name: node for node, name in program.state.items()}
+    mutated = program.exported.graph_signature.buffers_to_mutate
+    return [
+        (buffers[mutated[node.name]], node)
+        for node in members
+        if node.name in mutated and node not in program.branch_of
+    ]
 
 
 def _is_inside_any(program: Program, node: Node, conds: Collection[Node]) -> bool:

@@ -96,8 +96,8 @@ def _smallest_piece(
     piece = pieces.cut_out(handles) if handles else None
     if piece is None:
         raise NoRepro(
-            "No piece of the model shows this fault once it is cut out. It may rest on a mutable"
-            " buffer, on the model's arguments or outputs, or on the device."
+            "No piece of the model shows this fault once it is cut out. It may rest on the"
+            " model's arguments or outputs, or on the device."
         )
     return handles, piece, failure
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from opgap.configs.targets import Target
-from opgap.tasks.backends.recipe import Recipe
+from opgap.tasks.backends.recipe import INITIALIZING, INITIALIZING_IMPORTS, Recipe
 
 TENSORS = "tensors.pt"
 WRONG = "WRONG"
@@ -45,8 +45,8 @@ def is_wrong(expected, actual):
     return True
 
 
-pairs = [pair for inputs, wanted in zip(samples, expected) for pair in zip(wanted, run(inputs))]
-if any(is_wrong(*pair) for pair in pairs):
+results = [(wanted, run(inputs)[-len(wanted) :]) for inputs, wanted in zip(samples, expected)]
+if any(is_wrong(*pair) for wanted, got in results for pair in zip(wanted, got)):
     sys.exit("{WRONG}: the lowered program disagrees with PyTorch.")
 print("The lowered program agrees with PyTorch.")'''
 
@@ -57,7 +57,7 @@ def write_script(
     """`dynamic_shapes` has torch.export's entry for each input, as source."""
     dynamic = ", dynamic_shapes=shapes" if set(dynamic_shapes) - {"None"} else ""
     steps = ['model, samples = Model().eval(), saved["samples"]']
-    steps += ["expected = [model(*inputs) for inputs in samples]"]
+    steps += ["expected = [Model().eval()(*inputs) for inputs in samples]"]
     if target.casts_to_half:
         cast = "tuple(x.half() if x.is_floating_point() else x for x in inputs)"
         steps += [f"model, samples = model.half(), [{cast} for inputs in samples]"]
@@ -72,13 +72,17 @@ def write_script(
         ]
     if target.is_quantized or "quantized_decomposed" in model:
         imports += ["import executorch.kernels.quantized"]
+    run = recipe.run
+    if target.initialize_buffers:
+        imports += INITIALIZING_IMPORTS
+        run = run.replace("to_executorch()", f"to_executorch({INITIALIZING})")
     paragraphs = [
         f"{recipe.set_up}\n" if recipe.set_up else "",
         "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
         f"\nLIMIT_DB = {limit_db:g}\nFOLDER = Path(__file__).parent\n"
         f'saved = torch.load(FOLDER / "{TENSORS}", weights_only=True)\nweights = saved["weights"]',
         f"\n\n{model}\n\n",
-        "\n".join([*steps, recipe.lower, recipe.run]).rstrip(),
+        "\n".join([*steps, recipe.lower, run]).rstrip(),
         f"\n\n{_COMPARE}",
     ]
     body = "\n".join(filter(None, paragraphs))

@@ -18,7 +18,9 @@ def weight_names(program: Program) -> dict[Node, str]:
     """After the operator that reads each, so that none of the model's own names shows."""
     names: dict[Node, str] = {}
     for node, value in program.constants.items():
-        if isinstance(value, torch.Tensor) and node.users:
+        if node in program.state:
+            names[node] = f"state{len(names)}"
+        elif isinstance(value, torch.Tensor) and node.users:
             reader = next(iter(node.users))
             roles = (role for role, given in arguments(reader).items() if given is node)
             names[node] = f"{reader.name.strip('_')}_{next(roles, len(names))}"
@@ -30,7 +32,7 @@ def module_source(program: Program, weights: Mapping[Node, str]) -> str:
     holding = [
         f'self.{name} = torch.nn.Parameter(weights["{name}"], requires_grad=False)'
         if node.name in parameters
-        else f'self.register_buffer("{name}", weights["{name}"])'
+        else f'self.register_buffer("{name}", weights["{name}"].clone())'
         for node, name in weights.items()
     ]
     lines = ["class Model(torch.nn.Module):"]
@@ -40,16 +42,22 @@ def module_source(program: Program, weights: Mapping[Node, str]) -> str:
         )
     names = {node: f"self.{name}" for node, name in weights.items()}
     inputs = ["self", *(node.name for node in program.inputs)]
-    return "\n".join(
-        [*lines, *_indented(_function("forward", inputs, program.exported.graph, names))]
-    )
+    body = [*_statements(program.exported.graph, names), *_updates(program, names)]
+    forward = _function("forward", inputs, body, _literal(tuple(program.outputs), names))
+    return "\n".join([*lines, *_indented(forward)])
 
 
-def _function(name: str, inputs: list[str], graph: Graph, names: Mapping[Node, str]) -> list[str]:
-    return [f"def {name}({', '.join(inputs)}):", *_indented(list(_body(graph, names)))]
+def _updates(program: Program, names: Mapping[Node, str]) -> Iterator[str]:
+    buffers = {name: node for node, name in program.state.items()}
+    for update, buffer in program.exported.graph_signature.buffers_to_mutate.items():
+        yield f"{names[buffers[buffer]]}.copy_({update})"
 
 
-def _body(graph: Graph, names: Mapping[Node, str]) -> Iterator[str]:
+def _function(name: str, inputs: list[str], body: list[str], result: str) -> list[str]:
+    return [f"def {name}({', '.join(inputs)}):", *_indented([*body, f"return {result}"])]
+
+
+def _statements(graph: Graph, names: Mapping[Node, str]) -> Iterator[str]:
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -57,10 +65,10 @@ def _body(graph: Graph, names: Mapping[Node, str]) -> Iterator[str]:
             for attribute, branch in zip(node.args[1:3], subgraphs(node), strict=True):
                 operands = branch.graph.find_nodes(op="placeholder")
                 own = {operand: f"in{index}" for index, operand in enumerate(operands)}
-                yield from _function(str(attribute), [*own.values()], branch.graph, own)
+                body, result = [*_statements(branch.graph, own)], results_of(branch.graph)
+                yield from _function(str(attribute), [*own.values()], body, _literal(result, own))
         call = _call(node, names)
         yield f"{node.name} = {call}" if node.users else call
-    yield f"return {_literal(results_of(graph), names)}"
 
 
 def _call(node: Node, names: Mapping[Node, str]) -> str:

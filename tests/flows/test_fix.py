@@ -117,10 +117,15 @@ def test_quantization_is_cured_with_most_weights_in_int8_and_checked_on_unseen_s
     assert outputs == shipped_bytes(cell)
 
 
-def test_what_has_no_cure_stays_a_gap_and_says_so(sweep, store):
-    run = sweep(["tests.models.shapes:frozen_by_export"], ["portable-fp32"])
-    (cell,) = fix(store, run).report().cells
-    assert (cell.verdict, cell.cure.changes) == ("gap", ())
+def test_a_buffer_gets_its_initial_value_and_what_has_no_cure_says_so(sweep, store):
+    names = "accumulator_from_five", "frozen_by_export", "failing_to_load"
+    run = sweep([f"tests.models.shapes:{name}" for name in names], ["portable-fp32"])
+    buffered, *hopeless = fix(store, run).report().cells
+    assert (buffered.verdict, "initialize_buffers: true" in buffered.cure.sweep_lines) == (
+        "pass",
+        True,
+    )
+    assert [(cell.verdict, cell.cure.changes) for cell in hopeless] == [("gap", ()), ("error", ())]
 
 
 @pytest.mark.system

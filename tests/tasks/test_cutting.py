@@ -48,7 +48,9 @@ def test_a_piece_returns_values_of_its_own_operators_in_the_whole(build, data):
         assert any(value.shape == output.shape and torch.equal(value, output) for value in own)
 
 
-@pytest.mark.parametrize("build", [cases.healthy, shapes.branching, sized.window])
+@pytest.mark.parametrize(
+    "build", [cases.healthy, shapes.branching, sized.window, sized.accumulating]
+)
 def test_the_source_of_a_piece_computes_what_the_model_does(build):
     program, inputs = numbered(build)
     piece, whole = cut(program, units(program)), Evaluation(program, inputs)
@@ -59,4 +61,5 @@ def test_the_source_of_a_piece_computes_what_the_model_does(build):
     scope["weights"] = {name: traced.constants[node] for node, name in names.items()}
     exec(module_source(traced, names), scope)
     again = torch.export.export(scope["Model"](), given).module()
-    torch.testing.assert_close(list(again(*given)), whole.outputs())
+    torch.testing.assert_close(list(again(*given))[-len(program.outputs) :], whole.outputs())
+    assert len(traced.state) == len(program.state)

@@ -129,14 +129,17 @@ def _print_error(console: Console, error: Failure, has_culprits: bool) -> None:
 
 
 def _print_notes(console: Console, report: Report) -> None:
-    cells_by_note: dict[str, list[CellReport]] = defaultdict(list)
+    cells_by_note: dict[tuple[str, str], list[CellReport]] = defaultdict(list)
     for cell in report.cells:
+        if cell.sizes and cell.verdict == "pass":
+            cells_by_note["Sizes", wording.size_verdicts_text(cell)].append(cell)
         for note in wording.notes(cell):
-            cells_by_note[note].append(cell)
+            cells_by_note["Warning", note].append(cell)
     if cells_by_note:
         console.print()
-    for note, cells in cells_by_note.items():
-        console.print(plain(f"Warning ({_name_cells(cells, report)}): ", "yellow") + plain(note))
+    for (kind, note), cells in cells_by_note.items():
+        style = "yellow" if kind == "Warning" else "bold"
+        console.print(plain(f"{kind} ({_name_cells(cells, report)}): ", style) + plain(note))
 
 
 def _name_cells(cells: list[CellReport], report: Report) -> str:
