@@ -12,9 +12,9 @@ class UntappableTarget(QnnTarget):
     is_planted: bool = True
 
 
-def adapter(target, purpose):
+def adapter(target, purpose, is_dynamic):
     from opgap.tasks.backends.qnn.adapter import Qnn
 
     if purpose == "tapped":
         os.abort()
-    return Qnn(target, purpose)
+    return Qnn(target, purpose, is_dynamic)

@@ -9,6 +9,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 
 import opgap
+from opgap.tasks.devices.base import Call
 from opgap.tasks.devices.host import Host
 from tests.helpers import eager_model, shipped_bytes, write_sweep
 from tests.models import cases as models
@@ -52,7 +53,10 @@ def test_the_recipe_gives_the_same_program_in_a_users_own_script(mended, tmp_pat
     edge = to_edge_transform_and_lower(script["program"], partitioner=[script["partitioner"]])
     (tmp_path / "own.pte").write_bytes(edge.to_executorch().buffer)
     own, shipped = (
-        [run.outputs[0].numpy().tobytes() for run in Host().run(file, [inputs], is_stateful=False)]
+        [
+            run.outputs[0].numpy().tobytes()
+            for run in Host().run(file, [Call(inputs)], is_stateful=False)
+        ]
         for file in (tmp_path / "own.pte", Path(cell.files.program))
     )
     assert own == shipped

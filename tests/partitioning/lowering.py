@@ -10,6 +10,7 @@ from torch import nn
 from opgap.configs.targets import parse_target
 from opgap.partitioning import ContextPartitioner
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.devices.base import Call
 from opgap.tasks.devices.host import Host
 from opgap.tasks.graphs.operators import base_name
 from opgap.tasks.partition.quantize import quantize
@@ -42,7 +43,7 @@ def lower(model, target, rules=(), prepare=lambda program: None):
     with tempfile.TemporaryDirectory() as folder:
         written = backend.write(edge, Path(folder))
         device = backend.device() if written.is_delegated else Host()
-        runs = device.run(Path(folder, written.runnable), [inputs], is_stateful=False)
+        runs = device.run(Path(folder, written.runnable), [Call(inputs)], is_stateful=False)
         outputs = [output.clone() for output in next(runs).outputs]
     return SimpleNamespace(
         partitioner=partitioner,
