@@ -88,12 +88,13 @@ class CureSearch:
     def _set_aside(self) -> frozenset[int]:
         """Every second sample, but none that is needed to see a fault."""
         compared = self._work.progress.gap
-        needed = {it.sample for it in self._cell.culprits if it.cause != "quantization"}
-        needed.update(compared.failing_samples[:1] if compared else [0])
-        others = sorted(self._all - needed)
-        is_dynamic = bool(self._cell.sizes)
         # A size's verdict can rest on the sizes that ran before it.
-        return frozenset(() if is_dynamic else others[::2])
+        if self._cell.sizes:
+            return frozenset()
+        needed = {it.sample for it in self._cell.culprits if it.cause != "quantization"}
+        return frozenset(
+            sorted(self._all - needed - {compared.worst_sample if compared else 0})[::2]
+        )
 
     def _climb(self, current: Attempt) -> None:
         for _ in range(_MOST_ROUNDS):
@@ -122,9 +123,8 @@ class CureSearch:
             self._best = attempt if attempt.passes else self._best
             return attempt.passes
 
-        if not self._best.passes:
-            return
-        if not (found := self._best.steps):
+        found = self._best.steps
+        if not (found and self._best.passes):
             return
         # They are in the order of their weight, so a bisection drops the light ones at once.
         count = shortest_prefix(range(len(found)), lambda kept: suffices(found[: len(kept)]))

@@ -15,6 +15,8 @@ from opgap.tasks.context import StageFailed, attempt
 from opgap.tasks.locate.search import OutOfTime
 from opgap.tasks.stage import Work, run_stages
 
+_MOST_SAMPLES = 16
+
 
 @dataclass(frozen=True)
 class Result:
@@ -92,6 +94,9 @@ class Pieces:
     def _whole_part(self, sample: int | None) -> Part:
         sizing, target = self._exported.sizing, self._work.cell.target
         samples, size = [sample or 0], None
+        if sample is None and not sizing and self._until == "execute":
+            # Any sample may be the one whose values the runtime refuses.
+            samples = [*self._exported.samples_at(None)[:_MOST_SAMPLES]]
         if sizing and target.has_dynamic_shapes:
             # Export needs a size above 1, and stale state needs a large call on either side.
             counts = [math.prod(each.values()) for each in sizing.of_sample]

@@ -39,7 +39,9 @@ class Repro:
 
 def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bool) -> Repro:
     cell, error = report_cell(work.context.store, work.cell, work.progress), work.progress.error
-    pieces = Pieces(work, culprit.sample if culprit else None, "execute" if error else "gap")
+    # Of a crash, the sample is only known where it comes with a size.
+    sample = culprit.sample if culprit and (culprit.sizes or not error) else None
+    pieces = Pieces(work, sample, "execute" if error else "gap")
     handles, piece, failure = _smallest_piece(
         pieces, culprit, StageFailed(error.message) if error else None
     )
