@@ -45,7 +45,8 @@ def run_here(parameters: dict[str, Any]) -> None:
 def _create_flow_run(parameters: dict[str, Any]) -> FlowRun:
     with get_client(sync_client=True) as client:
         try:
-            deployment_id: Any = manual_deployment().apply()
+            # Where an event loop runs, as in a notebook, Prefect would return a coroutine.
+            deployment_id: Any = manual_deployment().apply(_sync=True)  # type: ignore[call-arg]
         except (DeploymentApplyError, PrefectHTTPStatusError):
             # An account that may not deploy can still run.
             return client.create_flow_run(sweep_flow, parameters=parameters, state=Pending())
