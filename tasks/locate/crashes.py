@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.report import Culprit
@@ -95,7 +96,8 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
 
 def _describe(pieces: Pieces, found: Found, failure: StageFailed, sample: int | None) -> Culprit:
     piece = pieces.run(found.items).piece
-    said = _headlines(failure)[-1].removeprefix("Caused by ")[:_LONGEST_QUOTE].rstrip('.":!')
+    cause = _headlines(failure)[-1].removeprefix("Caused by ")
+    said = textwrap.shorten(cause, _LONGEST_QUOTE).rstrip('.":!')
     who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
     if not found.is_minimal:
         who = "Time ran out, and the cause is among these"
