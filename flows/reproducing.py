@@ -8,6 +8,7 @@ from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.report import CellReport, Culprit
 from opgap.configs.errors import ConfigError
 from opgap.configs.sweep import SEARCH_SECONDS
+from opgap.flows.starting import require_own_lowering
 from opgap.tasks.context import RunContext
 from opgap.tasks.workers.pool import POOL
 
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
 
 def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> "Repro":
     culprit = _chosen_culprit(run.cell(name), rank)
-    if run.folder.header().request.imported:
-        raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
+    require_own_lowering(run.folder)
     POOL.start()
     # Only now, so that Prefect's imports overlap the workers'.
     from opgap.tasks.repro.making import make_repro

@@ -130,8 +130,7 @@ class Fix:
         chosen = Rerun(self.parent, cells=self.cells).forced_cells()
         report = self.parent.report()
         bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
-        if self.parent.header().request.imported:
-            raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
+        require_own_lowering(self.parent)
         if fine := sorted(chosen - bad):
             raise ConfigError(f"{fine[0]} is no gap or error, so there is nothing to fix.")
         return chosen or frozenset(bad)
@@ -141,6 +140,11 @@ class Fix:
         seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
         sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
         return replace(start, sweep=sweep, to_fix=self.bad_cells())
+
+
+def require_own_lowering(run: RunFolder) -> None:
+    if run.header().request.imported:
+        raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
 
 
 def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:
