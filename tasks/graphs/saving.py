@@ -86,10 +86,12 @@ def size_bounds(program: ExportedProgram, size: int | torch.SymInt) -> tuple[int
     return int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
 
 
+def varying_axes(program: ExportedProgram, value: Any) -> dict[int, tuple[int, int | None]]:
+    """The bounds of each axis of `value` whose size is not fixed."""
+    bounds = enumerate(size_bounds(program, size) for size in getattr(value, "shape", ()))
+    return {axis: (low, high) for axis, (low, high) in bounds if low != high}
+
+
 def _dynamic_sizes(program: ExportedProgram, value: Any) -> dict[int, Any] | None:
-    sizes = {}
-    for axis, size in enumerate(getattr(value, "shape", ())):
-        low, high = size_bounds(program, size)
-        if low != high:
-            sizes[axis] = Dim.DYNAMIC(min=low, max=high)
-    return sizes or None
+    axes = varying_axes(program, value)
+    return {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in axes.items()} or None

@@ -20,7 +20,7 @@ from opgap.tasks.export.eager import run_eager
 from opgap.tasks.export.sources import seed_everything
 from opgap.tasks.graphs.operators import producer
 from opgap.tasks.graphs.program import Evaluation, Program
-from opgap.tasks.graphs.saving import load_program, save_program, size_bounds
+from opgap.tasks.graphs.saving import load_program, save_program, varying_axes
 from opgap.tasks.graphs.sizes import read_inputs
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 from opgap.tasks.graphs.tensors import dtype_name, is_channels_last, lay_out, write_sequence
@@ -108,11 +108,8 @@ def cut_out(store: Store, entry: str, exported: Exported, handled: Handled, part
 
 
 def _dynamic_axes(whole: Program, node: Node) -> dict[int, Any] | None:
-    bounds = (size_bounds(whole.exported, size) for size in node.meta["val"].shape)
-    axes = {
-        axis: Dim.AUTO(min=low, max=high) for axis, (low, high) in enumerate(bounds) if low != high
-    }
-    return axes or None
+    axes = varying_axes(whole.exported, node.meta["val"])
+    return {axis: Dim.AUTO(min=low, max=high) for axis, (low, high) in axes.items()} or None
 
 
 def _table_of(rows: Sequence[HandleRow], traced: torch.export.ExportedProgram) -> list[HandleRow]:

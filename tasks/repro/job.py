@@ -14,7 +14,7 @@ from opgap.artifacts.store import Store
 from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, Target
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.saving import load_program, size_bounds
+from opgap.tasks.graphs.saving import load_program, varying_axes
 from opgap.tasks.graphs.sizes import read_inputs
 from opgap.tasks.repro.script import TENSORS, write_script
 from opgap.tasks.repro.source import module_source, weight_names
@@ -60,11 +60,9 @@ def write_and_run(
 
 
 def _dynamic_axes(program: Program, value: torch.Tensor) -> str:
-    bounds = enumerate(size_bounds(program.exported, size) for size in value.shape)
     axes = [
         f"{i}: torch.export.Dim.AUTO(min={low}, max={high})"
-        for i, (low, high) in bounds
-        if low != high
+        for i, (low, high) in varying_axes(program.exported, value).items()
     ]
     return f"{{{', '.join(axes)}}}" if axes else "None"
 
