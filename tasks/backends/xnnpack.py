@@ -4,9 +4,11 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from executorch.backends.xnnpack._passes.decompose_batch_norm import DecomposeBatchNorm
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
@@ -14,7 +16,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.backend.utils import WhyNoPartition
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import XnnpackTarget
@@ -27,6 +29,20 @@ from opgap.tasks.partition.context.traits import Traits
 _CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
 _PADS = ("pad", "constant_pad_nd")
 _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
+_annotate_conv_bn = xnnpack_quantizer_utils._do_annotate_conv_bn
+
+
+def _annotate_only_with_batch_norms(module: GraphModule, *others: Any, **named: Any) -> Any:
+    """The quantizer takes seconds to export patterns that cannot match without a batch norm."""
+    if any(map(is_batch_norm, module.graph.nodes)):
+        return _annotate_conv_bn(module, *others, **named)
+    # All that the original would have done.
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return []
+
+
+xnnpack_quantizer_utils._do_annotate_conv_bn = _annotate_only_with_batch_norms
 
 
 class Xnnpack(Backend):

@@ -44,10 +44,12 @@ from opgap.tasks.graphs.operators import call_nodes, is_quantization, is_random
 from opgap.tasks.graphs.saving import save_program
 from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
 from opgap.tasks.toolchain import library_versions, toolchain_digest
+from opgap.tasks.workers.shortcuts.lazy_code import generating_code_at_once
 
 _BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order", "quantized_decomposed", "torchao")
 
 
+@generating_code_at_once()
 def export_model(store: Store, model: Model, needs_half: bool) -> Exported:
     with provenance.noting_where_modules_are_built():
         loaded = load_model(model)

@@ -1,0 +1,67 @@
+"""Generates a graph's Python only when something asks for it.
+
+Every pass recompiles its graph several times, and hardly any of that code is ever run.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+from torch.fx import GraphModule
+from torch.fx.graph import PythonCode, _PyTreeCodeGen
+
+_recompile_now = GraphModule.recompile
+_MADE_BY_RECOMPILING = ("_code", "_lineno_map", "_prologue_start")
+
+
+class _Postponed:
+    """Stands for one of the attributes that recompiling sets, and recompiles when it is read."""
+
+    def __init__(self, name: str, module: GraphModule | None = None) -> None:
+        self._name, self._module = name, weakref.ref(module) if module is not None else lambda: None
+
+    def __get__(self, instance: GraphModule | None, owner: type) -> Any:
+        module = self._module() if instance is None else instance
+        if module is None:
+            return self
+        _recompile_now(module)
+        return getattr(owner if instance is None else instance, self._name)
+
+
+class _PostponedCode:
+    """What `recompile` returns. Only pickling reads it."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        code: PythonCode = _recompile_now(self._module)
+        return getattr(code, name)
+
+
+def _recompile_later(module: GraphModule) -> _PostponedCode:
+    if isinstance(codegen := module.graph._codegen, _PyTreeCodeGen):
+        vars(module).update(
+            _in_spec=codegen.pytree_info.in_spec, _out_spec=codegen.pytree_info.out_spec
+        )
+    for name in _MADE_BY_RECOMPILING:
+        vars(module).pop(name, None)
+    # Each GraphModule has a class of its own.
+    type(module).forward = _Postponed("forward", module)  # type: ignore[assignment]
+    module._recompile_submodules()
+    return _PostponedCode(module)
+
+
+def install() -> None:
+    for name in _MADE_BY_RECOMPILING:
+        setattr(GraphModule, name, _Postponed(name))
+    GraphModule.recompile = _recompile_later  # type: ignore[method-assign, assignment]
+
+
+@contextlib.contextmanager
+def generating_code_at_once() -> Iterator[None]:
+    """For users' own code, which may trace or script its GraphModules in ways that read it."""
+    with patch.object(GraphModule, "recompile", _recompile_now):
+        yield
