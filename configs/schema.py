@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from opgap.configs.errors import suggest
+from opgap.configs.paths import resolve_written
 
 
 def problem(message: str, *at: str | int) -> PydanticCustomError:
@@ -47,25 +48,10 @@ def folder_of(info: ValidationInfo) -> Path | None:
 
 def find_path(written: str | Path, folder: Path) -> Path:
     """The absolute path of a file or folder that must exist."""
-    text = str(written)
-    # Sweep files travel between Windows, macOS and Linux, which spell the same path differently.
-    spellings = (
-        unicodedata.normalize(form, variant) if form else variant
-        for variant in (text, text.replace("\\", "/"))
-        for form in (None, "NFC", "NFD")
-    )
     try:
-        paths = [folder / Path(spelling).expanduser() for spelling in spellings]
-        found = next((path for path in paths if path.exists()), None)
-        if found is not None:
-            return found.parent.resolve() / found.name
-        missing = folder / Path(text.replace("\\", "/")).expanduser()
-        beside = [entry.name for entry in missing.parent.glob("*")]
-    except (OSError, RuntimeError) as error:
-        raise problem(f"cannot read '{text}': {error}.") from None
-    hint = suggest(missing.name, beside)
-    hint = hint if hint.startswith("Did") else f"Paths are relative to {folder}."
-    raise problem(f"'{text}' does not exist. {hint}")
+        return resolve_written(str(written), folder)
+    except ValueError as error:
+        raise problem(str(error)) from None
 
 
 def _existing_path(path: Path, info: ValidationInfo) -> Path:
@@ -81,13 +67,14 @@ def _printable(name: str) -> str:
 
 ExistingPath = Annotated[Path, AfterValidator(_existing_path)]
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
+Megabytes = Annotated[float, Field(gt=0, le=2**30)]
 Decibels = Annotated[float, Field(allow_inf_nan=False, ge=-200, le=200)]
 
 
 class Section(BaseModel):
     """A mapping of the sweep file. Keys may have any letter case; one left empty is not set."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, defer_build=True)
 
     shorthand_key: ClassVar[str | None] = None
     """The key that a bare string stands for."""

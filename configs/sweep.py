@@ -18,6 +18,7 @@ from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.schema import (
     Decibels,
     ExistingPath,
+    Megabytes,
     Name,
     Section,
     as_list,
@@ -32,11 +33,13 @@ from opgap.configs.targets import DEFAULT_LIMITS_DB, TARGET_NAMES, Target, parse
 
 MOST_CELLS = 10_000
 SEARCH_SECONDS = 900.0
+TAP_MEGABYTES = 2048.0
 EVERY_TARGET = "*"
 TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 TEXT_SUFFIXES = (".txt",)
-INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES
+AUDIO_SUFFIXES = (".wav",)
+INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES
 
 
 def _by_target(value: Any) -> Any:
@@ -44,6 +47,7 @@ def _by_target(value: Any) -> Any:
 
 
 Expectation = Annotated[Literal["pass", "gap", "error"], one_of("pass", "gap", "error")]
+TapPolicy = Literal["all", "failing"]
 Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Limits = Annotated[dict[str, Decibels], BeforeValidator(_by_target)]
 InputPaths = Annotated[tuple[ExistingPath, ...], BeforeValidator(as_list)]
@@ -105,7 +109,7 @@ class Model(Section):
     def _known_file_types(cls, paths: tuple[Path, ...], info: ValidationInfo) -> tuple[Path, ...]:
         for path in paths:
             if folder_of(info) and path.is_file() and path.suffix.lower() not in INPUT_SUFFIXES:
-                kinds = ", ".join(TENSOR_SUFFIXES + TEXT_SUFFIXES)
+                kinds = ", ".join(TENSOR_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES)
                 raise problem(f"cannot read samples from '{path.name}'. Give {kinds} or images.")
         return paths
 
@@ -131,6 +135,8 @@ class Cell:
     target: Target
     own_limit_db: float | None
     expected: str
+    tap_bytes: int
+    """What the taps of one program may take."""
 
     @property
     def name(self) -> str:
@@ -161,16 +167,25 @@ class Sweep(Section):
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1800.0
     search_s: Margin = SEARCH_SECONDS
     memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    taps: Annotated[TapPolicy, one_of("all", "failing")] = "all"
+    tap_memory_mb: Megabytes = TAP_MEGABYTES
     ray: Name | None = None
     baseline: str | None = None
     margins: Margins = Margins()
+
+    @classmethod
+    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        # Before the models are checked, which looks for each one's files.
+        models, targets = (len(as_list(data.get(field))) for field in ("models", "targets"))
+        if max(models, 1) * max(targets, 1) > MOST_CELLS:
+            size = f"{models:,} models × {targets:,} targets"
+            raise problem(f"{size} is more than {MOST_CELLS:,} cells. Split the sweep.", "models")
+        return data
 
     @model_validator(mode="after")
     def _check_names(self, info: ValidationInfo) -> Self:
         _require_distinct_names("models", self.models)
         _require_distinct_names("targets", self.targets)
-        if len(self.models) * len(self.targets) > MOST_CELLS:
-            raise problem(f"a sweep may have {MOST_CELLS:,} cells. Split it.", "models")
         if folder_of(info) is None:
             return self
         known = [*(target.name for target in self.targets), *TARGET_NAMES, *DEFAULT_LIMITS_DB]
@@ -201,7 +216,9 @@ class Sweep(Section):
         )
         limit_db = next((limit for limit in limits if limit is not None), None)
         target = target.for_model(model.name)
-        return Cell(model, target, limit_db, _for_target(model.expect, target) or "pass")
+        expected = _for_target(model.expect, target) or "pass"
+        tap_bytes = int((target.tap_memory_mb or self.tap_memory_mb) * 2**20)
+        return Cell(model, target, limit_db, expected, tap_bytes)
 
 
 def _for_target(setting: dict[str, Any], target: Target) -> Any:

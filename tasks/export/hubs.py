@@ -12,6 +12,7 @@ from opgap.tasks.export.errors import ModelError
 from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.export.text import longest_line
 
+_NO_CODE = {"trust_remote_code": False}
 _RANDOM_TEXT_LENGTH = 16
 _DEFAULT_IMAGE_SIZE = 224
 _RANDOM_WEIGHTS = "The weights are random, so the figures say little about the trained model."
@@ -78,13 +79,13 @@ def load_torchvision(source: Source, model: Model) -> LoadedModel:
 
 
 def load_tokenizer(name: str) -> Any:
-    return require("transformers", extra="hf").AutoTokenizer.from_pretrained(name)
+    return require("transformers", extra="hf").AutoTokenizer.from_pretrained(name, **_NO_CODE)
 
 
 def load_hf(source: Source, model: Model) -> LoadedModel:
     transformers = require("transformers", extra="hf")
     repository, warnings = source.location, []
-    config = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(repository, **_NO_CODE)
     # A key-value cache is an object, which an exported program cannot return.
     config.use_cache = False
     architecture = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
@@ -93,14 +94,16 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
         module = getattr(architecture, "from_config", architecture)(config).float()
         warnings.append(_RANDOM_WEIGHTS)
     else:
-        module = architecture.from_pretrained(repository, config=config, dtype=torch.float32)
+        module = architecture.from_pretrained(
+            repository, config=config, dtype=torch.float32, **_NO_CODE
+        )
     main_input = module.main_input_name
     if config.is_encoder_decoder:
         module = module.get_encoder()
         warnings.append(
             "Only the encoder is swept. For the decoder, use a file.py:function source."
         )
-    tokenizer = prepare_image = None
+    tokenizer = prepare_image = extractor = None
     if main_input == "input_ids":
         if model.tokenizer or model.inputs or model.calibration:
             tokenizer = _tokenizer_if_needed(model, repository)
@@ -108,10 +111,10 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
     elif main_input == "pixel_values":
         kwargs, prepare_image = _image_example(transformers, repository)
     else:
-        kwargs = _audio_example(transformers, repository, main_input)
+        kwargs, extractor = _audio_example(transformers, repository, main_input)
     alike = {"attention_mask": "input_ids"} if "attention_mask" in kwargs else {}
     return LoadedModel(
-        module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings), alike
+        module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings), alike, extractor
     )
 
 
@@ -135,7 +138,7 @@ def _text_example(model: Model, config: Any, tokenizer: Any) -> dict[str, torch.
 
 
 def _image_example(transformers: Any, repository: str) -> tuple[dict[str, torch.Tensor], Any]:
-    processor = transformers.AutoImageProcessor.from_pretrained(repository)
+    processor = transformers.AutoImageProcessor.from_pretrained(repository, **_NO_CODE)
 
     def prepare_image(image: Any) -> Any:
         return processor(images=image, return_tensors="pt")["pixel_values"][0]
@@ -144,16 +147,17 @@ def _image_example(transformers: Any, repository: str) -> tuple[dict[str, torch.
     return {"pixel_values": torch.randn(1, *prepare_image(blank).shape)}, prepare_image
 
 
-def _audio_example(transformers: Any, repository: str, name: str) -> dict[str, torch.Tensor]:
+def _audio_example(
+    transformers: Any, repository: str, name: str
+) -> tuple[dict[str, torch.Tensor], Any]:
     if name not in ("input_features", "input_values"):
         raise ModelError(
             f"opgap cannot make an example of '{name}'. Use a file.py:function source."
         )
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(repository)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(repository, **_NO_CODE)
     noise = (torch.randn(extractor.sampling_rate) / 10).numpy()
-    return {
-        name: extractor(noise, sampling_rate=extractor.sampling_rate, return_tensors="pt")[name]
-    }
+    features = extractor(noise, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    return {name: features[name]}, extractor
 
 
 def _with_fitted_batch_norms(module: torch.nn.Module, example: torch.Tensor) -> torch.nn.Module:

@@ -1,11 +1,11 @@
 """Samples from pictures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from opgap.configs.sweep import Model
 from opgap.tasks.export.errors import InputError
@@ -14,6 +14,10 @@ from opgap.tasks.export.loaded import LoadedModel
 from opgap.tasks.export.signature import Sample, Signature, Slot
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# Pillow goes by content and not by name, and would hand PostScript to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+# Preprocessing scales the short side up first, which takes gigabytes for a mere strip.
+_MOST_ASPECT_RATIO = 200
 
 
 def read_images(
@@ -41,9 +45,7 @@ def read_images(
     axis = _channel_axis(slot) or 1
     channels, rows = slot.example.shape[axis], 2 if axis == 1 else 1
 
-    def load(image: Image.Image, first: Image.Image) -> torch.Tensor:
-        if prepare is not None:
-            return prepare(image)
+    def fit(image: Image.Image, first: Image.Image) -> torch.Tensor:
         height, width = slot.nearest(rows, first.height), slot.nearest(rows + 1, first.width)
         if rows in extents and extents[rows] == extents.get(rows + 1):
             height = width = min(height, width)
@@ -57,8 +59,26 @@ def read_images(
 
     for batch in batches(files, len(slot.example)):
         images = [_open(file, _MODES[channels]) for file in batch]
-        stacked = torch.stack([load(image, images[0]) for image in images]).movedim(1, axis)
+        tensors = [
+            _prepared(prepare, image, file) if prepare else fit(image, images[0])
+            for image, file in zip(images, batch, strict=True)
+        ]
+        stacked = torch.stack(tensors).movedim(1, axis)
         yield signature.complete({slot.name: stacked}, str(batch[0]))
+
+
+def _prepared(
+    prepare: Callable[[Image.Image], torch.Tensor], image: Image.Image, file: Path
+) -> torch.Tensor:
+    try:
+        if max(image.size) > _MOST_ASPECT_RATIO * min(image.size):
+            raise ValueError(f"one side is more than {_MOST_ASPECT_RATIO} times the other")
+        return prepare(image)
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"{file} has {image.width}×{image.height} pixels, which the model's preprocessing"
+            f" cannot take: {str(error).rstrip('.')}. Crop it, or remove it."
+        ) from None
 
 
 def _channel_axis(slot: Slot) -> int | None:
@@ -68,7 +88,7 @@ def _channel_axis(slot: Slot) -> int | None:
 
 def _open(file: Path, mode: str) -> Image.Image:
     try:
-        with Image.open(file) as stored:
+        with Image.open(file, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I;16"):
                 # Pillow's own conversion clips 16-bit pixels at 255.
@@ -76,9 +96,13 @@ def _open(file: Path, mode: str) -> Image.Image:
             if image.mode in ("I", "F"):
                 raise ValueError("its 32-bit pixels have no known range")
             return image.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:
+        reason = str(error)
+        if isinstance(error, UnidentifiedImageError):
+            known = f"it is damaged, or none of {', '.join(_FORMATS)}"
+            reason = known if file.stat().st_size else "it is empty"
         raise InputError(
-            f"{file} cannot be read as an image: {error}. Remove it, or save it as PNG or JPEG."
+            f"{file} cannot be read as an image: {reason}. Remove it, or save it as PNG or JPEG."
         ) from None
 
 

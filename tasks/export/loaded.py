@@ -21,3 +21,5 @@ class LoadedModel:
     warnings: tuple[str, ...] = ()
     shaped_like: dict[str, str] = field(default_factory=dict)
     """Arguments that have another's shape, unless the sweep file gives them their own."""
+    feature_extractor: Any = None
+    """A speech model's, which takes a waveform."""

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opgap.configs.sweep import IMAGE_SUFFIXES, TEXT_SUFFIXES, Model
+from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TEXT_SUFFIXES, Model
+from opgap.tasks.export.audio import read_recordings
 from opgap.tasks.export.files import list_files
 from opgap.tasks.export.images import read_images
 from opgap.tasks.export.loaded import LoadedModel
@@ -29,6 +30,8 @@ def read_samples(
                 yield from read_images(files, model, loaded, signature, warnings)
             elif kind == "text":
                 yield from read_sentences(files, loaded.tokenizer, signature, warnings)
+            elif kind == "audio":
+                yield from read_recordings(files, loaded.feature_extractor, signature, warnings)
             else:
                 for file in files:
                     yield from read_tensor_file(file, signature, warnings)
@@ -37,5 +40,5 @@ def read_samples(
 
 
 def _kind(file: Path) -> str:
-    suffix = file.suffix.lower()
-    return "image" if suffix in IMAGE_SUFFIXES else "text" if suffix in TEXT_SUFFIXES else "tensors"
+    kinds = {"image": IMAGE_SUFFIXES, "text": TEXT_SUFFIXES, "audio": AUDIO_SUFFIXES}
+    return next((kind for kind, known in kinds.items() if file.suffix.lower() in known), "tensors")

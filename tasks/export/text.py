@@ -75,7 +75,8 @@ def _fields_by_argument(signature: Signature) -> dict[str, str]:
 def _lines(files: Sequence[Path]) -> Iterator[str]:
     for file in files:
         text = unicodedata.normalize("NFC", read_text(file))
-        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        # Files that were joined keep their byte-order marks.
+        lines = [*filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))]
         if not lines:
             raise InputError(f"{file} is empty. Write one sentence per line.")
         yield from lines

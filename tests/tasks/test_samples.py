@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
+from scipy.io import wavfile
 
 from opgap.configs.sweep import Model
 from opgap.tasks.export.errors import InputError
@@ -25,9 +26,13 @@ class Takes(torch.nn.Module):
         return x
 
 
-def read(path, *example, tokenizer=None, warnings=None, **options):
+def read(path, *example, warnings=None, **options):
+    own = {
+        name: options.pop(name, None)
+        for name in ("tokenizer", "prepare_image", "feature_extractor")
+    }
     model = Model(source="a:b", name="b", import_path=Path(), **options)
-    loaded = LoadedModel(Takes(), example, tokenizer=tokenizer)
+    loaded = LoadedModel(Takes(), example, **own)
     notes = [] if warnings is None else warnings
     return list(read_samples([path], model, loaded, Signature(loaded, model), notes))
 
@@ -175,3 +180,89 @@ def test_sizes_beyond_the_bounds_or_out_of_step_are_refused(tmp_path, rows, ids,
 def test_a_list_of_samples_may_hold_python_ints(tmp_path):
     file = save(tmp_path / "x.pt", [(X[0], 3), (X[1], 5)])
     assert [int(count) for _, count in read(file, X[0], torch.tensor(1))] == [3, 5]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff", "a.bmp", "a.gif"])
+def test_half_an_image_is_refused(tmp_path, name):
+    file, pixels = tmp_path / name, np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    Image.fromarray(pixels).save(file)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(InputError, match=f"{name} cannot be read as an image"):
+        read(file, torch.zeros(1, 3, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "reason"),
+    [
+        (Image.new("F", (4, 4)), "TIFF", "no known range"),
+        (Image.new("RGB", (4, 4)), "EPS", "none of JPEG, PNG"),
+        (Image.new("RGB", (9000, 1)), "PNG", "9000×1 pixels"),
+    ],
+)
+def test_an_image_that_cannot_be_converted_says_why(tmp_path, image, kind, reason):
+    image.save(tmp_path / "a.png", kind)
+    with pytest.raises(InputError, match=reason):
+        read(
+            tmp_path / "a.png",
+            torch.zeros(1, 3, 4, 4),
+            prepare_image=lambda it: torch.ones(3, 4, 4),
+        )
+
+
+class Hostile:
+    def __init__(self, witness):
+        self.witness = witness
+
+    def __reduce__(self):
+        return Path.touch, (self.witness,)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.npy", "a.npz"])
+def test_no_data_file_runs_code(tmp_path, name):
+    content = Hostile(tmp_path / "ran")
+    content = content if name == "a.pt" else np.array([content], dtype=object)
+    with pytest.raises(InputError, match="cannot be read"):
+        read(save(tmp_path / name, {"x": content} if name == "a.npz" else content), X[0])
+    assert not (tmp_path / "ran").exists()
+
+
+def read_sound(file, **options):
+    from transformers import Wav2Vec2FeatureExtractor
+
+    extractor = Wav2Vec2FeatureExtractor(sampling_rate=8000, do_normalize=False)
+
+    def renamed(wave, sampling_rate):
+        return {"x": extractor(wave, sampling_rate=sampling_rate)["input_values"]}
+
+    renamed.sampling_rate = 8000
+    return read(file, torch.zeros(1, 800), feature_extractor=renamed, **options)
+
+
+def tone(rate, seconds=0.1):
+    return np.sin(2 * np.pi * 200 * np.arange(int(rate * seconds)) / rate) / 2
+
+
+@pytest.mark.parametrize(
+    ("rate", "stored"),
+    [
+        (8000, tone(8000).astype(np.float32)),
+        (8000, (tone(8000) * 128 + 128.5).astype(np.uint8)),
+        (44100, np.stack([(tone(44100) * 2**15).astype(np.int16)] * 2, axis=1)),
+        (16000, (tone(16000, 0.2) * 2**31).astype(np.int32)),
+    ],
+)
+def test_a_recording_of_any_rate_depth_and_channels_is_the_same_sound(tmp_path, rate, stored):
+    wavfile.write(tmp_path / "a.WAV", rate, stored)
+    warnings = []
+    ((wave,),) = read_sound(tmp_path / "a.WAV", warnings=warnings)
+    assert np.abs(wave[0].numpy() - tone(8000))[20:-20].max() < 0.005
+    assert bool(warnings) == (len(stored) > rate / 10)
+
+
+@pytest.mark.parametrize("kept", [0, 30, 500])
+def test_a_cut_recording_is_refused(tmp_path, kept):
+    file = tmp_path / "a.wav"
+    wavfile.write(file, 8000, tone(8000))
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(InputError, match="empty or cut short"):
+        read_sound(file)
