@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
 from opgap.configs.schema import find_path
-from opgap.configs.sweep import EVERY_TARGET, Model, Sweep
+from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, ImportedTarget, NxpTarget, Target
 from opgap.configs.yaml_file import Location, YamlFile
 
@@ -33,6 +33,7 @@ class Request(BaseModel):
     calibration: tuple[str, ...] = ()
     baseline: str | None = None
     devtools: bool = False
+    taps: TapPolicy | None = None
     imported: tuple[str, ...] = ()
     """An ETRecord, its ETDump and its debug buffer, in place of a file, models and targets."""
     folder: Path = Field(default_factory=Path.cwd)
@@ -65,6 +66,7 @@ class Request(BaseModel):
             "models": [model.model_copy(update=overrides) for model in models],
             "targets": targets,
             "baseline": self.baseline or base.baseline,
+            "taps": self.taps or base.taps,
         }
         try:
             sweep = Sweep.model_validate({**dict(base), **changed})

@@ -14,6 +14,7 @@ from opgap.configs.rules import Rules, for_model
 from opgap.configs.schema import (
     Decibels,
     ExistingPath,
+    Megabytes,
     Name,
     Section,
     as_list,
@@ -45,7 +46,16 @@ class Target(Section):
     float_needs_cpu: ClassVar[bool] = False
     """Its delegate would take a float operator of a quantized model, and narrow it."""
     run_time_options: ClassVar[frozenset[str]] = frozenset(
-        ("name", "min_sqnr_db", "devtools", "capture", "device", "runtime", "driver")
+        (
+            "name",
+            "min_sqnr_db",
+            "tap_memory_mb",
+            "devtools",
+            "capture",
+            "device",
+            "runtime",
+            "driver",
+        )
     )
     """Those that do not change the program."""
 
@@ -53,6 +63,7 @@ class Target(Section):
     backend: str
     precision: str
     min_sqnr_db: Decibels | None = None
+    tap_memory_mb: Megabytes | None = None
     initialize_buffers: bool = False
     rules: Rules = Rules()
     overrides: Annotated[tuple[Override, ...], BeforeValidator(as_list)] = ()

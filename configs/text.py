@@ -14,12 +14,16 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int | None = None) -> str:
     """The file's text, with Unix line ends."""
     try:
-        raw = path.read_bytes()
+        # Not by its size, which a pipe or a device does not have.
+        with path.open("rb") as file:
+            raw = file.read(-1 if most_bytes is None else most_bytes + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}.") from None
+    if most_bytes is not None and len(raw) > most_bytes:
+        raise ConfigError(f"{path}: such a file may have {most_bytes:,} bytes. Split it.")
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
         text = raw.decode(encoding)

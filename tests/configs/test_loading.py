@@ -59,6 +59,7 @@ def test_a_stored_sweep_opens_after_its_files_are_gone(load, tmp_path):
         GOOD.replace("xnnpack", "XNNPACK").replace("models:", "Models:").replace("false", "No"),
         GOOD.replace("données/", "donne\u0301es\\"),
         f"---\n{GOOD}...\n",
+        GOOD.replace("données/x.npy", "DONNE\u0301ES/X.NPY"),
     ],
 )
 def test_the_way_a_file_was_saved_does_not_matter(load, saved):
@@ -71,6 +72,24 @@ def test_the_way_a_file_was_saved_does_not_matter(load, saved):
 def test_anchors_and_merges_work(load):
     text = "x-a: &a {max_samples: 2}\nmodels: [{<<: *a, source: a.b:c}]\ntargets: portable-fp32"
     assert load(text).models[0].max_samples == 2
+
+
+def test_a_key_replaces_a_merged_one_in_another_letter_case(load):
+    text = "x-a: &a {Max_Samples: 2}\nmodels: [{<<: *a, source: a.b:c, max_samples: 3}]\n"
+    text += "targets: portable-fp32"
+    assert load(text).models[0].max_samples == 3
+
+
+def test_a_path_that_could_mean_two_files_is_refused(load, tmp_path):
+    (tmp_path / "données/X.npy").touch()
+    assert load(GOOD).models[0].inputs[0].name == "x.npy"
+    with pytest.raises(ConfigError, match=r"could mean 'X\.npy' and 'x\.npy'"):
+        load(GOOD.replace("x.npy", "X.NPY"))
+
+
+def test_a_file_without_an_end_is_refused():
+    with pytest.raises(ConfigError, match="may have 1,000,000 bytes"):
+        Request(file="/dev/zero").load()
 
 
 def test_the_most_specific_limit_wins(load):
@@ -99,6 +118,9 @@ def test_the_most_specific_limit_wins(load):
         ("x.npy", "y.npy", ["line 4", "does not exist", "Did you mean 'x.npy'?"]),
         ("{xnnpack-int8:", "{xnnpack-int9:", ["line 5", "Did you mean 'xnnpack-int8'?"]),
         (": gap", ": gapp", ["line 5", "Did you mean 'gap'?"]),
+        ("name: nightly", "name: !env NAME", ["line 1", "no tags such as '!env'"]),
+        ("name: nightly", "name: !!python/name:os.system", ["line 1", "'!!python/name"]),
+        ("name: nightly", "taps: failed", ["line 1", "Did you mean 'failing'?"]),
         ("name: nightly", "name: a\nname: b", ["line 2", "already set on line 1"]),
         ("  - xnnpack-fp32", "\t- xnnpack-fp32", ["line 7", "not tabs"]),
         ("- xnnpack-fp32", "- xnnpack-int8", ["line 8", "two targets", "'name:'"]),
@@ -146,6 +168,10 @@ def test_a_mistake_gets_its_line_its_field_and_a_mend(load, old, new, parts):
             "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)),
             "aliases expand",
         ),
+        ("a: " + "[" * 900_000, "nested more than"),
+        (f"a: &a {'x' * 500_000}\nb: [{'*a,' * 50}]", "aliases expand"),
+        (f"a: [{'1,' * 200_001}]", "more than 200,000 values"),
+        (f"models: [{'a.py:b,' * 5001}]\ntargets: [a, b]", "more than 10,000 cells"),
         ("#" * 1_000_001, "may have 1,000,000 bytes"),
     ],
     ids=lambda value: None if len(value) < 30 else "long",
@@ -176,7 +202,8 @@ def test_default_names(source, name):
 def test_the_shipped_sweeps_load_without_torch_or_prefect():
     script = (
         "import sys, opgap.cli.main, opgap.api, opgap.configs.loading as loading;"
-        "print([len(loading.Request(file=name).load().cells()) for name in ('demo', 'nightly')],"
+        "print([len(loading.Request(file=name).load().cells()) for name in sys.argv[1:]],"
         " {'torch', 'prefect'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[6, 4] set()\n"
+    command = [sys.executable, "-c", script, "demo", "nightly", "zoo"]
+    assert subprocess.check_output(command, text=True) == "[6, 4, 12] set()\n"
