@@ -12,6 +12,8 @@ from opgap.tasks.graphs.tensors import as_tensor
 EXACT_DB = 200.0
 # Small enough that the float64 copies stay in the processor's cache.
 _CHUNK_ELEMENTS = 1 << 16
+# A score that was added to a mask may move it a little, in fp16.
+_MASK_SHARE = 0.99
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,17 @@ class Gap:
 
 
 def measure(reference: Any, actual: Any, step: float | None = None) -> Gap:
-    """NaNs and infinities are compared by position and kind, and are left out of the sums."""
+    """NaNs and infinities are compared by position and kind, and are left out of the sums.
+
+    So is an attention mask of the dtype's least value, where both tensors have it.
+    """
     reference, actual = as_tensor(reference), as_tensor(actual)
     if reference.shape != actual.shape:
         return Gap(wrong_shape=f"shape {list(actual.shape)} should be {list(reference.shape)}")
     if reference.is_complex() and actual.is_complex():
         reference, actual = torch.view_as_real(reference), torch.view_as_real(actual)
-    sums = _Sums()
+    is_float = reference.is_floating_point()
+    sums = _Sums(_MASK_SHARE * torch.finfo(reference.dtype).min if is_float else -math.inf)
     chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in (reference, actual))
     for wanted, got in zip(*chunks, strict=True):
         sums.add(wanted.double(), got.double())
@@ -70,7 +76,7 @@ def measure(reference: Any, actual: Any, step: float | None = None) -> Gap:
         cosine=sums.cosine(),
         # Dequantizing in float32 leaves one step at 1.00001.
         max_steps=round(sums.max_error / step, 3) if step else None,
-        mismatches=None if reference.is_floating_point() else int((reference != actual).sum()),
+        mismatches=None if is_float else int((reference != actual).sum()),
         nonfinite_mismatches=sums.nonfinite_mismatches,
     )
 
@@ -97,6 +103,7 @@ def worst(gaps: Iterable[Gap]) -> Gap:
 
 @dataclass
 class _Sums:
+    masked_below: float
     count: int = 0
     signal: float = 0.0
     energy: float = 0.0
@@ -117,11 +124,17 @@ class _Sums:
             self.new_nonfinite += int((differs & ~got.isfinite()).sum())
             wanted, got, difference = wanted[finite], got[finite], difference[finite]
             noise = float(difference @ difference)
+        signal = float(wanted @ wanted)
+        # As signal, one masked element would drown any error in the others.
+        if math.sqrt(signal) >= -self.masked_below:
+            kept = (wanted > self.masked_below) | (difference != 0)
+            wanted, got, difference = wanted[kept], got[kept], difference[kept]
+            signal = float(wanted @ wanted)
         if not difference.numel():
             return
         difference.abs_()
         self.count += difference.numel()
-        self.signal += float(wanted @ wanted)
+        self.signal += signal
         self.energy += float(got @ got)
         self.product += float(wanted @ got)
         self.noise += noise

@@ -1,4 +1,5 @@
 import math
+from fractions import Fraction
 
 import pytest
 import torch
@@ -93,3 +94,57 @@ def test_taps_may_change_an_output_by_rounding_only():
 def test_an_error_beside_an_attention_mask_does_not_lift_the_mask():
     mask = t([torch.finfo(torch.float32).min, 0.0])
     assert Change(mask, t([-65504.0, 0.0])).apply(mask).tolist() == [-65504, 0]
+
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+shapes = st.lists(st.integers(0, 3), max_size=3)
+
+
+@given(shapes, st.sampled_from([*FLOATS, torch.int8, torch.int64, torch.bool]), st.integers(0, 3))
+def test_an_empty_scalar_constant_or_zero_tensor_matches_itself(shape, dtype, value):
+    tensor = torch.full(shape, value).to(dtype)
+    gap = measure(tensor, tensor.clone())
+    assert (gap.sqnr_db, gap.cosine, gap.mse, gap.mean_abs_error) == (200, 1, 0, 0)
+    assert (gap.is_exact, gap.problem(200)) == (True, None)
+
+
+@given(shapes.filter(all), st.sampled_from(FLOATS), st.integers(0, 50), st.integers(1, 50))
+def test_a_constant_with_a_constant_error_has_the_figures_of_one_element(
+    shape, dtype, value, error
+):
+    gap = measure(*(torch.full(shape, each, dtype=dtype) for each in (value, value + error)))
+    assert gap.sqnr_db == pytest.approx(20 * math.log10(value / error) if value else -200)
+    assert (gap.max_abs_error, gap.mean_abs_error, gap.mse) == (error, error, error**2)
+    assert gap.cosine == pytest.approx(1 if value else 0)
+
+
+@given(st.integers(0, 999), st.sampled_from(FLOATS))
+def test_figures_agree_with_exact_fractions(seed, dtype):
+    right, wrong = torch.randn(2, 300, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    pairs = [
+        (Fraction(a), Fraction(b)) for a, b in zip(right.tolist(), wrong.tolist(), strict=True)
+    ]
+    noise = sum((a - b) ** 2 for a, b in pairs)
+    gap = measure(right, wrong)
+    assert gap.sqnr_db == pytest.approx(10 * math.log10(sum(a * a for a, _ in pairs) / noise))
+    assert gap.mse == pytest.approx(noise / 300, rel=1e-12)
+
+
+@given(st.integers(0, 999), st.sampled_from(FLOATS), st.booleans())
+def test_an_attention_mask_changes_no_figure_of_the_scores_beside_it(seed, dtype, is_infinite):
+    generator = torch.Generator().manual_seed(seed)
+    right, wrong, draws = torch.randn(3, 8, 8, generator=generator).to(dtype)
+    masked, value = draws > 0, -INF if is_infinite else torch.finfo(dtype).min
+    gap = measure(right.masked_fill(masked, value), wrong.masked_fill(masked, value))
+    assert vars(gap) == pytest.approx(vars(measure(right[~masked], wrong[~masked])))
+
+
+def test_a_mask_that_the_device_lost_is_an_error():
+    assert measure(t([torch.finfo().min, 1.0]), t([0.0, 1.0])).sqnr_db == pytest.approx(0)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans())))
+def test_booleans_fail_by_their_mismatches_alone(pairs):
+    gap = measure(*(t([pair[side] for pair in pairs], dtype=torch.bool) for side in (0, 1)))
+    assert gap.mismatches == sum(a != b for a, b in pairs)
+    assert (gap.problem(-200) is None) == (gap.problem(200) is None) == (gap.mismatches == 0)
