@@ -1,10 +1,11 @@
 """Opens opgap's Parquet files, and stores lists of dataclasses as tables."""
 
+import contextlib
 import dataclasses
 import functools
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,23 +46,33 @@ def from_table(row_type: type[RowT], table: pa.Table) -> list[RowT]:
 
 
 def write_rows(path: Path, row_type: type[RowT], rows: Sequence[RowT]) -> None:
-    pq.write_table(to_table(row_type, rows), path)
+    pq.write_table(to_table(row_type, rows), path, write_page_checksum=True)
+
+
+def read_table(path: Path | pa.NativeFile) -> pa.Table:
+    with open_parquet(path) as file, noticing_damage(path):
+        return file.read(use_threads=False)
 
 
 def read_rows(path: Path | pa.NativeFile, row_type: type[RowT]) -> list[RowT]:
-    with open_parquet(path) as file:
-        return from_table(row_type, file.read(use_threads=False))
+    with noticing_damage(path):
+        return from_table(row_type, read_table(path))
 
 
 def open_parquet(path: Path | pa.NativeFile) -> pq.ParquetFile:
-    try:
-        file = pq.ParquetFile(path)
-    except (OSError, pa.ArrowInvalid):
-        raise StoreError(
-            f"{path} is missing or damaged. Run the sweep again to rebuild it."
-        ) from None
-    require_known_format(int(file.metadata.metadata[_FORMAT_KEY]), path)
+    with noticing_damage(path):
+        file = pq.ParquetFile(path, page_checksum_verification=True)
+        require_known_format(int(file.metadata.metadata[_FORMAT_KEY]), path)
     return file
+
+
+@contextlib.contextmanager
+def noticing_damage(path: Path | pa.NativeFile) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
+        what = path if isinstance(path, Path) else "A table in the store"
+        raise StoreError(f"{what} is missing or damaged. 'opgap rerun' builds it again.") from error
 
 
 def _frozen(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 import shutil
 import tempfile
@@ -15,7 +14,8 @@ from typing import Any
 from pyarrow import fs
 
 from opgap.artifacts.formats import StoreError
-from opgap.artifacts.store import MANIFEST, Store, Stored, StoredT, checksum, manifest_of
+from opgap.artifacts.manifests import MANIFEST, Manifest, checksum
+from opgap.artifacts.store import Store, Stored, StoredT
 from opgap.configs.errors import ConfigError
 
 _CHUNK_BYTES = 8 << 20
@@ -59,7 +59,8 @@ class S3Store(Store):
         copy = Path(tempfile.gettempdir(), "opgap-downloads", stored.entry, name)
         if copy.exists():
             return copy
-        known = (self._manifest(stored.entry) or {"files": {}})["files"].get(name)
+        manifest = self._manifest(stored.entry)
+        known = manifest.files.get(name) if manifest else None
         with self.draft() as draft, contextlib.suppress(FileNotFoundError):
             key = self._key(f"{stored.entry}/{_object_name(name, known or '')}")
             with (
@@ -90,11 +91,11 @@ class S3Store(Store):
         if manifest is None:
             return None
         sizes = {info.base_name: str(info.size) for info in self._list(entry)}
-        files = manifest["files"].items()
+        files = manifest.files.items()
         if all(
             sizes.get(_object_name(name, known)) == known.split(":")[0] for name, known in files
         ):
-            return kind.model_validate(manifest["result"])
+            return kind.model_validate(manifest.result)
         return None
 
     @contextlib.contextmanager
@@ -104,15 +105,15 @@ class S3Store(Store):
 
     def commit(self, draft: Path, stored: StoredT) -> StoredT:
         if self.find(stored.entry, type(stored)) is None:
-            manifest = manifest_of(draft, stored)
-            for name, known in manifest["files"].items():
+            manifest = Manifest.of(draft, stored)
+            for name, known in manifest.files.items():
                 key = self._key(f"{stored.entry}/{_object_name(name, known)}")
                 with (
                     (draft / name).open("rb") as local,
                     self._files.open_output_stream(key, None) as remote,
                 ):
                     shutil.copyfileobj(local, remote, _CHUNK_BYTES)
-            self.write(f"{stored.entry}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
+            self.write(f"{stored.entry}/{MANIFEST}", manifest.encode())
         return stored
 
     def remove(self, relative: str) -> None:
@@ -158,12 +159,8 @@ class S3Store(Store):
         selector = fs.FileSelector(self._key(relative), allow_not_found=True, recursive=recursive)
         return list(self._files.get_file_info(selector))
 
-    def _manifest(self, entry: str) -> dict[str, Any] | None:
-        try:
-            manifest: dict[str, Any] = json.loads(self.read(f"{entry}/{MANIFEST}") or b"")
-        except ValueError:
-            return None
-        return manifest
+    def _manifest(self, entry: str) -> Manifest | None:
+        return Manifest.parse(self.read(f"{entry}/{MANIFEST}") or b"")
 
 
 @functools.cache

@@ -1,11 +1,9 @@
 """The store: folders of files that are named by content, and appear whole or not at all."""
 
 import contextlib
-import json
 import os
 import shutil
 import uuid
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 from filelock import FileLock
 
-from opgap.artifacts.formats import FORMAT, Record, StoreError
+from opgap.artifacts.formats import Record, StoreError
+from opgap.artifacts.manifests import MANIFEST, Manifest, checksum
 from opgap.configs.errors import ConfigError
 
-MANIFEST = "manifest.json"
 DRAFTS = "drafts"
-_READ_BYTES = 1 << 20
 
 
 class Stored(Record):
@@ -85,10 +82,14 @@ class Store:
         if not folder.exists():
             return None
         # Any other OSError may pass, and is no reason to throw the entry away.
-        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            if all(checksum(folder / name) == known for name, known in manifest["files"].items()):
-                return kind.model_validate(manifest["result"])
+        with contextlib.suppress(
+            FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError
+        ):
+            manifest = Manifest.parse((folder / MANIFEST).read_bytes())
+            if manifest and all(
+                checksum(folder / name) == it for name, it in manifest.files.items()
+            ):
+                return kind.model_validate(manifest.result)
         self.remove(entry)
         return None
 
@@ -108,7 +109,7 @@ class Store:
     def commit(self, draft: Path, stored: StoredT) -> StoredT:
         if self.find(stored.entry, type(stored)) is not None:
             return stored
-        (draft / MANIFEST).write_text(json.dumps(manifest_of(draft, stored), indent=1))
+        (draft / MANIFEST).write_bytes(Manifest.of(draft, stored).encode())
         folder = self.root / stored.entry
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -127,6 +128,9 @@ class Store:
         with contextlib.suppress(FileNotFoundError):
             (self.root / relative).rename(removed)
         shutil.rmtree(removed, ignore_errors=True)
+        # In place of the folder, there may have been a file.
+        with contextlib.suppress(OSError):
+            removed.unlink()
 
     def read(self, relative: str) -> bytes | None:
         try:
@@ -162,16 +166,3 @@ class Store:
     def locked(self) -> contextlib.AbstractContextManager[object]:
         """Keeps a run from starting while entries are pruned."""
         return FileLock(self.root / "lock")
-
-
-def manifest_of(draft: Path, stored: Stored) -> dict[str, Any]:
-    files = {file.name: checksum(file) for file in draft.iterdir()}
-    return {"format": FORMAT, "files": files, "result": json.loads(stored.model_dump_json())}
-
-
-def checksum(path: Path) -> str:
-    size = crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_READ_BYTES):
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-    return f"{size}:{crc:08x}"

@@ -1,5 +1,6 @@
 """Tensors in Parquet: one row each, streamed out and fetched one at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -10,11 +11,13 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opgap.artifacts.parquet import from_table, open_parquet, schema_of, to_table
+from opgap.artifacts.parquet import from_table, noticing_damage, open_parquet, schema_of, to_table
 
 TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_output"]
-# Small tensors share a row group, since the file's footer grows with the number of groups.
-_ROW_GROUP_BYTES = 256 * 1024
+# Small tensors share a row group, since every reader first parses a footer that lists them all.
+# As a file grows, so do its groups: at 2 GB, that footer would take longer than any of them.
+_LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 << 10, 4 << 20
+_GROUPS_BEFORE_GROWTH = 256
 
 
 class TensorKey(NamedTuple):
@@ -22,6 +25,9 @@ class TensorKey(NamedTuple):
     sample: int
     debug_handle: int | None
     output_index: int
+
+
+_KEY_COLUMNS = list(TensorKey._fields)
 
 
 @dataclass(frozen=True)
@@ -76,13 +82,16 @@ class TensorWriter(_Closing):
             compression="lz4",
             use_dictionary=False,
             write_statistics=["debug_handle", "sample"],
+            write_page_checksum=True,
         )
         self._pending: list[TensorRow] = []
-        self._pending_bytes = 0
+        self._pending_bytes = self._total_bytes = 0
 
     def write(self, row: TensorRow) -> None:
-        if self._pending_bytes + len(row.data) > _ROW_GROUP_BYTES:
+        grown = min(self._total_bytes // _GROUPS_BEFORE_GROWTH, _MOST_GROUP_BYTES)
+        if self._pending_bytes + len(row.data) > max(grown, _LEAST_GROUP_BYTES):
             self._flush()
+        self._total_bytes += len(row.data)
         self._pending.append(row)
         self._pending_bytes += len(row.data)
 
@@ -100,24 +109,27 @@ class TensorReader(_Closing):
     """Finds tensors by key. It reads every key first, so it suits many lookups."""
 
     def __init__(self, path: Path) -> None:
-        self._file = open_parquet(path)
+        self._path, self._file = path, open_parquet(path)
         metadata = self._file.metadata
         places = (
             (group, row)
             for group in range(metadata.num_row_groups)
             for row in range(metadata.row_group(group).num_rows)
         )
-        keys = self._file.read(columns=list(TensorKey._fields), use_threads=False).to_pylist()
-        self._places = {TensorKey(**key): place for key, place in zip(keys, places, strict=True)}
-        self._last_group: tuple[int, list[TensorRow]] = (-1, [])
+        with noticing_damage(path):
+            self._places = dict(
+                zip(_keys(self._file.read(_KEY_COLUMNS, use_threads=False)), places, strict=True)
+            )
+        self._last_group: tuple[int, pa.Table] = (-1, None)
 
     def get(self, key: TensorKey) -> TensorRow | None:
         if key not in self._places:
             return None
         group, row = self._places[key]
         if group != self._last_group[0]:
-            self._last_group = group, _read_group(self._file, group)
-        return self._last_group[1][row]
+            with noticing_damage(self._path):
+                self._last_group = group, self._file.read_row_group(group, use_threads=False)
+        return _row(self._last_group[1], row)
 
     def sequence(self, kind: TensorKind, sample: int) -> list[TensorRow]:
         """A sample's inputs or outputs, in order."""
@@ -134,17 +146,17 @@ def read_tensor(
     path: Path | pa.NativeFile, handle: int, sample: int, output_index: int
 ) -> TensorRow | None:
     """One operator's tensor, found from the footer's statistics alone."""
-    with open_parquet(path) as file:
-        wanted = {"debug_handle": handle, "sample": sample}
-        leaves = [file.schema.column(i).path for i in range(file.metadata.num_columns)]
-        columns = [(leaves.index(name), value) for name, value in wanted.items()]
-        for group in range(file.num_row_groups):
-            metadata = file.metadata.row_group(group)
-            if all(_may_hold(metadata.column(column), value) for column, value in columns):
-                for row in _read_group(file, group):
-                    found = row.debug_handle, row.sample, row.output_index, row.node_id
-                    if found == (handle, sample, output_index, None):
-                        return row
+    with open_parquet(path) as file, noticing_damage(path):
+        metadata = file.metadata
+        leaves = [file.schema.column(i).path for i in range(metadata.num_columns)]
+        samples, handles = leaves.index("sample"), leaves.index("debug_handle")
+        for group in range(metadata.num_row_groups):
+            column = metadata.row_group(group).column
+            if _may_hold(column(samples), sample) and _may_hold(column(handles), handle):
+                keys = _keys(file.read_row_group(group, _KEY_COLUMNS, use_threads=False))
+                for index, key in enumerate(keys):
+                    if key[1:] == (sample, handle, output_index) and key.kind != "node":
+                        return _row(file.read_row_group(group, use_threads=False), index)
     return None
 
 
@@ -153,5 +165,9 @@ def _may_hold(column: pq.ColumnChunkMetaData, value: int) -> bool:
     return bool(statistics and statistics.has_min_max and statistics.min <= value <= statistics.max)
 
 
-def _read_group(file: pq.ParquetFile, group: int) -> list[TensorRow]:
-    return from_table(TensorRow, file.read_row_group(group, use_threads=False))
+def _keys(table: pa.Table) -> Iterator[TensorKey]:
+    return map(TensorKey, *(table[name].to_pylist() for name in _KEY_COLUMNS))
+
+
+def _row(table: pa.Table, index: int) -> TensorRow:
+    return from_table(TensorRow, table.slice(index, 1))[0]

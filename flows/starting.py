@@ -1,6 +1,7 @@
 """Decides what a new run starts from: a sweep file, or an earlier run."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from opgap.artifacts.progress import Progress, entries_in
@@ -13,7 +14,7 @@ from opgap.configs.sweep import SEARCH_SECONDS, Cell, Sweep
 from opgap.configs.targets import Target
 
 _FORCED_BY_DEFAULT: Stage = "execute"
-_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "ray")
+_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "tap_memory_mb", "ray")
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,10 @@ class Rerun:
     def start(self) -> Start:
         header, forced = self.parent.header(), self.forced_cells()
         cells = header.sweep.cells()
+        # A model's cells share entries, and checking one reads all of it.
+        is_intact = functools.cache(lambda entry: bool(self.parent.store.find(entry, Stored)))
         inherited = [
-            self._inherit(self.parent.progress(i), cell.name in forced)
+            self._inherit(self.parent.progress(i), cell.name in forced, is_intact)
             for i, cell in enumerate(cells)
         ]
         exported_again = [
@@ -102,17 +105,15 @@ class Rerun:
         forced |= set() if self.parent.is_finished() else set(header.forced)
         return Start(header.request, sweep, self.parent, inherited, forced, warning)
 
-    def _inherit(self, progress: Progress, is_forced: bool) -> Progress:
+    def _inherit(
+        self, progress: Progress, is_forced: bool, is_intact: Callable[[str], bool]
+    ) -> Progress:
         limits = [progress.first_missing_stage]
         if is_forced:
             limits.append(self.from_stage or _FORCED_BY_DEFAULT)
         first = min((stage for stage in limits if stage), key=STAGES.index, default=None)
-        # A stage that is repeated needs all that came before it, intact.
-        for stage in STAGES[: STAGES.index(first)] if first else ():
-            if not all(
-                self.parent.store.find(stored.entry, Stored)
-                for stored in entries_in(getattr(progress, stage))
-            ):
+        for stage in STAGES[: STAGES.index(first)] if first else STAGES:
+            if not all(is_intact(stored.entry) for stored in entries_in(getattr(progress, stage))):
                 return progress.before(stage)
         return progress.before(first)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy.typing as npt
 import pyarrow as pa
 
-from opgap.artifacts.parquet import open_parquet
+from opgap.artifacts.parquet import read_table
 from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.report import CellReport, Report
 from opgap.artifacts.runs import RunFolder
@@ -51,8 +51,7 @@ class Run:
 
     def gaps(self, cell: str) -> pa.Table:
         """The cell's gap table."""
-        with open_parquet(self._stored.file(cell, "gaps")) as file:
-            return file.read()
+        return read_table(self._stored.file(cell, "gaps"))
 
     def tensor(
         self,

@@ -43,7 +43,14 @@ def test_the_first_writer_of_a_key_wins(store):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("file", b"whale"), ("file", b""), ("file", None), ("manifest.json", b"{")],
+    [
+        ("file", b"whale"),
+        ("file", b""),
+        ("file", None),
+        ("manifest.json", b"{"),
+        ("manifest.json", b'{"format": 1, "files": 3, "result": []}'),
+        ("manifest.json", None),
+    ],
 )
 def test_a_damaged_entry_is_noticed_and_can_be_stored_again(store, name, content):
     put(store, b"whole")
@@ -52,6 +59,19 @@ def test_a_damaged_entry_is_noticed_and_can_be_stored_again(store, name, content
     assert store.find(ENTRY.entry, Stored) is None
     put(store, b"whole")
     assert store.path(ENTRY, "file").read_bytes() == b"whole"
+
+
+def test_a_changed_figure_in_a_manifest_is_noticed(store):
+    put(store, b"whole")
+    manifest = store.path(ENTRY, "manifest.json")
+    manifest.write_text(manifest.read_text().replace("kind/key", "kind/kez"))
+    assert store.find(ENTRY.entry, Stored) is None
+
+
+def test_a_file_in_place_of_an_entry_makes_way(store):
+    store.write(ENTRY.entry, b"stray")
+    put(store, b"whole")
+    assert (store.path(ENTRY, "file").read_bytes(), store.names("drafts")) == (b"whole", [])
 
 
 def test_a_store_that_cannot_be_written_says_so(tmp_path):

@@ -1,9 +1,11 @@
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opgap.artifacts.formats import StoreError
 from opgap.artifacts.tensors import TensorKey, TensorReader, TensorWriter, read_tensor
 from opgap.tasks.graphs.tensors import from_row, to_row
 
@@ -59,3 +61,42 @@ def test_a_large_tensor_has_a_row_group_to_itself(tmp_path):
     assert [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)] == [2, 1, 1, 1]
     assert metadata.metadata[b"opgap.format"] == b"1"
     assert read_tensor(tmp_path / "file", 9, 0, 0) is None
+
+
+@given(st.binary(max_size=64), st.sampled_from([*DTYPES[:-1], torch.uint16, torch.complex64]))
+def test_any_bits_come_back_also_those_of_nans_and_infinities(tmp_path_factory, raw, dtype):
+    path, raw = tmp_path_factory.getbasetemp() / "bits.parquet", raw[: len(raw) // 8 * 8]
+    tensor = torch.tensor(list(raw + bytes(8)), dtype=torch.uint8).view(dtype)
+    with TensorWriter(path) as writer:
+        writer.write(to_row(key(1), tensor))
+    row = read_tensor(path, 1, 0, 0)
+    assert bytes(from_row(row).view(torch.uint8).tolist()) == row.data == raw + bytes(8)
+    assert row.nan_count == sum(value != value for value in tensor.tolist())
+
+
+def test_a_large_file_has_larger_row_groups_and_so_a_short_footer(tmp_path):
+    values = torch.zeros(40_000)
+    with TensorWriter(tmp_path / "file") as writer:
+        for number in range(2000):
+            values[0] = number
+            writer.write(to_row(key(number % 50 + 1, number // 50), values))
+    metadata = pq.read_metadata(tmp_path / "file")
+    sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+    assert (set(sizes[:500]), max(sizes), len(sizes) < 1200) == ({1}, 7, True)
+    with TensorReader(tmp_path / "file") as reader:
+        assert from_row(reader.get(key(7, 39)))[0] == 1956
+    assert read_tensor(tmp_path / "file", 7, 39, 0).to_numpy()[0] == 1956
+
+
+@given(st.floats(0.05, 0.9), st.integers(0, 7))
+def test_a_flipped_bit_in_a_tensor_is_noticed_as_it_is_read(tmp_path_factory, place, bit):
+    path = tmp_path_factory.getbasetemp() / "flipped.parquet"
+    with TensorWriter(path) as writer:
+        writer.write(
+            to_row(key(1), torch.randn(20_000, generator=torch.Generator().manual_seed(0)))
+        )
+    content = bytearray(path.read_bytes())
+    content[int(place * len(content))] ^= 1 << bit
+    path.write_bytes(content)
+    with pytest.raises(StoreError, match=r"damaged\. 'opgap rerun'"):
+        read_tensor(path, 1, 0, 0)

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.flows.test_rerun import rerun
+
 MODEL = """\
 import torch
 def build():
@@ -68,6 +70,17 @@ def test_another_library_version_rebuilds_everything(stages, tmp_path):
     )
     assert stages(code=upgraded) == REBUILT
     assert stages.cell.fingerprint.versions["torchao"] == "99"
+
+
+@pytest.mark.parametrize("field", ["inputs", "reference", "plan", "device", "gaps"])
+def test_a_damaged_table_is_built_again_by_a_run_and_by_a_rerun(stages, field):
+    stages()
+    file = Path(getattr(stages.cell.files, field))
+    whole = file.read_bytes()
+    for repeat in (stages, lambda: rerun(file.parents[2])):
+        file.write_bytes(whole[:20] + bytes([whole[20] ^ 1]) + whole[21:])
+        repeat()
+        assert file.read_bytes() == whole
 
 
 def test_a_damaged_program_is_built_again(stages):
