@@ -14,7 +14,8 @@ class StoreError(OpgapError):
 class Record(BaseModel):
     """A small value that is stored as JSON, or passed between processes."""
 
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+    # Deferred, since building every record's validator would be a fifth of `opgap show`.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
 
 
 def require_known_format(version: int, what: object) -> None:

@@ -29,6 +29,7 @@ class Progress(Record):
     format: int = FORMAT
     statuses: dict[Stage, StageStatus] = Field(default={})
     seconds: dict[Stage, float] = Field(default={})
+    peak_mb: dict[Stage, int] = Field(default={})
     error: Failure | None = None
     diagnosis: Diagnosis | None = None
     cure: Cure | None = None
@@ -56,13 +57,14 @@ class Progress(Record):
         return self.gap.verdict if self.gap else "not_run"
 
     def after(
-        self, stage: Stage, status: StageStatus, result: Record, seconds: float
+        self, stage: Stage, status: StageStatus, result: Record, seconds: float, peak_bytes: int = 0
     ) -> "Progress":
         """With one more stage done. The result of one that was not is a `Failure` or `NotRun`."""
         update = {
             {"failed": "error", "skipped": "not_run"}.get(status, stage): result,
             "statuses": {**self.statuses, stage: status},
             "seconds": {**self.seconds, stage: round(seconds, 2)},
+            "peak_mb": self.peak_mb | ({stage: peak_bytes >> 20} if peak_bytes else {}),
         }
         return self.model_copy(update=update)
 
@@ -79,8 +81,10 @@ def entries_in(value: object) -> Iterator[Stored]:
     if isinstance(value, Stored):
         yield value
     if isinstance(value, Record):
-        for _, field in value:
-            yield from entries_in(field)
+        value = tuple(field for _, field in value)
+    if isinstance(value, tuple):
+        for item in value:
+            yield from entries_in(item)
 
 
 def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
@@ -107,6 +111,8 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     if executed := progress.execute:
         shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ")
         fields.update({name: getattr(executed.shipped, name) for name in shown})
+        passes = executed.tapped.passes if executed.tapped else None
+        fields.update(taps_spared=executed.is_spared, tap_passes=passes)
         warnings += _execution_warnings(executed)
     if compared := progress.gap:
         found = (
@@ -137,6 +143,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         options=cell.target.lowering_options(),
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,
+        peak_mb=progress.peak_mb,
         error=progress.error,
         cure=_verified(progress),
         not_run_reason=progress.not_run.reason if progress.not_run else None,

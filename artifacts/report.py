@@ -156,6 +156,9 @@ class CellReport(ReportPart):
     limit_db: float
     taps_faithful: bool | None = None
     captured_by: Capture | None = None
+    taps_spared: bool = False
+    """Only failing cells were tapped, and this was none."""
+    tap_passes: int | None = None
     differs_from_stock: bool = False
     departure: Departure | None = None
     undelegated: bool | None = None
@@ -179,6 +182,7 @@ class CellReport(ReportPart):
     repeats_differ: bool | None = None
     program_bytes: int | None = None
     seconds: dict[Stage, float]
+    peak_mb: dict[Stage, int] = Field(default={})
     fingerprint: Fingerprint | None = None
     options: dict[str, JsonValue] = Field(default={})
 

@@ -181,15 +181,26 @@ class Built(Stored):
     """Where the model's computed outputs are, counted back from the last output."""
     taps: tuple[Tap, ...] = ()
     tap_positions: tuple[int, ...] = ()
+    passes: int = 1
+    """How many programs the taps are divided among."""
 
 
-class Lowered(Record):
-    shipped: Built | None
-    """None for an import, which was lowered elsewhere."""
-    tapped: Built | None
+class Instrumented(Record):
+    """The programs that show intermediate tensors."""
+
+    tapped: Built | None = None
+    later_passes: tuple[Built, ...] = ()
+    """With the taps that did not fit into `tapped`."""
     recorded: Built | None = None
     dump_failure: str | None = None
     tap_failure: str | None = None
+
+
+class Lowered(Instrumented):
+    shipped: Built | None
+    """None for an import, which was lowered elsewhere."""
+    is_deferred: bool = False
+    """The execute stage builds the other programs, if the shipped one gives it a reason."""
 
 
 class Ran(Stored):
@@ -218,6 +229,7 @@ class Captured(Stored):
     is_exact: bool = False
     has_nodes: bool = False
     has_devtools_files: bool = False
+    passes: int = 1
 
 
 class Executed(Record):
@@ -226,6 +238,9 @@ class Executed(Record):
     dumped: Captured | None = None
     dump_failure: str | None = None
     tap_failure: str | None = None
+    built_late: Instrumented | None = None
+    is_spared: bool = False
+    """The shipped program gave no reason to build the others."""
 
 
 class Compared(Stored):

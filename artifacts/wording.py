@@ -44,6 +44,7 @@ def facts_text(cell: CellReport) -> str:
     counts = cell.operators
     taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
     taps = "imported" if cell.captured_by and cell.taps_faithful is None else taps
+    taps = "not needed" if cell.taps_spared else taps
     method, partitions = (cell.captured_by or "taps").title(), ""
     if cell.partitions:
         partitions = f" in {cell.partitions} partition(s)"

@@ -21,6 +21,7 @@ class Executor:
 
     def __init__(self, runner: TaskRunner[Any], capacity: int, jobs_per_process: int) -> None:
         self._runner, self.capacity, self.jobs_per_process = runner, capacity, jobs_per_process
+        self.is_local = isinstance(runner, ThreadPoolTaskRunner)
 
     def submit(self, task: StageTask, work: Work, after: UUID | None) -> PrefectFuture[Any]:
         # By id, which draws the edge in Prefect's graph also from one task runner to another.

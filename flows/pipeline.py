@@ -1,6 +1,7 @@
 """Chains the six tasks for every cell."""
 
 import bisect
+import functools
 import queue
 import sys
 import time
@@ -12,7 +13,9 @@ from uuid import UUID
 
 from prefect.futures import PrefectFuture
 
+from opgap.artifacts.history.baselines import History
 from opgap.artifacts.progress import Progress
+from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.report import STAGES, Failure, Stage
 from opgap.artifacts.runs import RunFolder
 from opgap.flows.executors import Executor
@@ -27,6 +30,7 @@ from opgap.tasks.lower.task import lower_task
 from opgap.tasks.partition.task import partition_task
 from opgap.tasks.stage import PER_MODEL_STAGES, Outcome, StageTask, Work
 from opgap.tasks.workers.pool import POOL
+from opgap.tasks.workers.resources import expected_job_bytes
 
 TASKS: dict[Stage, StageTask] = {
     "export": export_task,
@@ -48,11 +52,17 @@ class _Step:
     upstream: UUID | None
     started: float = 0.0
 
-    @property
-    def priority(self) -> tuple[int, int]:
-        """The largest model first, as it takes longest; then the cell that is nearest its end."""
-        exported = self.work.progress.export
-        return -(exported.weight_bytes if exported else sys.maxsize), -STAGES.index(self.work.stage)
+    @functools.cached_property
+    def priority(self) -> tuple[int, int, int]:
+        """The cell that takes longest first; of two alike, the one that is nearer its end."""
+        work = self.work
+        exported, handled = work.progress.export, work.progress.handles
+        # A lowering's time follows its nodes, and quantizing doubles them.
+        nodes = handled.operators * (1 + work.cell.target.is_quantized) if handled else sys.maxsize
+        weights = exported.weight_bytes if exported else sys.maxsize
+        # The shipped program is on its way, and its worker's answer has to be collected.
+        is_begun = work.stage == "lower" and work.lowers_next
+        return -(sys.maxsize if is_begun else nodes), -weights, -STAGES.index(work.stage)
 
 
 class Pipeline:
@@ -77,6 +87,8 @@ class Pipeline:
         self._cells = start.sweep.cells()
         self._progress = list(start.inherited) or [Progress()] * len(self._cells)
         self._context = RunContext.of(run, start.sweep)
+        is_selective = start.sweep.taps == "failing"
+        self._worse_below_db = History(StoredRun(run)).worse_below_db() if is_selective else {}
         self._ready: dict[Executor, list[_Step]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
         self._ended: queue.SimpleQueue[tuple[_Step, PrefectFuture[Any]]] = queue.SimpleQueue()
@@ -110,14 +122,25 @@ class Pipeline:
                 stage not in PER_MODEL_STAGES and self._cells[shared[0]].target.rules.custom
             )
             executor = self._executors["export" if has_own_rules else stage]
-            context = replace(self._context, workers=executor.jobs_per_process)
-            cells = tuple(self._cells[index] for index in shared)
-            work = Work(context, stage, cells, self._progress[shared[0]], is_forced)
+            work = self._work(shared, stage, is_forced, executor)
             bisect.insort(
                 self._ready[executor],
                 _Step(shared, work, executor, upstream),
                 key=lambda step: step.priority,
             )
+
+    def _work(self, indices: list[int], stage: Stage, is_forced: bool, executor: Executor) -> Work:
+        cells, progress = tuple(self._cells[i] for i in indices), self._progress[indices[0]]
+        job_bytes = expected_job_bytes(progress.export.weight_bytes if progress.export else None)
+        return Work(
+            replace(self._context, workers=executor.jobs_per_process, job_bytes=job_bytes),
+            stage,
+            cells,
+            progress,
+            is_forced,
+            lowers_next=executor.is_local,
+            worse_below_db=self._worse_below_db.get(cells[0].name),
+        )
 
     def _submit_ready(self) -> bool:
         """False once nothing is left to wait for."""
@@ -146,7 +169,9 @@ class Pipeline:
             self._outcomes.append(outcome)
             # A copy: Prefect would draw an edge from this task to every later one that is given it.
             result = outcome.result.model_copy(deep=True)
-            progress = work.progress.after(work.stage, outcome.status, result, outcome.seconds)
+            progress = work.progress.after(
+                work.stage, outcome.status, result, outcome.seconds, outcome.peak_bytes
+            )
         else:
             failure = _as_failure(work.stage, outcome)
             progress = work.progress.after(

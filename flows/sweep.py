@@ -21,6 +21,7 @@ from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.store import Store
 from opgap.configs.errors import OpgapError
 from opgap.configs.loading import Request
+from opgap.configs.sweep import TapPolicy
 from opgap.flows.executors import open_executors
 from opgap.flows.fixing import apply_cures
 from opgap.flows.observer import OBSERVER, Observer
@@ -62,6 +63,7 @@ def sweep_flow(
     imported: list[str] | None = None,
     fix: str | None = None,
     search_s: float | None = None,
+    taps: TapPolicy | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -83,6 +85,7 @@ def sweep_flow(
         imported: An ETRecord, an ETDump and a debug buffer to read, instead of a sweep.
         fix: Search for cures for this run's gaps and errors, or only for those in cells.
         search_s: In a fix, the time for each cell's search.
+        taps: Measure the operators of all cells, or only of those that are failing or got worse.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -95,6 +98,7 @@ def sweep_flow(
         calibration=tuple(calibration or ()),
         baseline=baseline,
         devtools=devtools,
+        taps=taps,
         imported=tuple(imported or ()),
         folder=Path(folder).resolve(),
     )

@@ -6,18 +6,20 @@ import pickle
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.searches import Diagnosis
 from opgap.artifacts.store import Store, StoredT
 from opgap.configs.errors import OpgapError
-from opgap.configs.sweep import Sweep
+from opgap.configs.sweep import Sweep, TapPolicy
 from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import Blame, Limits, Reply
 from opgap.tasks.workers.pool import POOL
-from opgap.tasks.workers.resources import GIGABYTE, default_worker_count
+from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, expected_job_bytes
+from opgap.tasks.workers.slots import Slots
 
 ResultT = TypeVar("ResultT")
 _LOG_END_LINES = 8
@@ -87,13 +89,17 @@ class RunContext:
     limits: Limits
     workers: int
     search_seconds: float = 0.0
+    taps: TapPolicy = "all"
+    job_bytes: int = expected_job_bytes(0)
+    peaks: list[int] = field(default_factory=list)
+    """The peak resident memory of each job so far."""
     logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
 
     @classmethod
     def of(cls, run: RunFolder, sweep: Sweep) -> "RunContext":
         memory = int(sweep.memory_gb * GIGABYTE) if sweep.memory_gb else None
         workers = sweep.workers or default_worker_count()
-        return cls(run, Limits(sweep.timeout_s, memory), workers, sweep.search_s)
+        return cls(run, Limits(sweep.timeout_s, memory), workers, sweep.search_s, sweep.taps)
 
     @property
     def store(self) -> Store:
@@ -103,33 +109,86 @@ class RunContext:
         self, title: str, function: str, returns: type[ResultT], *arguments: Any
     ) -> ResultT:
         """Calls `function(store, *arguments)` in a worker, and keeps what it printed as a log."""
-        with _slots(self.workers):
-            reply = POOL.run(function, (self.store, *arguments), self.limits, owner=self.run.id)
+        return self._result(title, self._call(function, arguments), returns)
+
+    def build_once(
+        self,
+        entry: str,
+        title: str,
+        function: str,
+        returns: type[StoredT],
+        *arguments: Any,
+        sequel: str | None = None,
+    ) -> tuple[StoredT, bool]:
+        """The entry, and whether the store already had it. If not, a job builds it.
+
+        With a `sequel`, the job hands the entry over and goes on to build that one, in the
+        background. Asking for the sequel then waits for it.
+        """
+        if started := _SEQUELS.pop((self.run, entry), None):
+            return self._result(title, started.result(), returns), False
+        if known := self.store.find(entry, returns):
+            self.logger.info("%s: reused %s", title, entry)
+            return known, True
+        POOL.warm_up()
+        if sequel is None:
+            return self.run_job(title, function, returns, entry, *arguments), False
+        reply = self._call_with_sequel(function, (entry, *arguments, sequel), sequel)
+        return self._result(title, reply, returns), False
+
+    def _call(
+        self,
+        function: str,
+        arguments: tuple[Any, ...],
+        on_interim: Callable[[Reply], None] = lambda reply: None,
+    ) -> Reply:
+        with _slots(self.workers).hold(self.job_bytes):
+            return POOL.run(
+                function, (self.store, *arguments), self.limits, self.run.id, on_interim
+            )
+
+    def _call_with_sequel(self, function: str, arguments: tuple[Any, ...], sequel: str) -> Reply:
+        first: Future[Reply] = Future()
+        second: Future[Reply] = Future()
+
+        def call() -> None:
+            try:
+                reply = self._call(function, arguments, first.set_result)
+                (second if first.done() else first).set_result(reply)
+            except BaseException as error:
+                (second if first.done() else first).set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        if first.result().is_interim:
+            _SEQUELS[self.run, sequel] = second
+        return first.result()
+
+    def _result(self, title: str, reply: Reply, returns: type[ResultT]) -> ResultT:
         text = _TERMINAL_CODES.sub("", f"{reply.output}\n{reply.traceback}").strip()
         log = self.run.save_log(title, f"{text}\n") if text else None
+        self.peaks.append(reply.peak_bytes)
+        peak = f"peak memory {reply.peak_bytes >> 20} MB"
         self.logger.info(
-            "%s: peak memory %d MB. %s", title, reply.peak_bytes >> 20, _end_of(reply, log)
+            "%s: %s. %s",
+            title,
+            "its worker goes on" if reply.is_interim else peak,
+            _end_of(reply, log),
         )
         if reply.result is None:
             raise StageFailed(_failure_message(reply), log, reply.blame)
         result = pickle.loads(reply.result)
         if not isinstance(result, returns):
-            raise TypeError(f"{function} returned {type(result).__name__}, not {returns.__name__}")
+            raise TypeError(f"{title} gave {type(result).__name__}, not {returns.__name__}")
         return result
 
-    def build_once(
-        self, entry: str, title: str, function: str, returns: type[StoredT], *arguments: Any
-    ) -> tuple[StoredT, bool]:
-        """The entry, and whether the store already had it. If not, a job builds it."""
-        if known := self.store.find(entry, returns):
-            self.logger.info("%s: reused %s", title, entry)
-            return known, True
-        return self.run_job(title, function, returns, entry, *arguments), False
+
+_SEQUELS: dict[tuple[RunFolder, str], Future[Reply]] = {}
+"""The entries that workers are going on to build."""
 
 
 @functools.cache
-def _slots(workers: int) -> threading.Semaphore:
-    return threading.Semaphore(workers)
+def _slots(workers: int) -> Slots:
+    return Slots(workers)
 
 
 def _failure_message(reply: Reply) -> str:

@@ -42,6 +42,10 @@ class Work:
     wants_taps: bool = True
     samples: frozenset[int] | None = None
     """The only ones to run. None for all."""
+    lowers_next: bool = False
+    """This process also runs the lower stage, so the partition stage's worker can start on it."""
+    worse_below_db: float | None = None
+    """Below this SQNR, the cell has got worse since its baseline."""
 
     def tell(self, news: str) -> None:
         """How a long search is going: for Prefect's log, and for whoever watches this process."""
@@ -75,6 +79,7 @@ class Outcome:
     result: Record
     is_cached: bool = False
     seconds: float = 0.0
+    peak_bytes: int = 0
 
     @property
     def status(self) -> StageStatus:
@@ -89,7 +94,7 @@ _FUNCTIONS: dict[Stage, Callable[[Work], Outcome]] = {}
 
 def run_stages(work: Work, until: Stage = "gap", diagnoses: bool = False) -> Progress:
     """The stages that a variant of the cell still lacks, inside the task that is running."""
-    progress = work.progress
+    progress, work = work.progress, replace(work, lowers_next=until != "partition")
     while (stage := progress.next_stage) and getattr(progress, until) is None:
         importlib.import_module(f"opgap.tasks.{stage}.task")
         run = _diagnosing(_FUNCTIONS[stage]) if diagnoses else _FUNCTIONS[stage]
@@ -118,7 +123,7 @@ def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]
         @functools.wraps(function)
         def timed(work: Work) -> State[Any]:
             start = time.monotonic()
-            context = replace(work.context, logger=get_run_logger())
+            context = replace(work.context, logger=get_run_logger(), peaks=[])
             try:
                 outcome = _diagnosing(function)(replace(work, context=context))
             except (StageFailed, OSError) as error:
@@ -127,7 +132,8 @@ def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], StageTask]
                     return Completed(name="NotRun", message=error.message, data=data)
                 # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
                 return Failed(message=str(error), data=as_stage_failure(error))
-            outcome = replace(outcome, seconds=time.monotonic() - start)
+            peak_bytes = max(context.peaks, default=0)
+            outcome = replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak_bytes)
             return Completed(name="Cached" if outcome.is_cached else "Completed", data=outcome)
 
         return Task(

@@ -155,17 +155,24 @@ def eager_model(function):
 
 def plain_recipe(module, args, kwargs, target, calibration=None):
     """The outputs of ExecuTorch's documented steps, with nothing of opgap in between."""
+    from executorch.runtime import Runtime
+
+    if target.endswith("fp16"):
+        module, args = module.half(), tuple(value.half() for value in args)
+    program = stock_program(module, args, kwargs, target, calibration)
+    method = Runtime.get().load_program(program).load_method("forward")
+    return method.execute([*args, *kwargs.values()])
+
+
+def stock_program(module, args, kwargs, target, calibration=None):
     import executorch.kernels.quantized  # noqa: F401
     import torch
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
     from executorch.exir import to_edge_transform_and_lower
-    from executorch.runtime import Runtime
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     torch.set_num_threads(1)
-    if target.endswith("fp16"):
-        module, args = module.half(), tuple(value.half() for value in args)
     program = torch.export.export(module, args, kwargs)
     if target.endswith("int8"):
         config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
@@ -175,9 +182,7 @@ def plain_recipe(module, args, kwargs, target, calibration=None):
             prepared(*sample_args, **sample_kwargs)
         program = torch.export.export(convert_pt2e(prepared), args, kwargs)
     partitioner = [XnnpackPartitioner()] if target.startswith("xnnpack") else None
-    lowered = to_edge_transform_and_lower(program, partitioner=partitioner).to_executorch()
-    method = Runtime.get().load_program(lowered.buffer).load_method("forward")
-    return method.execute([*args, *kwargs.values()])
+    return to_edge_transform_and_lower(program, partitioner=partitioner).to_executorch().buffer
 
 
 def import_dump(store, files, inputs=()):

@@ -42,19 +42,21 @@ class History:
 
     def changes(self) -> list[Change]:
         """Each cell against the pinned run, or else against the last run that had it."""
-        past, changes = self._past, []
-        if self._sweep.baseline:
-            pinned = RunFolder.find(self.run.folder.store, self._sweep.baseline)
-            past = _by_cell([(pinned, pinned.report())])
-        opened = functools.cache(StoredRun)
+        changes, opened = [], functools.cache(StoredRun)
         for cell in self.run.report.cells:
-            for then in self._baselines(cell, past):
+            for then in self._baselines(cell):
                 # One damaged run must not fail every night after it.
                 with contextlib.suppress(StoreError, NotFoundError):
                     before = Side(opened(then.folder), then.cell)
                     changes.append(compare_cells(before, Side(self.run, cell), self._sweep.margins))
                     break
         return changes
+
+    def worse_below_db(self) -> dict[str, float]:
+        """For each cell whose baseline has an SQNR, the one below which it counts as worse."""
+        firsts = (then.cell for cell in self.run.report.cells for then in self._baselines(cell)[:1])
+        margin = self._sweep.margins.sqnr_db
+        return {cell.name: cell.sqnr_db - margin for cell in firsts if cell.sqnr_db is not None}
 
     def trend(self, cell: CellReport) -> list[tuple[str, CellReport]]:
         """The cell in every run that had it, with the run's id. The oldest is first."""
@@ -69,7 +71,14 @@ class History:
             if not self._is_adhoc or then.cell.source == cell.source
         ]
 
-    def _baselines(self, cell: CellReport, past: dict[str, list[_Past]]) -> list[_Past]:
+    @functools.cached_property
+    def _candidates(self) -> dict[str, list[_Past]]:
+        if not self._sweep.baseline:
+            return self._past
+        pinned = RunFolder.find(self.run.folder.store, self._sweep.baseline)
+        return _by_cell([(pinned, pinned.report())])
+
+    def _baselines(self, cell: CellReport) -> list[_Past]:
         """The latest first, but last those that would hide what is new."""
 
         def hides_news(then: _Past) -> bool:
@@ -78,7 +87,7 @@ class History:
             is_same_result = (then.cell.verdict, then.cell.sqnr_db) == (cell.verdict, cell.sqnr_db)
             return is_same_result and then.report.night == self.run.report.night
 
-        return sorted(self._same(cell, past), key=hides_news)
+        return sorted(self._same(cell, self._candidates), key=hides_news)
 
 
 def _by_cell(runs: Sequence[tuple[RunFolder, Report]]) -> dict[str, list[_Past]]:

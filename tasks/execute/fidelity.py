@@ -25,11 +25,15 @@ class Fidelity(contextlib.ExitStack):
 
     def write(self, writer: TensorWriter, sample: int, instrumented: Sequence[Any]) -> None:
         """Stores one sample's outputs from both programs, and compares them."""
+        for row in self._shipped.sequence("output", sample):
+            writer.write(row)
+        write_sequence(writer, "tapped_output", sample, instrumented)
+        self.compare(sample, instrumented)
+
+    def compare(self, sample: int, instrumented: Sequence[Any]) -> None:
         eager, shipped = (
             read_sequence(it, "output", sample) for it in (self._eager, self._shipped)
         )
-        write_sequence(writer, "output", sample, shipped)
-        write_sequence(writer, "tapped_output", sample, instrumented)
         for triple in zip(eager, shipped, instrumented, strict=True):
             self.is_faithful &= differs_by_rounding(self._precision, *triple)
             self.is_exact &= measure(*triple[1:]).is_exact

@@ -85,27 +85,38 @@ def run_shipped(store: Store, venue: Venue, built: Built, samples: Sequence[int]
         return store.commit(draft, result)
 
 
-def run_tapped(store: Store, venue: Venue, built: Built, shipped: Ran) -> Captured:
+def run_tapped(store: Store, venue: Venue, passes: Sequence[Built], shipped: Ran) -> Captured:
+    """One program at a time, so that the device holds only one pass's taps."""
     samples = shipped.samples_of(venue.exported)
-    with store.draft() as draft:
-        with (
-            OnDevice(store, venue, built) as program,
-            TensorWriter(draft / DEVICE) as writer,
-            Fidelity(store, venue.target, venue.exported, shipped) as fidelity,
-        ):
+
+    def run_pass(built: Built) -> None:
+        with OnDevice(store, venue, built) as program:
             for sample, run in zip(samples, program.run(map(program.call, samples)), strict=True):
                 for tap, position in zip(built.taps, built.tap_positions, strict=True):
                     key = TensorKey(tap.kind, sample, tap.debug_handle, tap.output_index)
                     value = _as_tapped(tap, as_tensor(run.outputs[position]))
                     writer.write(to_row(key, value, tap.scale, tap.zero_point))
-                fidelity.write(writer, sample, program.model_outputs(run.outputs))
+                outputs = program.model_outputs(run.outputs)
+                if built is passes[0]:
+                    fidelity.write(writer, sample, outputs)
+                else:
+                    fidelity.compare(sample, outputs)
+
+    with store.draft() as draft:
+        with (
+            TensorWriter(draft / DEVICE) as writer,
+            Fidelity(store, venue.target, venue.exported, shipped) as fidelity,
+        ):
+            for built in passes:
+                run_pass(built)
         # Named by what it holds, so that a night with the same tensors stores nothing new.
-        entry = f"tensors/{content_key(built.entry, file_digest(draft / DEVICE))}"
+        key = content_key([built.entry for built in passes], file_digest(draft / DEVICE))
         captured = Captured(
-            entry=entry,
-            taps=built.taps,
+            entry=f"tensors/{key}",
+            taps=tuple(tap for built in passes for tap in built.taps),
             is_faithful=fidelity.is_faithful,
             is_exact=fidelity.is_exact,
+            passes=len(passes),
         )
         return store.commit(draft, captured)
 

@@ -8,6 +8,7 @@ from opgap.configs.dims import Size
 from opgap.tasks.context import ResultT, StageFailed, attempt
 from opgap.tasks.devices.turns import taking_turn
 from opgap.tasks.execute.venue import Venue
+from opgap.tasks.lower.task import build_instrumented
 from opgap.tasks.stage import Outcome, Work, stage_task
 
 
@@ -29,21 +30,37 @@ def execute_task(work: Work) -> Outcome:
     samples = exported.samples_at(partitioned.fixed_size)
     chosen = [sample for sample in samples if work.samples is None or sample in work.samples]
     shipped = _run_shipped(work, lowered.shipped, chosen or samples)
-    with_taps, recorded = lowered.tapped, lowered.recorded
-    tapped, tap_failure = attempt(lambda: capture(work, with_taps, shipped) if with_taps else None)
+    late = None
+    if lowered.is_deferred:
+        if not _needs_explaining(work, shipped):
+            return Outcome(Executed(shipped=shipped, tapped=None, is_spared=True))
+        late, _ = build_instrumented(work)
+    programs = late or lowered
+    passes = [programs.tapped, *programs.later_passes] if programs.tapped else []
+    recorded = programs.recorded
+    tapped, tap_failure = attempt(lambda: capture(work, passes, shipped) if passes else None)
     dumped, dump_failure = attempt(lambda: read_dump(work, recorded, shipped) if recorded else None)
     executed = Executed(
         shipped=shipped,
         tapped=tapped,
-        tap_failure=tap_failure or lowered.tap_failure,
+        tap_failure=tap_failure or programs.tap_failure,
         dumped=dumped,
-        dump_failure=dump_failure or lowered.dump_failure,
+        dump_failure=dump_failure or programs.dump_failure,
+        built_late=late,
     )
     return Outcome(executed)
 
 
-def capture(work: Work, tapped: Built, shipped: Ran) -> Captured:
-    return _on_device(work, "tapped", Captured, tapped, shipped)
+def _needs_explaining(work: Work, shipped: Ran) -> bool:
+    exported = work.progress.export
+    assert exported is not None
+    arguments = exported, shipped, work.cell.limit_db(exported.is_quantized), work.worse_below_db
+    job = "opgap.tasks.gap.verdict:fails_or_got_worse"
+    return work.context.run_job(f"{work.title} (verdict)", job, bool, *arguments)
+
+
+def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
+    return _on_device(work, "tapped", Captured, passes, shipped)
 
 
 def read_dump(work: Work, recorded: Built, shipped: Ran) -> Captured:

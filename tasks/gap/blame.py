@@ -1,6 +1,6 @@
 """Ranks each group's own error by what it alone does to the float model's outputs."""
 
-import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch.fx import Node
 from opgap.tasks.gap.groups import Group
 from opgap.tasks.gap.measuring import Measurement
 from opgap.tasks.gap.metrics import EXACT_DB, Gap, measure, worst
+from opgap.tasks.gap.narrowing import narrow_down
 from opgap.tasks.gap.sample import Change, Sample
 from opgap.tasks.graphs.operators import is_random
 from opgap.tasks.graphs.program import Evaluation
@@ -20,7 +21,9 @@ _MOST_SHARED_CULPRITS = 5
 _NEAR_DB = 10.0
 _CLEAN_DB = 120.0
 # Each trial is a forward pass, so without a bound the time would grow with the square of the graph.
-_MOST_TRIALS = 192
+_MOST_TRIALS = 96
+_LEADING_SUSPECTS = 16
+_LARGER_DB = 3.0
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,17 @@ class Finding:
 
     @property
     def rank(self) -> tuple[bool, float, bool, float]:
-        own = self.suspect.measurement
-        own_db = min(gap.rank_db for gap in (own.local, own.quantization) if gap)
+        own_db = self.suspect.measurement.own_db
         return not self.fails_alone, self.effect.rank_db, not self.suspect.is_fault, own_db
 
 
 def investigate(
     sample: Sample, measurements: dict[Group, Measurement], limit_db: float
 ) -> list[Finding]:
-    read_reference = functools.cache(sample.reference_value)
-    outputs = Evaluation(sample.evidence.reference, sample.inputs, read_reference).outputs()
+    outputs = Evaluation(sample.evidence.reference, sample.inputs, sample.reference_value).outputs()
 
     def try_out(suspects: Sequence[Suspect]) -> Finding:
-        gaps = _effect(sample, suspects, read_reference, outputs)
+        gaps = _effect(sample, suspects, outputs)
         return Finding(suspects[0], worst(gaps), any(gap.problem(limit_db) for gap in gaps))
 
     def suspects(is_fault: bool) -> list[Suspect]:
@@ -68,6 +69,21 @@ def investigate(
     if sample.evidence.precision != "fp32" or not any(found.fails_alone for found in findings):
         findings += _try_each(suspects(is_fault=False), try_out)
     return findings
+
+
+def worth_another_look(
+    measurements: dict[Group, Measurement], findings: Sequence[Finding], seen_db: dict[Group, float]
+) -> dict[Group, Measurement]:
+    """On a further sample: faults, the leading suspects, and errors that are larger than before."""
+    ranked = dict.fromkeys(it.suspect.group for it in sorted(findings, key=lambda it: it.rank))
+    leading = set(itertools.islice(ranked, _LEADING_SUSPECTS))
+    return {
+        group: measured
+        for group, measured in measurements.items()
+        if measured.is_fault
+        or group in leading
+        or measured.own_db < seen_db.get(group, math.inf) - _LARGER_DB
+    }
 
 
 def select_culprits(findings: Sequence[Finding], limit_db: float) -> list[Finding]:
@@ -136,13 +152,8 @@ def _local_is_rounding(measured: Measurement) -> bool:
 def _try_each(
     suspects: list[Suspect], try_out: Callable[[Sequence[Suspect]], Finding]
 ) -> list[Finding]:
-    """One at a time. In a large graph, runs of neighbours are tried first, and the worst opened."""
-    size = math.ceil(len(suspects) / _MOST_TRIALS)
-    if size > 1:
-        runs = [suspects[start : start + size] for start in range(0, len(suspects), size)]
-        runs.sort(key=lambda run: try_out(run).rank)
-        suspects = [suspect for run in runs[: max(_MOST_TRIALS // size, 1)] for suspect in run]
-    return [try_out([suspect]) for suspect in suspects]
+    likely = narrow_down(suspects, lambda run: try_out(run).rank, _MOST_TRIALS)
+    return [try_out([suspect]) for suspect in likely]
 
 
 def changes_of(sample: Sample, suspect: Suspect) -> list[Change]:
@@ -156,19 +167,18 @@ def changes_of(sample: Sample, suspect: Suspect) -> list[Change]:
 def _effect(
     sample: Sample,
     suspects: Sequence[Suspect],
-    read_reference: Callable[[Node], torch.Tensor | None],
     outputs: Sequence[torch.Tensor],
 ) -> list[Gap]:
     order = sample.evidence.order
-    changes = {suspect.group.reference_node: changes_of(sample, suspect) for suspect in suspects}
-    first = min(order[node] for node in changes)
+    at = {suspect.group.reference_node: suspect for suspect in suspects}
+    first = min(order[node] for node in at)
 
     def known(node: Node) -> torch.Tensor | None:
-        is_unaffected = order[node] < first or (is_random(node) and node not in changes)
-        return read_reference(node) if is_unaffected else None
+        is_unaffected = order[node] < first or (is_random(node) and node not in at)
+        return sample.reference_value(node) if is_unaffected else None
 
     def adjust(node: Node, value: torch.Tensor) -> torch.Tensor:
-        for change in changes.get(node, ()):
+        for change in changes_of(sample, at[node]) if node in at else ():
             value = change.apply(value)
         return value
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from opgap.artifacts import results
 from opgap.artifacts.keys import content_key, file_digest
@@ -10,7 +11,7 @@ from opgap.artifacts.parquet import read_rows, write_rows
 from opgap.artifacts.placement import Placement, place_operators
 from opgap.artifacts.progress import Progress
 from opgap.artifacts.report import Culprit, OperatorCounts, OutputGap
-from opgap.artifacts.results import Captured, Compared, Sizing
+from opgap.artifacts.results import Captured, Compared, Executed, Pictures, Sizing
 from opgap.artifacts.store import Store, Stored
 from opgap.artifacts.tables import GapRow, HandleRow, PlanRow
 from opgap.artifacts.tensors import TensorReader
@@ -18,7 +19,7 @@ from opgap.configs.sweep import Cell
 from opgap.configs.targets import ImportedTarget
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.gap.accusation import name_culprits
-from opgap.tasks.gap.blame import Finding, investigate
+from opgap.tasks.gap.blame import Finding, investigate, worth_another_look
 from opgap.tasks.gap.culprits import Narrator
 from opgap.tasks.gap.groups import Group, find_groups, lost_operators
 from opgap.tasks.gap.measuring import Measurement, measure_groups
@@ -30,6 +31,16 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
 
 _MOST_SAMPLES_INVESTIGATED = 3
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    totals: dict[Group, Measurement | str] = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
+    faulty_samples: dict[int, set[int]] = field(default_factory=dict)
+    culprits: Sequence[Culprit] = ()
+    pictures: Pictures = field(default_factory=lambda: Pictures(by_culprit=()))
+    doubts: Sequence[str] = ()
 
 
 def compare(
@@ -52,40 +63,39 @@ def compare(
     placements = place_operators(
         read_rows(store.path(partitioned, results.PLAN), PlanRow), operators
     )
-    with _open_evidence(store, cell, progress, capture, tensors, placements) as evidence:
-        samples = executed.shipped.samples_of(exported)
-        verdict = judge(evidence.reference_tensors, evidence.device_tensors, samples, limit_db)
-        totals, findings, faulty_samples = _measure(evidence, verdict, limit_db)
-        by_handle = {row.debug_handle: row for row in operators}
-        narrator = Narrator(
-            cell.model.name,
-            load_backend(cell.target),
-            evidence.target,
-            by_handle,
-            placements,
-            hiding_handles,
-            lost_operators(evidence.target, evidence.reference),
-            partitioned.is_rewritten,
+    verdict = judge(store, exported, executed.shipped, limit_db)
+    found = _Explanation()
+    # A pass without tensors has nothing to explain, and is spared loading the programs.
+    if capture or verdict.failing_samples:
+        with _open_evidence(store, cell, progress, capture, tensors, placements) as evidence:
+            narrator = Narrator(
+                cell.model.name,
+                load_backend(cell.target),
+                evidence.target,
+                {row.debug_handle: row for row in operators},
+                placements,
+                hiding_handles,
+                lost_operators(evidence.target, evidence.reference),
+                partitioned.is_rewritten,
+            )
+            found = _explain(evidence, verdict, narrator, exported.diverging_module)
+    culprits, sizes, warnings = found.culprits, [], [*found.doubts]
+    if capture and capture.passes > 1 and capture.is_faithful and not capture.is_exact:
+        warnings.append(
+            f"The taps took {capture.passes} passes, which round differently. That adds to the"
+            " local gap where one pass ends. For fewer passes, raise 'tap_memory_mb'."
         )
-        culprits, pictures = name_culprits(
-            evidence, verdict, totals, findings, narrator, exported.diverging_module
-        )
-    sizes, warnings = [], [] if verdict.failing_samples else [*narrator.doubts(totals)]
     if sizing := exported.sizing:
         tried = [partitioned.fixed_size] if partitioned.fixed_size else sizing.distinct
         sizes = [verdict.at_size(sizing, size, executed.shipped.left_out) for size in tried]
         warnings += filter(None, [verdict.stale_state(sizing)])
-        culprits = [_with_sizes(it, sizing, verdict, faulty_samples) for it in culprits]
-    no_taps_reason = (
-        None
-        if capture
-        else f"the tapped program failed: {executed.tap_failure or executed.dump_failure}"
-    )
-    table = build_table(operators, placements, totals, findings, no_taps_reason)
+        culprits = [_with_sizes(it, sizing, verdict, found.faulty_samples) for it in culprits]
+    no_taps_reason = None if capture else _why_untapped(executed)
+    table = build_table(operators, placements, found.totals, found.findings, no_taps_reason)
     overall = worst(verdict.by_output)
     with store.draft() as draft:
         write_rows(draft / results.GAPS, GapRow, table)
-        (draft / results.PICTURES).write_text(pictures.model_dump_json())
+        (draft / results.PICTURES).write_text(found.pictures.model_dump_json())
         compared = Compared(
             entry=f"gaps/{content_key(sorted(map(file_digest, draft.iterdir())))}",
             verdict="gap" if verdict.failing_samples else "pass",
@@ -111,6 +121,21 @@ def compare(
             failing_samples=tuple(verdict.failing_samples),
         )
         return store.commit(draft, compared)
+
+
+def _explain(
+    evidence: Evidence, verdict: Verdict, narrator: Narrator, diverging_module: str | None
+) -> _Explanation:
+    totals, findings, faulty_samples = _measure(evidence, verdict)
+    named = name_culprits(evidence, verdict, totals, findings, narrator, diverging_module)
+    doubts = [] if verdict.failing_samples else [*narrator.doubts(totals)]
+    return _Explanation(totals, findings, faulty_samples, *named, doubts)
+
+
+def _why_untapped(executed: Executed) -> str:
+    if executed.is_spared:
+        return "only failing cells were tapped. To measure this one, run it with --taps all"
+    return f"the tapped program failed: {executed.tap_failure or executed.dump_failure}"
 
 
 @contextlib.contextmanager
@@ -152,7 +177,7 @@ def _open_evidence(
 
 
 def _measure(
-    evidence: Evidence, verdict: Verdict, limit_db: float
+    evidence: Evidence, verdict: Verdict
 ) -> tuple[dict[Group, Measurement | str], list[Finding], dict[int, set[int]]]:
     """Every group on every sample. Effects on the worst samples, and where a new fault shows.
 
@@ -162,6 +187,7 @@ def _measure(
     totals: dict[Group, Measurement | str] = {}
     findings: list[Finding] = []
     known_faults: set[Group] = set()
+    tried_db: dict[Group, float] = {}
     failing = verdict.failing_samples
     passing = sorted(set(verdict.gaps) - set(failing))
     for turn, number in enumerate(failing + passing):
@@ -179,8 +205,10 @@ def _measure(
                 for group, result in measured.items()
                 if result.is_fault and group not in known_faults
             }
+        measured = worth_another_look(measured, findings, tried_db)
         if turn < len(failing) and measured:
-            findings += investigate(sample, measured, limit_db)
+            tried_db.update((group, result.own_db) for group, result in measured.items())
+            findings += investigate(sample, measured, verdict.limit_db)
             known_faults.update(group for group, result in measured.items() if result.is_fault)
     return totals, findings, faulty_samples
 

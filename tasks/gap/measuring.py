@@ -33,6 +33,10 @@ class Measurement:
     overflow: float | None = None
     """The value beyond the range of fp16 that explains its error."""
 
+    @property
+    def own_db(self) -> float:
+        return min(gap.rank_db for gap in (self.local, self.quantization) if gap)
+
 
 def measure_groups(sample: Sample) -> dict[Group, Measurement | str]:
     """A measurement for each group, or the reason that there is none."""

@@ -20,7 +20,8 @@ def gap_task(work: Work) -> Outcome:
     """Compares the device with the float model, ranks the culprits, and gives the verdict."""
     executed, partitioned = work.progress.execute, work.progress.partition
     assert executed and partitioned  # noqa: PT018
-    compared = _compare_best(work, executed) if work.wants_taps else _compare(work, None)
+    has_tensors = work.wants_taps and not executed.is_spared
+    compared = _compare_best(work, executed) if has_tensors else _compare(work, None)
     is_first_of_several = partitioned.fixed_size and not work.fixed_size
     return Outcome(add_other_sizes(work, compared) if is_first_of_several else compared)
 
@@ -89,6 +90,10 @@ def _list_taps(work: Work) -> tuple[Tap, ...]:
     )
 
 
+def _capture_only(work: Work, nodes: list[str], executed: Executed) -> Captured:
+    return capture(work, [built for built, _ in build_tapped(work, nodes)], executed.shipped)
+
+
 def _capture_with_fewer_taps(
     work: Work, executed: Executed, taps: Sequence[Tap]
 ) -> tuple[Captured | None, list[Tap]]:
@@ -99,9 +104,7 @@ def _capture_with_fewer_taps(
         nodes = frozenset(tap.node_id for tap in subset)
         if nodes not in trials:
             work.tell(f"trying {len(subset)} of {len(taps)} taps")
-            captured, _ = attempt(
-                lambda: capture(work, build_tapped(work, sorted(nodes))[0], executed.shipped)
-            )
+            captured, _ = attempt(lambda: _capture_only(work, sorted(nodes), executed))
             trials[nodes] = captured if captured and captured.is_faithful else None
         return trials[nodes]
 

@@ -1,7 +1,6 @@
 """The shipped program's outputs against eager PyTorch's."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opgap.artifacts.report import SizeReport
@@ -56,23 +55,29 @@ class Verdict:
         return next(filter(None, (gap.problem(self.limit_db) for gap in self.gaps[sample])), None)
 
 
-def judge(
-    eager: TensorReader, shipped: TensorReader, samples: Sequence[int], limit_db: float
-) -> Verdict:
-    def gaps(sample: int) -> list[Gap]:
-        right, wrong = (read_sequence(reader, "output", sample) for reader in (eager, shipped))
-        return [measure(*pair) for pair in zip(right, wrong, strict=True)]
+def judge(store: Store, exported: Exported, ran: Ran, limit_db: float) -> Verdict:
+    with (
+        TensorReader(store.path(exported, EAGER_OUTPUTS)) as eager,
+        TensorReader(store.path(ran, DEVICE)) as shipped,
+    ):
 
-    return Verdict(limit_db, {sample: gaps(sample) for sample in samples})
+        def gaps(sample: int) -> list[Gap]:
+            right, wrong = (read_sequence(reader, "output", sample) for reader in (eager, shipped))
+            return [measure(*pair) for pair in zip(right, wrong, strict=True)]
+
+        return Verdict(limit_db, {sample: gaps(sample) for sample in ran.samples_of(exported)})
 
 
 def judge_size(store: Store, exported: Exported, ran: Ran, limit_db: float) -> SizeReport:
     """Of a run that had samples of only one size."""
     assert exported.sizing is not None
-    samples = ran.samples_of(exported)
-    with (
-        TensorReader(store.path(exported, EAGER_OUTPUTS)) as eager,
-        TensorReader(store.path(ran, DEVICE)) as shipped,
-    ):
-        verdict = judge(eager, shipped, samples, limit_db)
-    return verdict.at_size(exported.sizing, exported.sizing.of_sample[samples[0]])
+    size = exported.sizing.of_sample[ran.samples_of(exported)[0]]
+    return judge(store, exported, ran, limit_db).at_size(exported.sizing, size)
+
+
+def fails_or_got_worse(
+    store: Store, exported: Exported, ran: Ran, limit_db: float, worse_below_db: float | None
+) -> bool:
+    verdict = judge(store, exported, ran, limit_db)
+    is_worse = worse_below_db is not None and worst(verdict.by_output).rank_db < worse_below_db
+    return bool(verdict.failing_samples) or is_worse

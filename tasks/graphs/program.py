@@ -101,6 +101,8 @@ class Evaluation:
     ) -> None:
         self._program, self._known, self._adjust = program, known, adjust
         self._values: dict[Node, Any] = dict(zip(program.inputs, inputs, strict=True))
+        self._uses: Counter[Node] | None = None
+        """Once it is set, a value is forgotten when all of its readers have been computed."""
 
     def value(self, wanted: Node) -> Any:
         # A stack, not recursion: a graph can be thousands of operators deep.
@@ -113,9 +115,11 @@ class Evaluation:
                 pending.extend(missing)
             else:
                 self._values[node] = self._adjust(node, self._compute(node))
+                self._forget_inputs(node)
         return self._values[wanted]
 
     def outputs(self) -> list[Any]:
+        self._uses = Counter()
         return [self.value(node) for node in self._program.outputs]
 
     def is_reached(self, node: Node) -> bool:
@@ -127,15 +131,18 @@ class Evaluation:
 
     def walk(self) -> Iterator[tuple[Node, Any]]:
         """Every value in order, each forgotten once nothing else needs it."""
-        uses: Counter[Node] = Counter()
+        self._uses = Counter()
         for node in self._program.calls:
-            if not self.is_reached(node):
-                continue
-            yield node, self.value(node)
-            for source in node.all_input_nodes:
-                uses[source] += 1
-                if source.op == "call_function" and uses[source] == len(source.users):
-                    self._values.pop(source, None)
+            if self.is_reached(node):
+                yield node, self.value(node)
+
+    def _forget_inputs(self, node: Node) -> None:
+        if self._uses is None:
+            return
+        for source in node.all_input_nodes:
+            self._uses[source] += 1
+            if source.op == "call_function" and self._uses[source] == len(source.users):
+                self._values.pop(source, None)
 
     def _recall(self, node: Node) -> bool:
         if node in self._program.constants:

@@ -17,6 +17,7 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import load_program
 from opgap.tasks.graphs.scalars import as_scalar_tensor
 from opgap.tasks.lower.instrument import add_outputs, as_int32, output_positions
+from opgap.tasks.lower.passes import divide, planned_bytes
 from opgap.tasks.lower.taps import choose_taps
 from opgap.tasks.partition.plan import Plan, follow
 
@@ -40,7 +41,7 @@ def build_shipped(
             )
 
     program = Program(load_program(store, partitioned.program, exported))
-    return _build(store, entry, backend, follow(backend, plan, check), program, {})
+    return build(store, entry, backend, follow(backend, plan, check), program, {})
 
 
 def build_tapped(
@@ -51,15 +52,20 @@ def build_tapped(
     partitioned: Partitioned,
     handled: Handled,
     only: Sequence[str] | None,
+    budget: int,
+    number: int,
 ) -> Built:
+    """One pass's program, whose taps take at most `budget` bytes."""
     backend = load_backend(target, "tapped", exported.is_symbolic)
     program = Program(load_program(store, partitioned.program, exported))
     taps = _all_taps(store, backend, program, partitioned, handled)
     if only is not None:
         wanted = set(only)
         taps = {node: tap for node, tap in taps.items() if tap.node_id in wanted}
+    passes = divide({node: planned_bytes(program, node) for node in taps}, budget)
+    own = {node: taps[node] for node in passes[number]}
     partitioner = follow(backend, _read_plan(store, partitioned))
-    return _build(store, entry, backend, partitioner, program, taps)
+    return build(store, entry, backend, partitioner, program, own, len(passes))
 
 
 def list_taps(
@@ -88,13 +94,14 @@ def _all_taps(
     return taps
 
 
-def _build(
+def build(
     store: Store,
     entry: str,
     backend: Backend,
     partitioner: Partitioner | None,
     program: Program,
     taps: dict[Node, Tap],
+    passes: int = 1,
 ) -> Built:
     computed, own = output_positions(program), len(program.returned())
     tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps.items()])
@@ -111,6 +118,7 @@ def _build(
             output_positions=tuple(position + own - count for position in computed),
             taps=tuple(taps.values()),
             tap_positions=tuple(position - count for position in tap_positions),
+            passes=passes,
         )
         return store.commit(draft, built)
 

@@ -44,6 +44,8 @@ def choose_taps(
             if all(map(is_static_quantize, readers)):
                 # A tap between an operator and its quantize would push it out of the delegate.
                 tapped, scale, zero_point = first, first.args[1], first.args[2]
+            else:
+                tapped = _last_copy(node, placements)
         taps[tapped] = Tap(
             node_id=ids[tapped],
             debug_handle=key[0],
@@ -57,6 +59,19 @@ def choose_taps(
         )
     _cover_outputs(program, ids, taps)
     return taps
+
+
+def _last_copy(node: Node, placements: Mapping[int, Placement]) -> Node:
+    """XNNPACK removes a clone, and fails if both its input and its output leave the delegate."""
+
+    def partition_of(part: Node) -> int | None:
+        return placements.get(get_tag(part, HANDLE), Placement()).partition
+
+    while len(users := [*node.users]) == 1 and base_name(users[0]) == "clone":
+        if partition_of(users[0]) != partition_of(node) or not users[0].users:
+            break
+        node = users[0]
+    return node
 
 
 def _cover_outputs(program: Program, ids: dict[Node, str], taps: dict[Node, Tap]) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from executorch.exir.backend.partitioner import PartitionResult
 from torch.export import ExportedProgram
@@ -32,6 +33,8 @@ from opgap.tasks.partition.context.costs import bytes_of, operations_of
 from opgap.tasks.partition.context.partition import Partition, Rule
 from opgap.tasks.partition.context.partitioner import ContextPartitioner, Stopped
 from opgap.tasks.partition.context.rounds import Withdrawal
+
+ResultT = TypeVar("ResultT")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Planner(ContextPartitioner):
         return result
 
     def _prepare(self, program: ExportedProgram) -> None:
-        """The handles are there already, and `make_plan` rehearses with the real passes."""
+        """The handles are there already, and the plan's own lowering is the rehearsal."""
         note_shapes(program)
 
     def _operator_of(self, node: Node) -> int | None:
@@ -137,43 +140,50 @@ class Planner(ContextPartitioner):
 def follow(
     backend: Backend, plan: Plan, on_plan: Callable[[Plan], None] = lambda plan: None
 ) -> Planner | None:
+    return _planner(backend, (), plan, on_plan) if backend.target.delegates else None
+
+
+def _planner(
+    backend: Backend, rules: Sequence[Rule], earlier: Plan, on_plan: Callable[[Plan], None]
+) -> Planner:
     """Under the name of the backend's own class, which ExecuTorch's messages quote."""
-    if not backend.target.delegates:
-        return None
-    planner: Planner = type(backend.target.partitioner_class, (Planner,), {})(
-        backend, (), plan, on_plan
-    )
+    named = type(backend.target.partitioner_class or Planner.__name__, (Planner,), {})
+    planner: Planner = named(backend, rules, earlier, on_plan)
     return planner
 
 
-def make_plan(
+def plan_while_lowering(
     backend: Backend,
     copies: Iterator[ExportedProgram],
     rules: Sequence[Rule],
     operators: Sequence[HandleRow],
-) -> Plan:
-    """Runs the real lowering up to its partitioner, so that the plan is the one it will follow.
+    on_plan: Callable[[Plan], None],
+    lower: Callable[[ExportedProgram, Planner], ResultT],
+) -> ResultT:
+    """Runs the real lowering, and shows `on_plan` the plan as soon as the partitioner has settled.
 
-    It runs again if that withdrew an operator which should then have been decomposed.
+    It starts again if that withdrew an operator which should then have been decomposed.
     """
-
-    def stop(plan: Plan) -> None:
-        raise Stopped(plan)
-
     earlier = Plan()
+
+    def review(plan: Plan) -> None:
+        if not set(plan.decomposed) <= set(earlier.decomposed):
+            raise _StartAgain(plan)
+        on_plan(plan)
+
     while True:
         program = next(copies)
         _name_operators(program, operators)
         try:
-            backend.to_edge(program, Planner(backend, rules, earlier, stop))
-        except Stopped as stopped:
+            return lower(program, _planner(backend, rules, earlier, review))
+        except _StartAgain as stopped:
             plan: Plan = stopped.args[0]
-        else:
-            raise RuntimeError(f"{backend.title} lowered the program without its partitioner")
-        if set(plan.decomposed) <= set(earlier.decomposed):
-            return plan
         kept = [row for row in plan.rows if row.debug_handle in plan.decomposed]
         earlier = Plan(kept, plan.decomposed)
+
+
+class _StartAgain(Stopped):
+    pass
 
 
 def _name_operators(program: ExportedProgram, operators: Sequence[HandleRow]) -> None:

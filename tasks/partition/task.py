@@ -2,6 +2,7 @@
 
 from opgap.artifacts.results import Partitioned
 from opgap.configs.targets import ImportedTarget
+from opgap.tasks.lower.task import program_entry
 from opgap.tasks.stage import Outcome, Work, stage_task
 from opgap.tasks.toolchain import vendor_versions
 
@@ -24,4 +25,9 @@ def partition_task(work: Work) -> Outcome:
     job, arguments = "opgap.tasks.partition.job:partition", [target, exported, handled, size]
     if isinstance(target, ImportedTarget):
         job, arguments = "opgap.tasks.dumps.importing:plan_from_record", arguments[:-1]
-    return Outcome(*work.context.build_once(entry, work.title, job, Partitioned, *arguments))
+    # Partitioning is the first half of a lowering, and an edge program does not survive saving.
+    goes_on = work.lowers_next and target.delegates
+    sequel = program_entry(work, "shipped", entry) if goes_on else None
+    return Outcome(
+        *work.context.build_once(entry, work.title, job, Partitioned, *arguments, sequel=sequel)
+    )

@@ -3,42 +3,71 @@
 Its standard input is a socket on which each job arrives as a channel. It ends when that closes.
 """
 
+import contextlib
 import gc
 import os
 import signal
 import socket
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from opgap.tasks.lifetime import die_with_parent
+from opgap.tasks.workers.messages import JOB, WARM_UP
 from opgap.tasks.workers.supervisor import supervise
 
 
 def serve() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with die_with_parent(control.fileno()):
-        # Imports create many objects and little garbage.
-        gc.disable()
-        from opgap.tasks.workers.warm_up import warm_up
+    with _preparing(control):
+        from opgap.tasks.workers import warm_up
 
-        warm_up()
+        warm_up.import_jobs()
+    while True:
+        order, channels, _, _ = socket.recv_fds(control, 1, 1)
+        if order == JOB:
+            _fork_supervisor(control, channels[0])
+        elif order == WARM_UP:
+            with _preparing(control):
+                warm_up.lower_once()
+        else:
+            return
+
+
+@contextlib.contextmanager
+def _preparing(control: socket.socket) -> Iterator[None]:
+    # This creates many objects and little garbage. It may also wait for a child, such as flatc.
+    gc.disable()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with die_with_parent(control.fileno()):
+        yield
     gc.freeze()
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while channels := socket.recv_fds(control, 1, 1)[1]:
-        if os.fork() == 0:
-            try:
-                control.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                supervise(Connection(channels[0]))
-            except (EOFError, BrokenPipeError):
-                pass  # The job was cancelled.
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(0)
-        os.close(channels[0])
+    signal.signal(signal.SIGCHLD, lambda *_: _reap_supervisors())
+    _reap_supervisors()
+
+
+def _reap_supervisors() -> None:
+    """Were SIGCHLD ignored instead, `time opgap run` would leave out all the workers."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _fork_supervisor(control: socket.socket, channel: int) -> None:
+    if os.fork() == 0:
+        try:
+            control.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            supervise(Connection(channel))
+        except (EOFError, BrokenPipeError):
+            pass  # The job was cancelled.
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(channel)
 
 
 if __name__ == "__main__":

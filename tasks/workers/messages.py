@@ -53,3 +53,9 @@ class Reply:
     traceback: str = ""
     output: str = ""
     peak_bytes: int = 0
+    is_interim: bool = False
+    """The job goes on, and will reply again."""
+
+
+JOB, WARM_UP = b"j", b"w"
+"""What the pool asks of the fork server."""

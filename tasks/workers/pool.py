@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO
 
-from opgap.tasks.workers.messages import Blame, Limits, Reply, Request
+from opgap.tasks.workers.messages import JOB, WARM_UP, Blame, Limits, Reply, Request
 
 # One thread everywhere: a fork after threads have started can hang, and cells fill the cores.
 _SINGLE_THREADED = dict.fromkeys(
@@ -45,6 +46,7 @@ class WorkerPool:
         self._server_log: IO[bytes] | None = None
         self._owners: dict[socket.socket, str] = {}
         self._cancelled: set[str] = set()
+        self._is_warm = False
 
     def start(self) -> None:
         """Starts the imports in the background. A fork server that has died is replaced."""
@@ -65,8 +67,21 @@ class WorkerPool:
                     start_new_session=True,
                 )
 
+    def warm_up(self) -> None:
+        """Has the fork server lower a model once. A night that lowers nothing is spared that."""
+        self.start()
+        with self._lock, contextlib.suppress(OSError):
+            if self._control is not None and not self._is_warm:
+                self._is_warm = True
+                self._control.send(WARM_UP)
+
     def run(
-        self, function: str, arguments: tuple[object, ...], limits: Limits, owner: str = ""
+        self,
+        function: str,
+        arguments: tuple[object, ...],
+        limits: Limits,
+        owner: str = "",
+        on_interim: Callable[[Reply], None] = lambda reply: None,
     ) -> Reply:
         """Waits for the job. `owner` names a group of jobs that can be cancelled together."""
         self.start()
@@ -85,11 +100,14 @@ class WorkerPool:
             with self._lock, theirs:
                 if self._control is None or owner in self._cancelled:
                     raise BrokenPipeError
-                socket.send_fds(self._control, [b"j"], [theirs.fileno()])
+                socket.send_fds(self._control, [JOB], [theirs.fileno()])
                 self._owners[ours] = owner
             with Connection(os.dup(ours.fileno())) as channel:
                 channel.send(request)
                 reply: Reply = channel.recv()
+                if reply.is_interim:
+                    on_interim(reply)
+                    reply = channel.recv()
                 return reply
         except (EOFError, OSError):
             if owner in self._cancelled:
@@ -121,6 +139,7 @@ class WorkerPool:
             if resource is not None:
                 resource.close()
         self._server = self._control = self._server_log = None
+        self._is_warm = False
 
     def _read_server_log(self) -> str:
         with self._lock:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from opgap.tasks.workers import worker
-from opgap.tasks.workers.messages import Blame, Limits, Reply, Request
+from opgap.tasks.workers.messages import Blame, Reply, Request
 from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
 
 _CHECK_SECONDS = 0.05
@@ -35,7 +35,7 @@ def supervise(channel: Connection) -> None:
     os.close(alive)
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
-    stopped_for = _watch(pid, exited, channel, request.limits)
+    stopped_for = _watch(pid, exited, channel, request)
     # The whole group, so that a compiler that the backend started goes too.
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
@@ -45,14 +45,15 @@ def supervise(channel: Connection) -> None:
         output=_read_end(folder / worker.OUTPUT),
         peak_bytes=usage.ru_maxrss * _MAXRSS_UNIT,
     )
+    _pass_on_interim(folder, channel)
     _remove_drafts(folder)
     shutil.rmtree(folder, ignore_errors=True)
     channel.send(reply)
 
 
-def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | None:
+def _watch(pid: int, exited: int, channel: Connection, request: Request) -> str | None:
     """Returns when the worker has ended, or with the reason to end it."""
-    process = psutil.Process(pid)
+    process, limits = psutil.Process(pid), request.limits
     most_bytes = limits.memory_bytes or default_memory_limit()
     deadline = time.monotonic() + limits.seconds
     while process.status() != psutil.STATUS_ZOMBIE:
@@ -61,6 +62,8 @@ def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | 
             return "The job was cancelled."
         if ready:
             time.sleep(_CHECK_SECONDS / 10)
+        if _pass_on_interim(Path(request.folder), channel):
+            deadline = time.monotonic() + limits.seconds
         if time.monotonic() > deadline:
             return (
                 f"The worker gave no answer in {limits.seconds:g} s and was killed (SIGKILL)."
@@ -74,6 +77,18 @@ def _watch(pid: int, exited: int, channel: Connection, limits: Limits) -> str | 
                     " file."
                 )
     return None
+
+
+def _pass_on_interim(folder: Path, channel: Connection) -> bool:
+    file = folder / worker.INTERIM
+    if not file.exists():
+        return False
+    reply = Reply(file.read_bytes(), output=_read_end(folder / worker.OUTPUT), is_interim=True)
+    file.unlink()
+    # If the job was cancelled, its worker has still to be ended and cleaned up after.
+    with contextlib.suppress(OSError):
+        channel.send(reply)
+    return True
 
 
 def _outcome(folder: Path, exit_code: int, stopped_for: str | None) -> Reply:

@@ -15,7 +15,7 @@ from opgap.tasks.workers.shortcuts import take_shortcuts
 _JOB_MODULES = ("export", "handles", "partition", "lower", "execute", "gap")
 
 
-def warm_up() -> None:
+def import_jobs() -> None:
     # A child forked after its parent has used torch's thread pool hangs in eager mode.
     torch.set_num_threads(1)
     # Otherwise torch.export leaves tqdm's monitor thread running.
@@ -25,6 +25,9 @@ def warm_up() -> None:
         pkgutil.resolve_name(f"opgap.tasks.{stage}.job")
     # Arrow imports pandas when it first builds an array.
     pa.array([0])
+
+
+def lower_once() -> None:
     model = torch.nn.Linear(2, 2).eval()
     inputs = (torch.ones(1, 2),)
     saved = io.BytesIO()

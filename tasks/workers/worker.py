@@ -21,6 +21,7 @@ OUTPUT = "output.log"
 STACK = "stack.log"
 REPLY = "reply.pickle"
 DRAFTS = "drafts.txt"
+INTERIM = "interim.pickle"
 
 
 def work(request: Request) -> NoReturn:
@@ -34,6 +35,13 @@ def work(request: Request) -> NoReturn:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def hand_over(result: object) -> None:
+    """Gives the waiting task a first result, while the job goes on to a second."""
+    unfinished = Path(tempfile.gettempdir(), f"{INTERIM}.part")
+    unfinished.write_bytes(pickle.dumps(result))
+    unfinished.rename(unfinished.with_name(INTERIM))
 
 
 def _move_in(request: Request, folder: Path) -> None:

@@ -196,6 +196,21 @@ def rewritten_by_nxp():
     return nn.Sequential(*layers).eval(), (torch.randn(1, 16, 6, 5),)
 
 
+class Heads(nn.Module):
+    """The copy after the transpose leaves the delegate, as in Whisper's attention."""
+
+    def __init__(self):
+        super().__init__()
+        self.query = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.query(x).view(3, 2, 4).transpose(0, 1).contiguous().erf() + 1
+
+
+def heads():
+    return Heads().eval(), (torch.randn(3, 8),)
+
+
 class Ranking(nn.Module):
     def __init__(self):
         super().__init__()

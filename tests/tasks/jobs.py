@@ -7,6 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+from opgap.artifacts.store import Stored
+from opgap.tasks.workers.worker import hand_over
+
 
 def state(store):
     seen = getattr(sys, "left_by_a_job", False)
@@ -36,3 +39,12 @@ def hang_with_child(store, pid_file):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     Path(pid_file).write_text(f"{os.getpid()} {child.pid}")
     child.wait()
+
+
+def two_entries(store, entry, flag, dies, sequel):
+    hand_over(Stored(entry=entry))
+    while not Path(flag).exists():
+        time.sleep(0.01)
+    if dies:
+        os.abort()
+    return Stored(entry=sequel)

@@ -1,5 +1,6 @@
 """The searches: for taps that disturb, for the suspects that matter, and for what crashes."""
 
+import itertools
 import math
 from collections import namedtuple
 from types import SimpleNamespace
@@ -14,9 +15,11 @@ from opgap.tasks.context import StageFailed
 from opgap.tasks.gap.blame import _try_each, explains, largest_jump
 from opgap.tasks.gap.fewer_taps import drop_disturbing_taps
 from opgap.tasks.gap.metrics import Gap
+from opgap.tasks.gap.narrowing import narrow_down
 from opgap.tasks.locate.crashes import signature
 from opgap.tasks.locate.diagnosis import _explained
 from opgap.tasks.locate.search import Found, OutOfTime, smallest_subset
+from opgap.tasks.lower.passes import divide
 
 
 def taps(count, pattern=str):
@@ -74,7 +77,32 @@ def test_the_worst_of_thousands_of_suspects_is_found_in_a_bounded_number_of_tria
 
     findings = _try_each(list(range(5000)), try_out)
     assert min(findings, key=lambda found: found.rank).suspects == [guilty]
-    assert len(trials) < 400
+    assert len(trials) <= 96
+
+
+@given(st.integers(1, 3000), st.randoms(use_true_random=False))
+def test_a_few_large_errors_stand_out_from_the_small_ones_of_all_the_others(count, random):
+    noise = [random.uniform(0, 1) for _ in range(count)]
+    guilty = set(random.sample(range(count), min(count, 3)))
+    trials = []
+
+    def rank(run):
+        trials.append(run)
+        return -sum(1000 if item in guilty else noise[item] for item in run)
+
+    likely = narrow_down(range(count), rank, 96)
+    assert guilty <= set(likely)
+    assert len(trials) + len(likely) <= 96
+    assert count > 96 or likely == list(range(count))
+
+
+@given(st.lists(st.integers(0, 20)), st.integers(1, 30))
+def test_taps_are_divided_into_full_passes_that_keep_to_the_budget(sizes, budget):
+    passes = divide(dict(enumerate(sizes)), budget)
+    assert [tap for taps in passes for tap in taps] == list(range(len(sizes)))
+    costs = [[sizes[tap] for tap in taps if sizes[tap]] for taps in passes]
+    assert all(sum(own) <= budget or len(own) == 1 for own in costs)
+    assert all(sum(own) + later[0] > budget for own, later in itertools.pairwise(costs))
 
 
 def test_small_errors_do_not_explain_a_large_gap():

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -5,10 +6,11 @@ import psutil
 import pytest
 
 from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
+from opgap.artifacts.store import Store, Stored
 from opgap.tasks.context import RunContext, StageFailed
 from opgap.tasks.workers.messages import Limits
 from opgap.tasks.workers.pool import POOL
+from opgap.tasks.workers.slots import Slots
 from tests.helpers import is_alive, wait_until
 
 
@@ -55,3 +57,43 @@ def test_cancelling_ends_the_worker_and_what_it_started(tmp_path):
         POOL.cancel(tmp_path.name)
         assert "stopped" in str(job.exception())
     wait_until(lambda: not any(map(is_alive, processes)), seconds=20)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_job_hands_over_one_entry_and_answers_for_the_next_later(tmp_path, dies):
+    context = RunContext(RunFolder(Store.at(tmp_path), "run"), Limits(120, None), workers=2)
+    job, arguments = "tests.tasks.jobs:two_entries", (str(tmp_path / "go"), dies)
+    first = context.build_once("a/1", "first", job, Stored, *arguments, sequel="b/2")
+    assert first == (Stored(entry="a/1"), False)
+    (tmp_path / "go").touch()
+    if dies:
+        with pytest.raises(StageFailed, match="SIGABRT"):
+            context.build_once("b/2", "second", "no.such:job", Stored)
+    else:
+        assert context.build_once("b/2", "second", "no.such:job", Stored)[0].entry == "b/2"
+
+
+@pytest.mark.parametrize(
+    ("cores", "free", "needs", "most"),
+    [(3, 100, [10] * 6, 3), (6, 25, [10] * 6, 2), (6, 5, [10] * 3, 1)],
+    ids=["cores", "memory", "too large alone"],
+)
+def test_jobs_at_once_follow_the_cores_and_the_free_memory(cores, free, needs, most):
+    slots, inside, counts, release = Slots(cores, lambda: free), [], [], threading.Event()
+
+    def job(need):
+        with slots.hold(need):
+            inside.append(need)
+            counts.append(len(inside))
+            release.wait()
+            inside.pop()
+
+    with ThreadPoolExecutor(len(needs)) as threads:
+        threads.map(job, needs)
+        try:
+            wait_until(
+                lambda: len(inside) + len(slots._waiting) == len(needs) and len(inside) >= most
+            )
+        finally:
+            release.set()
+    assert (max(counts), len(counts)) == (most, len(needs))

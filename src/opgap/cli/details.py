@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -49,11 +50,7 @@ def print_operators(
             if every_row or row.is_compute or row.beyond_rounding or row.debug_handle in wanted
         ]
         console.print(_operator_table(listed, blamed))
-        for row in listed:
-            if row.status == "unmeasured":
-                console.print(
-                    plain(f"Operator {row.debug_handle} is unmeasured: {row.reason}.", "yellow")
-                )
+        _print_unmeasured(console, listed)
         console.print(plain(_LEGEND, "dim"))
         console.print()
         console.print(plain(wording.facts_text(cell)))
@@ -63,6 +60,16 @@ def print_operators(
             )
             console.print(plain(hint))
     _print_findings(console, cell)
+
+
+def _print_unmeasured(console: Console, rows: list[GapRow]) -> None:
+    handles: dict[str | None, list[int]] = defaultdict(list)
+    for row in rows:
+        if row.status == "unmeasured":
+            handles[row.reason].append(row.debug_handle)
+    for reason, (first, *others) in handles.items():
+        who = f"Operator {first} and {len(others)} more are" if others else f"Operator {first} is"
+        console.print(plain(f"{who} unmeasured: {reason}.", "yellow"))
 
 
 def _print_findings(console: Console, cell: CellReport) -> None:

@@ -1,7 +1,7 @@
 """`opgap run`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -58,6 +58,14 @@ def run(
     devtools: Annotated[
         bool, typer.Option("--devtools", help="Also write each cell's ETRecord and ETDump.")
     ] = False,
+    taps: Annotated[
+        Literal["all", "failing"] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="Measure the operators of all cells (the default), or only of those that fail or"
+            " got worse, which is quicker.",
+        ),
+    ] = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
     from opgap.artifacts.store import Store
@@ -72,6 +80,7 @@ def run(
         calibration=tuple(calibration or ()),
         baseline=baseline,
         devtools=devtools,
+        taps=taps,
     )
     follow(
         lambda observer: launch_sweep(Store.at(store), observer, request, strict, junit),

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from torch.fx import GraphModule
 from torch.fx.graph import PythonCode, _PyTreeCodeGen
 
-_recompile_now = GraphModule.recompile
+_recompile_now, _reduce = GraphModule.recompile, GraphModule.__reduce__
 _MADE_BY_RECOMPILING = ("_code", "_lineno_map", "_prologue_start")
 
 
@@ -54,7 +54,14 @@ def _recompile_later(module: GraphModule) -> _PostponedCode:
     return _PostponedCode(module)
 
 
+def _reduce_with_code(module: GraphModule) -> Any:
+    """Pickling copies the module's attributes first, and needs the code among them."""
+    _recompile_now(module)
+    return _reduce(module)
+
+
 def install() -> None:
+    GraphModule.__reduce__ = _reduce_with_code  # type: ignore[method-assign, assignment]
     for name in _MADE_BY_RECOMPILING:
         setattr(GraphModule, name, _Postponed(name))
     GraphModule.recompile = _recompile_later  # type: ignore[method-assign, assignment]

@@ -1,0 +1,49 @@
+"""What workers skip must leave no trace in a program."""
+
+import copy
+import inspect
+import pickle
+import subprocess
+import sys
+
+import torch
+
+from opgap.tasks.workers.shortcuts import take_shortcuts
+from tests.helpers import ROOT
+
+LOWER = """
+import hashlib, sys
+from tests.helpers import eager_model, stock_program
+from tests.models import cases, shapes
+if sys.argv[1] == "quick":
+    import opgap.tasks.backends.xnnpack
+    from opgap.tasks.workers.shortcuts import take_shortcuts
+    take_shortcuts()
+for build, target in [(cases.healthy, "xnnpack-int8"), (shapes.branching, "xnnpack-fp32")]:
+    print(hashlib.sha256(stock_program(*eager_model(build), {}, target)).hexdigest())
+"""
+
+
+def test_a_program_is_the_same_to_the_byte_as_in_a_process_without_them():
+    processes = [
+        subprocess.Popen([sys.executable, "-c", LOWER, mode], cwd=ROOT, stdout=subprocess.PIPE)
+        for mode in ("quick", "stock")
+    ]
+    quick, stock = (process.communicate()[0].split() for process in processes)
+    assert (quick, len(stock)) == (stock, 2)
+
+
+def test_a_graph_runs_copies_and_prints_as_it_was_last_recompiled():
+    take_shortcuts()
+    module = torch.fx.symbolic_trace(lambda x: torch.sin(x))
+    assert module(torch.zeros(())) == 0
+    module.graph.find_nodes(op="call_function", target=torch.sin)[0].target = torch.cos
+    for check in (
+        lambda: module(torch.zeros(())) == 1,
+        lambda: "torch.cos" in module.code,
+        lambda: list(inspect.signature(type(module).forward).parameters) == ["self", "x"],
+        lambda: copy.deepcopy(module)(torch.zeros(())) == 1,
+        lambda: pickle.loads(pickle.dumps(module))(torch.zeros(())) == 1,
+    ):
+        module.recompile()
+        assert check()
