@@ -11,7 +11,8 @@ from opgap.artifacts.progress import cell_files
 from opgap.artifacts.report import CellReport, Cure, Report
 from opgap.artifacts.runs import RunFolder
 from opgap.cli.folders import file_name
-from opgap.cli.terminal import plain, table
+from opgap.cli.tables import Listing
+from opgap.cli.terminal import plain
 
 
 def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
@@ -21,7 +22,7 @@ def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
         console.print(Padding(plain(change), (0, 0, 0, 2), expand=False))
     if not cure.changes:
         return
-    figures = table("", ">before", ">after")
+    figures = Listing("", ">before", ">after")
     for row in cure_wording.figures(cell, cure):
         figures.add_row(*map(plain, row))
     console.print(Padding(figures, (0, 0, 0, 2), expand=False))

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from opgap.artifacts import wording
@@ -19,6 +17,7 @@ from opgap.artifacts.tables import GapRow
 from opgap.artifacts.tensors import TensorRow
 from opgap.cli.cures import print_cure
 from opgap.cli.summary import print_cell
+from opgap.cli.tables import Listing
 from opgap.cli.terminal import plain, print_json
 from opgap.configs.errors import NotFoundError
 
@@ -139,19 +138,13 @@ def _rank(row: GapRow, gap: str) -> float:
     return -math.inf if getattr(row, f"{gap}_nonfinite_mismatches", None) else math.inf
 
 
-def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
+def _operator_table(rows: list[GapRow], blamed: set[int]) -> Listing:
     shown = [
         gap
         for gap in _GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("handle", justify="right", no_wrap=True)
-    table.add_column("operator", overflow="fold")
-    table.add_column("module", overflow="fold")
-    table.add_column("runs in", no_wrap=True)
-    for gap in shown:
-        table.add_column(_GAPS[gap], justify="right", no_wrap=True)
+    table = Listing(">handle", "operator", "module", "runs in", *(f">{_GAPS[it]}" for it in shown))
     for row in rows:
         is_blamed = row.debug_handle in blamed
         handle = (

@@ -1,7 +1,8 @@
 """`opgap doctor`."""
 
 from opgap.cli.options import JsonOption
-from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json, table
+from opgap.cli.tables import Listing
+from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
 
 def doctor(as_json: JsonOption = False) -> None:
@@ -13,7 +14,7 @@ def doctor(as_json: JsonOption = False) -> None:
     if as_json:
         print_json({"backends": checkups})
         return
-    rows = table("backend", "lowers", "executes", "on")
+    rows = Listing("backend", "lowers", "executes", "on")
     for checkup in checkups:
         answers = (
             plain("yes", "green") if can else plain("no", "red")

@@ -7,7 +7,8 @@ from rich.console import Console
 from opgap.artifacts import wording
 from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.tables import NodeRow
-from opgap.cli.terminal import plain, print_json, table
+from opgap.cli.tables import Listing
+from opgap.cli.terminal import plain, print_json
 from opgap.configs.errors import NotFoundError
 
 _LEGEND = (
@@ -34,7 +35,7 @@ def print_nodes(console: Console, run: StoredRun, name: str, handle: int, as_jso
     gaps: dict[str, list[NodeRow]] = defaultdict(list)
     for row in measured:
         gaps[row.node_id].append(row)
-    rows = table("node_id", "role", "runs in", *([">local", ">accum."] if measured else []))
+    rows = Listing("node_id", "role", "runs in", *([">local", ">accum."] if measured else []))
     for node in nodes:
         columns = [node.node_id, "inserted" if node.inserted else "part", wording.place_text(node)]
         for figure in ("local_sqnr_db", "accumulated_sqnr_db") if measured else ():

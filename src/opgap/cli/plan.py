@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
 
 from opgap.artifacts import wording
 from opgap.artifacts.reading import StoredRun
 from opgap.artifacts.tables import GapRow, PlanRow
-from opgap.cli.terminal import plain, print_json, table
+from opgap.cli.tables import Listing
+from opgap.cli.terminal import plain, print_json
 
 
 def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_json: bool) -> None:
@@ -41,8 +41,8 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
             console.print(plain(f"  {line}", "cyan"), soft_wrap=True)
 
 
-def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
-    listing = table(">handle", "node", "module", "runs in", "why")
+def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Listing:
+    listing = Listing(">handle", "node", "module", "runs in", "why")
     for row in rows:
         operator = operators.get(row.debug_handle or 0)
         place = wording.place_text(row)
@@ -60,12 +60,12 @@ def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
     return listing
 
 
-def _partition_table(plan: Sequence[PlanRow]) -> Table:
+def _partition_table(plan: Sequence[PlanRow]) -> Listing:
     partitions: dict[int, list[PlanRow]] = defaultdict(list)
     for row in plan:
         if row.partition is not None:
             partitions[row.partition].append(row)
-    listing = table(">delegate", ">nodes", ">operations", ">border bytes")
+    listing = Listing(">delegate", ">nodes", ">operations", ">border bytes")
     for number, rows in partitions.items():
         figures = (
             number,

@@ -1,5 +1,7 @@
 """`opgap show`."""
 
+import atexit
+import gc
 from typing import Annotated, Literal
 
 import typer
@@ -40,6 +42,9 @@ def show(
     as_json: JsonOption = False,
 ) -> None:
     """Print a run's results, a cell's operator table or plan, or one tensor."""
+    # All that it imports lives until it exits, a moment from now.
+    gc.disable()
+    atexit.register(gc.freeze)
     from opgap.artifacts.reading import StoredRun
     from opgap.artifacts.runs import RunFolder
     from opgap.artifacts.store import Store

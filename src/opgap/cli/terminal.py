@@ -3,11 +3,9 @@
 import json
 import re
 import sys
-from typing import Any, Literal, TextIO
+from typing import Any, TextIO
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 _PIPE_WIDTH = 200
@@ -40,12 +38,3 @@ def print_json(value: Any) -> None:
     import pydantic_core
 
     print(json.dumps(json.loads(pydantic_core.to_json(value, inf_nan_mode="null")), indent=1))
-
-
-def table(*headings: str) -> Table:
-    """A heading that starts with '>' is that of a column of numbers."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        justify: Literal["left", "right"] = "right" if heading.startswith(">") else "left"
-        made.add_column(heading.lstrip(">"), justify=justify, overflow="fold")
-    return made
