@@ -58,9 +58,6 @@ def _launch(store: Store, observer: Observer, junit: str | None, **parameters: A
         )
     store.prepare()
     POOL.start()
-    if not RunFolder.all(store):
-        # There will be much to lower, and the server leaves a core idle while it starts.
-        POOL.warm_up()
     # Only now, so that Prefect's imports overlap the workers'.
     from opgap.flows.manual_run import run_here
 

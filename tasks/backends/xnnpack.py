@@ -13,6 +13,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
 )
+from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.backend.utils import WhyNoPartition
 from torch.export import ExportedProgram
@@ -21,6 +22,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import XnnpackTarget
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.decomposing import skipping_idle_decompositions
 from opgap.tasks.backends.recipe import Recipe, lowering_with
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
@@ -65,6 +67,15 @@ class Xnnpack(Backend):
 
     def partitioner(self) -> Partitioner:
         return XnnpackPartitioner()
+
+    def to_edge(
+        self, program: ExportedProgram, partitioner: Partitioner | None
+    ) -> EdgeProgramManager:
+        if self.purpose == "recorded":
+            # The Inspector follows each node back through every step to the program that was given.
+            return super().to_edge(program, partitioner)
+        with skipping_idle_decompositions(self.purpose == "shipped"):
+            return super().to_edge(program, partitioner)
 
     def recipe(self) -> Recipe:
         target, package = self.target, "from executorch.backends.xnnpack"

@@ -7,6 +7,9 @@ import subprocess
 import sys
 
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from opgap.tasks.workers.shortcuts import take_shortcuts
 from tests.helpers import ROOT
@@ -47,3 +50,34 @@ def test_a_graph_runs_copies_and_prints_as_it_was_last_recompiled():
     ):
         module.recompile()
         assert check()
+
+
+CALLS = {
+    "add": lambda x, number: (torch.ops.aten.add.Tensor, (x, number)),
+    "clone": lambda x, number: (torch.ops.aten.clone.default, (x,)),
+    "reshape": lambda x, number: (torch.ops.aten.reshape.default, (x, [-1])),
+    "select": lambda x, number: (torch.ops.aten.select.int, (x, 0, 1)),
+}
+
+
+@given(
+    st.sampled_from(sorted(CALLS)),
+    st.sampled_from([torch.bool, torch.int32, torch.float16]),
+    st.sampled_from([1, 1.0, True]),
+    st.permutations(range(3)),
+)
+@torch.no_grad()
+def test_a_recalled_result_is_what_the_real_operator_gives(name, dtype, number, order):
+    def facts(result, given):
+        is_view = result.untyped_storage() is given.untyped_storage()
+        return result.dtype, result.shape, result.stride(), result.storage_offset(), is_view
+
+    take_shortcuts()
+    real = torch.zeros(2, 2, 2, dtype=dtype).permute(order)
+    operator, arguments = CALLS[name](real, number)
+    interpreter = torch.fx.Interpreter(torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph()))
+    for _ in range(2):
+        fake = FakeTensorMode().from_tensor(real)
+        result = interpreter.call_function(*CALLS[name](fake, number), {})
+        assert facts(result, fake) == facts(operator(*arguments), real)
+        assert result.fake_mode is fake.fake_mode
