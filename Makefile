@@ -8,7 +8,7 @@ WITH_QNN := .venv/.installed-qnn
 pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(1) \
 	|| $(BIN)/python -m pip install $(1)
 
-.PHONY: run test test-all lint install lock
+.PHONY: run test test-all bench lint install lock
 
 run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
@@ -18,6 +18,9 @@ test: lint $(WITH_QNN)
 
 test-all: lint $(WITH_QNN)
 	$(PYTEST)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(PARTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -32,6 +35,8 @@ $(INSTALLED): pyproject.toml requirements.lock
 	$(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements.lock)"
 	grep -v '^onnxruntime' requirements.lock > .venv/without-qnn.txt
 	$(call pip_install,-r .venv/without-qnn.txt -e .)
+	@# Where Python may not write bytecode, every command would compile opgap again.
+	$(BIN)/python -m compileall -q src artifacts configs flows tasks
 	touch $@
 
 # Qualcomm's libraries have their own licence, so only the tests bring them in.

@@ -1,0 +1,39 @@
+"""python -m benchmarks [PART]..."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import comparison, reading, scaling
+from opgap.configs.errors import suggest
+from opgap.tasks.toolchain import library_versions
+from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
+
+PARTS = {
+    "comparison": comparison.compare_with_inspector,
+    "commands": reading.time_commands,
+    "tensor": reading.time_one_tensor,
+    "samples": scaling.scale_samples,
+    "operators": scaling.scale_operators,
+    "cells": scaling.scale_cells,
+}
+
+
+def main(chosen: list[str]) -> None:
+    for name in set(chosen) - set(PARTS):
+        sys.exit(f"There is no benchmark '{name}'. {suggest(name, PARTS)}")
+    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
+    print(f"{default_worker_count()} workers, {free_memory() / GIGABYTE:.0f} GB free; {versions}")
+    for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_"))]:
+        del os.environ[name]
+    with tempfile.TemporaryDirectory(prefix="opgap-bench-") as scratch:
+        os.environ.update(PREFECT_HOME=f"{scratch}/prefect", DO_NOT_TRACK="1", QNN_SDK_ROOT="")
+        for name in chosen or PARTS:
+            print(f"\n## {name}\n", flush=True)
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                PARTS[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,80 @@
+"""Ten times the samples, the operators or the cells."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+import opgap
+from benchmarks.measuring import HERE, judged, print_table, require_verdicts
+from benchmarks.own_time import counting_seconds
+
+_MODELS = HERE / "models.py"
+_UNITS = {"wall": "s", "own": "s of CPU", "upstream": "s of CPU", "largest worker": "MB"}
+# A limit that no int8 program meets, so that the search for culprits is measured too.
+_FAILING_INT8 = {"backend": "xnnpack", "precision": "int8", "min_sqnr_db": 100}
+Sweep = dict[str, Any]
+
+
+def scale_samples(folder: Path) -> None:
+    def sweep(count: int) -> Sweep:
+        images = np.random.default_rng(0).standard_normal((count, 3, 224, 224), np.float32)
+        np.save(folder / f"{count}.npy", images)
+        model = {"source": "timm:resnet18.a1_in1k", "inputs": f"{count}.npy"}
+        return {"models": [model], "targets": ["xnnpack-fp32", _FAILING_INT8]}
+
+    _compare(folder, "samples", 5, sweep, {"largest worker": 1.2, "wall": 11, "own": 11})
+
+
+def scale_operators(folder: Path) -> None:
+    def sweep(count: int) -> Sweep:
+        targets = ["xnnpack-fp32", _FAILING_INT8]
+        return {"models": [f"{_MODELS}:operators_{count}"], "targets": targets}
+
+    _compare(folder, "operators", 100, sweep, {"own": 12})
+
+
+def scale_cells(folder: Path) -> None:
+    def sweep(count: int) -> Sweep:
+        targets = [{"name": f"target {number}", "backend": "portable"} for number in range(count)]
+        return {"models": [f"{_MODELS}:tiny"], "targets": targets}
+
+    _compare(folder, "cells", 30, sweep, {"own": 12})
+
+
+def _compare(
+    folder: Path, what: str, count: int, sweep: Callable[[int], Sweep], targets: dict[str, float]
+) -> None:
+    """With a server and workers that are up already, whose start would hide the growth."""
+    from opgap.flows.server import prefect_server
+
+    with prefect_server():
+        opgap.run_sweep(models=f"{_MODELS}:tiny", store=folder / "warm-up")
+        few, many = (_run(folder, size, sweep(size)) for size in (count, 10 * count))
+    print_table(
+        ["", f"{count} {what}", f"{10 * count} {what}", "growth"], _rows(few, many, targets)
+    )
+
+
+def _rows(
+    few: dict[str, float], many: dict[str, float], targets: dict[str, float]
+) -> Iterator[Sequence[str]]:
+    for name, unit in _UNITS.items():
+        ratio = many[name] / few[name]
+        growth = judged(ratio, targets[name]) if name in targets else f"{ratio:.2f} ×"
+        yield name, f"{few[name]:.1f} {unit}", f"{many[name]:.1f} {unit}", growth
+
+
+def _run(folder: Path, size: int, sweep: Sweep) -> dict[str, float]:
+    file = folder / f"{size}.yaml"
+    file.write_text(yaml.safe_dump(sweep))
+    start = time.perf_counter()
+    with counting_seconds(folder / "ledger") as seconds:
+        report = opgap.run_sweep(file, store=folder / f"store {size}").report
+    wall_s = time.perf_counter() - start
+    require_verdicts(report)
+    peak_mb = max(peak for cell in report.cells for peak in cell.peak_mb.values())
+    return {"wall": wall_s, "largest worker": peak_mb, **seconds}

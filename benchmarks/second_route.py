@@ -1,0 +1,163 @@
+"""One cell's verdict and culprits, without opgap's lowering, taps, metrics or blame.
+
+opgap only loads the model and the samples. The verdict comes from ExecuTorch's documented steps.
+For the culprits, each operator in turn is fake-quantized alone, with the quantizer's own observers.
+"""
+
+import contextlib
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import executorch.kernels.quantized  # noqa: F401
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+from executorch.exir import to_edge_transform_and_lower
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from executorch.runtime import Runtime
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from opgap.artifacts.parquet import read_rows
+from opgap.artifacts.reading import StoredRun
+from opgap.artifacts.report import CellReport
+from opgap.artifacts.results import INPUTS
+from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.store import Store
+from opgap.artifacts.tables import HandleRow
+from opgap.artifacts.tensors import TensorReader
+from opgap.tasks.export.sources import load_model
+from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.graphs.sizes import read_inputs
+from opgap.tasks.graphs.tensors import read_sequence
+
+Tensors = Sequence[torch.Tensor]
+
+
+def sqnr_db(right: Tensors, wrong: Tensors) -> float:
+    pairs = ((a.double(), b.double()) for a, b in zip(right, wrong, strict=True))
+    return min(20 * math.log10(a.norm() / (a - b).norm().clamp(min=1e-30)) for a, b in pairs)
+
+
+class Partly(Interpreter):
+    """Runs an observed model in float, but for the observers that are chosen."""
+
+    def __init__(self, observed: GraphModule, inputs: Tensors) -> None:
+        super().__init__(observed, garbage_collect_values=False)
+        self._inputs = inputs
+        self._chosen: Collection[Node] = ()
+        self._right = tree_leaves(self.run(*inputs, enable_io_processing=False))
+        self._in_float = dict(self.env)
+
+    def sqnr_with(self, chosen: Collection[Node]) -> float:
+        self._chosen, changed = chosen, set(chosen)
+        for node in self.graph.nodes:
+            changed.update([node] if changed.intersection(node.all_input_nodes) else [])
+        same = {node: value for node, value in self._in_float.items() if node not in changed}
+        wrong = self.run(*self._inputs, initial_env=same, enable_io_processing=False)
+        return sqnr_db(self._right, tree_leaves(wrong))
+
+    def run_node(self, n: Node) -> Any:
+        if n.op != "call_module":
+            return super().run_node(n)
+        if not n.users:
+            return None  # Export's check of the arguments.
+        value, observer = self.env[n.all_input_nodes[0]], self.fetch_attr(str(n.target))
+        if n not in self._chosen or observer.dtype != torch.int8:
+            return value
+        scale, zero = observer.calculate_qparams()
+        shape = [-1, *[1] * (value.dim() - 1)] if scale.numel() > 1 else []
+        scale, zero = scale.reshape(shape), zero.reshape(shape)
+        steps = (value / scale).round().add(zero).clamp(observer.quant_min, observer.quant_max)
+        return (steps - zero) * scale
+
+
+def observers_by_operator(observed: GraphModule) -> dict[str, list[Node]]:
+    """Those of its output, and of its weights."""
+    found = defaultdict(list)
+    for node in observed.graph.nodes:
+        if node.op == "call_module" and node.users:
+            source = node.all_input_nodes[0]
+            found[(next(iter(node.users)) if source.op == "get_attr" else source).name].append(node)
+    return found
+
+
+def check_culprits(
+    cell: CellReport, observed: GraphModule, names: Sequence[str], samples: Sequence[Tensors]
+) -> dict[str, Any]:
+    """Each culprit's SQNR alone, and its rank among all operators on their worst sample."""
+    observers = observers_by_operator(observed)
+    alone: dict[str, float] = defaultdict(lambda: math.inf)
+    for sample in {culprit.sample for culprit in cell.culprits}:
+        partly = Partly(observed, samples[sample])
+        for name, nodes in observers.items():
+            alone[name] = min(alone[name], partly.sqnr_with(nodes))
+    origins = {
+        row.debug_handle: row.origin for row in read_rows(Path(str(cell.files.handles)), HandleRow)
+    }
+    figures = [
+        min(alone.get(names[origins[handle]], math.inf) for handle in it.handles)
+        for it in cell.culprits
+    ]
+    ranks = [1 + sum(other < figure for other in alone.values()) for figure in figures]
+    return {"culprits": list(zip(figures, ranks, strict=True)), "scanned": len(observers)}
+
+
+@torch.no_grad()
+def check(run: StoredRun, name: str) -> dict[str, Any]:
+    index, store = run.index_of(name), run.folder.store
+    cell, exported = run.folder.header().sweep.cells()[index], run.folder.progress(index).export
+    assert exported is not None
+    loaded = load_model(cell.model)
+    model = loaded.model
+    assert isinstance(model, torch.nn.Module)
+
+    def nested(sample: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        rest = sample[len(loaded.args) :]
+        return tuple(sample[: len(loaded.args)]), dict(zip(loaded.kwargs, rest, strict=True))
+
+    def call(module: Any, sample: Tensors) -> list[torch.Tensor]:
+        args, kwargs = nested(sample)
+        return tree_leaves(module(*args, **kwargs))
+
+    samples, calibration = (
+        list(read_inputs(store.path(exported, file), exported.arguments, numbers))
+        for file, numbers in ((INPUTS, exported.samples_at(None)), exported.calibration)
+    )
+    expected = [call(model, sample) for sample in samples]
+    program = torch.export.export(model, *nested(samples[0]))
+    found: dict[str, Any] = {"culprits": []}
+    if cell.target.is_quantized:
+        names = [node.name for node in call_nodes(program.graph_module)]
+        config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+        quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+        observed = prepare_pt2e(program.module(), quantizer)
+        for sample in calibration:
+            call(observed, sample)
+        found = check_culprits(run.cell(name), observed, names, samples)
+        program = torch.export.export(convert_pt2e(observed), *nested(samples[0]))
+    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    method = Runtime.get().load_program(lowered.to_executorch().buffer).load_method("forward")
+    actual = [method.execute(sample) for sample in samples]
+    with TensorReader(run.file(name, "device")) as reader:
+        stored = [read_sequence(reader, "output", number) for number in range(len(samples))]
+    is_identical = all(map(torch.equal, tree_leaves(actual), tree_leaves(stored)))
+    return {**found, "sqnr_db": min(map(sqnr_db, expected, actual)), "is_identical": is_identical}
+
+
+def main(store: str, run: str, name: str) -> None:
+    torch.set_num_threads(1)
+    _unsafe_reset_threadpool(1)
+    with contextlib.redirect_stdout(sys.stderr):
+        found = check(StoredRun(RunFolder.find(Store.at(store), run)), name)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,54 @@
+"""Checks the latest run's XNNPACK cells by another route, and prints the zoo's table.
+
+python -m benchmarks.zoo [STORE]
+"""
+
+import json
+import sys
+from typing import Any
+
+import opgap
+from benchmarks.measuring import measure, print_table
+from opgap.artifacts.report import CellReport
+from opgap.artifacts.store import Store
+from opgap.artifacts.wording import culprit_text, verdict_text
+from opgap.tasks.workers.resources import default_worker_count
+
+
+def main(location: str | None = None) -> None:
+    store = Store.at(location).location
+    run = opgap.open_run(store=store)
+    check = [sys.executable, "-m", "benchmarks.second_route", store, run.id]
+    outputs = measure([[*check, cell.name] for cell in run.cells], default_worker_count()).outputs
+    checked = list(zip(run.cells, map(json.loads, outputs), strict=True))
+    print_table(
+        ["cell", "verdict", "operators measured", "stock script", "same outputs"],
+        (_verdict_row(*pair) for pair in checked),
+    )
+    print_table(
+        ["cell", "culprit", "effect", "fake-quantized alone", "rank there"],
+        (row for pair in checked for row in _culprit_rows(*pair)),
+    )
+
+
+def _verdict_row(cell: CellReport, found: dict[str, Any]) -> list[object]:
+    counts = f"{cell.operators.measured} of {cell.operators.total}"
+    same = "to the bit" if found["is_identical"] else "NO"
+    return [cell.name, verdict_text(cell), counts, f"{found['sqnr_db']:.1f} dB", same]
+
+
+def _culprit_rows(cell: CellReport, found: dict[str, Any]) -> list[list[object]]:
+    return [
+        [
+            cell.name,
+            culprit_text(culprit),
+            f"{culprit.effect_sqnr_db:.1f} dB",
+            f"{alone_db:.1f} dB",
+            f"{rank} of {found['scanned']}",
+        ]
+        for culprit, (alone_db, rank) in zip(cell.culprits, found["culprits"], strict=False)
+    ]
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
