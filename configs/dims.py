@@ -10,13 +10,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from opgap.configs.errors import suggest
-from opgap.configs.schema import as_list, problem
+from opgap.configs.schema import Whole, as_list, problem
 
 MOST_SIZES = 256
 Size = dict[str, int]
 """A value for each dimension."""
 
-_INTEGER = TypeAdapter(int)
+_INTEGER: TypeAdapter[int] = TypeAdapter(Whole)
 _EXTENT = re.compile(r"(?:([1-9]\d*)\*)?([^\W\d]\w*)(?:\*([1-9]\d*))?([+-]\d+)?")
 
 
@@ -93,9 +93,11 @@ def _as_sizes(value: Any) -> Any:
     return as_list(value)
 
 
-Bounds = Annotated[tuple[int, int], BeforeValidator(_as_pair), AfterValidator(_in_order)]
+Bounds = Annotated[tuple[Whole, Whole], BeforeValidator(_as_pair), AfterValidator(_in_order)]
 Shape = Annotated[tuple[int | str, ...] | str, BeforeValidator(_as_shape)]
-Sizes = Annotated[tuple[int | Size, ...], BeforeValidator(_as_sizes), Field(max_length=MOST_SIZES)]
+Sizes = Annotated[
+    tuple[Whole | dict[str, Whole], ...], BeforeValidator(_as_sizes), Field(max_length=MOST_SIZES)
+]
 
 
 def check_shapes(dims: Mapping[str, Bounds], shapes: Mapping[str, Shape]) -> None:

@@ -1,5 +1,6 @@
 """Finds a path that was written on another system."""
 
+import os
 import unicodedata
 from pathlib import Path
 
@@ -9,10 +10,13 @@ from opgap.configs.errors import suggest
 def resolve_written(text: str, folder: Path) -> Path:
     """The absolute path of what has to exist. Raises ValueError, in words for the user."""
     try:
+        os.fsencode(text)
         path = folder / Path(text).expanduser()
         if not path.exists():
             path = _follow(folder / Path(text.replace("\\", "/")).expanduser(), text, folder)
         return path.parent.resolve() / path.name
+    except UnicodeEncodeError:
+        raise ValueError(f"this locale has no way to spell '{text}'. Set PYTHONUTF8=1.") from None
     except (OSError, RuntimeError) as error:
         raise ValueError(f"cannot read '{text}': {error}.") from None
 

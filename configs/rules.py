@@ -5,7 +5,7 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from opgap.configs.schema import ExistingPath, Name, Section, as_list, folder_of, problem
+from opgap.configs.schema import Count, ExistingPath, Name, Section, as_list, folder_of, problem
 from opgap.configs.sources import Source, SourceKind
 
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
@@ -17,7 +17,7 @@ class Selection(Section):
 
     ops: Names = ()
     modules: Names = ()
-    handles: Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(as_list)] = ()
+    handles: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
     models: Names = ()
     """Empty for every model."""
 
@@ -46,7 +46,7 @@ def _rule_source(text: str, info: ValidationInfo) -> str:
 
 class Rules(Section):
     needs_compute: bool = False
-    min_operators: Annotated[int, Field(ge=1)] | None = None
+    min_operators: Count | None = None
     min_operations: Amount | None = None
     min_operations_per_byte: Amount | None = None
     keep_on_cpu: Annotated[tuple[Selection, ...], BeforeValidator(as_list)] = ()

@@ -1,5 +1,6 @@
 """What every part of the sweep schema shares: strict keys, paths, and errors with a location."""
 
+import re
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
@@ -22,7 +23,9 @@ from opgap.configs.paths import resolve_written
 
 def problem(message: str, *at: str | int) -> PydanticCustomError:
     """A validation error in opgap's own words, `at` a place inside the value being checked."""
-    return PydanticCustomError("opgap", "{message}", {"at": at, "message": message})
+    # A file's name need not be valid UTF-8, and pydantic's messages have to be.
+    text = message.encode(errors="replace").decode()
+    return PydanticCustomError("opgap", "{message}", {"at": at, "message": text})
 
 
 def choose(word: Any, choices: Collection[str], what: str, *at: str | int) -> str:
@@ -65,6 +68,14 @@ def _printable(name: str) -> str:
     return name
 
 
+def _without_exponent(value: Any) -> Any:
+    """1e3 is as whole a number as 1000."""
+    has_exponent = isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d{1,2}", value)
+    return float(value) if has_exponent else value
+
+
+Whole = Annotated[int, BeforeValidator(_without_exponent)]
+Count = Annotated[Whole, Field(ge=1)]
 ExistingPath = Annotated[Path, AfterValidator(_existing_path)]
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
 Megabytes = Annotated[float, Field(gt=0, le=2**30)]

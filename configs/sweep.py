@@ -16,6 +16,7 @@ from pydantic import (
 
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.schema import (
+    Count,
     Decibels,
     ExistingPath,
     Megabytes,
@@ -63,9 +64,9 @@ class Model(Section):
     name: Name
     inputs: InputPaths = ()
     calibration: InputPaths = ()
-    max_samples: Annotated[int, Field(ge=1)] | None = None
+    max_samples: Count | None = None
     tokenizer: str | None = None
-    max_length: Annotated[int, Field(ge=1)] | None = None
+    max_length: Count | None = None
     image_mean: Channels | None = None
     image_std: Channels | None = None
     pretrained: bool | None = None
@@ -163,7 +164,7 @@ class Sweep(Section):
         BeforeValidator(as_list),
     ] = ()
     min_sqnr_db: Limits = Field(default={})
-    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    workers: Annotated[Count, Field(le=1024)] | None = None
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1800.0
     search_s: Margin = SEARCH_SECONDS
     memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None

@@ -56,7 +56,7 @@ class YamlFile:
         try:
             documents = [node for node in self._documents(text) if node.tag != _NULL]
         except yaml.MarkedYAMLError as error:
-            raise ConfigError(self._describe_syntax_error(error)) from None
+            raise ConfigError(self._describe_syntax_error(error, text)) from None
         except yaml.YAMLError as error:
             reason = str(error).splitlines()[0]
             raise ConfigError(f"{self.path}: not valid YAML: {reason}.") from None
@@ -84,11 +84,16 @@ class YamlFile:
             if count > MOST_VALUES:
                 raise self._error(event, f"more than {MOST_VALUES:,} values. Split the file.")
 
-    def _describe_syntax_error(self, error: yaml.MarkedYAMLError) -> str:
+    def _describe_syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> str:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         message = f"{self.path}, line {line}: not valid YAML: {error.problem}"
         if "'\\t'" in str(error.problem):
             return f"{message}. Use spaces, not tabs."
+        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            number = text.count("\n", 0, place) + 1
+            return f"{message}. Line {number} has a no-break space. Type a plain one in its place."
+        if "mapping values" in str(error.problem):
+            return f"{message}. Check the indentation, and quote a value that has ': ' in it."
         if error.context and error.context_mark:
             message += f", {error.context} from line {error.context_mark.line + 1}"
         return f"{message}. Check the indentation, brackets and quotes."

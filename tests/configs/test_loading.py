@@ -1,4 +1,5 @@
 import codecs
+import os
 import subprocess
 import sys
 
@@ -87,6 +88,20 @@ def test_a_path_that_could_mean_two_files_is_refused(load, tmp_path):
         load(GOOD.replace("x.npy", "X.NPY"))
 
 
+def test_a_number_may_have_an_exponent(load):
+    fields = "max_samples: 1e3, dims: {n: [2, 1.28E2]}, shapes: {x: [1e1, n]}, sizes: [1e2]"
+    sweep = load(f"timeout_s: 1e-3\ntargets: portable-fp32\nmodels: [{{source: a.b:c, {fields}}}]")
+    (model,) = sweep.models
+    assert (sweep.timeout_s, model.max_samples, model.sizes) == (0.001, 1000, (100,))
+    assert (model.dims, model.shapes) == ({"n": (2, 128)}, {"x": (10, "n")})
+
+
+def test_a_neighbour_whose_name_is_no_utf8_does_not_spoil_the_message(load, tmp_path):
+    (tmp_path / os.fsdecode(b"moddls\xe8.py")).touch()
+    with pytest.raises(ConfigError, match="does not exist"):
+        load(GOOD.replace("models.py", "moddls.py"))
+
+
 def test_a_file_without_an_end_is_refused():
     with pytest.raises(ConfigError, match="may have 1,000,000 bytes"):
         Request(file="/dev/zero").load()
@@ -120,6 +135,9 @@ def test_the_most_specific_limit_wins(load):
         (": gap", ": gapp", ["line 5", "Did you mean 'gap'?"]),
         ("name: nightly", "name: !env NAME", ["line 1", "no tags such as '!env'"]),
         ("name: nightly", "name: !!python/name:os.system", ["line 1", "'!!python/name"]),
+        ("name: nightly", "name:\u00a0nightly", ["Line 1 has a no-break space"]),
+        ("models.py:encoder", "models.py: encoder", ["line 3", "quote a value"]),
+        ("name: nightly", "workers: 1.5e0", ["line 1", "valid integer"]),
         ("name: nightly", "taps: failed", ["line 1", "Did you mean 'failing'?"]),
         ("name: nightly", "name: a\nname: b", ["line 2", "already set on line 1"]),
         ("  - xnnpack-fp32", "\t- xnnpack-fp32", ["line 7", "not tabs"]),
