@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 from hypothesis import given
@@ -14,26 +15,23 @@ from torch._subclasses import FakeTensorMode
 from opgap.tasks.workers.shortcuts import take_shortcuts
 from tests.helpers import ROOT
 
-LOWER = """
-import hashlib, sys
+STOCK = """
+import pathlib, sys
 from tests.helpers import eager_model, stock_program
-from tests.models import cases, shapes
-if sys.argv[1] == "quick":
-    import opgap.tasks.backends.xnnpack
-    from opgap.tasks.workers.shortcuts import take_shortcuts
-    take_shortcuts()
-for build, target in [(cases.healthy, "xnnpack-int8"), (shapes.branching, "xnnpack-fp32")]:
-    print(hashlib.sha256(stock_program(*eager_model(build), {}, target)).hexdigest())
+from tests.models import cases
+for name, target, file in zip(*[iter(sys.argv[1:])] * 3):
+    pathlib.Path(file).write_bytes(stock_program(*eager_model(getattr(cases, name)), {}, target))
 """
 
 
-def test_a_program_is_the_same_to_the_byte_as_in_a_process_without_them():
-    processes = [
-        subprocess.Popen([sys.executable, "-c", LOWER, mode], cwd=ROOT, stdout=subprocess.PIPE)
-        for mode in ("quick", "stock")
-    ]
-    quick, stock = (process.communicate()[0].split() for process in processes)
-    assert (quick, len(stock)) == (stock, 2)
+def test_a_shipped_program_has_the_bytes_that_an_unpatched_process_gives(
+    cases, precisions, tmp_path
+):
+    cells = [precisions.cell("healthy/xnnpack-int8"), cases.cell("wrapped_index/xnnpack-fp32")]
+    arguments = [word for it in cells for word in (it.model, it.target, tmp_path / it.model)]
+    subprocess.run([sys.executable, "-c", STOCK, *arguments], cwd=ROOT, check=True)
+    for cell in cells:
+        assert Path(cell.files.program).read_bytes() == (tmp_path / cell.model).read_bytes()
 
 
 def test_a_graph_runs_copies_and_prints_as_it_was_last_recompiled():
