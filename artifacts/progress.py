@@ -112,7 +112,9 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ")
         fields.update({name: getattr(executed.shipped, name) for name in shown})
         passes = executed.tapped.passes if executed.tapped else None
-        fields.update(taps_spared=executed.is_spared, tap_passes=passes)
+        # Another fixed size may have been tapped.
+        is_spared = executed.is_spared and not (progress.gap and progress.gap.captured_by)
+        fields.update(taps_spared=is_spared, tap_passes=passes)
         warnings += _execution_warnings(executed)
     if compared := progress.gap:
         found = (

@@ -183,6 +183,7 @@ class Built(Stored):
     tap_positions: tuple[int, ...] = ()
     passes: int = 1
     """How many programs the taps are divided among."""
+    tap_bytes: int = 0
 
 
 class Instrumented(Record):

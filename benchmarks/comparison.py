@@ -28,13 +28,13 @@ def compare_with_inspector(folder: Path) -> None:
     selective, partial = measure_sweep(_SWEEP, "--store", folder / "failing", "--taps", "failing")
     inspected = [json.loads(output) for output in baseline.outputs]
 
-    def row(name: str, cost: Cost, measured: int, most: float | None = None) -> list[object]:
+    def row(name: str, cost: Cost, measured: str, most: float | None = None) -> list[object]:
         ratio = cost.wall_s / baseline.wall_s
         against = f"{ratio:.2f} ×" if most is None else judged(ratio, most)
         seconds = (f"{value:.0f} s" for value in (cost.wall_s, cost.cpu_s))
         return [name, *seconds, f"{cost.peak_mb} MB", measured, against]
 
-    alone = sum(cell["alone"] for cell in inspected)
+    alone = f"{sum(cell['alone'] for cell in inspected)} alone"
     print_table(
         [
             "run",
@@ -58,8 +58,10 @@ def compare_with_inspector(folder: Path) -> None:
     )
 
 
-def _measured(report: Report) -> int:
-    return sum(cell.operators.measured for cell in report.cells)
+def _measured(report: Report) -> str:
+    alone = sum(map(_alone, report.cells))
+    fused = sum(cell.operators.measured for cell in report.cells) - alone
+    return f"{alone} alone, {fused} in fusion groups"
 
 
 def _by_cell(report: Report, inspected: list[dict[str, int]]) -> Iterator[list[object]]:

@@ -38,6 +38,8 @@ def scale_operators(folder: Path) -> None:
 
 
 def scale_cells(folder: Path) -> None:
+    """They share one program, so that no lowering hides the flow's own work."""
+
     def sweep(count: int) -> Sweep:
         targets = [{"name": f"target {number}", "backend": "portable"} for number in range(count)]
         return {"models": [f"{_MODELS}:tiny"], "targets": targets}

@@ -46,13 +46,12 @@ def _search(
 ) -> dict[int, Remedy]:
     assert start.parent is not None
     cells, context = start.sweep.cells(), RunContext.of(run, start.sweep)
-    futures = {
-        index: executor.submit(
-            cure_task, Work(context, "gap", (cell,), start.parent.progress(index)), None
-        )
-        for index, cell in enumerate(cells)
-        if cell.name in (start.to_fix or ()) and start.inherited[index].handles
-    }
+    futures = {}
+    for index, cell in enumerate(cells):
+        if cell.name in (start.to_fix or ()) and start.inherited[index].handles:
+            progress = start.parent.progress(index)
+            work = Work(context.sized_for(progress.export), "gap", (cell,), progress)
+            futures[index] = executor.submit(cure_task, work, None)
     try:
         outcomes = {index: it.result(raise_on_failure=False) for index, it in futures.items()}
     except BaseException:

@@ -30,7 +30,6 @@ from opgap.tasks.lower.task import lower_task
 from opgap.tasks.partition.task import partition_task
 from opgap.tasks.stage import PER_MODEL_STAGES, Outcome, StageTask, Work
 from opgap.tasks.workers.pool import POOL
-from opgap.tasks.workers.resources import expected_job_bytes
 
 TASKS: dict[Stage, StageTask] = {
     "export": export_task,
@@ -131,9 +130,8 @@ class Pipeline:
 
     def _work(self, indices: list[int], stage: Stage, is_forced: bool, executor: Executor) -> Work:
         cells, progress = tuple(self._cells[i] for i in indices), self._progress[indices[0]]
-        job_bytes = expected_job_bytes(progress.export.weight_bytes if progress.export else None)
         return Work(
-            replace(self._context, workers=executor.jobs_per_process, job_bytes=job_bytes),
+            replace(self._context.sized_for(progress.export), workers=executor.jobs_per_process),
             stage,
             cells,
             progress,

@@ -15,6 +15,7 @@ from opgap.configs.targets import Target
 
 _FORCED_BY_DEFAULT: Stage = "execute"
 _SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "tap_memory_mb", "ray")
+_OPTIONS_READ_AGAIN = ("device", "runtime", "driver", "tap_memory_mb")
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ def _reconnected(stored: Target, current: Target | None) -> Target:
         or bool(current.device) != bool(stored.device)
     ):
         return stored
-    options = {name: getattr(current, name, None) for name in ("device", "runtime", "driver")}
+    options = {name: getattr(current, name, None) for name in _OPTIONS_READ_AGAIN}
     return stored.model_copy(
         update={name: it for name, it in options.items() if hasattr(stored, name)}
     )

@@ -5,11 +5,13 @@ import logging
 import pickle
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from opgap.artifacts.results import Exported
 from opgap.artifacts.runs import RunFolder
 from opgap.artifacts.searches import Diagnosis
 from opgap.artifacts.store import Store, StoredT
@@ -101,6 +103,10 @@ class RunContext:
         workers = sweep.workers or default_worker_count()
         return cls(run, Limits(sweep.timeout_s, memory), workers, sweep.search_s, sweep.taps)
 
+    def sized_for(self, exported: Exported | None) -> "RunContext":
+        weight_bytes = exported.weight_bytes if exported else None
+        return replace(self, job_bytes=expected_job_bytes(weight_bytes))
+
     @property
     def store(self) -> Store:
         return self.run.store
@@ -125,7 +131,7 @@ class RunContext:
         With a `sequel`, the job hands the entry over and goes on to build that one, in the
         background. Asking for the sequel then waits for it.
         """
-        if started := _SEQUELS.pop((self.run, entry), None):
+        if started := _take_sequel(self.run, entry):
             return self._result(title, started.result(), returns), False
         if known := self.store.find(entry, returns):
             self.logger.info("%s: reused %s", title, entry)
@@ -160,7 +166,7 @@ class RunContext:
 
         threading.Thread(target=call, daemon=True).start()
         if first.result().is_interim:
-            _SEQUELS[self.run, sequel] = second
+            _SEQUELS[self.run, sequel].append(second)
         return first.result()
 
     def _result(self, title: str, reply: Reply, returns: type[ResultT]) -> ResultT:
@@ -182,8 +188,15 @@ class RunContext:
         return result
 
 
-_SEQUELS: dict[tuple[RunFolder, str], Future[Reply]] = {}
-"""The entries that workers are going on to build."""
+_SEQUELS: dict[tuple[RunFolder, str], list[Future[Reply]]] = defaultdict(list)
+"""The entries that workers are going on to build. Two targets may have one program."""
+
+
+def _take_sequel(run: RunFolder, entry: str) -> Future[Reply] | None:
+    try:
+        return _SEQUELS.get((run, entry), []).pop()
+    except IndexError:
+        return None
 
 
 @functools.cache

@@ -54,7 +54,13 @@ class History:
 
     def worse_below_db(self) -> dict[str, float]:
         """For each cell whose baseline has an SQNR, the one below which it counts as worse."""
-        firsts = (then.cell for cell in self.run.report.cells for then in self._baselines(cell)[:1])
+        night = self.run.report.night
+        # A rerun keeps its night's news.
+        firsts = (
+            min(baselines, key=lambda then: then.report.night == night).cell
+            for baselines in map(self._baselines, self.run.report.cells)
+            if baselines
+        )
         margin = self._sweep.margins.sqnr_db
         return {cell.name: cell.sqnr_db - margin for cell in firsts if cell.sqnr_db is not None}
 

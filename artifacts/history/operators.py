@@ -118,8 +118,10 @@ class OperatorHistory:
         now = _error_text(_own_error(self._after, handle))
         if handle not in self._earlier:
             return f"a new operator, whose own error is {now}"
-        then = _error_text(_own_error(self._before, self._earlier[handle]))
-        return f"its own error went from {then} to {now}"
+        then = _own_error(self._before, self._earlier[handle])
+        if then == math.inf:
+            return f"its own error is {now}. It was not measured before, so it may not have moved"
+        return f"its own error went from {_error_text(then)} to {now}"
 
 
 def _by_handle(rows: Sequence[GapRow]) -> dict[int, GapRow]:

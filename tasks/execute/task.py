@@ -1,6 +1,7 @@
 """The execute stage's Prefect task."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opgap.artifacts.report import SizeReport, Verdict
 from opgap.artifacts.results import Built, Captured, Executed, Ran
@@ -60,6 +61,8 @@ def _needs_explaining(work: Work, shipped: Ran) -> bool:
 
 
 def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
+    job_bytes = work.context.job_bytes + max(built.tap_bytes for built in passes)
+    work = replace(work, context=replace(work.context, job_bytes=job_bytes))
     return _on_device(work, "tapped", Captured, passes, shipped)
 
 

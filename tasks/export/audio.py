@@ -30,16 +30,20 @@ def read_recordings(
     for batch in batches(files, len(slot.example)):
         waves = [_read_wave(file, rate) for file in batch]
         features = [extractor(wave, sampling_rate=rate)[slot.name][0] for wave in waves]
-        longest = max(each.shape[-1] for each in features)
-        length = slot.nearest(slot.example.dim() - 1, longest)
+        # Time is the last axis of some extractors' features, and the first of others'.
+        longest = np.max([each.shape for each in features], axis=0).tolist()
+        shape = [slot.nearest(axis, length) for axis, length in enumerate(longest, 1)]
         # Whisper's extractor cuts by itself.
-        if longest > length or max(map(len, waves)) > getattr(extractor, "n_samples", np.inf):
+        is_too_long = max(map(len, waves)) > getattr(extractor, "n_samples", np.inf)
+        if is_too_long or np.greater(longest, shape).any():
             warnings.append("Recordings were cut to the length that the model takes.")
-        fitted = [
-            torch.nn.functional.pad(torch.as_tensor(each), (0, length - each.shape[-1]))
-            for each in features
-        ]
+        fitted = [_padded_or_cut(torch.as_tensor(each), shape) for each in features]
         yield signature.complete({slot.name: torch.stack(fitted)}, str(batch[0]))
+
+
+def _padded_or_cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    extra = [wanted - have for wanted, have in zip(shape, tensor.shape, strict=True)]
+    return torch.nn.functional.pad(tensor, [end for it in reversed(extra) for end in (0, it)])
 
 
 def _read_wave(file: Path, wanted_rate: int) -> npt.NDArray[np.float32]:

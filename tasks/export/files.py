@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from opgap.configs.sweep import INPUT_SUFFIXES, TEXT_SUFFIXES
+from opgap.configs.sweep import AUDIO_SUFFIXES, INPUT_SUFFIXES, TEXT_SUFFIXES
 from opgap.tasks.export.errors import InputError
 
 ItemT = TypeVar("ItemT")
@@ -31,8 +31,9 @@ def _search(folder: Path) -> list[Path]:
         and file.is_file()
         and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
     ]
-    # Beside images or tensors, a text file holds labels or a licence.
-    files = [file for file in files if file.suffix.lower() not in TEXT_SUFFIXES] or files
+    # Beside other samples, text is labels or a licence, and sound is what they were made from.
+    for suffixes in (TEXT_SUFFIXES, AUDIO_SUFFIXES):
+        files = [file for file in files if file.suffix.lower() not in suffixes] or files
     if not files:
         raise InputError(f"{folder} holds no samples. opgap reads {', '.join(INPUT_SUFFIXES)}.")
     return sorted(files, key=_natural_order)

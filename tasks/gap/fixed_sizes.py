@@ -40,8 +40,8 @@ def add_other_sizes(work: Work, first: Compared) -> Compared:
         diagnosis = (cause.diagnosis or Diagnosis()).model_copy(update={"sizes": tuple(sizes)})
         message = f"The program for {size_text(size)} fails.{RUNTIME_SAYS}{cause.message}"
         raise StageFailed(message, cause.log, cause.blame, diagnosis)
-    shown = next((compared for compared in results if compared.verdict == "gap"), first)
-    worst = min(results, key=lambda it: -math.inf if it.sqnr_db is None else it.sqnr_db)
+    shown = min(results, key=lambda it: 0 if it.verdict == "gap" else 1 if it.captured_by else 2)
+    worst = min(results, key=_rank_db)
     failing = tuple(size.dims for size in sizes if size.verdict == "gap")
     culprits = tuple(culprit.model_copy(update={"sizes": failing}) for culprit in shown.culprits)
     outputs = worst.outputs if worst.verdict == shown.verdict else shown.outputs
@@ -56,9 +56,11 @@ def add_other_sizes(work: Work, first: Compared) -> Compared:
 
 def _compare_at(trial: Work, needs_culprits: bool, diagnoses: bool) -> Compared:
     compared = run_stages(replace(trial, wants_taps=False), diagnoses=diagnoses).gap
-    if compared and compared.verdict == "gap" and needs_culprits:
-        compared = run_stages(trial).gap
     assert compared is not None
+    floor_db = trial.worse_below_db
+    is_worse = floor_db is not None and _rank_db(compared) < floor_db
+    if needs_culprits and (compared.verdict == "gap" or is_worse):
+        return run_stages(trial).gap or compared
     return compared
 
 
@@ -72,3 +74,7 @@ def _left_out(exported: Exported) -> list[SizeReport]:
         for size in sizing.distinct
         if size in given and size not in sizing.fixed
     ]
+
+
+def _rank_db(compared: Compared) -> float:
+    return -math.inf if compared.sqnr_db is None else compared.sqnr_db

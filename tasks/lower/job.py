@@ -104,6 +104,7 @@ def build(
     passes: int = 1,
 ) -> Built:
     computed, own = output_positions(program), len(program.returned())
+    tap_bytes = sum(planned_bytes(program, node) for node in taps)
     tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps.items()])
     count = len(program.returned())
     edge = backend.to_edge(program.exported, partitioner)
@@ -119,6 +120,7 @@ def build(
             taps=tuple(taps.values()),
             tap_positions=tuple(position - count for position in tap_positions),
             passes=passes,
+            tap_bytes=tap_bytes,
         )
         return store.commit(draft, built)
 

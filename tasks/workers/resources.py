@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 
 GIGABYTE = 2**30
-# Beyond what a worker shares with the fork server. docs/performance.md has the measured peaks.
+# Beyond what a worker shares with the fork server. The model zoo's largest jobs stay below this.
 _LEAST_JOB_BYTES = GIGABYTE // 2
-_COPIES_OF_WEIGHTS = 6
+_COPIES_OF_WEIGHTS = 4
 _UNKNOWN_JOB_BYTES = 2 * GIGABYTE
 _MEMORY_SHARE = 0.75
 _CGROUP = Path("/sys/fs/cgroup")

@@ -4,6 +4,7 @@ import pyarrow.parquet as pq
 
 from opgap.artifacts.pruning import plan_pruning
 from opgap.artifacts.store import Store
+from tests.flows.test_rerun import rerun
 from tests.helpers import essence, opgap_command
 
 CASES = [f"tests.models.cases:{name}" for name in ("healthy", "fractional_resize")]
@@ -45,6 +46,9 @@ def test_a_cell_that_passes_is_tapped_on_the_night_that_it_gets_worse(sweep, tmp
     assert [run.cells[0].operators.measured for run in runs] == [0, 1, 0]
     (change,) = runs[1].report.changes
     assert ("worse" in change.kinds, change.operators[0].ops) == (True, ("aten.linear.default",))
+    assert "not measured before" in change.operators[0].what
+    forced = rerun(tmp_path / "store", runs[1].id, from_stage="execute")
+    assert forced.cells[0].operators.measured == 1
 
 
 def test_taps_in_several_passes_give_the_same_tensors_and_culprits(sweep, cases, precisions, store):

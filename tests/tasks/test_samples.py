@@ -87,6 +87,7 @@ def test_three_samples_of_several_arguments(tmp_path, name, content):
 def test_a_folder_is_read_in_natural_order_up_to_a_limit(tmp_path):
     for number in (10, 2, 1):
         save(tmp_path / f"{number}.npy", np.full(4, number))
+    (tmp_path / "1.wav").write_bytes(b"what the features were made from")
     (tmp_path / "._1.npy").write_bytes(b"macOS leaves these")
     samples = read(tmp_path, torch.zeros(1, 4), max_samples=2)
     assert [sample[0].tolist() for sample in samples] == [[[1] * 4], [[2] * 4]]

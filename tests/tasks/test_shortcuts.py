@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,23 +16,17 @@ from torch._subclasses import FakeTensorMode
 from opgap.tasks.workers.shortcuts import take_shortcuts
 from tests.helpers import ROOT
 
-STOCK = """
-import pathlib, sys
-from tests.helpers import eager_model, stock_program
-from tests.models import cases
-for name, target, file in zip(*[iter(sys.argv[1:])] * 3):
-    pathlib.Path(file).write_bytes(stock_program(*eager_model(getattr(cases, name)), {}, target))
-"""
-
 
 def test_a_shipped_program_has_the_bytes_that_an_unpatched_process_gives(
-    cases, precisions, tmp_path
+    cases, precisions, store, tmp_path
 ):
-    cells = [precisions.cell("healthy/xnnpack-int8"), cases.cell("wrapped_index/xnnpack-fp32")]
-    arguments = [word for it in cells for word in (it.model, it.target, tmp_path / it.model)]
-    subprocess.run([sys.executable, "-c", STOCK, *arguments], cwd=ROOT, check=True)
-    for cell in cells:
-        assert Path(cell.files.program).read_bytes() == (tmp_path / cell.model).read_bytes()
+    chosen = [(precisions, "healthy/xnnpack-int8"), (cases, "wrapped_index/xnnpack-fp32")]
+    shutil.copytree(store, tmp_path / "store")
+    cells = [word for run, name in chosen for word in (run.id, name)]
+    command = [sys.executable, "-m", "tests.tasks.unpatched", tmp_path / "store", *cells]
+    files = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    for (run, name), file in zip(chosen, files, strict=True):
+        assert Path(run.cell(name).files.program).read_bytes() == Path(file).read_bytes()
 
 
 def test_a_graph_runs_copies_and_prints_as_it_was_last_recompiled():
