@@ -17,6 +17,7 @@ PARTS = {
     "samples": scaling.scale_samples,
     "operators": scaling.scale_operators,
     "cells": scaling.scale_cells,
+    "passes": scaling.shrink_tap_budget,
 }
 
 

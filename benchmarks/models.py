@@ -30,3 +30,8 @@ def operators_1000() -> Built:
 def small_tensors() -> Built:
     """64 tensors of 160 KB, which is the size that gives a file the most row groups."""
     return _chain(64, width=64, rows=640)
+
+
+def large_tensors() -> Built:
+    """64 tensors of 16 MB."""
+    return _chain(64, width=64, rows=65536)

@@ -1,4 +1,4 @@
-"""Ten times the samples, the operators or the cells."""
+"""Ten times the samples, the operators or the cells, and an eighth of the memory for taps."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 
 import opgap
-from benchmarks.measuring import HERE, judged, print_table, require_verdicts
+from benchmarks.measuring import HERE, judged, measure_sweep, print_table, require_verdicts
 from benchmarks.own_time import counting_seconds
 
 _MODELS = HERE / "models.py"
@@ -45,6 +45,20 @@ def scale_cells(folder: Path) -> None:
         return {"models": [f"{_MODELS}:tiny"], "targets": targets}
 
     _compare(folder, "cells", 30, sweep, {"own": 12})
+
+
+def shrink_tap_budget(folder: Path) -> None:
+    def row(megabytes: int) -> list[object]:
+        sweep = {"models": [f"{_MODELS}:large_tensors"], "targets": ["xnnpack-fp32"]}
+        file = folder / f"{megabytes}.yaml"
+        file.write_text(yaml.safe_dump({**sweep, "tap_memory_mb": megabytes}))
+        cost, report = measure_sweep(file, "--store", folder / f"store {megabytes}")
+        (cell,) = report.cells
+        peaks = (f"{peak} MB" for peak in (cell.peak_mb["execute"], max(cell.peak_mb.values())))
+        return [megabytes, cell.tap_passes, cell.operators.measured, *peaks, f"{cost.wall_s:.0f} s"]
+
+    headings = "`tap_memory_mb`", "passes", "measured", "peak at execute", "largest worker", "wall"
+    print_table(headings, [row(1024), row(128)])
 
 
 def _compare(

@@ -84,8 +84,15 @@ def observers_by_operator(observed: GraphModule) -> dict[str, list[Node]]:
     for node in observed.graph.nodes:
         if node.op == "call_module" and node.users:
             source = node.all_input_nodes[0]
-            found[(next(iter(node.users)) if source.op == "get_attr" else source).name].append(node)
+            found[_maker(next(iter(node.users)) if source.op == "get_attr" else node)].append(node)
     return found
+
+
+def _maker(node: Node) -> str:
+    """An observer after a dropout quantizes the output of the operator before that."""
+    while node.op == "call_module" or "dropout" in str(node.target):
+        node = node.all_input_nodes[0]
+    return node.name
 
 
 def check_culprits(
@@ -106,7 +113,12 @@ def check_culprits(
         for it in cell.culprits
     ]
     ranks = [1 + sum(other < figure for other in alone.values()) for figure in figures]
-    return {"culprits": list(zip(figures, ranks, strict=True)), "scanned": len(observers)}
+    worst = sorted(alone.items(), key=lambda pair: pair[1])[: len(figures)]
+    return {
+        "culprits": list(zip(figures, ranks, strict=True)),
+        "scanned": len(observers),
+        "worst": worst,
+    }
 
 
 @torch.no_grad()

@@ -29,6 +29,14 @@ def main(location: str | None = None) -> None:
         ["cell", "culprit", "effect", "fake-quantized alone", "rank there"],
         (row for pair in checked for row in _culprit_rows(*pair)),
     )
+    print_table(
+        ["cell", "the worst nodes when fake-quantized alone"],
+        (
+            [cell.name, ", ".join(f"{name} {sqnr:.1f} dB" for name, sqnr in found["worst"])]
+            for cell, found in checked
+            if cell.culprits
+        ),
+    )
 
 
 def _verdict_row(cell: CellReport, found: dict[str, Any]) -> list[object]:

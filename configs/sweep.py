@@ -1,5 +1,6 @@
 """The sweep: models × targets, and the limits that apply to them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,8 @@ from opgap.configs.targets import DEFAULT_LIMITS_DB, TARGET_NAMES, Target, parse
 
 MOST_CELLS = 10_000
 SEARCH_SECONDS = 900.0
-TAP_MEGABYTES = 2048.0
+_TAP_MEGABYTES = 2048.0
+_TAP_SHARE_OF_MEMORY = 0.25
 EVERY_TARGET = "*"
 TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -169,7 +171,7 @@ class Sweep(Section):
     search_s: Margin = SEARCH_SECONDS
     memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     taps: Annotated[TapPolicy, one_of("all", "failing")] = "all"
-    tap_memory_mb: Megabytes = TAP_MEGABYTES
+    tap_memory_mb: Megabytes | None = None
     ray: Name | None = None
     baseline: str | None = None
     margins: Margins = Margins()
@@ -218,7 +220,8 @@ class Sweep(Section):
         limit_db = next((limit for limit in limits if limit is not None), None)
         target = target.for_model(model.name)
         expected = _for_target(model.expect, target) or "pass"
-        tap_bytes = int((target.tap_memory_mb or self.tap_memory_mb) * 2**20)
+        default_mb = min(_TAP_MEGABYTES, (self.memory_gb or math.inf) * 1024 * _TAP_SHARE_OF_MEMORY)
+        tap_bytes = int((target.tap_memory_mb or self.tap_memory_mb or default_mb) * 2**20)
         return Cell(model, target, limit_db, expected, tap_bytes)
 
 

@@ -102,6 +102,15 @@ def test_a_neighbour_whose_name_is_no_utf8_does_not_spoil_the_message(load, tmp_
         load(GOOD.replace("models.py", "moddls.py"))
 
 
+@pytest.mark.parametrize(
+    ("line", "megabytes"),
+    [("", 2048), ("memory_gb: 2", 512), ("memory_gb: 64", 2048), ("tap_memory_mb: 4096", 4096)],
+)
+def test_the_budget_for_taps_is_the_targets_the_sweeps_or_follows_the_limit(load, line, megabytes):
+    cells = load(f"{line}\n{GOOD.replace('1e1', '9, tap_memory_mb: 7')}").cells()
+    assert [cell.tap_bytes >> 20 for cell in cells] == [megabytes, 7]
+
+
 def test_a_file_without_an_end_is_refused():
     with pytest.raises(ConfigError, match="may have 1,000,000 bytes"):
         Request(file="/dev/zero").load()
