@@ -16,8 +16,9 @@ from opgap.artifacts.parquet import from_table, noticing_damage, open_parquet, s
 TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_output"]
 # Small tensors share a row group, since every reader first parses a footer that lists them all.
 # As a file grows, so do its groups: at 2 GB, that footer would take longer than any of them.
-_LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 << 10, 4 << 20
-_GROUPS_BEFORE_GROWTH = 256
+_LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 << 10, 8 << 20
+_LARGE_FILE_BYTES = 64 << 20
+_GROUPS_PER_LARGE_FILE = 64
 
 
 class TensorKey(NamedTuple):
@@ -88,8 +89,7 @@ class TensorWriter(_Closing):
         self._pending_bytes = self._total_bytes = 0
 
     def write(self, row: TensorRow) -> None:
-        grown = min(self._total_bytes // _GROUPS_BEFORE_GROWTH, _MOST_GROUP_BYTES)
-        if self._pending_bytes + len(row.data) > max(grown, _LEAST_GROUP_BYTES):
+        if self._pending_bytes + len(row.data) > _group_bytes(self._total_bytes):
             self._flush()
         self._total_bytes += len(row.data)
         self._pending.append(row)
@@ -103,6 +103,12 @@ class TensorWriter(_Closing):
         if self._pending:
             self._writer.write_table(to_table(TensorRow, self._pending))
         self._pending, self._pending_bytes = [], 0
+
+
+def _group_bytes(written: int) -> int:
+    if written < _LARGE_FILE_BYTES:
+        return _LEAST_GROUP_BYTES
+    return min(written // _GROUPS_PER_LARGE_FILE, _MOST_GROUP_BYTES)
 
 
 class TensorReader(_Closing):

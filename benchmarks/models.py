@@ -28,7 +28,7 @@ def operators_1000() -> Built:
 
 
 def small_tensors() -> Built:
-    """64 tensors of 160 KB, which is the size that gives a file the most row groups."""
+    """64 tensors of 160 KB. Small ones give a file the most row groups."""
     return _chain(64, width=64, rows=640)
 
 

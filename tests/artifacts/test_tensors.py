@@ -82,7 +82,7 @@ def test_a_large_file_has_larger_row_groups_and_so_a_short_footer(tmp_path):
             writer.write(to_row(key(number % 50 + 1, number // 50), values))
     metadata = pq.read_metadata(tmp_path / "file")
     sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
-    assert (set(sizes[:500]), max(sizes), len(sizes) < 1200) == ({1}, 7, True)
+    assert (set(sizes[:400]), max(sizes) < 32, len(sizes) < 550) == ({1}, True, True)
     with TensorReader(tmp_path / "file") as reader:
         assert from_row(reader.get(key(7, 39)))[0] == 1956
     assert read_tensor(tmp_path / "file", 7, 39, 0).to_numpy()[0] == 1956

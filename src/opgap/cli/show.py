@@ -45,16 +45,13 @@ def show(
     # All that it imports lives until it exits, a moment from now.
     gc.disable()
     atexit.register(gc.freeze)
-    from opgap.artifacts.reading import StoredRun
     from opgap.artifacts.runs import RunFolder
     from opgap.artifacts.store import Store
-    from opgap.cli import details, summary
-    from opgap.cli.nodes import print_nodes
-    from opgap.cli.plan import print_plan
+    from opgap.cli.summary import print_summary
 
     if cell is None and run is not None and "/" in run:
         run, cell = None, run
-    stored = StoredRun(RunFolder.find(Store.at(store), run))
+    folder = RunFolder.find(Store.at(store), run)
     views = {
         "--plan": plan,
         f"--handle {handle}": handle is not None,
@@ -63,16 +60,26 @@ def show(
     asked = [option for option, is_asked in views.items() if is_asked]
     if len(asked) > 1:
         raise ConfigError(f"Give one of {' and '.join(asked)}.")
-    if cell is None and asked:
+    if cell is None and not asked:
+        report = folder.report()
+        if as_json:
+            print_json(report)
+        else:
+            print_summary(RESULTS, report, store)
+        return
+    # Only now, since Arrow takes a third of the time.
+    from opgap.artifacts.reading import StoredRun
+    from opgap.cli import details
+    from opgap.cli.nodes import print_nodes
+    from opgap.cli.plan import print_plan
+
+    stored = StoredRun(folder)
+    if cell is None:
         if len(stored.report.cells) > 1:
             example = f"opgap show {stored.report.cells[0].name} {asked[0]}"
             raise ConfigError(f"{asked[0].split()[0]} needs a cell, as in: {example}")
         cell = stored.report.cells[0].name
-    if cell is None and as_json:
-        print_json(stored.report)
-    elif cell is None:
-        summary.print_summary(RESULTS, stored.report, store)
-    elif plan:
+    if plan:
         print_plan(RESULTS, stored, cell, every_row, as_json)
     elif nodes is not None:
         print_nodes(RESULTS, stored, cell, nodes, as_json)
