@@ -65,7 +65,7 @@ function operatorRow(row, columns, blamed) {
 }
 
 function operatorTable(operators, blamed) {
-  const columns = COLUMNS.filter(([name]) => name === "local" || operators.some((row) => row[name] !== null));
+  const columns = COLUMNS.filter(([name]) => operators.some((row) => row[name] !== null));
   const state = { sort: "handle", direction: 1, shown: PAGE };
   const body = html("tbody");
   const count = html("span", { id: "count", class: "quiet" });
@@ -110,6 +110,7 @@ function showCell() {
   const index = chosenCell();
   const cell = data.cells[index];
   const operators = cell.operators.map(unpack);
+  const isMeasured = operators.some((row) => row.local !== null);
   const blamed = new Set(cell.culprits.flatMap((culprit) => culprit.handles));
   for (const link of document.querySelectorAll(".verdict")) link.toggleAttribute("aria-current", link.hash === `#cell-${index}`);
   const content = html(
@@ -123,9 +124,13 @@ function showCell() {
     cell.cure && cureCard(cell.cure),
     cell.culprits.map(culpritCard),
     cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
-    operators.length > 0 && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
+    isMeasured && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
     cell.trend.length > 1 && [html("h3", {}, "Trend"), trendOverRuns(cell.trend, cell.limit)],
-    operators.length > 0 && [html("h3", {}, "Operators"), operatorTable(operators, blamed)],
+    operators.length > 0 && [
+      html("h3", {}, "Operators"),
+      !isMeasured && html("p", { class: "quiet" }, `None was measured: ${operators[0].reason}.`),
+      operatorTable(operators, blamed),
+    ],
   );
   document.getElementById("cell").replaceChildren(content);
 }

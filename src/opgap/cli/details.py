@@ -144,7 +144,7 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Listing:
         for gap in _GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
-    table = Listing(">handle", "operator", "module", "runs in", *(f">{_GAPS[it]}" for it in shown))
+    table = Listing(">handle", "operator", "module", "=runs in", *(f">{_GAPS[it]}" for it in shown))
     for row in rows:
         is_blamed = row.debug_handle in blamed
         handle = (

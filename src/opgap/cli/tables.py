@@ -13,10 +13,11 @@ _GAP = "  "
 
 
 class Listing:
-    """A heading that starts with '>' is that of a column of numbers, which is never folded."""
+    """A heading starts with '>' for numbers, and with '=' for other text that is never folded."""
 
     def __init__(self, *headings: str) -> None:
-        self._headings = [heading.lstrip(">") for heading in headings]
+        self._headings = [heading.lstrip(">=") for heading in headings]
+        self._is_whole = [heading.startswith((">", "=")) for heading in headings]
         self._is_number = [heading.startswith(">") for heading in headings]
         self._rows: list[tuple[list[Text], str]] = []
 
@@ -45,9 +46,11 @@ class Listing:
 
     def _folding(self) -> Table:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for heading, is_number in zip(self._headings, self._is_number, strict=True):
-            justify: Literal["left", "right"] = "right" if is_number else "left"
-            table.add_column(heading, justify=justify, overflow="fold", no_wrap=is_number)
+        for index, heading in enumerate(self._headings):
+            justify: Literal["left", "right"] = "right" if self._is_number[index] else "left"
+            table.add_column(
+                heading, justify=justify, overflow="fold", no_wrap=self._is_whole[index]
+            )
         for cells, style in self._rows:
             table.add_row(*cells, style=style)
         return table
