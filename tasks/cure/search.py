@@ -20,6 +20,7 @@ from opgap.tasks.stage import Work, run_stages
 from opgap.tasks.workers.messages import Blame
 
 _MOST_ROUNDS = 8
+_MOST_LAYERS_UNDONE_SINGLY = 6
 # What the search has not seen can be a little worse than what it has.
 _MARGIN_DB = 1.0
 Steps = tuple[Step, ...]
@@ -128,7 +129,10 @@ class CureSearch:
             return
         # They are in the order of their weight, so a bisection drops the light ones at once.
         count = shortest_prefix(range(len(found)), lambda kept: suffices(found[: len(kept)]))
-        for step in reversed(found[: count - 1]):
+        finer = [step for step in found[:count] if step.way in self._work.cell.target.finer_ways]
+        # Each costs a lowering, and shaving many leaves no margin for the samples set aside.
+        kept = finer if len(finer) > _MOST_LAYERS_UNDONE_SINGLY else ()
+        for step in reversed([step for step in found[: count - 1] if step not in kept]):
             suffices([other for other in self._best.steps if other != step])
 
     def _situation(self, attempt: Attempt) -> Situation:
