@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import comparison, reading, scaling
 from opgap.configs.errors import suggest
-from opgap.tasks.toolchain import library_versions
+from opgap.tasks.stages.toolchain import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
 
 PARTS = {

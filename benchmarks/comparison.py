@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import HERE, Cost, judged, measure, measure_sweep, print_table
-from opgap.artifacts.parquet import read_rows
-from opgap.artifacts.report import CellReport, Report
-from opgap.artifacts.tables import GapRow
+from opgap.artifacts.report.schema import CellReport, Report
+from opgap.artifacts.tables.parquet import read_rows
+from opgap.artifacts.tables.rows import GapRow
 
 _SWEEP = HERE / "comparison.yaml"
 _CELLS = [(model, precision) for model in ("resnet18", "minilm") for precision in ("fp32", "int8")]

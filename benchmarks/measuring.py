@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from opgap.artifacts.report import Report
+from opgap.artifacts.report.schema import Report
 
 OPGAP = str(Path(sys.executable).parent / "opgap")
 HERE = Path(__file__).parent

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from opgap.tasks.workers.pool import POOL
+from opgap.tasks.stages.pool import POOL
 
 _XNNPACK = "executorch.backends.xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner"
 _OWNERS = {
     "torch.export:export": "upstream",
     "torch.export:ExportedProgram.run_decompositions": "upstream",
-    "opgap.tasks.partition.quantize:prepare_pt2e": "upstream",
-    "opgap.tasks.partition.quantize:convert_pt2e": "upstream",
-    "opgap.tasks.backends.base:to_edge_transform_and_lower": "upstream",
+    "torchao.quantization.pt2e.quantize_pt2e:prepare_pt2e": "upstream",
+    "torchao.quantization.pt2e.quantize_pt2e:convert_pt2e": "upstream",
+    "executorch.exir:to_edge_transform_and_lower": "upstream",
     "executorch.exir:EdgeProgramManager.to_executorch": "upstream",
     # A lowering calls opgap's planner, and that calls the backend's partitioner.
-    "opgap.tasks.partition.plan:Planner.partition": "own",
+    "opgap.tasks.engine.partitioning.plan:Planner.partition": "own",
     f"{_XNNPACK}.partition": "upstream",
 }
 

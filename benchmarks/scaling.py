@@ -65,7 +65,7 @@ def _compare(
     folder: Path, what: str, count: int, sweep: Callable[[int], Sweep], targets: dict[str, float]
 ) -> None:
     """With a server and workers that are up already, whose start would hide the growth."""
-    from opgap.flows.server import prefect_server
+    from opgap.flows.servers.server import prefect_server
 
     with prefect_server():
         opgap.run_sweep(models=f"{_MODELS}:tiny", store=folder / "warm-up")

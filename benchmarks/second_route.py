@@ -10,6 +10,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +25,16 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from opgap.artifacts.parquet import read_rows
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.report import CellReport
-from opgap.artifacts.results import INPUTS
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
-from opgap.artifacts.tables import HandleRow
-from opgap.artifacts.tensors import TensorReader
-from opgap.tasks.export.sources import load_model
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.store.opening import open_store
+from opgap.artifacts.tables.parquet import read_rows
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.artifacts.tables.tensors import TensorReader
+from opgap.tasks.engine.models.sources import load_model
 from opgap.tasks.graphs.operators import call_nodes
-from opgap.tasks.graphs.sizes import read_inputs
+from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence
 
 Tensors = Sequence[torch.Tensor]
@@ -138,9 +138,10 @@ def check(run: StoredRun, name: str) -> dict[str, Any]:
         args, kwargs = nested(sample)
         return tree_leaves(module(*args, **kwargs))
 
+    data = ModelData(exported, partial(store.path, exported))
     samples, calibration = (
-        list(read_inputs(store.path(exported, file), exported.arguments, numbers))
-        for file, numbers in ((INPUTS, exported.samples_at(None)), exported.calibration)
+        [first.inputs for first, *_ in listed]
+        for listed in (data.samples(exported.samples_at(None)), data.calibration())
     )
     expected = [call(model, sample) for sample in samples]
     program = torch.export.export(model, *nested(samples[0]))
@@ -167,7 +168,7 @@ def main(store: str, run: str, name: str) -> None:
     torch.set_num_threads(1)
     _unsafe_reset_threadpool(1)
     with contextlib.redirect_stdout(sys.stderr):
-        found = check(StoredRun(RunFolder.find(Store.at(store), run)), name)
+        found = check(StoredRun(RunFolder.find(open_store(store), run)), name)
     print(json.dumps(found))
 
 

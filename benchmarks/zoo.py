@@ -9,14 +9,14 @@ from typing import Any
 
 import opgap
 from benchmarks.measuring import measure, print_table
-from opgap.artifacts.report import CellReport
-from opgap.artifacts.store import Store
-from opgap.artifacts.wording import culprit_text, verdict_text
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.report.wording import culprit_text, verdict_text
+from opgap.artifacts.store.opening import open_store
 from opgap.tasks.workers.resources import default_worker_count
 
 
 def main(location: str | None = None) -> None:
-    store = Store.at(location).location
+    store = open_store(location).location
     run = opgap.open_run(store=store)
     check = [sys.executable, "-m", "benchmarks.second_route", store, run.id]
     outputs = measure([[*check, cell.name] for cell in run.cells], default_worker_count()).outputs

@@ -105,10 +105,10 @@ def check_shapes(dims: Mapping[str, Bounds], shapes: Mapping[str, Shape]) -> Non
     for argument, shape in shapes.items():
         for extent in (Extent.parse(axis) for axis in as_list(shape) if isinstance(axis, str)):
             if extent.dim not in dims:
-                mend = (
+                advice = (
                     suggest(extent.dim, dims) if dims else f"Add 'dims: {{{extent.dim}: [2, 64]}}'."
                 )
-                raise problem(f"'{extent.dim}' is not in 'dims'. {mend}", "shapes", argument)
+                raise problem(f"'{extent.dim}' is not in 'dims'. {advice}", "shapes", argument)
             least = extent.at({extent.dim: dims[extent.dim][0]})
             if least < 1 and not isinstance(shape, str):
                 message = (

@@ -5,8 +5,12 @@ import re
 import zipfile
 from pathlib import Path
 
+from opgap.configs.backends import delegate_target
+from opgap.configs.precisions import FP16, FP32
+from opgap.configs.targets import FORWARD
+
 _MARK = "ETRECORD_V0"
-_EDGE_PROGRAM = re.compile(r"edge_dialect_exported_program(/forward)?")
+_EDGE_PROGRAM = re.compile(f"edge_dialect_exported_program(/{FORWARD})?")
 # In ExecuTorch's serialized graphs.
 _HALF_TENSOR = re.compile(rb'"dtype": ?6\b')
 
@@ -17,12 +21,14 @@ def recorded_precision(path: Path) -> str:
         with zipfile.ZipFile(path) as archive:
             archive.getinfo(_MARK)
             graph = archive.read(next(filter(_EDGE_PROGRAM.fullmatch, archive.namelist())))
-            delegates = json.loads(archive.read("delegate_map")).get("forward", {})
+            delegates = json.loads(archive.read("delegate_map")).get(FORWARD, {})
     except (OSError, KeyError, ValueError, StopIteration, zipfile.BadZipFile):
         raise ValueError(
-            f"{path.name} is damaged, or no ETRecord with a method 'forward'. Lower with"
+            f"{path.name} is damaged, or no ETRecord with a method '{FORWARD}'. Lower with"
             " generate_etrecord=True, and save it with get_etrecord().save()."
         ) from None
-    is_qnn = any(delegate["name"] == "QnnBackend" for delegate in delegates.values())
-    is_half = is_qnn or _HALF_TENSOR.search(graph)
-    return "fp16" if is_half and b"quantize_per_" not in graph else "fp32"
+    targets = (delegate_target(delegate["name"]) for delegate in delegates.values())
+    is_half = any(it and it.computes_in == FP16.dtype for it in targets) or _HALF_TENSOR.search(
+        graph
+    )
+    return (FP16 if is_half and b"quantize_per_" not in graph else FP32).name

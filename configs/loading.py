@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from opgap.configs.backends import DEFAULT_TARGET
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
 from opgap.configs.schema import find_path
 from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
-from opgap.configs.targets import IMPORTED, ImportedTarget, NxpTarget, Target
+from opgap.configs.targets import IMPORTED, ImportedDump, Target
 from opgap.configs.yaml_file import Location, YamlFile
 
-DEFAULT_TARGET = "xnnpack-fp32"
 _SHIPPED_SWEEPS = {path.stem: path for path in Path(__file__).resolve().parent.glob("*.yaml")}
 _MOST_PROBLEMS_SHOWN = 10
 _FLAGS = {"models": "--model", "targets": "--target"}
@@ -84,7 +84,7 @@ class Request(BaseModel):
             precision = recorded_precision(etrecord)
         except ValueError as error:
             raise ConfigError(str(error)) from None
-        target = ImportedTarget(
+        target = ImportedDump(
             name=IMPORTED,
             backend=IMPORTED,
             precision=precision,
@@ -129,12 +129,12 @@ class Request(BaseModel):
 
 
 def _with_devtools(sweep: Sweep) -> Sweep:
-    able = [not isinstance(target, NxpTarget) for target in sweep.targets]
-    if not any(able):
-        raise ConfigError("--devtools: NXP's IR runs outside ExecuTorch, so it has no ETDump.")
+    reasons = [getattr(target, "without_etdump", "") for target in sweep.targets]
+    if all(reasons):
+        raise ConfigError(f"--devtools: {reasons[0]}")
     targets = (
-        target.model_copy(update={"devtools": is_able})
-        for target, is_able in zip(sweep.targets, able, strict=True)
+        target.model_copy(update={"devtools": not reason})
+        for target, reason in zip(sweep.targets, reasons, strict=True)
     )
     return sweep.model_copy(update={"targets": tuple(targets)})
 

@@ -1,15 +1,23 @@
 """Operators that a target lowers differently from the rest."""
 
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator
 
 from opgap.configs.rules import Selection
-from opgap.configs.schema import one_of
 
 FLOAT = "float"
 REWRITES = ("identity", "decomposed", "contiguous", "float64")
-FINER = {"dynamic": {"activations": "dynamic"}, "16a8w": {"precision": "16a8w"}}
-"""The options of the target whose quantizer each of these stands for."""
 
 
 class Override(Selection):
-    use: Annotated[str, one_of(FLOAT, *FINER, *REWRITES)]
+    use: Annotated[str, AfterValidator(str.lower)]
+
+
+class Finer(NamedTuple):
+    """A way to quantize some operators more precisely than the rest."""
+
+    options: dict[str, Any]
+    """Those of the target whose quantizer does it."""
+    phrase: str
+    """What it does, with {} for the operators."""

@@ -9,13 +9,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
-    SerializeAsAny,
+    PlainSerializer,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
+from opgap.configs.errors import Unavailable
+from opgap.configs.precisions import INT8
 from opgap.configs.schema import (
     Count,
     Decibels,
@@ -31,7 +34,7 @@ from opgap.configs.schema import (
     problem,
 )
 from opgap.configs.sources import Source, SourceKind
-from opgap.configs.targets import DEFAULT_LIMITS_DB, TARGET_NAMES, Target, parse_target
+from opgap.configs.targets import BackendTarget, Target
 
 MOST_CELLS = 10_000
 SEARCH_SECONDS = 900.0
@@ -145,8 +148,18 @@ class Cell:
     def name(self) -> str:
         return f"{self.model.name}/{self.target.name}"
 
+    @property
+    def backend(self) -> BackendTarget:
+        """The target, for a stage that lowers or runs."""
+        if not isinstance(self.target, BackendTarget):
+            raise Unavailable(
+                f"No installed backend has the target '{self.target.name}'. Install the package"
+                f" that brought the backend '{self.target.backend}'."
+            )
+        return self.target
+
     def limit_db(self, model_is_quantized: bool = False) -> float:
-        default = DEFAULT_LIMITS_DB["int8" if model_is_quantized else self.target.precision]
+        default = (INT8 if model_is_quantized else self.target.numerics).limit_db
         return default if self.own_limit_db is None else self.own_limit_db
 
 
@@ -162,7 +175,7 @@ class Sweep(Section):
     name: Name
     models: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
     targets: Annotated[
-        tuple[Annotated[SerializeAsAny[Target], BeforeValidator(parse_target)], ...],
+        tuple[Annotated[Target, BeforeValidator(parse_target), PlainSerializer(store_target)], ...],
         BeforeValidator(as_list),
     ] = ()
     min_sqnr_db: Limits = Field(default={})
@@ -191,7 +204,9 @@ class Sweep(Section):
         _require_distinct_names("targets", self.targets)
         if folder_of(info) is None:
             return self
-        known = [*(target.name for target in self.targets), *TARGET_NAMES, *DEFAULT_LIMITS_DB]
+        installed = target_names()
+        known = [*(target.name for target in self.targets), *installed]
+        known += (fields["precision"] for fields in installed.values())
         settings: list[tuple[dict[str, Any], tuple[str | int, ...]]]
         settings = [(self.min_sqnr_db, ("min_sqnr_db",))]
         for index, model in enumerate(self.models):

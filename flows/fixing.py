@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import Cure
-from opgap.artifacts.runs import RunFolder
-from opgap.flows.executors import Executor
-from opgap.flows.observer import Observer
-from opgap.flows.starting import Start
-from opgap.tasks.context import RunContext
-from opgap.tasks.cure.steps import sweep_lines
-from opgap.tasks.cure.task import Remedy, cure_task
-from opgap.tasks.stage import Work
-from opgap.tasks.workers.pool import POOL
+from opgap.artifacts.report.schema import Cure
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import Progress
+from opgap.flows.scheduling.executors import Executor
+from opgap.flows.scheduling.observer import Observer
+from opgap.flows.scheduling.starting import Start
+from opgap.tasks.searches.cure.changes import sweep_lines
+from opgap.tasks.searches.cure.task import Remedy, cure_task
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.stages.work import Work
 
 
 def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Observer) -> Start:
@@ -22,7 +22,7 @@ def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Obse
     targets = {target.name: target for target in start.sweep.targets}
     for index, remedy in remedies.items():
         name = cells[index].target.name
-        targets[name] = remedy.applied_to(targets[name])
+        targets[name] = remedy.applied_to(replace(cells[index], target=targets[name]).backend)
     inherited: list[Progress] = list(start.inherited)
     for index, report in enumerate(start.parent.report().cells if start.parent else ()):
         # What fails before any backend has no cure here, and the run should say so.
@@ -31,7 +31,7 @@ def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Obse
             inherited[index] = inherited[index].model_copy(update={"cure": cure})
     for index, remedy in remedies.items():
         progress, cure = inherited[index], remedy.cure
-        if remedy.steps:
+        if remedy.moves:
             progress = progress.before("partition")
             lines = sweep_lines(targets[cells[index].target.name])
             cure = cure.model_copy(update={"sweep_lines": lines})

@@ -12,18 +12,18 @@ from prefect.artifacts import (
     update_progress_artifact,
 )
 
-from opgap.artifacts import wording
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.pages import markdown
-from opgap.artifacts.progress import Progress
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.report import Report, Stage
-from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.report import wording
+from opgap.artifacts.report.schema import Report, Stage
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
 from opgap.configs.sweep import Cell, Sweep
-from opgap.flows.observer import Observer
-from opgap.flows.report_server import report_link
+from opgap.flows.scheduling.observer import Observer
+from opgap.flows.servers.report_server import report_link
 
 _LONGEST_SLUG = 100
 

@@ -11,25 +11,31 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
 from prefect.states import Completed, Failed
 
-from opgap.artifacts import wording
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.pages.html import render_html
 from opgap.artifacts.pages.junit import write_junit
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.report import Report, Stage
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
+from opgap.artifacts.report import wording
+from opgap.artifacts.report.schema import Report, Stage
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.store.local import Store
+from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import OpgapError
 from opgap.configs.loading import Request
 from opgap.configs.sweep import TapPolicy
-from opgap.flows.executors import open_executors
+from opgap.flows.cell import cell_flow
 from opgap.flows.fixing import apply_cures
-from opgap.flows.observer import OBSERVER, Observer
-from opgap.flows.pipeline import Pipeline
 from opgap.flows.publishing import ProgressArtifact, publish
-from opgap.flows.recording import close_if_abandoned, crash_unfinished_task_runs, wait_for_task_runs
-from opgap.flows.starting import Fix, Rerun, Start, start_afresh
-from opgap.tasks.lifetime import die_with_server
+from opgap.flows.scheduling.executors import open_executors
+from opgap.flows.scheduling.observer import OBSERVER, Observer
+from opgap.flows.scheduling.scheduler import Scheduler
+from opgap.flows.scheduling.starting import Fix, Rerun, Start, start_afresh
+from opgap.flows.servers.recording import (
+    close_if_abandoned,
+    crash_unfinished_task_runs,
+    wait_for_task_runs,
+)
+from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
 
@@ -107,7 +113,7 @@ def sweep_flow(
         if junit:
             # If this run fails early, the last one's results must not pass for its own.
             Path(folder, junit).unlink(missing_ok=True)
-        chosen_store = Store.at(store)
+        chosen_store = open_store(store)
         chosen_store.prepare()
         with chosen_store.locked():
             if retried := _earlier_attempt(chosen_store, context.flow_run):
@@ -159,13 +165,13 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
             start = apply_cures(run, start, executors["export"], observers[0])
             for observer in observers:
                 observer.count_stages(run, start.sweep)
-        pipeline = Pipeline(run, start, executors, observers)
+        scheduler = Scheduler(run, executors, observers)
         try:
-            pipeline.run()
+            scheduler.run(cell_flow, start)
         finally:
-            if not wait_for_task_runs(pipeline.concluded):
+            if not wait_for_task_runs(scheduler.concluded):
                 get_run_logger().warning("The server has not recorded the end of every task run.")
-            elif pipeline.submitted > len(pipeline.concluded):
+            elif scheduler.submitted > len(scheduler.concluded):
                 crash_unfinished_task_runs(flow_run_id, "The run was stopped, or lost the worker.")
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
@@ -23,10 +24,6 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # Otherwise each full collection walks all of torch and ExecuTorch, during every lowering.
     gc.freeze()
-    if "torch" in sys.modules:
-        from opgap.tasks.workers.shortcuts import take_shortcuts
-
-        take_shortcuts()
 
 
 def pytest_unconfigure():
@@ -36,12 +33,12 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def server():
-    from opgap.tasks.workers.pool import POOL
+    from opgap.tasks.stages.pool import POOL
 
     POOL.start()
     from prefect.settings import get_current_settings
 
-    from opgap.flows.server import prefect_server
+    from opgap.flows.servers.server import prefect_server
 
     with prefect_server(with_ui=True), pytest.MonkeyPatch.context() as patch:
         url = get_current_settings().api.url
@@ -105,3 +102,30 @@ def nights(server, tmp_path_factory):
         (folder / "model.py").write_text(model_code(layer))
         runs.append(opgap.run_sweep(file, store=folder / "store"))
     return SimpleNamespace(runs=runs, store=folder / "store", folder=folder, file=file)
+
+
+@pytest.fixture(scope="session")
+def plugin_folder(tmp_path_factory):
+    """Where pip has installed the package in tests/plugin."""
+    from tests.helpers import ROOT
+
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(ROOT / "tests/plugin", folder / "source")
+    options = "--quiet --no-index --no-deps --no-build-isolation --target".split()  # noqa: SIM905
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", *options, folder / "site", source], check=True
+    )
+    return folder / "site"
+
+
+@pytest.fixture(scope="module")
+def plugin(plugin_folder):
+    """That package, for this process, its workers and the commands that it runs."""
+    from opgap.configs.backends import entry_points
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(plugin_folder)
+        patch.setenv("PYTHONPATH", str(plugin_folder), prepend=os.pathsep)
+        entry_points.cache_clear()
+        yield
+    entry_points.cache_clear()

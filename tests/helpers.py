@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from importlib import metadata
 from pathlib import Path
 
 import httpx
@@ -16,6 +17,7 @@ import yaml
 
 ROOT = Path(__file__).resolve().parent.parent
 OPGAP = str(Path(sys.executable).parent / "opgap")
+RUNNER = str(Path(sys.executable).parent / "opgap-runner")
 PREFECT = str(Path(sys.executable).parent / "prefect")
 NEEDS_VULKAN = pytest.mark.skipif(
     not os.environ.get("OPGAP_VULKAN_RUNTIME"),
@@ -147,7 +149,7 @@ def is_alive(process):
 
 def eager_model(function):
     """The model as a worker builds it."""
-    from opgap.tasks.export.sources import seed_everything
+    from opgap.tasks.engine.tracing.state import seed_everything
 
     seed_everything()
     return function()
@@ -187,13 +189,13 @@ def stock_program(module, args, kwargs, target, calibration=None):
 
 def import_dump(store, files, inputs=()):
     """What `opgap import` does, on this process's warm workers. Returns the one cell."""
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.store.opening import open_store
     from opgap.configs.loading import Request
-    from opgap.flows.launch import launch_sweep
-    from opgap.flows.observer import Observer
+    from opgap.flows.commands.launch import launch_sweep
+    from opgap.flows.scheduling.observer import Observer
 
     request = Request(imported=files, inputs=inputs)
-    return launch_sweep(Store.at(store), Observer(), request).report().cells[0]
+    return launch_sweep(open_store(store), Observer(), request).report().cells[0]
 
 
 def shipped_bytes(cell, sample=0):
@@ -211,3 +213,11 @@ def stored_values(file, kind, **columns):
     wanted = [(name, "=", value) for name, value in {"kind": kind, **columns}.items()]
     rows = pq.read_table(file, filters=wanted).to_pylist()
     return [np.frombuffer(row["data"], row["dtype"]).reshape(row["shape"]).tolist() for row in rows]
+
+
+def plug_in(patch, name, target):
+    """As if a package with this entry point were installed, for as long as the patch lasts."""
+    from opgap.configs.backends import ENTRY_POINTS, entry_points
+
+    value = f"{target.__module__}:{target.__name__}"
+    patch.setitem(entry_points(), name, metadata.EntryPoint(name, value, ENTRY_POINTS))

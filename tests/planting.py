@@ -9,12 +9,11 @@ from typing import Literal
 import torch
 from torch import nn
 
-from opgap.configs.targets import XnnpackTarget
-from opgap.tasks.backends.xnnpack import Xnnpack
+from opgap.tasks.backends.xnnpack.adapter import Xnnpack
+from opgap.tasks.backends.xnnpack.target import XnnpackTarget
 from opgap.tasks.devices.base import Execution
-from opgap.tasks.devices.host import Host
-from opgap.tasks.export.provenance import module_path
-from opgap.tasks.graphs.operators import is_compute
+from opgap.tasks.devices.host import Host, HostSession
+from opgap.tasks.graphs.operators import is_compute, module_path
 
 
 class PlantedTarget(XnnpackTarget):
@@ -76,19 +75,20 @@ class Planted(Xnnpack):
 class Unruly(Host):
     """The real runtime, but it dies at length 5, and is wrong for good once a size has shrunk."""
 
-    def run(self, program, calls, is_stateful):
-        lengths = []
+    def open(self, program):
+        return UnrulySession(program)
 
-        def watched():
-            for call in calls:
-                lengths.append(call.inputs[0].shape[1])
-                if lengths[-1] == 5:
-                    os.abort()
-                yield call
 
-        for run in super().run(program, watched(), is_stateful):
-            is_stale = lengths[-1] == max(lengths) and lengths[:-1] != sorted(lengths[:-1])
-            yield Execution([output * (1 + is_stale) for output in run.outputs], run.seconds)
+class UnrulySession(HostSession):
+    lengths = ()
+
+    def call(self, method, inputs, hints):
+        lengths = self.lengths = [*self.lengths, inputs[0].shape[1]]
+        if lengths[-1] == 5:
+            os.abort()
+        run = super().call(method, inputs)
+        is_stale = lengths[-1] == max(lengths) and lengths[:-1] != sorted(lengths[:-1])
+        return Execution([output * (1 + is_stale) for output in run.outputs], run.seconds)
 
 
 def _multiply_at_odd_lengths(program, node):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.changes import Side, compare_cells
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.report import CellReport, Change, Report
-from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.report.schema import CellReport, Change, Report
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError, suggest
 from opgap.configs.sweep import Margins
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.operators import OperatorHistory
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.report import CellReport, Change, ChangeKind
-from opgap.artifacts.wording import verdict_text
+from opgap.artifacts.report.schema import CellReport, Change, ChangeKind
+from opgap.artifacts.report.wording import verdict_text
+from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
 from opgap.configs.sweep import Margins
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Hashable, Sequence
 
-from opgap.artifacts.tables import GapRow
+from opgap.artifacts.tables.rows import GapRow
 
 _Key = Callable[[GapRow], Hashable]
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")

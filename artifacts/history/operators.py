@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.history.matching import match_operators
-from opgap.artifacts.report import CellReport, ChangeKind, MovedOperator
-from opgap.artifacts.tables import GapRow
-from opgap.artifacts.wording import decibels
+from opgap.artifacts.report.schema import CellReport, ChangeKind, MovedOperator
+from opgap.artifacts.report.wording import decibels
+from opgap.artifacts.tables.rows import GapRow
 
 _MOST_NAMED = 3
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import jinja2
 
-from opgap.artifacts import cure_wording, wording
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
-from opgap.artifacts.report import CellReport, Report
-from opgap.artifacts.tables import GapRow
+from opgap.artifacts.report import cure_wording, wording
+from opgap.artifacts.report.schema import CellReport, Report
+from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
 from opgap.configs.errors import NotFoundError
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opgap.artifacts import wording
-from opgap.artifacts.report import CellReport, Report
+from opgap.artifacts.report import wording
+from opgap.artifacts.report.schema import CellReport, Report
 
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

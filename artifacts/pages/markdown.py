@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opgap.artifacts import cure_wording, wording
-from opgap.artifacts.report import CellReport, Change, Report
-from opgap.artifacts.tables import GapRow
+from opgap.artifacts.report import cure_wording, wording
+from opgap.artifacts.report.schema import CellReport, Change, Report
+from opgap.artifacts.tables.rows import GapRow
 
 _WORST_OPERATORS = 10
 _MARKS = {"good": "✓", "known": "•", "bad": "✗", "idle": "?"}

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy.typing as npt
 import pyarrow as pa
 
-from opgap.artifacts.parquet import read_table
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.report import CellReport, Report
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
+from opgap.artifacts.report.schema import CellReport, Report
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.store.opening import open_store
+from opgap.artifacts.tables.parquet import read_table
 from opgap.configs.loading import Request
-from opgap.flows.launch import launch_sweep
-from opgap.flows.observer import Observer
+from opgap.flows.commands.launch import launch_sweep
+from opgap.flows.scheduling.observer import Observer
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -84,12 +84,12 @@ def run_sweep(
         inputs=_as_texts(inputs),
         calibration=_as_texts(calibration),
     )
-    return Run(launch_sweep(Store.at(store), Observer(), request))
+    return Run(launch_sweep(open_store(store), Observer(), request))
 
 
 def open_run(run: str | None = None, *, store: str | Path | None = None) -> Run:
     """By its id, or the start or end of one. By default, the latest."""
-    return Run(RunFolder.find(Store.at(store), run))
+    return Run(RunFolder.find(open_store(store), run))
 
 
 def _as_texts(value: Paths) -> tuple[str, ...]:

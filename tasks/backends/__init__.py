@@ -1,1 +1,1 @@
-"""One adapter per backend. Nothing else knows how a backend works."""
+"""The backends that come with opgap. Each is a plug-in, which nothing else knows by name."""

@@ -1,37 +1,35 @@
-"""What opgap asks of a backend."""
+"""What opgap asks of a backend's adapter.
+
+Nothing here imports torch until it runs, so a plug-in can have its adapter beside its description.
+"""
+
+from __future__ import annotations
 
 import contextlib
-import math
+import functools
 import pkgutil
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import torch
-import yaml
-from executorch.exir import (
-    EdgeProgramManager,
-    ExecutorchBackendConfig,
-    ExecutorchProgramManager,
-    to_edge_transform_and_lower,
-)
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
-from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantizer import Quantizer
-
-from opgap.artifacts.results import PTE
-from opgap.configs.targets import Target
-from opgap.tasks.backends.recipe import Recipe
+from opgap.artifacts.files import PTE
+from opgap.configs.errors import Unavailable
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.devices.base import Device
-from opgap.tasks.devices.host import Host
-from opgap.tasks.dumps.layout import NativeTensor
-from opgap.tasks.graphs.fusions import Fusions
-from opgap.tasks.graphs.operators import call_nodes
-from opgap.tasks.handles.following import following_replacements
-from opgap.tasks.partition.context.traits import Traits
+from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
+
+if TYPE_CHECKING:
+    from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+    from executorch.exir.backend.partitioner import Partitioner
+    from torch.export import ExportedProgram
+    from torch.fx import Node
+
+    from opgap.tasks.graphs.encoding import NativeTensor
+    from opgap.tasks.graphs.fusions import Fusions
+    from opgap.tasks.graphs.partitions.traits import Traits
 
 Purpose = Literal["shipped", "tapped", "recorded"]
 """A recorded program has no taps. It comes with an ETRecord, and is run with an ETDump."""
@@ -39,115 +37,108 @@ Purpose = Literal["shipped", "tapped", "recorded"]
 
 @dataclass(frozen=True)
 class Written:
-    runnable: str
+    runnable: str = PTE
     """The file that the backend's device runs."""
-    deployable: str | None
-    is_delegated: bool
+    deployable: str | None = PTE
 
 
 class Backend:
-    """ExecuTorch's plain recipe. An adapter overrides what its backend does differently."""
+    """ExecuTorch with no delegate. An adapter overrides what its backend does differently."""
 
-    title: ClassVar[str]
-    how_to_keep_in_float: ClassVar[str] = ""
-    cpu_title: ClassVar[str] = "ExecuTorch's portable kernel"
-    """Who is at fault for an operator that is not delegated."""
     has_int64: ClassVar[bool] = True
     """If not, an int64 tensor inside the delegate is tapped as the int32 that it really is."""
+    script_needs: ClassVar[str] = ""
+    """What a repro script needs besides torch and ExecuTorch."""
+    with_own_partitioner: ClassVar[Step | None] = None
+    """For a user's script, where the backend's usual entry point takes no partitioner."""
 
-    def __init__(self, target: Target, purpose: Purpose, is_dynamic: bool) -> None:
+    def __init__(self, target: BackendTarget, purpose: Purpose, is_dynamic: bool) -> None:
         self.target, self.purpose, self.is_dynamic = target, purpose, is_dynamic
         self.natives: list[NativeTensor] = []
         """What the delegates of a recorded program dump from their inside, once it is lowered."""
 
-    def partitioner_code(self) -> str:
-        """How a user's own script makes the partitioner."""
-        return f"{self.target.partitioner_class}()"
-
-    def recipe(self) -> Recipe:
-        return Recipe()
-
-    def how_to_exclude(self, model: str, handle: int) -> str:
-        selection = yaml.safe_dump(
-            {"handles": handle, "models": model},
-            default_flow_style=True,
-            width=math.inf,
-            allow_unicode=True,
-        )
-        return f"give the target 'rules: {{keep_on_cpu: {selection.strip()}}}'"
-
-    @staticmethod
-    def traits(partitioner: Partitioner) -> Traits:
-        return Traits()
-
-    def quantizer(self) -> Quantizer:
-        raise NotImplementedError(f"{self.title} has no quantized precision")
-
-    def adjust_observers(self, prepared: GraphModule) -> None:
-        """What the backend's recipe does between prepare_pt2e and calibration."""
-
-    def partitioner(self) -> Partitioner:
-        return _TakesNothing()
-
-    def rewrite(self, program: ExportedProgram) -> ExportedProgram:
-        """The backend's own passes on the ATen program."""
-        return program
-
-    def edge_options(self, program: ExportedProgram) -> dict[str, Any]:
-        return {}
-
-    # With gradients on, ExecuTorch refuses a mutable buffer whose update depends on a weight.
-    @torch.no_grad()
-    def to_edge(
-        self, program: ExportedProgram, partitioner: Partitioner | None
-    ) -> EdgeProgramManager:
-        partitioners = None if partitioner is None else [partitioner]
-        with following_replacements():
-            program = self.rewrite(program)
-            return to_edge_transform_and_lower(
-                program,
-                partitioner=partitioners,
-                generate_etrecord=self.purpose == "recorded",
-                **self.edge_options(program),
-            )
-
-    @torch.no_grad()
-    def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
-        if self.target.initialize_buffers:
-            buffers = list(edge.exported_program().graph_signature.inputs_to_buffers)
-            config["passes"] = [InitializedMutableBufferPass(buffers)]
-        return edge.to_executorch(ExecutorchBackendConfig(**config))
-
-    def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
-        is_delegated = has_delegates(edge)
-        with (folder / PTE).open("wb") as file:
-            self.to_executorch(edge, **config).write_to_file(file)
-        return Written(PTE, PTE, is_delegated)
-
-    def fusions(self) -> Fusions:
-        return Fusions()
-
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> contextlib.AbstractContextManager[dict[Node, str]]:
-        """Collects the partitioner's own reasons for the nodes that it leaves out."""
-        return contextlib.nullcontext({})
+    def lowering(self) -> Lowering:
+        return Lowering()
 
     def device(self) -> Device:
         """Where a program with this backend's delegates runs."""
+        from opgap.tasks.devices.host import Host
+
         return Host()
 
+    def script_loader(self) -> Step:
+        """How a repro script runs: (edge, a function that writes the .pte) -> run(inputs)."""
+        return load
 
-class _TakesNothing(Partitioner):
-    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        return PartitionResult(exported_program, {})
+    def fusions(self) -> Fusions | None:
+        return None
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits | None:
+        return None
+
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> AbstractContextManager[dict[Node, str]]:
+        """Collects the partitioner's own reasons for the nodes that it leaves out."""
+        return contextlib.nullcontext({})
+
+    def shortcuts(self, step: str) -> AbstractContextManager[object]:
+        """Patches that spare `prepare` or `to_edge` some work, and change no program."""
+        return contextlib.nullcontext()
+
+    def partitioner_code(self) -> str:
+        """What stands for the user's own partitioner in lines for their script."""
+        return f"{self.target.partitioner_class}()"
+
+    def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
+        with (folder / PTE).open("wb") as file:
+            self.to_executorch(edge, **config).write_to_file(file)
+        return Written()
+
+    @functools.cached_property
+    def steps(self) -> Lowering:
+        """The lowering, with the options that every target has."""
+        own = self.lowering()
+        if not self.target.initialize_buffers:
+            return own
+        return replace(own, to_executorch=partial(own.to_executorch, initialize_buffers=True))
+
+    def run_step(self, name: str, *arguments: Any, **options: Any) -> Any:
+        with contextlib.nullcontext() if why_no_shortcuts() else self.shortcuts(name):
+            return getattr(self.steps, name)(*arguments, **options)
+
+    def to_edge(
+        self, program: ExportedProgram, partitioner: Partitioner | None
+    ) -> EdgeProgramManager:
+        import torch
+
+        from opgap.tasks.graphs.following import following_replacements
+
+        options = {"generate_etrecord": True} if self.purpose == "recorded" else {}
+        # With gradients on, ExecuTorch refuses a mutable buffer whose update depends on a weight.
+        with torch.no_grad(), following_replacements():
+            edge = self.run_step("to_edge", program, partitioner, **options)
+            return functools.reduce(lambda edge, step: step(edge), self.steps.passes, edge)
+
+    def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
+        import torch
+
+        with torch.no_grad():
+            return self.run_step("to_executorch", edge, **config)
 
 
-def has_delegates(edge: EdgeProgramManager) -> bool:
-    calls = call_nodes(edge.exported_program().graph_module)
-    return any(node.target is executorch_call_delegate for node in calls)
+def load_adapter(kind: type[BackendTarget]) -> type[Backend]:
+    try:
+        if kind.set_up:
+            kind.set_up()
+    except ImportError as error:
+        raise Unavailable(str(error)) from error
+    adapter: type[Backend] = pkgutil.resolve_name(kind.adapter)
+    return adapter
 
 
-def load_backend(target: Target, purpose: Purpose = "shipped", is_dynamic: bool = False) -> Backend:
-    adapter: type[Backend] = pkgutil.resolve_name(target.adapter)
-    return adapter(target, purpose, is_dynamic)
+def load_backend(
+    target: BackendTarget, purpose: Purpose = "shipped", is_dynamic: bool = False
+) -> Backend:
+    return load_adapter(type(target))(target, purpose, is_dynamic)

@@ -1,7 +1,9 @@
 """ExecuTorch's own CPU kernels, with no delegate."""
 
-from opgap.tasks.backends.base import Backend
+from opgap.configs.precisions import FP32
+from opgap.configs.targets import BackendTarget
 
 
-class Portable(Backend):
+class PortableTarget(BackendTarget):
     title = "The portable backend"
+    precisions = (FP32,)

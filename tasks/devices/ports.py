@@ -50,10 +50,10 @@ def encode_number(value: Any) -> bytes:
     return b"" if value is None else struct.pack(NUMBER_FORMATS[type(value).__name__], value)
 
 
-def read_ports(program: Path) -> tuple[list[Port | None], list[Port | None]]:
+def read_ports(program: Path, method: str) -> tuple[list[Port | None], list[Port | None]]:
     """The inputs and the outputs. None for what is no tensor."""
     inputs, outputs = (
         [Port(getattr(torch, it.dtype), *it[2:]) if it.kind == "tensor" else None for it in side]
-        for side in read_interface(program.read_bytes(), "forward")
+        for side in read_interface(program.read_bytes(), method)
     )
     return inputs, outputs

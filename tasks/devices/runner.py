@@ -7,15 +7,15 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opgap.artifacts.report import RanOn
+from opgap.artifacts.report.schema import RanOn
 from opgap.configs.devices import RunnerDevice
 from opgap.configs.errors import OpgapError, Unavailable
-from opgap.tasks.devices.base import Call, Execution
+from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Refused, Session
 from opgap.tasks.devices.links import (
     STOP_RUNNER,
     Answer,
@@ -26,7 +26,6 @@ from opgap.tasks.devices.links import (
 )
 from opgap.tasks.devices.ports import Port, encode_number, read_ports
 
-_TIMED_EXECUTIONS = 5
 _GRACE_SECONDS = 15.0
 _TIMED_OUT, _CANNOT_START, _KILLED = 124, (126, 127), 128
 _ITERATION = re.compile(r"Iteration \d+ of \d+: ([\d.]+) ms")
@@ -47,46 +46,53 @@ class RunnerFailed(OpgapError):
 class Runner:
     """One process for each call, so the program starts afresh every time."""
 
-    driver = None
+    driver: str | None = None
+    keeps_state = False
 
     def __init__(self, device: RunnerDevice, folder: str) -> None:
-        self._device, self._folder, self._link = device, folder, open_link(device)
-        self._takes_shapes = True
+        self.settings, self.folder, self.link = device, folder, open_link(device)
+        self.name = " ".join(Path(word).name for word in device.runner)
         self.ran_on: RanOn = "device" if device.is_remote else "host"
 
     def describe(self) -> str:
-        answer = retrying(lambda: self._link.run(_DESCRIBE))
+        answer = retrying(lambda: self.link.run(_DESCRIBE))
         system = " ".join(answer.output.decode(errors="replace").split())
-        return f"{self._name} on {self._device.address} ({system})"
+        return f"{self.name} on {self.settings.address} ({system})"
 
-    def run(self, program: Path, calls: Iterable[Call], is_stateful: bool) -> Iterator[Execution]:
-        inputs, outputs = read_ports(program)
-        retrying(functools.partial(self._link.push, [program], self._folder))
-        for call in calls:
-            shapes = _shapes_flag(inputs, call.inputs)
-            executions = _TIMED_EXECUTIONS if call.is_repeat and not is_stateful else 1
+    def open(self, program: Path) -> Session:
+        retrying(functools.partial(self.link.push, [program], self.folder))
+        return _RunnerSession(self, program)
+
+
+class _RunnerSession:
+    def __init__(self, runner: Runner, program: Path) -> None:
+        self._device, self._folder, self._link = runner.settings, runner.folder, runner.link
+        self._name, self._program, self._takes_shapes = runner.name, program, True
+        self._ports = functools.cache(functools.partial(read_ports, program))
+
+    def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
+        taken, returned = self._ports(method)
+        shapes = _shapes_flag(taken, inputs)
+        if shapes and not self._takes_shapes:
+            raise Refused(_ONLY_THE_BOUND)
+        with tempfile.TemporaryDirectory() as scratch:
+            files = _write_inputs(Path(scratch), taken, inputs)
             flags = [
-                f"--model_path={program.name}",
-                "--method_name=forward",
-                f"--num_executions={executions}",
+                f"--model_path={self._program.name}",
+                f"--method_name={method}",
+                f"--num_executions={hints.executions}",
                 "--output_file=out/output",
-                *([f"--inputs={','.join(map(_input_name, range(len(inputs))))}"] if inputs else []),
+                *([f"--inputs={','.join(file.name for file in files)}"] if files else []),
                 *shapes,
             ]
-            with tempfile.TemporaryDirectory() as scratch:
-                answer = None
-                if self._takes_shapes or not shapes:
-                    files = _write_inputs(Path(scratch), inputs, call.inputs)
-                    answer = retrying(
-                        functools.partial(self._exchange, files, flags, Path(scratch))
-                    )
-                if answer is None:
-                    yield Execution((), None, _ONLY_THE_BOUND)
-                else:
-                    yield Execution(self._read(Path(scratch), outputs, call), _seconds(answer.text))
+            answer = retrying(functools.partial(self._exchange, files, flags, Path(scratch)))
+            return Execution(self._read(Path(scratch), returned, hints), _seconds(answer.text))
 
-    def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> Answer | None:
-        """Safe to repeat. None if the runner does not know how to resize."""
+    def reset(self) -> None:
+        pass
+
+    def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> Answer:
+        """Safe to repeat."""
         if inputs:
             self._link.push(inputs, self._folder)
         limit = self._device.timeout_s
@@ -97,7 +103,7 @@ class Runner:
             answer = replace(answer, status=_TIMED_OUT)
         if answer.status and re.search(r"unknown command line flag.*input_shapes", answer.text):
             self._takes_shapes = False
-            return None
+            raise Refused(_ONLY_THE_BOUND)
         if answer.status:
             print(answer.text)
             raise self._failure(answer)
@@ -143,14 +149,14 @@ class Runner:
         kind = RunnerFailed if has_died or said else DeviceError
         return kind(f"{where} {how}.{cause}\nIts log ends with:\n{end}")
 
-    def _read(self, folder: Path, ports: Sequence[Port | None], call: Call) -> list[Any]:
+    def _read(self, folder: Path, ports: Sequence[Port | None], hints: Hints) -> list[Any]:
         outputs: list[Any] = []
         for index, port in enumerate(ports):
             file = folder / f"output-{index}.bin"
             if port is None:
                 outputs.append(None)
             elif file.exists() and port.could_be(file.stat().st_size):
-                outputs.append(port.decode(file.read_bytes(), call.shape_of(index - len(ports))))
+                outputs.append(port.decode(file.read_bytes(), hints.shape_of(index - len(ports))))
             else:
                 wrote = f"{file.stat().st_size:,} bytes" if file.exists() else "no file"
                 raise DeviceError(
@@ -160,17 +166,9 @@ class Runner:
                 )
         return outputs
 
-    @property
-    def _name(self) -> str:
-        return " ".join(Path(word).name for word in self._device.runner)
-
-
-def _input_name(index: int) -> str:
-    return f"input-{index}.bin"
-
 
 def _write_inputs(folder: Path, ports: Sequence[Port | None], values: Sequence[Any]) -> list[Path]:
-    files = [folder / _input_name(index) for index in range(len(ports))]
+    files = [folder / f"input-{index}.bin" for index in range(len(ports))]
     for file, port, value in zip(files, ports, values, strict=True):
         file.write_bytes(port.encode(value) if port else encode_number(value))
     return files

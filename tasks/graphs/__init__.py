@@ -1,1 +1,1 @@
-"""Reading, tagging and running exported programs. Only workers import this."""
+"""Reading, tagging and running exported programs, whatever the backend."""

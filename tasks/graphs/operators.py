@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._export.passes._node_metadata_hook import _EMPTY_NN_MODULE_STACK_KEY
 from torch.fx import GraphModule, Node
 
 _VIEWS = """
@@ -177,3 +178,13 @@ def ancestors(node: Node) -> Iterator[Any]:
         source = pending.pop(0)
         yield source
         pending += source.from_node
+
+
+def module_path(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack") or {}
+    path = str(list(stack.values())[-1][0]) if stack else ""
+    return "" if path == _EMPTY_NN_MODULE_STACK_KEY else path
+
+
+def has_delegates(module: GraphModule) -> bool:
+    return any(op_name(node).endswith("executorch_call_delegate") for node in call_nodes(module))

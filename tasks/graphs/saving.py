@@ -8,13 +8,10 @@ import torch.ao.quantization.fx._decomposed  # Defines the operators of a quanti
 from torch._export.utils import _get_shape_env_from_gm
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from opgap.artifacts.results import ATEN_PROGRAM, USER_CODE, Exported
-from opgap.artifacts.store import Store, Stored
-from opgap.tasks.export.user_code import import_saved_code
+from opgap.artifacts.files import ATEN_PROGRAM
 
 
 def flatten_signature(program: ExportedProgram) -> None:
@@ -40,12 +37,6 @@ def save_program(program: ExportedProgram, folder: Path) -> None:
         torch.export.save(program, file)
 
 
-def load_program(store: Store, stored: Stored, exported: Exported) -> ExportedProgram:
-    if exported.user_code:
-        import_saved_code(exported.user_code, store.path(exported, USER_CODE))
-    return read_program(store.path(stored, ATEN_PROGRAM))
-
-
 def read_program(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
         return load_saved(file)
@@ -61,7 +52,7 @@ def load_saved(file: BinaryIO) -> ExportedProgram:
 
 
 def export_again(
-    module: GraphModule, original: ExportedProgram, inputs: tuple[Any, ...]
+    module: torch.nn.Module, original: ExportedProgram, inputs: tuple[Any, ...]
 ) -> ExportedProgram:
     """Exports a changed copy of `original`, keeping its dynamic sizes."""
     shapes = tuple(_dynamic_sizes(original, value) for value in input_values(original))

@@ -1,15 +1,11 @@
 """Makes a sample of another size, and chooses the sizes that are worth trying."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from opgap.artifacts.results import Argument
-from opgap.artifacts.tensors import TensorReader
+from opgap.artifacts.records import Argument
 from opgap.configs.dims import Bounds, Size
-from opgap.tasks.graphs.tensors import lay_out, read_sequence
 
 # GPUs pack 4 elements into a texel, and vector kernels work on 8 or more at a time.
 _AROUND_MULTIPLES = (3, 4, 5, 7, 8, 9)
@@ -34,20 +30,6 @@ def _positions(have: int, want: int) -> torch.Tensor:
     # At random, since a repeated pattern would hide a kernel that reads at the wrong offset.
     extra = torch.randint(have, (max(want - have, 0),), generator=torch.Generator().manual_seed(0))
     return torch.cat([torch.arange(min(have, want)), extra])
-
-
-def read_inputs(
-    path: Path,
-    arguments: Sequence[Argument],
-    samples: Iterable[int],
-    half: bool = False,
-    size: Size | None = None,
-) -> Iterator[tuple[Any, ...]]:
-    """A program's inputs. Without a size, each sample keeps its own."""
-    with TensorReader(path) as reader:
-        for number in samples:
-            sample = read_sequence(reader, "input", number)
-            yield lay_out(arguments, resize(arguments, sample, size) if size else sample, half)
 
 
 def extremes(dims: Mapping[str, Bounds]) -> tuple[Size, Size]:

@@ -31,6 +31,10 @@ INSERTED = "inserted"
 """The node was added beside the handle's operator, as a quantize is."""
 
 
+DELEGATION_TAG = "delegation_tag"
+"""ExecuTorch's own mark, in `meta` itself, of the partition that a node is in."""
+
+
 def get_tag(node: Node, name: str) -> Any:
     return (node.meta.get("custom") or {}).get(name)
 

@@ -5,8 +5,14 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.results import Argument
-from opgap.artifacts.tensors import TensorKey, TensorKind, TensorReader, TensorRow, TensorWriter
+from opgap.artifacts.records import Argument
+from opgap.artifacts.tables.tensors import (
+    TensorKey,
+    TensorKind,
+    TensorReader,
+    TensorRow,
+    TensorWriter,
+)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -56,14 +62,16 @@ def from_row(row: TensorRow) -> torch.Tensor:
 
 
 def write_sequence(
-    writer: TensorWriter, kind: TensorKind, sample: int, values: Iterable[Any]
+    writer: TensorWriter, kind: TensorKind, sample: int, values: Iterable[Any], call: int = 0
 ) -> None:
     for index, value in enumerate(values):
-        writer.write(to_row(TensorKey(kind, sample, None, index), value))
+        writer.write(to_row(TensorKey(kind, sample, None, index, call), value))
 
 
-def read_sequence(reader: TensorReader, kind: TensorKind, sample: int) -> list[torch.Tensor]:
-    return [from_row(row) for row in reader.sequence(kind, sample)]
+def read_sequence(
+    reader: TensorReader, kind: TensorKind, sample: int, call: int = 0
+) -> list[torch.Tensor]:
+    return [from_row(row) for row in reader.sequence(kind, sample, call)]
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:
@@ -72,7 +80,7 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 
 
 def lay_out(
-    arguments: Sequence[Argument], tensors: Iterable[torch.Tensor], half: bool = False
+    arguments: Sequence[Argument], tensors: Iterable[torch.Tensor], cast_to: str | None = None
 ) -> tuple[Any, ...]:
     """A program's flat inputs: fresh tensors in the layout that it expects, and its constants."""
     remaining = iter(tensors)
@@ -85,7 +93,7 @@ def lay_out(
         layout = torch.contiguous_format
         if argument.channels_last:
             layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-        dtype = torch.float16 if half and tensor.is_floating_point() else tensor.dtype
+        dtype = getattr(torch, cast_to) if cast_to and tensor.is_floating_point() else tensor.dtype
         values.append(torch.empty(tensor.shape, dtype=dtype, memory_format=layout).copy_(tensor))
     return tuple(values)
 

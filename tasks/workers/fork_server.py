@@ -1,18 +1,21 @@
 """Does the slow imports once, then forks a supervisor for each job.
 
-Its standard input is a socket on which each job arrives as a channel. It ends when that closes.
+Its argument names a module whose `import_jobs` and `lower_once` prepare it. Its standard
+input is a socket on which each job arrives as a channel. It ends when that closes.
 """
 
 import contextlib
 import gc
+import importlib
 import os
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-from opgap.tasks.lifetime import die_with_parent
+from opgap.tasks.workers.lifetime import die_with_parent
 from opgap.tasks.workers.messages import JOB, WARM_UP
 from opgap.tasks.workers.supervisor import supervise
 
@@ -21,8 +24,7 @@ def serve() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with _preparing(control):
-        from opgap.tasks.workers import warm_up
-
+        warm_up = importlib.import_module(sys.argv[1])
         warm_up.import_jobs()
     while True:
         order, channels, _, _ = socket.recv_fds(control, 1, 1)

@@ -53,8 +53,8 @@ class Reply:
     traceback: str = ""
     output: str = ""
     peak_bytes: int = 0
-    is_interim: bool = False
-    """The job goes on, and will reply again."""
+    is_paused: bool = False
+    """The job waits for a message, and will then reply again."""
 
 
 JOB, WARM_UP = b"j", b"w"

@@ -1,6 +1,5 @@
 """The flow's side of the workers: starts the fork server, and sends it jobs."""
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -10,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO
@@ -31,20 +32,42 @@ _QUIET_AND_OFFLINE = {
 }
 
 
-def worker_environment() -> dict[str, str]:
-    # ExecuTorch downloads Qualcomm's SDK when QNN_SDK_ROOT is unset.
-    return {"QNN_SDK_ROOT": "", **os.environ, **_QUIET_AND_OFFLINE, **_SINGLE_THREADED}
+class Job:
+    """The flow's end of one job. Its worker is killed when this closes."""
+
+    def __init__(self, owner: str, describe_loss: Callable[[], Reply]) -> None:
+        self.owner, self._describe_loss = owner, describe_loss
+        self.socket, self.workers_end = socket.socketpair()
+        self.folder = tempfile.mkdtemp(prefix="opgap-job-")
+        self.is_paused = False
+
+    def send(self, message: object) -> Reply:
+        """Waits for the next reply: to the request, or to what a paused job is resumed with."""
+        self.is_paused = False
+        try:
+            with Connection(os.dup(self.socket.fileno())) as channel:
+                channel.send(message)
+                reply: Reply = channel.recv()
+            self.is_paused = reply.is_paused
+            return reply
+        except (EOFError, OSError):
+            return self._describe_loss()
+        finally:
+            if not self.is_paused:
+                self.socket.close()
+                shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class WorkerPool:
     """Runs each job in a fresh fork of a process that has paid for the imports."""
 
-    def __init__(self) -> None:
+    def __init__(self, warm_up: str, default_environment: Callable[[], dict[str, str]]) -> None:
+        self._warm_up, self._default_environment = warm_up, default_environment
         self._lock = threading.Lock()
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
         self._server_log: IO[bytes] | None = None
-        self._owners: dict[socket.socket, str] = {}
+        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._cancelled: set[str] = set()
         self._is_warm = False
 
@@ -59,11 +82,11 @@ class WorkerPool:
             with theirs:
                 self._server = subprocess.Popen(
                     # -P: the user's folder must not shadow what torch imports.
-                    [sys.executable, "-P", "-m", "opgap.tasks.workers.fork_server"],
+                    [sys.executable, "-P", "-m", "opgap.tasks.workers.fork_server", self._warm_up],
                     stdin=theirs.fileno(),
                     stdout=self._server_log,
                     stderr=subprocess.STDOUT,
-                    env=worker_environment(),
+                    env=self._environment(),
                     start_new_session=True,
                 )
 
@@ -76,56 +99,34 @@ class WorkerPool:
                 self._control.send(WARM_UP)
 
     def run(
-        self,
-        function: str,
-        arguments: tuple[object, ...],
-        limits: Limits,
-        owner: str = "",
-        on_interim: Callable[[Reply], None] = lambda reply: None,
-    ) -> Reply:
+        self, function: str, arguments: tuple[object, ...], limits: Limits, owner: str = ""
+    ) -> tuple[Reply, Job]:
         """Waits for the job. `owner` names a group of jobs that can be cancelled together."""
         self.start()
-        ours, theirs = socket.socketpair()
-        folder = tempfile.mkdtemp(prefix="opgap-job-")
+        job = Job(owner, partial(self._describe_loss, owner))
+        # If the fork server does not get the other end, the job finds its channel closed.
+        with self._lock, job.workers_end, contextlib.suppress(OSError):
+            if self._control is not None and owner not in self._cancelled:
+                socket.send_fds(self._control, [JOB], [job.workers_end.fileno()])
+                self._jobs.add(job)
         request = Request(
             function=function,
             arguments=pickle.dumps(arguments),
             limits=limits,
-            folder=folder,
+            folder=job.folder,
             working_folder=str(Path.cwd()),
-            environment=worker_environment(),
+            environment=self._environment(),
             import_path=[entry for entry in sys.path if entry],
         )
-        try:
-            with self._lock, theirs:
-                if self._control is None or owner in self._cancelled:
-                    raise BrokenPipeError
-                socket.send_fds(self._control, [JOB], [theirs.fileno()])
-                self._owners[ours] = owner
-            with Connection(os.dup(ours.fileno())) as channel:
-                channel.send(request)
-                reply: Reply = channel.recv()
-                if reply.is_interim:
-                    on_interim(reply)
-                    reply = channel.recv()
-                return reply
-        except (EOFError, OSError):
-            if owner in self._cancelled:
-                return Reply(failure="The run was stopped.", blame=Blame.MACHINE)
-            failure = "The worker process was lost before it answered."
-            return Reply(failure=failure, blame=Blame.CHANCE, output=self._read_server_log())
-        finally:
-            self._owners.pop(ours, None)
-            ours.close()
-            shutil.rmtree(folder, ignore_errors=True)
+        return job.send(request), job
 
     def cancel(self, owner: str) -> None:
         """Ends an owner's jobs, now and later. A worker is killed when its channel closes."""
         with self._lock:
             self._cancelled.add(owner)
-            for channel in [channel for channel, its in [*self._owners.items()] if its == owner]:
+            for job in [job for job in self._jobs if job.owner == owner]:
                 with contextlib.suppress(OSError):
-                    channel.shutdown(socket.SHUT_RDWR)
+                    job.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         with self._lock:
@@ -141,13 +142,18 @@ class WorkerPool:
         self._server = self._control = self._server_log = None
         self._is_warm = False
 
-    def _read_server_log(self) -> str:
+    def _environment(self) -> dict[str, str]:
+        return {
+            **self._default_environment(),
+            **os.environ,
+            **_QUIET_AND_OFFLINE,
+            **_SINGLE_THREADED,
+        }
+
+    def _describe_loss(self, owner: str) -> Reply:
         with self._lock:
-            if self._server_log is None:
-                return ""
-            return os.pread(self._server_log.fileno(), 1 << 20, 0).decode(errors="replace")
-
-
-POOL = WorkerPool()
-"""This process's pool. It stays warm from one sweep to the next."""
-atexit.register(POOL.close)
+            if owner in self._cancelled:
+                return Reply(failure="The run was stopped.", blame=Blame.MACHINE)
+            log = os.pread(self._server_log.fileno(), 1 << 20, 0) if self._server_log else b""
+        failure = "The worker process was lost before it answered."
+        return Reply(failure=failure, blame=Blame.CHANCE, output=log.decode(errors="replace"))

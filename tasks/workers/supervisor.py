@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -26,16 +27,17 @@ _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 def supervise(channel: Connection) -> None:
     request: Request = channel.recv()
     folder = Path(request.folder)
-    # The worker holds one end, so the other wakes the supervisor as soon as it exits.
-    exited, alive = os.pipe()
+    # Its end also wakes the supervisor as soon as the worker exits.
+    link, theirs = multiprocessing.Pipe()
     pid = os.fork()
     if pid == 0:
         channel.close()
-        worker.work(request)
-    os.close(alive)
+        link.close()
+        worker.work(request, theirs)
+    theirs.close()
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
-    stopped_for = _watch(pid, exited, channel, request)
+    stopped_for = _watch(pid, link, channel, request)
     # The whole group, so that a compiler that the backend started goes too.
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
@@ -45,24 +47,21 @@ def supervise(channel: Connection) -> None:
         output=_read_end(folder / worker.OUTPUT),
         peak_bytes=usage.ru_maxrss * _MAXRSS_UNIT,
     )
-    _pass_on_interim(folder, channel)
     _remove_drafts(folder)
     shutil.rmtree(folder, ignore_errors=True)
     channel.send(reply)
 
 
-def _watch(pid: int, exited: int, channel: Connection, request: Request) -> str | None:
+def _watch(pid: int, link: Connection, channel: Connection, request: Request) -> str | None:
     """Returns when the worker has ended, or with the reason to end it."""
     process, limits = psutil.Process(pid), request.limits
     most_bytes = limits.memory_bytes or default_memory_limit()
     deadline = time.monotonic() + limits.seconds
     while process.status() != psutil.STATUS_ZOMBIE:
-        ready = wait([channel, exited], _CHECK_SECONDS)
+        ready = wait([channel, link], _CHECK_SECONDS)
         if channel in ready:
             return "The job was cancelled."
-        if ready:
-            time.sleep(_CHECK_SECONDS / 10)
-        if _pass_on_interim(Path(request.folder), channel):
+        if ready and _wait_out_pause(link, channel, Path(request.folder)):
             deadline = time.monotonic() + limits.seconds
         if time.monotonic() > deadline:
             return (
@@ -79,15 +78,15 @@ def _watch(pid: int, exited: int, channel: Connection, request: Request) -> str 
     return None
 
 
-def _pass_on_interim(folder: Path, channel: Connection) -> bool:
-    file = folder / worker.INTERIM
-    if not file.exists():
+def _wait_out_pause(link: Connection, channel: Connection, folder: Path) -> bool:
+    """False if the worker is exiting instead, or the job is cancelled meanwhile."""
+    try:
+        result = link.recv_bytes()
+        channel.send(Reply(result, output=_read_end(folder / worker.OUTPUT), is_paused=True))
+        link.send_bytes(channel.recv_bytes())
+    except (EOFError, OSError):
+        time.sleep(_CHECK_SECONDS / 10)
         return False
-    reply = Reply(file.read_bytes(), output=_read_end(folder / worker.OUTPUT), is_interim=True)
-    file.unlink()
-    # If the job was cancelled, its worker has still to be ended and cleaned up after.
-    with contextlib.suppress(OSError):
-        channel.send(reply)
     return True
 
 

@@ -9,11 +9,13 @@ import resource
 import sys
 import tempfile
 import traceback
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from opgap.artifacts.store import Store
+from opgap.artifacts.store.local import Store
 from opgap.configs.errors import OpgapError
+from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import Reply, Request
 
@@ -21,27 +23,31 @@ OUTPUT = "output.log"
 STACK = "stack.log"
 REPLY = "reply.pickle"
 DRAFTS = "drafts.txt"
-INTERIM = "interim.pickle"
 
 
-def work(request: Request) -> NoReturn:
-    folder = Path(request.folder)
+_supervisor: Connection
+
+
+def work(request: Request, supervisor: Connection) -> NoReturn:
+    global _supervisor
+    _supervisor, folder = supervisor, Path(request.folder)
     try:
         _move_in(request, folder)
-        (folder / REPLY).write_bytes(pickle.dumps(_attempt(request)))
-        sys.stdout.flush()
-        sys.stderr.flush()
+        # Exiting inside the block spares the work of undoing it.
+        with shortcuts():
+            (folder / REPLY).write_bytes(pickle.dumps(_attempt(request)))
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    os._exit(0)
 
 
-def hand_over(result: object) -> None:
-    """Gives the waiting task a first result, while the job goes on to a second."""
-    unfinished = Path(tempfile.gettempdir(), f"{INTERIM}.part")
-    unfinished.write_bytes(pickle.dumps(result))
-    unfinished.rename(unfinished.with_name(INTERIM))
+def pause(result: object) -> Any:
+    """Gives the waiting task a result, and returns what the job is resumed with."""
+    _supervisor.send_bytes(pickle.dumps(result))
+    return _supervisor.recv()
 
 
 def _move_in(request: Request, folder: Path) -> None:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.history.matching import match_operators
-from opgap.artifacts.report import CellReport, Files, Fingerprint, OperatorCounts
-from opgap.artifacts.tables import GapRow
+from opgap.artifacts.report.schema import CellReport, Files, Fingerprint, OperatorCounts
+from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.sweep import Margins
 
 layers = st.lists(st.sampled_from(["conv", "relu", "norm"]), min_size=1, max_size=30)

@@ -4,16 +4,17 @@ import pytest
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.keys import digest
-from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.store.local import Stored
+from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request
-from opgap.flows.starting import start_afresh
+from opgap.flows.scheduling.starting import start_afresh
 
 ENTRY = Stored(entry="kind/key")
 
 
 @pytest.fixture
 def store(tmp_path):
-    return Store.at(tmp_path)
+    return open_store(tmp_path)
 
 
 def put(store, content):
@@ -77,7 +78,7 @@ def test_a_file_in_place_of_an_entry_makes_way(store):
 def test_a_store_that_cannot_be_written_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match="--store"):
-        Store.at(tmp_path / "file").prepare()
+        open_store(tmp_path / "file").prepare()
 
 
 def test_a_digest_sees_where_chunks_end():

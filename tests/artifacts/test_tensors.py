@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.artifacts.formats import StoreError
-from opgap.artifacts.tensors import TensorKey, TensorReader, TensorWriter, read_tensor
+from opgap.artifacts.tables.tensors import TensorKey, TensorReader, TensorWriter, read_tensor
 from opgap.tasks.graphs.tensors import from_row, to_row
 
 DTYPES = [

@@ -4,11 +4,12 @@ import shutil
 import pytest
 
 import opgap
-from opgap.artifacts.progress import entries_in
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import entries_in
+from opgap.artifacts.store.local import Stored
+from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request
-from opgap.flows.starting import start_afresh
+from opgap.flows.scheduling.starting import start_afresh
 from tests.helpers import opgap_command
 
 
@@ -29,7 +30,7 @@ def files(store):
 
 def remaining(store):
     """The runs that are left, each of which must still have all that it refers to."""
-    runs = RunFolder.all(Store.at(store))
+    runs = RunFolder.all(open_store(store))
     for run in runs:
         assert all(run.store.find(stored.entry, Stored) for stored in entries_in(run.progress(0)))
     return [run.id for run in runs]
@@ -77,7 +78,7 @@ def test_the_latest_run_and_its_baseline_stay(nights, copy):
 
 
 def test_entries_stay_while_a_run_is_going(copy):
-    start_afresh(Store.at(copy), Request(file="demo")).create_run(Store.at(copy), None)
+    start_afresh(open_store(copy), Request(file="demo")).create_run(open_store(copy), None)
     assert "still going" in gc(copy, "--older-than", "0d")
     assert len(list((copy / "export").iterdir())) == 2
 

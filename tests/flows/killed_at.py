@@ -8,11 +8,11 @@ import threading
 import psutil
 
 from opgap.cli.main import main
-from opgap.tasks.workers.pool import POOL
+from opgap.tasks.stages.pool import POOL
 
 
 def run_or_die(function, *arguments, **options):
-    if not function.startswith(f"opgap.tasks.{stage}."):
+    if not function.startswith(f"opgap.tasks.stages.{stage}."):
         return run(function, *arguments, **options)
     while True:
         job = threading.Thread(target=run, args=(function, *arguments), kwargs=options)

@@ -9,10 +9,10 @@ import pytest
 
 import opgap
 from opgap.artifacts.pages.junit import write_junit
-from opgap.artifacts.store import Store
+from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request
-from opgap.flows.launch import launch_sweep
-from opgap.flows.observer import Observer
+from opgap.flows.commands.launch import launch_sweep
+from opgap.flows.scheduling.observer import Observer
 from tests.flows.test_rerun import rerun
 from tests.helpers import opgap_command, query
 from tests.models.edited import HOSTILE_NAME, model_code
@@ -38,7 +38,7 @@ def test_a_new_error_names_the_operator_that_came_with_it_against_a_pinned_run(n
     )
     request = Request(file=str(nights.file), baseline=nights.runs[0].id[-6:])
     report = launch_sweep(
-        Store.at(tmp_path / "store"), Observer(), request, junit=str(tmp_path / "out/a.xml")
+        open_store(tmp_path / "store"), Observer(), request, junit=str(tmp_path / "out/a.xml")
     ).report()
     (change,) = report.changes
     assert (report.cells[0].verdict, change.baseline_run) == ("error", nights.runs[0].id)
@@ -46,7 +46,7 @@ def test_a_new_error_names_the_operator_that_came_with_it_against_a_pinned_run(n
     assert ElementTree.parse(tmp_path / "out/a.xml").getroot().get("errors") == "1"
     with pytest.raises(opgap.ConfigError, match="baseline"):
         launch_sweep(
-            Store.at(tmp_path / "store"),
+            open_store(tmp_path / "store"),
             Observer(),
             request.model_copy(update={"baseline": "gone"}),
         )

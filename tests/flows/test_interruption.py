@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 import opgap
-from opgap.artifacts.report import STAGES
-from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.report.schema import STAGES
+from opgap.artifacts.store.local import Stored
+from opgap.artifacts.store.opening import open_store
 from tests.flows.test_rerun import rerun
 from tests.helpers import OPGAP, essence, is_alive, printed, running, wait_until, write_sweep
 
@@ -31,7 +32,7 @@ def assert_intact(store):
         for manifest in store.glob("*/*/manifest.json")
         if manifest.parts[-3] != "drafts"
     ]
-    assert all(Store.at(store).find(str(entry.relative_to(store)), Stored) for entry in entries)
+    assert all(open_store(store).find(str(entry.relative_to(store)), Stored) for entry in entries)
     assert all(json.loads(file.read_text()) for file in store.glob("runs/**/*.json"))
 
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import httpx
 
-from opgap.artifacts.report import STAGES
+from opgap.artifacts.report.schema import STAGES
 from tests.helpers import query
 
 

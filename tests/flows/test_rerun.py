@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 
 import opgap
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
-from opgap.configs.targets import BACKENDS
-from opgap.flows.launch import launch_rerun
-from opgap.flows.observer import Observer
-from opgap.flows.starting import Rerun
-from tests.helpers import opgap_command, query, write_sweep
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.opening import open_store
+from opgap.flows.commands.launch import launch_rerun
+from opgap.flows.scheduling.observer import Observer
+from opgap.flows.scheduling.starting import Rerun
+from tests.helpers import opgap_command, plug_in, query, write_sweep
 from tests.planting import PlantedTarget
 
 TINY = "from tests.models.shapes import tiny as build\n"
@@ -34,7 +33,7 @@ def wrong():
 
 
 def rerun(store, parent=None, **options):
-    wanted = Rerun(RunFolder.find(Store.at(store), parent), **options)
+    wanted = Rerun(RunFolder.find(open_store(store), parent), **options)
     return opgap.Run(launch_rerun(wanted, Observer()))
 
 
@@ -50,7 +49,7 @@ def unplugged(server, tmp_path_factory):
     (folder / "flag").touch()
     board = {"name": "board", "backend": "planted", "unplugged_while": str(folder / "flag")}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(BACKENDS, "planted", PlantedTarget)
+        plug_in(patch, "planted", PlantedTarget)
         run = opgap.run_sweep(
             write_sweep(folder, ["model.py:build"], ["portable-fp32", board]),
             store=folder / "store",

@@ -10,11 +10,11 @@ from playwright.sync_api import expect, sync_playwright
 
 import opgap
 from opgap.artifacts.pages.html import render_page
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
-from opgap.flows.launch import launch_fix
-from opgap.flows.observer import Observer
-from opgap.flows.starting import Fix
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.opening import open_store
+from opgap.flows.commands.launch import launch_fix
+from opgap.flows.scheduling.observer import Observer
+from opgap.flows.scheduling.starting import Fix
 from tests.helpers import OPGAP, free_port, printed, running, wait_until, write_sweep
 from tests.models.edited import HOSTILE_NAME, model_code
 
@@ -138,7 +138,7 @@ def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
         ["n=2: gap", "n=3: gap", "n=6: gap"]
     )
     expect(page.locator(".culprit")).to_contain_text("It fails at every size")
-    fixed = launch_fix(Fix(RunFolder.find(Store.at(store), run.id)), Observer())
+    fixed = launch_fix(Fix(RunFolder.find(open_store(store), run.id)), Observer())
     page.goto(Path(fixed.html_uri).as_uri())
     expect(page.locator("#cure")).to_contain_text("use: identity")
     expect(page.locator("#by-size circle title")).to_contain_text(

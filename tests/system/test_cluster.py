@@ -15,8 +15,9 @@ import pytest
 from pyarrow import fs
 
 import opgap
-from opgap.artifacts.report import Report
-from opgap.artifacts.store import Store, Stored
+from opgap.artifacts.report.schema import Report
+from opgap.artifacts.store.local import Stored
+from opgap.artifacts.store.opening import open_store
 from tests.helpers import (
     OPGAP,
     essence,
@@ -149,8 +150,8 @@ def test_an_s3_store_is_reused_mended_and_pruned(sweep, bucket):
     )
     assert (mended.cells[0].verdict, mended.cells[0].stages["lower"]) == ("pass", "ran")
     assert "Removed 3 run(s)" in opgap_command("gc", "--older-than", "0d", "--store", store).stdout
-    assert Store.at(store).names("runs") == [mended.run]
-    assert Store.at(store).find("/".join(program.split("/")[-3:-1]), Stored)
+    assert open_store(store).names("runs") == [mended.run]
+    assert open_store(store).find("/".join(program.split("/")[-3:-1]), Stored)
 
 
 def test_a_missing_bucket_or_cluster_is_named(server, bucket, tmp_path):

@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,11 +14,10 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.helpers import free_port, running, stored_values, wait_until
+from tests.helpers import RUNNER, free_port, running, stored_values, wait_until
 from tests.models import sized
 
 pytestmark = pytest.mark.system
-RUNNER = str(Path(sys.executable).parent / "opgap-runner")
 
 
 def is_listening(port):

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import opgap
-from opgap.artifacts.tensors import TensorReader
+from opgap.artifacts.tables.tensors import TensorReader
 from opgap.tasks.graphs.tensors import read_sequence
 from tests.helpers import ROOT, plain_recipe, shipped_bytes
 

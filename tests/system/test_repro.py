@@ -7,12 +7,11 @@ import sysconfig
 import pytest
 import torch
 
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.runs import RunFolder
-from opgap.artifacts.store import Store
-from opgap.configs.targets import BACKENDS
-from opgap.flows.reproducing import reproduce
-from tests.helpers import opgap_command
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.store.opening import open_store
+from opgap.flows.commands.reproducing import reproduce
+from tests.helpers import opgap_command, plug_in
 from tests.planting import PlantedTarget
 
 pytestmark = pytest.mark.system
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.system
 
 def repro(store, run, cell, folder, is_private=False):
     return reproduce(
-        StoredRun(RunFolder.find(Store.at(store), run.id)), cell, 1, folder, is_private
+        StoredRun(RunFolder.find(open_store(store), run.id)), cell, 1, folder, is_private
     )
 
 
@@ -74,7 +73,7 @@ def test_vendors_faults_are_confirmed_with_their_own_packages(
 def test_a_fault_that_the_script_does_not_show_is_not_called_confirmed(
     sweep, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(BACKENDS, "planted", PlantedTarget)
+    plug_in(monkeypatch, "planted", PlantedTarget)
     target = {"backend": "planted", "modules": ["middle"]}
     run = sweep(["tests.planting:forked"], [target], store=tmp_path / "store")
     made = repro(tmp_path / "store", run, "forked/planted-fp32", tmp_path / "out")

@@ -6,13 +6,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.padding import Padding
 
-from opgap.artifacts import cure_wording
-from opgap.artifacts.progress import cell_files
-from opgap.artifacts.report import CellReport, Cure, Report
-from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.report import cure_wording
+from opgap.artifacts.report.schema import CellReport, Cure, Report
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import cell_files
 from opgap.cli.folders import file_name
-from opgap.cli.tables import Listing
-from opgap.cli.terminal import plain
+from opgap.cli.terminal import listing, plain
 
 
 def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
@@ -22,7 +21,7 @@ def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
         console.print(Padding(plain(change), (0, 0, 0, 2), expand=False))
     if not cure.changes:
         return
-    figures = Listing("", ">before", ">after")
+    figures = listing("", ">before", ">after")
     for row in cure_wording.figures(cell, cure):
         figures.add_row(*map(plain, row))
     console.print(Padding(figures, (0, 0, 0, 2), expand=False))

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from opgap.artifacts import wording
-from opgap.artifacts.reading import SIDES, StoredRun
-from opgap.artifacts.report import CellReport
-from opgap.artifacts.tables import GapRow
-from opgap.artifacts.tensors import TensorRow
+from opgap.artifacts.report import wording
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.runs.reading import SIDES, StoredRun
+from opgap.artifacts.tables.rows import GapRow
+from opgap.artifacts.tables.tensors import TensorRow
 from opgap.cli.cures import print_cure
 from opgap.cli.summary import print_cell
-from opgap.cli.tables import Listing
-from opgap.cli.terminal import plain, print_json
+from opgap.cli.terminal import listing, plain, print_json
 from opgap.configs.errors import NotFoundError
 
 _GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
@@ -138,13 +138,13 @@ def _rank(row: GapRow, gap: str) -> float:
     return -math.inf if getattr(row, f"{gap}_nonfinite_mismatches", None) else math.inf
 
 
-def _operator_table(rows: list[GapRow], blamed: set[int]) -> Listing:
+def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
     shown = [
         gap
         for gap in _GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
-    table = Listing(">handle", "operator", "module", "=runs in", *(f">{_GAPS[it]}" for it in shown))
+    table = listing(">handle", "operator", "module", "=runs in", *(f">{_GAPS[it]}" for it in shown))
     for row in rows:
         is_blamed = row.debug_handle in blamed
         handle = (

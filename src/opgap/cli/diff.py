@@ -9,8 +9,8 @@ from opgap.cli.terminal import RESULTS, plain, print_json
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 
 if TYPE_CHECKING:
-    from opgap.artifacts.reading import StoredRun
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.runs.reading import StoredRun
+    from opgap.artifacts.store.local import Store
 
 _SIDE_HELP = "RUN, TARGET (of the latest run) or RUN/TARGET."
 
@@ -27,10 +27,10 @@ def diff(
 ) -> None:
     """Say what changed between two runs or two targets, and which operator moved."""
     from opgap.artifacts.history.baselines import History, compare_runs
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.store.opening import open_store
     from opgap.cli.summary import print_change
 
-    chosen = Store.at(store)
+    chosen = open_store(store)
     later, later_target = _side(chosen, after or "latest")
     if before is None:
         changes = History(later).changes()
@@ -56,8 +56,8 @@ def diff(
 
 
 def _side(store: "Store", text: str) -> "tuple[StoredRun, str | None]":
-    from opgap.artifacts.reading import StoredRun
-    from opgap.artifacts.runs import RunFolder
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.runs.reading import StoredRun
 
     latest = StoredRun(RunFolder.find(store))
     targets = {cell.target.lower(): cell.target for cell in latest.report.cells}

@@ -27,14 +27,14 @@ def fix(
     as_json: JsonOption = False,
 ) -> None:
     """Search for the cheapest change that makes each bad cell pass, as a new run."""
-    from opgap.artifacts.runs import RunFolder
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.store.opening import open_store
     from opgap.cli.cures import write_cures
     from opgap.cli.folders import new_folder
-    from opgap.flows.launch import launch_fix
-    from opgap.flows.starting import Fix
+    from opgap.flows.commands.launch import launch_fix
+    from opgap.flows.scheduling.starting import Fix
 
-    wanted = Fix(RunFolder.find(Store.at(store), run), cell or (), seconds)
+    wanted = Fix(RunFolder.find(open_store(store), run), cell or (), seconds)
     folder = new_folder(output, f"fix-{wanted.parent.id}")
     follow(
         lambda observer: launch_fix(wanted, observer),

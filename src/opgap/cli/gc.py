@@ -37,9 +37,9 @@ def gc(
     store: StoreOption = None,
 ) -> None:
     """Remove old runs, and whatever no remaining run refers to."""
-    from opgap.artifacts.pruning import plan_pruning
-    from opgap.artifacts.runs import RunFolder
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.runs.pruning import plan_pruning
+    from opgap.artifacts.store.opening import open_store
 
     age = (
         None
@@ -47,7 +47,7 @@ def gc(
         else timedelta(seconds=_amount(older_than, _SECONDS, "--older-than", "30d"))
     )
     size = None if max_size is None else int(_amount(max_size, _BYTES, "--max-size", "20GB"))
-    chosen = Store.at(store)
+    chosen = open_store(store)
     RunFolder.find(chosen)
     with chosen.locked():
         pruning = plan_pruning(chosen, age, size)

@@ -23,13 +23,13 @@ def import_dump(
     junit: JunitOption = None,
 ) -> None:
     """Give the tables and culprits for an ETRecord and an ETDump from your own device."""
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.store.opening import open_store
     from opgap.configs.loading import Request
-    from opgap.flows.launch import launch_sweep
+    from opgap.flows.commands.launch import launch_sweep
 
     request = Request(imported=(etrecord, etdump, debug_buffer), inputs=tuple(inputs or ()))
     follow(
-        lambda observer: launch_sweep(Store.at(store), observer, request, junit=junit),
+        lambda observer: launch_sweep(open_store(store), observer, request, junit=junit),
         store,
         as_json,
         strict=False,

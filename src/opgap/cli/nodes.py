@@ -4,18 +4,17 @@ from collections import defaultdict
 
 from rich.console import Console
 
-from opgap.artifacts import wording
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.tables import NodeRow
-from opgap.cli.tables import Listing
-from opgap.cli.terminal import plain, print_json
+from opgap.artifacts.report import wording
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.tables.rows import NodeRow
+from opgap.cli.terminal import listing, plain, print_json
 from opgap.configs.errors import NotFoundError
 
 _LEGEND = (
     "SQNR in dB. local: against PyTorch on the device's inputs. accum.: against the same edge"
     " program in PyTorch."
 )
-_NO_GAPS = "Only an operator that QNN runs as several nodes has gaps for each, from QNN's own dump."
+_NO_GAPS = "Only a delegate that dumps its own tensors gives gaps for the nodes of an operator."
 
 
 def print_nodes(console: Console, run: StoredRun, name: str, handle: int, as_json: bool) -> None:
@@ -35,7 +34,7 @@ def print_nodes(console: Console, run: StoredRun, name: str, handle: int, as_jso
     gaps: dict[str, list[NodeRow]] = defaultdict(list)
     for row in measured:
         gaps[row.node_id].append(row)
-    rows = Listing("node_id", "role", "runs in", *([">local", ">accum."] if measured else []))
+    rows = listing("node_id", "role", "runs in", *([">local", ">accum."] if measured else []))
     for node in nodes:
         columns = [node.node_id, "inserted" if node.inserted else "part", wording.place_text(node)]
         for figure in ("local_sqnr_db", "accumulated_sqnr_db") if measured else ():

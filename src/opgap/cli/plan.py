@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.table import Table
 
-from opgap.artifacts import wording
-from opgap.artifacts.reading import StoredRun
-from opgap.artifacts.tables import GapRow, PlanRow
-from opgap.cli.tables import Listing
-from opgap.cli.terminal import plain, print_json
+from opgap.artifacts.report import wording
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.tables.rows import GapRow, PlanRow
+from opgap.cli.terminal import listing, plain, print_json
 
 
 def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_json: bool) -> None:
@@ -41,8 +41,8 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
             console.print(plain(f"  {line}", "cyan"), soft_wrap=True)
 
 
-def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Listing:
-    listing = Listing(">handle", "node", "module", "runs in", "why")
+def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
+    table = listing(">handle", "node", "module", "runs in", "why")
     for row in rows:
         operator = operators.get(row.debug_handle or 0)
         place = wording.place_text(row)
@@ -54,18 +54,18 @@ def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Listin
             place,
             why,
         )
-        listing.add_row(
+        table.add_row(
             *(plain(str(column)) for column in columns), style="yellow" if row.rule else None
         )
-    return listing
+    return table
 
 
-def _partition_table(plan: Sequence[PlanRow]) -> Listing:
+def _partition_table(plan: Sequence[PlanRow]) -> Table:
     partitions: dict[int, list[PlanRow]] = defaultdict(list)
     for row in plan:
         if row.partition is not None:
             partitions[row.partition].append(row)
-    listing = Listing(">delegate", ">nodes", ">operations", ">border bytes")
+    table = listing(">delegate", ">nodes", ">operations", ">border bytes")
     for number, rows in partitions.items():
         figures = (
             number,
@@ -73,5 +73,5 @@ def _partition_table(plan: Sequence[PlanRow]) -> Listing:
             sum(row.operations for row in rows),
             sum(row.border_bytes for row in rows),
         )
-        listing.add_row(*(plain(f"{figure:,}") for figure in figures))
-    return listing
+        table.add_row(*(plain(f"{figure:,}") for figure in figures))
+    return table

@@ -10,13 +10,13 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 
-from opgap.artifacts.progress import Progress
-from opgap.artifacts.report import STAGES, Stage
-from opgap.artifacts.runs import RunFolder
+from opgap.artifacts.report.schema import STAGES, Stage
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import Progress
 from opgap.cli.terminal import plain
 from opgap.configs.sweep import Cell, Sweep
-from opgap.flows.observer import Observer
-from opgap.tasks.news import NEWS
+from opgap.flows.scheduling.observer import Observer
+from opgap.tasks.stages.search_log import SEARCH_LOG
 
 
 class _Printer(logging.Handler):
@@ -31,14 +31,14 @@ class _Printer(logging.Handler):
 class PlainProgress(Observer):
     def __init__(self, console: Console) -> None:
         super().__init__()
-        self._console, self._news = console, _Printer(console)
+        self._console, self._printer = console, _Printer(console)
 
     def __enter__(self) -> Self:
-        NEWS.addHandler(self._news)
+        SEARCH_LOG.addHandler(self._printer)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        NEWS.removeHandler(self._news)
+        SEARCH_LOG.removeHandler(self._printer)
 
     def run_started(self, run: RunFolder, sweep: Sweep) -> None:
         super().run_started(run, sweep)

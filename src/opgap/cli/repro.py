@@ -23,22 +23,22 @@ def repro(
     store: StoreOption = None,
 ) -> None:
     """Write a small script that shows a cell's fault without opgap, and a bug report."""
-    from opgap.artifacts.reading import StoredRun
-    from opgap.artifacts.runs import RunFolder
-    from opgap.artifacts.store import Store
-    from opgap.artifacts.wording import short_op
+    from opgap.artifacts.report.wording import short_op
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.runs.reading import StoredRun
+    from opgap.artifacts.store.opening import open_store
     from opgap.cli.folders import new_folder
     from opgap.cli.progress import PlainProgress
-    from opgap.flows.reproducing import reproduce
+    from opgap.flows.commands.reproducing import reproduce
 
     if len(names) > 2:
         raise ConfigError("Give one run and one cell, as in: opgap repro RUN MODEL/TARGET")
-    run = StoredRun(RunFolder.find(Store.at(store), names[0] if len(names) == 2 else None))
+    run = StoredRun(RunFolder.find(open_store(store), names[0] if len(names) == 2 else None))
     cell = run.cell(names[-1])
     folder = new_folder(output, f"repro-{cell.name}")
     with PlainProgress(ERRORS):
         made = reproduce(run, cell.name, culprit, folder, is_private)
-    from opgap.tasks.repro.bug_report import printed_lines
+    from opgap.tasks.searches.repro.bug_report import printed_lines
 
     operators = " + ".join(short_op(row.op) for row in made.operators)
     if made.is_confirmed:

@@ -33,12 +33,12 @@ def rerun(
     junit: JunitOption = None,
 ) -> None:
     """Repeat a run's failed and unfinished stages, as a new run."""
-    from opgap.artifacts.runs import RunFolder
-    from opgap.artifacts.store import Store
-    from opgap.flows.launch import launch_rerun
-    from opgap.flows.starting import Rerun
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.store.opening import open_store
+    from opgap.flows.commands.launch import launch_rerun
+    from opgap.flows.scheduling.starting import Rerun
 
     wanted = Rerun(
-        RunFolder.find(Store.at(store), run), from_stage, model or (), target or (), cell or ()
+        RunFolder.find(open_store(store), run), from_stage, model or (), target or (), cell or ()
     )
     follow(lambda observer: launch_rerun(wanted, observer, strict, junit), store, as_json, strict)

@@ -9,8 +9,8 @@ from opgap.cli.options import JsonOption, JunitOption, StoreOption, StrictOption
 from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
 if TYPE_CHECKING:
-    from opgap.artifacts.runs import RunFolder
-    from opgap.flows.observer import Observer
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.flows.scheduling.observer import Observer
 
 EXIT_INTERRUPTED = 130
 
@@ -35,9 +35,9 @@ def run(
         typer.Option(
             "--target",
             metavar="TARGET",
-            help="portable-fp32, xnnpack-fp32 (the default), xnnpack-fp16, xnnpack-int8, qnn-fp16,"
-            " qnn-8a8w, qnn-16a8w, nxp-int8, vulkan-fp32, vulkan-fp16, or a target's name in the"
-            " sweep file. Repeatable.",
+            help="BACKEND-PRECISION, such as xnnpack-fp32 (the default) or xnnpack-int8, or a"
+            " target's name in the sweep file. 'opgap doctor' lists the backends and their"
+            " precisions. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[
@@ -68,9 +68,9 @@ def run(
     ] = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.store.opening import open_store
     from opgap.configs.loading import Request
-    from opgap.flows.launch import launch_sweep
+    from opgap.flows.commands.launch import launch_sweep
 
     request = Request(
         file=sweep,
@@ -83,7 +83,7 @@ def run(
         taps=taps,
     )
     follow(
-        lambda observer: launch_sweep(Store.at(store), observer, request, strict, junit),
+        lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),
         store,
         as_json,
         strict,

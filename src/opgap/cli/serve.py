@@ -10,7 +10,7 @@ from opgap.cli.options import JunitOption, StoreOption, StrictOption
 from opgap.cli.terminal import ERRORS, RESULTS, plain
 
 if TYPE_CHECKING:
-    from opgap.flows.serving import Serving
+    from opgap.flows.deployments.serving import Serving
 
 PortOption = Annotated[
     int | None,
@@ -29,15 +29,15 @@ def ui(
     store: StoreOption = None,
 ) -> None:
     """Open the Prefect UI with every earlier run, and serve their reports and retries."""
-    from opgap.artifacts.store import Store
-    from opgap.flows.serving import serve
+    from opgap.artifacts.store.opening import open_store
+    from opgap.flows.deployments.serving import serve
 
     def on_ready(serving: "Serving") -> None:
         _say(f"Prefect UI: {serving.ui_url}\nPress Ctrl-C to stop.")
         if browser and RESULTS.is_terminal:
             webbrowser.open(serving.ui_url)
 
-    serve(Store.at(store), port, None, on_ready, _warn)
+    serve(open_store(store), port, None, on_ready, _warn)
 
 
 def schedule(
@@ -58,13 +58,13 @@ def schedule(
     junit: JunitOption = None,
 ) -> None:
     """Run a sweep on a schedule, as a Prefect deployment."""
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.store.opening import open_store
     from opgap.configs.loading import Request
 
-    name, chosen = Request(file=sweep).load().name, Store.at(store)
+    name, chosen = Request(file=sweep).load().name, open_store(store)
     chosen.prepare()
-    from opgap.flows.deployments import Nightly
-    from opgap.flows.serving import serve
+    from opgap.flows.deployments.definitions import Nightly
+    from opgap.flows.deployments.serving import serve
 
     def on_ready(serving: "Serving") -> None:
         _say(f"Scheduled {name} at '{cron}' ({timezone}).\nPrefect UI: {serving.ui_url}")

@@ -45,13 +45,13 @@ def show(
     # All that it imports lives until it exits, a moment from now.
     gc.disable()
     atexit.register(gc.freeze)
-    from opgap.artifacts.runs import RunFolder
-    from opgap.artifacts.store import Store
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.store.opening import open_store
     from opgap.cli.summary import print_summary
 
     if cell is None and run is not None and "/" in run:
         run, cell = None, run
-    folder = RunFolder.find(Store.at(store), run)
+    folder = RunFolder.find(open_store(store), run)
     views = {
         "--plan": plan,
         f"--handle {handle}": handle is not None,
@@ -68,7 +68,7 @@ def show(
             print_summary(RESULTS, report, store)
         return
     # Only now, since Arrow takes a third of the time.
-    from opgap.artifacts.reading import StoredRun
+    from opgap.artifacts.runs.reading import StoredRun
     from opgap.cli import details
     from opgap.cli.nodes import print_nodes
     from opgap.cli.plan import print_plan

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opgap.artifacts import wording
-from opgap.artifacts.report import CellReport, Change, Culprit, Failure, Report
+from opgap.artifacts.report import wording
+from opgap.artifacts.report.schema import CellReport, Change, Culprit, Failure, Report
 from opgap.cli.cures import print_cures
 from opgap.cli.terminal import plain
 

@@ -5,7 +5,9 @@ import re
 import sys
 from typing import Any, TextIO
 
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 _PIPE_WIDTH = 200
@@ -38,3 +40,19 @@ def print_json(value: Any) -> None:
     import pydantic_core
 
     print(json.dumps(json.loads(pydantic_core.to_json(value, inf_nan_mode="null")), indent=1))
+
+
+def listing(*headings: str) -> Table:
+    """A heading starts with '>' for numbers, and with '=' for other text that is never folded."""
+    columns = (
+        Column(
+            it.lstrip(">="),
+            justify="right" if it.startswith(">") else "left",
+            overflow="fold",
+            no_wrap=it.startswith((">", "=")),
+        )
+        for it in headings
+    )
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )

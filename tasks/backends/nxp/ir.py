@@ -1,17 +1,11 @@
 """Turns a partitioned program into NXP's IR for each delegate, and a .pte for all the rest."""
 
-import copy
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import final
 
 import torch
-from executorch.backends.nxp.backend.edge_program_converter import EdgeProgramToIRConverter
-from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
 from executorch.exir import EdgeProgramManager
-from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
-from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
@@ -23,20 +17,12 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Node
 
-from opgap.tasks.devices.litert import CPU_PROGRAM, WIRING, IrPartition, Port, Wiring
+from opgap.tasks.backends.nxp.litert import CPU_PROGRAM, WIRING, IrPartition, Port, Wiring
+from opgap.tasks.backends.nxp.steps import convert_to_ir
 from opgap.tasks.graphs.operators import producer
 from opgap.tasks.graphs.program import results_of
 from opgap.tasks.graphs.saving import flatten_signature
 from opgap.tasks.graphs.tensors import dtype_name
-
-
-@final
-class NeutronNotCompiled(BackendDetails):
-    """Takes NeutronBackend's place where nothing is to be compiled. No .pte ever names it."""
-
-    @staticmethod
-    def preprocess(program: ExportedProgram, specs: list[CompileSpec]) -> PreprocessResult:
-        return PreprocessResult(processed_bytes=b"")
 
 
 def cut_out_delegates(edge: EdgeProgramManager, soc: str) -> tuple[Wiring, list[bytes]]:
@@ -49,17 +35,15 @@ def cut_out_delegates(edge: EdgeProgramManager, soc: str) -> tuple[Wiring, list[
     for call in calls:
         lowered, *inputs = call.args
         partition = getattr(program.graph_module, lowered.target).original_module
-        model, formats, _ = EdgeProgramToIRConverter().convert_program(
-            copy.deepcopy(partition), neutron_target_spec=NeutronTargetSpec(soc)
-        )
+        model, channels_last = convert_to_ir(partition, soc)
         getitems = sorted(call.users, key=lambda user: producer(user)[1])
         names = partition.graph_signature
         output_names = [names.user_outputs[producer(user)[1]] for user in getitems]
         partitions.append(
             IrPartition(
                 wave=waves[call],
-                inputs=_ports(names.user_inputs, inputs, formats["inputs"]),
-                outputs=_ports(output_names, getitems, formats["outputs"]),
+                inputs=_ports(names.user_inputs, inputs, channels_last),
+                outputs=_ports(output_names, getitems, channels_last),
             )
         )
         models.append(model)
@@ -97,14 +81,14 @@ def _waves(program: ExportedProgram) -> dict[Node, int]:
     return waves
 
 
-def _ports(names: Sequence[str], nodes: Sequence[Node], formats: dict[str, object]) -> list[Port]:
+def _ports(names: Sequence[str], nodes: Sequence[Node], channels_last: set[str]) -> list[Port]:
     return [
         Port(
             name=name,
             shape=node.meta["val"].shape,
             dim_order=node.meta["val"].dim_order(),
             dtype=dtype_name(node.meta["val"].dtype),
-            is_channels_last=getattr(formats[name], "name", "") == "CHANNELS_LAST",
+            is_channels_last=name in channels_last,
         )
         for name, node in zip(names, nodes, strict=True)
     ]

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.tasks.graphs.operators import call_nodes, is_helper
-from opgap.tasks.partition.context.tagging import DELEGATION_TAG
+from opgap.tasks.graphs.tags import DELEGATION_TAG
 
 
 def weights_of(partitioner: NeutronPartitioner, program: ExportedProgram) -> Any:

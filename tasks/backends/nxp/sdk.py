@@ -33,6 +33,7 @@ class _TargetsOnly:
 
 
 def describe_target_without_sdk() -> None:
+    """ExecuTorch's Neutron modules ask for the target as they are imported."""
     if not has_sdk() and MANAGER not in sys.modules:
         module = sys.modules[MANAGER] = ModuleType(MANAGER)
         vars(module).update(NeutronCompilerManager=_TargetsOnly)

@@ -1,10 +1,13 @@
-"""The Vulkan delegate's partitioner, fusions and reasons."""
+"""The Vulkan delegate's lowering, fusions and reasons."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,28 +21,40 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, VulkanTarget
-from opgap.configs.vulkan_drivers import find_manifests
+from opgap.configs.precisions import FP16
 from opgap.tasks.backends.base import Backend
-from opgap.tasks.backends.recipe import LOAD, WRITE, Recipe, lowering_with
+from opgap.tasks.backends.lowering import Lowering, Step, load
+from opgap.tasks.backends.vulkan.drivers import find_manifests
 from opgap.tasks.backends.vulkan.readback import check_delegates
 from opgap.tasks.backends.vulkan.runtime import VulkanHost
+from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
 from opgap.tasks.devices.base import Device
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm
-from opgap.tasks.partition.context.partition import Partition
-from opgap.tasks.partition.context.tagging import DELEGATION_TAG
-from opgap.tasks.partition.context.traits import Traits
+from opgap.tasks.graphs.partitions.partition import Partition
+from opgap.tasks.graphs.partitions.traits import Traits
+from opgap.tasks.graphs.tags import DELEGATION_TAG
 
 # Importing the backend makes the root logger list every operator of every delegate.
 logging.getLogger().setLevel(logging.WARNING)
-# It would export its patterns again for the partitioner and for every delegate, seconds each time.
-for _pattern in patterns.fusable_patterns.values():
-    _pattern.get_graphs_fn = _pattern.get_graphs_fn and functools.cache(_pattern.get_graphs_fn)
+_remembering = functools.cache(functools.cache)
+
+
+def make_partitioner(program: ExportedProgram, options: dict[str, bool]) -> Partitioner:
+    return VulkanPartitioner(options)
+
+
+def load_on_vulkan(edge: Any, write_program: Callable[[], Path], driver: str | None) -> Any:
+    """ExecuTorch's wheel has no Vulkan runtime, so this loads one that was built against it."""
+    program = write_program()
+    if driver:
+        os.environ.setdefault("VK_DRIVER_FILES", driver)
+    ctypes.CDLL(os.environ[RUNTIME_VARIABLE])
+    return load(edge, lambda: program)
 
 
 class Vulkan(Backend):
-    title = "Vulkan"
+    script_needs = f"its Vulkan backend as a shared library, named in {RUNTIME_VARIABLE}"
     target: VulkanTarget
 
     def partitioner_code(self) -> str:
@@ -50,28 +65,26 @@ class Vulkan(Backend):
         writes_in_place = partitioner.options.get("alias_buffer_mutations")
         return Traits(rules=() if writes_in_place else (returns_its_state,), clusters=_clusters)
 
-    def partitioner(self) -> Partitioner:
-        return VulkanPartitioner(self._options)
+    def lowering(self) -> Lowering:
+        return Lowering(partitioner=partial(make_partitioner, options=self._options))
+
+    @contextlib.contextmanager
+    def shortcuts(self, step: str) -> Iterator[None]:
+        """It exports its patterns for the partitioner and for every delegate, seconds each time."""
+        with contextlib.ExitStack() as undo:
+            for pattern in patterns.fusable_patterns.values():
+                if export := pattern.get_graphs_fn:
+                    undo.enter_context(patch.object(pattern, "get_graphs_fn", _remembering(export)))
+            yield
 
     def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
         lowered = super().to_executorch(edge, **config)
         check_delegates(lowered.executorch_program)
         return lowered
 
-    def recipe(self) -> Recipe:
-        set_up = (
-            "# ExecuTorch's wheel has no Vulkan runtime, so load one that was built against it.\n"
-        )
-        if self.target.driver:
-            manifests = os.pathsep.join(map(str, find_manifests(self.target.driver)))
-            set_up += f'os.environ.setdefault("VK_DRIVER_FILES", {manifests!r})\n'
-        partitioner = "executorch.backends.vulkan.partitioner.vulkan_partitioner"
-        return Recipe(
-            imports=f"{Recipe.imports}\nfrom {partitioner} import VulkanPartitioner",
-            lower=lowering_with(self.partitioner_code()),
-            run=f'{WRITE}\n{set_up}ctypes.CDLL(os.environ["{VULKAN_RUNTIME_VARIABLE}"])\n{LOAD}',
-            needs=f"its Vulkan backend as a shared library, named in {VULKAN_RUNTIME_VARIABLE}",
-        )
+    def script_loader(self) -> Step:
+        driver = self.target.driver
+        return partial(load_on_vulkan, driver=driver and find_manifests(driver))
 
     def fusions(self) -> Fusions:
         return Fusions(_fuses)
@@ -95,7 +108,7 @@ class Vulkan(Backend):
     @property
     def _options(self) -> dict[str, bool]:
         options = {
-            "force_fp16": self.target.precision == "fp16",
+            "force_fp16": self.target.numerics == FP16,
             # Else it takes operators that cannot resize, which are right only at the bound.
             "require_dynamic_shapes": self.is_dynamic,
         }

@@ -6,9 +6,9 @@ import os
 from executorch.runtime import Runtime
 
 from opgap.configs.errors import Unavailable
-from opgap.configs.targets import VULKAN_RUNTIME_VARIABLE, VulkanTarget
-from opgap.configs.vulkan_drivers import find_manifests
+from opgap.tasks.backends.vulkan.drivers import find_manifests
 from opgap.tasks.backends.vulkan.gpu import find_gpu
+from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
 from opgap.tasks.devices.host import Host
 
 _BACKEND = "VulkanBackend"
@@ -17,7 +17,7 @@ _BACKEND = "VulkanBackend"
 class VulkanHost(Host):
     def __init__(self, target: VulkanTarget) -> None:
         if target.driver:
-            manifests = os.pathsep.join(map(str, find_manifests(target.driver)))
+            manifests = find_manifests(target.driver)
             # Older loaders know only the second name.
             os.environ.update(VK_DRIVER_FILES=manifests, VK_ICD_FILENAMES=manifests)
         _load_delegate(target)
@@ -29,13 +29,13 @@ class VulkanHost(Host):
 
 
 def _load_delegate(target: VulkanTarget) -> None:
-    library = target.runtime_library
+    library = target.runtime_files().get(RUNTIME_VARIABLE)
     if _is_registered():
         return
     if library is None:
         raise Unavailable(
             "ExecuTorch's wheel has no Vulkan runtime. Build its Vulkan backend as a shared"
-            f" library, and name that in {VULKAN_RUNTIME_VARIABLE} or the target's 'runtime'. Or"
+            f" library, and name that in {RUNTIME_VARIABLE} or the target's 'runtime'. Or"
             " give the target a 'device' whose runner has it."
         )
     try:

@@ -1,0 +1,244 @@
+"""The small values that the engine takes and gives, and the store keeps."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field
+
+from opgap.artifacts.files import CALIBRATION, INPUTS, PTE
+from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.report.schema import (
+    Culprit,
+    InputSummary,
+    OperatorCounts,
+    OutputGap,
+    RanOn,
+    SizeReport,
+    Trial,
+)
+from opgap.configs.dims import Extent, Size
+from opgap.configs.targets import Capture
+
+Scalar = bool | int | float | str | None
+
+
+class Argument(Record):
+    """One leaf of the model's arguments. Export turns a Python scalar into a constant."""
+
+    name: str
+    dtype: str | None = None
+    """None for a constant."""
+    channels_last: bool = False
+    constant: Scalar = None
+    extents: dict[int, Extent] = Field(default={})
+    """The dynamic axes."""
+    number: Extent | None = None
+    """The model takes a Python int that varies, and the program a scalar tensor that holds it."""
+
+
+class Sizing(Record):
+    """The sizes of a dynamic model's samples."""
+
+    of_sample: tuple[Size, ...]
+    traced: Size
+    """Where export saw the model. It would have fixed a dimension at 0 or 1."""
+    fixed: tuple[Size, ...]
+    """For a backend that needs a program for each size."""
+    revisit: tuple[int, int] | None = None
+    """Two samples with the same inputs, which have a smaller one between them."""
+
+    @property
+    def distinct(self) -> list[Size]:
+        """In ascending order."""
+        by_values = {tuple(size.values()): size for size in self.of_sample}
+        return [by_values[values] for values in sorted(by_values)]
+
+    def samples_at(self, size: Size) -> tuple[int, ...]:
+        return tuple(number for number, other in enumerate(self.of_sample) if other == size)
+
+
+class UserCode(Record):
+    """The model's own code, for a graph with operators that only it defines."""
+
+    module: str
+    """What to import from the entry's copy of that code."""
+    source: str
+    import_path: str
+
+
+class ModelFacts(Record):
+    """What exporting a model found out."""
+
+    arguments: tuple[Argument, ...]
+    output_names: tuple[str, ...]
+    inputs: InputSummary
+    weight_bytes: int
+    is_random: bool
+    is_quantized: bool
+    """The model came with quantize operators of its own."""
+    diverging_module: str | None = None
+    """The first module whose exported operators disagree with eager PyTorch."""
+    warnings: tuple[str, ...]
+    sizing: Sizing | None = None
+    is_symbolic: bool = False
+    """Some size or integer in the graph is only known at run time."""
+
+    @property
+    def given_samples(self) -> int:
+        """They come before those that were resized."""
+        return self.inputs.samples - self.inputs.resized_samples
+
+    @property
+    def calibration(self) -> tuple[str, range]:
+        """The file and the samples to calibrate on."""
+        count = self.inputs.calibration_samples
+        return (CALIBRATION, range(count)) if count else (INPUTS, range(self.given_samples))
+
+    def samples_at(self, size: Size | None) -> tuple[int, ...]:
+        """With None, all of them."""
+        if size and self.sizing:
+            return self.sizing.samples_at(size)
+        return tuple(range(self.inputs.samples))
+
+
+class Tap(Record):
+    """A node whose value the tapped program returns, and the operator output that it stands for."""
+
+    node_id: str
+    debug_handle: int
+    output_index: int
+    pattern: str
+    """The operator and those that read it. Taps with one pattern disturb a backend alike."""
+    is_model_output: bool
+    scale: float | None = None
+    zero_point: int | None = None
+    dtype: str = "float32"
+    is_narrowed: bool = False
+    """It is int64, and is returned as int32."""
+    is_symbolic: bool = False
+    """It is a Python number, and is returned as a scalar tensor."""
+
+    @property
+    def kind(self) -> Literal["operator", "symbolic"]:
+        return "symbolic" if self.is_symbolic else "operator"
+
+
+class Binary(Record):
+    """One program. It returns mutated inputs, then the model's outputs, then the taps."""
+
+    runnable: str = PTE
+    size_bytes: int | None
+    """Of the .pte. None if there is none that could be deployed."""
+    is_delegated: bool = True
+    is_stateful: bool
+    output_positions: tuple[int, ...]
+    """Where the model's computed outputs are, counted back from the last output."""
+    taps: tuple[Tap, ...] = ()
+    tap_positions: tuple[int, ...] = ()
+    passes: int = 1
+    """How many programs the taps are divided among."""
+    tap_bytes: int = 0
+
+
+class Replay(Record):
+    """How the shipped program ran."""
+
+    ran_on: RanOn
+    device: str
+    latency_ms: float | None
+    driver: str | None = None
+    repeats_differ: bool | None = None
+    samples: tuple[int, ...] | None = None
+    """Those that ran. None for all."""
+    left_out: str | None = None
+    """Why the device could not run some."""
+
+    def samples_of(self, model: ModelFacts) -> tuple[int, ...]:
+        return model.samples_at(None) if self.samples is None else self.samples
+
+
+class TensorCapture(Record):
+    """The tensors from taps or from a dump, with a copy of the shipped program's outputs."""
+
+    method: Capture = "taps"
+    taps: tuple[Tap, ...]
+    is_faithful: bool
+    is_exact: bool = False
+    has_nodes: bool = False
+    has_devtools_files: bool = False
+    passes: int = 1
+
+
+class Comparison(Record):
+    verdict: Literal["pass", "gap"]
+    sqnr_db: float | None
+    outputs: tuple[OutputGap, ...]
+    operators: OperatorCounts
+    culprits: tuple[Culprit, ...]
+    taps_faithful: bool | None
+    captured_by: Capture | None = None
+    warnings: tuple[str, ...] = ()
+    sizes: tuple[SizeReport, ...] = ()
+    by_sample: dict[int, float | None] = Field(default={})
+    """Each sample's SQNR."""
+    failing_samples: tuple[int, ...] = ()
+    """Worst first."""
+    trials: tuple[Trial, ...] = ()
+    has_pictures: bool = True
+
+    @property
+    def rank_db(self) -> float:
+        return -math.inf if self.sqnr_db is None else self.sqnr_db
+
+    def warning(self, text: str) -> Self:
+        return self.model_copy(update={"warnings": (text, *self.warnings)})
+
+    @property
+    def worst_sample(self) -> int:
+        return self.failing_samples[0] if self.failing_samples else 0
+
+
+class Checkup(Record):
+    """How far this machine gets with a backend."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    backend: str
+    targets: tuple[str, ...] = ()
+    can_lower: bool = False
+    can_execute: bool = False
+    ran_on: RanOn | None = None
+    device: str | None = None
+    remedy: str | None = Field(default=None, serialization_alias="mend")
+
+
+class Picture(Record):
+    """A culprit's own error on one sample, small enough to draw."""
+
+    shape: tuple[int, ...]
+    value_range: tuple[float, float]
+    right: tuple[int, ...]
+    wrong: tuple[int, ...]
+    """Histograms over `value_range`."""
+    error_range: tuple[float, float]
+    errors: tuple[int, ...]
+    nonfinite: int
+    error_map: tuple[tuple[float | None, ...], ...]
+    """The largest error over the last two axes, pooled. None where a NaN or Inf differs."""
+    by_channel: tuple[float | None, ...]
+    """The same along axis 1 of a tensor with more than two."""
+
+
+class Pictures(Record):
+    format: int = FORMAT
+    by_culprit: tuple[Picture | None, ...]
+
+
+class Part(Record):
+    """Which operators to cut out of a model, and with which of its samples."""
+
+    handles: tuple[int, ...] = ()
+    samples: tuple[int, ...]
+    fixed_size: Size | None
+    is_calibrated: bool
+    keeps_layouts: bool = True

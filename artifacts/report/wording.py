@@ -1,0 +1,205 @@
+"""How a cell is put into words, the same in every place that shows one."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from opgap.artifacts.report.schema import CellReport, Change, Culprit, MovedOperator, Report
+from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.configs.dims import Size, size_text
+
+_MOST_LISTED = 6
+_MOST_SIZES_LISTED = 16
+
+
+def decibels(value: float | None) -> str:
+    return "-" if value is None else "exact" if value >= 200 else f"{value:.1f}"
+
+
+def verdict_text(cell: CellReport) -> str:
+    """As in 'gap 16.0 dB (expected)'."""
+    detail = ""
+    if cell.error:
+        detail = f" at {cell.error.stage}"
+    elif cell.sqnr_db is not None:
+        detail = " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
+    expected = " (expected)" if cell.verdict == cell.expected != "pass" else ""
+    return f"{cell.verdict}{detail}{expected}"
+
+
+def tone(cell: CellReport) -> str:
+    """How a verdict is coloured."""
+    if cell.verdict in ("pass", "not_run"):
+        return "good" if cell.verdict == "pass" else "idle"
+    return "bad" if cell.is_unexpected else "known"
+
+
+def facts_text(cell: CellReport) -> str:
+    counts = cell.operators
+    taps = {True: "faithful", False: "not faithful", None: "missing"}[cell.taps_faithful]
+    taps = "imported" if cell.captured_by and cell.taps_faithful is None else taps
+    taps = "not needed" if cell.taps_spared else taps
+    method, partitions = (cell.captured_by or "taps").title(), ""
+    if cell.partitions:
+        partitions = f" in {cell.partitions} partition(s)"
+    samples = sum(len(size.samples) for size in cell.sizes) or (
+        cell.inputs.samples if cell.inputs else 0
+    )
+    costs = [
+        *([f"{cell.latency_ms:.3g} ms"] if cell.latency_ms is not None else []),
+        *([f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []),
+    ]
+    return (
+        f"{counts.total} compute operators: {counts.measured} measured,"
+        f" {counts.delegated} delegated{partitions}. {method} {taps}."
+        f" {samples} sample(s) on {cell.ran_on}: {cell.device}."
+        + (f" Shipped program: {', '.join(costs)}." if costs else "")
+    )
+
+
+def change_lines(change: Change) -> list[str]:
+    """A headline, then the operators that moved, then what else is different."""
+    pairs = zip(change.kinds, change.details, strict=True)
+    headline = "; ".join(f"{kind.replace('_', ' ')}: {detail}" for kind, detail in pairs)
+    baseline = (
+        f"run {change.baseline_run}"
+        if change.baseline_target == change.target
+        else change.baseline_target
+    )
+    different = ", ".join(change.differences) or "nothing that opgap records"
+    return [
+        headline or "within the margins",
+        *(f"{culprit_text(operator)}: {operator.what}" for operator in change.operators),
+        f"Different from {baseline}: {different}",
+    ]
+
+
+def no_changes_text(changes: Sequence[Change]) -> str:
+    if not changes:
+        return "There is no earlier run to compare with."
+    return f"No change since run {max(change.baseline_run for change in changes)}."
+
+
+def short_source(text: str) -> str:
+    """A path, or a source line that starts with one, without the part that the reader knows."""
+    _, in_library, inside = text.partition("/site-packages/")
+    return inside if in_library and ": " in inside else text.removeprefix(f"{Path.cwd()}/")
+
+
+def count_text(report: Report) -> str:
+    counts = Counter(
+        f"expected {cell.verdict}" if cell.verdict == cell.expected != "pass" else cell.verdict
+        for cell in report.cells
+    )
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+
+
+def problem_text(cell: CellReport) -> str:
+    """Why the cell is no pass."""
+    if cell.error:
+        return cell.error.message
+    if cell.not_run_reason:
+        return cell.not_run_reason
+    failing = [output for output in cell.outputs if output.problem]
+    if len(cell.outputs) == 1 and failing:
+        return str(failing[0].problem)
+    return _listed([f"output {output.name}: {output.problem}" for output in failing], "; ")
+
+
+def culprit_text(culprit: Culprit | MovedOperator) -> str:
+    """As in 'conv2d + relu in modules 2, 3 (handles 3, 4)'."""
+    return _placed(culprit.ops, culprit.modules, culprit.handles)
+
+
+def operators_text(rows: Sequence[HandleRow]) -> str:
+    rows = [row for row in rows if row.is_compute] or rows
+    modules = [*dict.fromkeys(row.module for row in rows)]
+    return _placed([row.op for row in rows], modules, [row.debug_handle for row in rows])
+
+
+def _placed(ops: Sequence[str], modules: Sequence[str], handles: Sequence[int]) -> str:
+    names = _counted("module", [module or "(root)" for module in modules])
+    numbers = _counted("handle", [str(handle) for handle in handles])
+    return f"{_listed([short_op(op) for op in ops], ' + ')} in {names} ({numbers})"
+
+
+def first_culprit_text(cell: CellReport) -> str:
+    """One line for a cell that is no pass."""
+    if cell.culprits:
+        return f"{culprit_text(cell.culprits[0])}, cause: {cell.culprits[0].cause}"
+    return problem_text(cell).partition("\n")[0] or verdict_text(cell)
+
+
+def _effect_text(culprit: Culprit) -> str:
+    if culprit.effect_sqnr_db is None:
+        return "Alone, it breaks the outputs."
+    return f"Alone, it leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
+
+
+def sizes_text(sizes: Sequence[Size]) -> str:
+    """As in 'length=3, 5, 7'."""
+    if all(len(size) == 1 for size in sizes):
+        values = [str(value) for size in sizes for value in size.values()]
+        return f"{next(iter(sizes[0]))}={_listed(values, ', ', _MOST_SIZES_LISTED)}"
+    return _listed([size_text(size) for size in sizes], "; ")
+
+
+def finding_text(cell: CellReport, culprit: Culprit) -> str:
+    """What is wrong with a culprit, what that costs, and at which sizes."""
+    tried = [size for size in cell.sizes if size.verdict != "not_run"]
+    where = ""
+    if culprit.sizes and len(culprit.sizes) == len(tried) > 1:
+        where = " It fails at every size that was tried."
+    elif culprit.sizes:
+        where = f" It fails at {sizes_text(culprit.sizes)}."
+    effect = "" if culprit.is_cut_out else f" {_effect_text(culprit)}"
+    return f"{culprit.finding}{effect}{where}"
+
+
+def size_verdicts_text(cell: CellReport) -> str:
+    """As in 'pass at length=2, 4. gap at length=3.'"""
+    by_verdict: dict[str, list[Size]] = {}
+    for size in cell.sizes:
+        by_verdict.setdefault(size.verdict, []).append(size.dims)
+    return " ".join(f"{verdict} at {sizes_text(it)}." for verdict, it in by_verdict.items())
+
+
+def place_text(row: PlanRow) -> str:
+    return "cpu" if row.partition is None else f"delegate\N{NO-BREAK SPACE}{row.partition}"
+
+
+def reason_text(row: PlanRow) -> str:
+    """Why a node is on the CPU."""
+    return f"{row.reason} (rule {row.rule}, round {row.round})" if row.rule else row.reason or ""
+
+
+def short_op(op: str) -> str:
+    """'aten.conv2d.default' as 'conv2d'."""
+    parts = op.split(".")
+    name = parts[min(1, len(parts) - 1)]
+    return "batch_norm" if "batch_norm" in name else name
+
+
+def notes(cell: CellReport) -> Iterator[str]:
+    """What a reader should know before trusting the verdict."""
+    if cell.passes_unexpectedly:
+        yield f"Expected to be a {cell.expected}, but it passes. Remove its 'expect'."
+    if cell.inputs and cell.inputs.origin == "random":
+        yield "The inputs were random. Give real ones with 'inputs' or --inputs."
+    if cell.inputs and cell.inputs.calibrated_on_test_samples and cell.verdict in ("pass", "gap"):
+        yield "The test samples were also used for calibration. Set some apart with 'calibration'."
+    if cell.departure and not cell.cure:
+        yield f"{cell.departure.summary} 'opgap show CELL --plan' says how to build the same."
+    if cell.ran_on == "ir":
+        lacking = "" if cell.files.program else " Without the vendor's SDK there is no .pte."
+        yield f"The backend's IR ran on another interpreter, not on its hardware.{lacking}"
+    yield from cell.warnings
+
+
+def _counted(noun: str, items: list[str]) -> str:
+    return f"{noun}{'s' * (len(items) > 1)} {_listed(items, ', ')}"
+
+
+def _listed(items: list[str], separator: str, most: int = _MOST_LISTED) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more

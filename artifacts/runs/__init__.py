@@ -1,0 +1,1 @@
+"""The runs in a store: their progress, reading them, and pruning them."""

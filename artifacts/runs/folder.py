@@ -1,0 +1,234 @@
+"""A run's folder in the store: its sweep, each cell's progress, the logs and the report."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+
+import psutil
+from pydantic import Field
+
+from opgap.artifacts.formats import FORMAT, Record, StoreError, require_known_format
+from opgap.artifacts.report.schema import Report
+from opgap.artifacts.runs.progress import Progress, report_cell
+from opgap.artifacts.store.local import Store
+from opgap.configs.errors import NotFoundError, suggest
+from opgap.configs.loading import Request
+from opgap.configs.sweep import Sweep
+
+RUNS = "runs"
+LATEST = "latest"
+_HEADER = "run.json"
+_REPORT = "report.json"
+_ENDED = "ended"
+HTML_REPORT = "report.html"
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+_LONGEST_LOG_NAME = 120
+_CLOCK_SLACK_SECONDS = 60
+_LONGEST_RUN = timedelta(hours=24)
+RecordT = TypeVar("RecordT", bound=Record)
+
+
+class DamagedRecord(StoreError):
+    """One of a run's JSON files cannot be read."""
+
+
+class Owner(Record):
+    """The process that a run's flow ran in."""
+
+    host: str
+    pid: int
+    created: float
+
+    @classmethod
+    def this_process(cls) -> "Owner":
+        return cls(
+            host=socket.gethostname(), pid=os.getpid(), created=psutil.Process().create_time()
+        )
+
+    def is_alive(self) -> bool | None:
+        """None for a process on another machine."""
+        if self.host != socket.gethostname():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            # A process id is used again, and a corrected clock shifts every creation time.
+            is_same = abs(process.create_time() - self.created) < _CLOCK_SLACK_SECONDS
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+
+class Header(Record):
+    """What is known when a run starts."""
+
+    format: int = FORMAT
+    parent: str | None = None
+    first_run: str | None = None
+    flow_run_id: str | None = None
+    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    owner: Owner = Field(default_factory=Owner.this_process)
+    request: Request
+    sweep: Sweep
+    forced: tuple[str, ...] = ()
+    is_fix: bool = False
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    store: Store
+    id: str
+
+    @classmethod
+    def create(
+        cls, store: Store, header: Header, inherited: Sequence[Progress] = ()
+    ) -> "RunFolder":
+        started = header.started
+        # Ids sort by time, also within one second.
+        suffix = f"{started.microsecond >> 12:02x}{secrets.token_hex(2)}"
+        run = cls(store, f"{started:%Y%m%d-%H%M%S}-{suffix}")
+        for index, progress in enumerate(inherited):
+            run.save_progress(index, progress)
+        # Last, as it makes the run exist: a rerun killed before this leaves its parent the latest.
+        run._save(_HEADER, header)
+        return run
+
+    @classmethod
+    def all(cls, store: Store) -> list["RunFolder"]:
+        """Oldest first."""
+        return [cls(store, name) for name in store.names(RUNS) if RUN_ID.fullmatch(name)]
+
+    @classmethod
+    def find(cls, store: Store, name: str | None = None) -> "RunFolder":
+        """The run whose id is `name`, or starts or ends with it. By default, the latest."""
+        runs = cls.all(store)
+        if name in (None, LATEST):
+            latest = next((run for run in reversed(runs) if run.exists()), None)
+            if latest:
+                return latest
+        if not runs or name is None or name == LATEST:
+            raise NotFoundError(
+                f"The store {store.location} has no runs. Start one with 'opgap run', or choose"
+                " another store with --store."
+            )
+        matches = [run for run in runs if run.id.startswith(name) or run.id.endswith(name)]
+        if len(matches) > 1:
+            raise NotFoundError(f"'{name}' fits {len(matches)} runs. Give more of the id.")
+        if not matches:
+            raise NotFoundError(f"No run '{name}'. {suggest(name, (run.id for run in runs[::-1]))}")
+        return matches[0]
+
+    @property
+    def folder(self) -> str:
+        return f"{RUNS}/{self.id}"
+
+    @property
+    def html_uri(self) -> str:
+        return self.store.uri(f"{self.folder}/{HTML_REPORT}")
+
+    def exists(self) -> bool:
+        return self.store.read(f"{self.folder}/{_HEADER}") is not None
+
+    def header(self) -> Header:
+        header = self._load(_HEADER, Header)
+        if header is None:
+            raise NotFoundError(f"Run {self.id} stopped before it stored anything.")
+        return header
+
+    def is_live(self) -> bool:
+        """Whether it is still being worked on. One on another machine is given a day."""
+        if self.has_ended() or not self.exists():
+            return False
+        header = self.header()
+        is_alive = header.owner.is_alive()
+        return datetime.now(UTC) - header.started < _LONGEST_RUN if is_alive is None else is_alive
+
+    def is_finished(self) -> bool:
+        """Every cell has its verdict, and the report is written."""
+        return self.store.read(f"{self.folder}/{_REPORT}") is not None
+
+    def has_ended(self) -> bool:
+        """Its flow has returned, or raised. A run that was killed never ends."""
+        return self.store.read(f"{self.folder}/{_ENDED}") is not None
+
+    def mark_ended(self) -> None:
+        # On a full disk this must not hide the error that ended the run.
+        with contextlib.suppress(OSError):
+            self.store.write(f"{self.folder}/{_ENDED}", b"")
+
+    def earlier(self, sweep: str) -> Iterator[tuple["RunFolder", Report]]:
+        """The sweep's finished runs before this one, the latest first."""
+        for run in reversed(RunFolder.all(self.store)):
+            try:
+                report = run._load(_REPORT, Report) if run.id < self.id else None
+            except StoreError:
+                continue  # One unreadable run must not fail every night after it.
+            if report and report.sweep == sweep and not report.is_fix:
+                yield run, report
+
+    def progress(self, cell_index: int) -> Progress:
+        return self._load(f"cells/{cell_index}.json", Progress) or Progress()
+
+    def save_progress(self, cell_index: int, progress: Progress) -> None:
+        self._save(f"cells/{cell_index}.json", progress)
+
+    def amend(self, sweep: Sweep, progress: Sequence[Progress]) -> None:
+        """The cells first, so that a run that is cut short takes no old result for a new one."""
+        for index, cell in enumerate(progress):
+            self.save_progress(index, cell)
+        self._save(_HEADER, self.header().model_copy(update={"sweep": sweep}))
+
+    def save_log(self, title: str, text: str) -> str:
+        """Stores a log, and returns where users find it."""
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", title).strip("_.")[-_LONGEST_LOG_NAME:]
+        relative = f"{self.folder}/logs/{name}.{secrets.token_hex(2)}.log"
+        self.store.write(relative, text.encode(errors="replace"))
+        return self.store.uri(relative)
+
+    def report(self) -> Report:
+        """With paths for where the store is now. A run that was cut short has a report too."""
+        header = self.header()
+        stored = self._load(_REPORT, Report)
+        return Report(
+            run=self.id,
+            parent=header.parent,
+            first_run=header.first_run,
+            is_fix=header.is_fix,
+            flow_run_id=header.flow_run_id,
+            sweep=header.sweep.name,
+            started=header.started,
+            finished=stored.finished if stored else None,
+            changes=stored.changes if stored else (),
+            html=self.html_uri if stored else None,
+            cells=tuple(
+                report_cell(self.store, cell, self.progress(index))
+                for index, cell in enumerate(header.sweep.cells())
+            ),
+        )
+
+    def finish(self, report: Report, html: str) -> None:
+        self.store.write(f"{self.folder}/{HTML_REPORT}", html.encode(errors="replace"))
+        self._save(_REPORT, report)
+
+    def _save(self, name: str, record: Record) -> None:
+        self.store.write(f"{self.folder}/{name}", record.model_dump_json(indent=1).encode())
+
+    def _load(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        relative = f"{self.folder}/{name}"
+        content = self.store.read(relative)
+        if content is None:
+            return None
+        try:
+            fields = json.loads(content)
+            require_known_format(fields["format"], self.store.uri(relative))
+            return kind.model_validate(fields)
+        except (ValueError, KeyError, TypeError):
+            raise DamagedRecord(
+                f"{self.store.uri(relative)} is damaged. Delete it, or choose another run."
+            ) from None

@@ -1,0 +1,251 @@
+"""How far a cell has come, and the report that follows from it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import Field
+
+from opgap.artifacts.files import (
+    DEBUG_BUFFER,
+    DEVICE,
+    ETDUMP,
+    ETRECORD,
+    GAPS,
+    HANDLES,
+    INPUTS,
+    NODES,
+    PLAN,
+    PTE,
+    REFERENCE,
+)
+from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.report.schema import (
+    STAGES,
+    CellReport,
+    Cure,
+    Failure,
+    Files,
+    OperatorCounts,
+    Stage,
+    StageStatus,
+    Verdict,
+)
+from opgap.artifacts.store.local import Store, Stored
+from opgap.artifacts.store.results import (
+    Compared,
+    Executed,
+    Exported,
+    Handled,
+    Lowered,
+    NotRun,
+    Partitioned,
+)
+from opgap.artifacts.store.searches import Diagnosis
+from opgap.configs.sweep import Cell
+
+
+class Progress(Record):
+    """The result of each stage that is done, under the stage's name."""
+
+    format: int = FORMAT
+    statuses: dict[Stage, StageStatus] = Field(default={})
+    seconds: dict[Stage, float] = Field(default={})
+    peak_mb: dict[Stage, int] = Field(default={})
+    error: Failure | None = None
+    diagnosis: Diagnosis | None = None
+    cure: Cure | None = None
+    not_run: NotRun | None = None
+    export: Exported | None = None
+    handles: Handled | None = None
+    partition: Partitioned | None = None
+    lower: Lowered | None = None
+    execute: Executed | None = None
+    gap: Compared | None = None
+
+    @property
+    def next_stage(self) -> Stage | None:
+        """None once the cell has its verdict."""
+        return None if self.error or self.not_run else self.first_missing_stage
+
+    @property
+    def first_missing_stage(self) -> Stage | None:
+        return next((stage for stage in STAGES if getattr(self, stage) is None), None)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.error:
+            return "error"
+        return self.gap.verdict if self.gap else "not_run"
+
+    def after(self, stage: Stage, status: StageStatus, result: Record) -> "Progress":
+        """With one more stage done. The result of one that was not is a `Failure` or `NotRun`."""
+        field = {"failed": "error", "skipped": "not_run"}.get(status, stage)
+        update = {stage: None, field: result, "statuses": {**self.statuses, stage: status}}
+        return self.model_copy(update=update)
+
+    def costing(self, stage: Stage, seconds: float, peak_bytes: int = 0) -> "Progress":
+        """A search counts towards the stage that it follows."""
+        peak_mb = max(peak_bytes >> 20, self.peak_mb.get(stage, 0))
+        update = {
+            "seconds": {**self.seconds, stage: round(self.seconds.get(stage, 0) + seconds, 2)},
+            "peak_mb": self.peak_mb | ({stage: peak_mb} if peak_mb else {}),
+        }
+        return self.model_copy(update=update)
+
+    def before(self, stage: Stage | None) -> "Progress":
+        """What a rerun that starts at `stage` takes over. With None, it takes everything."""
+        kept = STAGES[: STAGES.index(stage)] if stage else STAGES
+        done = {name: getattr(self, name) for name in kept}
+        cure = self.cure if "handles" in kept else None
+        return Progress(statuses=dict.fromkeys(kept, "cached"), cure=cure, **done)
+
+
+def entries_in(value: object) -> Iterator[Stored]:
+    """Every entry of the store that a record refers to."""
+    if isinstance(value, Stored):
+        yield value
+    if isinstance(value, Record | dict):
+        value = tuple(dict(value).values())
+    if isinstance(value, tuple):
+        for item in value:
+            yield from entries_in(item)
+
+
+def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
+    fields: dict[str, Any] = {}
+    warnings: list[str] = []
+    if exported := progress.export:
+        reused = cell.target.is_quantized and not exported.inputs.calibration_samples
+        inputs = exported.inputs.model_copy(update={"calibrated_on_test_samples": reused})
+        fields.update(inputs=inputs, fingerprint=exported.fingerprint)
+        warnings += exported.warnings
+    if handled := progress.handles:
+        fields.update(operators=OperatorCounts(total=handled.operators))
+    if partitioned := progress.partition:
+        fields.update(
+            undelegated=partitioned.partitions == 0,
+            partitions=partitioned.partitions,
+            border_bytes=partitioned.border_bytes,
+            differs_from_stock=partitioned.departure is not None,
+            departure=partitioned.departure,
+        )
+        warnings += partitioned.warnings
+    if progress.lower and progress.lower.shipped:
+        fields.update(program_bytes=progress.lower.shipped.size_bytes)
+    if executed := progress.execute:
+        shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ")
+        fields.update({name: getattr(executed.shipped, name) for name in shown})
+        passes = executed.tapped.passes if executed.tapped else None
+        # Another fixed size may have been tapped.
+        is_spared = executed.is_spared and not (progress.gap and progress.gap.captured_by)
+        fields.update(taps_spared=is_spared, tap_passes=passes)
+        warnings += _execution_warnings(executed)
+    if compared := progress.gap:
+        found = (
+            "sqnr_db",
+            "outputs",
+            "operators",
+            "culprits",
+            "taps_faithful",
+            "captured_by",
+            "sizes",
+            "trials",
+        )
+        fields.update({name: getattr(compared, name) for name in found})
+        warnings += compared.warnings
+    if diagnosis := progress.diagnosis:
+        trials = diagnosis.search.trials if diagnosis.search else ()
+        fields.update(sizes=diagnosis.sizes, culprits=diagnosis.culprits, trials=trials)
+        warnings += _search_warnings(diagnosis)
+    if progress.next_stage:
+        warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
+    return CellReport(
+        model=cell.model.name,
+        target=cell.target.name,
+        source=cell.model.source,
+        verdict=progress.verdict,
+        expected=cell.expected,
+        limit_db=cell.limit_db(bool(exported and exported.is_quantized)),
+        options=cell.target.lowering_options(),
+        stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
+        seconds=progress.seconds,
+        peak_mb=progress.peak_mb,
+        error=progress.error,
+        cure=_verified(progress),
+        not_run_reason=progress.not_run.reason if progress.not_run else None,
+        files=Files(
+            **{
+                field: store.uri(f"{stored.entry}/{name}")
+                for field, (stored, name) in cell_files(progress).items()
+            }
+        ),
+        warnings=tuple(warnings),
+        **fields,
+    )
+
+
+def _verified(progress: Progress) -> Cure | None:
+    cure, compared = progress.cure, progress.gap
+    if cure is None or compared is None:
+        return cure
+    unseen = [sqnr for sample, sqnr in compared.by_sample.items() if sample in cure.unseen_samples]
+    known = [sqnr for sqnr in unseen if sqnr is not None]
+    update = {
+        "unseen_sqnr_db": min(known) if known and known == unseen else None,
+        "quantized_weight_share": progress.partition and progress.partition.quantized_weight_share,
+    }
+    return cure.model_copy(update=update)
+
+
+def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
+    search = diagnosis.search
+    if search is None:
+        if diagnosis.breakdown:
+            yield f"The search for the failure's cause broke off: {diagnosis.breakdown}"
+    elif search.blames_everything:
+        yield "Every piece of the model fails, so no operator is at fault. Try 'opgap doctor'."
+    elif not search.is_complete:
+        yield "The search for the failure's cause ran out of time. Raise 'search_s', and rerun."
+    elif not search.culprits:
+        yield (
+            "Cut out of the model, its operators do not fail this way. Look at what that leaves"
+            " behind: the model's arguments and outputs, and the device."
+        )
+
+
+def _execution_warnings(executed: Executed) -> Iterator[str]:
+    if executed.shipped.repeats_differ:
+        yield "The same inputs gave different outputs when they were run again."
+    if executed.shipped.left_out:
+        yield f"Some sizes were not run. {executed.shipped.left_out}"
+    if executed.dump_failure:
+        yield f"There is no ETDump: {executed.dump_failure}"
+
+
+def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
+    """The entry and file name behind each of the report's `files` that the cell has."""
+    device: Stored | None = progress.gap.tensors if progress.gap else None
+    if device is None and progress.execute:
+        device = progress.execute.tapped or progress.execute.shipped
+    shipped = progress.lower.shipped if progress.lower else None
+    dumped = progress.execute.dumped if progress.execute else None
+    with_nodes = dumped if dumped and dumped.has_nodes else None
+    for_devtools = dumped if dumped and dumped.has_devtools_files else None
+    files = {
+        "program": (shipped if shipped and shipped.size_bytes else None, PTE),
+        "reference": (progress.handles, REFERENCE),
+        "device": (device, DEVICE),
+        "gaps": (progress.gap, GAPS),
+        "handles": (progress.handles, HANDLES),
+        "plan": (progress.partition, PLAN),
+        "inputs": (progress.export, INPUTS),
+        "nodes": (with_nodes, NODES),
+        "node_tensors": (with_nodes, DEVICE),
+        "etrecord": (
+            progress.lower.recorded if progress.lower and for_devtools else None,
+            ETRECORD,
+        ),
+        "etdump": (for_devtools, ETDUMP),
+        "debug_buffer": (for_devtools, DEBUG_BUFFER),
+    }
+    return {field: (stored, name) for field, (stored, name) in files.items() if stored}

@@ -1,0 +1,113 @@
+"""Decides what `opgap gc` removes."""
+
+import contextlib
+import re
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from opgap.artifacts.runs.folder import DamagedRecord, Header, RunFolder
+from opgap.artifacts.runs.progress import entries_in
+from opgap.artifacts.store.local import Store
+from opgap.configs.errors import ConfigError, NotFoundError
+
+# Only what opgap itself names: a store may be a folder that holds other things too.
+_OWN_FOLDER = re.compile(
+    r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
+    r"|(export|half|handles|partition|shipped|tapped|recorded|outputs|tensors|gaps|piece|search)"
+    r"/[0-9a-f]{24})(?=/)"
+)
+
+
+@dataclass(frozen=True)
+class Pruning:
+    runs: list[str]
+    folders: list[str]
+    """Those runs' folders, then the entries and drafts that no other run needs."""
+    freed_bytes: int
+    kept_bytes: int
+    kept_runs: int
+    live_runs: list[str]
+    """While there are any, entries stay: a live run may use one that it has not yet recorded."""
+
+    def carry_out(self, store: Store) -> None:
+        for folder in self.folders:
+            store.remove(folder)
+
+
+def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | None) -> Pruning:
+    sizes: Counter[str] = Counter()
+    for path, size in store.file_sizes().items():
+        if own := _OWN_FOLDER.match(path):
+            sizes[own[1]] += size
+    headers = {run: run.header() for run in RunFolder.all(store) if run.exists()}
+    needs = {run: {run.folder, *_entries(run, header)} for run, header in headers.items()}
+    live = [run for run in headers if run.is_live()]
+    protected = {*live, *_latest_of_each_sweep(headers)}
+    pins = {run: _find(store, header.sweep.baseline) for run, header in headers.items()}
+    protected |= {pin for run in protected if (pin := _pinned_in_file(store, headers[run]))}
+    users = Counter(folder for folders in needs.values() for folder in folders)
+    kept, kept_bytes = dict(headers), sum(sizes[folder] for folder in users)
+    now = datetime.now(UTC)
+    # Oldest first, and again from the start once a removal has released a pinned run.
+    while True:
+        pinned = {pins[run] for run in kept}
+        too_large = most_bytes is not None and kept_bytes > most_bytes
+        doomed = (
+            run
+            for run, header in kept.items()
+            if run not in protected
+            and run not in pinned
+            and (too_large or (older_than is not None and now - header.started > older_than))
+        )
+        if (run := next(doomed, None)) is None:
+            break
+        del kept[run]
+        users.subtract(needs[run])
+        kept_bytes -= sum(sizes[folder] for folder in needs[run] if not users[folder])
+    removed = [run for run in headers if run not in kept]
+    folders = dict.fromkeys(run.folder for run in removed)
+    if not live:
+        folders |= dict.fromkeys(sorted(folder for folder in sizes if not users[folder]))
+    freed = sum(sizes[folder] for folder in folders)
+    ids = [[run.id for run in runs] for runs in (removed, live)]
+    return Pruning(ids[0], list(folders), freed, sizes.total() - freed, len(kept), ids[1])
+
+
+def _entries(run: RunFolder, header: Header) -> set[str]:
+    entries: set[str] = set()
+    for index in range(len(header.sweep.cells())):
+        # A cell whose record is damaged can use none of its entries. One from a later release can.
+        with contextlib.suppress(DamagedRecord):
+            entries.update(stored.entry for stored in entries_in(run.progress(index)))
+    return entries
+
+
+def _latest_of_each_sweep(headers: dict[RunFolder, Header]) -> set[RunFolder]:
+    """What `rerun` continues, and the finished runs that the next night is compared with."""
+    finished = {run: header for run, header in headers.items() if run.is_finished()}
+    whole = {
+        run: header
+        for run, header in finished.items()
+        if not (header.request.models or header.request.targets)
+    }
+    by_name = (
+        {(header.sweep.name, header.is_fix): run for run, header in runs.items()}
+        for runs in (headers, finished, whole)
+    )
+    return {run for latest in by_name for run in latest.values()}
+
+
+def _pinned_in_file(store: Store, header: Header) -> RunFolder | None:
+    """A pin that the user has written since the sweep last ran."""
+    try:
+        return _find(store, header.request.load().baseline)
+    except ConfigError:
+        return None
+
+
+def _find(store: Store, name: str | None) -> RunFolder | None:
+    try:
+        return RunFolder.find(store, name) if name else None
+    except NotFoundError:
+        return None

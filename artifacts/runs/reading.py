@@ -1,0 +1,92 @@
+"""Reads a stored run's cells, tables and tensors, with errors that say what is there instead."""
+
+from typing import Any
+
+from opgap.artifacts.files import PICTURES
+from opgap.artifacts.records import Picture, Pictures
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import cell_files
+from opgap.artifacts.tables.parquet import read_rows
+from opgap.artifacts.tables.rows import GapRow, HandleRow, NodeRow, PlanRow
+from opgap.artifacts.tables.tensors import TensorRow, read_tensor
+from opgap.configs.errors import NotFoundError, suggest
+
+SIDES = ("device", "reference")
+
+
+class StoredRun:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.report = folder.report()
+        self._indices = {cell.name.lower(): i for i, cell in enumerate(self.report.cells)}
+
+    def cell(self, name: str) -> CellReport:
+        return self.report.cells[self.index_of(name)]
+
+    def file(self, name: str, field: str) -> Any:
+        """One of the cell's `files`, for pyarrow to read."""
+        files = cell_files(self.folder.progress(self.index_of(name)))
+        if field not in files:
+            cell = self.cell(name)
+            stopped = f"failed at {cell.error.stage}" if cell.error else "did not finish"
+            raise NotFoundError(f"{cell.name} has no {field} file, because it {stopped}.")
+        return self.folder.store.source(*files[field])
+
+    def gap_rows(self, name: str) -> list[GapRow]:
+        return read_rows(self.file(name, "gaps"), GapRow)
+
+    def operator_rows(self, name: str) -> list[GapRow]:
+        """The gap table; or, for a cell that stopped before it had one, its bare operators."""
+        if self.cell(name).files.gaps:
+            return self.gap_rows(name)
+        return [GapRow.blank(row) for row in read_rows(self.file(name, "handles"), HandleRow)]
+
+    def plan_rows(self, name: str) -> list[PlanRow]:
+        return read_rows(self.file(name, "plan"), PlanRow)
+
+    def node_rows(self, name: str) -> list[NodeRow]:
+        return read_rows(self.file(name, "nodes"), NodeRow) if self.cell(name).files.nodes else []
+
+    def pictures(self, name: str) -> tuple[Picture | None, ...]:
+        """One for each of the cell's culprits."""
+        compared = self.folder.progress(self.index_of(name)).gap
+        content = (
+            self.folder.store.read(f"{compared.entry}/{PICTURES}")
+            if compared and compared.has_pictures
+            else None
+        )
+        return Pictures.model_validate_json(content).by_culprit if content else ()
+
+    def tensor(
+        self, name: str, handle: int, side: str, sample: int, output_index: int
+    ) -> TensorRow:
+        if side not in SIDES:
+            raise NotFoundError(f"There is no side '{side}'. {suggest(side, SIDES)}")
+        row = read_tensor(self.file(name, side), handle, sample, output_index)
+        if row is None:
+            why = self._why_missing(name, handle, sample, output_index)
+            raise NotFoundError(
+                f"{self.cell(name).name} has no {side} tensor for handle {handle}: {why}."
+            )
+        return row
+
+    def index_of(self, name: str) -> int:
+        if name.lower() not in self._indices:
+            hint = suggest(name, (cell.name for cell in self.report.cells))
+            raise NotFoundError(f"Run {self.folder.id} has no cell '{name}'. {hint}")
+        return self._indices[name.lower()]
+
+    def _why_missing(self, name: str, handle: int, sample: int, output_index: int) -> str:
+        inputs = self.cell(name).inputs
+        if inputs and not 0 <= sample < inputs.samples:
+            return f"its samples are 0 to {inputs.samples - 1}"
+        table = self.gap_rows(name)
+        rows = [row for row in table if row.debug_handle == handle]
+        if not rows:
+            return f"its handles are 1 to {max((row.debug_handle for row in table), default=0)}"
+        if rows[0].status == "fused":
+            return f"it is part of a group, whose tensor has handle {rows[0].group_handle}"
+        if all(row.output_index != output_index for row in rows):
+            return f"its outputs are {', '.join(str(row.output_index) for row in rows)}"
+        return rows[0].reason or "this sample does not take its branch"

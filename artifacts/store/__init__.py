@@ -1,0 +1,1 @@
+"""The store: each stage's result, named by its content."""

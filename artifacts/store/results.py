@@ -1,0 +1,105 @@
+"""What each stage hands to the next: a reference into the store, with the engine's records."""
+
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from opgap.artifacts.formats import Record
+from opgap.artifacts.records import Binary, Comparison, ModelFacts, Replay, TensorCapture, UserCode
+from opgap.artifacts.report.schema import (
+    Departure,
+    Fingerprint,
+)
+from opgap.artifacts.store.local import Stored
+from opgap.configs.dims import Size
+
+
+class Exported(ModelFacts, Stored):
+    fingerprint: Fingerprint
+    casts: dict[str, Stored] = Field(default={})
+    """By dtype, the export of `model.to(dtype)`, if a target needs it and the model allows it."""
+    user_code: UserCode | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_half(cls, fields: Any) -> Any:
+        """Format 1 may have the cast to fp16 under this name."""
+        half = fields.get("half") if isinstance(fields, dict) else None
+        return {**fields, "casts": {"float16": half}} if half else fields
+
+
+class Handled(Stored):
+    operators: int
+    outputs: tuple[tuple[int, int] | None, ...]
+    """The handle and output index behind each output, or None for an input that is returned."""
+
+
+class Partitioned(Stored):
+    program: Stored
+    """The ATen program to lower. A float32 target lowers the reference program itself."""
+    partitions: int
+    border_bytes: int | None = None
+    decomposed: tuple[int, ...] = ()
+    """The handles of withdrawn operators that the backend would have kept whole."""
+    splits_operators: bool = False
+    """A delegated operator was decomposed into several compute nodes."""
+    departure: Departure | None = None
+    quantized_weight_share: float | None = None
+    fixed_size: Size | None = None
+    """Of a dynamic model, the only one that this program takes."""
+    is_rewritten: bool
+    """The quantizer's passes changed the model's results before anything was quantized."""
+    warnings: tuple[str, ...]
+
+
+class Built(Binary, Stored):
+    pass
+
+
+class Instrumented(Record):
+    """The programs that show intermediate tensors."""
+
+    tapped: Built | None = None
+    later_passes: tuple[Built, ...] = ()
+    """With the taps that did not fit into `tapped`."""
+    recorded: Built | None = None
+    dump_failure: str | None = None
+    tap_failure: str | None = None
+
+
+class Lowered(Instrumented):
+    shipped: Built | None
+    """None for an import, which was lowered elsewhere."""
+    is_deferred: bool = False
+    """The other programs are only built if the shipped one gives a reason."""
+
+
+class Ran(Replay, Stored):
+    pass
+
+
+class Captured(TensorCapture, Stored):
+    pass
+
+
+class Executed(Record):
+    shipped: Ran
+    tapped: Captured | None
+    dumped: Captured | None = None
+    dump_failure: str | None = None
+    tap_failure: str | None = None
+    built_late: Instrumented | None = None
+    """Where format 1 may have the programs that were deferred."""
+    is_spared: bool = False
+    """The shipped program gave no reason to build the others."""
+
+
+class Compared(Comparison, Stored):
+    tensors: Stored
+    """The entry whose device tensors the table describes."""
+
+
+class NotRun(Record):
+    """In place of a stage's result, when this machine lacks what the stage needs."""
+
+    reason: str

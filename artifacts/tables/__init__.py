@@ -1,0 +1,1 @@
+"""The Parquet tables: their rows, and how they are written and read."""

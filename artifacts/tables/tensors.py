@@ -1,0 +1,188 @@
+"""Tensors in Parquet: one row each, streamed out and fetched one at a time."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opgap.artifacts.keys import file_digest
+from opgap.artifacts.tables.parquet import (
+    from_table,
+    noticing_damage,
+    open_parquet,
+    schema_of,
+    to_table,
+)
+from opgap.configs.targets import FORWARD
+
+TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_output"]
+# Small tensors share a row group, since every reader first parses a footer that lists them all.
+# As a file grows, so do its groups: at 2 GB, that footer would take longer than any of them.
+_LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 << 10, 8 << 20
+_LARGE_FILE_BYTES = 64 << 20
+_GROUPS_PER_LARGE_FILE = 64
+
+
+class TensorKey(NamedTuple):
+    kind: TensorKind
+    sample: int
+    debug_handle: int | None
+    output_index: int
+    call: int = 0
+
+
+_KEY_COLUMNS = list(TensorKey._fields)
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    debug_handle: int | None
+    output_index: int
+    node_id: str | None
+    sample: int
+    kind: TensorKind
+    dtype: str
+    shape: tuple[int, ...]
+    scale: float | None
+    zero_point: int | None
+    min: float | None
+    max: float | None
+    nan_count: int
+    data: bytes
+    call: int = 0
+    method: str = FORWARD
+
+    def to_numpy(self, dequantize: bool = True) -> npt.NDArray[Any]:
+        """The values. NumPy has no bfloat16, so that is widened to float32, exactly."""
+        values: npt.NDArray[Any]
+        if self.dtype == "bfloat16":
+            values = (np.frombuffer(self.data, "<u2").astype("<u4") << 16).view("<f4")
+        else:
+            values = np.frombuffer(self.data, np.dtype(self.dtype).newbyteorder("<")).copy()
+        if dequantize and self.scale is not None:
+            values = (values.astype(np.float32) - (self.zero_point or 0)) * np.float32(self.scale)
+        return values.reshape(self.shape)
+
+
+def _open_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    options = {"use_dictionary": False, "write_statistics": ["debug_handle", "sample"]}
+    return pq.ParquetWriter(path, schema, compression="lz4", write_page_checksum=True, **options)
+
+
+def values_digest(path: Path) -> str:
+    """Of the file without the columns that it has gained, so that an upgrade is no change."""
+    schema = schema_of(TensorRow)
+    schema = pa.schema([it for it in schema if it.name not in ("call", "method")], schema.metadata)
+    with open_parquet(path) as file, tempfile.NamedTemporaryFile() as bare:
+        with _open_writer(Path(bare.name), schema) as writer:
+            for group in range(file.num_row_groups):
+                writer.write_table(
+                    file.read_row_group(group, schema.names, use_threads=False).cast(schema)
+                )
+        return file_digest(Path(bare.name))
+
+
+class TensorWriter(contextlib.ExitStack):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._writer = self.enter_context(_open_writer(path, schema_of(TensorRow)))
+        self.callback(self._flush)
+        self._pending: list[TensorRow] = []
+        self._pending_bytes = self._total_bytes = 0
+
+    def write(self, row: TensorRow) -> None:
+        if self._pending_bytes + len(row.data) > _group_bytes(self._total_bytes):
+            self._flush()
+        self._total_bytes += len(row.data)
+        self._pending.append(row)
+        self._pending_bytes += len(row.data)
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._writer.write_table(to_table(TensorRow, self._pending))
+        self._pending, self._pending_bytes = [], 0
+
+
+def _group_bytes(written: int) -> int:
+    if written < _LARGE_FILE_BYTES:
+        return _LEAST_GROUP_BYTES
+    return min(written // _GROUPS_PER_LARGE_FILE, _MOST_GROUP_BYTES)
+
+
+class TensorReader(contextlib.ExitStack):
+    """Finds tensors by key. It reads every key first, so it suits many lookups."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path, self._file = path, self.enter_context(open_parquet(path))
+        metadata = self._file.metadata
+        places = (
+            (group, row)
+            for group in range(metadata.num_row_groups)
+            for row in range(metadata.row_group(group).num_rows)
+        )
+        with noticing_damage(path):
+            self._places = dict(
+                zip(_keys(self._file.read(_KEY_COLUMNS, use_threads=False)), places, strict=True)
+            )
+        self._last_group: tuple[int, pa.Table] = (-1, None)
+
+    def get(self, key: TensorKey) -> TensorRow | None:
+        if key not in self._places:
+            return None
+        group, row = self._places[key]
+        if group != self._last_group[0]:
+            with noticing_damage(self._path):
+                self._last_group = group, self._file.read_row_group(group, use_threads=False)
+        return _row(self._last_group[1], row)
+
+    def sequence(self, kind: TensorKind, sample: int, call: int = 0) -> list[TensorRow]:
+        """One call's inputs or outputs, in order."""
+        rows: list[TensorRow] = []
+        while (row := self.get(TensorKey(kind, sample, None, len(rows), call))) is not None:
+            rows.append(row)
+        return rows
+
+    def calls(self, kind: TensorKind, sample: int) -> Iterator[list[TensorRow]]:
+        """The same for each call of a sample."""
+        return itertools.takewhile(len, (self.sequence(kind, sample, n) for n in itertools.count()))
+
+
+def read_tensor(
+    path: Path | pa.NativeFile, handle: int, sample: int, output_index: int
+) -> TensorRow | None:
+    """One operator's tensor, found from the footer's statistics alone."""
+    with open_parquet(path) as file, noticing_damage(path):
+        metadata = file.metadata
+        leaves = [file.schema.column(i).path for i in range(metadata.num_columns)]
+        samples, handles = leaves.index("sample"), leaves.index("debug_handle")
+        for group in range(metadata.num_row_groups):
+            column = metadata.row_group(group).column
+            if _may_hold(column(samples), sample) and _may_hold(column(handles), handle):
+                keys = _keys(file.read_row_group(group, _KEY_COLUMNS, use_threads=False))
+                for index, key in enumerate(keys):
+                    if key[1:] == (sample, handle, output_index, 0) and key.kind != "node":
+                        return _row(file.read_row_group(group, use_threads=False), index)
+    return None
+
+
+def _may_hold(column: pq.ColumnChunkMetaData, value: int) -> bool:
+    statistics = column.statistics
+    return bool(statistics and statistics.has_min_max and statistics.min <= value <= statistics.max)
+
+
+def _keys(table: pa.Table) -> Iterator[TensorKey]:
+    """A table of format 1 may have no calls."""
+    return map(TensorKey, *(column.to_pylist() for column in table.columns))
+
+
+def _row(table: pa.Table, index: int) -> TensorRow:
+    return from_table(TensorRow, table.slice(index, 1))[0]

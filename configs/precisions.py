@@ -1,0 +1,22 @@
+"""What a precision's name stands for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    limit_db: float
+    """The least SQNR that passes, unless the sweep sets another."""
+    is_quantized: bool = False
+    dtype: str = "float32"
+    """Of the model's float tensors, as torch spells it."""
+
+    @property
+    def is_full(self) -> bool:
+        return self.dtype == "float32" and not self.is_quantized
+
+
+FP32 = Precision("fp32", 60.0)
+FP16 = Precision("fp16", 30.0, dtype="float16")
+INT8 = Precision("int8", 20.0, is_quantized=True)

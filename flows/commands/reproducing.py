@@ -1,0 +1,50 @@
+"""Makes a repro for one cell of a stored run. It needs workers, and no Prefect server."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opgap.artifacts.report.schema import CellReport, Culprit
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.configs.errors import ConfigError
+from opgap.configs.sweep import SEARCH_SECONDS
+from opgap.flows.scheduling.starting import require_own_lowering
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.pool import POOL
+
+if TYPE_CHECKING:
+    from opgap.tasks.searches.repro.making import Repro
+
+
+def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> "Repro":
+    culprit = _chosen_culprit(run.cell(name), rank)
+    require_own_lowering(run.folder)
+    POOL.start()
+    # Only now, so that Prefect's imports overlap the workers'.
+    from opgap.tasks.searches.repro.making import make_repro
+    from opgap.tasks.stages.work import Work
+
+    sweep, index = run.folder.header().sweep, run.index_of(name)
+    cell = sweep.cells()[index]
+    # The script runs on this machine, with the backend's own steps and nothing of opgap's.
+    cell = replace(cell, target=cell.backend.as_stock())
+    context = replace(
+        RunContext.of(run.folder, sweep), search_seconds=sweep.search_s or SEARCH_SECONDS
+    )
+    return make_repro(
+        Work(context, "gap", (cell,), run.folder.progress(index)), culprit, folder, is_private
+    )
+
+
+def _chosen_culprit(cell: CellReport, rank: int) -> Culprit | None:
+    if cell.verdict not in ("gap", "error"):
+        raise ConfigError(f"{cell.name} is {cell.verdict}, so there is nothing to reproduce.")
+    if rank > max(len(cell.culprits), 1):
+        raise ConfigError(f"{cell.name} has {len(cell.culprits)} culprit(s). Lower --culprit.")
+    culprit = cell.culprits[rank - 1] if cell.culprits else None
+    if not cell.files.handles or (culprit and culprit.cause == "export"):
+        raise ConfigError(
+            f"{cell.name} goes wrong in torch.export, before any backend. A repro needs the"
+            " model's own code: call torch.export.export() on it, and compare with eager."
+        )
+    return culprit

@@ -1,0 +1,1 @@
+"""The flow as Prefect deployments: on a schedule, or started by hand."""

@@ -1,0 +1,56 @@
+"""One flow run in this process."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import httpx
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.deployments.runner import DeploymentApplyError
+from prefect.exceptions import PrefectHTTPStatusError
+from prefect.flow_engine import run_flow
+from prefect.settings import get_current_settings
+from prefect.states import Pending
+
+from opgap.flows.deployments.definitions import manual_deployment
+from opgap.flows.servers.recording import wait_for_automations
+from opgap.flows.servers.server import ServerError, prefect_server
+from opgap.flows.sweep import sweep_flow
+
+
+def run_here(parameters: dict[str, Any]) -> None:
+    """Raises what kept the flow from its report. A gap or an error in a cell is not that."""
+    is_embedded, started = not get_current_settings().api.url, datetime.now(UTC)
+    try:
+        with prefect_server():
+            state = run_flow(
+                sweep_flow, _create_flow_run(parameters), parameters, return_type="state"
+            )
+            assert isinstance(state, State)
+            if is_embedded and state.is_failed():
+                wait_for_automations(started)
+        outcome = getattr(state.data, "result", state.data)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        if not (state.is_completed() or state.is_failed()):
+            raise ServerError(f"Prefect ended the run as {state.name}: {state.message}")
+    except httpx.HTTPError as error:
+        reason = str(error).partition("\n")[0]
+        raise ServerError(
+            f"The Prefect server failed: {reason}. Check that it runs and its disk is not full."
+            " Then 'opgap rerun' finishes the sweep."
+        ) from error
+
+
+def _create_flow_run(parameters: dict[str, Any]) -> FlowRun:
+    with get_client(sync_client=True) as client:
+        try:
+            # Where an event loop runs, as in a notebook, Prefect would return a coroutine.
+            deployment_id: Any = manual_deployment().apply(_sync=True)  # type: ignore[call-arg]
+        except (DeploymentApplyError, PrefectHTTPStatusError):
+            # An account that may not deploy can still run.
+            return client.create_flow_run(sweep_flow, parameters=parameters, state=Pending())
+        # Pending, so that no runner takes it for its own.
+        return client.create_flow_run_from_deployment(
+            deployment_id, parameters=parameters, state=Pending()
+        )

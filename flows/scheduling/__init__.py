@@ -1,0 +1,1 @@
+"""What a run starts from, and where and when its tasks run."""

@@ -1,0 +1,62 @@
+"""Where a sweep's tasks run: in threads on this machine, or on a Ray cluster."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from uuid import UUID
+
+from prefect import Task
+from prefect.client.schemas.objects import RunInput, TaskRunResult
+from prefect.futures import PrefectFuture
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+
+from opgap.artifacts.report.schema import STAGES, Stage
+from opgap.configs.sweep import Sweep
+from opgap.flows.scheduling.cluster import check_cluster, connect, require_ray
+from opgap.tasks.stages.work import Work
+from opgap.tasks.workers.resources import default_worker_count
+
+
+class Executor:
+    """A Prefect task runner, and how many tasks to give it at once."""
+
+    def __init__(self, runner: TaskRunner[Any], capacity: int, jobs_per_process: int) -> None:
+        self._runner, self.capacity, self.jobs_per_process = runner, capacity, jobs_per_process
+        self.is_local = isinstance(runner, ThreadPoolTaskRunner)
+
+    def submit(self, task: Task[..., Any], work: Work, after: UUID | None) -> PrefectFuture[Any]:
+        # By id, which draws the edge in Prefect's graph also from one task runner to another.
+        edges: dict[str, set[RunInput]] = {"work": {TaskRunResult(id=after)}} if after else {}
+        future: PrefectFuture[Any] = self._runner.submit(task, {"work": work}, dependencies=edges)
+        return future
+
+
+@contextlib.contextmanager
+def open_executors(sweep: Sweep) -> Iterator[dict[Stage, Executor]]:
+    """The executor for each stage."""
+    workers = sweep.workers or default_worker_count()
+    with contextlib.ExitStack() as stack:
+        threads: TaskRunner[Any] = stack.enter_context(ThreadPoolTaskRunner(max_workers=workers))
+        local = Executor(threads, workers, jobs_per_process=workers)
+        others = (
+            stack.enter_context(_ray_executor(sweep.ray, sweep.workers)) if sweep.ray else local
+        )
+        # Export stays where the model's code, weights, samples and hub credentials are. All that
+        # the later stages need of them travels through the store.
+        yield {stage: local if stage == "export" else others for stage in STAGES}
+
+
+@contextlib.contextmanager
+def _ray_executor(address: str, workers: int | None) -> Iterator[Executor]:
+    ray = require_ray()
+    from prefect_ray import RayTaskRunner
+
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            # Not by the task runner, which starts a cluster of its own when "auto" finds none.
+            connect(address)
+            stack.callback(ray.shutdown)
+        check_cluster(ray.nodes())
+        capacity = workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
+        # Ray gives each task one CPU.
+        yield Executor(stack.enter_context(RayTaskRunner()), capacity, jobs_per_process=1)

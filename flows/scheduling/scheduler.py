@@ -1,0 +1,180 @@
+"""Takes every cell through its flow, with as many tasks at once as the executors have room for."""
+
+import bisect
+import contextlib
+import functools
+import queue
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from uuid import UUID
+
+from prefect.futures import PrefectFuture
+
+from opgap.artifacts.history.baselines import History
+from opgap.artifacts.report.schema import STAGES, Stage
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.configs.sweep import Cell
+from opgap.flows.scheduling.executors import Executor
+from opgap.flows.scheduling.observer import Observer
+from opgap.flows.scheduling.starting import Start
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.stages.prefect_task import CellTask
+from opgap.tasks.stages.work import PER_MODEL_STAGES, Outcome, Work
+from opgap.tasks.workers.messages import Blame
+
+CellFlow = Callable[[Work], Generator[CellTask, Work, None]]
+
+
+@dataclass(eq=False)
+class _TaskRun:
+    """For one cell, or for all the cells of a model."""
+
+    task: CellTask
+    indices: list[int]
+    work: Work
+    executor: Executor
+    upstream: UUID | None
+    started: float = 0.0
+
+    @functools.cached_property
+    def priority(self) -> tuple[int, int, int]:
+        """The cell that takes longest first; of two alike, the one that is nearer its end."""
+        work = self.work
+        exported, handled = work.progress.export, work.progress.handles
+        # A lowering's time follows its nodes, and quantizing doubles them.
+        nodes = handled.operators * (1 + work.cell.target.is_quantized) if handled else sys.maxsize
+        weights = exported.weight_bytes if exported else sys.maxsize
+        # A paused worker holds its memory.
+        return -(sys.maxsize if work.paused else nodes), -weights, -STAGES.index(work.stage)
+
+
+class Scheduler:
+    """Submits a task only once the one before it has ended.
+
+    Submitted up front, the tasks after a failure would stay pending in Prefect for ever.
+    """
+
+    def __init__(
+        self, run: RunFolder, executors: dict[Stage, Executor], observers: Sequence[Observer]
+    ) -> None:
+        self._run, self._executors, self._observers = run, executors, observers
+        self._cells: list[Cell] = []
+        self._floors: dict[str, float] = {}
+        self._flows: dict[int, Generator[CellTask, Work, None]] = {}
+        self._ready: dict[Executor, list[_TaskRun]] = defaultdict(list)
+        self._running: Counter[Executor] = Counter()
+        self._ended: queue.SimpleQueue[tuple[_TaskRun, PrefectFuture[Any]]] = queue.SimpleQueue()
+        self._outcomes: list[object] = []
+        """Kept, as Prefect knows a result by its address and would take a newer object for it."""
+        self.submitted = 0
+        self.concluded: list[UUID] = []
+        """The task runs that reached a final state of their own. The others were cut off."""
+
+    def run(self, flow: CellFlow, start: Start) -> None:
+        self._cells, context = start.sweep.cells(), RunContext.of(self._run, start.sweep)
+        is_selective = start.sweep.taps == "failing"
+        self._floors = History(StoredRun(self._run)).worse_below_db() if is_selective else {}
+        inherited, first = start.inherited or [Progress()] * len(self._cells), []
+        for index, (cell, progress) in enumerate(zip(self._cells, inherited, strict=True)):
+            if stage := progress.next_stage:
+                work = Work(context, stage, (cell,), progress, is_forced=cell.name in start.forced)
+                self._flows[index] = flow(work)
+                first.append((index, work, self._next_task(index, work, next(self._flows[index]))))
+        self._plan(first, None)
+        try:
+            while self._submit_ready():
+                self._collect(*self._ended.get())
+        except BaseException:
+            POOL.cancel(self._run.id)
+            raise
+
+    def _next_task(self, index: int, work: Work, task: CellTask | None = None) -> CellTask | None:
+        """Passes over the stages that are not due. None at the end of the cell's flow."""
+        with contextlib.suppress(StopIteration):
+            while task is None or task.stage not in (None, work.progress.next_stage):
+                task = self._flows[index].send(work)
+            return task
+        return None
+
+    def _plan(
+        self, due: Sequence[tuple[int, Work, CellTask | None]], upstream: UUID | None
+    ) -> None:
+        sharing: dict[object, _TaskRun] = {}
+        for index, work, task in due:
+            if task is None:
+                continue
+            work, export = replace(work, stage=task.stage or work.stage), work.progress.export
+            is_shared = work.stage in PER_MODEL_STAGES
+            # After a partial rerun, one model's cells may rest on different exports.
+            model = (
+                work.cell.model.name,
+                work.stage,
+                work.is_forced,
+                export and export.model_dump_json(),
+            )
+            # A user's own rules are files on this machine, and a search in any stage needs them.
+            has_own_rules = not is_shared and work.cell.target.rules.custom
+            executor = self._executors["export" if has_own_rules else work.stage]
+            fresh = _TaskRun(task, [], work, executor, upstream)
+            sharing.setdefault(model if is_shared else index, fresh).indices.append(index)
+        for run in sharing.values():
+            context = run.work.context.sized_for(run.work.progress.export)
+            run.work = replace(
+                run.work,
+                context=replace(context, workers=run.executor.jobs_per_process),
+                cells=tuple(self._cells[index] for index in run.indices),
+                stays_here=run.executor.is_local,
+                worse_below_db=self._floors.get(run.work.cell.name),
+            )
+            bisect.insort(self._ready[run.executor], run, key=lambda it: it.priority)
+
+    def _submit_ready(self) -> bool:
+        """False once nothing is left to wait for."""
+        for executor, ready in self._ready.items():
+            while ready and self._running[executor] < executor.capacity:
+                self._submit(ready.pop(0))
+        return self._running.total() > 0
+
+    def _submit(self, run: _TaskRun) -> None:
+        work, run.started = run.work, time.monotonic()
+        for observer in self._observers if run.task.stage else ():
+            observer.stage_started(work.subject, work.cells, work.stage)
+        future = run.executor.submit(run.task.in_prefect, work, run.upstream)
+        self._running[run.executor] += 1
+        self.submitted += 1
+        future.add_done_callback(lambda done: self._ended.put((run, done)))
+
+    def _collect(self, run: _TaskRun, future: PrefectFuture[Any]) -> None:
+        self._running[run.executor] -= 1
+        future.wait()
+        if not future.state.is_crashed():
+            self.concluded.append(future.task_run_id)
+        self._outcomes.append(outcome := future.result(raise_on_failure=False))
+        work = _after(run, outcome)
+        each = [(index, replace(work, cells=(self._cells[index],))) for index in run.indices]
+        due = [(index, own, self._next_task(index, own)) for index, own in each]
+        # A stage ends with its searches. If the run is killed in one, a rerun repeats both.
+        if not any(task and task.stage is None for _, _, task in due):
+            for index in run.indices:
+                self._run.save_progress(index, work.progress)
+            for observer in self._observers:
+                observer.stage_ended(work.subject, work.cells, work.stage, work.progress)
+        self._plan(due, future.task_run_id)
+
+
+def _after(run: _TaskRun, outcome: object) -> Work:
+    if isinstance(outcome, Outcome):
+        return run.work.after(outcome)
+    if not isinstance(outcome, StageFailed):
+        outcome = StageFailed(f"{type(outcome).__name__}: {outcome}", blame=Blame.MACHINE)
+    # A search that breaks down must not take the stage's own failure with it.
+    work = run.work.after(run.work.failure or outcome)
+    return replace(work, progress=work.progress.costing(work.stage, time.monotonic() - run.started))

@@ -1,0 +1,182 @@
+"""Decides what a new run starts from: a sweep file, or an earlier run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from opgap.artifacts.report.schema import STAGES, Stage
+from opgap.artifacts.runs.folder import Header, RunFolder
+from opgap.artifacts.runs.progress import Progress, entries_in
+from opgap.artifacts.store.local import Store, Stored
+from opgap.configs.errors import ConfigError, NotFoundError, suggest
+from opgap.configs.loading import Request
+from opgap.configs.sweep import SEARCH_SECONDS, Cell, Sweep
+from opgap.configs.targets import Target
+
+_FORCED_BY_DEFAULT: Stage = "execute"
+_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "tap_memory_mb", "ray")
+
+
+@dataclass(frozen=True)
+class Start:
+    request: Request
+    sweep: Sweep
+    parent: RunFolder | None = None
+    inherited: Sequence[Progress] = ()
+    forced: frozenset[str] = frozenset()
+    """The cells whose stages may not come from the store."""
+    warning: str | None = None
+    to_fix: frozenset[str] | None = None
+    """The cells to search cures for. None unless this is a fix."""
+
+    def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
+        parent = self.parent
+        header = Header(
+            parent=parent.id if parent else None,
+            first_run=(parent.header().first_run or parent.id) if parent else None,
+            flow_run_id=flow_run_id,
+            request=self.request,
+            sweep=self.sweep,
+            forced=tuple(sorted(self.forced)),
+            is_fix=self.to_fix is not None or bool(parent and parent.header().is_fix),
+        )
+        return RunFolder.create(store, header, self.inherited)
+
+
+def start_afresh(store: Store, request: Request) -> Start:
+    sweep = request.load()
+    if sweep.baseline:
+        try:
+            pinned = RunFolder.find(store, sweep.baseline)
+        except NotFoundError as error:
+            raise ConfigError(f"baseline: {error}") from None
+        sweep = sweep.model_copy(update={"baseline": pinned.id})
+    return Start(request, sweep)
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """The failed and unfinished stages of a run, and whatever else the filters force."""
+
+    parent: RunFolder
+    from_stage: Stage | None = None
+    models: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    cells: Sequence[str] = ()
+
+    def forced_cells(self) -> frozenset[str]:
+        """Also the quick check that the rerun can start."""
+        header = self.parent.header()
+        if not self.parent.has_ended() and header.owner.is_alive():
+            raise ConfigError(
+                f"Run {self.parent.id} is still going, in process {header.owner.pid}."
+            )
+        cells = header.sweep.cells()
+        models = _named(self.models, [cell.model.name for cell in cells], "model")
+        targets = _named(self.targets, [cell.target.name for cell in cells], "target")
+        forced = _named(self.cells, [cell.name for cell in cells], "cell")
+        if models or targets or (self.from_stage and not forced):
+            forced |= {
+                cell.name
+                for cell in cells
+                if (not models or cell.model.name in models)
+                and (not targets or cell.target.name in targets)
+            }
+        return frozenset(forced)
+
+    def start(self) -> Start:
+        header, forced = self.parent.header(), self.forced_cells()
+        cells = header.sweep.cells()
+        # A model's cells share entries, and checking one reads all of it.
+        is_intact = functools.cache(lambda entry: bool(self.parent.store.find(entry, Stored)))
+        inherited = [
+            self._inherit(self.parent.progress(i), cell.name in forced, is_intact)
+            for i, cell in enumerate(cells)
+        ]
+        exported_again = [
+            cell for cell, progress in zip(cells, inherited, strict=True) if progress.export is None
+        ]
+        sweep, warning = header.sweep, None
+        try:
+            sweep = _refreshed(header, exported_again)
+        except ConfigError as error:
+            warning = f"The sweep no longer loads, so it is used as it was stored. {error}"
+        # What a killed rerun was forced to repeat has still to be repeated.
+        forced |= set() if self.parent.is_finished() else set(header.forced)
+        return Start(header.request, sweep, self.parent, inherited, forced, warning)
+
+    def _inherit(
+        self, progress: Progress, is_forced: bool, is_intact: Callable[[str], bool]
+    ) -> Progress:
+        limits = [progress.first_missing_stage]
+        if is_forced:
+            limits.append(self.from_stage or _FORCED_BY_DEFAULT)
+        first = min((stage for stage in limits if stage), key=STAGES.index, default=None)
+        for stage in STAGES[: STAGES.index(first)] if first else STAGES:
+            if not all(is_intact(stored.entry) for stored in entries_in(getattr(progress, stage))):
+                return progress.before(stage)
+        return progress.before(first)
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A run again, with cures for its gaps and errors."""
+
+    parent: RunFolder
+    cells: Sequence[str] = ()
+    seconds: float | None = None
+
+    def bad_cells(self) -> frozenset[str]:
+        """Also the quick check that there is something to fix."""
+        chosen = Rerun(self.parent, cells=self.cells).forced_cells()
+        report = self.parent.report()
+        bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
+        require_own_lowering(self.parent)
+        if fine := sorted(chosen - bad):
+            raise ConfigError(f"{fine[0]} is no gap or error, so there is nothing to fix.")
+        return chosen or frozenset(bad)
+
+    def start(self) -> Start:
+        start = Rerun(self.parent).start()
+        seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
+        sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
+        return replace(start, sweep=sweep, to_fix=self.bad_cells())
+
+
+def require_own_lowering(run: RunFolder) -> None:
+    if run.header().request.imported:
+        raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
+
+
+def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:
+    by_lower_case = {name.lower(): name for name in known}
+    for name in wanted:
+        if name.lower() not in by_lower_case:
+            raise ConfigError(f"The run has no {what} '{name}'. {suggest(name, known)}")
+    return {by_lower_case[name.lower()] for name in wanted}
+
+
+def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
+    """The stored sweep, with what its file now says about resources and about the failed models.
+
+    That is where a user mends a time-out or a wrong path before a rerun.
+    """
+    current = header.request.load()
+    names = {cell.model.name for cell in exported_again}
+    mended = {model.name: model for model in current.models if model.name in names}
+    update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
+    update["models"] = tuple(mended.get(model.name, model) for model in header.sweep.models)
+    now = {target.name: target for target in current.targets}
+    update["targets"] = tuple(_reconnected(it, now.get(it.name)) for it in header.sweep.targets)
+    return header.sweep.model_copy(update=update)
+
+
+def _reconnected(stored: Target, current: Target | None) -> Target:
+    """With the device and runtime that the file has now, where the stored program suits them."""
+    if (
+        current is None
+        or type(current) is not type(stored)
+        or bool(current.device) != bool(stored.device)
+    ):
+        return stored
+    return stored.model_copy(update={it: getattr(current, it) for it in current.device_options})

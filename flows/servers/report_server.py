@@ -1,0 +1,91 @@
+"""Serves runs' HTML reports on loopback, since a browser will not follow a link to a file."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.exceptions import PrefectException
+
+from opgap.artifacts.report.schema import Report
+from opgap.artifacts.runs.folder import HTML_REPORT, RUN_ID, RUNS
+from opgap.artifacts.store.local import Store
+from opgap.artifacts.store.opening import open_store
+from opgap.configs.errors import OpgapError
+from opgap.flows.servers.server import is_loopback
+
+_DEFAULT_URL = "http://127.0.0.1:4210"
+_REPORT_PATH = re.compile(rf".*/({RUNS}/{RUN_ID.pattern}/{re.escape(HTML_REPORT)})")
+
+
+def base_url() -> str:
+    """Where the store is found in a browser."""
+    return (os.environ.get("OPGAP_REPORT_URL") or _DEFAULT_URL).rstrip("/")
+
+
+def report_link(report: Report) -> str:
+    return f"{base_url()}/{RUNS}/{report.run}/{HTML_REPORT}?flow_run={report.flow_run_id}"
+
+
+@contextlib.contextmanager
+def serving_reports(store: Store, warn: Callable[[str], None]) -> Iterator[None]:
+    """Does nothing if the reports are published on another host."""
+    place = urlsplit(base_url())
+    with contextlib.ExitStack() as stack:
+        if is_loopback(place.hostname):
+            client = stack.enter_context(get_client(sync_client=True))
+            try:
+                server = ThreadingHTTPServer(
+                    (str(place.hostname), place.port or 80), _handler(store, client)
+                )
+            except OSError as error:
+                warn(
+                    f"Cannot serve reports at {base_url()}: {error.strerror}. Unless another opgap"
+                    " does, set OPGAP_REPORT_URL to a free port."
+                )
+            else:
+                stack.enter_context(server)
+                threading.Thread(target=server.serve_forever, daemon=True).start()
+                stack.callback(server.shutdown)
+        yield
+
+
+def _handler(default_store: Store, client: SyncPrefectClient) -> type[BaseHTTPRequestHandler]:
+    def store_of(query: str) -> Store:
+        """The UI lists runs of every store, and a flow run's parameters say which is its own."""
+        with contextlib.suppress(KeyError, ValueError, PrefectException, OpgapError):
+            flow_run = client.read_flow_run(UUID(parse_qs(query)["flow_run"][0]))
+            return open_store(flow_run.parameters["store"])
+        return default_store
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            # Another site could point its own name at this address, and read the reports.
+            if not is_loopback(urlsplit(f"//{self.headers.get('Host', '')}").hostname):
+                self.send_error(HTTPStatus.FORBIDDEN)
+                return
+            url = urlsplit(self.path)
+            wanted = _REPORT_PATH.fullmatch(url.path)
+            page = wanted and (store_of(url.query).read(wanted[1]) or default_store.read(wanted[1]))
+            if not page:
+                self.send_error(
+                    HTTPStatus.NOT_FOUND, explain="No such report. 'opgap gc' may have removed it"
+                )
+                return
+            self.send_response(HTTPStatus.OK)
+            self.send_header("Content-Type", "text/html; charset=utf-8")
+            self.send_header("Content-Length", str(len(page)))
+            self.end_headers()
+            self.wfile.write(page)
+
+        def log_message(self, format: str, *args: Any) -> None:
+            pass
+
+    return Handler

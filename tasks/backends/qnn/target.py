@@ -1,0 +1,64 @@
+"""QNN's precisions and options."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from opgap.configs.overrides import Finer
+from opgap.configs.precisions import FP16, INT8
+from opgap.configs.schema import one_of
+from opgap.configs.targets import BackendTarget, Capture
+from opgap.tasks.backends.qnn.sdk import LIBRARIES, LIBRARY_FOLDER, load_libraries
+
+SOCS = """
+    QCM6490 QCS9100 SA8255 SA8295 SA8540 SA8797 SAR2230P SC8380XP SC8480XP SM7675 SM8350 SM8450
+    SM8475 SM8550 SM8635 SM8650 SM8750 SM8845 SM8850 SSG2115P SSG2125P SW6100 SXR1230P SXR2230P
+    SXR2330P
+""".split()  # noqa: SIM905
+
+
+class QnnTarget(BackendTarget):
+    title = "QNN"
+    cpu_title = "An edge pass of QNN's, or else ExecuTorch's portable kernel,"
+    adapter = "opgap.tasks.backends.qnn.adapter:Qnn"
+    set_up = load_libraries
+    precisions = (FP16, replace(INT8, name="8a8w"), replace(INT8, name="16a8w"))
+    partitioner_class = "QnnPartitioner"
+    delegate_id = "QnnBackend"
+    # Its own map leaves out operators with several outputs, but their names give them away.
+    dumped_names = r"(?:output_(?:mutbuf_\d+_)?)?(.+)@(\d+)"
+    packages = ("onnxruntime-qnn",)
+    # ExecuTorch downloads Qualcomm's SDK when this is unset.
+    default_environment: ClassVar[Mapping[str, str]] = {"QNN_SDK_ROOT": ""}
+    report_options = (*BackendTarget.report_options, "capture")
+    float_needs_cpu = True
+    has_dynamic_shapes = False
+    how_to_keep_in_float = (
+        "Try qnn-16a8w, calibrate on more typical samples, or give the worst layers more bits with"
+        " QnnQuantizer.set_submodule_qconfig_list()."
+    )
+
+    soc: Annotated[str, one_of(*SOCS)] = "SM8650"
+    per_channel: bool = True
+    capture: Annotated[Literal["auto", "taps", "dump"], one_of("auto", "taps", "dump")] = "auto"
+
+    @property
+    def computes_in(self) -> str:
+        return FP16.dtype
+
+    @property
+    def captures(self) -> tuple[Capture, ...]:
+        if self.capture != "auto":
+            return (self.capture,)
+        return ("taps",) if self.device else ("taps", "dump")
+
+    @property
+    def finer(self) -> dict[str, Finer]:
+        wider = Finer({"precision": "16a8w"}, "Give {} 16-bit activations")
+        return {"16a8w": wider} if self.precision == "8a8w" else {}
+
+    def vendor_files(self) -> Sequence[Path]:
+        root = os.environ.get("QNN_SDK_ROOT")
+        return [Path(root, LIBRARY_FOLDER, LIBRARIES[0])] if root else []

@@ -1,0 +1,83 @@
+"""Writes the steps of a lowering as source, for scripts that run without opgap."""
+
+import ast
+import functools
+import importlib.util
+import inspect
+import symtable
+import sys
+from collections.abc import Iterator
+
+from opgap.configs.errors import SettingError
+from opgap.tasks.backends.lowering import Step
+
+
+class StepSource:
+    """Collects the definitions and imports that the steps which it is asked to call rely on."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, str]] = set()
+        self._imports: list[str] = []
+        self._definitions: list[str] = []
+
+    def call(self, step: Step, *arguments: str) -> str:
+        function, options = getattr(step, "func", step), getattr(step, "keywords", {})
+        if not self._include(function.__module__, function.__qualname__):
+            raise SettingError(f"The step {function.__qualname__} is no top-level function.")
+        words = [*arguments, *(f"{name}={value!r}" for name, value in options.items())]
+        return f"{function.__name__}({', '.join(words)})"
+
+    def take(self) -> str:
+        """What the calls since the last time need to stand before them."""
+        imports = sorted(set(self._imports), key=lambda line: (line.startswith("from"), line))
+        paragraphs = ["\n".join(imports), *self._definitions]
+        self._imports, self._definitions = [], []
+        return "\n\n\n".join(filter(None, paragraphs))
+
+    def _include(self, module: str, name: str) -> bool:
+        """False for a name that the module does not bind, such as a built-in one."""
+        statement = _bindings(module).get(name)
+        if statement is None or (module, name) in self._seen:
+            return statement is not None
+        self._seen.add((module, name))
+        origin = ""
+        if isinstance(statement, ast.ImportFrom):
+            written = "." * statement.level + (statement.module or "")
+            origin = importlib.util.resolve_name(written, sys.modules[module].__package__)
+        if origin.partition(".")[0] in ("opgap", module.partition(".")[0]):
+            home = getattr(vars(sys.modules[module])[name], "__module__", origin)
+            self._include(home, name)
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            self._imports.append(ast.unparse(statement))
+        else:
+            text = ast.unparse(statement)
+            for used in _globals_in(symtable.symtable(text, module, "exec")):
+                self._include(module, used)
+            self._definitions.append(text)
+        return True
+
+
+@functools.cache
+def _bindings(module: str) -> dict[str, ast.stmt]:
+    """The top-level statement that binds each name, without annotations or other names."""
+    found: dict[str, ast.stmt] = {}
+    for statement in ast.parse(inspect.getsource(sys.modules[module])).body:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.arg | ast.FunctionDef):
+                vars(node).update(annotation=None, returns=None)
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            for alias in statement.names:
+                alone = type(statement)(**{**vars(statement), "names": [alias]})
+                found[alias.asname or alias.name.partition(".")[0]] = alone
+        elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            found[statement.name] = statement
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+            found.update((it.id, statement) for it in names if isinstance(it.ctx, ast.Store))
+    return found
+
+
+def _globals_in(scope: symtable.SymbolTable) -> Iterator[str]:
+    yield from (symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global())
+    for inner in scope.get_children():
+        yield from _globals_in(inner)

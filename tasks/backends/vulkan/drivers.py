@@ -1,0 +1,32 @@
+"""Finds a Vulkan driver's manifest from its path or its name."""
+
+import os
+from pathlib import Path
+
+from opgap.configs.errors import Unavailable, suggest
+
+_FOLDERS = ("/etc", "/usr/local/share", "/usr/share", "~/.local/share")
+_FILE_NAMES = {"lavapipe": "lvp", "llvmpipe": "lvp", "swiftshader": "vk_swiftshader"}
+
+
+def is_path(driver: str) -> bool:
+    return "/" in driver or driver.lower().endswith(".json")
+
+
+def find_manifests(driver: str) -> str:
+    """As the loader wants them. A name can have a manifest for each processor architecture."""
+    if is_path(driver):
+        if not Path(driver).is_file():
+            raise Unavailable(f"The Vulkan driver {driver} does not exist on this machine.")
+        return driver
+    installed: dict[str, list[Path]] = {}
+    for folder in _FOLDERS:
+        for file in sorted(Path(folder, "vulkan/icd.d").expanduser().glob("*.json")):
+            installed.setdefault(file.stem.partition("_icd")[0], []).append(file)
+    name = _FILE_NAMES.get(driver.lower(), driver.lower())
+    if name not in installed:
+        raise Unavailable(
+            f"No Vulkan driver called '{driver}' is installed. {suggest(name, installed)}"
+            " Debian's mesa-vulkan-drivers has lavapipe."
+        )
+    return os.pathsep.join(map(str, installed[name]))

@@ -1,0 +1,106 @@
+"""The XNNPACK delegate."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+from executorch.backends.xnnpack._passes.decompose_batch_norm import DecomposeBatchNorm
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+    XNNPACKQuantizer,
+    get_symmetric_quantization_config,
+)
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.utils import WhyNoPartition
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import Lowering
+from opgap.tasks.backends.xnnpack.shortcuts import (
+    skipping_batch_norm_patterns,
+    skipping_idle_decompositions,
+)
+from opgap.tasks.backends.xnnpack.target import XnnpackTarget
+from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
+from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
+from opgap.tasks.graphs.partitions.traits import Traits
+
+_CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
+_PADS = ("pad", "constant_pad_nd")
+_CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
+
+
+def make_quantizer(is_per_channel: bool, is_dynamic: bool) -> Quantizer:
+    config = get_symmetric_quantization_config(is_per_channel=is_per_channel, is_dynamic=is_dynamic)
+    return XNNPACKQuantizer().set_global(config)
+
+
+def make_partitioner(program: ExportedProgram) -> Partitioner:
+    return XnnpackPartitioner()
+
+
+class Xnnpack(Backend):
+    target: XnnpackTarget
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        return Traits(clusters=functools.partial(_clusters, partitioner))
+
+    def lowering(self) -> Lowering:
+        per_channel, is_dynamic = self.target.per_channel, self.target.activations == "dynamic"
+        quantizer = partial(make_quantizer, is_per_channel=per_channel, is_dynamic=is_dynamic)
+        return Lowering(quantizer=quantizer, partitioner=make_partitioner)
+
+    def shortcuts(self, step: str) -> contextlib.AbstractContextManager[object]:
+        # The Inspector follows each node back through every step to the program that was given.
+        if step == "to_edge" and self.purpose != "recorded":
+            return skipping_idle_decompositions(self.purpose == "shipped")
+        return skipping_batch_norm_patterns()
+
+    def fusions(self) -> Fusions:
+        return Fusions(self._fuses)
+
+    def _fuses(self, operator: Node, reader: Node) -> bool:
+        name = base_name(operator)
+        if is_batch_norm(reader):
+            return is_convolution(operator) or name == "linear"
+        if base_name(reader) in CLAMPS:
+            return is_convolution(operator) or is_batch_norm(operator) or name in _CLAMPED
+        # A pad before a quantized convolution has no quantize until the delegate adds one.
+        return name in _PADS and self.target.is_quantized and is_convolution(reader)
+
+    @contextlib.contextmanager
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[dict[Node, str]]:
+        reasons: dict[Node, str] = {}
+
+        def note(record: logging.LogRecord) -> bool:
+            if isinstance(record.msg, WhyNoPartition):
+                reasons.setdefault(record.msg.node, record.msg.reason)
+            return record.levelno > logging.DEBUG
+
+        names = [
+            name for name in logging.root.manager.loggerDict if name.startswith(_CONFIG_LOGGERS)
+        ]
+        with contextlib.ExitStack() as undo:
+            for logger in map(logging.getLogger, names):
+                undo.callback(logger.setLevel, logger.level)
+                undo.callback(logger.removeFilter, note)
+                logger.setLevel(logging.DEBUG)
+                logger.addFilter(note)
+            yield reasons
+
+
+def _clusters(partitioner: XnnpackPartitioner, program: ExportedProgram) -> Iterator[list[Node]]:
+    for match in partitioner.get_matched_nodes_from_configs(program):
+        # In float, an activation can run without the operator that it was matched with.
+        if any(map(is_dequantize, match)):
+            yield match
+    for node in filter(is_batch_norm, program.graph.nodes):
+        if not DecomposeBatchNorm.can_decompose_batch_norm(node, program):
+            yield [node.all_input_nodes[0], node]

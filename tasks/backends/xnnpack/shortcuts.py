@@ -1,0 +1,52 @@
+"""Spares XNNPACK's quantizer and lowering the tracing that would change nothing."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from opgap.tasks.graphs.operators import call_nodes, is_batch_norm
+from opgap.tasks.graphs.tags import HANDLE, get_tag
+
+
+@contextlib.contextmanager
+def skipping_idle_decompositions(is_shipped: bool) -> Iterator[None]:
+    """ExecuTorch starts with an empty table, which only functionalizes.
+
+    opgap has done just that, so without it the shipped program has been through exactly the stock
+    steps. Any other program is also spared a table that has none of its operators.
+    """
+    decompose = ExportedProgram.run_decompositions
+
+    def run(program: ExportedProgram, decomp_table: Any = None, *others: Any, **named: Any) -> Any:
+        calls = list(call_nodes(program.graph_module))
+        # The patterns that a backend exports for itself have no handles, and are not functional.
+        if decomp_table is not None and any(get_tag(node, HANDLE) for node in calls):
+            operators = set(decomp_table.keys())
+            if not operators or (
+                not is_shipped and operators.isdisjoint(it.target for it in calls)
+            ):
+                return program
+        return decompose(program, decomp_table, *others, **named)
+
+    with patch.object(ExportedProgram, "run_decompositions", run):
+        yield
+
+
+def skipping_batch_norm_patterns() -> contextlib.AbstractContextManager[object]:
+    """The quantizer takes seconds to export patterns that cannot match without a batch norm."""
+    annotate = xnnpack_quantizer_utils._do_annotate_conv_bn
+
+    def run(module: GraphModule, *others: Any, **named: Any) -> Any:
+        if any(map(is_batch_norm, module.graph.nodes)):
+            return annotate(module, *others, **named)
+        # All that the original would have done.
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return []
+
+    return patch.object(xnnpack_quantizer_utils, "_do_annotate_conv_bn", run)

@@ -1,0 +1,1 @@
+"""From a module to its culprits, as plain functions. It knows neither Prefect nor the store."""

@@ -1,0 +1,1 @@
+"""Finds the culprits among the gaps, and puts them into words."""

@@ -1,0 +1,197 @@
+"""Puts findings into words: what is wrong, where, and what to do next."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from opgap.artifacts.report.schema import Cause, Culprit
+from opgap.artifacts.report.wording import short_op
+from opgap.artifacts.tables.placement import Placement
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.targets import Target
+from opgap.tasks.engine.blame.effects import Finding
+from opgap.tasks.engine.blame.naming import culprit_of
+from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.engine.comparing.measuring import Measurement
+from opgap.tasks.engine.comparing.overflow import HALF_MAX
+from opgap.tasks.engine.metrics import Gap
+from opgap.tasks.graphs.program import Program
+
+_REPORT_IT = "Then report it to ExecuTorch."
+_QUANTIZER_BUG = (
+    "Calibration cannot mend this. Write these layers another way, and report it to torchao."
+)
+
+
+@dataclass(frozen=True)
+class Narrator:
+    model: str
+    target: Target
+    program: Program
+    operators: dict[int, HandleRow]
+    placements: dict[int, Placement]
+    hiding_handles: Collection[int]
+    """Operators at which a tap made the gap go away."""
+    lost_handles: Collection[int]
+    is_rewritten: bool
+
+    def culprit(self, finding: Finding) -> Culprit:
+        group = finding.suspect.group
+        describe = self._fault if finding.suspect.is_fault else self._rounding
+        overflow = finding.suspect.measurement.overflow
+        cause, what, advice = _overflow(overflow) if overflow else describe(finding)
+        rows = self._members(group)
+        lost = [row for row in rows if row.debug_handle in self.lost_handles]
+        if lost and self.target.is_quantized and not finding.suspect.is_fault:
+            rows, what, advice = lost, "The quantizer dropped it from the graph.", _QUANTIZER_BUG
+        if rows[0].branch:
+            what += f" It is in the {rows[0].branch.partition(':')[2]} branch of a torch.cond."
+        culprit = _culprit(
+            rows, cause, finding.effect.sqnr_db, finding.suspect.sample, what, advice
+        )
+        is_unset = finding.suspect.is_fault and self._uninitialized_buffer(group) is not None
+        return culprit.model_copy(
+            update={"overflow_value": overflow, "reads_unset_buffer": is_unset}
+        )
+
+    def unexplained_culprit(
+        self, group: Group, arriving_db: float, gap: Gap, observed: Gap, sample: int
+    ) -> Culprit:
+        what = (
+            "No operator's own error explains the gap. The error against float grows most here,"
+            f" from {arriving_db:.1f} dB to {_describe(gap)}."
+        )
+        advice = "Look at its inputs' layout and conditioning, with 'opgap show --handle'."
+        return _culprit(self._members(group), "interaction", observed.sqnr_db, sample, what, advice)
+
+    def _members(self, group: Group) -> list[HandleRow]:
+        rows = [self.operators[handle] for handle in group.handles]
+        return [row for row in rows if row.is_compute] or [self.operators[group.tap.debug_handle]]
+
+    def export_culprit(self, module: str, gap: Gap, sample: int) -> Culprit:
+        rows = list(self.operators.values())
+        inside = [row for row in rows if f"{row.module}.".startswith(f"{module}.")] or rows
+        own = [row for row in inside if row.module == module] or inside
+        advice = (
+            "Look for Python state, branches on is_exporting(), or values that tracing freezes."
+        )
+        what = "The exported program already differs from eager PyTorch here, before any backend."
+        return _culprit(
+            [row for row in own if row.is_compute] or own,
+            "export",
+            gap.sqnr_db,
+            sample,
+            what,
+            advice,
+        )
+
+    def doubts(self, totals: dict[Group, Measurement | str]) -> Iterator[str]:
+        """Errors inside a cell that passes, which other inputs or another device may let out."""
+        measured = {
+            group: total for group, total in totals.items() if isinstance(total, Measurement)
+        }
+        overflows = [group for group, total in measured.items() if total.overflow]
+        faults = [
+            group for group, total in measured.items() if total.is_fault and not total.overflow
+        ]
+        if overflows:
+            yield (
+                f"{self._name(overflows)} leaves the range of fp16 with"
+                f" {measured[overflows[0]].overflow:.6g}, though the outputs pass here."
+            )
+        if faults:
+            yield f"{self._name(faults)} is wrong beyond rounding, though the outputs pass."
+
+    def _name(self, groups: Sequence[Group]) -> str:
+        row = self.operators[groups[0].tap.debug_handle]
+        more = f", like {len(groups) - 1} more," if len(groups) > 1 else ""
+        return f"Operator {row.debug_handle} ({short_op(row.op)} in {row.module or '(root)'}){more}"
+
+    def _fault(self, finding: Finding) -> tuple[Cause, str, str]:
+        group, local = finding.suspect.group, finding.suspect.measurement.local
+        is_delegated = any(
+            self.placements.get(handle, Placement()).partition is not None
+            for handle in group.handles
+        )
+        who = self.target.title if is_delegated else self.target.cpu_title
+        what = f"{who} disagrees with PyTorch on the same inputs: {_describe(local)}."
+        if group.is_random:
+            advice = (
+                "Pass the random numbers in as an input, or give dropout training=self.training."
+            )
+            return "export", "It draws random numbers, which differ on the device.", advice
+        if buffer := self._uninitialized_buffer(group):
+            return (
+                "backend",
+                f"It reads the mutable buffer '{buffer}', whose initial value ExecuTorch does not"
+                f" store: {_describe(local)}.",
+                "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on"
+                " the target.",
+            )
+        if state := [
+            self.program.state[node] for node in group.reads if node in self.program.state
+        ]:
+            what += f" It reads the mutable buffer '{state[0]}'."
+        advice = f"Write it with other operators. {_REPORT_IT}"
+        if is_delegated:
+            how = self.target.how_to_exclude(self.model, self._members(group)[-1].debug_handle)
+            advice = f"Rewrite it, or {how}. {_REPORT_IT}"
+        if any(handle in self.hiding_handles for handle in group.handles):
+            return (
+                "interaction",
+                f"{what} A tap between these operators changes the result.",
+                advice,
+            )
+        return "backend", what, advice
+
+    def _rounding(self, finding: Finding) -> tuple[Cause, str, str]:
+        measured = finding.suspect.measurement
+        own = measured.quantization
+        if own is None or own.is_exact:
+            return (
+                "backend" if own is None and measured.local.max_steps is None else "quantization",
+                f"Its error is only rounding ({_describe(measured.local)}), but it counts here.",
+                "Make the later operators less sensitive to it, or lower min_sqnr_db.",
+            )
+        if self.target.is_quantized:
+            what = f"Quantized alone, its output is {_describe(own)} from float."
+            advice = _QUANTIZER_BUG if self.is_rewritten else self.target.how_to_keep_in_float
+            return "quantization", what, advice
+        what = f"In {self.target.precision} alone, its output is {_describe(own)} from float32."
+        return "quantization", what, "Keep this layer in float32."
+
+    def _uninitialized_buffer(self, group: Group) -> str | None:
+        if self.target.initialize_buffers:
+            return None
+        state = self.program.state
+        return next(
+            (
+                state[node]
+                for node in group.reads
+                if node in state and self.program.constants[node].any()
+            ),
+            None,
+        )
+
+
+def _overflow(value: float) -> tuple[Cause, str, str]:
+    what = f"It reaches {value:.6g}, beyond the range of fp16 (±{HALF_MAX:,.0f})."
+    return "overflow", what, "Scale its inputs down, or keep this layer in float32."
+
+
+def _culprit(
+    rows: Sequence[HandleRow],
+    cause: Cause,
+    effect_db: float | None,
+    sample: int,
+    finding: str,
+    advice: str,
+) -> Culprit:
+    by_handle = {row.debug_handle: row for row in rows}
+    return culprit_of(by_handle, [*by_handle], cause, finding, advice, sample, effect_db)
+
+
+def _describe(gap: Gap) -> str:
+    if gap.sqnr_db is None or gap.mismatches or gap.nonfinite_mismatches:
+        return str(gap.problem(0.0))
+    steps = f", up to {gap.max_steps:.0f} quantization steps" if gap.max_steps else ""
+    return f"{gap.sqnr_db:.1f} dB{steps}"

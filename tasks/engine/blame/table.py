@@ -1,0 +1,130 @@
+"""The gap table: a row for every operator, with its figures or the reason that it has none."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opgap.artifacts.tables.placement import Placement
+from opgap.artifacts.tables.rows import GapRow, HandleRow
+from opgap.tasks.engine.blame.effects import Finding
+from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.engine.comparing.measuring import Measurement
+from opgap.tasks.engine.metrics import Gap, worst
+from opgap.tasks.graphs.tensors import dtype_name
+
+_FIGURES = (
+    "sqnr_db",
+    "max_abs_error",
+    "mean_abs_error",
+    "mse",
+    "cosine",
+    "max_steps",
+    "mismatches",
+    "nonfinite_mismatches",
+)
+
+
+def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurement | str:
+    """The worst over samples. One measured sample outweighs any number of reasons."""
+    if not isinstance(total, Measurement):
+        return sample
+    if isinstance(sample, str):
+        return total
+    return Measurement(
+        local=worst([total.local, sample.local]),
+        quantization=_worst_known(total.quantization, sample.quantization),
+        accumulated=_worst_known(total.accumulated, sample.accumulated),
+        is_fault=total.is_fault or sample.is_fault,
+        reads_broken_input=total.reads_broken_input or sample.reads_broken_input,
+        overflow=total.overflow or sample.overflow,
+    )
+
+
+def build_table(
+    operators: Sequence[HandleRow],
+    placements: dict[int, Placement],
+    results: dict[Group, Measurement | str],
+    findings: Sequence[Finding],
+    no_taps_reason: str | None,
+) -> list[GapRow]:
+    own: dict[int, list[Group]] = defaultdict(list)
+    member_of: dict[int, Group] = {}
+    for group in results:
+        own[group.tap.debug_handle].append(group)
+        for handle in group.handles:
+            member_of.setdefault(handle, group)
+    effects: dict[Group, float | None] = {}
+    for finding in sorted(findings, key=lambda found: found.effect.rank_db):
+        effects.setdefault(finding.suspect.group, finding.effect.sqnr_db)
+    rows = []
+    for operator in operators:
+        handle = operator.debug_handle
+        row = _blank_row(operator, placements)
+        if handle in own:
+            groups = sorted(own[handle], key=lambda group: group.tap.output_index)
+            rows += [_group_row(row, group, results[group], effects.get(group)) for group in groups]
+        elif handle in member_of:
+            rows.append(_member_row(row, member_of[handle], results[member_of[handle]]))
+        else:
+            rows.append(replace(row, reason=no_taps_reason or _why_untapped(operator)))
+    return rows
+
+
+def _worst_known(*gaps: Gap | None) -> Gap | None:
+    known = [gap for gap in gaps if gap]
+    return worst(known) if known else None
+
+
+def _blank_row(operator: HandleRow, placements: dict[int, Placement]) -> GapRow:
+    placement = placements.get(operator.debug_handle, Placement())
+    return replace(
+        GapRow.blank(operator),
+        delegated=placement.is_delegated,
+        partition=placement.partition,
+        et_debug_handles=placement.et_debug_handles,
+    )
+
+
+def _group_row(
+    row: GapRow, group: Group, result: Measurement | str, effect_db: float | None
+) -> GapRow:
+    row = replace(
+        row,
+        output_index=group.tap.output_index,
+        group_handle=group.tap.debug_handle,
+        handles=group.handles,
+        dtype=dtype_name(group.dtype),
+    )
+    if isinstance(result, str):
+        return replace(row, reason=result)
+    figures: dict[str, Any] = {
+        f"{kind}_{figure}": getattr(gap, figure)
+        for kind, gap in (("local", result.local), ("accumulated", result.accumulated))
+        for figure in _FIGURES
+        if gap
+    }
+    return replace(
+        row,
+        status="measured",
+        reason=result.local.wrong_shape,
+        quantization_sqnr_db=result.quantization.sqnr_db if result.quantization else None,
+        effect_sqnr_db=effect_db,
+        beyond_rounding=result.is_fault,
+        **figures,
+    )
+
+
+def _member_row(row: GapRow, group: Group, result: Measurement | str) -> GapRow:
+    row = replace(row, group_handle=group.tap.debug_handle)
+    if isinstance(result, str):
+        return replace(row, reason=result)
+    return replace(row, status="fused", reason=f"measured with operator {group.tap.debug_handle}")
+
+
+def _why_untapped(operator: HandleRow) -> str:
+    if operator.dtype is None:
+        return "it is a check, or a number that no tensor depends on"
+    if not operator.is_compute:
+        return "it computes nothing, and no tapped operator of this target reads it"
+    return "no tapped operator of this target reads it"

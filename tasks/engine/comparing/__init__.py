@@ -1,0 +1,1 @@
+"""Compares a device's tensors with the float model's."""

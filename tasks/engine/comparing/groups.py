@@ -1,0 +1,142 @@
+"""A group: the operators between one tap and the taps before it."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from opgap.artifacts.records import Tap
+from opgap.tasks.graphs.operators import (
+    base_name,
+    is_compute,
+    is_cond,
+    is_quantize,
+    is_random,
+    node_ids,
+    producer,
+    subgraphs,
+    yields_tensor,
+)
+from opgap.tasks.graphs.program import Program, results_of
+from opgap.tasks.graphs.scalars import dtype_of, is_symbolic
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    tap: Tap
+    node: Node
+    """The tapped node, in the target's program."""
+    reference_node: Node
+    """The node with the same value in the float program."""
+    handles: tuple[int, ...]
+    is_random: bool
+    reads: tuple[Node, ...]
+    """The tapped nodes and placeholders that feed it."""
+    narrowed_to: torch.dtype | None
+    """The dtype that the device works on it in, whatever the program's dtypes say."""
+    quantizes_inside: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self.node)
+
+    @property
+    def rounds_as(self) -> torch.dtype:
+        return self.narrowed_to or self.dtype if self.dtype.is_floating_point else self.dtype
+
+    def dequantize(self, value: torch.Tensor) -> torch.Tensor:
+        if self.tap.scale is None:
+            return value
+        return (value.float() - (self.tap.zero_point or 0)) * self.tap.scale
+
+    def narrow(self, value: torch.Tensor) -> torch.Tensor:
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return (
+            value.to(self.narrowed_to).to(value.dtype) if is_float and self.narrowed_to else value
+        )
+
+    def represent(self, value: torch.Tensor) -> torch.Tensor:
+        """A float tensor as the target would hold it at this tap."""
+        if self.tap.is_symbolic:
+            return value
+        if self.tap.scale is None:
+            return self.narrow(value).to(self.dtype)
+        assert callable(self.node.target)
+        quantized: torch.Tensor = self.node.target(value, *self.node.args[1:], **self.node.kwargs)
+        return quantized
+
+
+def find_groups(
+    target: Program, reference: Program, taps: Sequence[Tap], narrowed: Mapping[int, torch.dtype]
+) -> list[Group]:
+    by_id = {node_id: node for node, node_id in node_ids(target.exported.graph_module).items()}
+    by_handle = {
+        (get_tag(node, HANDLE), producer(node)[1]): node
+        for node in reference.calls
+        if yields_tensor(node) or is_symbolic(node)
+    }
+    nodes = {by_id[tap.node_id]: tap for tap in taps}
+    reference_nodes = {by_handle[tap.debug_handle, tap.output_index]: tap for tap in taps}
+    groups = []
+    for tap, node, reference_node in zip(taps, nodes, reference_nodes, strict=True):
+        # From the float program, which still has what quantization folded into the weights.
+        members, _ = _walk_back(reference, reference_node, reference_nodes)
+        handles = tuple(sorted({get_tag(member, HANDLE) for member in members}))
+        inside, reads = _walk_back(target, node, nodes)
+        dtypes = (narrowed[handle] for handle in handles if handle in narrowed)
+        groups.append(
+            Group(
+                tap,
+                node,
+                reference_node,
+                handles,
+                is_random=any(map(is_random, members)),
+                reads=reads,
+                narrowed_to=next(dtypes, None)
+                if tap.scale is None and not tap.is_symbolic
+                else None,
+                quantizes_inside=any(map(is_quantize, inside - {node})),
+            )
+        )
+    return groups
+
+
+def lost_operators(target: Program, reference: Program) -> set[int]:
+    """The handles of operators that the target's program should have, and lacks."""
+    own = [node for node in target.calls if get_tag(node, ROLE) != INSERTED]
+    present = {get_tag(node, HANDLE) for node in own}
+    present.update(key[0] for node in own if (key := get_tag(node, STANDS_FOR)))
+    needed = (node for node in reference.calls if node in reference.varying and is_compute(node))
+    return {get_tag(node, HANDLE) for node in needed} - present
+
+
+def _walk_back(
+    program: Program, last: Node, tapped: Container[Node]
+) -> tuple[set[Node], tuple[Node, ...]]:
+    """The calls behind `last` as far as the taps before it, and the nodes where they end."""
+    inside, pending = {last}, [last]
+    border: dict[Node, None] = {}
+    while pending:
+        for source in _behind(program, pending.pop(), tapped):
+            if source in tapped or source.op != "call_function":
+                border[source] = None
+            elif source not in inside:
+                inside.add(source)
+                pending.append(source)
+    return inside, tuple(border)
+
+
+def _behind(program: Program, node: Node, tapped: Container[Node]) -> list[Node]:
+    # A size tells nothing of the values in the tensor that it is read from.
+    if base_name(node).startswith("sym_size"):
+        return []
+    # A branch with dynamic sizes has no taps, so its operators are measured with the cond.
+    results = (result for branch in subgraphs(node) for result in results_of(branch.graph))
+    untapped = [
+        result
+        for result in (results if is_cond(node) else ())
+        if isinstance(result, Node) and result.op == "call_function" and result not in tapped
+    ]
+    return [*program.sources(node), *untapped]

@@ -1,0 +1,153 @@
+"""Reads a model, a plan and tensors from an ETRecord and an ETDump that were made elsewhere."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from opgap.artifacts.records import Replay, TensorCapture
+from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.artifacts.tables.tensors import TensorWriter
+from opgap.configs.sources import Source
+from opgap.configs.sweep import Model
+from opgap.configs.targets import ImportedDump
+from opgap.tasks.engine.dumps.capture import DumpCapture
+from opgap.tasks.engine.dumps.etdump import DumpError, read_etdump
+from opgap.tasks.engine.dumps.layout import DumpLayout
+from opgap.tasks.engine.dumps.records import (
+    as_aten,
+    final_edge_program,
+    first_edge_program,
+    read_etrecord,
+)
+from opgap.tasks.engine.handles.resolution import adopt_orphans, main_handle, rows_by_origin
+from opgap.tasks.engine.tracing.loaded import LoadedModel
+from opgap.tasks.graphs.operators import (
+    ancestors,
+    call_nodes,
+    is_compute,
+    is_quantization,
+    node_ids,
+    op_name,
+    producer,
+)
+from opgap.tasks.graphs.saving import flatten_signature, input_values
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag, set_tag
+from opgap.tasks.graphs.tensors import write_sequence
+
+_NO_INPUTS = "The ETRecord has no representative inputs"
+
+
+def load_recorded_model(source: Source, model: Model) -> LoadedModel:
+    record = read_etrecord(Path(source.location))
+    program = _model_of(record)
+    given = record._representative_inputs
+    example = program.example_inputs if given is None else given
+    expected = input_values(program)
+    leaves = pytree.tree_leaves(example) if example is not None else []
+    warnings = []
+    if not model.inputs and len(leaves) != len(expected):
+        raise DumpError(f"{_NO_INPUTS} for this program. Give the device's with --inputs.")
+    if not model.inputs and given is None:
+        warnings.append(f"{_NO_INPUTS}, so the export's example is taken for the device's.")
+    if len(leaves) != len(expected):
+        leaves = [
+            torch.zeros(value.shape, dtype=value.dtype)
+            if isinstance(value, torch.Tensor)
+            else value
+            for value in expected
+        ]
+    flatten_signature(program)
+    return LoadedModel(program, tuple(leaves), warnings=tuple(warnings))
+
+
+def _model_of(record: Any) -> ExportedProgram:
+    program: ExportedProgram = record.exported_program or first_edge_program(record)
+    return as_aten(program)
+
+
+def plan_from_record(
+    etrecord: Path, operators: Sequence[HandleRow]
+) -> tuple[list[PlanRow], DumpLayout]:
+    record = read_etrecord(etrecord)
+    layout = DumpLayout.of(record)
+    ids = node_ids(final_edge_program(record).graph_module)
+    _tag_with_handles(record, list(ids), operators)
+    calls = [instruction for instruction in layout.instructions.values() if instruction.backend]
+    homes = {handle: n for n, call in enumerate(calls) for handle in call.et_debug_handles}
+    rows = []
+    for node, node_id in ids.items():
+        operator = producer(node)[0]
+        partition = homes.get(operator.meta.get("debug_handle", 0))
+        rows.append(
+            PlanRow(
+                node_id=node_id,
+                debug_handle=get_tag(operator, HANDLE),
+                op=op_name(node),
+                inserted=get_tag(operator, ROLE) == INSERTED,
+                is_compute=is_compute(node),
+                et_debug_handle=operator.meta.get("debug_handle"),
+                partition=partition,
+                reason="the ETRecord does not say why" if partition is None else None,
+                inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
+            )
+        )
+    return rows, layout
+
+
+def _tag_with_handles(record: Any, edge_nodes: Sequence[Node], table: Sequence[HandleRow]) -> None:
+    """Through each node's lineage, since a backend may have renumbered ExecuTorch's handles."""
+    by_origin = rows_by_origin(table)
+    originals = list(
+        call_nodes((record.exported_program or first_edge_program(record)).graph_module)
+    )
+    origins: Mapping[str, int] = {node.name: n for n, node in enumerate(originals)}
+    by_node = {node: n for n, node in enumerate(originals)}
+    for node in edge_nodes:
+        names = (
+            source.name for source in ancestors(node) if source.graph_id == record.export_graph_id
+        )
+        origin = by_node.get(node, origins.get(next(names, "")))
+        if origin in by_origin and not is_quantization(node):
+            set_tag(node, HANDLE, main_handle(by_origin[origin]))
+    adopt_orphans(edge_nodes)
+
+
+def read_imported(
+    target: ImportedDump, capture: DumpCapture, table: Path
+) -> tuple[Replay, TensorCapture]:
+    executions, returned = read_etdump(target.etdump, target.debug_buffer), capture.returned
+    samples = capture.model.facts.inputs.samples
+    _check(executions, target, samples, len(returned))
+    with TensorWriter(table) as writer:
+        for sample, logged in enumerate(executions[:samples]):
+            capture.write(writer, sample, logged)
+            pairs = zip(returned, logged.outputs[-len(returned) :], strict=True)
+            outputs = (value for node, value in pairs if isinstance(node, Node))
+            write_sequence(writer, "output", sample, outputs)
+    backends = {call.backend for call in capture.layout.instructions.values() if call.backend}
+    device = f"whatever wrote the ETDump, with {', '.join(sorted(backends)) or 'no delegate'}"
+    replay = Replay(ran_on="device", device=device, latency_ms=None)
+    return replay, TensorCapture(method="dump", taps=capture.taps, is_faithful=True)
+
+
+def _check(executions: Sequence[Any], target: ImportedDump, samples: int, outputs: int) -> None:
+    if not executions or not executions[0].outputs:
+        raise DumpError(
+            f"{target.etdump.name} has no tensors. Capture it with a debug buffer, and with the"
+            " event tracer's debug level set to intermediate outputs."
+        )
+    if len(executions) < samples:
+        raise DumpError(
+            f"There are {samples} samples, but {target.etdump.name} has {len(executions)}"
+            " execution(s). Give the inputs that the device ran, in their order."
+        )
+    if len(executions[0].outputs) < outputs:
+        raise DumpError(
+            f"The program has {outputs} outputs and {target.etdump.name} has"
+            f" {len(executions[0].outputs)}. Give the ETRecord and the ETDump of one program."
+        )

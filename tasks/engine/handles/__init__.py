@@ -1,0 +1,1 @@
+"""Numbers the operators, and finds those numbers again in other programs."""

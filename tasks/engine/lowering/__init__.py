@@ -1,0 +1,1 @@
+"""Builds the shipped program and the tapped ones."""

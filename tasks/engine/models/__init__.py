@@ -1,0 +1,1 @@
+"""Loads a model from each form of source."""

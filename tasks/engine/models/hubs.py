@@ -1,0 +1,172 @@
+"""Models from timm, torchvision and Hugging Face, each with its own preprocessing."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from opgap.configs.errors import suggest
+from opgap.configs.sources import Source
+from opgap.configs.sweep import Model
+from opgap.tasks.engine.errors import ModelError
+from opgap.tasks.engine.samples.text import longest_line
+from opgap.tasks.engine.tracing.loaded import LoadedModel
+
+_NO_CODE = {"trust_remote_code": False}
+_RANDOM_TEXT_LENGTH = 16
+_DEFAULT_IMAGE_SIZE = 224
+_RANDOM_WEIGHTS = "The weights are random, so the figures say little about the trained model."
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModelError(
+            f"This model needs the package '{error.name}'. In opgap's folder, run:"
+            f" pip install '.[{extra}]'"
+        ) from None
+
+
+def load_timm(source: Source, model: Model) -> LoadedModel:
+    timm = require("timm", extra="timm")
+    name = source.location
+    architecture = name.partition(".")[0]
+    if ":" not in name and not timm.is_model(architecture):
+        raise ModelError(f"timm has no model '{name}'. {suggest(architecture, timm.list_models())}")
+    pretrained = model.pretrained is not False
+    module = timm.create_model(name, pretrained=pretrained).eval()
+    config = timm.data.resolve_model_data_config(module)
+    example = torch.randn(1, *config["input_size"])
+    return LoadedModel(
+        module if pretrained else _with_fitted_batch_norms(module, example),
+        (example,),
+        example_is_random=True,
+        prepare_image=timm.data.create_transform(**config),
+        warnings=() if pretrained else (_RANDOM_WEIGHTS,),
+    )
+
+
+def load_torchvision(source: Source, model: Model) -> LoadedModel:
+    models = require("torchvision.models", extra="torchvision")
+    name = source.location.lower()
+    if name not in models.list_models():
+        raise ModelError(
+            f"torchvision has no model '{name}'. {suggest(name, models.list_models())}"
+        )
+    weights = models.get_model_weights(name).DEFAULT
+    transform = weights.transforms()
+    size = getattr(transform, "crop_size", [_DEFAULT_IMAGE_SIZE])[0]
+    example = torch.randn(1, 3, size, size)
+    module, warning = None, _RANDOM_WEIGHTS
+    if model.pretrained is not False:
+        try:
+            module = models.get_model(name, weights=weights, progress=False).eval()
+        except OSError as error:
+            if model.pretrained:
+                raise ModelError(f"Cannot download {weights.url}: {error}") from error
+            warning = (
+                f"torchvision's weights could not be downloaded. {_RANDOM_WEIGHTS}"
+                " Set 'pretrained: true' to make this an error."
+            )
+    return LoadedModel(
+        _with_fitted_batch_norms(models.get_model(name), example) if module is None else module,
+        (example,),
+        example_is_random=True,
+        prepare_image=transform if hasattr(transform, "crop_size") else None,
+        warnings=(warning,) if module is None else (),
+    )
+
+
+def load_tokenizer(name: str) -> Any:
+    return require("transformers", extra="hf").AutoTokenizer.from_pretrained(name, **_NO_CODE)
+
+
+def load_hf(source: Source, model: Model) -> LoadedModel:
+    transformers = require("transformers", extra="hf")
+    repository, warnings = source.location, []
+    config = transformers.AutoConfig.from_pretrained(repository, **_NO_CODE)
+    # A key-value cache is an object, which an exported program cannot return.
+    config.use_cache = False
+    architecture = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
+    architecture = architecture or transformers.AutoModel
+    if model.pretrained is False:
+        module = getattr(architecture, "from_config", architecture)(config).float()
+        warnings.append(_RANDOM_WEIGHTS)
+    else:
+        module = architecture.from_pretrained(
+            repository, config=config, dtype=torch.float32, **_NO_CODE
+        )
+    main_input = module.main_input_name
+    if config.is_encoder_decoder:
+        module = module.get_encoder()
+        warnings.append(
+            "Only the encoder is swept. For the decoder, use a file.py:function source."
+        )
+    tokenizer = prepare_image = extractor = None
+    if main_input == "input_ids":
+        if model.tokenizer or model.inputs or model.calibration:
+            tokenizer = _tokenizer_if_needed(model, repository)
+        kwargs = _text_example(model, config, tokenizer)
+    elif main_input == "pixel_values":
+        kwargs, prepare_image = _image_example(transformers, repository)
+    else:
+        kwargs, extractor = _audio_example(transformers, repository, main_input)
+    alike = {"attention_mask": "input_ids"} if "attention_mask" in kwargs else {}
+    return LoadedModel(
+        module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings), alike, extractor
+    )
+
+
+def _tokenizer_if_needed(model: Model, repository: str) -> Any:
+    try:
+        return load_tokenizer(model.tokenizer or repository)
+    except (OSError, ValueError):
+        if model.tokenizer:
+            raise
+        # Token ids from tensor files need none. Text asks for one when it is read.
+        return None
+
+
+def _text_example(model: Model, config: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
+    length = model.max_length
+    if length is None and tokenizer is not None:
+        most = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**6))
+        length = min(longest_line(model, tokenizer), most)
+    ids = torch.randint(0, config.vocab_size, (1, length or _RANDOM_TEXT_LENGTH))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _image_example(transformers: Any, repository: str) -> tuple[dict[str, torch.Tensor], Any]:
+    processor = transformers.AutoImageProcessor.from_pretrained(repository, **_NO_CODE)
+
+    def prepare_image(image: Any) -> Any:
+        return processor(images=image, return_tensors="pt")["pixel_values"][0]
+
+    blank = require("PIL.Image", extra="hf").new("RGB", (_DEFAULT_IMAGE_SIZE,) * 2)
+    return {"pixel_values": torch.randn(1, *prepare_image(blank).shape)}, prepare_image
+
+
+def _audio_example(
+    transformers: Any, repository: str, name: str
+) -> tuple[dict[str, torch.Tensor], Any]:
+    if name not in ("input_features", "input_values"):
+        raise ModelError(
+            f"opgap cannot make an example of '{name}'. Use a file.py:function source."
+        )
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(repository, **_NO_CODE)
+    noise = (torch.randn(extractor.sampling_rate) / 10).numpy()
+    features = extractor(noise, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    return {name: features[name]}, extractor
+
+
+def _with_fitted_batch_norms(module: torch.nn.Module, example: torch.Tensor) -> torch.nn.Module:
+    """With their initial statistics, an untrained network's activations fade to zero."""
+    module.eval()
+    for part in module.modules():
+        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm):
+            part.momentum = 1.0
+            part.train()
+    with torch.no_grad():
+        module(torch.randn(4, *example.shape[1:]))
+    return module.eval()

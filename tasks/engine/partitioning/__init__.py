@@ -1,0 +1,1 @@
+"""Context-aware partitioning, and the plan that records it."""

@@ -1,0 +1,1 @@
+"""Cuts operators out of a model, and writes them as a script."""

@@ -1,0 +1,78 @@
+"""Puts a model's source and a backend's steps together as one script."""
+
+from collections.abc import Iterator, Sequence
+
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.step_source import StepSource
+
+TENSORS = "tensors.pt"
+WRONG = "WRONG"
+_COMPARE = f'''\
+def is_wrong(expected, actual):
+    if expected.shape != actual.shape:
+        print(f"expected shape {{list(expected.shape)}}, actual {{list(actual.shape)}}")
+        return True
+    right, wrong = expected.double().flatten(), actual.double().flatten()
+    same = (right == wrong) | (right.isnan() & wrong.isnan())
+    error = torch.where(same, 0, right - wrong).abs().nan_to_num(torch.inf, torch.inf)
+    sqnr = 20 * torch.log10(right.nan_to_num(0, 0, 0).norm() / error.norm())
+    if same.all() or (expected.is_floating_point() and sqnr >= LIMIT_DB):
+        return False
+    differing = int((~same).sum())
+    print(f"SQNR {{sqnr:.1f}} dB. {{differing}} of {{len(same)}} elements differ. The furthest:")
+    for place in error.argsort(descending=True)[: min(5, differing)]:
+        index = [int(part) for part in torch.unravel_index(place, expected.shape)]
+        print(f"  {{index}}: expected {{right[place]:.6g}}, actual {{wrong[place]:.6g}}")
+    return True
+
+
+results = [(wanted, run(inputs)[-len(wanted) :]) for inputs, wanted in zip(samples, expected)]
+if any(is_wrong(*pair) for wanted, got in results for pair in zip(wanted, got)):
+    sys.exit("{WRONG}: the lowered program disagrees with PyTorch.")
+print("The lowered program agrees with PyTorch.")'''
+
+
+def write_script(
+    backend: Backend, model: str, dynamic_shapes: Sequence[str], limit_db: float
+) -> str:
+    """`dynamic_shapes` has torch.export's entry for each input, as source."""
+    target, source = backend.target, StepSource()
+    needs = f", and {backend.script_needs}" if backend.script_needs else ""
+    title = f"A fault of ExecuTorch on {target.backend}, in {target.precision}."
+    modules = ["math", "operator", "sys"]
+    imports = [f"import {it}" for it in modules if it == "sys" or f"{it}." in model]
+    head = [f'"""{title}\n\nIt needs torch and ExecuTorch{needs}.\n"""\n', *imports]
+    paragraphs = ["\n".join([*head, "from pathlib import Path\n\nimport torch"])]
+    if set_up := type(target).set_up:
+        call = source.call(set_up)
+        paragraphs += [source.take(), call]
+    steps = "\n".join(_steps(backend, source, dynamic_shapes))
+    constants = (
+        f"LIMIT_DB = {limit_db:g}\nFOLDER = Path(__file__).parent\n"
+        f'saved = torch.load(FOLDER / "{TENSORS}", weights_only=True)\nweights = saved["weights"]'
+    )
+    return "\n\n\n".join([*paragraphs, source.take(), constants, model, steps, _COMPARE]) + "\n"
+
+
+def _steps(backend: Backend, source: StepSource, dynamic_shapes: Sequence[str]) -> Iterator[str]:
+    target, steps, call = backend.target, backend.steps, source.call
+    yield 'model, samples = Model().eval(), saved["samples"]'
+    yield "expected = [Model().eval()(*inputs) for inputs in samples]"
+    if dtype := target.casts_to:
+        cast = f"tuple(x.to(torch.{dtype}) if x.is_floating_point() else x for x in inputs)"
+        yield f"model, samples = model.to(torch.{dtype}), [{cast} for inputs in samples]"
+    dynamic = ", dynamic_shapes=shapes" if set(dynamic_shapes) - {"None"} else ""
+    yield from [f"shapes = [{', '.join(dynamic_shapes)}]"] if dynamic else []
+    yield f"program = torch.export.export(model, samples[0]{dynamic})"
+    if target.is_quantized and steps.quantizer:
+        yield f"prepared = {call(steps.prepare, 'program.module()', call(steps.quantizer))}"
+        yield 'for inputs in saved["calibration"]:\n    prepared(*inputs)'
+        converted = call(steps.convert, "prepared")
+        yield f"program = torch.export.export({converted}, samples[0]{dynamic})"
+    partitioner = call(steps.partitioner, "program") if steps.partitioner else "None"
+    yield f"edge = {call(steps.to_edge, 'program', partitioner)}"
+    yield from (f"edge = {call(step, 'edge')}" for step in steps.passes)
+    yield "\n\ndef write_program():"
+    yield f'    (FOLDER / "model.pte").write_bytes({call(steps.to_executorch, "edge")}.buffer)'
+    yield '    return FOLDER / "model.pte"\n\n'
+    yield f"run = {call(backend.script_loader(), 'edge', 'write_program')}"

@@ -1,0 +1,1 @@
+"""Brings a program to a target's precision, with its overrides."""

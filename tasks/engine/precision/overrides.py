@@ -1,0 +1,60 @@
+"""Applies a target's overrides to its program and its quantizer."""
+
+from typing import Any
+
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from opgap.configs.overrides import FLOAT, REWRITES, Override
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.backends.base import Backend, load_backend
+from opgap.tasks.engine.precision.mixed import MixedQuantizer, keep_in_float32
+from opgap.tasks.engine.precision.rewrites import rewrite
+from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.graphs.partitions.rules import Operators
+from opgap.tasks.graphs.saving import export_again
+
+
+def overridden(
+    program: ExportedProgram, target: BackendTarget, example: tuple[Any, ...]
+) -> ExportedProgram:
+    """With the overrides that change the graph itself."""
+    rewrites, widened = rewrites_of(target), precisions_of(target) if target.casts_to else []
+    if not (rewrites or widened):
+        return program
+    module = program.module(check_guards=False)
+    if widened:
+        keep_in_float32(module, lambda node: any(chosen_by(it)(node) for it in widened))
+    for override in rewrites:
+        rewrite(module, chosen_by(override), override.use)
+    return export_again(module, program, example)
+
+
+def quantizer_for(backend: Backend) -> Quantizer:
+    target, usual = backend.target, backend.run_step("quantizer")
+    others = {
+        use: None if use == FLOAT else load_backend(target.using(use)).run_step("quantizer")
+        for use in {override.use for override in precisions_of(target)}
+    }
+    exceptions = [(chosen_by(override), others[override.use]) for override in precisions_of(target)]
+    return MixedQuantizer(usual, exceptions) if exceptions else usual
+
+
+def unmatched_overrides(program: ExportedProgram, target: BackendTarget) -> list[str]:
+    nodes, unmatched = list(call_nodes(program.graph_module)), []
+    for chosen in map(chosen_by, target.overrides):
+        matched = {text for node in nodes for text in chosen.selectors_matching(node)}
+        unmatched += [text for text in chosen.selectors() if text not in matched]
+    return unmatched
+
+
+def rewrites_of(target: BackendTarget) -> list[Override]:
+    return [override for override in target.overrides if override.use in REWRITES]
+
+
+def precisions_of(target: BackendTarget) -> list[Override]:
+    return [override for override in target.overrides if override.use not in REWRITES]
+
+
+def chosen_by(override: Override) -> Operators:
+    return Operators(ops=override.ops, modules=override.modules, handles=override.handles)

@@ -1,0 +1,1 @@
+"""Replays samples on a device."""

@@ -1,0 +1,1 @@
+"""Reads a model's inputs from users' files."""

@@ -1,0 +1,73 @@
+"""Samples from recordings, through a speech model's own feature extractor."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from opgap.tasks.engine.errors import InputError
+from opgap.tasks.engine.samples.files import batches
+from opgap.tasks.engine.tracing.signature import Signature, Tensors
+
+_RATES = range(1_000, 768_001)
+_RIFF_HEADER_BYTES = 8
+# What a program that writes to a pipe puts in place of the length.
+_UNKNOWN_LENGTH = 0x7FFF0000
+
+
+def read_recordings(
+    files: Sequence[Path], extractor: Any, signature: Signature, warnings: list[str]
+) -> Iterator[Tensors]:
+    if extractor is None:
+        raise InputError(
+            f"{files[0].name} is sound, which only an hf: speech model knows how to prepare."
+            " Save your model's own features as .npy instead."
+        )
+    slot, rate = signature.slots[0], extractor.sampling_rate
+    for batch in batches(files, len(slot.example)):
+        waves = [_read_wave(file, rate) for file in batch]
+        features = [extractor(wave, sampling_rate=rate)[slot.name][0] for wave in waves]
+        # Time is the last axis of some extractors' features, and the first of others'.
+        longest = np.max([each.shape for each in features], axis=0).tolist()
+        shape = [slot.nearest(axis, length) for axis, length in enumerate(longest, 1)]
+        # Whisper's extractor cuts by itself.
+        is_too_long = max(map(len, waves)) > getattr(extractor, "n_samples", np.inf)
+        if is_too_long or np.greater(longest, shape).any():
+            warnings.append("Recordings were cut to the length that the model takes.")
+        fitted = [_padded_or_cut(torch.as_tensor(each), shape) for each in features]
+        yield signature.complete({slot.name: torch.stack(fitted)}, str(batch[0]))
+
+
+def _padded_or_cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    extra = [wanted - have for wanted, have in zip(shape, tensor.shape, strict=True)]
+    return torch.nn.functional.pad(tensor, [end for it in reversed(extra) for end in (0, it)])
+
+
+def _read_wave(file: Path, wanted_rate: int) -> npt.NDArray[np.float32]:
+    """In one channel, from -1 to 1."""
+    # Only now, since SciPy takes a second to import.
+    from scipy.io import wavfile
+    from scipy.signal import resample_poly
+
+    try:
+        with file.open("rb") as stream:
+            header = stream.read(_RIFF_HEADER_BYTES)
+        # SciPy would return the part that is there.
+        promised = int.from_bytes(header[4:], "little") if header[:4] == b"RIFF" else 0
+        if file.stat().st_size < promised < _UNKNOWN_LENGTH or len(header) < _RIFF_HEADER_BYTES:
+            raise ValueError("it is empty or cut short")
+        rate, stored = wavfile.read(file)
+        if not stored.size or rate not in _RATES:
+            raise ValueError(f"it holds {len(stored)} samples at {rate} Hz")
+    except Exception as error:
+        raise InputError(
+            f"{file} cannot be read: {str(error).rstrip('.')}. Save it again, as PCM or float WAV."
+        ) from None
+    wave = stored.astype(np.float64).reshape(len(stored), -1).mean(axis=1)
+    if stored.dtype.kind in "iu":
+        half_range = 2.0 ** (8 * stored.itemsize - 1)
+        wave = wave / half_range - (stored.dtype.kind == "u")
+    return np.asarray(resample_poly(wave, wanted_rate, rate), dtype=np.float32)

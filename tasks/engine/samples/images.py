@@ -1,0 +1,114 @@
+"""Samples from pictures."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from opgap.configs.sweep import Model
+from opgap.tasks.engine.errors import InputError
+from opgap.tasks.engine.samples.files import batches
+from opgap.tasks.engine.tracing.loaded import LoadedModel
+from opgap.tasks.engine.tracing.signature import Signature, Slot, Tensors
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# Pillow goes by content and not by name, and would hand PostScript to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+# Preprocessing scales the short side up first, which takes gigabytes for a mere strip.
+_MOST_ASPECT_RATIO = 200
+
+
+def read_images(
+    files: Sequence[Path],
+    model: Model,
+    loaded: LoadedModel,
+    signature: Signature,
+    warnings: list[str],
+) -> Iterator[Tensors]:
+    slots = [slot for slot in signature.slots if _channel_axis(slot) is not None]
+    if len(slots) != 1:
+        found = ", ".join(f"{slot.name} {slot.shape_text}" for slot in signature.slots)
+        raise InputError(
+            f"Images need exactly one argument shaped [batch, 1, 3 or 4 channels, height, width],"
+            f" but the model takes: {found}. Save the samples as .npz instead."
+        )
+    (slot,) = slots
+    extents = signature.dynamism.extents.get(slot.name, {})
+    is_normalized = model.image_mean is not None or model.image_std is not None
+    prepare = None if is_normalized else loaded.prepare_image
+    if prepare is None and not is_normalized and slot.example.is_floating_point():
+        warnings.append(
+            "Pixels were scaled to 0..1. To normalize them, set image_mean and image_std."
+        )
+    axis = _channel_axis(slot) or 1
+    channels, rows = slot.example.shape[axis], 2 if axis == 1 else 1
+
+    def fit(image: Image.Image, first: Image.Image) -> torch.Tensor:
+        height, width = slot.nearest(rows, first.height), slot.nearest(rows + 1, first.width)
+        if rows in extents and extents[rows] == extents.get(rows + 1):
+            height = width = min(height, width)
+        fitted = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(fitted)).reshape(height, width, channels)
+        if slot.example.is_floating_point():
+            mean = _per_channel(model.image_mean or (0.0,), channels, "image_mean")
+            deviation = _per_channel(model.image_std or (1.0,), channels, "image_std")
+            pixels = (pixels / 255 - mean) / deviation
+        return pixels.permute(2, 0, 1)
+
+    for batch in batches(files, len(slot.example)):
+        images = [_open(file, _MODES[channels]) for file in batch]
+        tensors = [
+            _prepared(prepare, image, file) if prepare else fit(image, images[0])
+            for image, file in zip(images, batch, strict=True)
+        ]
+        stacked = torch.stack(tensors).movedim(1, axis)
+        yield signature.complete({slot.name: stacked}, str(batch[0]))
+
+
+def _prepared(
+    prepare: Callable[[Image.Image], torch.Tensor], image: Image.Image, file: Path
+) -> torch.Tensor:
+    try:
+        if max(image.size) > _MOST_ASPECT_RATIO * min(image.size):
+            raise ValueError(f"one side is more than {_MOST_ASPECT_RATIO} times the other")
+        return prepare(image)
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"{file} has {image.width}×{image.height} pixels, which the model's preprocessing"
+            f" cannot take: {str(error).rstrip('.')}. Crop it, or remove it."
+        ) from None
+
+
+def _channel_axis(slot: Slot) -> int | None:
+    shape = slot.example.shape
+    return next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in _MODES), None)
+
+
+def _open(file: Path, mode: str) -> Image.Image:
+    try:
+        with Image.open(file, formats=_FORMATS) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):
+                # Pillow's own conversion clips 16-bit pixels at 255.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode in ("I", "F"):
+                raise ValueError("its 32-bit pixels have no known range")
+            return image.convert(mode)
+    except Exception as error:
+        reason = str(error)
+        if isinstance(error, UnidentifiedImageError):
+            known = f"it is damaged, or none of {', '.join(_FORMATS)}"
+            reason = known if file.stat().st_size else "it is empty"
+        raise InputError(
+            f"{file} cannot be read as an image: {reason}. Remove it, or save it as PNG or JPEG."
+        ) from None
+
+
+def _per_channel(values: tuple[float, ...], channels: int, field: str) -> torch.Tensor:
+    if len(values) not in (1, channels):
+        raise InputError(
+            f"'{field}' has {len(values)} values, but the model takes {channels} channels."
+        )
+    return torch.tensor(values)

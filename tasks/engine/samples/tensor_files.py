@@ -1,0 +1,155 @@
+"""Samples from .npy, .npz, .pt and .safetensors files. None is loaded in a way that runs code."""
+
+import pickle
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch.utils import _pytree as pytree
+
+from opgap.configs.errors import suggest
+from opgap.tasks.engine.errors import InputError
+from opgap.tasks.engine.tracing.signature import Signature, Slot, Tensors, path_text
+
+
+def read_tensor_file(file: Path, signature: Signature, warnings: list[str]) -> Iterator[Tensors]:
+    for content in _split_list(_load(file), signature):
+        given = _by_argument(content, signature, file, warnings)
+        stacks = {
+            slot.name: _unstack(given[slot.name], slot)
+            for slot in signature.slots
+            if slot.name in given
+        }
+        counts = {name: len(stack) for name, stack in stacks.items()}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            raise InputError(
+                f"{file}: every argument needs the same number of samples, and at least one."
+                f" Found: {counts or 'no tensors'}."
+            )
+        warnings.extend(_doubts(given, signature, file))
+        for index in range(max(counts.values())):
+            sample = {name: stack[index] for name, stack in stacks.items()}
+            yield signature.complete(sample, str(file))
+
+
+def _load(file: Path) -> Any:
+    suffix = file.suffix.lower()
+    try:
+        if suffix == ".safetensors":
+            return safetensors.torch.load_file(file)
+        if suffix in (".pt", ".pth"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+        stored = np.load(file, allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return _from_numpy(stored)
+        with stored:
+            arrays = {name: _from_numpy(stored[name]) for name in stored.files}
+        # np.savez(file, a, b) stores its arrays as arr_0 and arr_1.
+        is_positional = all(re.fullmatch(r"arr_\d+", name) for name in arrays)
+        return tuple(arrays.values()) if is_positional else arrays
+    except pickle.UnpicklingError:
+        reason = "it is damaged, or holds objects that only running code could restore"
+    except Exception as error:
+        reason = str(error).partition(". ")[0] or "it is empty or cut short"
+    raise InputError(
+        f"{file} cannot be read: {reason}. Save it again, with plain tensors or arrays."
+    )
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def _split_list(content: Any, signature: Signature) -> list[Any]:
+    """A list holds several samples, unless its items make up the arguments of one."""
+    if not isinstance(content, list | tuple) or not content:
+        return [content]
+    arguments = {argument.name.partition(".")[0] for argument in signature.arguments}
+    if all(isinstance(item, Mapping) and not arguments.isdisjoint(item) for item in content):
+        return list(content)
+    whole = (len(pytree.tree_leaves(item)) == len(signature.arguments) > 1 for item in content)
+    if all(whole):
+        return list(content)
+    leaves = pytree.tree_leaves(content)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    # A Python number may stand for a scalar tensor.
+    is_one = len(tensors) == len(signature.slots) or len(tensors) < len(leaves) == len(
+        signature.arguments
+    )
+    return [content] if is_one and len(content) > 1 else list(content)
+
+
+def _by_argument(
+    content: Any, signature: Signature, file: Path, warnings: list[str]
+) -> dict[str, Any]:
+    leaves = {path_text(path): leaf for path, leaf in pytree.tree_flatten_with_path(content)[0]}
+    tensors = [leaf for leaf in leaves.values() if isinstance(leaf, torch.Tensor)]
+    names = [argument.name for argument in signature.arguments]
+    slot_names = [slot.name for slot in signature.slots]
+    if isinstance(content, Mapping) and not len(leaves) == len(slot_names) == 1:
+        unknown = [name for name in leaves if name not in names]
+        # Labels and the like may ride along, once every argument is there.
+        if unknown and not set(slot_names) <= set(leaves):
+            raise InputError(
+                f"{file}: the model has no argument '{unknown[0]}'. {suggest(unknown[0], names)}"
+            )
+        given = {name: leaf for name, leaf in leaves.items() if name in names}
+    elif len(leaves) == len(names):
+        given = dict(zip(names, leaves.values(), strict=True))
+    elif len(tensors) >= len(slot_names):
+        given = dict(zip(slot_names, tensors, strict=False))
+        if len(leaves) > len(slot_names):
+            warnings.append(
+                f"{file.name} has values after the model's arguments. They were ignored."
+            )
+    else:
+        raise InputError(
+            f"{file} holds {len(leaves)} value(s), but the model takes: {', '.join(names)}."
+            " Save one array per argument, under its name, in a .npz file."
+        )
+    _check_constants(given, signature, file)
+    return given
+
+
+def _check_constants(given: dict[str, Any], signature: Signature, file: Path) -> None:
+    for argument in signature.arguments:
+        value = given.get(argument.name, argument.constant)
+        if argument.dtype is not None or value is argument.constant:
+            continue
+        if not bool(torch.as_tensor(value == argument.constant).all()):
+            raise InputError(
+                f"{file}: '{argument.name}' is {value}, but export fixed it at the example's"
+                f" {argument.constant!r}. To vary it, make it a tensor, or name an int in 'shapes'."
+            )
+
+
+def _unstack(value: Any, slot: Slot) -> list[torch.Tensor]:
+    """One sample, a stack of samples, a longer batch, or one item without its batch axis."""
+    tensor = torch.as_tensor(value).detach()
+    shape = tuple(tensor.shape)
+    if slot.fits(shape):
+        return [tensor]
+    if shape and slot.fits(shape[1:]):
+        return list(tensor)
+    # A first axis that varies may be a length, which cannot be cut into batches.
+    is_batch = slot.example.dim() and (len(slot.lengths[0]) == 1 or len(slot.example) == 1)
+    batch_size = len(slot.example) if is_batch else 0
+    if shape and batch_size and shape[0] % batch_size == 0 and slot.fits((batch_size, *shape[1:])):
+        return list(tensor.split(batch_size)) if shape[0] else []
+    return [tensor[None] if slot.fits((1, *shape)) else tensor]
+
+
+def _doubts(given: dict[str, Any], signature: Signature, file: Path) -> Iterator[str]:
+    for slot in signature.slots:
+        if slot.name not in given:
+            yield f"The input files have no '{slot.name}', so the example's was used."
+            continue
+        tensor = torch.as_tensor(given[slot.name])
+        if slot.example.is_floating_point() and tensor.dtype == torch.uint8:
+            yield f"'{slot.name}' is stored as uint8, and was cast to float without scaling."
+        if tensor.is_floating_point() and tensor.isnan().any():
+            yield f"'{slot.name}' in {file.name} holds NaN."

@@ -1,0 +1,82 @@
+"""Samples from text: one line each, through a tokenizer."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from opgap.configs.sweep import TEXT_SUFFIXES, Model
+from opgap.configs.text import read_text
+from opgap.tasks.engine.errors import InputError
+from opgap.tasks.engine.samples.files import batches, list_files
+from opgap.tasks.engine.tracing.signature import Signature, Tensors
+
+_TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def longest_line(model: Model, tokenizer: Any) -> int:
+    """In tokens, over the model's test and calibration text. 0 if it has none."""
+    files = list_files([*model.inputs, *model.calibration])
+    lines = _lines([file for file in files if file.suffix.lower() in TEXT_SUFFIXES])
+    return max((len(tokenizer(line)["input_ids"]) for line in lines), default=0)
+
+
+def read_sentences(
+    files: Sequence[Path], tokenizer: Any, signature: Signature, warnings: list[str]
+) -> Iterator[Tensors]:
+    if tokenizer is None:
+        raise InputError(
+            f"{files[0].name} is text, which needs a tokenizer. Set 'tokenizer' to a Hugging Face"
+            " repository or folder."
+        )
+    fields = _fields_by_argument(signature)
+    ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    for batch in batches(_lines(files), len(ids.example)):
+        longest = max(map(len, tokenizer(batch)["input_ids"]))
+        length = ids.nearest(1, longest)
+        if longest > length:
+            warnings.append(f"Lines were cut to {length} tokens, the length that the model takes.")
+        tokens = tokenizer(
+            batch,
+            padding="max_length",
+            truncation=True,
+            max_length=length,
+            return_tensors="pt",
+            return_attention_mask=True,
+            return_token_type_ids=True,
+        )
+        given = {name: tokens[field] for name, field in fields.items()}
+        yield signature.complete(given, files[0].name)
+
+
+def _fields_by_argument(signature: Signature) -> dict[str, str]:
+    """Which of the tokenizer's outputs each argument takes."""
+    fields: dict[str, str] = {}
+    for slot in signature.slots:
+        name = slot.name.rpartition(".")[2].lower()
+        if slot.example.dim() != 2:
+            continue
+        if name in _TOKENIZER_OUTPUTS:
+            fields[slot.name] = name
+        elif name in ("mask", "attn_mask"):
+            fields[slot.name] = "attention_mask"
+        elif "input_ids" not in fields.values() and not slot.example.is_floating_point():
+            fields[slot.name] = "input_ids"
+    if list(fields.values()).count("input_ids") != 1:
+        raise InputError(
+            "Text needs one integer argument shaped [batch, length] for the token ids."
+            " Call it 'input_ids', or save the samples as .npz."
+        )
+    return fields
+
+
+def _lines(files: Sequence[Path]) -> Iterator[str]:
+    for file in files:
+        text = unicodedata.normalize("NFC", read_text(file))
+        # Files that were joined keep their byte-order marks.
+        lines = [*filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))]
+        if not lines:
+            raise InputError(f"{file} is empty. Write one sentence per line.")
+        yield from lines

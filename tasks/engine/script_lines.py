@@ -1,0 +1,74 @@
+"""A target's rules and overrides, as lines for a user's own export script."""
+
+import inspect
+
+from opgap.configs.overrides import FLOAT
+from opgap.configs.rules import Rules
+from opgap.configs.sources import Source
+from opgap.tasks.backends.base import Backend, load_backend
+from opgap.tasks.backends.lowering import Step
+from opgap.tasks.backends.step_source import StepSource
+from opgap.tasks.engine.partitioning.configured import built_in_rules
+from opgap.tasks.engine.precision.overrides import chosen_by, precisions_of, rewrites_of
+
+_MARK = "mark_handles(program)  # right after torch.export.export()"
+_CURES = ("MixedQuantizer", "Operators", "keep_in_float32", "rewrite")
+_INITIALIZING = """\
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])  # for to_executorch()
+"""
+
+
+def partitioner_lines(backend: Backend) -> list[str]:
+    rules = backend.target.rules
+    built_in = list(built_in_rules(rules))
+    names = ["ContextPartitioner", *sorted({type(rule).__name__ for rule in built_in})]
+    listed = [*map(repr, built_in), *(Source.parse(text).function for text in rules.custom)]
+    marks = any(chosen.handles for chosen in rules.keep_on_cpu)
+    return [
+        f"from opgap.partitioning import {', '.join(names + ['mark_handles'] * marks)}",
+        *[_MARK] * marks,
+        f"partitioner = ContextPartitioner({backend.partitioner_code()}, [{', '.join(listed)}])",
+    ]
+
+
+def script_lines(backend: Backend) -> str:
+    """All that the script needs, in the order in which it needs it."""
+    target, lines = backend.target, _override_lines(backend)
+    used = [name for name in _CURES if any(f"{name}(" in line for line in lines)]
+    if any(override.handles for override in target.overrides):
+        used, lines = sorted([*used, "mark_handles"]), [_MARK, *lines]
+    imports = [f"from opgap.cures import {', '.join(used)}"] if used else []
+    if target.rules != Rules():
+        first, *marking, wrapping = partitioner_lines(backend)
+        imports.append(first)
+        lines = [*(line for line in marking if line not in lines), *lines, wrapping]
+        if step := type(backend).with_own_partitioner:
+            parameters = inspect.signature(step).parameters.values()
+            names = (it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD)
+            lines += _assignment("edge", step, *names)
+    return "\n".join([*imports, *lines, *_INITIALIZING.splitlines() * target.initialize_buffers])
+
+
+def _override_lines(backend: Backend) -> list[str]:
+    target, precisions = backend.target, precisions_of(backend.target)
+    lines = [f"keep_in_float32(module, {chosen_by(it)!r})" for it in precisions if target.casts_to]
+    lines += (f"rewrite(module, {chosen_by(it)!r}, {it.use!r})" for it in rewrites_of(target))
+    if lines:
+        shapes = ", dynamic_shapes=shapes" * backend.is_dynamic
+        again = f"program = torch.export.export(module, inputs{shapes})"
+        lines = ["module = program.module()", *lines, again]
+    if not (target.is_quantized and precisions):
+        return lines
+    for use in {override.use for override in precisions} - {FLOAT}:
+        if step := load_backend(target.using(use)).steps.quantizer:
+            lines += _assignment("finer", step)
+    pairs = (f"({chosen_by(it)!r}, {'None' if it.use == FLOAT else 'finer'})" for it in precisions)
+    return [*lines, f"quantizer = MixedQuantizer(quantizer, [{', '.join(pairs)}])"]
+
+
+def _assignment(name: str, step: Step, *arguments: str) -> list[str]:
+    source = StepSource()
+    call = source.call(step, *arguments)
+    return [*filter(None, source.take().splitlines()), f"{name} = {call}"]

@@ -1,0 +1,1 @@
+"""Exports a model, and checks the program against eager PyTorch."""

@@ -1,0 +1,92 @@
+"""Imports the Python file or module that builds a model."""
+
+import importlib
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from pathlib import Path
+from types import ModuleType
+
+from opgap.artifacts.files import USER_CODE
+from opgap.artifacts.records import UserCode
+from opgap.configs.sources import Source, SourceKind
+from opgap.tasks.engine.errors import ModelError
+
+LIBRARY_FOLDERS = (
+    *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")),
+    *(f"{entry}/" for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))),
+)
+
+
+def import_source(source_text: str, import_path: str) -> ModuleType:
+    source = Source.parse(source_text)
+    # Bytecode is matched to its source by size and whole seconds, which misses a quick edit.
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, import_path)
+    if source.kind is SourceKind.FILE:
+        return _run_file(Path(source.location))
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(source.location)
+    except ModuleNotFoundError as error:
+        if not f"{source.location}.".startswith(f"{error.name}."):
+            raise
+        raise ModelError(
+            f"There is no module '{error.name}'. Install it, or set 'import_path' to the folder"
+            f" that holds it (now {import_path})."
+        ) from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    package_parts: list[str] = []
+    root = path.parent
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        package_parts.insert(0, root.name)
+        root = root.parent
+    # Its neighbours can be imported as from a script, and its package as by `python -m`.
+    sys.path[:0] = [str(path.parent), str(root)]
+    name = ".".join([*package_parts, path.stem.replace(".", "_")])
+    if name in sys.modules:
+        name = f"{name}_model"
+    module = ModuleType(name)
+    module.__file__, module.__package__ = str(path), ".".join(package_parts)
+    sys.modules[name] = module
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def save_user_code(source_text: str, import_path: str, folder: Path) -> UserCode:
+    """Copies the modules that the model imported from outside the environment."""
+    source = Source.parse(source_text)
+    defining = source.location
+    with zipfile.ZipFile(folder / USER_CODE, "w") as archive:
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if (
+                not file
+                or not file.endswith(".py")
+                or name.partition(".")[0] in ("opgap", "__main__")
+            ):
+                continue
+            if Path(file).is_absolute() and not file.startswith(LIBRARY_FOLDERS):
+                inside = name.replace(".", "/")
+                inside += "/__init__.py" if hasattr(module, "__path__") else ".py"
+                # A ZipInfo has a fixed date, so the same code gives the same archive.
+                archive.writestr(zipfile.ZipInfo(inside), Path(file).read_bytes())
+                defining = name if file == source.location else defining
+    return UserCode(module=defining, source=source_text, import_path=import_path)
+
+
+def import_saved_code(code: UserCode, archive: Path) -> None:
+    """From the copy, which every machine can reach, and which no later edit changes."""
+    folder = tempfile.mkdtemp()
+    with zipfile.ZipFile(archive) as copy:
+        copy.extractall(folder)
+    sys.path.insert(0, folder)
+    try:
+        importlib.import_module(code.module)
+    except OSError:
+        # As it is imported, it opens some file that lies beside the original.
+        sys.path.remove(folder)
+        import_source(code.source, code.import_path)

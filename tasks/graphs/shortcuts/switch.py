@@ -1,0 +1,53 @@
+"""Decides whether shortcuts are taken, and takes them for a block. It imports torch only then."""
+
+import contextlib
+import functools
+import gc
+import os
+from collections.abc import Iterator
+from importlib import metadata
+
+SWITCH = "OPGAP_SHORTCUTS"
+CHECKED_RELEASES = {"executorch": "1.6.0", "torch": "2.15.0"}
+# Tracing makes many objects that live until the job ends, and each collection walks them again.
+_OBJECTS_PER_COLLECTION = 50_000
+
+
+def why_no_shortcuts() -> str | None:
+    if os.environ.get(SWITCH, "").lower() in ("0", "off", "no", "false"):
+        return f"{SWITCH} is {os.environ[SWITCH]}"
+    return _unchecked_release()
+
+
+@functools.cache
+def _unchecked_release() -> str | None:
+    for library, checked in CHECKED_RELEASES.items():
+        # As in 2.15.0+cpu, the end names a build of the same release.
+        if (found := metadata.version(library).partition("+")[0]) != checked:
+            return f"they were checked against {library} {checked}, and this is {found}"
+    return None
+
+
+@contextlib.contextmanager
+def shortcuts() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if not why_no_shortcuts():
+            from opgap.tasks.graphs.shortcuts import fake_tensors, lazy_code, lookups
+
+            undo.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+            for shortcut in (fake_tensors, lazy_code, lookups):
+                undo.enter_context(shortcut.installed())
+        yield
+
+
+@contextlib.contextmanager
+def running_users_code() -> Iterator[None]:
+    """It may trace or script its GraphModules in ways that read their code, so that is made."""
+    if why_no_shortcuts():
+        yield
+        return
+    from opgap.tasks.graphs.shortcuts import lazy_code
+
+    with lazy_code.suspended():
+        yield

@@ -1,1 +1,0 @@
-"""Context-aware partitioning: a layer around any partitioner that judges nodes by their company."""

@@ -1,0 +1,1 @@
+"""What takes many lowerings. A flow starts a search after the stages."""

@@ -1,0 +1,50 @@
+"""The Prefect task that searches for one cell's cure."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from prefect import get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Failed
+
+from opgap.artifacts.report.schema import Cure
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.errors import Unavailable
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.searches.cure.changes import Move, amend
+from opgap.tasks.searches.cure.search import CureSearch
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.work import Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.searches.cure import job
+else:
+    job = InWorker("opgap.tasks.searches.cure.job")
+
+
+@dataclass(frozen=True)
+class Remedy:
+    model: str
+    moves: tuple[Move, ...]
+    operators: dict[int, HandleRow]
+    cure: Cure
+
+    def applied_to(self, target: BackendTarget) -> BackendTarget:
+        return amend(target, self.moves, self.operators, (self.model,))
+
+
+@task(name="fix", task_run_name="{work.subject} fix", cache_policy=NO_CACHE, persist_result=False)
+def cure_task(work: Work) -> Any:
+    """Searches for the cheapest change that makes a cell pass."""
+    work = replace(work, context=replace(work.context, logger=get_run_logger()))
+    try:
+        search = CureSearch(work)
+        moves, cure = search.run()
+        if moves:
+            target = amend(work.cell.backend, moves, search.operators, models=())
+            lines = work.run("fix", job.lines_for_script, target)
+            cure = cure.model_copy(update={"script_lines": lines})
+    except (StageFailed, Unavailable) as failure:
+        return Failed(message=str(failure), data=failure)
+    return Remedy(work.cell.model.name, moves, search.operators, cure)

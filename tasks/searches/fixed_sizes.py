@@ -1,0 +1,77 @@
+"""For a backend without dynamic shapes, tries the other sizes, each with a program of its own."""
+
+from dataclasses import replace
+
+from opgap.artifacts.report.schema import SizeReport
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.results import Exported
+from opgap.artifacts.store.searches import Diagnosis
+from opgap.configs.dims import Size, size_text
+from opgap.tasks.searches.locate.diagnosis import diagnose
+from opgap.tasks.searches.locate.taps import needs_explaining, with_tensors
+from opgap.tasks.searches.trials import run_stages
+from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
+from opgap.tasks.stages.prefect_task import search_task
+from opgap.tasks.stages.work import Work
+
+
+def has_other_sizes(work: Work) -> bool:
+    return bool(work.progress.gap and work.stored.partitioned.fixed_size and not work.fixed_size)
+
+
+def try_other_sizes(work: Work) -> Progress:
+    """The tables and culprits are those of the first size that has a gap."""
+    exported, results = work.stored.exported, [work.stored.compared]
+    assert exported.sizing is not None
+    failures: list[tuple[Size, StageFailed]] = []
+    for size in exported.sizing.fixed[1:]:
+        work.tell(f"lowering a program for {size_text(size)}")
+        start = replace(work, progress=work.progress.before("partition"), fixed_size=size)
+        trial = run_stages(replace(start, wants_taps=False))
+        needs_culprits = work.wants_taps and all(it.verdict == "pass" for it in results)
+        if needs_culprits and not trial.failure and needs_explaining(trial):
+            trial = with_tensors(run_stages(start))
+        if trial.failure:
+            is_first = work.wants_taps and not failures
+            failures.append((size, diagnose(trial) if is_first else trial.failure))
+        else:
+            results.append(trial.stored.compared)
+
+    sizes = [
+        *(size for compared in results for size in compared.sizes),
+        *(SizeReport(dims=size, verdict="error", problem=it.summary) for size, it in failures),
+        *_left_out(exported),
+    ]
+    sizes.sort(key=lambda report: list(report.dims.values()))
+    if failures:
+        size, cause = failures[0]
+        diagnosis = (cause.diagnosis or Diagnosis()).model_copy(update={"sizes": tuple(sizes)})
+        message = f"The program for {size_text(size)} fails.{RUNTIME_SAYS}{cause.message}"
+        raise StageFailed(message, cause.log, cause.blame, diagnosis)
+    shown = min(results, key=lambda it: 0 if it.verdict == "gap" else 1 if it.captured_by else 2)
+    worst = min(results, key=lambda it: it.rank_db)
+    failing = tuple(size.dims for size in sizes if size.verdict == "gap")
+    culprits = tuple(culprit.model_copy(update={"sizes": failing}) for culprit in shown.culprits)
+    outputs = worst.outputs if worst.verdict == shown.verdict else shown.outputs
+    update = {
+        "sizes": tuple(sizes),
+        "sqnr_db": worst.sqnr_db,
+        "outputs": outputs,
+        "culprits": culprits,
+    }
+    return work.progress.model_copy(update={"gap": shown.model_copy(update=update)})
+
+
+def _left_out(exported: Exported) -> list[SizeReport]:
+    """The sizes of the user's own samples that no program takes."""
+    assert exported.sizing is not None
+    sizing, problem = exported.sizing, "no program was built for it. List it in 'sizes'"
+    given = sizing.of_sample[: exported.given_samples]
+    return [
+        SizeReport(dims=size, verdict="not_run", problem=problem)
+        for size in sizing.distinct
+        if size in given and size not in sizing.fixed
+    ]
+
+
+sizes_task = search_task("sizes", try_other_sizes)

@@ -1,0 +1,113 @@
+"""Traces a failure of partitioning, lowering or execution to the operators that cause it."""
+
+import contextlib
+import functools
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from opgap.artifacts.report.schema import Culprit
+from opgap.artifacts.store.searches import Searched
+from opgap.tasks.engine.blame.naming import culprit_of
+from opgap.tasks.searches.locate.pieces import Pieces
+from opgap.tasks.searches.subsets import Found, OutOfTime, smallest_subset
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.toolchain import backend_digest, runtime_versions
+from opgap.tasks.stages.work import Work
+
+_SIGNATURE_LENGTH = 100
+_PARTICULARS = re.compile(r"0x[0-9a-f]+|\[[^\]]*\]?|\b[pbc]_\w+")
+_ERROR_CODE = re.compile(r"(?:error|status):? (0x[0-9a-f]{1,2})\b")
+_LONGEST_QUOTE = 200
+_ENOUGH_TO_DOUBT = 3
+
+
+def signature(failure: StageFailed) -> str:
+    """What two failures have in common if they are the same: no sizes, addresses or weights."""
+    lines = _headlines(failure)
+    gists = (_gist(line)[:_SIGNATURE_LENGTH] for line in lines)
+    return " ".join([*gists, *_ERROR_CODE.findall(lines[0])[:1]])
+
+
+def is_told_in(output: str, failure: StageFailed) -> bool:
+    cause = _gist(_headlines(failure)[-1].removeprefix("Caused by "))[:_SIGNATURE_LENGTH]
+    return any(cause in _gist(line) for line in output.splitlines())
+
+
+def _gist(line: str) -> str:
+    return re.sub("[^A-Za-z]+", "", _PARTICULARS.sub("", line))
+
+
+def _headlines(failure: StageFailed) -> list[str]:
+    first, *rest = failure.original.splitlines() or [""]
+    return [first, *(line for line in rest if line.startswith("Caused by "))][:2]
+
+
+def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Searched:
+    """A search that ended in time is stored, and the next night with the same failure reuses it."""
+    target, store, handled = work.cell.backend, work.context.store, work.stored.handled
+    setting = backend_digest(target), runtime_versions(target)
+    entry = work.entry("search", handled.entry, setting, work.stage, signature(failure), sample)
+    # A runner can be built again without opgap seeing it.
+    if not target.device and (known := store.find(entry, Searched)):
+        return known
+    work.tell("looking for the operators that cause the failure")
+    pieces = Pieces(work, sample, "execute" if work.stage == "execute" else "lower")
+    culprits: list[Culprit] = []
+    is_complete = False
+    with contextlib.suppress(OutOfTime):
+        for found, cause in _each_fault(pieces, failure):
+            culprits.append(_describe(pieces, found, cause, sample))
+            if len(culprits) >= _ENOUGH_TO_DOUBT and not pieces.has_one_that_works:
+                return Searched(
+                    entry=entry,
+                    culprits=(),
+                    trials=tuple(pieces.trials),
+                    is_complete=False,
+                    blames_everything=True,
+                )
+        is_complete = not pieces.is_out_of_time
+    searched = Searched(
+        entry=entry, culprits=tuple(culprits), trials=tuple(pieces.trials), is_complete=is_complete
+    )
+    if not is_complete:
+        return searched
+    with store.draft() as draft:
+        return store.commit(draft, searched)
+
+
+def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, StageFailed]]:
+    """One failure hides the next, so the model is tried again without each that is found."""
+    rest, failure = pieces.units(), first
+    while found := smallest_subset(rest, functools.partial(fails_alike, pieces, failure)):
+        yield found, failure
+        rest = [handle for handle in rest if handle not in found.items]
+        later = pieces.run(rest).failure if rest else None
+        if later is None or not later.is_the_programs:
+            return
+        failure = later
+
+
+def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -> bool:
+    failure = pieces.run(handles).failure
+    return failure is not None and signature(failure) == signature(original)
+
+
+def _describe(pieces: Pieces, found: Found, failure: StageFailed, sample: int | None) -> Culprit:
+    piece = pieces.run(found.items).piece
+    cause = _headlines(failure)[-1].removeprefix("Caused by ")
+    said = textwrap.shorten(cause, _LONGEST_QUOTE).rstrip('.":!')
+    who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
+    if not found.is_minimal:
+        who = "Time ran out, and the cause is among these"
+    finding, advice = (
+        f"{who}: {said}.",
+        "Run 'opgap fix' for a way round it, and 'opgap repro' to report it.",
+    )
+    with contextlib.suppress(OutOfTime):
+        has_layout = piece and any(argument.channels_last for argument in piece.export.arguments)
+        if has_layout and not pieces.run(found.items, keeps_layouts=False).failure:
+            finding += " Its input's layout is channels_last. With a contiguous input it works."
+            advice = f"Export with a contiguous example input. Or run{advice.removeprefix('Run')}"
+    culprit = culprit_of(pieces.operators, found.items, "crash", finding, advice, sample or 0)
+    return culprit.model_copy(update={"is_cut_out": True})

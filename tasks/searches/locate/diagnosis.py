@@ -1,0 +1,94 @@
+"""Finds out what it can about a stage's failure: from its log, its sizes, and a search."""
+
+import re
+
+from opgap.artifacts.report.schema import SizeReport, Verdict
+from opgap.artifacts.report.wording import sizes_text
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.searches import Diagnosis
+from opgap.configs.dims import Size
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.searches.locate.crashes import locate_crash
+from opgap.tasks.stages.execute.task import run_shipped
+from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
+from opgap.tasks.stages.gap.task import judge_size
+from opgap.tasks.stages.prefect_task import search_task
+from opgap.tasks.stages.work import Work
+
+_SEARCHED_STAGES = ("partition", "lower", "execute")
+_MISSING_OPERATOR = re.compile(r"Missing operator: (?:\[\d+\] )?([\w.:]+\w)")
+_MISSING_BACKEND = re.compile(r"Backend (\w+) is not registered")
+
+
+def has_crashed(work: Work) -> bool:
+    """The backend raised or died, which a smaller program may show too."""
+    is_searched = work.stage in _SEARCHED_STAGES and isinstance(work.cell.target, BackendTarget)
+    return is_searched and work.failure is not None and work.failure.is_the_programs
+
+
+def find_cause(work: Work) -> Progress:
+    """Looks for the operators and the sizes that a stage fails on."""
+    return work.after(diagnose(work)).progress
+
+
+def diagnose(work: Work) -> StageFailed:
+    failure, diagnosis = work.failure, Diagnosis()
+    assert failure is not None
+    if not has_crashed(work):
+        return failure
+    try:
+        if _MISSING_BACKEND.search(failure.message):
+            return _explained(failure, diagnosis)
+        diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
+        if work.context.search_seconds:
+            searched = locate_crash(work, failure, _failing_sample(work, diagnosis))
+            diagnosis = diagnosis.model_copy(update={"search": searched})
+    except StageFailed as breakdown:
+        # It must not take the failure's own message with it.
+        diagnosis = diagnosis.model_copy(update={"breakdown": breakdown.summary})
+    return _explained(failure, diagnosis)
+
+
+def _try_each_size(work: Work) -> tuple[SizeReport, ...]:
+    """Each in a worker of its own, since the failure may have been the death of one."""
+    exported = work.stored.exported
+    if exported.sizing is None or work.stored.partitioned.fixed_size:
+        return ()
+
+    def try_out(size: Size) -> SizeReport:
+        samples = exported.samples_at(size)
+        try:
+            ran = run_shipped(work, samples)
+        except StageFailed as failure:
+            verdict: Verdict = "not_run" if failure.is_environmental else "error"
+            return SizeReport(dims=size, verdict=verdict, samples=samples, problem=failure.summary)
+        return judge_size(work, ran, size)
+
+    return tuple(map(try_out, exported.sizing.distinct))
+
+
+def _failing_sample(work: Work, diagnosis: Diagnosis) -> int | None:
+    if work.fixed_size:
+        return work.stored.exported.samples_at(work.fixed_size)[0]
+    return next((size.samples[0] for size in diagnosis.sizes if size.verdict == "error"), None)
+
+
+def _explained(failure: StageFailed, diagnosis: Diagnosis) -> StageFailed:
+    leads = []
+    if missing := dict.fromkeys(_MISSING_OPERATOR.findall(failure.message)):
+        leads.append(
+            f"The runtime lacks the operator {', '.join(missing)}. Use a runtime that was built"
+            " from this ExecuTorch release with that operator, or keep it off the delegate."
+        )
+    if backend := _MISSING_BACKEND.search(failure.message):
+        leads.append(f"The runtime was built without {backend[1]}. Use one that links it.")
+    failing = [size.dims for size in diagnosis.sizes if size.verdict == "error"]
+    if diagnosis.sizes and all(size.verdict in ("pass", "gap") for size in diagnosis.sizes):
+        leads.append("Every size runs alone, but not one after another on one loaded method.")
+    elif failing and any(size.verdict in ("pass", "gap") for size in diagnosis.sizes):
+        leads.append(f"It fails only at {sizes_text(failing)}.")
+    message = RUNTIME_SAYS.join(filter(None, [" ".join(leads), failure.message]))
+    return StageFailed(message, failure.log, failure.blame, diagnosis)
+
+
+crash_task = search_task("crash", find_cause)

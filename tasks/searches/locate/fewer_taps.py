@@ -1,0 +1,43 @@
+"""Finds the taps that change a program, so that it can be measured with the others."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from opgap.artifacts.records import Tap
+
+
+@dataclass(frozen=True)
+class Selection:
+    harmless: list[Tap]
+    disturbing: list[Tap]
+
+
+def drop_disturbing_taps(
+    taps: Sequence[Tap], is_harmless: Callable[[list[Tap]], bool], has_time: Callable[[], bool]
+) -> Selection:
+    """Bisects `taps`, which together are known to disturb. Each trial costs a lowering.
+
+    Out of time, it returns those that have proved harmless so far.
+    """
+    kept = [tap for tap in taps if tap.is_model_output]
+    rest = [tap for tap in taps if not tap.is_model_output]
+    disturbing: list[Tap] = []
+    while rest and has_time():
+        good, bad = 0, len(rest)
+        while bad - good > 1 and has_time():
+            middle = (good + bad) // 2
+            good, bad = (middle, bad) if is_harmless(kept + rest[:middle]) else (good, middle)
+        kept += rest[:good]
+        if bad - good > 1:
+            break
+        disturbing.append(rest[good])
+        rest = rest[bad:]
+        # A pattern that has disturbed twice is taken to do so in every layer that repeats it.
+        patterns = Counter(tap.pattern for tap in disturbing)
+        disturbing += [tap for tap in rest if patterns[tap.pattern] > 1]
+        rest = [tap for tap in rest if patterns[tap.pattern] <= 1]
+        if rest and has_time() and is_harmless(kept + rest):
+            kept += rest
+            break
+    return Selection(kept, disturbing)

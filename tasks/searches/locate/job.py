@@ -1,0 +1,42 @@
+"""Stores a piece of a model as a model of its own, which the later stages can take as it is."""
+
+import shutil
+
+from opgap.artifacts.files import HANDLES, USER_CODE
+from opgap.artifacts.records import Part
+from opgap.artifacts.store.results import Handled
+from opgap.artifacts.store.searches import CutOut
+from opgap.artifacts.tables.parquet import write_rows
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.tasks.engine.handles.reference import output_keys
+from opgap.tasks.engine.pieces.cutting import is_unit
+from opgap.tasks.engine.pieces.standalone import export_piece
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.saving import save_program
+from opgap.tasks.graphs.tags import HANDLE, get_tag
+from opgap.tasks.stages.loading import load_program, model_of
+from opgap.tasks.stages.stored_cell import StoredCell
+
+
+def list_units(stored: StoredCell) -> list[int]:
+    program = Program(load_program(stored, stored.handled))
+    return [get_tag(node, HANDLE) for node in program.calls if is_unit(program, node)]
+
+
+def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
+    whole = Program(load_program(stored, stored.handled))
+    with stored.store.draft() as draft:
+        program, table, facts = export_piece(
+            whole, model_of(stored), stored.operators(), part, draft
+        )
+        save_program(program.exported, draft)
+        write_rows(draft / HANDLES, HandleRow, table)
+        if stored.exported.user_code:
+            shutil.copy(stored.model_file(USER_CODE), draft)
+        operators = sum(row.is_compute for row in table)
+        piece = CutOut(
+            entry=entry,
+            export=stored.exported.model_copy(update={**facts, "entry": entry, "casts": {}}),
+            handles=Handled(entry=entry, operators=operators, outputs=output_keys(program)),
+        )
+        return stored.store.commit(draft, piece)

@@ -1,0 +1,116 @@
+"""Lowers and runs pieces of a cell's model, within a time budget."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from opgap.artifacts.records import Part
+from opgap.artifacts.report.schema import Stage, Trial
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.searches import CutOut
+from opgap.tasks.searches.subsets import OutOfTime
+from opgap.tasks.searches.trials import run_stages
+from opgap.tasks.stages.failure import StageFailed, attempt
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.work import Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.searches.locate import job
+else:
+    job = InWorker("opgap.tasks.searches.locate.job")
+
+_MOST_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Result:
+    piece: CutOut | None
+    """None if torch cannot export the piece, which then says nothing about the backend."""
+    failure: StageFailed | None = None
+    progress: Progress | None = None
+
+    @property
+    def is_gap(self) -> bool:
+        return self.progress is not None and self.progress.verdict == "gap"
+
+
+class Pieces:
+    def __init__(self, work: Work, sample: int | None, until: Stage = "gap") -> None:
+        """`sample` is one that fails, if that is known."""
+        self._work, self._until, self._exported = work, until, work.stored.exported
+        self._deadline = time.monotonic() + work.context.search_seconds
+        self._results: dict[str, Result] = {}
+        self._part = self._whole_part(sample)
+        self.operators = {row.debug_handle: row for row in work.stored.operators()}
+        self.trials: list[Trial] = []
+        self.is_out_of_time = False
+
+    def units(self) -> list[int]:
+        return self._work.run("units", job.list_units)
+
+    def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> Result:
+        entry, part = self._describe(handles, keeps_layouts)
+        if entry not in self._results:
+            self.is_out_of_time = time.monotonic() > self._deadline
+            if self.is_out_of_time:
+                raise OutOfTime
+            result = self._results[entry] = self._run(self.cut_out(handles, keeps_layouts))
+            outcome = _outcome(result)
+            self.trials.append(Trial(handles=part.handles, outcome=outcome))
+            self._work.tell(
+                f"trial {len(self.trials)}, {len(handles)} operator(s) alone: {outcome}"
+            )
+        return self._results[entry]
+
+    @property
+    def has_one_that_works(self) -> bool:
+        return any(result.progress for result in self._results.values())
+
+    def cut_out(self, handles: Sequence[int], keeps_layouts: bool = True) -> CutOut | None:
+        entry, part = self._describe(handles, keeps_layouts)
+        return attempt(
+            lambda: self._work.build_once("piece", entry, CutOut, job.cut_out, part).result
+        )[0]
+
+    def _describe(self, handles: Sequence[int], keeps_layouts: bool) -> tuple[str, Part]:
+        part = self._part.model_copy(
+            update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
+        )
+        return self._work.entry("piece", self._work.stored.handled.entry, part.model_dump()), part
+
+    def _run(self, piece: CutOut | None) -> Result:
+        if piece is None:
+            return Result(None)
+        start = piece_progress(piece)
+        trial = replace(self._work, progress=start, wants_taps=False, fixed_size=None, samples=None)
+        done = run_stages(trial, self._until)
+        return Result(piece, done.failure, None if done.failure else done.progress)
+
+    def _whole_part(self, sample: int | None) -> Part:
+        sizing, target = self._exported.sizing, self._work.cell.backend
+        samples, size = [sample or 0], None
+        if sample is None and not sizing and self._until == "execute":
+            # Any sample may be the one whose values the runtime refuses.
+            samples = [*self._exported.samples_at(None)[:_MOST_SAMPLES]]
+        if sizing and target.has_dynamic_shapes:
+            # Export needs a size above 1, and stale state needs a large call on either side.
+            counts = [math.prod(each.values()) for each in sizing.of_sample]
+            largest = counts.index(max(counts))
+            samples = [largest, counts.index(min(counts)) if sample is None else sample, largest]
+        elif sizing:
+            size = sizing.fixed[0] if sample is None else sizing.of_sample[sample]
+        return Part(samples=tuple(samples), fixed_size=size, is_calibrated=target.is_quantized)
+
+
+def piece_progress(piece: CutOut) -> Progress:
+    return Progress(export=piece.export, handles=piece.handles)
+
+
+def _outcome(result: Result) -> str:
+    if result.failure:
+        return "fails"
+    if result.progress is None:
+        return "cannot be exported"
+    return "is wrong" if result.is_gap else "works"

@@ -1,0 +1,111 @@
+"""Gets true tensors for a cell whose taps were spared, or changed or broke its program."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opgap.artifacts.formats import Record
+from opgap.artifacts.records import Tap
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.results import Captured, Compared, Lowered
+from opgap.tasks.searches.locate.fewer_taps import drop_disturbing_taps
+from opgap.tasks.searches.locate.hidden import locate_hidden
+from opgap.tasks.stages.execute.task import capture, read_dump, run_instrumented
+from opgap.tasks.stages.failure import attempt
+from opgap.tasks.stages.gap.task import compare, compare_best, faithful_capture
+from opgap.tasks.stages.lower.task import (
+    build_instrumented,
+    build_recorded,
+    build_tapped,
+    list_taps,
+)
+from opgap.tasks.stages.prefect_task import search_task
+from opgap.tasks.stages.work import Work
+
+_MOST_TRIALS = 30
+
+
+def needs_explaining(work: Work) -> bool:
+    compared, floor_db = work.stored.compared, work.worse_below_db
+    return compared.verdict == "gap" or (floor_db is not None and compared.rank_db < floor_db)
+
+
+def lacks_tensors(work: Work) -> bool:
+    if not (work.progress.gap and work.wants_taps):
+        return False
+    if work.stored.executed.is_spared:
+        return needs_explaining(work)
+    return "taps" in work.cell.target.captures and not faithful_capture(work)
+
+
+def find_tensors(work: Work) -> Progress:
+    """Builds the tapped program that was spared, or looks for a capture that does no harm."""
+
+    def having(**results: Record) -> Work:
+        return replace(work, progress=work.progress.model_copy(update=results))
+
+    if work.stored.executed.is_spared:
+        work = having(
+            lower=Lowered(shipped=work.stored.lowered.shipped, **dict(build_instrumented(work)[0]))
+        )
+        work = having(execute=run_instrumented(work, work.stored.executed.shipped))
+        work = having(gap=compare_best(work))
+    return having(gap=_compare_faithfully(work)).progress if lacks_tensors(work) else work.progress
+
+
+def with_tensors(work: Work) -> Work:
+    return replace(work, progress=find_tensors(work)) if lacks_tensors(work) else work
+
+
+def _compare_faithfully(work: Work) -> Compared:
+    executed, compared = work.stored.executed, work.stored.compared
+    if "dump" in work.cell.target.captures and not (executed.dumped or executed.dump_failure):
+        dumped, _ = attempt(lambda: read_dump(work, build_recorded(work).result, executed.shipped))
+        if dumped and dumped.is_faithful:
+            return compare(work, dumped)
+    what = f"Taps broke the program ({executed.tap_failure})"
+    what = "Taps changed the outputs" if executed.tapped else what
+    if executed.tapped and compared.verdict == "pass":
+        return compared.warning(
+            f"{what}, so the operator table describes a slightly different program."
+        )
+
+    taps = executed.tapped.taps if executed.tapped else list_taps(work)
+    faithful, disturbing = _capture_with_fewer_taps(work, taps)
+    if faithful is None:
+        note = f"{what}, also with fewer taps, so the operator table shows another program."
+        return locate_hidden(work, compared.warning(note), is_blind=True)
+    hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
+    note = (
+        f"{what}. The operator table uses the {len(faithful.taps)} of {len(taps)} that do no harm."
+    )
+    compared = compare(work, faithful, hiding).warning(note)
+    compared = compared.model_copy(update={"taps_faithful": executed.tapped is None})
+    return locate_hidden(work, compared, is_blind=False)
+
+
+def _capture_with_fewer_taps(work: Work, taps: Sequence[Tap]) -> tuple[Captured | None, list[Tap]]:
+    deadline = time.monotonic() + work.context.limits.seconds
+    trials: dict[frozenset[str], Captured | None] = {}
+
+    def capture_only(nodes: list[str]) -> Captured:
+        passes = [found.result for found in build_tapped(work, nodes)]
+        return capture(work, passes, work.stored.executed.shipped)
+
+    def try_out(subset: list[Tap]) -> Captured | None:
+        nodes = frozenset(tap.node_id for tap in subset)
+        if nodes not in trials:
+            work.tell(f"trying {len(subset)} of {len(taps)} taps")
+            captured, _ = attempt(lambda: capture_only(sorted(nodes)))
+            trials[nodes] = captured if captured and captured.is_faithful else None
+        return trials[nodes]
+
+    selection = drop_disturbing_taps(
+        taps,
+        is_harmless=lambda subset: try_out(subset) is not None,
+        has_time=lambda: len(trials) < _MOST_TRIALS and time.monotonic() < deadline,
+    )
+    return try_out(selection.harmless), selection.disturbing
+
+
+tensors_task = search_task("taps", find_tensors)

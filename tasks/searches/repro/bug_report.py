@@ -1,0 +1,79 @@
+"""The Markdown that goes with a repro script."""
+
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from opgap.artifacts.pages.markdown import text
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.report.wording import short_op
+from opgap.artifacts.store.searches import ScriptRun
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.targets import Target
+
+_MOST_LINES = 25
+_NOISE = re.compile(r"^[WI]\d{4} |^\[(INFO|WARNING)\b|LIBNATIVE|^INFO: |cpuinfo|option 66|^\s*$")
+_FOLDERS = re.compile(r'File "(?:[^"]*/site-packages/|[^"]*/(?=[^"/]*"))')
+
+
+def printed_lines(ran: ScriptRun) -> list[str]:
+    """The end of what the script printed, without its noise and this machine's folders."""
+    lines = [_FOLDERS.sub('File "', it) for it in ran.output.splitlines() if not _NOISE.search(it)]
+    causes = [i for i, line in enumerate(lines) if line.startswith("The above exception")]
+    # The first traceback ends in the cause, and the later ones only name the pass.
+    return (lines[: causes[0]] if causes else lines)[-_MOST_LINES:]
+
+
+def write_bug_report(
+    folder: Path,
+    cell: CellReport,
+    target: Target,
+    operators: Sequence[HandleRow],
+    ran: ScriptRun,
+    versions: Mapping[str, str],
+    is_confirmed: bool,
+    is_private: bool,
+) -> None:
+    computing = [row for row in operators if row.is_compute] or operators
+    names = " + ".join(short_op(row.op) for row in computing)
+    what = "fails" if cell.error else "gives wrong results"
+    expected = "The program lowers and runs, and its outputs are those of eager PyTorch."
+    if not cell.error:
+        expected = (
+            f"The outputs are those of eager PyTorch, to an SQNR of {cell.limit_db:g} dB or more,"
+            " and exactly for integers."
+        )
+    origin = "Its weights and inputs are random."
+    if not is_private:
+        origin = f"It is cut from {text(cell.model)}, with that model's weights and tensors."
+    doubt = (
+        ""
+        if is_confirmed
+        else f"**The script did not show the fault of {cell.ran_on or 'the sweep'} here.** "
+    )
+    printed = "\n".join(printed_lines(ran))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", printed))])
+    system = {"Python": platform.python_version(), "system": platform.platform()}
+    system |= (
+        {"device": cell.device}
+        if cell.device and not (is_private and cell.ran_on == "device")
+        else {}
+    )
+    parts = [
+        f"# {text(names)} {what} on {target.backend} in {target.precision}",
+        f"{doubt}`repro.py` holds {len(computing)} operator(s), and reads `tensors.pt`. {origin}",
+        "\n".join(
+            f"- `{row.op}`, which returns {row.dtype} {text(row.shape)}" for row in operators
+        ),
+        "## To reproduce",
+        f"It needs torch and ExecuTorch{f', and {ran.needs}' if ran.needs else ''}.",
+        "```sh\npython repro.py\n```",
+        "## Expected",
+        expected,
+        "## Actual",
+        f"Exit status {ran.status}:\n\n{fence}text\n{printed}\n{fence}",
+        "## Versions",
+        "\n".join(f"- {text(name)}: {text(it)}" for name, it in {**versions, **system}.items()),
+    ]
+    (folder / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")

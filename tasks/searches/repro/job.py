@@ -1,0 +1,77 @@
+"""Writes a piece of a model as a script with its tensors, and runs that script."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opgap.artifacts.files import CALIBRATION, INPUTS
+from opgap.artifacts.store.searches import ScriptRun
+from opgap.tasks.engine.pieces.script import TENSORS, write_script
+from opgap.tasks.engine.pieces.source import module_source, weight_names
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.saving import varying_axes
+from opgap.tasks.stages.loading import backend_of, load_program, model_of
+from opgap.tasks.stages.stored_cell import StoredCell
+
+SCRIPT = "repro.py"
+
+
+def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int | None) -> ScriptRun:
+    """With a seed, random tensors take the place of the model's own."""
+    # Loading a backend changes the environment, and the script has to do without that.
+    environment = {
+        **os.environ,
+        **{name: str(it) for name, it in stored.cell.backend.runtime_files().items()},
+    }
+    backend, model, counts = backend_of(stored), model_of(stored), stored.exported.inputs
+    program = Program(load_program(stored, stored.handled))
+    weights = weight_names(program)
+    samples, calibration = (
+        [call.inputs for (call,) in model.samples(range(count), table=table)]
+        for table, count in ((INPUTS, counts.samples), (CALIBRATION, counts.calibration_samples))
+    )
+    held = {name: program.constants[node].clone() for node, name in weights.items()}
+    if seed is not None:
+        torch.manual_seed(seed)
+        held = {name: _disguised(tensor) for name, tensor in held.items()}
+        samples = [tuple(map(_disguised, sample)) for sample in samples]
+        calibration = samples if calibration else []
+    torch.save({"weights": held, "samples": samples, "calibration": calibration}, folder / TENSORS)
+    shapes = [_dynamic_axes(program, node.meta["val"]) for node in program.inputs]
+    source = write_script(backend, module_source(program, weights), shapes, limit_db)
+    (folder / SCRIPT).write_text(source, encoding="utf-8")
+    done = subprocess.run(
+        [sys.executable, "-B", "-W", "ignore", SCRIPT],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    return ScriptRun(status=done.returncode, output=done.stdout, needs=backend.script_needs)
+
+
+def _dynamic_axes(program: Program, value: torch.Tensor) -> str:
+    axes = [
+        f"{i}: torch.export.Dim.AUTO(min={low}, max={high})"
+        for i, (low, high) in varying_axes(program.exported, value).items()
+    ]
+    return f"{{{', '.join(axes)}}}" if axes else "None"
+
+
+def _disguised(tensor: torch.Tensor) -> Any:
+    """Keeps only the layout, whether it has negative values, and its range to one digit."""
+    made = torch.empty_like(tensor)
+    if tensor.dtype == torch.bool or not tensor.numel():
+        return made.bernoulli_()
+    if not tensor.is_floating_point():
+        return made.random_(int(tensor.min()), int(tensor.max()) + 1)
+    finite = tensor.double().nan_to_num(0, 0, 0)
+    scale = min(float(f"{finite.square().mean().sqrt():.0e}") or 1.0, 1e4)
+    made.normal_(0, scale)
+    return made.abs_() if finite.min() >= 0 else made

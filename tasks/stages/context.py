@@ -1,0 +1,97 @@
+"""What a stage's task needs: the run that it belongs to, and a way to run jobs in workers."""
+
+import functools
+import logging
+import pickle
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.local import Store
+from opgap.artifacts.store.results import Exported
+from opgap.configs.sweep import Sweep, TapPolicy
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.workers.messages import Limits, Reply
+from opgap.tasks.workers.pool import Job
+from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, expected_job_bytes
+from opgap.tasks.workers.slots import Slots
+
+_LOG_END_LINES = 8
+_LONGEST_LOG_LINE = 300
+_ROUTINE = re.compile(r"Resetting threadpool")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+@dataclass(frozen=True)
+class RunContext:
+    run: RunFolder
+    limits: Limits
+    workers: int
+    search_seconds: float = 0.0
+    taps: TapPolicy = "all"
+    job_bytes: int = expected_job_bytes(0)
+    peaks: list[int] = field(default_factory=list)
+    """The peak resident memory of each job so far."""
+    logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
+
+    @classmethod
+    def of(cls, run: RunFolder, sweep: Sweep) -> "RunContext":
+        memory = int(sweep.memory_gb * GIGABYTE) if sweep.memory_gb else None
+        workers = sweep.workers or default_worker_count()
+        return cls(run, Limits(sweep.timeout_s, memory), workers, sweep.search_s, sweep.taps)
+
+    def sized_for(self, exported: Exported | None) -> "RunContext":
+        weight_bytes = exported.weight_bytes if exported else None
+        return replace(self, job_bytes=expected_job_bytes(weight_bytes))
+
+    @property
+    def store(self) -> Store:
+        return self.run.store
+
+    def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
+        """Calls a function in a worker. Also returns the job, if it has only paused."""
+        with _slots(self.workers).hold(self.job_bytes):
+            reply, job = POOL.run(function, arguments, self.limits, self.run.id)
+        return self._result(title, reply), job if job.is_paused else None
+
+    def resume(self, title: str, job: Job, message: object) -> Any:
+        with _slots(self.workers).hold(self.job_bytes):
+            return self._result(title, job.send(message))
+
+    def _result(self, title: str, reply: Reply) -> Any:
+        """Keeps what the job printed as a log."""
+        text = _TERMINAL_CODES.sub("", f"{reply.output}\n{reply.traceback}").strip()
+        log = self.run.save_log(title, f"{text}\n") if text else None
+        self.peaks.append(reply.peak_bytes)
+        peak = "its worker waits" if reply.is_paused else f"peak memory {reply.peak_bytes >> 20} MB"
+        self.logger.info("%s: %s. %s", title, peak, _end_of(reply, log))
+        if reply.result is None:
+            raise StageFailed(_failure_message(reply), log, reply.blame)
+        return pickle.loads(reply.result)
+
+
+@functools.cache
+def _slots(workers: int) -> Slots:
+    return Slots(workers)
+
+
+def _failure_message(reply: Reply) -> str:
+    end = _last_lines(reply.output)
+    if reply.is_explained or not end:
+        return reply.failure
+    return f"{reply.failure}\nThe log ends with:\n{end}"
+
+
+def _end_of(reply: Reply, log: str | None) -> str:
+    return f"Log: {log}\n{_last_lines(reply.output)}" if log else "It printed nothing."
+
+
+def _last_lines(output: str) -> str:
+    lines = [
+        line
+        for line in _TERMINAL_CODES.sub("", output).splitlines()
+        if line.strip() and not _ROUTINE.search(line)
+    ]
+    return "\n".join(f"  {line[:_LONGEST_LOG_LINE]}" for line in lines[-_LOG_END_LINES:])

@@ -1,0 +1,85 @@
+"""The execute stage's work. `folder` is the job's own on a runner's device."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from opgap.artifacts.files import DEVICE, DUMP_LAYOUT, PTE
+from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.records import TensorCapture
+from opgap.artifacts.store.results import Built, Captured, Ran
+from opgap.configs.errors import Unavailable
+from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.host import Host
+from opgap.tasks.devices.runner import Runner
+from opgap.tasks.engine.running import replay
+from opgap.tasks.engine.running.fidelity import Fidelity
+from opgap.tasks.engine.running.on_device import OnDevice
+from opgap.tasks.stages.loading import backend_of, model_of, program_to_lower
+from opgap.tasks.stages.stored_cell import StoredCell
+
+
+def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) -> Ran:
+    assert stored.lowered.shipped is not None
+    with _load(stored, folder, stored.lowered.shipped) as program, stored.store.draft() as draft:
+        ran = replay.run_shipped(program, samples, draft / DEVICE)
+        entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver)}"
+        return stored.commit(draft, Ran, entry, ran)
+
+
+def run_tapped(
+    stored: StoredCell, folder: str | None, passes: Sequence[Built], shipped: Ran
+) -> Captured:
+    loaders = [partial(_load, stored, folder, built) for built in passes]
+    with stored.store.draft() as draft, _fidelity(stored, shipped) as fidelity:
+        found = replay.run_tapped(
+            loaders, shipped.samples_of(stored.exported), fidelity, draft / DEVICE
+        )
+        return _commit(stored, draft, passes, found)
+
+
+def run_recorded(stored: StoredCell, built: Built, shipped: Ran) -> Captured:
+    # Only now, since ExecuTorch's devtools take a second to import.
+    from opgap.tasks.engine.dumps import capture, dumping, layout
+
+    # This loads the delegate's libraries.
+    _open_device(stored, None, built)
+    path_of, numbers = partial(stored.store.path, built), shipped.samples_of(stored.exported)
+    known = layout.DumpLayout.model_validate_json(path_of(DUMP_LAYOUT).read_bytes())
+    tables = stored.plan_rows(), stored.operators()
+    reader = capture.DumpCapture(program_to_lower(stored), *tables, known, model_of(stored))
+    with stored.store.draft() as draft, _fidelity(stored, shipped) as fidelity:
+        found = dumping.run_recorded(
+            stored.cell.target, built, path_of, reader, numbers, fidelity, draft
+        )
+        return _commit(stored, draft, [built], found)
+
+
+def _commit(
+    stored: StoredCell, draft: Path, programs: Sequence[Built], found: TensorCapture
+) -> Captured:
+    # Named by what it holds, so that a night with the same tensors stores nothing new.
+    key = content_key([built.entry for built in programs], file_digest(draft / DEVICE))
+    return stored.commit(draft, Captured, f"tensors/{key}", found)
+
+
+def _fidelity(stored: StoredCell, shipped: Ran) -> Fidelity:
+    return Fidelity(
+        stored.cell.target.numerics, model_of(stored), stored.store.path(shipped, DEVICE)
+    )
+
+
+def _load(stored: StoredCell, folder: str | None, built: Built) -> OnDevice:
+    device, target = _open_device(stored, folder, built), stored.cell.target
+    file = stored.store.path(built, PTE if target.device else built.runnable)
+    return OnDevice(device, file, built, model_of(stored), target.casts_to)
+
+
+def _open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
+    if stored.cell.target.device is None:
+        backend = backend_of(stored)
+        return backend.device() if built.is_delegated else Host()
+    if built.size_bytes is None:
+        raise Unavailable("Without the vendor's SDK there is no .pte for the device to run.")
+    assert folder is not None
+    return Runner(stored.cell.target.device, folder)

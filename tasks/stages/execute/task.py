@@ -1,0 +1,58 @@
+"""The execute stage's Prefect task."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from opgap.artifacts.store.results import Built, Captured, Executed, Ran
+from opgap.tasks.stages.execute.turns import taking_turn
+from opgap.tasks.stages.failure import attempt
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.prefect_task import stage_task
+from opgap.tasks.stages.work import Outcome, Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.stages.execute import job
+else:
+    job = InWorker("opgap.tasks.stages.execute.job")
+
+
+@stage_task("execute")
+def execute_task(work: Work) -> Outcome:
+    """Runs the shipped program for the verdict, then the others for their tensors."""
+    stored = work.stored
+    samples = stored.exported.samples_at(stored.partitioned.fixed_size)
+    chosen = [sample for sample in samples if work.samples is None or sample in work.samples]
+    return Outcome(run_instrumented(work, run_shipped(work, chosen or samples)))
+
+
+def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
+    with taking_turn(work.cell.backend.device, work.context) as folder:
+        return work.run("shipped", job.run_shipped, folder, samples)
+
+
+def run_instrumented(work: Work, shipped: Ran) -> Executed:
+    programs = work.stored.lowered
+    passes = [programs.tapped, *programs.later_passes] if programs.tapped else []
+    recorded = programs.recorded
+    tapped, tap_failure = attempt(lambda: capture(work, passes, shipped) if passes else None)
+    dumped, dump_failure = attempt(lambda: read_dump(work, recorded, shipped) if recorded else None)
+    return Executed(
+        shipped=shipped,
+        tapped=tapped,
+        tap_failure=tap_failure or programs.tap_failure,
+        dumped=dumped,
+        dump_failure=dump_failure or programs.dump_failure,
+        is_spared=programs.is_deferred,
+    )
+
+
+def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
+    job_bytes = work.context.job_bytes + max(built.tap_bytes for built in passes)
+    work = replace(work, context=replace(work.context, job_bytes=job_bytes))
+    with taking_turn(work.cell.backend.device, work.context) as folder:
+        return work.run("tapped", job.run_tapped, folder, passes, shipped)
+
+
+def read_dump(work: Work, recorded: Built, shipped: Ran) -> Captured:
+    return work.run("dumped", job.run_recorded, recorded, shipped)

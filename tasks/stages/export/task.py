@@ -1,0 +1,19 @@
+"""The export stage's Prefect task."""
+
+from typing import TYPE_CHECKING
+
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.prefect_task import stage_task
+from opgap.tasks.stages.work import Outcome, Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.stages.export import job
+else:
+    job = InWorker("opgap.tasks.stages.export.job")
+
+
+@stage_task("export")
+def export_task(work: Work) -> Outcome:
+    """Loads the model and its samples, exports it, and checks the program against eager PyTorch."""
+    dtypes = sorted({cell.target.casts_to for cell in work.cells if cell.target.casts_to})
+    return Outcome(work.run("", job.export, dtypes))

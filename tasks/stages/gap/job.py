@@ -1,0 +1,61 @@
+"""The gap stage's work."""
+
+from collections.abc import Sequence
+
+from opgap.artifacts.files import DEVICE
+from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.report.schema import SizeReport
+from opgap.artifacts.store.local import Stored
+from opgap.artifacts.store.results import Captured, Compared, Executed, Ran
+from opgap.configs.dims import Size
+from opgap.tasks.engine.blame import explaining
+from opgap.tasks.engine.comparing.verdict import judge
+from opgap.tasks.graphs.program import Program
+from opgap.tasks.stages.loading import load_program, model_of, program_to_lower
+from opgap.tasks.stages.stored_cell import StoredCell
+
+
+def compare(
+    stored: StoredCell, capture: Captured | None, hiding_handles: Sequence[int]
+) -> Compared:
+    store, partitioned, executed = stored.store, stored.partitioned, stored.executed
+    tensors = capture or executed.shipped
+
+    def programs() -> tuple[Program, Program]:
+        reference = Program(load_program(stored, stored.handled))
+        is_same = partitioned.program.entry == stored.handled.entry
+        return reference, reference if is_same else program_to_lower(stored)
+
+    case = explaining.Case(
+        name=stored.cell.model.name,
+        target=stored.cell.target,
+        limit_db=stored.limit_db,
+        model=model_of(stored),
+        operators=stored.operators(),
+        placements=stored.placements(),
+        programs=programs,
+        replay=executed.shipped,
+        outputs=store.path(executed.shipped, DEVICE),
+        capture=capture,
+        tensors=store.path(tensors, DEVICE),
+        why_no_capture=_why_untapped(executed),
+        hiding_handles=hiding_handles,
+        fixed_size=partitioned.fixed_size,
+        is_rewritten=partitioned.is_rewritten,
+    )
+    with store.draft() as draft:
+        found = explaining.compare(case, draft)
+        entry = f"gaps/{content_key(sorted(map(file_digest, draft.iterdir())))}"
+        return stored.commit(draft, Compared, entry, found, tensors=Stored(entry=tensors.entry))
+
+
+def judge_size(stored: StoredCell, ran: Ran, size: Size) -> SizeReport:
+    assert stored.exported.sizing is not None
+    verdict = judge(model_of(stored), ran, stored.store.path(ran, DEVICE), stored.limit_db)
+    return verdict.at_size(stored.exported.sizing, size)
+
+
+def _why_untapped(executed: Executed) -> str:
+    if executed.is_spared:
+        return "only failing cells were tapped. To measure this one, run it with --taps all"
+    return f"the tapped program failed: {executed.tap_failure or executed.dump_failure}"

@@ -1,0 +1,48 @@
+"""The gap stage's Prefect task."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opgap.artifacts.report.schema import SizeReport
+from opgap.artifacts.store.results import Captured, Compared, Ran
+from opgap.configs.dims import Size
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.prefect_task import stage_task
+from opgap.tasks.stages.work import Outcome, Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.stages.gap import job
+else:
+    job = InWorker("opgap.tasks.stages.gap.job")
+
+
+@stage_task("gap")
+def gap_task(work: Work) -> Outcome:
+    """Compares the device with the float model, ranks the culprits, and gives the verdict."""
+    return Outcome(compare_best(work))
+
+
+def compare_best(work: Work) -> Compared:
+    """With the tensors of whichever capture is truest to the shipped program."""
+    executed, faithful = work.stored.executed, faithful_capture(work)
+    if faithful or "taps" in work.cell.target.captures:
+        return compare(work, faithful or executed.tapped)
+    compared = compare(work, executed.dumped)
+    note = "The dump changed the outputs. Remove 'capture: dump' to try taps too."
+    return compared.warning(note) if executed.dumped else compared
+
+
+def faithful_capture(work: Work) -> Captured | None:
+    """Whichever left the final outputs unchanged: to the bit if one did, and taps if both did."""
+    executed, allowed = work.stored.executed, work.cell.target.captures
+    made = [it for it in (executed.tapped, executed.dumped) if it and it.method in allowed]
+    faithful = [it for it in made if it.is_faithful or work.stored.exported.is_random]
+    return max(faithful, key=lambda capture: capture.is_exact, default=None)
+
+
+def compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] = ()) -> Compared:
+    return work.run("", job.compare, tensors, hiding_handles)
+
+
+def judge_size(work: Work, ran: Ran, size: Size) -> SizeReport:
+    return work.run("", job.judge_size, ran, size)

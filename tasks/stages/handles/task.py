@@ -1,0 +1,20 @@
+"""The handles stage's Prefect task."""
+
+from typing import TYPE_CHECKING
+
+from opgap.artifacts.store.results import Handled
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.prefect_task import stage_task
+from opgap.tasks.stages.work import Outcome, Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.stages.handles import job
+else:
+    job = InWorker("opgap.tasks.stages.handles.job")
+
+
+@stage_task("handles")
+def handles_task(work: Work) -> Outcome:
+    """Gives every operator a debug handle, and records the float reference tensors."""
+    entry = work.entry("handles", work.stored.exported.entry)
+    return Outcome(*work.build_once("", entry, Handled, job.resolve_handles))

@@ -1,0 +1,101 @@
+"""The lower stage's Prefect task."""
+
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from opgap.artifacts.records import Tap
+from opgap.artifacts.store.results import Built, Instrumented, Lowered
+from opgap.tasks.stages.failure import ResultT, attempt
+from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.prefect_task import stage_task
+from opgap.tasks.stages.work import Found, Outcome, Work
+
+if TYPE_CHECKING:
+    from opgap.tasks.stages.lower import job
+else:
+    job = InWorker("opgap.tasks.stages.lower.job")
+
+
+@stage_task("lower")
+def lower_task(work: Work) -> Outcome:
+    """Builds the shipped program, and those that show its intermediate tensors."""
+    target = work.cell.backend
+    is_deferred = work.wants_taps and work.context.taps == "failing" and not target.devtools
+    # Separate jobs, side by side. A tap that crashes the backend then costs the cell no verdict.
+    with ThreadPoolExecutor(1) as beside:
+        is_wanted = work.wants_taps and not is_deferred
+        others = _start(beside, build_instrumented, work) if is_wanted else None
+        shipped, is_cached, _ = _build_shipped(work)
+    instrumented, were_cached = others.result() if others else (Instrumented(), True)
+    lowered = Lowered(shipped=shipped, is_deferred=is_deferred, **dict(instrumented))
+    return Outcome(lowered, is_cached and were_cached)
+
+
+def _build_shipped(work: Work) -> Found[Built]:
+    entry = _entry(work, "shipped")
+    if work.paused and work.paused.is_paused:
+        return Found(work.context.resume(work.title("shipped"), work.paused, entry), False, None)
+    return work.build_once("shipped", entry, Built, job.build_shipped)
+
+
+def build_instrumented(work: Work) -> tuple[Instrumented, bool]:
+    """The tapped and recorded programs that the cell needs, and whether the store had all."""
+    with ThreadPoolExecutor(1) as beside:
+        recording = _start(beside, build_recorded, work) if _needs_recording(work) else None
+        has_taps = "taps" in work.cell.target.captures
+        passes, tap_failure = attempt(lambda: build_tapped(work) if has_taps else [])
+    recorded, dump_failure = attempt(recording.result) if recording else (None, None)
+    tapped = [found.result for found in passes or ()]
+    instrumented = Instrumented(
+        tapped=tapped[0] if tapped else None,
+        later_passes=tuple(tapped[1:]),
+        tap_failure=tap_failure,
+        recorded=recorded.result if recorded else None,
+        dump_failure=dump_failure,
+    )
+    is_cached = all(found.is_cached for found in (*(passes or ()), recorded) if found)
+    return instrumented, is_cached and not (tap_failure or dump_failure)
+
+
+def build_tapped(work: Work, only: list[str] | None = None) -> list[Found[Built]]:
+    """A program for each pass, with every tap, or with `only` those at the given nodes."""
+
+    def build(number: int) -> Found[Built]:
+        variant = only, work.cell.tap_bytes, number
+        return work.build_once(
+            "tapped", _entry(work, "tapped", variant), Built, job.build_tapped, *variant
+        )
+
+    first = build(0)
+    with ThreadPoolExecutor(work.context.workers) as beside:
+        later = [_start(beside, build, number) for number in range(1, first.result.passes)]
+    return [first, *(future.result() for future in later)]
+
+
+def build_recorded(work: Work) -> Found[Built]:
+    entry = _entry(work, "recorded", work.cell.target.devtools)
+    return work.build_once("recorded", entry, Built, job.build_recorded)
+
+
+def list_taps(work: Work) -> list[Tap]:
+    return work.run("taps", job.list_taps)
+
+
+def _entry(work: Work, kind: str, variant: object = None) -> str:
+    return work.entry(kind, work.stored.partitioned.entry, variant)
+
+
+def _start(
+    threads: ThreadPoolExecutor, function: Callable[..., ResultT], *arguments: Any
+) -> Future[ResultT]:
+    """With the task's context, without which Prefect drops the thread's logs."""
+    return threads.submit(contextvars.copy_context().run, function, *arguments)
+
+
+def _needs_recording(work: Work) -> bool:
+    target = work.cell.target
+    # Only a dump shows the nodes inside an operator.
+    has_parts = "dump" in target.captures and work.stored.partitioned.splits_operators
+    return target.devtools or has_parts or "taps" not in target.captures

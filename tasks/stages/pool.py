@@ -1,0 +1,27 @@
+"""This process's workers, which stay warm from one sweep to the next."""
+
+import atexit
+
+from opgap.configs.backends import installed_backends
+from opgap.tasks.workers.pool import WorkerPool
+
+
+def _default_environment() -> dict[str, str]:
+    backends = installed_backends().values()
+    return {name: value for it in backends for name, value in it.default_environment.items()}
+
+
+POOL = WorkerPool("opgap.tasks.stages.warm_up", _default_environment)
+atexit.register(POOL.close)
+
+
+class InWorker:
+    """Stands for a module of jobs, which imports torch. Each attribute is a job's name there."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, function: str) -> str:
+        if function.startswith("_"):
+            raise AttributeError(function)
+        return f"{self._module}:{function}"

@@ -1,0 +1,81 @@
+"""Turns a stage's or a search's function into a Prefect task."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prefect import Task, get_run_logger
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+from prefect.states import Completed, Failed
+
+from opgap.artifacts.report.schema import Stage
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.results import NotRun
+from opgap.configs.errors import Unavailable
+from opgap.tasks.stages.failure import StageFailed, as_stage_failure
+from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.workers.messages import Blame
+
+RETRY_DELAYS_SECONDS = [2.0, 6.0, 18.0]
+
+
+@dataclass(frozen=True)
+class CellTask:
+    function: Callable[[Work], Outcome]
+    stage: Stage | None
+    """None for a search."""
+    in_prefect: Task[..., Any]
+
+
+def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], CellTask]:
+    return lambda function: CellTask(function, stage, _in_prefect(stage, function))
+
+
+def search_task(name: str, search: Callable[[Work], Progress]) -> CellTask:
+    @functools.wraps(search)
+    def function(work: Work) -> Outcome:
+        return Outcome(search(work))
+
+    return CellTask(function, None, _in_prefect(name, function))
+
+
+def _in_prefect(name: str, function: Callable[[Work], Outcome]) -> Task[..., Any]:
+    @functools.wraps(function)
+    def timed(work: Work) -> State[Any]:
+        start = time.monotonic()
+        context = replace(work.context, logger=get_run_logger(), peaks=[])
+        try:
+            outcome = function(replace(work, context=context))
+        except (StageFailed, Unavailable, OSError) as error:
+            failure = as_stage_failure(error)
+            if failure.blame is Blame.SET_UP:
+                data = Outcome(NotRun(reason=failure.message))
+                return Completed(name="NotRun", message=failure.message, data=data)
+            # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
+            return Failed(message=str(error), data=failure)
+        peak_bytes = max(context.peaks, default=0)
+        outcome = replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak_bytes)
+        return Completed(name="Cached" if outcome.is_cached else "Completed", data=outcome)
+
+    return Task(
+        timed,
+        name=name,
+        task_run_name=f"{{work.subject}} {name}",
+        # The store is the cache. Prefect's would key on the arguments, not on content.
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(RETRY_DELAYS_SECONDS),
+        retry_delay_seconds=RETRY_DELAYS_SECONDS,
+        retry_condition_fn=_may_pass,
+    )
+
+
+def _may_pass(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    error = state.data
+    # Prefect wraps a failed state that a task returns in another.
+    while isinstance(error, State):
+        error = error.data
+    return isinstance(error, StageFailed) and error.blame is Blame.CHANCE

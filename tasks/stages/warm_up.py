@@ -1,0 +1,45 @@
+"""Pays, once and before any fork, for what a process's first export and lowering set up."""
+
+import io
+
+import pyarrow as pa
+import torch
+from tqdm import tqdm
+
+from opgap.configs.backends import DEFAULT_TARGET, target_names, target_of
+from opgap.configs.precisions import INT8
+from opgap.configs.targets import FORWARD
+from opgap.tasks.backends.base import load_backend
+from opgap.tasks.engine.precision.quantize import quantize
+from opgap.tasks.graphs.samples import Call
+from opgap.tasks.graphs.shortcuts.switch import shortcuts
+from opgap.tasks.stages.execute import job as execute
+from opgap.tasks.stages.export import job as export
+from opgap.tasks.stages.gap import job as gap
+from opgap.tasks.stages.handles import job as handles
+from opgap.tasks.stages.lower import job as lower
+from opgap.tasks.stages.partition import job as partition
+
+JOBS = export, handles, partition, lower, execute, gap
+
+
+def import_jobs() -> None:
+    # A child forked after its parent has used torch's thread pool hangs in eager mode.
+    torch.set_num_threads(1)
+    # Otherwise torch.export leaves tqdm's monitor thread running.
+    tqdm.monitor_interval = 0
+    with shortcuts():
+        # Arrow imports pandas when it first builds an array.
+        pa.array([0])
+
+
+@shortcuts()
+def lower_once() -> None:
+    model, inputs, saved = torch.nn.Linear(2, 2).eval(), (torch.ones(1, 2),), io.BytesIO()
+    torch.export.save(torch.export.export(model, inputs), saved)
+    saved.seek(0)
+    backend = load_backend(
+        target_of(target_names()[DEFAULT_TARGET]["backend"], precision=INT8.name)
+    )
+    program = quantize(torch.export.load(saved), backend, [[Call(FORWARD, inputs)]], inputs).program
+    backend.to_executorch(backend.to_edge(program, backend.run_step("partitioner", program)))

@@ -1,0 +1,139 @@
+"""What a stage or a search is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Concatenate, Generic, NamedTuple, ParamSpec
+
+from opgap.artifacts.formats import Record
+from opgap.artifacts.keys import content_key
+from opgap.artifacts.report.schema import Failure, Stage, StageStatus
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.local import StoredT
+from opgap.artifacts.store.results import NotRun
+from opgap.configs.dims import Size
+from opgap.configs.sweep import Cell
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.failure import ResultT, StageFailed
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.stages.search_log import SEARCH_LOG
+from opgap.tasks.stages.stored_cell import StoredCell
+from opgap.tasks.stages.toolchain import toolchain_digest
+from opgap.tasks.workers.pool import Job
+
+PER_MODEL_STAGES: tuple[Stage, ...] = ("export", "handles")
+
+Parameters = ParamSpec("Parameters")
+JobFunction = Callable[Concatenate[StoredCell, Parameters], ResultT]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Record
+    """A stage's own, or from a search the cell's whole progress."""
+    is_cached: bool = False
+    paused: Job | None = None
+    seconds: float = 0.0
+    peak_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """A stage that runs once per model gets all of that model's cells."""
+
+    context: RunContext
+    stage: Stage
+    """For a search, the last that ran."""
+    cells: tuple[Cell, ...]
+    progress: Progress
+    failure: StageFailed | None = None
+    is_forced: bool = False
+    fixed_size: Size | None = None
+    """For a backend without dynamic shapes, another size than the cell's own."""
+    wants_taps: bool = True
+    samples: frozenset[int] | None = None
+    """The only ones to run. None for all."""
+    stays_here: bool = False
+    """The next stage runs in this process too, so a worker can wait for it."""
+    paused: Job | None = None
+    """The worker that the stage before left waiting."""
+    worse_below_db: float | None = None
+    """Below this SQNR, the cell has got worse since its baseline."""
+
+    @property
+    def cell(self) -> Cell:
+        return self.cells[0]
+
+    @property
+    def stored(self) -> StoredCell:
+        return StoredCell(self.context.store, self.cell, self.progress)
+
+    @property
+    def subject(self) -> str:
+        return self.cell.model.name if self.stage in PER_MODEL_STAGES else self.cell.name
+
+    def title(self, part: str = "") -> str:
+        return f"{self.subject} {self.stage}{f' ({part})' if part else ''}"
+
+    def tell(self, news: str) -> None:
+        """How a long search is going: for Prefect's log, and for whoever watches this process."""
+        for logger in (self.context.logger, SEARCH_LOG):
+            logger.info("%s: %s", self.subject, news)
+
+    def entry(self, kind: str, *parts: object) -> str:
+        """Where the result for these parts is stored. A forced stage gets an entry of its own."""
+        salt = self.context.run.id if self.is_forced else None
+        return f"{kind}/{content_key(parts, toolchain_digest(), salt)}"
+
+    def run(
+        self,
+        part: str,
+        job: JobFunction[Parameters, ResultT],
+        *arguments: Parameters.args,
+        **none: Parameters.kwargs,
+    ) -> ResultT:
+        """Calls the job in a worker, with the stored cell as its first argument."""
+        result: ResultT = self.context.run_job(self.title(part), str(job), self.stored, *arguments)[
+            0
+        ]
+        return result
+
+    def build_once(
+        self,
+        part: str,
+        entry: str,
+        kind: type[StoredT],
+        job: Callable[Concatenate[StoredCell, str, Parameters], StoredT],
+        *arguments: Parameters.args,
+        **none: Parameters.kwargs,
+    ) -> "Found[StoredT]":
+        """The entry from the store, or else from the job, whose second argument is its name."""
+        if known := self.context.store.find(entry, kind):
+            self.context.logger.info("%s: reused %s", self.title(part), entry)
+            return Found(known, True, None)
+        POOL.warm_up()
+        made, paused = self.context.run_job(
+            self.title(part), str(job), self.stored, entry, *arguments
+        )
+        return Found(made, False, paused)
+
+    def after(self, outcome: Outcome | StageFailed) -> "Work":
+        """With the stage or search done."""
+        stage, progress = self.stage, self.progress
+        if isinstance(outcome, StageFailed):
+            failure = Failure(stage=stage, message=outcome.message, log=outcome.log)
+            progress = progress.after(stage, "failed", failure)
+            progress = progress.model_copy(update={"diagnosis": outcome.diagnosis})
+            return replace(self, progress=progress, failure=outcome, paused=None)
+        # A copy: Prefect would draw an edge from this task to every later one that is given it.
+        result = outcome.result.model_copy(deep=True)
+        status: StageStatus = "cached" if outcome.is_cached else "ran"
+        status = "skipped" if isinstance(result, NotRun) else status
+        progress = result if isinstance(result, Progress) else progress.after(stage, status, result)
+        progress = progress.costing(stage, outcome.seconds, outcome.peak_bytes)
+        return replace(self, progress=progress, paused=outcome.paused)
+
+
+class Found(NamedTuple, Generic[StoredT]):
+    result: StoredT
+    is_cached: bool
+    paused: Job | None

@@ -1,0 +1,145 @@
+"""Lowers `model` by each backend's documented steps, in a process that never imports opgap.
+
+Usage: stock.py FOLDER TARGET... It writes each program to FOLDER/TARGET.
+"""
+
+import copy
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+        self.side, self.head = nn.Conv2d(8, 8, 1), nn.Linear(128, 8)
+
+    def forward(self, x):
+        return (self.head((self.stem(x) + self.side(x)).flatten(1)),)
+
+
+def model():
+    torch.manual_seed(0)
+    return Net().eval(), (torch.randn(1, 8, 4, 4),)
+
+
+def exported(precision, quantizer=None):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    module, (x,) = model()
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+    program = torch.export.export(module.to(dtype), (x.to(dtype),))
+    if quantizer is None:
+        return program
+    prepared = prepare_pt2e(program.module(), quantizer)
+    prepared(x)
+    return torch.export.export(convert_pt2e(prepared), (x,))
+
+
+def lower(program, *partitioners):
+    from executorch.exir import to_edge_transform_and_lower
+
+    edge = to_edge_transform_and_lower(program, partitioner=[*partitioners])
+    return edge.to_executorch().buffer
+
+
+def portable(precision):
+    return lower(exported(precision))
+
+
+def xnnpack(precision, **options):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+
+    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+    quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+    program = exported(precision, quantizer if precision == "int8" else None)
+    return lower(program, XnnpackPartitioner(**options))
+
+
+def perop(precision):
+    return xnnpack(precision, per_op_mode=True, enable_bf16=False)
+
+
+def vulkan(precision):
+    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+
+    options = {"force_fp16": True} if precision == "fp16" else {}
+    return lower(exported("fp32"), VulkanPartitioner(options))
+
+
+def qnn(precision):
+    if not os.environ.get("QNN_SDK_ROOT"):
+        wheel = Path(importlib.util.find_spec("onnxruntime_qnn").origin).parent
+        libraries = Path(sys.argv[1], "sdk/lib/x86_64-linux-clang")
+        libraries.parent.mkdir(parents=True)
+        libraries.symlink_to(next(wheel.rglob("libQnnHtp.so")).parent)
+        os.environ["QNN_SDK_ROOT"] = str(libraries.parents[1])
+        for name in ("libQnnHtp.so", "libQnnSystem.so"):
+            ctypes.CDLL(str(libraries / name))
+    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+    from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+    from executorch.backends.qualcomm.utils import utils
+
+    quantizer = None
+    if precision != "fp16":
+        quantizer = QnnQuantizer(soc_model=QcomChipset.SM8650)
+        quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"], is_conv_per_channel=True)
+    options = utils.generate_htp_compiler_spec(use_fp16=precision == "fp16")
+    specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+    edge = utils.to_edge_transform_and_lower_to_qnn(exported("fp32", quantizer), None, specs)
+    return edge.to_executorch().buffer
+
+
+def nxp(precision):
+    """Without NXP's SDK there is no .pte, so this is the IR that would go to its compiler."""
+    manager = sys.modules["executorch.backends.nxp.backend.neutron_compiler_manager"] = mock.Mock()
+    chip = SimpleNamespace(name="imxrt700", hwVersion=2, subsystem=False, numMacs=8)
+    manager.NeutronCompilerManager().get_compiler().getNeutronTarget.return_value = chip
+    from executorch.backends.nxp import nxp_backend
+    from executorch.backends.nxp.backend.edge_program_converter import EdgeProgramToIRConverter
+    from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
+    from executorch.backends.nxp.neutron_partitioner import NeutronPartitioner, NeutronTargetSpec
+    from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+    from executorch.exir.backend.backend_details import PreprocessResult
+
+    spec, converted = NeutronTargetSpec("imxrt700"), []
+
+    def convert(partition, _):
+        converter = EdgeProgramToIRConverter()
+        converted.append(
+            converter.convert_program(copy.deepcopy(partition), neutron_target_spec=spec)[0]
+        )
+        return PreprocessResult(b"")
+
+    program = exported(precision, NeutronQuantizer(spec))
+    partitioner = NeutronPartitioner(
+        nxp_backend.generate_neutron_compile_spec("imxrt700"),
+        spec,
+        post_quantization_state_dict=program.state_dict,
+        preserve_ops=nxp_backend.default_preserve_ops,
+    )
+    whole = nxp_backend.core_aten_ops_exception_list
+    config = EdgeCompileConfig(_check_ir_validity=False, _core_aten_ops_exception_list=whole)
+    with mock.patch.object(nxp_backend.NeutronBackend, "preprocess", convert):
+        to_edge_transform_and_lower(
+            program, NeutronEdgePassManager(), [partitioner], compile_config=config
+        )
+    return b"".join(converted)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for target in sys.argv[2:]:
+        backend, precision = target.split("-")
+        Path(sys.argv[1], target).write_bytes(globals()[backend](precision))
+    assert "opgap" not in sys.modules

@@ -1,0 +1,88 @@
+"""What holds of every backend, the one that a package outside opgap brings included."""
+
+import re
+import sys
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.opening import open_store
+from opgap.configs.backends import entry_points, find_backend, target_names, target_of
+from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.work import Work
+from tests.helpers import opgap_command
+from tests.tasks.backends import stock
+
+BACKENDS = sorted({*entry_points(), "perop"})
+
+
+@pytest.fixture(scope="module")
+def run(sweep, plugin):
+    return sweep(["tests.tasks.backends.stock:model"], [*target_names()], name="conformance")
+
+
+def cells_of(run, backend):
+    cells = [cell for cell in run.cells if cell.options["backend"] == backend]
+    assert len(cells) == len(find_backend(backend).precisions)
+    return cells
+
+
+def test_no_description_imports_torch(plugin):
+    script = (
+        "import sys; from opgap.configs.backends import installed_backends;"
+        "print(*installed_backends(), 'torch' in sys.modules)"
+    )
+    said = opgap_command("-c", script, command=sys.executable).stdout
+    assert said.split() == [*BACKENDS, "False"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_healthy_model_passes_with_every_operator_measured(run, backend):
+    for cell in cells_of(run, backend):
+        assert (cell.error, cell.undelegated) == (None, not target_of(backend).delegates)
+        if cell.verdict == "not_run" and backend == "vulkan":
+            assert "OPGAP_VULKAN_RUNTIME" in cell.not_run_reason
+            continue
+        assert (cell.verdict, cell.taps_faithful, cell.warnings) == ("pass", True, ()), cell.name
+        assert cell.operators.measured == cell.operators.total == 6
+        assert cell.limit_db < cell.sqnr_db < 200
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_shipped_bytes_are_those_of_a_process_without_opgap(run, store, backend, tmp_path):
+    cells = cells_of(run, backend)
+    done = opgap_command(
+        stock.__file__, tmp_path, *(it.target for it in cells), command=sys.executable
+    )
+    assert done.returncode == 0, done.stderr
+    for cell in cells:
+        if cell.files.program:
+            shipped = Path(cell.files.program).read_bytes()
+        else:
+            built = RunFolder.find(open_store(store), run.id).progress(run.cells.index(cell)).lower
+            with zipfile.ZipFile(store / built.shipped.entry / built.shipped.runnable) as bundle:
+                shipped = b"".join(bundle.read(it) for it in bundle.namelist() if ".tflite" in it)
+        assert shipped == (tmp_path / cell.target).read_bytes() != b"", cell.name
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_script_of_its_steps_gives_the_same_verdict_without_opgap(run, store, backend, tmp_path):
+    cell, folder = cells_of(run, backend)[-1], RunFolder.find(open_store(store), run.id)
+    index, sweep = run.cells.index(cell), folder.header().sweep
+    context = replace(RunContext.of(folder, sweep), search_seconds=600)
+    work = Work(context, "gap", (sweep.cells()[index],), folder.progress(index))
+    pieces = Pieces(work, 0)
+    alone = replace(work, progress=piece_progress(pieces.cut_out(pieces.units())))
+    ran = alone.run(
+        "", "opgap.tasks.searches.repro.job:write_and_run", tmp_path, cell.limit_db, None
+    )
+    assert not re.search(r"(from|import) opgap", (tmp_path / "repro.py").read_text())
+    if cell.verdict == "pass":
+        assert (ran.status, "agrees with PyTorch" in ran.output) == (0, True), ran.output
+    else:
+        assert ((tmp_path / "model.pte").exists(), "OPGAP_VULKAN" in ran.output) == (True, True)

@@ -1,0 +1,100 @@
+"""What workers skip must leave no trace in a program."""
+
+import copy
+import inspect
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+
+from opgap.tasks.graphs.shortcuts.switch import shortcuts
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.workers.messages import Limits
+from tests.helpers import opgap_command
+from tests.tasks.workers.jobs import is_patched
+
+
+def test_they_last_for_a_block_and_what_was_made_in_it_still_works():
+    before = [dict(vars(kind)) for kind in (torch.fx.GraphModule, torch.fx.Interpreter)]
+    with shortcuts():
+        module = torch.fx.symbolic_trace(lambda x: torch.cos(x))
+        assert is_patched()
+    assert [dict(vars(kind)) for kind in (torch.fx.GraphModule, torch.fx.Interpreter)] == before
+    assert ("torch.cos" in module.code, module(torch.zeros(()))) == (True, 1)
+
+
+@pytest.mark.parametrize("library", ["torch", "executorch"])
+def test_they_are_off_on_a_release_that_they_were_not_checked_against(library, tmp_path):
+    (tmp_path / f"{library}-9.9.dist-info").mkdir()
+    (tmp_path / f"{library}-9.9.dist-info/METADATA").write_text(f"Name: {library}\nVersion: 9.9\n")
+    script = (
+        "import sys; from opgap.tasks.graphs.shortcuts import switch\n"
+        "with switch.shortcuts(): print(switch.why_no_shortcuts(), 'torch' in sys.modules)"
+    )
+    said = opgap_command("-c", script, command=sys.executable, PYTHONPATH=tmp_path).stdout
+    assert f"checked against {library}" in said
+    assert said.endswith("this is 9.9 False\n")
+
+
+def test_the_switch_reaches_the_workers_and_changes_no_byte(sweep, precisions, monkeypatch):
+    monkeypatch.setenv("OPGAP_SHORTCUTS", "off")
+    job = "tests.tasks.workers.jobs:is_patched"
+    assert pickle.loads(POOL.run(job, (), Limits(120, None))[0].result) is False
+    (cell,) = sweep(["tests.models.cases:healthy"], ["xnnpack-int8"]).cells
+    assert set(cell.stages.values()) == {"ran"}
+    quick = precisions.cell(cell.name).files.program
+    assert Path(cell.files.program).read_bytes() == Path(quick).read_bytes()
+    monkeypatch.delenv("OPGAP_SHORTCUTS")
+    assert pickle.loads(POOL.run(job, (), Limits(120, None))[0].result) is True
+
+
+@shortcuts()
+def test_a_graph_runs_copies_and_prints_as_it_was_last_recompiled():
+    module = torch.fx.symbolic_trace(lambda x: torch.sin(x))
+    assert module(torch.zeros(())) == 0
+    module.graph.find_nodes(op="call_function", target=torch.sin)[0].target = torch.cos
+    for check in (
+        lambda: module(torch.zeros(())) == 1,
+        lambda: "torch.cos" in module.code,
+        lambda: list(inspect.signature(type(module).forward).parameters) == ["self", "x"],
+        lambda: copy.deepcopy(module)(torch.zeros(())) == 1,
+        lambda: pickle.loads(pickle.dumps(module))(torch.zeros(())) == 1,
+    ):
+        module.recompile()
+        assert check()
+
+
+CALLS = {
+    "add": lambda x, number: (torch.ops.aten.add.Tensor, (x, number)),
+    "clone": lambda x, number: (torch.ops.aten.clone.default, (x,)),
+    "reshape": lambda x, number: (torch.ops.aten.reshape.default, (x, [-1])),
+    "select": lambda x, number: (torch.ops.aten.select.int, (x, 0, 1)),
+}
+
+
+@given(
+    st.sampled_from(sorted(CALLS)),
+    st.sampled_from([torch.bool, torch.int32, torch.float16]),
+    st.sampled_from([1, 1.0, True]),
+    st.permutations(range(3)),
+)
+@torch.no_grad()
+@shortcuts()
+def test_a_recalled_result_is_what_the_real_operator_gives(name, dtype, number, order):
+    def facts(result, given):
+        is_view = result.untyped_storage() is given.untyped_storage()
+        return result.dtype, result.shape, result.stride(), result.storage_offset(), is_view
+
+    real = torch.zeros(2, 2, 2, dtype=dtype).permute(order)
+    operator, arguments = CALLS[name](real, number)
+    interpreter = torch.fx.Interpreter(torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph()))
+    for _ in range(2):
+        fake = FakeTensorMode().from_tensor(real)
+        result = interpreter.call_function(*CALLS[name](fake, number), {})
+        assert facts(result, fake) == facts(operator(*arguments), real)
+        assert result.fake_mode is fake.fake_mode

@@ -1,0 +1,45 @@
+"""Hub sources, without downloads. tests/system has the pretrained ones."""
+
+import pyarrow.parquet as pq
+
+from opgap.artifacts.report.wording import notes
+from tests.helpers import ROOT
+from tests.models.hub import save_tiny_bert
+
+
+def test_a_hugging_face_model_runs_on_text_with_calibration_set_apart(sweep, tmp_path):
+    save_tiny_bert(tmp_path / "bert")
+    (tmp_path / "test.txt").write_text("the cat sat\nthe mat\n")
+    (tmp_path / "calibration.txt").write_text("the cat sat on the mat\nmat cat\non the cat\n")
+    files = {"inputs": str(tmp_path / "test.txt"), "calibration": str(tmp_path / "calibration.txt")}
+    run = sweep(
+        [{"name": "bert", "source": f"hf:{tmp_path}/bert", **files}],
+        ["xnnpack-fp16", "xnnpack-int8"],
+    )
+    for cell in run.cells:
+        assert (cell.verdict, cell.taps_faithful, list(notes(cell))) == ("pass", True, [])
+        assert cell.operators.measured == cell.operators.total
+        assert (cell.inputs.samples, cell.inputs.calibration_samples) == (2, 3)
+    assert pq.read_table(run.cells[0].files.inputs)["shape"].to_pylist() == [[1, 6]] * 4
+
+
+def test_timm_and_torchvision_models_run_and_say_what_was_random(sweep):
+    photos = str(ROOT / "configs/samples/photos/test")
+    models = [
+        {"source": "timm:test_resnet", "pretrained": False},
+        {
+            "source": "torchvision:squeezenet1_1",
+            "pretrained": False,
+            "inputs": photos,
+            "max_samples": 1,
+        },
+        "timm:resnet188",
+    ]
+    from_timm, from_torchvision, misspelt = sweep(models, ["xnnpack-fp32"]).cells
+    assert (from_timm.verdict, from_timm.inputs.origin) == ("pass", "random")
+    assert (from_torchvision.verdict, from_torchvision.inputs.origin) == ("pass", "files")
+    assert [note[:22] for note in notes(from_timm)] == [
+        "The inputs were random",
+        "The weights are random",
+    ]
+    assert "Did you mean 'resnet18'?" in misspelt.error.message

@@ -1,0 +1,53 @@
+"""Jobs that misbehave in each way that backend code does."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from opgap.tasks.workers.worker import pause
+
+
+def state(store):
+    seen = getattr(sys, "left_by_a_job", False)
+    sys.left_by_a_job = True
+    threads = len(list(Path("/proc/self/task").iterdir()))
+    return seen, threads, os.environ["QNN_SDK_ROOT"], "executorch.exir" in sys.modules
+
+
+def die(store, how):
+    os.write(2, b"last words from C++\n")
+    with store.draft():
+        if how == "segfault":
+            ctypes.string_at(0)
+        elif how == "abort":
+            os.abort()
+        elif how == "exit":
+            os._exit(3)
+        elif how == "raise":
+            raise ValueError("bad padding")
+        hoard = []
+        while True:
+            hoard.append(b"x" * (50 << 20 if how == "hoard" else 1))
+            time.sleep(0.02)
+
+
+def hang_with_child(store, pid_file):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    Path(pid_file).write_text(f"{os.getpid()} {child.pid}")
+    child.wait()
+
+
+def two_entries(store, dies):
+    resumed_with = pause("first")
+    if dies:
+        os.abort()
+    return f"then {resumed_with}"
+
+
+def is_patched():
+    import torch
+
+    return torch.fx.GraphModule.recompile.__module__.startswith("opgap")

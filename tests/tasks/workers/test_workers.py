@@ -1,0 +1,101 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.opening import open_store
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.workers.messages import Limits
+from opgap.tasks.workers.slots import Slots
+from tests.helpers import is_alive, wait_until
+
+
+def call(folder, job, *arguments, seconds=120, gigabytes=8):
+    run = RunFolder(open_store(folder), folder.name)
+    context = RunContext(run, Limits(seconds, int(gigabytes * 2**30)), workers=2)
+    return context.run_job(job, f"tests.tasks.workers.jobs:{job}", run.store, *arguments)[0]
+
+
+def test_each_job_gets_a_fresh_single_threaded_process_with_the_imports_done(tmp_path, monkeypatch):
+    monkeypatch.delenv("QNN_SDK_ROOT")
+    assert [call(tmp_path, "state") for _ in range(2)] == [(False, 1, "", True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("how", "limits", "reason"),
+    [
+        ("segfault", {}, "SIGSEGV"),
+        ("abort", {}, "SIGABRT"),
+        ("exit", {}, "status 3"),
+        ("raise", {}, "ValueError: bad padding"),
+        ("hang", {"seconds": 2}, "no answer in 2 s"),
+        ("hoard", {"gigabytes": 1.5}, "memory limit of 1.5 GB"),
+    ],
+)
+def test_a_death_is_a_failure_with_its_cause_and_the_end_of_the_log(
+    tmp_path, capfd, how, limits, reason
+):
+    with pytest.raises(StageFailed, match=reason) as raised:
+        call(tmp_path, "die", how, **limits)
+    assert raised.value.message.endswith("last words from C++")
+    assert "last words from C++" in Path(raised.value.log).read_text()
+    assert not raised.value.is_environmental
+    assert open_store(tmp_path).names("drafts") == []
+    assert capfd.readouterr() == ("", "")
+
+
+def test_cancelling_ends_the_worker_and_what_it_started(tmp_path):
+    pid_file = tmp_path / "pids"
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(call, tmp_path, "hang_with_child", str(pid_file))
+        pids = wait_until(lambda: pid_file.exists() and pid_file.read_text().split())
+        processes = [psutil.Process(int(pid)) for pid in pids]
+        POOL.cancel(tmp_path.name)
+        assert "stopped" in str(job.exception())
+    wait_until(lambda: not any(map(is_alive, processes)), seconds=20)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_paused_job_holds_no_slot_and_goes_on_with_what_it_is_resumed_with(tmp_path, dies):
+    context = RunContext(RunFolder(open_store(tmp_path), "run"), Limits(120, None), workers=1)
+    job = "tests.tasks.workers.jobs:two_entries"
+    (first, paused), (_, other) = (context.run_job("first", job, None, dies) for _ in "ab")
+    assert (first, paused.is_paused, other.is_paused) == ("first", True, True)
+    for waiting, word in ((other, "this"), (paused, "that")):
+        if dies:
+            with pytest.raises(StageFailed, match="SIGABRT"):
+                context.resume("second", waiting, word)
+        else:
+            assert context.resume("second", waiting, word) == f"then {word}"
+        assert not waiting.is_paused
+
+
+@pytest.mark.parametrize(
+    ("cores", "free", "needs", "most"),
+    [(3, 100, [10] * 6, 3), (6, 25, [10] * 6, 2), (6, 5, [10] * 3, 1)],
+    ids=["cores", "memory", "too large alone"],
+)
+def test_jobs_at_once_follow_the_cores_and_the_free_memory(cores, free, needs, most):
+    slots, inside, counts, release = Slots(cores, lambda: free), [], [], threading.Event()
+
+    def job(need):
+        with slots.hold(need):
+            inside.append(need)
+            counts.append(len(inside))
+            release.wait()
+            inside.pop()
+
+    with ThreadPoolExecutor(len(needs)) as threads:
+        threads.map(job, needs)
+        try:
+            wait_until(
+                lambda: len(inside) + len(slots._waiting) == len(needs) and len(inside) >= most
+            )
+        finally:
+            release.set()
+    assert (max(counts), len(counts)) == (most, len(needs))
