@@ -31,6 +31,11 @@ def cells_of(run, backend):
     return cells
 
 
+def undated(program):
+    """Two runs of QNN's compiler differ in the time, which follows its magic number."""
+    return re.sub(rb"(?s)(?<=\xcd\xabxV).{8}", b"", program)
+
+
 def test_no_description_imports_torch(plugin):
     script = (
         "import sys; from opgap.configs.backends import installed_backends;"
@@ -66,7 +71,7 @@ def test_the_shipped_bytes_are_those_of_a_process_without_opgap(run, store, back
             built = RunFolder.find(open_store(store), run.id).progress(run.cells.index(cell)).lower
             with zipfile.ZipFile(store / built.shipped.entry / built.shipped.runnable) as bundle:
                 shipped = b"".join(bundle.read(it) for it in bundle.namelist() if ".tflite" in it)
-        assert shipped == (tmp_path / cell.target).read_bytes() != b"", cell.name
+        assert undated(shipped) == undated((tmp_path / cell.target).read_bytes()) != b"", cell.name
 
 
 @pytest.mark.system
