@@ -25,4 +25,4 @@ class PerOpTarget(BackendTarget):
     partitioner_class = "XnnpackPartitioner"
     precisions = (FP32, Precision("bf16", limit_db=25.0, dtype="bfloat16"))
 
-    fast_bf16: bool = False
+    fast_bf16: bool = True

@@ -44,6 +44,7 @@ def exported(precision, quantizer=None):
     return torch.export.export(convert_pt2e(prepared), (x,))
 
 
+@torch.no_grad()
 def lower(program, *partitioners):
     from executorch.exir import to_edge_transform_and_lower
 
@@ -66,7 +67,7 @@ def xnnpack(precision, **options):
 
 
 def perop(precision):
-    return xnnpack(precision, per_op_mode=True, enable_bf16=False)
+    return xnnpack(precision, per_op_mode=True, enable_bf16=True)
 
 
 def vulkan(precision):

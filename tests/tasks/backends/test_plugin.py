@@ -17,7 +17,7 @@ CELL = "fractional_resize/perop-fp32"
 def installed(server, plugin_folder, tmp_path_factory):
     """A project with a run on that backend, and a way to run commands with or without it."""
     folder = tmp_path_factory.mktemp("project")
-    targets = [{"backend": "perop", "fast_bf16": True}, "perop-bf16"]
+    targets = [{"backend": "perop", "fast_bf16": False}, "perop-bf16"]
     write_sweep(folder, ["tests.models.cases:fractional_resize"], targets, search_s=600)
 
     def command(*words, is_installed=True):
@@ -28,7 +28,7 @@ def installed(server, plugin_folder, tmp_path_factory):
 
 def test_run_blames_it_under_its_own_title_and_limits(installed):
     full, narrow = installed[1]["cells"]
-    assert (full["verdict"], full["partitions"], full["options"]["fast_bf16"]) == ("gap", 5, True)
+    assert (full["verdict"], full["partitions"], full["options"]["fast_bf16"]) == ("gap", 5, False)
     assert full["culprits"][0]["finding"].startswith("XNNPACK, one operator at a time, disagrees")
     assert (narrow["limit_db"], narrow["inputs"]["calibrated_on_test_samples"]) == (25, False)
 

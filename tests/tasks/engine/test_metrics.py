@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opgap.configs.precisions import FP16, FP32
 from opgap.tasks.engine.comparing.evidence import Change
 from opgap.tasks.engine.comparing.measuring import is_beyond_rounding
 from opgap.tasks.engine.metrics import measure, worst
@@ -85,10 +86,10 @@ def test_one_quantization_step_is_rounding_and_five_are_not():
 
 def test_taps_may_change_an_output_by_rounding_only():
     eager = torch.arange(100.0)
-    assert differs_by_rounding("fp32", eager, eager, eager * (1 + 1e-6))
-    assert not differs_by_rounding("fp32", eager, eager * 2, eager)
-    assert differs_by_rounding("fp16", eager, eager * 1.004, eager * 0.999)
-    assert not differs_by_rounding("fp16", eager, eager * 1.3, eager)
+    assert differs_by_rounding(FP32, eager, eager, eager * (1 + 1e-6))
+    assert not differs_by_rounding(FP32, eager, eager * 2, eager)
+    assert differs_by_rounding(FP16, eager, eager * 1.004, eager * 0.999)
+    assert not differs_by_rounding(FP16, eager, eager * 1.3, eager)
 
 
 def test_an_error_beside_an_attention_mask_does_not_lift_the_mask():

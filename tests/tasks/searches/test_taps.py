@@ -30,7 +30,8 @@ def test_only_a_failing_cell_is_tapped_and_its_result_is_the_same(sweep, cases, 
         False,
     )
     assert [len(open_store(tmp_path).names(kind)) for kind in ("shipped", "tapped")] == [2, 1]
-    assert plan_pruning(open_store(tmp_path), None, None).folders == []
+    (first_table,) = plan_pruning(open_store(tmp_path), None, None).folders
+    assert first_table.startswith("gaps/")
     shown = opgap_command("show", passing.name, "--store", tmp_path).stdout
     assert (shown.count("--taps all"), "Taps not needed" in shown) == (1, True)
 
