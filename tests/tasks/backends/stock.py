@@ -6,6 +6,7 @@ Usage: stock.py FOLDER TARGET... It writes each program to FOLDER/TARGET.
 import copy
 import ctypes
 import importlib.util
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -80,7 +81,7 @@ def vulkan(precision):
 def qnn(precision):
     if not os.environ.get("QNN_SDK_ROOT"):
         wheel = Path(importlib.util.find_spec("onnxruntime_qnn").origin).parent
-        libraries = Path(sys.argv[1], "sdk/lib/x86_64-linux-clang")
+        libraries = Path(sys.argv[1], precision, "lib/x86_64-linux-clang")
         libraries.parent.mkdir(parents=True)
         libraries.symlink_to(next(wheel.rglob("libQnnHtp.so")).parent)
         os.environ["QNN_SDK_ROOT"] = str(libraries.parents[1])
@@ -138,9 +139,18 @@ def nxp(precision):
     return b"".join(converted)
 
 
+def write(target):
+    backend, precision = target.split("-")
+    Path(sys.argv[1], target).write_bytes(globals()[backend](precision))
+    assert "opgap" not in sys.modules
+
+
 if __name__ == "__main__":
+    importlib.import_module("executorch.exir")
     torch.set_num_threads(1)
     for target in sys.argv[2:]:
-        backend, precision = target.split("-")
-        Path(sys.argv[1], target).write_bytes(globals()[backend](precision))
-    assert "opgap" not in sys.modules
+        # Each in a process of its own, since QNN numbers tensors on from one program to the next.
+        child = multiprocessing.get_context("fork").Process(target=write, args=[target])
+        child.start()
+        child.join()
+        assert child.exitcode == 0
