@@ -14,9 +14,11 @@ from opgap.artifacts.report.schema import (
     OutputGap,
     RanOn,
     SizeReport,
+    StepGap,
     Trial,
 )
 from opgap.configs.dims import Extent, Size
+from opgap.configs.precisions import Precision, precision_of
 from opgap.configs.targets import Capture
 
 Scalar = bool | int | float | str | None
@@ -61,9 +63,11 @@ class UserCode(Record):
     """The model's own code, for a graph with operators that only it defines."""
 
     module: str
-    """What to import from the entry's copy of that code."""
+    """What to import from the entry's copy of that code. Empty for a script."""
     source: str
     import_path: str
+    defining_modules: tuple[str, ...] = ()
+    """Those that torch knows the operators to come from."""
 
 
 class ModelFacts(Record):
@@ -82,6 +86,12 @@ class ModelFacts(Record):
     sizing: Sizing | None = None
     is_symbolic: bool = False
     """Some size or integer in the graph is only known at run time."""
+    dtype: str = "float32"
+    """The narrowest float dtype that it computes in."""
+
+    @property
+    def precision(self) -> Precision:
+        return precision_of(self.dtype, self.is_quantized)
 
     @property
     def given_samples(self) -> int:
@@ -138,6 +148,10 @@ class Binary(Record):
     passes: int = 1
     """How many programs the taps are divided among."""
     tap_bytes: int = 0
+    has_data: bool = False
+    """Its weights are in a file of their own."""
+    method: str | None = None
+    """What it calls the samples' method, if that differs."""
 
 
 class Replay(Record):
@@ -184,6 +198,7 @@ class Comparison(Record):
     failing_samples: tuple[int, ...] = ()
     """Worst first."""
     trials: tuple[Trial, ...] = ()
+    steps: tuple[StepGap, ...] = ()
     has_pictures: bool = True
 
     @property

@@ -10,7 +10,16 @@ from pydantic import ValidationError, ValidationInfo
 
 from opgap.configs.errors import Unavailable
 from opgap.configs.schema import choose, folder_of, problem
-from opgap.configs.targets import IMPORTED, BackendTarget, ImportedDump, Target, UninstalledTarget
+from opgap.configs.targets import (
+    IMPORTED,
+    PROGRAM,
+    BackendTarget,
+    ImportedDump,
+    OtherBackend,
+    OwnTarget,
+    Target,
+    UninstalledTarget,
+)
 
 ENTRY_POINTS = "opgap.backends"
 DEFAULT_TARGET = "xnnpack-fp32"
@@ -64,6 +73,13 @@ def delegate_target(delegate_id: str | None) -> BackendTarget | None:
     return next(map(target_of, owners), None)
 
 
+def as_found(own: OwnTarget, backend: str, precision: str) -> BackendTarget:
+    """The target as one of the backend that it turned out to use."""
+    fields = {name: getattr(own, name) for name in Target.model_fields}
+    fields.update(backend=backend, precision=precision)
+    return installed_backends().get(backend, OtherBackend).model_construct(**fields)
+
+
 def parse_target(value: Any, info: ValidationInfo) -> Target:
     """A target from its name, or from a mapping with its options."""
     if isinstance(value, Target):
@@ -76,7 +92,7 @@ def parse_target(value: Any, info: ValidationInfo) -> Target:
         raise problem(str(error)) from None
 
 
-def _parse_written(value: Any, info: ValidationInfo) -> BackendTarget:
+def _parse_written(value: Any, info: ValidationInfo) -> Target:
     if isinstance(value, str):
         if (backend := value.lower().rpartition("-")[0]) in entry_points():
             find_backend(backend)
@@ -84,6 +100,8 @@ def _parse_written(value: Any, info: ValidationInfo) -> BackendTarget:
         value = names[choose(value, names, "target")]
     if not isinstance(value, dict):
         raise problem(f"a target is a name such as {DEFAULT_TARGET}, or a mapping with 'backend'.")
+    if {"recipe", PROGRAM} & {key.lower() for key in value}:
+        return OwnTarget.model_validate(value, context=info.context)
     written = next((item for key, item in value.items() if key.lower() == "backend"), None)
     if written is None:
         known = {field for kind in installed_backends().values() for field in kind.model_fields}
@@ -107,6 +125,8 @@ def _restore(stored: dict[str, Any]) -> Target:
     fields = {name: it for name, it in stored.items() if name not in ("numerics", "own_options")}
     if fields["backend"] == IMPORTED:
         return ImportedDump.model_validate(fields)
+    if fields.get("lowered_by"):
+        return OwnTarget.model_validate(fields)
     # Another version of the backend may have other options.
     with contextlib.suppress(KeyError, Unavailable, ValidationError):
         return target_of(**fields)

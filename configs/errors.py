@@ -9,6 +9,9 @@ _MOST_CHOICES_LISTED = 12
 class OpgapError(Exception):
     """Base of every error that opgap raises on purpose."""
 
+    is_explained = True
+    """If not, the end of what the job printed is shown with it."""
+
 
 class ConfigError(OpgapError):
     """The sweep file or the arguments are wrong. Nothing has run."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -10,13 +10,14 @@ from pydantic_core import ErrorDetails
 from opgap.configs.backends import DEFAULT_TARGET
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
-from opgap.configs.schema import find_path
+from opgap.configs.schema import Section, find_path
 from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
-from opgap.configs.targets import IMPORTED, ImportedDump, Target
+from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, ImportedDump, OwnTarget, Target
 from opgap.configs.yaml_file import Location, YamlFile
 
 _SHIPPED_SWEEPS = {path.stem: path for path in Path(__file__).resolve().parent.glob("*.yaml")}
 _MOST_PROBLEMS_SHOWN = 10
+SectionT = TypeVar("SectionT", bound=Section)
 _FLAGS = {"models": "--model", "targets": "--target"}
 
 
@@ -36,6 +37,10 @@ class Request(BaseModel):
     taps: TapPolicy | None = None
     imported: tuple[str, ...] = ()
     """An ETRecord, its ETDump and its debug buffer, in place of a file, models and targets."""
+    script: tuple[str, ...] = ()
+    """An export script with its arguments, as they follow `python`, in place of the same."""
+    program: str | None = None
+    """A finished .pte, as one more target."""
     folder: Path = Field(default_factory=Path.cwd)
     """What the paths above are relative to."""
 
@@ -43,7 +48,7 @@ class Request(BaseModel):
         """Reads the file as it is now, and checks everything."""
         if self.imported:
             return self._load_imported()
-        if self.file is None and not self.models:
+        if self.file is None and not (self.models or self.script):
             raise ConfigError(
                 "Nothing to run. Give a sweep file or --model, or try: opgap run demo"
             )
@@ -54,11 +59,20 @@ class Request(BaseModel):
         }
         overrides = {key: paths for key, paths in samples.items() if paths}
         models = [self._model(text, base, overrides) for text in self.models] or base.models
-        targets = [_named(text, base.targets) or text for text in self.targets] or [*base.targets]
-        if self.file is None and not targets:
-            targets = [DEFAULT_TARGET]
-        for field, chosen in (("models", models), ("targets", targets)):
-            if not chosen:
+        models = [self._script_model()] if self.script else models
+        chosen = [text for text in self.targets if text.lower() != SCRIPT]
+        targets = [_named(text, base.targets) or text for text in chosen]
+        targets += [self._program_target(self.program)] if self.program else []
+        if targets and len(chosen) == len(self.targets) and not self.models:
+            models = [model for model in models if not model.is_script] or models
+        elif self.targets and not targets:
+            models = [model for model in models if model.is_script]
+        needs_targets = not all(model.is_script for model in models)
+        targets = (
+            targets or [*base.targets] or [DEFAULT_TARGET] * (self.file is None and needs_targets)
+        )
+        for field, listed in (("models", models), ("targets", targets or not needs_targets)):
+            if not listed:
                 raise ConfigError(
                     f"{self.file}, line 1: '{field}' is missing or empty. List at least one."
                 )
@@ -96,6 +110,20 @@ class Request(BaseModel):
         model = self._model(f"etrecord:{etrecord}", base, {"inputs": self._existing(self.inputs)})
         return base.model_copy(update={"models": (model,), "targets": (target,)})
 
+    def _script_model(self) -> Model:
+        is_module = self.script[0] == "-m"
+        name, *args = self.script[is_module:]
+        return self.validated(Model, {"module" if is_module else SCRIPT: name, "args": args})
+
+    def _program_target(self, file: str) -> Target:
+        return self.validated(OwnTarget, {PROGRAM: file})
+
+    def validated(self, kind: type[SectionT], fields: dict[str, Any]) -> SectionT:
+        try:
+            return kind.model_validate(fields, context={"folder": self.folder})
+        except ValidationError as error:
+            raise ConfigError(_explain(error.errors()[0])[1]) from None
+
     def _find_file(self, file: str) -> Path:
         """The file itself, or the sweep of that name that ships with opgap."""
         if file in _SHIPPED_SWEEPS and not (self.folder / file).is_file():
@@ -104,7 +132,10 @@ class Request(BaseModel):
         if path.is_dir():
             raise ConfigError(f"'{file}' is a folder. Give the sweep file inside it.")
         if path.suffix.lower() in (".py", ".pt2"):
-            raise ConfigError(f"'{file}' is a model, not a sweep file. Give it with --model.")
+            raise ConfigError(
+                f"'{file}' is no sweep file. Give a model with --model, or an export script to"
+                " 'opgap check'."
+            )
         return path
 
     def _existing(self, paths: Sequence[str]) -> tuple[Path, ...]:
@@ -129,14 +160,13 @@ class Request(BaseModel):
 
 
 def _with_devtools(sweep: Sweep) -> Sweep:
-    reasons = [getattr(target, "without_etdump", "") for target in sweep.targets]
-    if all(reasons):
-        raise ConfigError(f"--devtools: {reasons[0]}")
-    targets = (
-        target.model_copy(update={"devtools": not reason})
-        for target, reason in zip(sweep.targets, reasons, strict=True)
-    )
-    return sweep.model_copy(update={"targets": tuple(targets)})
+    reasons = {it.name: getattr(it.target, "without_etdump", "") for it in sweep.cells()}
+    if all(reasons.values()):
+        raise ConfigError(f"--devtools: {min(reasons.values())}")
+    for cell in sweep.cells():
+        able = sweep.target_of(cell).model_copy(update={"devtools": not reasons[cell.name]})
+        sweep = sweep.with_target(cell.model, able)
+    return sweep
 
 
 def _read_file(path: Path) -> Sweep:

@@ -1,5 +1,6 @@
 """What a precision's name stands for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -19,4 +20,16 @@ class Precision:
 
 FP32 = Precision("fp32", 60.0)
 FP16 = Precision("fp16", 30.0, dtype="float16")
+BF16 = Precision("bf16", 20.0, dtype="bfloat16")
 INT8 = Precision("int8", 20.0, is_quantized=True)
+
+
+STANDARD = (FP32, FP16, BF16, INT8)
+
+
+def precision_of(dtype: str, is_quantized: bool = False) -> Precision:
+    return INT8 if is_quantized else next((it for it in STANDARD if it.dtype == dtype), FP32)
+
+
+def lowest(precisions: Iterable[Precision]) -> Precision:
+    return min(precisions, key=lambda precision: (precision.limit_db, not precision.is_quantized))

@@ -6,7 +6,7 @@ from typing import Annotated, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from opgap.configs.schema import Count, ExistingPath, Name, Section, as_list, folder_of, problem
-from opgap.configs.sources import Source, SourceKind
+from opgap.configs.sources import function_source
 
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -33,15 +33,7 @@ SelectionT = TypeVar("SelectionT", bound=Selection)
 
 def _rule_source(text: str, info: ValidationInfo) -> str:
     folder = folder_of(info)
-    if folder is None:
-        return text
-    try:
-        source = Source.parse(text)
-    except ValueError:
-        source = None
-    if source is None or source.kind not in (SourceKind.FILE, SourceKind.MODULE):
-        raise problem(f"'{text}' is not a rule. Write file.py:function or package.module:function.")
-    return str(source.found_in(folder))
+    return str(function_source(text, folder, "rule")) if folder else text
 
 
 class Rules(Section):

@@ -99,7 +99,7 @@ class Section(BaseModel):
             return data
         checked = {}
         for written, value in data.items():
-            key = written.lower().replace("-", "_")
+            key = written.lower().replace("-", "_").lstrip("_")
             key = choose(key, cls.model_fields, "field", written)
             if key in checked:
                 raise problem(f"'{key}' is set twice. Keep one.", written)

@@ -21,10 +21,11 @@ class SourceKind(StrEnum):
     TIMM = "timm"
     TORCHVISION = "torchvision"
     HF = "hf"
+    SCRIPT = "script"
 
 
 HUBS = (SourceKind.TIMM, SourceKind.TORCHVISION, SourceKind.HF)
-_PREFIXED = (*HUBS, SourceKind.ETRECORD)
+_PREFIXED = (*HUBS, SourceKind.ETRECORD, SourceKind.SCRIPT)
 _ON_DISK = (SourceKind.FILE, SourceKind.PT2, SourceKind.ETRECORD)
 
 
@@ -48,7 +49,10 @@ class Source:
         if function.isidentifier() and re.fullmatch(r"[^\W\d]\w*(\.\w+)*", location):
             return cls(SourceKind.MODULE, location, function)
         if text.lower().endswith(".py"):
-            raise problem(f"name the function that builds the model, as in '{text}:build'.")
+            raise problem(
+                f"name the function that builds the model, as in '{text}:build'."
+                " For an export script, use 'opgap check'."
+            )
         hint = suggest(f"{prefix}:", [f"{hub}:" for hub in HUBS])
         hint = hint if rest and hint.startswith("Did") else f"Write {_FORMS}."
         raise problem(f"'{text}' is not a model source. {hint}")
@@ -56,13 +60,21 @@ class Source:
     def found_in(self, folder: Path) -> "Source":
         """The same source with an absolute path, if it is one on disk."""
         is_saved_hf_model = self.kind is SourceKind.HF and (folder / self.location).is_dir()
-        if self.kind in _ON_DISK or is_saved_hf_model:
+        is_script_file = self.kind is SourceKind.SCRIPT and not self.module
+        if self.kind in _ON_DISK or is_saved_hf_model or is_script_file:
             return replace(self, location=str(find_path(self.location, folder)))
         return self
 
     @property
+    def module(self) -> str:
+        """Of a script that is run as with python -m."""
+        return self.location.removeprefix("-m ") if self.location.startswith("-m ") else ""
+
+    @property
     def default_name(self) -> str:
-        if self.kind in (SourceKind.PT2, SourceKind.ETRECORD):
+        if self.module:
+            return self.module.rpartition(".")[2]
+        if self.kind in (SourceKind.PT2, SourceKind.ETRECORD, SourceKind.SCRIPT):
             return Path(self.location).stem
         return self.function or self.location.rpartition(":")[2]
 
@@ -70,3 +82,15 @@ class Source:
         if self.kind in _PREFIXED:
             return f"{self.kind}:{self.location}"
         return f"{self.location}:{self.function}" if self.function else self.location
+
+
+def function_source(text: str, folder: Path, what: str) -> Source:
+    try:
+        source = Source.parse(text)
+    except ValueError:
+        source = None
+    if source is None or source.kind not in (SourceKind.FILE, SourceKind.MODULE):
+        raise problem(
+            f"'{text}' is not a {what}. Write file.py:function or package.module:function."
+        )
+    return source.found_in(folder)

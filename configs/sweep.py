@@ -1,6 +1,7 @@
 """The sweep: models × targets, and the limits that apply to them."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from pydantic import (
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.errors import Unavailable
-from opgap.configs.precisions import INT8
+from opgap.configs.precisions import FP32, Precision
 from opgap.configs.schema import (
     Count,
     Decibels,
@@ -34,7 +35,7 @@ from opgap.configs.schema import (
     problem,
 )
 from opgap.configs.sources import Source, SourceKind
-from opgap.configs.targets import BackendTarget, Target
+from opgap.configs.targets import SCRIPT, BackendTarget, OwnTarget, Target
 
 MOST_CELLS = 10_000
 SEARCH_SECONDS = 900.0
@@ -67,6 +68,9 @@ class Model(Section):
 
     source: str
     name: Name
+    script: str | None = None
+    module: str | None = None
+    args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     inputs: InputPaths = ()
     calibration: InputPaths = ()
     max_samples: Count | None = None
@@ -87,20 +91,32 @@ class Model(Section):
         folder = folder_of(info)
         if folder is None:
             return data
-        if not isinstance(data.get("source"), str):
-            raise problem("a model needs a 'source', such as models.py:build or timm:resnet18.")
+        given = [key for key in ("source", SCRIPT, "module") if isinstance(data.get(key), str)]
+        if len(given) != 1:
+            raise problem(
+                "a model needs a 'source', such as models.py:build or timm:resnet18, or else an"
+                " export 'script' or 'module'."
+            )
+        prefix = {"source": "", SCRIPT: "script:", "module": "script:-m "}[given[0]]
         try:
-            source = Source.parse(data["source"])
+            source = Source.parse(prefix + data[given[0]])
             found = source.found_in(folder)
         except ValueError as error:
-            raise problem(str(error), "source") from None
+            raise problem(str(error), given[0]) from None
         return {"name": source.default_name, "import_path": folder, **data, "source": str(found)}
+
+    @property
+    def is_script(self) -> bool:
+        return self.source.startswith(f"{SourceKind.SCRIPT}:")
 
     @model_validator(mode="after")
     def _check_dynamic_shapes(self) -> Self:
-        if Source.parse(self.source).kind is SourceKind.PT2:
+        if self.args and not self.is_script:
+            raise problem("'args' are for an export 'script'.", "args")
+        if self.is_script or Source.parse(self.source).kind is SourceKind.PT2:
             if self.dims or self.shapes:
-                message = "a .pt2 has its own dynamic shapes. To choose among them, list 'sizes'."
+                what = "a script" if self.is_script else "a .pt2"
+                message = f"{what} has its own dynamic shapes. To choose among them, list 'sizes'."
                 raise problem(message, "dims" if self.dims else "shapes")
             return self
         check_shapes(self.dims, self.shapes)
@@ -158,9 +174,21 @@ class Cell:
             )
         return self.target
 
-    def limit_db(self, model_is_quantized: bool = False) -> float:
-        default = (INT8 if model_is_quantized else self.target.numerics).limit_db
+    def limit_db(self, of_model: Precision = FP32) -> float:
+        """A model that comes in a low precision has that one's limit on any target."""
+        default = min(of_model.limit_db, self.target.numerics.limit_db)
         return default if self.own_limit_db is None else self.own_limit_db
+
+
+class ScriptTarget(Section):
+    """One of the programs that a script makes. A run notes each as it finds it."""
+
+    model: str
+    target: OwnTarget
+
+
+def script_target(number: int = 1) -> OwnTarget:
+    return OwnTarget(name=f"{SCRIPT}-{number}" if number > 1 else SCRIPT, lowered_by="script")
 
 
 class Margins(Section):
@@ -188,6 +216,7 @@ class Sweep(Section):
     ray: Name | None = None
     baseline: str | None = None
     margins: Margins = Margins()
+    script_targets: tuple[ScriptTarget, ...] = ()
 
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
@@ -213,7 +242,7 @@ class Sweep(Section):
             settings.append((model.expect, ("models", index, "expect")))
             settings.append((model.min_sqnr_db, ("models", index, "min_sqnr_db")))
         for setting, at in settings:
-            for key in setting.keys() - {EVERY_TARGET}:
+            for key in (it for it in setting if not re.fullmatch(r"\*|script(-\d+)?", it)):
                 choose(key, known, "target", *at, key)
         names = [model.name for model in self.models]
         for index, target in enumerate(self.targets):
@@ -224,7 +253,28 @@ class Sweep(Section):
         return self
 
     def cells(self) -> list[Cell]:
-        return [self._cell(model, target) for model in self.models for target in self.targets]
+        """A script's come last, so that finding another program moves no cell."""
+        crossed = [
+            (it, target) for it in self.models if not it.is_script for target in self.targets
+        ]
+        scripts = {model.name: model for model in self.models if model.is_script}
+        own = {(name, SCRIPT): script_target() for name in scripts}
+        own |= {(it.model, it.target.name): it.target for it in self.script_targets}
+        found = [(scripts[name], target) for (name, _), target in own.items() if name in scripts]
+        return [self._cell(model, target) for model, target in (*crossed, *found)]
+
+    def with_target(self, model: Model, target: Target) -> Self:
+        """In place of the one of that name. A script's is its own, and others are shared."""
+        if model.is_script and isinstance(target, OwnTarget):
+            noted = (*self.script_targets, ScriptTarget(model=model.name, target=target))
+            return self.model_copy(update={"script_targets": noted})
+        targets = tuple(target if it.name == target.name else it for it in self.targets)
+        return self.model_copy(update={"targets": targets})
+
+    def target_of(self, cell: Cell) -> Target:
+        """With what it has for other models."""
+        shared = (it for it in self.targets if it.name == cell.target.name)
+        return cell.target if cell.model.is_script else next(shared)
 
     def _cell(self, model: Model, target: Target) -> Cell:
         limits = (

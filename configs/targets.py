@@ -1,22 +1,45 @@
 """Targets: what a model is checked on. Each backend describes its own, without importing torch."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, ValidationInfo, model_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator, model_validator
 
 from opgap.configs.devices import RunnerDevice
+from opgap.configs.lowering_options import BackendOptions, EdgeOptions
 from opgap.configs.overrides import FLOAT, REWRITES, Finer, Override
-from opgap.configs.precisions import FP16, FP32, INT8, Precision
-from opgap.configs.rules import Rules, for_model
-from opgap.configs.schema import Decibels, Megabytes, Name, Section, as_list, choose, problem
+from opgap.configs.precisions import FP16, FP32, INT8, STANDARD, Precision
+from opgap.configs.rules import Names, Rules, for_model
+from opgap.configs.schema import (
+    Decibels,
+    ExistingPath,
+    Megabytes,
+    Name,
+    Section,
+    as_list,
+    choose,
+    folder_of,
+    problem,
+)
+from opgap.configs.sources import function_source
 
 FORWARD = "forward"
 """What ExecuTorch calls the only method of a program."""
 IMPORTED = "etdump"
+SCRIPT = "script"
+PROGRAM = "program"
+CHANGES = (
+    "rules",
+    "overrides",
+    "initialize_buffers",
+    "edge_compile_config",
+    "backend_config",
+    "skip_passes",
+)
 Capture = Literal["taps", "dump"]
 
 
@@ -44,10 +67,16 @@ class Target(Section):
     overrides: Annotated[tuple[Override, ...], BeforeValidator(as_list)] = ()
     devtools: bool = False
     device: RunnerDevice | None = None
+    edge_compile_config: EdgeOptions = EdgeOptions()
+    backend_config: BackendOptions = BackendOptions()
+    skip_passes: Names = ()
+    lowered_by: Literal["script", "recipe", "program"] | None = None
+    """Where the lowering is the user's own, and not the backend's stock one."""
 
     @property
     def numerics(self) -> Precision:
-        return next(known for known in self.precisions if known.name == self.precision)
+        known_ones = STANDARD if self.lowered_by else self.precisions
+        return next(known for known in known_ones if known.name == self.precision)
 
     @property
     def is_quantized(self) -> bool:
@@ -61,7 +90,13 @@ class Target(Section):
     @property
     def casts_to(self) -> str | None:
         """The dtype that the model and its inputs are cast to, if any."""
-        return None if self.numerics.dtype in ("float32", self.computes_in) else self.numerics.dtype
+        is_kept = self.lowered_by or self.numerics.dtype in ("float32", self.computes_in)
+        return None if is_kept else self.numerics.dtype
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """What it adds to the lowering, be that the backend's stock one or the user's own."""
+        return self.model_dump(mode="json", include={*CHANGES}, exclude_defaults=True)
 
     @property
     def captures(self) -> tuple[Capture, ...]:
@@ -70,6 +105,10 @@ class Target(Section):
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         return "keep it on the CPU with opgap.partitioning"
+
+    def as_stock(self) -> Self:
+        """The backend's own steps, on this machine."""
+        return self.model_copy(update={"rules": Rules(), "overrides": (), "device": None})
 
     def for_model(self, name: str) -> Self:
         kept = for_model(self.rules.keep_on_cpu, name)
@@ -80,12 +119,11 @@ class Target(Section):
 
     def lowering_options(self) -> dict[str, Any]:
         """Everything about the target that can change its program."""
-        options = self.model_dump(mode="json", exclude={*self.device_options, *self.report_options})
-        options["overrides"] = [
-            it.model_dump(mode="json", exclude_defaults=True) for it in self.overrides
-        ]
-        options.update({"returns_only_tensors": True} if self.device else {})
-        return {**options, "rules": self.rules.model_dump(mode="json", exclude_defaults=True)}
+        unused = (*self.device_options, *self.report_options, *CHANGES, "lowered_by")
+        options = self.model_dump(mode="json", exclude={*unused})
+        options |= {"initialize_buffers": False, "rules": {}, "overrides": [], **self.changes}
+        options |= {"lowered_by": self.lowered_by} if self.lowered_by else {}
+        return options | ({"returns_only_tensors": True} if self.device else {})
 
 
 class BackendTarget(Target):
@@ -99,6 +137,10 @@ class BackendTarget(Target):
     """As a program names the delegate."""
     dumped_names: ClassVar[str] = ""
     """A pattern that finds the node and the output index in a name from the delegate's dump."""
+    package_to_set_up: ClassVar[str] = ""
+    """When a user's script first imports this, `set_up` runs."""
+    entry_points: ClassVar[tuple[str, ...]] = ()
+    """Its own wrappers of to_edge_transform_and_lower, as module:function."""
     packages: ClassVar[tuple[str, ...]] = ()
     """The vendor's own, whose versions can change a result."""
     default_environment: ClassVar[Mapping[str, str]] = {}
@@ -132,6 +174,9 @@ class BackendTarget(Target):
         if self.device and (self.devtools or "taps" not in self.captures):
             message = "a runner returns no dump. For one from a device, use 'opgap import'."
             raise problem(message, "device")
+        for option in ("skip_passes", "lowered_by"):
+            if getattr(self, option):
+                raise problem(f"'{option}' only applies to a script or a recipe.", option)
         if self.devtools and self.without_etdump:
             raise problem(self.without_etdump, "devtools")
         for index, override in enumerate(self.overrides):
@@ -159,11 +204,9 @@ class BackendTarget(Target):
     def using(self, way: str) -> Self:
         return self.model_copy(update=self.finer[way].options)
 
-    def as_stock(self) -> Self:
-        """The backend's own steps, on this machine."""
-        return self.model_copy(update={"rules": Rules(), "overrides": (), "device": None})
-
     def how_to_exclude(self, model: str, handle: int) -> str:
+        if self.lowered_by == SCRIPT:
+            return "run 'opgap fix' for the lines that keep it on the CPU"
         chosen = {"handles": handle, "models": model}
         text = yaml.safe_dump(chosen, default_flow_style=True, width=math.inf, allow_unicode=True)
         return f"give the target 'rules: {{keep_on_cpu: {text.strip()}}}'"
@@ -175,6 +218,51 @@ class BackendTarget(Target):
     def runtime_files(self) -> dict[str, Path]:
         """Those that run a program and do not change it, by the variable that names each."""
         return {}
+
+
+class OwnTarget(Target):
+    """The user's own lowering or program. Its backend is only known once it has been made."""
+
+    backend: str = "own"
+    precision: str = FP32.name
+    recipe: str | None = None
+    import_path: ExistingPath | None = None
+    program: ExistingPath | None = None
+    data: ExistingPath | None = None
+    """The program's external weights."""
+
+    @classmethod
+    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if (folder := folder_of(info)) is None:
+            return data
+        if (
+            data.keys() & {"backend", "precision", "lowered_by"}
+            or {"recipe", PROGRAM} <= data.keys()
+        ):
+            raise problem("give one of 'backend', 'recipe' and 'program', and no 'precision'.")
+        if PROGRAM in data:
+            if changed := data.keys() & {*CHANGES, "devtools"}:
+                raise problem(f"a finished program cannot take '{min(changed)}'.", min(changed))
+            return {"name": PROGRAM, **data, "lowered_by": PROGRAM}
+        source = function_source(str(data.get("recipe")), folder, "recipe")
+        defaults = {"name": source.function, "import_path": folder}
+        return {**defaults, **data, "recipe": str(source), "lowered_by": "recipe"}
+
+    @field_validator(PROGRAM)
+    @classmethod
+    def _is_a_program(cls, file: Path | None, info: ValidationInfo) -> Path | None:
+        if file and folder_of(info):
+            with contextlib.suppress(OSError), file.open("rb") as opened:
+                if opened.read(6)[4:] == b"ET":
+                    return file
+            raise problem(f"'{file.name}' is no ExecuTorch program. Give a .pte.")
+        return file
+
+
+class OtherBackend(BackendTarget):
+    """What a user's own lowering delegates to, where no installed backend has that delegate."""
+
+    partitioner_class = "Partitioner"
 
 
 class ImportedDump(Target):
@@ -203,7 +291,7 @@ class UninstalledTarget(Target):
 
     @property
     def numerics(self) -> Precision:
-        guess = next((it for it in (FP32, FP16) if it.name == self.precision), INT8)
+        guess = next((it for it in STANDARD if it.name == self.precision), INT8)
         return Precision(**self.stored["numerics"]) if "numerics" in self.stored else guess
 
     def lowering_options(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from opgap.configs.targets import ImportedDump
 from opgap.tasks.searches.fixed_sizes import has_other_sizes, sizes_task
 from opgap.tasks.searches.locate.diagnosis import crash_task, has_crashed
+from opgap.tasks.searches.locate.steps import has_own_steps, steps_task
 from opgap.tasks.searches.locate.taps import lacks_tensors, tensors_task
 from opgap.tasks.stages.execute.task import execute_task
 from opgap.tasks.stages.export.task import export_task
@@ -37,6 +38,8 @@ def cell_flow(work: Work) -> Generator[CellTask, Work, None]:
 
     if lacks_tensors(work):
         work = yield tensors_task
+    if has_own_steps(work):
+        work = yield steps_task
     if has_other_sizes(work):
         work = yield sizes_task
     if has_crashed(work):

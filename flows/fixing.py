@@ -18,11 +18,11 @@ from opgap.tasks.stages.work import Work
 def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Observer) -> Start:
     """The cells that changed then go through the usual stages, with all of their samples."""
     remedies = _search(run, start, executor, observer)
-    cells = start.sweep.cells()
-    targets = {target.name: target for target in start.sweep.targets}
+    cells, sweep = start.sweep.cells(), start.sweep
     for index, remedy in remedies.items():
-        name = cells[index].target.name
-        targets[name] = remedy.applied_to(replace(cells[index], target=targets[name]).backend)
+        sweep = sweep.with_target(
+            cells[index].model, remedy.applied_to(sweep.target_of(cells[index]))
+        )
     inherited: list[Progress] = list(start.inherited)
     for index, report in enumerate(start.parent.report().cells if start.parent else ()):
         # What fails before any backend has no cure here, and the run should say so.
@@ -33,10 +33,9 @@ def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Obse
         progress, cure = inherited[index], remedy.cure
         if remedy.moves:
             progress = progress.before("partition")
-            lines = sweep_lines(targets[cells[index].target.name])
+            lines = sweep_lines(sweep.target_of(sweep.cells()[index]))
             cure = cure.model_copy(update={"sweep_lines": lines})
         inherited[index] = progress.model_copy(update={"cure": cure})
-    sweep = start.sweep.model_copy(update={"targets": tuple(targets.values())})
     run.amend(sweep, inherited)
     return replace(start, sweep=sweep, inherited=inherited)
 

@@ -70,6 +70,8 @@ def sweep_flow(
     fix: str | None = None,
     search_s: float | None = None,
     taps: TapPolicy | None = None,
+    script: list[str] | None = None,
+    program: str | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -92,6 +94,8 @@ def sweep_flow(
         fix: Search for cures for this run's gaps and errors, or only for those in cells.
         search_s: In a fix, the time for each cell's search.
         taps: Measure the operators of all cells, or only of those that are failing or got worse.
+        script: An export script and its arguments, or -m and a module, instead of a sweep.
+        program: A finished .pte to check against the models.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -105,6 +109,8 @@ def sweep_flow(
         baseline=baseline,
         devtools=devtools,
         taps=taps,
+        script=tuple(script or ()),
+        program=program,
         imported=tuple(imported or ()),
         folder=Path(folder).resolve(),
     )

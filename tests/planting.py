@@ -75,7 +75,7 @@ class Planted(Xnnpack):
 class Unruly(Host):
     """The real runtime, but it dies at length 5, and is wrong for good once a size has shrunk."""
 
-    def open(self, program):
+    def open(self, program, data):
         return UnrulySession(program)
 
 

@@ -70,7 +70,7 @@ def _standing(cell: CellReport) -> float:
 
 
 def _cost(old: CellReport, new: CellReport, margins: Margins) -> Iterator[tuple[ChangeKind, str]]:
-    if old.files.gaps and new.files.gaps:
+    if all(it.files.gaps and it.files.plan for it in (old, new)):
         then, now = old.operators, new.operators
         has_more_on_cpu = now.total - now.delegated > then.total - then.delegated
         if has_more_on_cpu and now.delegated * then.total < then.delegated * now.total:

@@ -58,7 +58,7 @@ class OperatorHistory:
         blamed = {
             handle: culprit for culprit in before.culprits[::-1] for handle in culprit.handles
         }
-        for culprit in after.culprits:
+        for culprit in (it for it in after.culprits if it.handles):
             last = culprit.handles[-1]
             earlier = blamed.get(self._earlier.get(last, 0))
             if (
@@ -73,7 +73,7 @@ class OperatorHistory:
 
     def _cleared_culprits(self, before: CellReport, after: CellReport) -> Iterator[MovedOperator]:
         blamed = {handle for culprit in after.culprits for handle in culprit.handles}
-        for culprit in before.culprits:
+        for culprit in (it for it in before.culprits if it.handles):
             later = [self._later[handle] for handle in culprit.handles if handle in self._later]
             if len(later) < len(culprit.handles):
                 yield _moved(

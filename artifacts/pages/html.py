@@ -78,7 +78,7 @@ def _cell_data(
             {
                 "title": wording.culprit_text(culprit),
                 "handles": culprit.handles,
-                "cause": culprit.cause,
+                "cause": wording.cause_text(culprit),
                 "source": wording.short_source(culprit.source),
                 "finding": wording.finding_text(cell, culprit),
                 "advice": culprit.advice,
@@ -91,6 +91,7 @@ def _cell_data(
             [size_text(size.dims), size.verdict, _rounded(size.sqnr_db), size.problem]
             for size in cell.sizes
         ],
+        "steps": wording.steps_text(cell) if cell.steps else "",
         "trend": [[run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trend(cell)],
         "operators": [
             _operator_data(row, strings)

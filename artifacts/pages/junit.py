@@ -55,7 +55,7 @@ def _explain(cell: CellReport) -> str:
     lines = [wording.problem_text(cell)]
     for culprit in cell.culprits:
         lines += [
-            f"{wording.culprit_text(culprit)}, cause: {culprit.cause}",
+            f"{wording.culprit_text(culprit)}, {wording.cause_text(culprit)}",
             f"  {culprit.source}",
             f"  {culprit.finding}",
         ]

@@ -22,7 +22,7 @@ def render_run(report: Report, link: str) -> str:
     cells = {(cell.model, cell.target): cell for cell in report.cells}
     targets = list(dict.fromkeys(cell.target for cell in report.cells))
     rows = (
-        [model, *(_verdict(cells[model, target]) for target in targets)]
+        [model, *(_verdict(cells.get((model, target))) for target in targets)]
         for model in dict.fromkeys(cell.model for cell in report.cells)
     )
     parts = [
@@ -52,6 +52,7 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         f"Run {text(report.run)}, on {text(cell.device or 'nothing')}. [Full report]({link})",
         text(wording.problem_text(cell)),
         f"**Sizes:** {text(wording.size_verdicts_text(cell))}" if cell.sizes else "",
+        f"**After each step:** {text(wording.steps_text(cell))}" if cell.steps else "",
         *(
             _change(change, "")
             for change in report.changes
@@ -66,7 +67,8 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
     if cell.culprits:
         parts.append("### Culprits")
         parts += [
-            f"{rank}. **{text(wording.culprit_text(culprit))}**, cause: {culprit.cause}\\\n"
+            f"{rank}. **{text(wording.culprit_text(culprit))}**, "
+            f"{text(wording.cause_text(culprit))}\\\n"
             f"   {text(wording.short_source(culprit.source) or 'no source line')}\\\n"
             f"   {text(wording.finding_text(cell, culprit))}"
             for rank, culprit in enumerate(cell.culprits, 1)
@@ -81,8 +83,8 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
     return "\n\n".join(filter(None, parts))
 
 
-def _verdict(cell: CellReport) -> str:
-    return f"{_MARKS[wording.tone(cell)]} {wording.verdict_text(cell)}"
+def _verdict(cell: CellReport | None) -> str:
+    return f"{_MARKS[wording.tone(cell)]} {wording.verdict_text(cell)}" if cell else ""
 
 
 def _change(change: Change, prefix: str) -> str:

@@ -32,7 +32,7 @@ function culpritCard(culprit, rank) {
   return html(
     "details",
     { class: "culprit", open: rank === 0 && "" },
-    html("summary", {}, html("strong", {}, `${rank + 1}. ${culprit.title}`), `, cause: ${culprit.cause}`),
+    html("summary", {}, html("strong", {}, `${rank + 1}. ${culprit.title}`), `, ${culprit.cause}`),
     html("p", {}, html("code", {}, culprit.source)),
     html("p", {}, culprit.finding),
     html("p", {}, html("strong", {}, "Next: "), culprit.advice),
@@ -46,8 +46,8 @@ function cureCard(cure) {
     html("ul", {}, cure.changes.map((change) => html("li", {}, change))),
     html("table", {}, row("th", ["", "before", "after"]), cure.figures.map((figures) => row("td", figures))),
     html("p", {}, cure.proof),
-    html("p", {}, "In the sweep file, in place of this target:"),
-    html("pre", {}, cure.sweep),
+    cure.sweep && html("p", {}, "In the sweep file, in place of this target:"),
+    cure.sweep && html("pre", {}, cure.sweep),
     html("p", {}, "In your own export script:"),
     html("pre", {}, cure.script),
   ];
@@ -119,6 +119,7 @@ function showCell() {
     html("h2", {}, `${cell.name}: `, html("span", { class: cell.tone }, cell.verdictText)),
     cell.problem && html("p", {}, `${cell.problem}.`),
     html("p", { class: "quiet" }, cell.facts),
+    cell.steps && html("p", { id: "steps" }, html("strong", {}, "After each step: "), cell.steps),
     cell.notes.map((note) => html("p", { class: "note" }, note)),
     cell.error && [html("pre", {}, cell.error.message), cell.error.log && html("p", {}, "Log: ", html("code", {}, cell.error.log))],
     cell.cure && cureCard(cell.cure),

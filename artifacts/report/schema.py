@@ -13,7 +13,8 @@ Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
 STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute", "gap")
 StageStatus = Literal["ran", "cached", "failed", "skipped"]
 Verdict = Literal["pass", "gap", "error", "not_run"]
-Cause = Literal["backend", "interaction", "quantization", "overflow", "export", "crash"]
+StepKind = Literal["export", "quantization", "to_edge", "pass", "backend"]
+Cause = Literal["backend", "interaction", "quantization", "overflow", "export", "crash", "pass"]
 ChangeKind = Literal[
     "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
 ]
@@ -22,7 +23,9 @@ RanOn = Literal["host", "emulator", "ir", "device"]
 
 class ReportPart(Record):
     # The report is strict JSON, which has no NaN or Infinity.
-    model_config = ConfigDict(ser_json_inf_nan="null")
+    model_config = ConfigDict(
+        ser_json_inf_nan="null", serialize_by_alias=True, validate_by_name=True
+    )
 
 
 class Culprit(ReportPart):
@@ -42,6 +45,17 @@ class Culprit(ReportPart):
     """It reads a mutable buffer whose initial value the program lacks."""
     is_cut_out: bool = False
     """It was found by running it apart from the model, so its effect there is not known."""
+    pass_name: str | None = Field(default=None, alias="pass")
+
+
+class StepGap(ReportPart):
+    """The outputs after one step of the user's own lowering, against the model's."""
+
+    name: str
+    kind: StepKind
+    sqnr_db: float | None
+    lost_them: bool = False
+    """It is a step at which a failing cell lost its numbers."""
 
 
 class Trial(ReportPart):
@@ -123,6 +137,7 @@ class Cure(ReportPart):
 
 class Files(ReportPart):
     program: str | None = None
+    program_data: str | None = None
     reference: str | None = None
     device: str | None = None
     gaps: str | None = None
@@ -170,6 +185,7 @@ class CellReport(ReportPart):
     culprits: tuple[Culprit, ...] = ()
     sizes: tuple[SizeReport, ...] = ()
     trials: tuple[Trial, ...] = ()
+    steps: tuple[StepGap, ...] = ()
     cure: Cure | None = None
     error: Failure | None = None
     files: Files = Files()

@@ -49,9 +49,11 @@ def facts_text(cell: CellReport) -> str:
         *([f"{cell.latency_ms:.3g} ms"] if cell.latency_ms is not None else []),
         *([f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []),
     ]
+    inside = (
+        f"{counts.measured} measured, {counts.delegated} delegated{partitions}. {method} {taps}"
+    )
     return (
-        f"{counts.total} compute operators: {counts.measured} measured,"
-        f" {counts.delegated} delegated{partitions}. {method} {taps}."
+        f"{counts.total} compute operators: {inside if cell.files.plan else 'none measured'}."
         f" {samples} sample(s) on {cell.ran_on}: {cell.device}."
         + (f" Shipped program: {', '.join(costs)}." if costs else "")
     )
@@ -108,7 +110,26 @@ def problem_text(cell: CellReport) -> str:
 
 def culprit_text(culprit: Culprit | MovedOperator) -> str:
     """As in 'conv2d + relu in modules 2, 3 (handles 3, 4)'."""
+    if not culprit.handles:
+        return "an operator that was not located"
     return _placed(culprit.ops, culprit.modules, culprit.handles)
+
+
+def cause_text(culprit: Culprit) -> str:
+    return f"cause: {culprit.cause}{f' ({culprit.pass_name})' if culprit.pass_name else ''}"
+
+
+def steps_text(cell: CellReport) -> str:
+    """As in 'export exact, Fold 16.0 dB (lost here), XNNPACK 16.0 dB', without idle passes."""
+    shown, before = [], ""
+    for step in cell.steps:
+        figure = decibels(step.sqnr_db) + " dB" * (decibels(step.sqnr_db) != "exact")
+        figure = "broken" if step.sqnr_db is None else figure
+        if step.lost_them or figure != before or step.kind not in ("pass", "to_edge"):
+            shown.append(f"{step.name} {figure}{' (lost here)' * step.lost_them}")
+        before = figure
+    idle = len(cell.steps) - len(shown)
+    return ", ".join(shown) + (f". {idle} other step(s) changed nothing." if idle else ".")
 
 
 def operators_text(rows: Sequence[HandleRow]) -> str:
@@ -126,7 +147,7 @@ def _placed(ops: Sequence[str], modules: Sequence[str], handles: Sequence[int]) 
 def first_culprit_text(cell: CellReport) -> str:
     """One line for a cell that is no pass."""
     if cell.culprits:
-        return f"{culprit_text(cell.culprits[0])}, cause: {cell.culprits[0].cause}"
+        return f"{culprit_text(cell.culprits[0])}, {cause_text(cell.culprits[0])}"
     return problem_text(cell).partition("\n")[0] or verdict_text(cell)
 
 

@@ -1,6 +1,7 @@
 """How far a cell has come, and the report that follows from it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from opgap.artifacts.files import (
     INPUTS,
     NODES,
     PLAN,
+    PTD,
     PTE,
     REFERENCE,
 )
@@ -41,7 +43,10 @@ from opgap.artifacts.store.results import (
     Partitioned,
 )
 from opgap.artifacts.store.searches import Diagnosis
+from opgap.configs.backends import as_found
+from opgap.configs.precisions import FP32
 from opgap.configs.sweep import Cell
+from opgap.configs.targets import OwnTarget
 
 
 class Progress(Record):
@@ -70,6 +75,12 @@ class Progress(Record):
     @property
     def first_missing_stage(self) -> Stage | None:
         return next((stage for stage in STAGES if getattr(self, stage) is None), None)
+
+    def resolve(self, cell: Cell) -> Cell:
+        """With the backend that the user's own lowering has turned out to use."""
+        if isinstance(cell.target, OwnTarget) and self.export and (own := self.export.own):
+            return replace(cell, target=as_found(cell.target, own.backend, own.precision))
+        return cell
 
     @property
     def verdict(self) -> Verdict:
@@ -112,13 +123,15 @@ def entries_in(value: object) -> Iterator[Stored]:
 
 
 def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
+    cell = progress.resolve(cell)
     fields: dict[str, Any] = {}
     warnings: list[str] = []
     if exported := progress.export:
-        reused = cell.target.is_quantized and not exported.inputs.calibration_samples
+        calibrates = cell.target.is_quantized and not (exported.is_quantized or exported.own)
+        reused = calibrates and not exported.inputs.calibration_samples
         inputs = exported.inputs.model_copy(update={"calibrated_on_test_samples": reused})
         fields.update(inputs=inputs, fingerprint=exported.fingerprint)
-        warnings += exported.warnings
+        warnings += (*exported.warnings, *(exported.own.warnings if exported.own else ()))
     if handled := progress.handles:
         fields.update(operators=OperatorCounts(total=handled.operators))
     if partitioned := progress.partition:
@@ -150,6 +163,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
             "captured_by",
             "sizes",
             "trials",
+            "steps",
         )
         fields.update({name: getattr(compared, name) for name in found})
         warnings += compared.warnings
@@ -159,14 +173,15 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings += _search_warnings(diagnosis)
     if progress.next_stage:
         warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
+    args = cell.model.args
     return CellReport(
         model=cell.model.name,
         target=cell.target.name,
         source=cell.model.source,
         verdict=progress.verdict,
         expected=cell.expected,
-        limit_db=cell.limit_db(bool(exported and exported.is_quantized)),
-        options=cell.target.lowering_options(),
+        limit_db=cell.limit_db(exported.precision if exported else FP32),
+        options=cell.target.lowering_options() | ({"args": [*args]} if args else {}),
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,
         peak_mb=progress.peak_mb,
@@ -233,11 +248,15 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
     for_devtools = dumped if dumped and dumped.has_devtools_files else None
     files = {
         "program": (shipped if shipped and shipped.size_bytes else None, PTE),
+        "program_data": (shipped if shipped and shipped.has_data else None, PTD),
         "reference": (progress.handles, REFERENCE),
         "device": (device, DEVICE),
         "gaps": (progress.gap, GAPS),
         "handles": (progress.handles, HANDLES),
-        "plan": (progress.partition, PLAN),
+        "plan": (
+            None if progress.partition and progress.partition.no_plan else progress.partition,
+            PLAN,
+        ),
         "inputs": (progress.export, INPUTS),
         "nodes": (with_nodes, NODES),
         "node_tensors": (with_nodes, DEVICE),

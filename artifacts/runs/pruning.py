@@ -14,7 +14,8 @@ from opgap.configs.errors import ConfigError, NotFoundError
 # Only what opgap itself names: a store may be a folder that holds other things too.
 _OWN_FOLDER = re.compile(
     r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
-    r"|(export|half|handles|partition|shipped|tapped|recorded|outputs|tensors|gaps|piece|search)"
+    r"|(export|own|half|handles|partition|shipped"
+    r"|tapped|recorded|outputs|tensors|gaps|piece|search)"
     r"/[0-9a-f]{24})(?=/)"
 )
 

@@ -30,6 +30,7 @@ class StoredRun:
         if field not in files:
             cell = self.cell(name)
             stopped = f"failed at {cell.error.stage}" if cell.error else "did not finish"
+            stopped = "could only be seen from outside" if cell.files.gaps else stopped
             raise NotFoundError(f"{cell.name} has no {field} file, because it {stopped}.")
         return self.folder.store.source(*files[field])
 

@@ -12,6 +12,27 @@ from opgap.artifacts.report.schema import (
 )
 from opgap.artifacts.store.local import Stored
 from opgap.configs.dims import Size
+from opgap.configs.targets import FORWARD
+
+
+class OwnLowering(Stored):
+    """What a script or a recipe made, or the finished program that the user gave."""
+
+    backend: str
+    precision: str
+    method: str = FORWARD
+    delegates: tuple[str, ...] = ()
+    """The id of each delegate in the program."""
+    has_program: bool = False
+    has_data: bool = False
+    has_graph: bool = False
+    """It lowered another graph than the model's, such as a quantized one."""
+    has_quantizer: bool = False
+    failure: str | None = None
+    """How the lowering ended, if it made no program."""
+    no_replay: str | None = None
+    """Why opgap cannot repeat its steps."""
+    warnings: tuple[str, ...] = ()
 
 
 class Exported(ModelFacts, Stored):
@@ -19,6 +40,9 @@ class Exported(ModelFacts, Stored):
     casts: dict[str, Stored] = Field(default={})
     """By dtype, the export of `model.to(dtype)`, if a target needs it and the model allows it."""
     user_code: UserCode | None = None
+    libraries: tuple[str, ...] = ()
+    """Those that the user's code loaded, which may hold kernels for the runtime."""
+    own: OwnLowering | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -50,6 +74,8 @@ class Partitioned(Stored):
     is_rewritten: bool
     """The quantizer's passes changed the model's results before anything was quantized."""
     warnings: tuple[str, ...]
+    no_plan: str | None = None
+    """Why the user's own program has neither a plan nor taps."""
 
 
 class Built(Binary, Stored):

@@ -8,7 +8,7 @@ from opgap.artifacts.report.schema import CellReport, Culprit
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import ConfigError
 from opgap.configs.sweep import SEARCH_SECONDS
-from opgap.flows.scheduling.starting import require_own_lowering
+from opgap.flows.scheduling.starting import require_own_lowering, require_replay
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.pool import POOL
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> "Repro":
     culprit = _chosen_culprit(run.cell(name), rank)
     require_own_lowering(run.folder)
+    require_replay(run.folder, run.index_of(name))
     POOL.start()
     # Only now, so that Prefect's imports overlap the workers'.
     from opgap.tasks.searches.repro.making import make_repro
@@ -27,7 +28,7 @@ def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bo
     sweep, index = run.folder.header().sweep, run.index_of(name)
     cell = sweep.cells()[index]
     # The script runs on this machine, with the backend's own steps and nothing of opgap's.
-    cell = replace(cell, target=cell.backend.as_stock())
+    cell = replace(cell, target=run.folder.progress(index).resolve(cell).backend.as_stock())
     context = replace(
         RunContext.of(run.folder, sweep), search_seconds=sweep.search_s or SEARCH_SECONDS
     )

@@ -7,7 +7,7 @@ import queue
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from uuid import UUID
@@ -19,7 +19,7 @@ from opgap.artifacts.report.schema import STAGES, Stage
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.runs.reading import StoredRun
-from opgap.configs.sweep import Cell
+from opgap.configs.sweep import Cell, script_target
 from opgap.flows.scheduling.executors import Executor
 from opgap.flows.scheduling.observer import Observer
 from opgap.flows.scheduling.starting import Start
@@ -27,7 +27,7 @@ from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.stages.prefect_task import CellTask
-from opgap.tasks.stages.work import PER_MODEL_STAGES, Outcome, Work
+from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.messages import Blame
 
 CellFlow = Callable[[Work], Generator[CellTask, Work, None]]
@@ -79,6 +79,7 @@ class Scheduler:
         """The task runs that reached a final state of their own. The others were cut off."""
 
     def run(self, flow: CellFlow, start: Start) -> None:
+        self._flow, self._sweep = flow, start.sweep
         self._cells, context = start.sweep.cells(), RunContext.of(self._run, start.sweep)
         is_selective = start.sweep.taps == "failing"
         self._floors = History(StoredRun(self._run)).worse_below_db() if is_selective else {}
@@ -112,7 +113,7 @@ class Scheduler:
             if task is None:
                 continue
             work, export = replace(work, stage=task.stage or work.stage), work.progress.export
-            is_shared = work.stage in PER_MODEL_STAGES
+            is_shared = work.is_per_model
             # After a partial rerun, one model's cells may rest on different exports.
             model = (
                 work.cell.model.name,
@@ -158,16 +159,42 @@ class Scheduler:
         if not future.state.is_crashed():
             self.concluded.append(future.task_run_id)
         self._outcomes.append(outcome := future.result(raise_on_failure=False))
-        work = _after(run, outcome)
-        each = [(index, replace(work, cells=(self._cells[index],))) for index in run.indices]
-        due = [(index, own, self._next_task(index, own)) for index, own in each]
+        each = self._each_cell(run, outcome)
+        due = [(index, own, self._next_task(index, own)) for index, own in each.items()]
         # A stage ends with its searches. If the run is killed in one, a rerun repeats both.
         if not any(task and task.stage is None for _, _, task in due):
-            for index in run.indices:
-                self._run.save_progress(index, work.progress)
-            for observer in self._observers:
-                observer.stage_ended(work.subject, work.cells, work.stage, work.progress)
+            for index, own in each.items():
+                self._run.save_progress(index, own.progress)
+            shared = replace(each[run.indices[0]], cells=run.work.cells)
+            for work in each.values() if shared.cell.model.is_script else [shared]:
+                for observer in self._observers:
+                    observer.stage_ended(run.work.subject, work.cells, work.stage, work.progress)
         self._plan(due, future.task_run_id)
+
+    def _each_cell(self, run: _TaskRun, outcome: object) -> dict[int, Work]:
+        if run.work.cell.model.is_script and run.work.is_per_model and isinstance(outcome, Outcome):
+            works = {index: _after(run, it) for index, it in self._each_program(run, outcome)}
+        else:
+            works = dict.fromkeys(run.indices, _after(run, outcome))
+        return {index: replace(it, cells=(self._cells[index],)) for index, it in works.items()}
+
+    def _each_program(self, run: _TaskRun, outcome: Outcome) -> Iterator[tuple[int, object]]:
+        """A program that the run did not know of becomes a cell."""
+        model, results = run.work.cell.model, {}
+        for number, result in enumerate(outcome.programs, 1):
+            target = script_target(number)
+            results[target.name] = (
+                result if isinstance(result, StageFailed) else replace(outcome, result=result)
+            )
+            if all(cell.name != f"{model.name}/{target.name}" for cell in self._cells):
+                self._sweep = self._sweep.with_target(model, target)
+                self._run.amend(self._sweep, ())
+                run.indices.append(len(self._cells))
+                self._cells = self._sweep.cells()
+                self._flows[run.indices[-1]] = self._flow(run.work)
+                next(self._flows[run.indices[-1]])
+        missing = StageFailed(f"This time the script made only {len(results)} program(s).")
+        return ((i, results.get(self._cells[i].target.name, missing)) for i in run.indices)
 
 
 def _after(run: _TaskRun, outcome: object) -> Work:

@@ -63,6 +63,8 @@ class Rerun:
     models: Sequence[str] = ()
     targets: Sequence[str] = ()
     cells: Sequence[str] = ()
+    runs_own_code: bool = True
+    """A script or a recipe whose cell failed runs again, since the user may have mended it."""
 
     def forced_cells(self) -> frozenset[str]:
         """Also the quick check that the rerun can start."""
@@ -109,6 +111,8 @@ class Rerun:
         self, progress: Progress, is_forced: bool, is_intact: Callable[[str], bool]
     ) -> Progress:
         limits = [progress.first_missing_stage]
+        if self.runs_own_code and progress.error and progress.export and progress.export.own:
+            limits.append("export")
         if is_forced:
             limits.append(self.from_stage or _FORCED_BY_DEFAULT)
         first = min((stage for stage in limits if stage), key=STAGES.index, default=None)
@@ -132,12 +136,15 @@ class Fix:
         report = self.parent.report()
         bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
         require_own_lowering(self.parent)
+        for index, cell in enumerate(report.cells):
+            if cell.name in chosen or {cell.name} == bad:
+                require_replay(self.parent, index)
         if fine := sorted(chosen - bad):
             raise ConfigError(f"{fine[0]} is no gap or error, so there is nothing to fix.")
         return chosen or frozenset(bad)
 
     def start(self) -> Start:
-        start = Rerun(self.parent).start()
+        start = Rerun(self.parent, runs_own_code=False).start()
         seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
         sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
         return replace(start, sweep=sweep, to_fix=self.bad_cells())
@@ -146,6 +153,16 @@ class Fix:
 def require_own_lowering(run: RunFolder) -> None:
     if run.header().request.imported:
         raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
+
+
+def require_replay(run: RunFolder, index: int) -> None:
+    progress = run.progress(index)
+    own = progress.export and progress.export.own
+    if why := (own and own.no_replay) or (progress.partition and progress.partition.no_plan):
+        raise ConfigError(
+            f"opgap cannot lower {run.header().sweep.cells()[index].name} again: {why}. Run"
+            " 'opgap check' on a script whose steps it can repeat, or sweep the model itself."
+        )
 
 
 def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:

@@ -3,18 +3,21 @@
 The names in `__all__`, here and in `opgap.partitioning`, are the public API. All else is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
 
 if TYPE_CHECKING:
-    from opgap.api import Run, open_run, run_sweep
+    from opgap.api import Run, check, open_run, run_sweep
 
-__all__ = ["ConfigError", "NotFoundError", "OpgapError", "Run", "open_run", "run_sweep"]
+__all__ = ["ConfigError", "NotFoundError", "OpgapError", "Run", "check", "open_run", "run_sweep"]
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `opgap --help` does not wait for Arrow.
+    if name == "testing":
+        return importlib.import_module("opgap.testing")
     if name in __all__:
         from opgap import api
 

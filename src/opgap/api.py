@@ -1,6 +1,6 @@
-"""The Python API: run a sweep, open a run, load a tensor."""
+"""The Python API: run a sweep, check a model, open a run, load a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +12,10 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.store.opening import open_store
 from opgap.artifacts.tables.parquet import read_table
+from opgap.configs.backends import DEFAULT_TARGET
 from opgap.configs.loading import Request
 from opgap.flows.commands.launch import launch_sweep
+from opgap.flows.commands.live import check_live
 from opgap.flows.scheduling.observer import Observer
 
 Paths = str | Path | Sequence[str | Path]
@@ -85,6 +87,21 @@ def run_sweep(
         calibration=_as_texts(calibration),
     )
     return Run(launch_sweep(open_store(store), Observer(), request))
+
+
+def check(
+    module: Any,
+    inputs: Any,
+    *,
+    target: str | Mapping[str, Any] = DEFAULT_TARGET,
+    min_sqnr_db: float | None = None,
+) -> CellReport:
+    """Lowers and runs a live model in workers, with no server.
+
+    `target` is written as in a sweep file. A gap or an error is a result, not an exception. The
+    cell's files last as long as this process.
+    """
+    return check_live(module, inputs, target, min_sqnr_db)
 
 
 def open_run(run: str | None = None, *, store: str | Path | None = None) -> Run:

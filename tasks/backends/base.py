@@ -14,8 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from opgap.artifacts.files import PTE
+from opgap.artifacts.files import PTD, PTE
 from opgap.configs.errors import Unavailable
+from opgap.configs.precisions import FP32, Precision
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.devices.base import Device
@@ -40,6 +41,7 @@ class Written:
     runnable: str = PTE
     """The file that the backend's device runs."""
     deployable: str | None = PTE
+    has_data: bool = False
 
 
 class Backend:
@@ -54,6 +56,8 @@ class Backend:
 
     def __init__(self, target: BackendTarget, purpose: Purpose, is_dynamic: bool) -> None:
         self.target, self.purpose, self.is_dynamic = target, purpose, is_dynamic
+        self.own_lowering: Lowering | None = None
+        """The user's, which takes the place of the stock one."""
         self.natives: list[NativeTensor] = []
         """What the delegates of a recorded program dump from their inside, once it is lowered."""
 
@@ -77,6 +81,11 @@ class Backend:
     def traits(partitioner: Partitioner) -> Traits | None:
         return None
 
+    @staticmethod
+    def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
+        """What one of its delegates in a finished .pte computes in."""
+        return FP32
+
     def refusals(
         self, partitioner: Partitioner, program: ExportedProgram
     ) -> AbstractContextManager[dict[Node, str]]:
@@ -92,25 +101,29 @@ class Backend:
         return f"{self.target.partitioner_class}()"
 
     def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
-        with (folder / PTE).open("wb") as file:
-            self.to_executorch(edge, **config).write_to_file(file)
-        return Written()
+        return Written(has_data=bool(write_program(self.to_executorch(edge, **config), folder)))
 
     @functools.cached_property
     def steps(self) -> Lowering:
         """The lowering, with the options that every target has."""
-        own = self.lowering()
-        if not self.target.initialize_buffers:
-            return own
-        return replace(own, to_executorch=partial(own.to_executorch, initialize_buffers=True))
+        own, target = self.own_lowering or self.lowering(), self.target
+        first = {
+            "edge_options": target.edge_compile_config.arguments(),
+            "skip_passes": target.skip_passes,
+        }
+        last = {**target.backend_config.arguments()}
+        last |= {"initialize_buffers": True} if target.initialize_buffers else {}
+        return replace(
+            own,
+            to_edge=partial(own.to_edge, **{name: value for name, value in first.items() if value}),
+            to_executorch=partial(own.to_executorch, **last),
+        )
 
     def run_step(self, name: str, *arguments: Any, **options: Any) -> Any:
         with contextlib.nullcontext() if why_no_shortcuts() else self.shortcuts(name):
             return getattr(self.steps, name)(*arguments, **options)
 
-    def to_edge(
-        self, program: ExportedProgram, partitioner: Partitioner | None
-    ) -> EdgeProgramManager:
+    def to_edge(self, program: ExportedProgram, partitioner: Any) -> EdgeProgramManager:
         import torch
 
         from opgap.tasks.graphs.following import following_replacements
@@ -126,6 +139,18 @@ class Backend:
 
         with torch.no_grad():
             return self.run_step("to_executorch", edge, **config)
+
+
+def write_program(lowered: ExecutorchProgramManager, folder: Path) -> int:
+    """Returns how many files of external weights it has. The runtime can take one."""
+    with (folder / PTE).open("wb") as file:
+        lowered.write_to_file(file)
+    # Its own way to write them names the files itself.
+    data = list(lowered._tensor_data.values())
+    if len(data) == 1:
+        with (folder / PTD).open("wb") as file:
+            data[0].write_to_file(file)
+    return len(data)
 
 
 def load_adapter(kind: type[BackendTarget]) -> type[Backend]:

@@ -1,7 +1,8 @@
 """A lowering as a value, and ExecuTorch's plain steps. Nothing here imports torch until it runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from opgap.configs.targets import FORWARD
@@ -25,21 +26,37 @@ def convert(prepared: Any) -> Any:
     return convert_pt2e(prepared)
 
 
-def to_edge(program: Any, partitioner: Any, **options: Any) -> Any:
+def with_edge_options(config: Any, options: Any) -> Any:
+    """An EdgeCompileConfig, or None for the default, with a target's options set."""
+    import torch
+    from executorch.exir import EdgeCompileConfig
+
+    def parsed(value: Any) -> Any:
+        return value if isinstance(value, bool) else [attrgetter(it)(torch.ops) for it in value]
+
+    changes = {name: parsed(value) for name, value in (options or {}).items()}
+    return replace(config or EdgeCompileConfig(), **changes)
+
+
+def to_edge(program: Any, partitioner: Any, edge_options: Any = None, **options: Any) -> Any:
     from executorch.exir import to_edge_transform_and_lower
 
+    options["compile_config"] = with_edge_options(options.get("compile_config"), edge_options)
     partitioners = None if partitioner is None else [partitioner]
     return to_edge_transform_and_lower(program, partitioner=partitioners, **options)
 
 
-def to_executorch(edge: Any, initialize_buffers: bool = False, **config: Any) -> Any:
+def to_executorch(
+    edge: Any, initialize_buffers: bool = False, config: Any = None, **options: Any
+) -> Any:
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
+    config = replace(config or ExecutorchBackendConfig(), **options)
     if initialize_buffers:
         buffers = list(edge.exported_program().graph_signature.inputs_to_buffers)
-        config["passes"] = [InitializedMutableBufferPass(buffers)]
-    return edge.to_executorch(ExecutorchBackendConfig(**config))
+        config.passes = [*config.passes, InitializedMutableBufferPass(buffers)]
+    return edge.to_executorch(config)
 
 
 def load(edge: Any, write_program: Callable[[], Any]) -> Any:
@@ -60,9 +77,9 @@ class Lowering:
     convert: Step = convert
     """(calibrated module) -> the module to export again"""
     partitioner: Step | None = None
-    """(program) -> Partitioner. None without a delegate."""
+    """(program) -> Partitioner, or a list of several. None without a delegate."""
     to_edge: Step = to_edge
-    """(program, partitioner, **options of to_edge_transform_and_lower) -> EdgeProgramManager"""
+    """(program, partitioner, **options of the plain step) -> EdgeProgramManager"""
     passes: tuple[Step, ...] = ()
     """(edge) -> edge"""
     to_executorch: Step = to_executorch

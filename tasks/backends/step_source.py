@@ -7,6 +7,7 @@ import inspect
 import symtable
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from opgap.configs.errors import SettingError
 from opgap.tasks.backends.lowering import Step
@@ -19,12 +20,14 @@ class StepSource:
         self._seen: set[tuple[str, str]] = set()
         self._imports: list[str] = []
         self._definitions: list[str] = []
+        self.files: dict[str, bytes] = {}
+        """The bytes among the steps' keywords, which a script reads from beside it."""
 
     def call(self, step: Step, *arguments: str) -> str:
         function, options = getattr(step, "func", step), getattr(step, "keywords", {})
         if not self._include(function.__module__, function.__qualname__):
             raise SettingError(f"The step {function.__qualname__} is no top-level function.")
-        words = [*arguments, *(f"{name}={value!r}" for name, value in options.items())]
+        words = [*arguments, *(f"{name}={self._literal(value)}" for name, value in options.items())]
         return f"{function.__name__}({', '.join(words)})"
 
     def take(self) -> str:
@@ -33,6 +36,14 @@ class StepSource:
         paragraphs = ["\n".join(imports), *self._definitions]
         self._imports, self._definitions = [], []
         return "\n\n\n".join(filter(None, paragraphs))
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, bytes):
+            self.files[name := f"step{len(self.files)}.pickle"] = value
+            return f'(FOLDER / "{name}").read_bytes()'
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._literal, value))}]"
+        return repr(value)
 
     def _include(self, module: str, name: str) -> bool:
         """False for a name that the module does not bind, such as a built-in one."""

@@ -50,4 +50,5 @@ class Device(Protocol):
 
     def describe(self) -> str: ...
 
-    def open(self, program: Path) -> Session: ...
+    def open(self, program: Path, data: Path | None = None) -> Session:
+        """`data` is the file of the program's external weights."""

@@ -35,7 +35,7 @@ class Declared(NamedTuple):
     is_dynamic: bool = False
 
 
-class _Table:
+class Table:
     """Just enough of FlatBuffers. ExecuTorch's own reader takes seconds to import."""
 
     def __init__(self, content: bytes, pointer: int) -> None:
@@ -45,16 +45,19 @@ class _Table:
     def byte(self, slot: int) -> int:
         return self._at("B", place) if (place := self._place(slot)) else 0
 
-    def table(self, slot: int) -> "_Table":
-        return _Table(self._content, self._place(slot))
+    def table(self, slot: int) -> "Table":
+        return Table(self._content, self._place(slot))
 
     def numbers(self, slot: int, code: str) -> tuple[int, ...]:
         first, count = self._vector(slot)
         return struct.unpack_from(f"<{count}{code}", self._content, first)
 
-    def tables(self, slot: int) -> list["_Table"]:
+    def text(self, slot: int) -> bytes:
+        return bytes(self.numbers(slot, "B"))
+
+    def tables(self, slot: int) -> list["Table"]:
         first, count = self._vector(slot)
-        return [_Table(self._content, first + 4 * index) for index in range(count)]
+        return [Table(self._content, first + 4 * index) for index in range(count)]
 
     def _vector(self, slot: int) -> tuple[int, int]:
         if not (place := self._place(slot)):
@@ -73,18 +76,21 @@ class _Table:
 
 def read_interface(content: bytes, method: str) -> tuple[list[Declared], list[Declared]]:
     """The runtime's own metadata has no dim order, and no type for what is no tensor."""
-    for plan in _Table(content, 0).tables(_PLANS):
-        if bytes(plan.numbers(_NAME, "B")).decode() == method:
-            values = plan.tables(_VALUES)
-            inputs, outputs = (
-                [_declared(values[index]) for index in plan.numbers(side, "i")]
-                for side in (_INPUTS, _OUTPUTS)
-            )
-            return inputs, outputs
-    raise ValueError(f"the program has no method '{method}'")
+    if not (plan := read_methods(content).get(method)):
+        raise ValueError(f"the program has no method '{method}'")
+    values = plan.tables(_VALUES)
+    inputs, outputs = (
+        [_declared(values[index]) for index in plan.numbers(side, "i")]
+        for side in (_INPUTS, _OUTPUTS)
+    )
+    return inputs, outputs
 
 
-def _declared(value: _Table) -> Declared:
+def read_methods(content: bytes) -> dict[str, Table]:
+    return {plan.text(_NAME).decode(): plan for plan in Table(content, 0).tables(_PLANS)}
+
+
+def _declared(value: Table) -> Declared:
     kind = _KINDS.get(value.byte(0), "other")
     if kind != "tensor":
         return Declared(kind)
@@ -131,7 +137,7 @@ def _run(options: argparse.Namespace) -> None:
     for library in (*quantized, *options.library):
         ctypes.CDLL(str(library))
     content = options.model_path.read_bytes()
-    program = runtime.Runtime.get().load_program(content)
+    program = runtime.Runtime.get().load_program(content, data_path=options.data_path)
     inputs, outputs = read_interface(content, options.method_name)
     files = [Path(name) for name in options.inputs.split(",") if name]
     shapes = options.input_shapes.split(",") if options.input_shapes else [""] * len(files)
@@ -152,6 +158,7 @@ def _run(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("opgap-runner", description=__doc__, allow_abbrev=False)
     parser.add_argument("--model_path", type=Path, default=Path("model.pte"))
+    parser.add_argument("--data_path", help="The .ptd with the program's external weights.")
     parser.add_argument("--method_name", default="forward")
     parser.add_argument("--inputs", default="", help="Raw files, with commas between them.")
     parser.add_argument("--input_shapes", default="", help="As in 1x7,1x7. Else the upper bounds.")

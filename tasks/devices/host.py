@@ -29,8 +29,8 @@ class Host:
             name = found[1] if found else name
         return f"{name} ({platform.system()} {platform.machine()})".strip()
 
-    def open(self, program: Path) -> Session:
-        return HostSession(program)
+    def open(self, program: Path, data: Path | None = None) -> Session:
+        return HostSession(program, data_path=data)
 
 
 class HostSession:

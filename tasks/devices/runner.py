@@ -59,13 +59,14 @@ class Runner:
         system = " ".join(answer.output.decode(errors="replace").split())
         return f"{self.name} on {self.settings.address} ({system})"
 
-    def open(self, program: Path) -> Session:
-        retrying(functools.partial(self.link.push, [program], self.folder))
-        return _RunnerSession(self, program)
+    def open(self, program: Path, data: Path | None = None) -> Session:
+        retrying(functools.partial(self.link.push, [*filter(None, (program, data))], self.folder))
+        return _RunnerSession(self, program, data)
 
 
 class _RunnerSession:
-    def __init__(self, runner: Runner, program: Path) -> None:
+    def __init__(self, runner: Runner, program: Path, data: Path | None) -> None:
+        self._data_flag = [f"--data_path={data.name}"] if data else []
         self._device, self._folder, self._link = runner.settings, runner.folder, runner.link
         self._name, self._program, self._takes_shapes = runner.name, program, True
         self._ports = functools.cache(functools.partial(read_ports, program))
@@ -84,6 +85,7 @@ class _RunnerSession:
                 "--output_file=out/output",
                 *([f"--inputs={','.join(file.name for file in files)}"] if files else []),
                 *shapes,
+                *self._data_flag,
             ]
             answer = retrying(functools.partial(self._exchange, files, flags, Path(scratch)))
             return Execution(self._read(Path(scratch), returned, hints), _seconds(answer.text))

@@ -1,23 +1,27 @@
 """From a loaded model to its exported program, its samples and its eager outputs."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from opgap.artifacts.files import CALIBRATION, EAGER_OUTPUTS, INPUTS
 from opgap.artifacts.records import ModelFacts, Sizing
 from opgap.artifacts.report.schema import InputSummary
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import size_text
+from opgap.configs.precisions import FP32, lowest, precision_of
 from opgap.configs.sources import Source, SourceKind
 from opgap.configs.sweep import Model
 from opgap.configs.targets import FORWARD
-from opgap.tasks.engine.errors import ModelError
+from opgap.tasks.engine.errors import InputError, ModelError
 from opgap.tasks.engine.precision.casting import cast_module
 from opgap.tasks.engine.samples.reading import read_samples
 from opgap.tasks.engine.samples.sizing import Sizer
@@ -34,11 +38,15 @@ from opgap.tasks.engine.tracing.eager import (
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 from opgap.tasks.engine.tracing.signature import Signature, Tensors
 from opgap.tasks.engine.tracing.trace import simplify_interface, trace
-from opgap.tasks.graphs.operators import call_nodes, is_quantization, is_random
+from opgap.tasks.graphs.operators import (
+    call_nodes,
+    first_tensor,
+    is_compute,
+    is_quantization,
+    is_random,
+)
 from opgap.tasks.graphs.samples import Call, ModelData, Sample, read_sample, write_samples
-from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
-
-_BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order", "quantized_decomposed", "torchao")
+from opgap.tasks.graphs.tensors import dtype_name, lay_out, read_sequence, write_sequence
 
 
 @dataclass(frozen=True)
@@ -48,24 +56,21 @@ class Export:
     program: ExportedProgram
     data: ModelData
 
-    @property
-    def has_own_operators(self) -> bool:
-        calls = call_nodes(self.program.graph_module)
-        namespaces = {getattr(node.target, "namespace", "aten") for node in calls}
-        return not namespaces.issubset(_BUILT_IN_NAMESPACES)
-
     def diverging_module(self) -> str | None:
         """The first whose exported operators disagree with eager PyTorch, on any sample."""
         exported, compared = (
             self.program.module(check_guards=False),
             _compared_outputs(self.program),
         )
+        limit_db = self.data.facts.precision.limit_db
         with self.data.read(INPUTS) as inputs, self.data.read(EAGER_OUTPUTS) as eager:
             for number in self.data.facts.samples_at(None):
                 sample = read_sample(inputs, number)
                 for call, outputs in enumerate(self._run_exported(exported, sample, number)):
                     pairs = zip(read_sequence(eager, "output", number, call), compared, strict=True)
-                    if not all(agrees(expected, outputs[at][1]) for expected, at in pairs):
+                    if not all(
+                        agrees(expected, outputs[at][1], limit_db) for expected, at in pairs
+                    ):
                         given = sample[call].inputs
                         return find_diverging_module(
                             self.module, self.program, self.signature, given
@@ -107,7 +112,8 @@ def export_model(loaded: LoadedModel, model: Model, folder: Path) -> Export:
     torch.backends.mha.set_fastpath_enabled(False)
     signature = Signature(loaded, model)
     warnings = [*loaded.warnings, *signature.dynamism.warnings]
-    module = loaded.model.module() if isinstance(loaded.model, ExportedProgram) else loaded.model
+    module = loaded.model if loaded.eager is None else loaded.eager
+    module = module.module() if isinstance(module, ExportedProgram) else module
     inputs, sizing = _store_samples(folder, model, loaded, signature, warnings)
 
     with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
@@ -133,6 +139,7 @@ def export_model(loaded: LoadedModel, model: Model, folder: Path) -> Export:
         warnings=tuple(dict.fromkeys(warnings)),
         sizing=sizing,
         is_symbolic=bool(program.range_constraints),
+        dtype=narrowest_dtype(program),
     )
     return Export(module, signature, program, ModelData(facts, folder.joinpath))
 
@@ -159,6 +166,8 @@ def _store_samples(
 
     tests = read_samples(model.inputs, model, loaded, signature, warnings)
     calibration = read_samples(model.calibration, model, loaded, signature, warnings)
+    if not model.calibration:
+        calibration = _fitting(loaded.calibration, signature)
     given = tests if model.inputs else [signature.example]
     sizer = Sizer(signature, model.sizes)
     # An import's samples are those that its dump was made from.
@@ -172,9 +181,25 @@ def _store_samples(
     return summary, None if is_imported else sizer.sizing()
 
 
+def _fitting(calls: Iterable[Any], signature: Signature) -> Iterator[Tensors]:
+    """A script may calibrate on batches that its program does not take."""
+    for call in calls:
+        tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+        with contextlib.suppress(InputError, ValueError):
+            names = (slot.name for slot in signature.slots)
+            yield signature.complete(dict(zip(names, tensors, strict=True)), "calibration")
+
+
+def narrowest_dtype(program: ExportedProgram) -> str:
+    """Of the floats that it computes."""
+    tensors = (first_tensor(node) for node in call_nodes(program.graph_module) if is_compute(node))
+    names = {dtype_name(tensor.dtype) for tensor in tensors if tensor is not None}
+    return lowest([FP32, *map(precision_of, names)]).dtype
+
+
 def _export(loaded: LoadedModel, signature: Signature, warnings: list[str]) -> ExportedProgram:
     if isinstance(loaded.model, ExportedProgram):
-        program, module = loaded.model, None
+        program, module = loaded.model, loaded.eager
     else:
         program, module = trace(loaded.model, signature), loaded.model
     provenance.stamp_origins(program, module)

@@ -1,10 +1,12 @@
 """A target's rules and overrides, as lines for a user's own export script."""
 
 import inspect
+from collections.abc import Iterator
 
 from opgap.configs.overrides import FLOAT
 from opgap.configs.rules import Rules
 from opgap.configs.sources import Source
+from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.backends.lowering import Step
 from opgap.tasks.backends.step_source import StepSource
@@ -25,11 +27,12 @@ def partitioner_lines(backend: Backend) -> list[str]:
     built_in = list(built_in_rules(rules))
     names = ["ContextPartitioner", *sorted({type(rule).__name__ for rule in built_in})]
     listed = [*map(repr, built_in), *(Source.parse(text).function for text in rules.custom)]
+    inner = "partitioner" if backend.target.lowered_by else backend.partitioner_code()
     marks = any(chosen.handles for chosen in rules.keep_on_cpu)
     return [
         f"from opgap.partitioning import {', '.join(names + ['mark_handles'] * marks)}",
         *[_MARK] * marks,
-        f"partitioner = ContextPartitioner({backend.partitioner_code()}, [{', '.join(listed)}])",
+        f"partitioner = ContextPartitioner({inner}, [{', '.join(listed)}])",
     ]
 
 
@@ -48,7 +51,21 @@ def script_lines(backend: Backend) -> str:
             parameters = inspect.signature(step).parameters.values()
             names = (it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD)
             lines += _assignment("edge", step, *names)
+    lines += _option_lines(target)
     return "\n".join([*imports, *lines, *_INITIALIZING.splitlines() * target.initialize_buffers])
+
+
+def _option_lines(target: Target) -> Iterator[str]:
+    for name in target.skip_passes:
+        yield f"# Take {name} out of the list of passes, or correct it."
+    for kind, use, options in (
+        ("EdgeCompileConfig", "compile_config", target.edge_compile_config),
+        ("ExecutorchBackendConfig", "config", target.backend_config),
+    ):
+        if given := ", ".join(f"{name}={it!r}" for name, it in options.arguments().items()):
+            where = "to_executorch" if use == "config" else "to_edge_transform_and_lower"
+            yield f"from executorch.exir import {kind}"
+            yield f"{use} = {kind}({given})  # for {where}(), beside your other options"
 
 
 def _override_lines(backend: Backend) -> list[str]:

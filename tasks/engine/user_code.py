@@ -1,15 +1,19 @@
-"""Imports the Python file or module that builds a model."""
+"""Imports the Python file or module that builds a model, and keeps a copy for later stages."""
 
 import importlib
+import inspect
 import sys
 import sysconfig
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from opgap.artifacts.files import USER_CODE
 from opgap.artifacts.records import UserCode
+from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
 from opgap.tasks.engine.errors import ModelError
 
@@ -38,6 +42,17 @@ def import_source(source_text: str, import_path: str) -> ModuleType:
         ) from None
 
 
+def function_in(module: ModuleType, source: Source) -> Any:
+    function = getattr(module, source.function, None)
+    if not callable(function):
+        functions = (name for name, value in vars(module).items() if inspect.isfunction(value))
+        raise ModelError(
+            f"{source.location} has no function '{source.function}'."
+            f" {suggest(source.function, functions)}"
+        )
+    return function
+
+
 def _run_file(path: Path) -> ModuleType:
     package_parts: list[str] = []
     root = path.parent
@@ -56,26 +71,29 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def save_user_code(source_text: str, import_path: str, folder: Path) -> UserCode:
-    """Copies the modules that the model imported from outside the environment."""
-    source = Source.parse(source_text)
-    defining = source.location
+def own_modules() -> Iterator[tuple[str, ModuleType]]:
+    """Those that were imported from outside the environment."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        is_own = (
+            file and file.endswith(".py") and name.partition(".")[0] not in ("opgap", "__main__")
+        )
+        if file and is_own and Path(file).is_absolute() and not file.startswith(LIBRARY_FOLDERS):
+            yield name, module
+
+
+def save_user_code(source_text: str, import_path: str, folder: Path, is_rerun: bool) -> UserCode:
+    """If it `is_rerun`, later stages import the source's own file again."""
+    location = Source.parse(source_text).location
+    defining = location
     with zipfile.ZipFile(folder / USER_CODE, "w") as archive:
-        for name, module in list(sys.modules.items()):
-            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if (
-                not file
-                or not file.endswith(".py")
-                or name.partition(".")[0] in ("opgap", "__main__")
-            ):
-                continue
-            if Path(file).is_absolute() and not file.startswith(LIBRARY_FOLDERS):
-                inside = name.replace(".", "/")
-                inside += "/__init__.py" if hasattr(module, "__path__") else ".py"
-                # A ZipInfo has a fixed date, so the same code gives the same archive.
-                archive.writestr(zipfile.ZipInfo(inside), Path(file).read_bytes())
-                defining = name if file == source.location else defining
-    return UserCode(module=defining, source=source_text, import_path=import_path)
+        for name, module in own_modules():
+            inside = name.replace(".", "/")
+            inside += "/__init__.py" if hasattr(module, "__path__") else ".py"
+            # A ZipInfo has a fixed date, so the same code gives the same archive.
+            archive.writestr(zipfile.ZipInfo(inside), Path(str(module.__file__)).read_bytes())
+            defining = name if module.__file__ == location else defining
+    return UserCode(module=defining * is_rerun, source=source_text, import_path=import_path)
 
 
 def import_saved_code(code: UserCode, archive: Path) -> None:
@@ -85,8 +103,13 @@ def import_saved_code(code: UserCode, archive: Path) -> None:
         copy.extractall(folder)
     sys.path.insert(0, folder)
     try:
-        importlib.import_module(code.module)
+        for name in filter(None, (code.module, *code.defining_modules)):
+            importlib.import_module(name)
     except OSError:
         # As it is imported, it opens some file that lies beside the original.
         sys.path.remove(folder)
-        import_source(code.source, code.import_path)
+        sys.path.insert(0, code.import_path)
+        if code.module:
+            import_source(code.source, code.import_path)
+        for name in code.defining_modules:
+            importlib.import_module(name)

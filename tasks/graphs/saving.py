@@ -31,9 +31,9 @@ def flatten_signature(program: ExportedProgram) -> None:
     program._example_inputs = None
 
 
-def save_program(program: ExportedProgram, folder: Path) -> None:
+def save_program(program: ExportedProgram, folder: Path, name: str = ATEN_PROGRAM) -> None:
     flatten_signature(program)
-    with (folder / ATEN_PROGRAM).open("wb") as file:
+    with (folder / name).open("wb") as file:
         torch.export.save(program, file)
 
 
@@ -55,8 +55,12 @@ def export_again(
     module: torch.nn.Module, original: ExportedProgram, inputs: tuple[Any, ...]
 ) -> ExportedProgram:
     """Exports a changed copy of `original`, keeping its dynamic sizes."""
-    shapes = tuple(_dynamic_sizes(original, value) for value in input_values(original))
-    return torch.export.export(module, inputs, dynamic_shapes=shapes if any(shapes) else None)
+    return torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes_of(original))
+
+
+def dynamic_shapes_of(program: ExportedProgram) -> tuple[Any, ...] | None:
+    shapes = tuple(_dynamic_sizes(program, value) for value in input_values(program))
+    return shapes if any(shapes) else None
 
 
 def input_values(program: ExportedProgram) -> list[Any]:

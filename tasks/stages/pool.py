@@ -1,6 +1,7 @@
 """This process's workers, which stay warm from one sweep to the next."""
 
 import atexit
+import os
 
 from opgap.configs.backends import installed_backends
 from opgap.tasks.workers.pool import WorkerPool
@@ -9,6 +10,11 @@ from opgap.tasks.workers.pool import WorkerPool
 def _default_environment() -> dict[str, str]:
     backends = installed_backends().values()
     return {name: value for it in backends for name, value in it.default_environment.items()}
+
+
+def script_environment() -> dict[str, str]:
+    """A user's script gets their own, without the limits on threads that a worker has."""
+    return {**_default_environment(), "DO_NOT_TRACK": "1", **os.environ}
 
 
 POOL = WorkerPool("opgap.tasks.stages.warm_up", _default_environment)

@@ -42,22 +42,27 @@ def search_task(name: str, search: Callable[[Work], Progress]) -> CellTask:
     return CellTask(function, None, _in_prefect(name, function))
 
 
+def outcome_of(function: Callable[[Work], Outcome], work: Work) -> Outcome | StageFailed:
+    start, context = time.monotonic(), replace(work.context, peaks=[])
+    try:
+        outcome = function(replace(work, context=context))
+    except (StageFailed, Unavailable, OSError) as error:
+        failure = as_stage_failure(error)
+        return Outcome(NotRun(reason=failure.message)) if failure.blame is Blame.SET_UP else failure
+    peak_bytes = max(context.peaks, default=0)
+    return replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak_bytes)
+
+
 def _in_prefect(name: str, function: Callable[[Work], Outcome]) -> Task[..., Any]:
     @functools.wraps(function)
     def timed(work: Work) -> State[Any]:
-        start = time.monotonic()
-        context = replace(work.context, logger=get_run_logger(), peaks=[])
-        try:
-            outcome = function(replace(work, context=context))
-        except (StageFailed, Unavailable, OSError) as error:
-            failure = as_stage_failure(error)
-            if failure.blame is Blame.SET_UP:
-                data = Outcome(NotRun(reason=failure.message))
-                return Completed(name="NotRun", message=failure.message, data=data)
+        logged = replace(work, context=replace(work.context, logger=get_run_logger()))
+        outcome = outcome_of(function, logged)
+        if isinstance(outcome, StageFailed):
             # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
-            return Failed(message=str(error), data=failure)
-        peak_bytes = max(context.peaks, default=0)
-        outcome = replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak_bytes)
+            return Failed(message=outcome.message, data=outcome)
+        if isinstance(outcome.result, NotRun):
+            return Completed(name="NotRun", message=outcome.result.reason, data=outcome)
         return Completed(name="Cached" if outcome.is_cached else "Completed", data=outcome)
 
     return Task(

@@ -56,8 +56,27 @@ class StoredCell:
         return _done(self.progress.gap)
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        """The entries of its model and, if it has one, of its own lowering."""
+        return tuple(it.entry for it in (self.handled, self.exported.own) if it)
+
+    @property
     def limit_db(self) -> float:
-        return self.cell.limit_db(self.exported.is_quantized)
+        return self.cell.limit_db(self.exported.precision)
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether opgap has to. Nothing is quantized twice, and the user's own result is kept."""
+        target, own = self.cell.target, self.exported.own
+        if own:
+            return own.has_quantizer and bool(target.overrides or not own.has_graph)
+        return target.is_quantized and not self.exported.is_quantized
+
+    @property
+    def ships_as_made(self) -> bool:
+        """The user's own lowering has made the program, or has failed to."""
+        own = self.exported.own
+        return bool(own and (own.has_program or own.failure) and not self.cell.target.changes)
 
     def operators(self) -> list[HandleRow]:
         return read_rows(self.store.path(self.handled, HANDLES), HandleRow)

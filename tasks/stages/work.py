@@ -1,6 +1,6 @@
 """What a stage or a search is given, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Concatenate, Generic, NamedTuple, ParamSpec
 
@@ -12,6 +12,7 @@ from opgap.artifacts.store.local import StoredT
 from opgap.artifacts.store.results import NotRun
 from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell
+from opgap.configs.targets import SCRIPT
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import ResultT, StageFailed
 from opgap.tasks.stages.pool import POOL
@@ -34,6 +35,8 @@ class Outcome:
     paused: Job | None = None
     seconds: float = 0.0
     peak_bytes: int = 0
+    programs: Sequence[Record | StageFailed] = ()
+    """A script has a result for each."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,14 @@ class Work:
 
     @property
     def cell(self) -> Cell:
-        return self.cells[0]
+        return self.progress.resolve(self.cells[0])
+
+    @property
+    def is_per_model(self) -> bool:
+        """A recipe or a program is exported for its own cell, and a script for all of its cells."""
+        if lowered_by := self.cells[0].target.lowered_by:
+            return lowered_by == SCRIPT and self.stage == "export"
+        return self.stage in PER_MODEL_STAGES
 
     @property
     def stored(self) -> StoredCell:
@@ -69,7 +79,7 @@ class Work:
 
     @property
     def subject(self) -> str:
-        return self.cell.model.name if self.stage in PER_MODEL_STAGES else self.cell.name
+        return self.cell.model.name if self.is_per_model else self.cell.name
 
     def title(self, part: str = "") -> str:
         return f"{self.subject} {self.stage}{f' ({part})' if part else ''}"

@@ -77,7 +77,7 @@ def _attempt(request: Request) -> Reply:
     except BaseException as error:
         return Reply(
             failure=describe(error),
-            is_explained=isinstance(error, OpgapError),
+            is_explained=isinstance(error, OpgapError) and error.is_explained,
             blame=blame_for(error),
             traceback=traceback.format_exc(),
         )

@@ -33,7 +33,7 @@ def print_cures(console: Console, report: Report) -> None:
     cured = {
         cell.target: cell.cure.sweep_lines
         for cell in report.cells
-        if cell.cure and cell.cure.changes
+        if cell.cure and cell.cure.sweep_lines
     }
     for cell in report.cells:
         if cell.cure:
@@ -63,8 +63,10 @@ def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
         taken.add(name)
         folder.mkdir(parents=True, exist_ok=True)
         for suffix, lines in ((".yaml", cell.cure.sweep_lines), (".py", cell.cure.script_lines)):
-            (folder / f"{name}{suffix}").write_text(f"{lines}\n", encoding="utf-8")
-        if program := cell_files(run.progress(index)).get("program"):
-            shutil.copyfile(run.store.path(*program), folder / f"{name}.pte")
+            if lines:
+                (folder / f"{name}{suffix}").write_text(f"{lines}\n", encoding="utf-8")
+        for field, suffix in (("program", ".pte"), ("program_data", ".ptd")):
+            if file := cell_files(run.progress(index)).get(field):
+                shutil.copyfile(run.store.path(*file), folder / f"{name}{suffix}")
     if taken:
         console.print(plain(f"The programs, and the lines to paste: {folder}/"), soft_wrap=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opgap.cli import diff, doctor, fix, gc, importing, repro, rerun, run, serve, show
+from opgap.cli import check, diff, doctor, fix, gc, importing, repro, rerun, run, serve, show
 from opgap.cli.terminal import ERRORS, plain
 from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
 from opgap.tasks.workers.failures import describe
@@ -21,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings=check.SETTINGS)(check.check)
 _DAILY = (run.run, rerun.rerun, show.show, fix.fix, repro.repro, diff.diff)
 for command in (*_DAILY, serve.schedule, serve.ui, gc.gc):
     app.command()(command)

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -22,4 +22,28 @@ JunitOption = Annotated[
 RunArgument = Annotated[
     str | None,
     typer.Argument(metavar="[RUN]", help="A run's id, or its start or end. Default: the latest."),
+]
+
+
+InputsOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Test samples: tensor files, images or a text file."),
+]
+CalibrationOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Calibration samples. Default: the test samples."),
+]
+BaselineOption = Annotated[
+    str | None, typer.Option(metavar="RUN", help="Compare with this run, not the previous one.")
+]
+DevtoolsOption = Annotated[
+    bool, typer.Option("--devtools", help="Also write each cell's ETRecord and ETDump.")
+]
+TapsOption = Annotated[
+    Literal["all", "failing"] | None,
+    typer.Option(
+        case_sensitive=False,
+        help="Measure the operators of all cells (the default), or only of those that fail or"
+        " got worse, which is quicker.",
+    ),
 ]

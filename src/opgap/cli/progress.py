@@ -42,7 +42,11 @@ class PlainProgress(Observer):
 
     def run_started(self, run: RunFolder, sweep: Sweep) -> None:
         super().run_started(run, sweep)
-        size = f"{len(sweep.models)} model(s) × {len(sweep.targets)} target(s)"
+        scripts = sum(model.is_script for model in sweep.models)
+        parts = [f"{len(sweep.models) - scripts} model(s) × {len(sweep.targets)} target(s)"]
+        size = ", ".join(
+            parts * (scripts < len(sweep.models)) + [f"{scripts} script(s)"] * bool(scripts)
+        )
         self._console.print(plain(f"Run {run.id} of {sweep.name}: {size}"))
 
     def warned(self, message: str) -> None:
@@ -88,7 +92,7 @@ class LiveProgress(PlainProgress):
         self._running[subject] = stage, time.monotonic()
 
     def _announce(self, subject: str, stage: Stage, progress: Progress) -> None:
-        del self._running[subject]
+        self._running.pop(subject, None)
         if progress.next_stage is None:
             style = {"pass": "green", "not_run": "yellow"}.get(progress.verdict, "red")
             self._console.print(plain(f"  {progress.verdict:<8}", style) + plain(subject))

@@ -1,11 +1,21 @@
 """`opgap run`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opgap.cli.options import JsonOption, JunitOption, StoreOption, StrictOption
+from opgap.cli.options import (
+    BaselineOption,
+    CalibrationOption,
+    DevtoolsOption,
+    InputsOption,
+    JsonOption,
+    JunitOption,
+    StoreOption,
+    StrictOption,
+    TapsOption,
+)
 from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
 if TYPE_CHECKING:
@@ -40,31 +50,18 @@ def run(
             " precisions. Repeatable.",
         ),
     ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATH", help="Test samples: tensor files, images or a text file."),
-    ] = None,
-    calibration: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATH", help="Calibration samples. Default: the test samples."),
-    ] = None,
+    inputs: InputsOption = None,
+    calibration: CalibrationOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
     strict: StrictOption = False,
     junit: JunitOption = None,
-    baseline: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Compare with this run, not the previous one.")
-    ] = None,
-    devtools: Annotated[
-        bool, typer.Option("--devtools", help="Also write each cell's ETRecord and ETDump.")
-    ] = False,
-    taps: Annotated[
-        Literal["all", "failing"] | None,
-        typer.Option(
-            case_sensitive=False,
-            help="Measure the operators of all cells (the default), or only of those that fail or"
-            " got worse, which is quicker.",
-        ),
+    baseline: BaselineOption = None,
+    devtools: DevtoolsOption = False,
+    taps: TapsOption = None,
+    program: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.pte", help="Check this finished program against the model."),
     ] = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
@@ -81,6 +78,7 @@ def run(
         baseline=baseline,
         devtools=devtools,
         taps=taps,
+        program=program,
     )
     follow(
         lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),

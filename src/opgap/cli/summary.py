@@ -95,6 +95,8 @@ def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
     if cell.error:
         _print_error(console, cell.error, has_culprits=bool(cell.culprits))
     _print_sizes(console, cell)
+    if cell.steps:
+        _indented(console, plain("Steps: ", "bold") + plain(wording.steps_text(cell)), 2)
     shown = cell.culprits[:most_culprits]
     for rank, culprit in enumerate(shown, 1):
         _print_culprit(console, rank, cell, culprit)
@@ -111,7 +113,7 @@ def _print_sizes(console: Console, cell: CellReport) -> None:
 
 def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culprit) -> None:
     name = plain(f"{rank}. ") + plain(wording.culprit_text(culprit), "bold")
-    _indented(console, name + plain(f", cause: {culprit.cause}"), 2)
+    _indented(console, name + plain(f", {wording.cause_text(culprit)}"), 2)
     if culprit.source:
         console.print(plain(f"     {wording.short_source(culprit.source)}", "cyan"), soft_wrap=True)
     _indented(console, plain(wording.finding_text(cell, culprit)), 5)
@@ -133,6 +135,8 @@ def _print_notes(console: Console, report: Report) -> None:
     for cell in report.cells:
         if cell.sizes and cell.verdict == "pass":
             cells_by_note["Sizes", wording.size_verdicts_text(cell)].append(cell)
+        if cell.steps and cell.verdict == "pass":
+            cells_by_note["Steps", wording.steps_text(cell)].append(cell)
         for note in wording.notes(cell):
             cells_by_note["Warning", note].append(cell)
     if cells_by_note:
@@ -159,12 +163,12 @@ def _matrix(report: Report) -> Table:
     for heading in ("model", *targets):
         table.add_column(plain(heading), overflow="fold")
     for model in dict.fromkeys(cell.model for cell in report.cells):
-        table.add_row(plain(model), *(_verdict(cells[model, target]) for target in targets))
+        table.add_row(plain(model), *(_verdict(cells.get((model, target))) for target in targets))
     return table
 
 
-def _verdict(cell: CellReport) -> Text:
-    return plain(wording.verdict_text(cell), _style(cell))
+def _verdict(cell: CellReport | None) -> Text:
+    return plain(wording.verdict_text(cell), _style(cell)) if cell else plain("")
 
 
 def _style(cell: CellReport) -> str:

@@ -49,7 +49,7 @@ class Neutron(Backend):
             free=EVERY_NO_OP,
             rules=(NeedsCompute(), _ConvertersAccept(partitioner)),
             clusters=_clusters,
-            edge_options=steps.edge_options,
+            edge_options=steps.own_options,
         )
 
     def partitioner_code(self) -> str:
@@ -60,7 +60,7 @@ class Neutron(Backend):
             quantizer=partial(steps.make_quantizer, soc=self.target.soc),
             prepare=steps.prepare,
             partitioner=partial(steps.make_partitioner, soc=self.target.soc),
-            to_edge=partial(steps.to_edge, compiles=self._compiles),
+            to_edge=partial(steps.lower_to_neutron, compiles=self._compiles),
             passes=(steps.remove_added_conversions,),
         )
 

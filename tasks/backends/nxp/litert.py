@@ -64,7 +64,7 @@ class LiteRt:
         version = metadata.version("ai-edge-litert")
         return f"NXP's IR on LiteRT {version}'s reference kernels, {Host().describe()}"
 
-    def open(self, program: Path) -> Session:
+    def open(self, program: Path, data: Path | None = None) -> Session:
         return _LiteRtSession(program)
 
 

@@ -16,7 +16,7 @@ from executorch.backends.nxp.edge_passes.remove_additional_quantize_dequantize_n
 from executorch.backends.nxp.neutron_partitioner import NeutronPartitioner
 from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
 from executorch.backends.nxp.quantizer.utils import _replace_histogram_observers_for_integer_inputs
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.delegate import executorch_call_delegate
@@ -25,6 +25,7 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.tasks.backends.lowering import to_edge
 from opgap.tasks.backends.nxp.litert import invoke, load_ir
 
 
@@ -48,18 +49,17 @@ def make_partitioner(program: ExportedProgram, soc: str) -> Partitioner:
     )
 
 
-def edge_options(program: ExportedProgram) -> dict[str, Any]:
+def own_options(program: ExportedProgram) -> dict[str, Any]:
     whole = [*nxp_backend.core_aten_ops_exception_list]
     config = EdgeCompileConfig(_check_ir_validity=False, _core_aten_ops_exception_list=whole)
     return {"transform_passes": NeutronEdgePassManager(), "compile_config": config}
 
 
-def to_edge(program: ExportedProgram, partitioner: Partitioner, compiles: bool) -> Any:
+def lower_to_neutron(program: Any, partitioner: Any, compiles: bool, **options: Any) -> Any:
     """Without the compiler, each delegate is left empty. No .pte is made of such a program."""
     empty = patch.object(nxp_backend.NeutronBackend, "preprocess", lambda *_: PreprocessResult(b""))
     with contextlib.nullcontext() if compiles else empty:
-        options = edge_options(program)
-        return to_edge_transform_and_lower(program, partitioner=[partitioner], **options)
+        return to_edge(program, partitioner, **options, **own_options(program))
 
 
 def remove_added_conversions(edge: EdgeProgramManager) -> Any:

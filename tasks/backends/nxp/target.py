@@ -15,6 +15,7 @@ class NxpTarget(BackendTarget):
     set_up = describe_target_without_sdk
     precisions = (INT8,)
     partitioner_class = "NeutronPartitioner"
+    delegate_id = "NeutronBackend"
     packages = ("eiq-neutron-sdk", "ai-edge-litert")
     has_dynamic_shapes = False
     without_etdump = "NXP's IR runs outside ExecuTorch, so it has no ETDump."

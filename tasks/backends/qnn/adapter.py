@@ -9,14 +9,17 @@ from typing import Any
 from unittest.mock import patch
 
 from executorch.backends.qualcomm.partition import qnn_partitioner
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from executorch.backends.qualcomm.utils import qnn_sdk_setup
 from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
+from executorch.backends.qualcomm.utils.constants import QCOM_QNN_COMPILE_SPEC
 from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.artifacts.report.schema import RanOn
+from opgap.configs.precisions import FP16, INT8, Precision
 from opgap.tasks.backends.base import Backend, Purpose
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.qnn import steps
@@ -55,11 +58,16 @@ class Qnn(Backend):
         specs = partitioner.compiler_specs_snapshot
         return Traits(
             rules=(has_runtime_input,),
-            edge_options=partial(steps.edge_options, compiler_specs=specs),
+            edge_options=partial(steps.own_options, compiler_specs=specs),
         )
 
     def partitioner_code(self) -> str:
         return "QnnPartitioner(compiler_specs)"
+
+    @staticmethod
+    def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
+        options = flatbuffer_to_option(compile_specs[QCOM_QNN_COMPILE_SPEC]).backend_options
+        return INT8 if options.htp_options and not options.htp_options.precision else FP16
 
     def lowering(self) -> Lowering:
         soc, precision, per_channel = (

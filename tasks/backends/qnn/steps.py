@@ -8,12 +8,12 @@ from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, Quant
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
-from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import FORWARD
+from opgap.tasks.backends.lowering import to_edge
 
 
 def make_quantizer(soc: str, precision: str, per_channel: bool) -> Quantizer:
@@ -35,7 +35,7 @@ def make_partitioner(program: ExportedProgram, htp: dict[str, Any]) -> Partition
     return QnnPartitioner(htp_specs(**htp))
 
 
-def edge_options(program: ExportedProgram, compiler_specs: Any) -> dict[str, Any]:
+def own_options(program: ExportedProgram, compiler_specs: Any) -> dict[str, Any]:
     manager = get_qnn_pass_manager_cls()()
     passes = manager.get_to_edge_transform_passes(program, compiler_specs=compiler_specs)
     return {"transform_passes": passes, "compile_config": qnn.qnn_edge_config()}
@@ -45,8 +45,8 @@ def lower_to_qnn(program: Any, partitioner: Any, compiler_specs: Any, **options:
     """In place of to_edge_transform_and_lower_to_qnn(), which takes no partitioner."""
     with QnnManagerContext({FORWARD: compiler_specs}):
         program = get_qnn_pass_manager_cls()().transform_for_export_pipeline(program)
-        options |= edge_options(program, compiler_specs)
-        return to_edge_transform_and_lower(program, partitioner=[partitioner], **options)
+        options |= own_options(program, compiler_specs)
+        return to_edge(program, partitioner, **options)
 
 
 def lower_to_htp(program: Any, partitioner: Any, htp: dict[str, Any], **options: Any) -> Any:

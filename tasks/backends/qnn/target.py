@@ -29,6 +29,8 @@ class QnnTarget(BackendTarget):
     delegate_id = "QnnBackend"
     # Its own map leaves out operators with several outputs, but their names give them away.
     dumped_names = r"(?:output_(?:mutbuf_\d+_)?)?(.+)@(\d+)"
+    package_to_set_up = "executorch.backends.qualcomm"
+    entry_points = ("executorch.backends.qualcomm.utils.utils:to_edge_transform_and_lower_to_qnn",)
     packages = ("onnxruntime-qnn",)
     # ExecuTorch downloads Qualcomm's SDK when this is unset.
     default_environment: ClassVar[Mapping[str, str]] = {"QNN_SDK_ROOT": ""}
@@ -52,7 +54,7 @@ class QnnTarget(BackendTarget):
     def captures(self) -> tuple[Capture, ...]:
         if self.capture != "auto":
             return (self.capture,)
-        return ("taps",) if self.device else ("taps", "dump")
+        return ("taps",) if self.device or self.lowered_by else ("taps", "dump")
 
     @property
     def finer(self) -> dict[str, Finer]:

@@ -21,7 +21,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.configs.precisions import FP16
+from opgap.configs.precisions import FP16, FP32, Precision
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.backends.vulkan.drivers import find_manifests
@@ -64,6 +64,10 @@ class Vulkan(Backend):
     def traits(partitioner: Partitioner) -> Traits:
         writes_in_place = partitioner.options.get("alias_buffer_mutations")
         return Traits(rules=() if writes_in_place else (returns_its_state,), clusters=_clusters)
+
+    @staticmethod
+    def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
+        return FP16 if any(compile_specs.get("force_fp16", b"")) else FP32
 
     def lowering(self) -> Lowering:
         return Lowering(partitioner=partial(make_partitioner, options=self._options))

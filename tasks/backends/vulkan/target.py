@@ -19,6 +19,7 @@ class VulkanTarget(BackendTarget):
     adapter = "opgap.tasks.backends.vulkan.adapter:Vulkan"
     precisions = (FP32, FP16)
     partitioner_class = "VulkanPartitioner"
+    delegate_id = "VulkanBackend"
     device_options = (*BackendTarget.device_options, "runtime", "driver")
 
     runtime: ExistingPath | None = None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -18,6 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.xnnpack.shortcuts import (
@@ -25,11 +27,15 @@ from opgap.tasks.backends.xnnpack.shortcuts import (
     skipping_idle_decompositions,
 )
 from opgap.tasks.backends.xnnpack.target import XnnpackTarget
+from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
 from opgap.tasks.graphs.partitions.traits import Traits
 
 _CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
+# Each delegate starts with this, and the offset of its graph. The numbers are from its schema.fbs.
+_HEADER = re.compile(rb"\0{4}XH00..(.{4})", re.DOTALL)
+_VALUES, _QUANTIZED_VALUE, _DATATYPES = 2, 2, {2: FP16, 14: BF16}
 _PADS = ("pad", "constant_pad_nd")
 _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
 
@@ -49,6 +55,16 @@ class Xnnpack(Backend):
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:
         return Traits(clusters=functools.partial(_clusters, partitioner))
+
+    @staticmethod
+    def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
+        found = {FP32}
+        for header in _HEADER.finditer(program):
+            graph = Table(program, header.start() + int.from_bytes(header[1], "little"))
+            for value in graph.tables(_VALUES):
+                is_quantized = value.byte(0) == _QUANTIZED_VALUE
+                found.add(INT8 if is_quantized else _DATATYPES.get(value.table(1).byte(0), FP32))
+        return lowest(found)
 
     def lowering(self) -> Lowering:
         per_channel, is_dynamic = self.target.per_channel, self.target.activations == "dynamic"

@@ -15,6 +15,7 @@ class XnnpackTarget(BackendTarget):
     adapter = "opgap.tasks.backends.xnnpack.adapter:Xnnpack"
     precisions = (FP32, FP16, INT8)
     partitioner_class = "XnnpackPartitioner"
+    delegate_id = "XnnpackBackend"
     how_to_keep_in_float = (
         "Calibrate on more typical samples, or let 'opgap fix' choose layers to quantize"
         " dynamically or to leave in float."

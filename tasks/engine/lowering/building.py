@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from executorch.exir.backend.partitioner import Partitioner
 from torch.fx import Node
 
 from opgap.artifacts.records import Binary, Tap
@@ -13,7 +12,7 @@ from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.lowering.instrument import add_outputs, as_int32, output_positions
 from opgap.tasks.engine.lowering.tap_budget import divide, planned_bytes
 from opgap.tasks.engine.lowering.taps import choose_taps
-from opgap.tasks.engine.partitioning.plan import Plan, follow
+from opgap.tasks.engine.partitioning.plan import Plan, Planners, follow
 from opgap.tasks.graphs.fusions import Fusions
 from opgap.tasks.graphs.operators import has_delegates
 from opgap.tasks.graphs.program import Program
@@ -68,7 +67,7 @@ def all_taps(
 def build(
     backend: Backend,
     program: Program,
-    partitioner: Partitioner | None,
+    partitioner: Planners | None,
     folder: Path,
     taps: Sequence[tuple[Node, Tap]] = (),
 ) -> Binary:
@@ -88,6 +87,7 @@ def build(
         taps=tuple(tap for _, tap in taps),
         tap_positions=tuple(position - count for position in tap_positions),
         tap_bytes=tap_bytes,
+        has_data=written.has_data,
     )
 
 

@@ -37,6 +37,10 @@ def load_pt2(source: Source, model: Model) -> LoadedModel:
             f"torch {torch.__version__} cannot load {path.name}; the log says why. If it uses your"
             " own operators or input classes, give the model as file.py:function."
         ) from error
+    return as_loaded(program)
+
+
+def as_loaded(program: ExportedProgram) -> LoadedModel:
     warnings = (_TRAINING,) if any(map(is_training, call_nodes(program.graph_module))) else ()
     if program.example_inputs is not None:
         args, kwargs = program.example_inputs

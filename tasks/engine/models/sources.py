@@ -1,6 +1,7 @@
 """Loads a model from any form of SOURCE."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,8 +9,9 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase, move_exported_model_to_eval
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import ModelError
@@ -17,7 +19,7 @@ from opgap.tasks.engine.models import hubs
 from opgap.tasks.engine.models.pt2 import load_pt2
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 from opgap.tasks.engine.tracing.state import seed_everything
-from opgap.tasks.engine.user_code import import_source
+from opgap.tasks.engine.user_code import function_in, import_source
 
 
 def load_model(model: Model) -> LoadedModel:
@@ -35,7 +37,7 @@ def load_model(model: Model) -> LoadedModel:
     loaded = loaders[source.kind](source, model)
     if model.tokenizer and loaded.tokenizer is None:
         loaded = replace(loaded, tokenizer=hubs.load_tokenizer(model.tokenizer))
-    return _in_eval_mode(loaded)
+    return ready_to_ship(loaded)
 
 
 def _load_etrecord(source: Source, model: Model) -> LoadedModel:
@@ -43,6 +45,16 @@ def _load_etrecord(source: Source, model: Model) -> LoadedModel:
     from opgap.tasks.engine.dumps.importing import load_recorded_model
 
     return load_recorded_model(source, model)
+
+
+def ready_to_ship(loaded: LoadedModel) -> LoadedModel:
+    module = loaded.model
+    parts = module.modules() if isinstance(module, torch.fx.GraphModule) else ()
+    if not any(isinstance(part, FakeQuantizeBase | ObserverBase) for part in parts):
+        return _in_eval_mode(loaded)
+    converted = move_exported_model_to_eval(convert_pt2e(copy.deepcopy(module)))
+    warning = "The model was prepared for quantization, so opgap called convert_pt2e on it."
+    return replace(loaded, model=converted, warnings=(*loaded.warnings, warning))
 
 
 def _in_eval_mode(loaded: LoadedModel) -> LoadedModel:
@@ -62,17 +74,9 @@ def _in_eval_mode(loaded: LoadedModel) -> LoadedModel:
 
 
 def _call_function(source: Source, model: Model) -> LoadedModel:
-    module = import_source(model.source, str(model.import_path))
-    function = getattr(module, source.function, None)
-    if not callable(function):
-        functions = (name for name, value in vars(module).items() if inspect.isfunction(value))
-        raise ModelError(
-            f"{source.location} has no function '{source.function}'."
-            f" {suggest(source.function, functions)}"
-        )
-    match function():
+    match function_in(import_source(model.source, str(model.import_path)), source)():
         case (torch.nn.Module() as built, inputs):
-            return LoadedModel(built, *_split_arguments(built, inputs))
+            return LoadedModel(built, *split_arguments(built, inputs))
         case (torch.nn.Module() as built, tuple() | list() as args, Mapping() as kwargs):
             return LoadedModel(built, tuple(args), dict(kwargs))
         case other:
@@ -82,9 +86,7 @@ def _call_function(source: Source, model: Model) -> LoadedModel:
             )
 
 
-def _split_arguments(
-    module: torch.nn.Module, inputs: Any
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_arguments(module: torch.nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The first reading of the example inputs that `forward` accepts."""
     readings: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
     match inputs:

@@ -1,9 +1,9 @@
 """The plan: each edge node's partition, or why it stays on the CPU."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.configs.rules import Rules
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.resolution import adopt_orphans
 from opgap.tasks.engine.partitioning.configured import unmatched_selectors
@@ -52,13 +53,15 @@ class Planner(ContextPartitioner):
     def __init__(
         self,
         backend: Backend,
-        program: ExportedProgram,
+        inner: Partitioner,
         rules: Iterable[Rule],
         earlier: Plan,
         on_plan: Callable[[Plan], None],
     ) -> None:
-        own = backend.steps.partitioner
-        super().__init__(own(program) if own else _TakesNothing(), rules)
+        super().__init__(inner, rules)
+        if backend.own_lowering and backend.target.rules == Rules():
+            # The plan is that of the user's own program, which no rule has corrected.
+            self._rules = []
         self._backend, self._earlier, self._on_plan = backend, earlier, on_plan
         self._decomposed = {
             row.debug_handle or 0: _withdrawal(row)
@@ -140,6 +143,9 @@ class Planner(ContextPartitioner):
         return refusals.get(node, f"{self._backend.target.title}'s partitioner did not take it")
 
 
+Planners = Planner | list[Planner]
+
+
 class _TakesNothing(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         return PartitionResult(exported_program, {})
@@ -150,13 +156,49 @@ def follow(
     program: ExportedProgram,
     plan: Plan,
     on_plan: Callable[[Plan], None] = lambda plan: None,
-) -> Planner | None:
-    return _planner(backend)(program, (), plan, on_plan) if backend.target.delegates else None
+) -> Planners | None:
+    return _planners(backend, program, (), plan, on_plan) if backend.target.delegates else None
 
 
-def _planner(backend: Backend) -> Callable[..., Planner]:
-    """Under the name of the backend's own class, which ExecuTorch's messages quote."""
-    return partial(type(backend.target.partitioner_class or "Planner", (Planner,), {}), backend)
+def _planners(
+    backend: Backend,
+    program: ExportedProgram,
+    rules: Sequence[Rule],
+    earlier: Plan,
+    on_plan: Callable[[Plan], None],
+) -> Planners:
+    """In the form of the backend's own. `on_plan` sees one plan, once the last has settled."""
+    own = backend.steps.partitioner(program) if backend.steps.partitioner else _TakesNothing()
+    inners, plans = own if isinstance(own, list) else [own], []
+
+    def collect(plan: Plan) -> None:
+        plans.append(plan)
+        if len(plans) == len(inners):
+            on_plan(functools.reduce(_merged, plans))
+
+    # Under the name of the backend's own class, which ExecuTorch's messages quote.
+    planners = [
+        type(type(inner).__name__, (Planner,), {})(backend, inner, rules, earlier, collect)
+        for inner in inners
+    ]
+    return planners if isinstance(own, list) else planners[0]
+
+
+def _merged(first: Plan, later: Plan) -> Plan:
+    """A later partitioner sees the nodes that the first has left."""
+    offset = len({row.partition for row in first.rows} - {None})
+    taken = {
+        (row.node_id, row.op): replace(row, partition=offset + row.partition)
+        for row in later.rows
+        if row.partition is not None
+    }
+    rows = [
+        replace(taken[row.node_id, row.op], inputs=row.inputs)
+        if row.partition is None and (row.node_id, row.op) in taken
+        else row
+        for row in first.rows
+    ]
+    return Plan(rows, sorted({*first.decomposed, *later.decomposed}), first.unmatched)
 
 
 def plan_while_lowering(
@@ -165,7 +207,7 @@ def plan_while_lowering(
     rules: Sequence[Rule],
     operators: Sequence[HandleRow],
     on_plan: Callable[[Plan], None],
-    lower: Callable[[ExportedProgram, Planner], ResultT],
+    lower: Callable[[ExportedProgram, Planners], ResultT],
 ) -> ResultT:
     """Runs the real lowering, and shows `on_plan` the plan as soon as the partitioner has settled.
 
@@ -182,7 +224,7 @@ def plan_while_lowering(
         program = next(copies)
         _name_operators(program, operators)
         try:
-            return lower(program, _planner(backend)(program, rules, earlier, review))
+            return lower(program, _planners(backend, program, rules, earlier, review))
         except _StartAgain as stopped:
             plan: Plan = stopped.args[0]
         kept = [row for row in plan.rows if row.debug_handle in plan.decomposed]

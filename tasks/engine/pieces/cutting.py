@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from opgap.tasks.graphs.operators import is_cond, is_getitem, producer, subgraphs, yields_tensor
+from opgap.tasks.graphs.operators import (
+    is_cond,
+    is_getitem,
+    is_quantization,
+    producer,
+    subgraphs,
+    yields_tensor,
+)
 from opgap.tasks.graphs.program import Evaluation, Program
 from opgap.tasks.graphs.scalars import is_check, is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, ORIGIN, get_tag, set_tag
@@ -21,7 +28,8 @@ class Piece:
 
 def is_unit(program: Program, node: Node) -> bool:
     """An operator that a search can leave in or out. The rest come with those that need them."""
-    return node in program.varying and not (is_getitem(node) or is_symbolic(node) or is_check(node))
+    is_helper = is_getitem(node) or is_symbolic(node) or is_check(node) or _converts(node)
+    return node in program.varying and not is_helper
 
 
 def cut(program: Program, handles: Collection[int]) -> Piece:
@@ -69,7 +77,15 @@ def _members(program: Program, handles: Collection[int]) -> dict[Node, None]:
     chosen -= {node for node in chosen if _is_inside_any(program, node, chosen)}
     for node in reversed(program.calls):
         if node in chosen:
-            chosen.update(source for source in program.sources(node) if is_symbolic(source))
+            # In a quantized graph, a backend knows an operator by the conversions around it.
+            sources = program.sources(node)
+            chosen.update(it for it in sources if is_symbolic(it) or _converts(it))
+    for node in filter(_converts, program.calls):
+        if not is_getitem(node) and node.args[0] in chosen and node in program.varying:
+            chosen.add(node)
+    chosen.update(
+        it for it in program.calls if is_getitem(it) and it.users and it.args[0] in chosen
+    )
     # What the checks say of a number is what lets export reason about it.
     for node in program.calls:
         sources = program.sources(node)
@@ -77,6 +93,10 @@ def _members(program: Program, handles: Collection[int]) -> dict[Node, None]:
         if is_about_numbers and sources and all(it in chosen and is_symbolic(it) for it in sources):
             chosen.add(node)
     return dict.fromkeys(node for node in program.calls if node in chosen)
+
+
+def _converts(node: Node) -> bool:
+    return is_quantization(producer(node)[0])
 
 
 def _updates(program: Program, members: Collection[Node]) -> list[tuple[Node, Node]]:

@@ -33,28 +33,42 @@ print("The lowered program agrees with PyTorch.")'''
 
 
 def write_script(
-    backend: Backend, model: str, dynamic_shapes: Sequence[str], limit_db: float
-) -> str:
-    """`dynamic_shapes` has torch.export's entry for each input, as source."""
+    backend: Backend,
+    model: str,
+    dynamic_shapes: Sequence[str],
+    limit_db: float,
+    quantizes: bool,
+    imports: Sequence[str],
+) -> tuple[str, dict[str, bytes]]:
+    """With the files that its steps read. `dynamic_shapes` is as for torch.export, in source."""
     target, source = backend.target, StepSource()
     needs = f", and {backend.script_needs}" if backend.script_needs else ""
+    needs += ", and cloudpickle" if backend.own_lowering else ""
     title = f"A fault of ExecuTorch on {target.backend}, in {target.precision}."
     modules = ["math", "operator", "sys"]
-    imports = [f"import {it}" for it in modules if it == "sys" or f"{it}." in model]
-    head = [f'"""{title}\n\nIt needs torch and ExecuTorch{needs}.\n"""\n', *imports]
-    paragraphs = ["\n".join([*head, "from pathlib import Path\n\nimport torch"])]
+    used = [f"import {it}" for it in modules if it == "sys" or f"{it}." in model]
+    head = [f'"""{title}\n\nIt needs torch and ExecuTorch{needs}.\n"""\n', *used]
+    paragraphs = [
+        "\n".join(
+            [*head, "from pathlib import Path\n\nimport torch", *(f"import {it}" for it in imports)]
+        )
+    ]
     if set_up := type(target).set_up:
         call = source.call(set_up)
         paragraphs += [source.take(), call]
-    steps = "\n".join(_steps(backend, source, dynamic_shapes))
+    steps = "\n".join(_steps(backend, source, dynamic_shapes, quantizes))
     constants = (
         f"LIMIT_DB = {limit_db:g}\nFOLDER = Path(__file__).parent\n"
         f'saved = torch.load(FOLDER / "{TENSORS}", weights_only=True)\nweights = saved["weights"]'
     )
-    return "\n\n\n".join([*paragraphs, source.take(), constants, model, steps, _COMPARE]) + "\n"
+    return "\n\n\n".join(
+        [*paragraphs, source.take(), constants, model, steps, _COMPARE]
+    ) + "\n", source.files
 
 
-def _steps(backend: Backend, source: StepSource, dynamic_shapes: Sequence[str]) -> Iterator[str]:
+def _steps(
+    backend: Backend, source: StepSource, dynamic_shapes: Sequence[str], quantizes: bool
+) -> Iterator[str]:
     target, steps, call = backend.target, backend.steps, source.call
     yield 'model, samples = Model().eval(), saved["samples"]'
     yield "expected = [Model().eval()(*inputs) for inputs in samples]"
@@ -64,7 +78,7 @@ def _steps(backend: Backend, source: StepSource, dynamic_shapes: Sequence[str]) 
     dynamic = ", dynamic_shapes=shapes" if set(dynamic_shapes) - {"None"} else ""
     yield from [f"shapes = [{', '.join(dynamic_shapes)}]"] if dynamic else []
     yield f"program = torch.export.export(model, samples[0]{dynamic})"
-    if target.is_quantized and steps.quantizer:
+    if quantizes and steps.quantizer:
         yield f"prepared = {call(steps.prepare, 'program.module()', call(steps.quantizer))}"
         yield 'for inputs in saved["calibration"]:\n    prepared(*inputs)'
         converted = call(steps.convert, "prepared")

@@ -7,12 +7,13 @@ from torch.export import ExportedProgram
 
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.dims import Size
+from opgap.configs.errors import SettingError
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.numbering import functionalize
 from opgap.tasks.engine.handles.resolution import mark_by_origin, resolve
 from opgap.tasks.engine.precision.casting import cast_graph, cast_method
-from opgap.tasks.engine.precision.overrides import overridden, unmatched_overrides
+from opgap.tasks.engine.precision.overrides import overridden, precisions_of, unmatched_overrides
 from opgap.tasks.engine.precision.quantize import quantize, quantized_weight_share
 from opgap.tasks.engine.precision.specialize import specialize
 from opgap.tasks.graphs.operators import base_name, is_compute
@@ -32,9 +33,9 @@ class Conversion:
     warnings: list[str] = field(default_factory=list)
 
 
-def needs_conversion(target: BackendTarget, fixed_size: Size | None) -> bool:
+def needs_conversion(target: BackendTarget, quantizes: bool, fixed_size: Size | None) -> bool:
     """If not, the target lowers the reference program itself."""
-    return bool(target.is_quantized or target.casts_to or target.overrides or fixed_size)
+    return bool(quantizes or target.casts_to or target.overrides or fixed_size)
 
 
 def convert(
@@ -43,6 +44,7 @@ def convert(
     model: ModelData,
     operators: Sequence[HandleRow],
     outputs: Sequence[tuple[int, int] | None],
+    quantizes: bool,
     fixed_size: Size | None = None,
     is_cast: bool = False,
 ) -> Conversion:
@@ -63,7 +65,9 @@ def convert(
             f" cast to {target.precision}, along with any deliberate casts to float32."
         )
     program = overridden(program, target, example)
-    if target.is_quantized:
+    if precisions_of(target) and not (quantizes or target.casts_to):
+        raise SettingError("The model comes quantized, so no override can change its precision.")
+    if quantizes:
         quantized = quantize(program, backend, model.calibration(fixed_size), example)
         program, made.is_rewritten = (
             quantized.program,

@@ -16,11 +16,17 @@ from opgap.tasks.graphs.samples import ModelData, Sample
 
 class OnDevice(contextlib.ExitStack):
     def __init__(
-        self, device: Device, file: Path, binary: Binary, model: ModelData, cast_to: str | None
+        self,
+        device: Device,
+        file: Path,
+        binary: Binary,
+        model: ModelData,
+        cast_to: str | None,
+        data: Path | None = None,
     ) -> None:
         super().__init__()
         self.device, self.binary, self._model, self._cast_to = device, binary, model, cast_to
-        self._session, self._is_fresh = device.open(file), True
+        self._session, self._is_fresh = device.open(file, data), True
 
     def samples(self, numbers: Sequence[int]) -> Iterator[tuple[int, Sample]]:
         return zip(numbers, self._model.samples(numbers, self._cast_to), strict=True)
@@ -34,7 +40,7 @@ class OnDevice(contextlib.ExitStack):
         self._is_fresh = False
         for turn, call in enumerate(sample):
             hints = Hints(executions, partial(self._right_shape, number, turn))
-            yield self._session.call(call.method, call.inputs, hints)
+            yield self._session.call(self.binary.method or call.method, call.inputs, hints)
 
     def model_outputs(self, execution: Execution) -> list[Any]:
         return [execution.outputs[position] for position in self.binary.output_positions]

@@ -74,8 +74,8 @@ def attributes_changed_by(
     return changed
 
 
-def agrees(eager: Any, exported: Any) -> bool:
-    return measure(eager, exported).problem(FP32.limit_db) is None
+def agrees(eager: Any, exported: Any, limit_db: float = FP32.limit_db) -> bool:
+    return measure(eager, exported).problem(limit_db) is None
 
 
 def find_diverging_module(

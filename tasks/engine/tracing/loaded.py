@@ -1,6 +1,6 @@
 """A model as its source gives it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,3 +23,7 @@ class LoadedModel:
     """Arguments that have another's shape, unless the sweep file gives them their own."""
     feature_extractor: Any = None
     """A speech model's, which takes a waveform."""
+    eager: torch.nn.Module | None = None
+    """What an exported `model` came from, if that is known."""
+    calibration: Sequence[Any] = ()
+    """The args and kwargs with which the user's own script calibrated it."""

@@ -7,9 +7,10 @@ from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from opgap.tasks.engine.errors import ModelError
-from opgap.tasks.engine.tracing import provenance
+from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.dynamic import export_spec
 from opgap.tasks.engine.tracing.scalars import take_numbers_as_tensors
 from opgap.tasks.engine.tracing.signature import Signature
@@ -78,7 +79,10 @@ def _spans_the_bounds(program: ExportedProgram, signature: Signature) -> bool:
 def simplify_interface(
     program: ExportedProgram, signature: Signature, warnings: list[str], cast_to: str | None = None
 ) -> ExportedProgram:
-    """Flat arguments, in the forms that the runtime's binding can pass."""
+    """Plain weights and flat arguments, in the forms that the runtime's binding can pass."""
+    if any(map(is_traceable_wrapper_subclass, fingerprint.weights(program))):
+        # A quantized weight of torchao's becomes plain tensors, and the operators that read them.
+        program = program.run_decompositions({})
     _flatten(program)
     numbers = {
         position: argument

@@ -3,19 +3,24 @@
 import glob
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
 from opgap.artifacts.report.wording import operators_text
 from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.lowering_options import NEEDED_OPTIONS
 from opgap.configs.overrides import FLOAT, REWRITES, Override
 from opgap.configs.rules import Selection
-from opgap.configs.targets import BackendTarget, Target
+from opgap.configs.targets import SCRIPT, BackendTarget, Target
 
 CPU = "cpu"
 INITIALIZE = "initialize_buffers"
+SKIP = "skip "
+"""Followed by the name of a pass."""
+_OPTIONS = {option.name: option for option in NEEDED_OPTIONS}
 _PHRASES = {
+    **{name: f"Lower with {option.code}" for name, option in _OPTIONS.items()},
     INITIALIZE: "Store the initial values of mutable buffers",
     CPU: "Keep {} on the CPU",
     FLOAT: "Leave {} in float32",
@@ -24,6 +29,9 @@ _PHRASES = {
     "contiguous": "Make the inputs of {} contiguous",
     "float64": "Compute {} in float64",
 }
+
+
+TargetT = TypeVar("TargetT", bound=Target)
 
 
 class Move(NamedTuple):
@@ -40,15 +48,18 @@ def with_moves(taken: Sequence[Move], further: Sequence[Move]) -> tuple[Move, ..
 
 
 def amend(
-    target: BackendTarget,
+    target: TargetT,
     moves: Sequence[Move],
     operators: Mapping[int, HandleRow],
     models: tuple[str, ...],
-) -> BackendTarget:
+    float_needs_cpu: bool,
+) -> TargetT:
     by_way = _by_way(moves)
-    if by_way.pop(INITIALIZE, None) is not None:
-        target = target.model_copy(update={INITIALIZE: True})
-    if target.float_needs_cpu and FLOAT in by_way:
+    for way in [*by_way]:
+        if update := _setting(target, way):
+            target = target.model_copy(update=update)
+            del by_way[way]
+    if float_needs_cpu and FLOAT in by_way:
         by_way[CPU] = sorted({*by_way.get(CPU, []), *by_way[FLOAT]})
     chosen = {
         way: {**_selection(handles, operators), "models": models} for way, handles in by_way.items()
@@ -59,11 +70,23 @@ def amend(
     return target.model_copy(update={"rules": rules, "overrides": (*target.overrides, *overrides)})
 
 
+def _setting(target: Target, way: str) -> dict[str, Any]:
+    """Empty for a way that applies to chosen operators."""
+    if way.startswith(SKIP):
+        return {"skip_passes": tuple(dict.fromkeys([*target.skip_passes, way.removeprefix(SKIP)]))}
+    if option := _OPTIONS.get(way):
+        section = getattr(target, option.section)
+        return {option.section: section.model_copy(update={way.lstrip("_"): option.value})}
+    return {INITIALIZE: True} if way == INITIALIZE else {}
+
+
 def describe_moves(
     target: BackendTarget, moves: Sequence[Move], operators: Mapping[int, HandleRow]
 ) -> tuple[str, ...]:
     return tuple(
-        (_PHRASES.get(way) or target.finer[way].phrase).format(
+        f"Leave out the pass {way.removeprefix(SKIP)}."
+        if way.startswith(SKIP)
+        else (_PHRASES.get(way) or target.finer[way].phrase).format(
             operators_text([operators[it] for it in handles]) if handles else "every operator"
         )
         + "."
@@ -73,9 +96,10 @@ def describe_moves(
 
 def sweep_lines(target: Target) -> str:
     """The target as an item of a sweep file's `targets`."""
-    fields = target.model_dump(
-        mode="json", exclude_defaults=True, exclude={"rules": {"import_path"}}
-    )
+    if target.lowered_by == SCRIPT:
+        return ""
+    hidden: Any = {"rules": {"import_path"}, "import_path": True, "lowered_by": True}
+    fields = target.model_dump(mode="json", exclude_defaults=True, exclude=hidden)
     if target.name == f"{target.backend}-{target.precision}":
         del fields["name"]
     text = yaml.safe_dump(
@@ -91,7 +115,9 @@ def _by_way(moves: Sequence[Move]) -> dict[str, list[int]]:
         handles[move.way].update(move.handles)
     everywhere = {move.way for move in moves if not move.handles}
     finer = [way for way in handles if way not in _PHRASES]
-    order = [way for way in (INITIALIZE, *REWRITES, *finer, FLOAT, CPU) if way in handles]
+    order = [
+        way for way in (*_OPTIONS, INITIALIZE, *REWRITES, *finer, FLOAT, CPU) if way in handles
+    ]
     return {way: [] if way in everywhere else sorted(handles[way]) for way in order}
 
 

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import GapRow, HandleRow
+from opgap.configs.lowering_options import needed_options
 from opgap.configs.overrides import FLOAT, REWRITES
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.searches.cure.changes import CPU, INITIALIZE, Move
+from opgap.tasks.searches.cure.changes import CPU, INITIALIZE, SKIP, Move
 
 _FAULTS = ("backend", "interaction", "crash")
 # Errors do not quite add up as independent noise, so some room is left.
 _HEADROOM_DB = 3.0
 _FEW = 0.25
+_FAILED_PASS = re.compile(r"when running the '(\w+)' pass")
 _HEAVY = re.compile(r"conv|linear|mm\b|matmul|attention")
 
 
@@ -28,9 +30,22 @@ class Situation:
     culprits: Sequence[Culprit]
     gaps: Sequence[GapRow]
     limit_db: float
+    failure: str = ""
 
     def proposals(self) -> list[list[Move]]:
         """Alternatives, each a list of further moves."""
+        return [*self._lowering_changes(), *self._operator_changes()]
+
+    def _lowering_changes(self) -> Iterator[list[Move]]:
+        ways = [option.name for option in needed_options(self.failure)]
+        passes = [*(it.pass_name for it in self.culprits), *_FAILED_PASS.findall(self.failure)]
+        ways += (SKIP + name for name in passes if name and self.target.lowered_by)
+        if moves := [
+            Move(way, ()) for way in dict.fromkeys(ways) if Move(way, ()) not in self.taken
+        ]:
+            yield moves
+
+    def _operator_changes(self) -> list[list[Move]]:
         faults = [culprit for culprit in self.culprits if culprit.cause in _FAULTS]
         choices = [choice for fault in faults if (choice := self._ways_round(fault))]
         if not choices:

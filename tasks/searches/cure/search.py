@@ -16,6 +16,7 @@ from opgap.tasks.searches.cure.changes import Move, amend, describe_moves, with_
 from opgap.tasks.searches.cure.proposals import Situation
 from opgap.tasks.searches.fixed_sizes import has_other_sizes, try_other_sizes
 from opgap.tasks.searches.locate.diagnosis import diagnose
+from opgap.tasks.searches.locate.steps import compare_steps, has_own_steps
 from opgap.tasks.searches.locate.taps import with_tensors
 from opgap.tasks.searches.subsets import OutOfTime, shortest_prefix
 from opgap.tasks.searches.trials import run_stages
@@ -37,6 +38,7 @@ class Attempt:
     """None if a stage failed."""
     culprits: Sequence[Culprit] = ()
     applies: bool = True
+    failure: str = ""
 
     @property
     def passes(self) -> bool:
@@ -62,7 +64,10 @@ class CureSearch:
         self._all = frozenset(work.stored.exported.samples_at(None))
         self._unseen = self._set_aside()
         self._attempts: dict[tuple[frozenset[Move], frozenset[int], bool], Attempt] = {}
-        self._best = Attempt((), progress if progress.gap else None, self._cell.culprits)
+        failure = progress.error.message if progress.error else ""
+        self._best = Attempt(
+            (), progress if progress.gap else None, self._cell.culprits, failure=failure
+        )
         self._is_out_of_time = False
 
     def run(self) -> tuple[Moves, Cure]:
@@ -141,7 +146,9 @@ class CureSearch:
         compared = attempt.progress.gap if attempt.progress else None
         gaps = read_rows(self._work.context.store.path(compared, GAPS), GapRow) if compared else []
         target, limit_db = self._work.cell.backend, self._limit_db(self._unseen)
-        return Situation(target, self.operators, attempt.moves, attempt.culprits, gaps, limit_db)
+        return Situation(
+            target, self.operators, attempt.moves, attempt.culprits, gaps, limit_db, attempt.failure
+        )
 
     def _limit_db(self, unseen: frozenset[int]) -> float:
         is_noise = any(culprit.cause == "quantization" for culprit in self._cell.culprits)
@@ -159,7 +166,9 @@ class CureSearch:
 
     def _lower(self, moves: Moves, samples: frozenset[int], explains: bool) -> Attempt:
         work = self._work
-        target = amend(work.cell.backend, moves, self.operators, models=())
+        target = amend(
+            work.cell.backend, moves, self.operators, (), work.cell.backend.float_needs_cpu
+        )
         cell = replace(work.cell, target=target, own_limit_db=self._limit_db(self._all - samples))
         start = work.progress.before("partition")
         context = replace(work.context, search_seconds=max(self._deadline - time.monotonic(), 1))
@@ -172,6 +181,7 @@ class CureSearch:
             samples=samples,
         )
         trial = with_tensors(run_stages(trial))
+        trial = replace(trial, progress=compare_steps(trial)) if has_own_steps(trial) else trial
         failure = trial.failure and (diagnose(trial) if explains else trial.failure)
         try:
             progress = try_other_sizes(trial) if has_other_sizes(trial) else trial.progress
@@ -181,7 +191,9 @@ class CureSearch:
             failure = at_another_size
         if failure:
             culprits = failure.diagnosis.culprits if failure.diagnosis else ()
-            return Attempt(moves, None, culprits, applies=failure.blame is not Blame.SETTING)
+            return Attempt(
+                moves, None, culprits, failure.blame is not Blame.SETTING, failure.message
+            )
         return Attempt(moves, progress, progress.gap.culprits if progress.gap else ())
 
     def _news(self, attempt: Attempt, explains: bool) -> str:

@@ -45,9 +45,9 @@ def _headlines(failure: StageFailed) -> list[str]:
 
 def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Searched:
     """A search that ended in time is stored, and the next night with the same failure reuses it."""
-    target, store, handled = work.cell.backend, work.context.store, work.stored.handled
+    target, store, sources = work.cell.backend, work.context.store, work.stored.sources
     setting = backend_digest(target), runtime_versions(target)
-    entry = work.entry("search", handled.entry, setting, work.stage, signature(failure), sample)
+    entry = work.entry("search", sources, setting, work.stage, signature(failure), sample)
     # A runner can be built again without opgap seeing it.
     if not target.device and (known := store.find(entry, Searched)):
         return known

@@ -7,6 +7,7 @@ from opgap.artifacts.report.wording import sizes_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.dims import Size
+from opgap.configs.lowering_options import needed_options
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.locate.crashes import locate_crash
 from opgap.tasks.stages.execute.task import run_shipped
@@ -38,15 +39,16 @@ def diagnose(work: Work) -> StageFailed:
         return failure
     try:
         if _MISSING_BACKEND.search(failure.message):
-            return _explained(failure, diagnosis)
+            return _explained(work, failure, diagnosis)
         diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
-        if work.context.search_seconds:
+        own = work.stored.exported.own
+        if work.context.search_seconds and not (own and own.no_replay):
             searched = locate_crash(work, failure, _failing_sample(work, diagnosis))
             diagnosis = diagnosis.model_copy(update={"search": searched})
     except StageFailed as breakdown:
         # It must not take the failure's own message with it.
         diagnosis = diagnosis.model_copy(update={"breakdown": breakdown.summary})
-    return _explained(failure, diagnosis)
+    return _explained(work, failure, diagnosis)
 
 
 def _try_each_size(work: Work) -> tuple[SizeReport, ...]:
@@ -73,8 +75,11 @@ def _failing_sample(work: Work, diagnosis: Diagnosis) -> int | None:
     return next((size.samples[0] for size in diagnosis.sizes if size.verdict == "error"), None)
 
 
-def _explained(failure: StageFailed, diagnosis: Diagnosis) -> StageFailed:
+def _explained(work: Work, failure: StageFailed, diagnosis: Diagnosis) -> StageFailed:
     leads = []
+    for option in needed_options(failure.message):
+        setting = f", which a target sets with '{option.setting}'" * (not work.cell.model.is_script)
+        leads.append(f"This model needs {option.code}{setting}. 'opgap fix' tries that.")
     if missing := dict.fromkeys(_MISSING_OPERATOR.findall(failure.message)):
         leads.append(
             f"The runtime lacks the operator {', '.join(missing)}. Use a runtime that was built"

@@ -11,10 +11,11 @@ from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.reference import output_keys
 from opgap.tasks.engine.pieces.cutting import is_unit
 from opgap.tasks.engine.pieces.standalone import export_piece
+from opgap.tasks.graphs.operators import is_quantization
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import save_program
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.stages.loading import load_program, model_of
+from opgap.tasks.stages.loading import backend_of, converted, load_program, model_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
@@ -24,7 +25,14 @@ def list_units(stored: StoredCell) -> list[int]:
 
 
 def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
-    whole = Program(load_program(stored, stored.handled))
+    own = stored.exported.own
+    is_lowered = bool(own and own.has_graph and not own.has_quantizer)
+    # Where opgap cannot repeat what was done to the graph, the piece is cut from the result.
+    whole = Program(
+        converted(stored, backend_of(stored), None).program
+        if is_lowered
+        else load_program(stored, stored.handled)
+    )
     with stored.store.draft() as draft:
         program, table, facts = export_piece(
             whole, model_of(stored), stored.operators(), part, draft
@@ -34,6 +42,10 @@ def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
         if stored.exported.user_code:
             shutil.copy(stored.model_file(USER_CODE), draft)
         operators = sum(row.is_compute for row in table)
+        if own:
+            unmade = {"has_program": False, "has_graph": False, "failure": None}
+            facts["own"] = own.model_copy(update=unmade)
+            facts["is_quantized"] = any(map(is_quantization, program.calls))
         piece = CutOut(
             entry=entry,
             export=stored.exported.model_copy(update={**facts, "entry": entry, "casts": {}}),

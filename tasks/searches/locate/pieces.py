@@ -78,7 +78,7 @@ class Pieces:
         part = self._part.model_copy(
             update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
         )
-        return self._work.entry("piece", self._work.stored.handled.entry, part.model_dump()), part
+        return self._work.entry("piece", self._work.stored.sources, part.model_dump()), part
 
     def _run(self, piece: CutOut | None) -> Result:
         if piece is None:

@@ -31,7 +31,7 @@ def needs_explaining(work: Work) -> bool:
 
 
 def lacks_tensors(work: Work) -> bool:
-    if not (work.progress.gap and work.wants_taps):
+    if not (work.progress.gap and work.wants_taps) or work.stored.partitioned.no_plan:
         return False
     if work.stored.executed.is_spared:
         return needs_explaining(work)

@@ -42,7 +42,13 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
         calibration = samples if calibration else []
     torch.save({"weights": held, "samples": samples, "calibration": calibration}, folder / TENSORS)
     shapes = [_dynamic_axes(program, node.meta["val"]) for node in program.inputs]
-    source = write_script(backend, module_source(program, weights), shapes, limit_db)
+    code = stored.exported.user_code
+    imports = [*(code.defining_modules if code else ())]
+    imports += ["executorch.exir"] if stored.exported.is_quantized else []
+    written = module_source(program, weights), shapes, limit_db, stored.quantizes, imports
+    source, files = write_script(backend, *written)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
     (folder / SCRIPT).write_text(source, encoding="utf-8")
     done = subprocess.run(
         [sys.executable, "-B", "-W", "ignore", SCRIPT],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from opgap.artifacts.files import DEVICE, DUMP_LAYOUT, PTE
+from opgap.artifacts.files import DEVICE, DUMP_LAYOUT, PTD, PTE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.records import TensorCapture
 from opgap.artifacts.store.results import Built, Captured, Ran
@@ -15,7 +15,8 @@ from opgap.tasks.devices.runner import Runner
 from opgap.tasks.engine.running import replay
 from opgap.tasks.engine.running.fidelity import Fidelity
 from opgap.tasks.engine.running.on_device import OnDevice
-from opgap.tasks.stages.loading import backend_of, model_of, program_to_lower
+from opgap.tasks.engine.watching.programs import device_for_finished
+from opgap.tasks.stages.loading import backend_of, load_operators, model_of, program_to_lower
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
@@ -72,12 +73,16 @@ def _fidelity(stored: StoredCell, shipped: Ran) -> Fidelity:
 def _load(stored: StoredCell, folder: str | None, built: Built) -> OnDevice:
     device, target = _open_device(stored, folder, built), stored.cell.target
     file = stored.store.path(built, PTE if target.device else built.runnable)
-    return OnDevice(device, file, built, model_of(stored), target.casts_to)
+    data = stored.store.path(built, PTD) if built.has_data else None
+    return OnDevice(device, file, built, model_of(stored), target.casts_to, data)
 
 
 def _open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
     if stored.cell.target.device is None:
         backend = backend_of(stored)
+        load_operators(stored)
+        if (own := stored.exported.own) and own.entry == built.entry:
+            return device_for_finished(backend, own.delegates)
         return backend.device() if built.is_delegated else Host()
     if built.size_bytes is None:
         raise Unavailable("Without the vendor's SDK there is no .pte for the device to run.")

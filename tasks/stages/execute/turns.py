@@ -10,9 +10,11 @@ import shlex
 import threading
 import uuid
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from prefect.client.orchestration import get_client
 from prefect.concurrency.sync import concurrency
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectAlreadyExists, PrefectHTTPStatusError
 
 from opgap.configs.devices import RunnerDevice
@@ -43,21 +45,29 @@ def taking_turn(device: RunnerDevice | None, context: RunContext) -> Iterator[st
         return
     name = limit_name(device)
     # The lock spares this process's own tasks the server's pauses between tries.
-    with _lock(name):
-        with (
-            get_client(sync_client=True) as client,
-            # Another run may create it at the same moment.
-            contextlib.suppress(ObjectAlreadyExists, PrefectHTTPStatusError),
-        ):
-            client.upsert_global_concurrency_limit_by_name(name, 1)
-        with concurrency(
-            name, lease_duration=_LEASE_SECONDS, strict=True, raise_on_lease_renewal_failure=False
-        ):
-            folder = _make_folder(device)
-            try:
-                yield folder
-            finally:
-                _remove_folder(device, folder, context)
+    with (
+        _lock(name),
+        _lease(name) if FlowRunContext.get() or TaskRunContext.get() else nullcontext(),
+    ):
+        folder = _make_folder(device)
+        try:
+            yield folder
+        finally:
+            _remove_folder(device, folder, context)
+
+
+@contextlib.contextmanager
+def _lease(name: str) -> Iterator[None]:
+    with (
+        get_client(sync_client=True) as client,
+        # Another run may create it at the same moment.
+        contextlib.suppress(ObjectAlreadyExists, PrefectHTTPStatusError),
+    ):
+        client.upsert_global_concurrency_limit_by_name(name, 1)
+    with concurrency(
+        name, lease_duration=_LEASE_SECONDS, strict=True, raise_on_lease_renewal_failure=False
+    ):
+        yield
 
 
 @functools.cache

@@ -38,7 +38,7 @@ def compare(
         outputs=store.path(executed.shipped, DEVICE),
         capture=capture,
         tensors=store.path(tensors, DEVICE),
-        why_no_capture=_why_untapped(executed),
+        why_no_capture=partitioned.no_plan or _why_untapped(executed),
         hiding_handles=hiding_handles,
         fixed_size=partitioned.fixed_size,
         is_rewritten=partitioned.is_rewritten,

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from opgap.artifacts.files import PTE
 from opgap.artifacts.records import Tap
 from opgap.artifacts.store.results import Built
 from opgap.tasks.engine.lowering import building
+from opgap.tasks.engine.watching.programs import adopt
 from opgap.tasks.stages.loading import backend_of, model_of, plan_of, program_to_lower
 from opgap.tasks.stages.stored_cell import StoredCell
 
@@ -14,6 +16,14 @@ def build_shipped(stored: StoredCell, entry: str) -> Built:
     with stored.store.draft() as draft:
         binary = building.build_shipped(backend, program, plan_of(stored), draft)
         return stored.commit(draft, Built, entry, binary)
+
+
+def adopt_shipped(stored: StoredCell) -> Built:
+    own, example = stored.exported.own, model_of(stored).first_inputs()
+    assert own is not None
+    content = stored.store.path(own, PTE).read_bytes()
+    binary = adopt(content, own.method, program_to_lower(stored), example)
+    return Built(entry=own.entry, **dict(binary) | {"has_data": own.has_data})
 
 
 def build_tapped(

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from opgap.artifacts.records import Tap
 from opgap.artifacts.store.results import Built, Instrumented, Lowered
-from opgap.tasks.stages.failure import ResultT, attempt
+from opgap.tasks.stages.failure import ResultT, StageFailed, attempt
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Found, Outcome, Work
+from opgap.tasks.workers.messages import Blame
 
 if TYPE_CHECKING:
     from opgap.tasks.stages.lower import job
@@ -22,10 +23,11 @@ else:
 def lower_task(work: Work) -> Outcome:
     """Builds the shipped program, and those that show its intermediate tensors."""
     target = work.cell.backend
-    is_deferred = work.wants_taps and work.context.taps == "failing" and not target.devtools
+    wants_taps = work.wants_taps and not work.stored.partitioned.no_plan
+    is_deferred = wants_taps and work.context.taps == "failing" and not target.devtools
     # Separate jobs, side by side. A tap that crashes the backend then costs the cell no verdict.
     with ThreadPoolExecutor(1) as beside:
-        is_wanted = work.wants_taps and not is_deferred
+        is_wanted = wants_taps and not is_deferred
         others = _start(beside, build_instrumented, work) if is_wanted else None
         shipped, is_cached, _ = _build_shipped(work)
     instrumented, were_cached = others.result() if others else (Instrumented(), True)
@@ -34,6 +36,18 @@ def lower_task(work: Work) -> Outcome:
 
 
 def _build_shipped(work: Work) -> Found[Built]:
+    own = work.stored.exported.own
+    if not (own and work.stored.ships_as_made):
+        return _build_afresh(work)
+    if own.failure is None:
+        return Found(work.run("shipped", job.adopt_shipped), False, None)
+    if not work.stored.partitioned.no_plan:
+        # Failing in a worker, it leaves a log, and a message that pieces can be compared with.
+        _build_afresh(work)
+    raise StageFailed(own.failure, blame=Blame.SETTING)
+
+
+def _build_afresh(work: Work) -> Found[Built]:
     entry = _entry(work, "shipped")
     if work.paused and work.paused.is_paused:
         return Found(work.context.resume(work.title("shipped"), work.paused, entry), False, None)

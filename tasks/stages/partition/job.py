@@ -13,21 +13,18 @@ from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.dims import Size
-from opgap.tasks.backends.base import Backend
+from opgap.configs.targets import PROGRAM
 from opgap.tasks.engine.lowering.building import build
 from opgap.tasks.engine.partitioning.configured import digest_own_rules, load_rules
 from opgap.tasks.engine.partitioning.partitioner import Stopped
-from opgap.tasks.engine.partitioning.plan import Plan, Planner, plan_while_lowering
+from opgap.tasks.engine.partitioning.plan import Plan, Planners, plan_while_lowering
 from opgap.tasks.engine.plan_notes import departure_of, plan_warnings
 from opgap.tasks.engine.precision.converting import (
-    Conversion,
-    convert,
-    needs_conversion,
     suit_runner,
 )
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import read_program, save_program
-from opgap.tasks.stages.loading import backend_of, load_program, model_of
+from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.workers.worker import pause
 
@@ -41,7 +38,9 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
     resumes it with the name of the shipped program, which it returns.
     """
     store, backend, operators = stored.store, backend_of(stored), stored.operators()
-    rules, made = load_rules(backend.target.rules), _convert(stored, backend, fixed_size)
+    rules, made = load_rules(backend.target.rules), converted(stored, backend, fixed_size)
+    if backend.target.device and not stored.ships_as_made:
+        suit_runner(made)
     # The float program's weights, which only reference cycles still hold.
     gc.collect()
     shipped_entry = ""
@@ -68,7 +67,7 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
             raise Stopped(partitioned)
         shipped_entry = pause(partitioned)
 
-    def lower(program: ExportedProgram, planner: Planner) -> Built:
+    def lower(program: ExportedProgram, planner: Planners) -> Built:
         with store.draft() as folder:
             binary = build(backend, Program(program), planner, folder)
             return stored.commit(folder, Built, shipped_entry, binary)
@@ -84,15 +83,22 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
             return stopped.args[0]
 
 
-def _convert(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> Conversion:
-    target, handled = backend.target, stored.handled
-    if needs_conversion(target, fixed_size):
-        cast = stored.exported.casts.get(target.casts_to or "")
-        program, model = load_program(stored, cast or stored.exported), model_of(stored)
-        numbering = stored.operators(), handled.outputs
-        made = convert(backend, program, model, *numbering, fixed_size, is_cast=bool(cast))
-    else:
-        made = Conversion(load_program(stored, handled), is_new=False)
-    if target.device:
-        suit_runner(made)
-    return made
+def without_plan(stored: StoredCell, entry: str, why: str) -> Partitioned:
+    assert stored.exported.own is not None
+    note = f"Only the outputs could be compared, since opgap cannot repeat the lowering: {why}."
+    if stored.cell.target.lowered_by == PROGRAM:
+        note = (
+            "A finished program shows only its outputs. To see its operators, run 'opgap check' on"
+            " the script that makes it, or 'opgap import' on its ETRecord and ETDump."
+        )
+    with stored.store.draft() as draft:
+        write_rows(draft / PLAN, PlanRow, [])
+        partitioned = Partitioned(
+            entry=entry,
+            program=Stored(entry=stored.handled.entry),
+            partitions=len(stored.exported.own.delegates),
+            is_rewritten=False,
+            warnings=(note,) * stored.exported.own.has_program,
+            no_plan=why,
+        )
+        return stored.store.commit(draft, partitioned)

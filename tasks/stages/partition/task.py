@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Partitioned
+from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.toolchain import backend_digest
 from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.workers.messages import Blame
 
 if TYPE_CHECKING:
     from opgap.tasks.stages.partition import job
@@ -20,10 +22,23 @@ def partition_task(work: Work) -> Outcome:
     target, exported = work.cell.backend, work.stored.exported
     cast = exported.casts.get(target.casts_to or "")
     own_rules = work.run("rules", job.digest_rules) if target.rules.custom else None
-    fixed = exported.sizing.fixed if exported.sizing and not target.has_dynamic_shapes else None
+    own, as_made = exported.own, work.stored.ships_as_made
+    is_static = not (target.has_dynamic_shapes or own)
+    fixed = exported.sizing.fixed if exported.sizing and is_static else None
     size = work.fixed_size or (fixed[0] if fixed else None)
-    parts = work.stored.handled.entry, cast and cast.entry, fixed, size, own_rules
+    parts = work.stored.sources, cast and cast.entry, fixed, size, own_rules
     entry = work.entry("partition", *parts, backend_digest(target))
     # Partitioning is the first half of a lowering, and an edge program does not survive saving.
-    waits = work.stays_here and target.delegates
-    return Outcome(*work.build_once("", entry, Partitioned, job.partition, size, waits))
+    waits = work.stays_here and target.delegates and not (as_made and own and own.has_program)
+    why = own.no_replay if own else None
+    if why is None:
+        try:
+            return Outcome(*work.build_once("", entry, Partitioned, job.partition, size, waits))
+        except StageFailed as failure:
+            if failure.is_environmental or not (as_made and own and own.has_program):
+                raise
+            why = failure.summary.rstrip(".")
+    if not as_made:
+        raise StageFailed(f"opgap cannot repeat this lowering: {why}.", blame=Blame.SETTING)
+    entry = work.entry("partition", entry, why)
+    return Outcome(*work.build_once("outputs only", entry, Partitioned, job.without_plan, why))

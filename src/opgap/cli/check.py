@@ -1,0 +1,67 @@
+"""`opgap check`."""
+
+from typing import Annotated
+
+import typer
+
+from opgap.cli.options import (
+    BaselineOption,
+    CalibrationOption,
+    DevtoolsOption,
+    InputsOption,
+    JsonOption,
+    JunitOption,
+    StoreOption,
+    StrictOption,
+    TapsOption,
+)
+from opgap.cli.run import follow
+from opgap.configs.errors import ConfigError
+
+SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+
+def check(
+    script: Annotated[
+        list[str],
+        typer.Argument(metavar="(SCRIPT.py | -m MODULE) [ARG]...", help="As after 'python'."),
+    ],
+    inputs: InputsOption = None,
+    calibration: CalibrationOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    strict: StrictOption = False,
+    junit: JunitOption = None,
+    baseline: BaselineOption = None,
+    devtools: DevtoolsOption = False,
+    taps: TapsOption = None,
+) -> None:
+    """Run your export script unchanged, and check the programs that it makes.
+
+    Options go before the script. What follows it is the script's own.
+    """
+    from opgap.artifacts.store.opening import open_store
+    from opgap.configs.loading import Request
+    from opgap.flows.commands.launch import launch_sweep
+
+    if script == ["-m"]:
+        raise ConfigError("-m needs a module, as in: opgap check -m package.export")
+    if script[0].startswith("-") and script[0] != "-m":
+        raise ConfigError(
+            f"'opgap check' has no option {script[0]}. The script brings its own model and target,"
+            " and its arguments go after it."
+        )
+    request = Request(
+        script=tuple(script),
+        inputs=tuple(inputs or ()),
+        calibration=tuple(calibration or ()),
+        baseline=baseline,
+        devtools=devtools,
+        taps=taps,
+    )
+    follow(
+        lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),
+        store,
+        as_json,
+        strict,
+    )

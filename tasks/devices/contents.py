@@ -1,0 +1,31 @@
+"""What a .pte says of its own methods."""
+
+from dataclasses import dataclass
+
+from opgap.tasks.devices.board_runner import Table, read_methods
+
+# Slots of ExecuTorch's program.fbs.
+_INPUTS, _OPERATORS, _DELEGATES, _COMPILE_SPECS = 3, 6, 7, 2
+
+
+@dataclass(frozen=True)
+class MethodContents:
+    takes_inputs: bool
+    """A constant method, such as get_max_seq_len, does not."""
+    operators: list[str]
+    delegates: list[tuple[str, dict[str, bytes]]]
+    """The id and the compile specs of each."""
+
+
+def read_contents(content: bytes) -> dict[str, MethodContents]:
+    def specs(delegate: Table) -> dict[str, bytes]:
+        return {spec.text(0).decode(): spec.text(1) for spec in delegate.tables(_COMPILE_SPECS)}
+
+    return {
+        name: MethodContents(
+            bool(plan.numbers(_INPUTS, "i")),
+            [operator.text(0).decode() for operator in plan.tables(_OPERATORS)],
+            [(it.text(0).decode(), specs(it)) for it in plan.tables(_DELEGATES)],
+        )
+        for name, plan in read_methods(content).items()
+    }

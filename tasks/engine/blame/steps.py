@@ -1,0 +1,223 @@
+"""Compares the numbers after each step of a user's lowering, and finds what a pass broke."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from executorch.exir import EdgeProgramManager
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from opgap.artifacts.report.schema import Culprit, StepGap, StepKind
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.engine.blame.naming import culprit_of
+from opgap.tasks.engine.comparing.evidence import Change
+from opgap.tasks.engine.metrics import Gap, measure, worst
+from opgap.tasks.engine.partitioning.partitioner import Stopped
+from opgap.tasks.engine.partitioning.plan import Plan, follow
+from opgap.tasks.engine.tracing.state import seed_everything
+from opgap.tasks.engine.watching.journal import Trail
+from opgap.tasks.engine.watching.replay import name_of
+from opgap.tasks.graphs.operators import is_quantization, producer, yields_tensor
+from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
+
+_MOST_CULPRITS = 5
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Operators that a step changed, with the same inputs before and after it."""
+
+    handles: tuple[int, ...]
+    change: Change
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    kind: StepKind
+    outputs: list[Any]
+    own: Gap
+    """Against the step before."""
+    faults: Sequence[Fault] = ()
+
+
+class Steps:
+    """One sample's first call, followed through the lowering in PyTorch."""
+
+    def __init__(
+        self,
+        operators: Sequence[HandleRow],
+        inputs: Sequence[Any],
+        eager: list[Any],
+        limit_db: float,
+    ) -> None:
+        self._operators = {row.debug_handle: row for row in operators}
+        self._inputs, self._eager, self._limit_db = inputs, eager, limit_db
+        self._values: dict[int, torch.Tensor] = {}
+        self.measured: list[Measured] = []
+
+    def add(self, name: str, kind: StepKind, program: Program) -> None:
+        results, values = _results(program), {}
+
+        def keep(node: Node, value: Any) -> Any:
+            values.update({results[node]: value} if node in results else {})
+            return value
+
+        seed_everything()
+        try:
+            outputs = Evaluation(program, self._inputs, adjust=keep).outputs()
+            own = _gap(self._last_outputs, outputs)
+        except Exception as error:
+            print(f"After {name}, the program does not run in PyTorch: {error}")
+            return
+        is_wrong = kind == "pass" and own.problem(self._limit_db)
+        faults = self._faults(program, results) if is_wrong else ()
+        self.measured.append(Measured(name, kind, outputs, own, faults))
+        self._values = values
+
+    def add_edge_steps(
+        self, backend: Backend, program: ExportedProgram, trail: Trail, plan: Plan
+    ) -> None:
+        """A backend's wrapper counts as the backend. Its passes change layouts along the way."""
+        if not trail.calls[0][0].startswith("executorch.exir:"):
+            return
+        transform, to_backend = EdgeProgramManager.transform, EdgeProgramManager.to_backend
+        functions = [function for function, _, _ in trail.calls]
+        last_pass = max((i for i, it in enumerate(functions) if it == "transform"), default=0)
+        delegations = [sum(count for _, _, count in trail.calls[:last_pass])]
+
+        def arrive(edge: Any) -> None:
+            if all(step.kind != "to_edge" for step in self.measured):
+                self.add("to_edge", "to_edge", Program(edge.exported_program()))
+
+        def one_by_one(edge: Any, passes: Any, compile_config: Any = None) -> Any:
+            arrive(edge)
+            unchecked = replace(compile_config or edge.compile_config, _check_ir_validity=False)
+            for each in [[it] for it in passes] if isinstance(passes, Sequence) else [passes]:
+                edge = transform(edge, each, unchecked)
+                name = name_of(each[0] if isinstance(each, list) else each)
+                self.add(name, "pass", Program(edge.exported_program()))
+            return edge
+
+        def delegate(edge: Any, partitioner: Any) -> Any:
+            arrive(edge)
+            delegations[0] -= 1
+            if delegations[0] < 0:
+                raise Stopped
+            return to_backend(edge, partitioner)
+
+        with (
+            patch.multiple(EdgeProgramManager, transform=one_by_one, to_backend=delegate),
+            contextlib.suppress(Stopped),
+        ):
+            arrive(backend.to_edge(program, follow(backend, program, plan)))
+
+    def add_device(self, name: str, outputs: list[Any]) -> None:
+        self.measured.append(Measured(name, "backend", outputs, _gap(self._last_outputs, outputs)))
+
+    def gaps(self, is_failing: bool) -> tuple[StepGap, ...]:
+        totals = [_gap(self._eager, step.outputs) for step in self.measured]
+        below = [bool(gap.problem(self._limit_db)) for gap in totals]
+        lost = [i for i in range(len(totals)) if self._has_lost_them(i)] or [
+            i for i in range(len(totals)) if all(below[i:])
+        ][:1]
+        return tuple(
+            StepGap(
+                name=step.name,
+                kind=step.kind,
+                sqnr_db=gap.sqnr_db,
+                lost_them=is_failing and i in lost,
+            )
+            for i, (step, gap) in enumerate(zip(self.measured, totals, strict=True))
+        )
+
+    def culprits(self, sample: int) -> Iterator[tuple[Culprit, Change | None]]:
+        for index, step in enumerate(self.measured):
+            if step.kind != "pass" or not self._has_lost_them(index):
+                continue
+            advice = f"Correct {step.name}, or leave it out."
+            faults: list[Fault | None] = [*step.faults[:_MOST_CULPRITS]]
+            for fault in faults or [None]:
+                gap = fault.change.gap() if fault else step.own
+                what = "its result, on the same inputs" if fault else "the model's outputs"
+                finding = f"{step.name} changes {what}: {gap.problem(self._limit_db)}."
+                handles = fault.handles if fault else ()
+                culprit = culprit_of(
+                    self._operators, handles, "pass", finding, advice, sample, step.own.sqnr_db
+                )
+                yield (
+                    culprit.model_copy(update={"pass_name": step.name}),
+                    fault.change if fault else None,
+                )
+
+    @property
+    def _last_outputs(self) -> list[Any]:
+        return self.measured[-1].outputs if self.measured else self._eager
+
+    def _has_lost_them(self, index: int) -> bool:
+        """The device has to bear it out, since a later step may undo what this one did."""
+        step, device = self.measured[index], self.measured[-1].outputs
+        before = self.measured[index - 1].outputs if index else self._eager
+        is_borne_out = _gap(step.outputs, device).rank_db >= _gap(before, device).rank_db
+        is_undone = any(
+            not _gap(before, it.outputs).problem(self._limit_db) for it in self.measured[index:]
+        )
+        return is_borne_out and not is_undone
+
+    def _faults(self, program: Program, results: dict[Node, int]) -> list[Fault]:
+        """The worst first. Each operator gets its inputs as they were before the step."""
+        before, faults = self._values, []
+        gone = before.keys() - results.values()
+        unexplained = set(gone)
+
+        def compare(node: Node, value: Any) -> Any:
+            if (handle := results.get(node)) not in before or handle is None:
+                return value
+            # A pass may fold the operators that follow into this one.
+            folded = self._with_followers(handle, gone)
+            for count in range(len(folded), 0, -1):
+                if not measure(before[folded[count - 1]], value).problem(self._limit_db):
+                    unexplained.difference_update(folded[:count])
+                    return before[folded[count - 1]]
+            right = before[folded[-1]]
+            if right.shape != value.shape:
+                return value
+            dropped = [it for it in self._operators[handle].input_handles if it in unexplained]
+            unexplained.difference_update(folded)
+            faults.append(Fault(tuple(dropped or folded), Change(right, value)))
+            return right
+
+        Evaluation(program, self._inputs, adjust=compare).outputs()
+        if not faults and unexplained:
+            last = max(unexplained)
+            sources = [before[it] for it in self._operators[last].input_handles if it in before]
+            faults += [Fault((last,), Change(before[last], it)) for it in sources[:1]]
+        wrong = [fault for fault in faults if fault.change.gap().problem(self._limit_db)]
+        return sorted(wrong, key=lambda fault: fault.change.gap().rank_db)
+
+    def _with_followers(self, handle: int, among: Collection[int]) -> list[int]:
+        chain = [handle]
+        for other in sorted(among):
+            chain += [other] if chain[-1] in self._operators[other].input_handles else []
+        return chain
+
+
+def _results(program: Program) -> dict[Node, int]:
+    """The last node of each operator, with its handle."""
+    last = {
+        get_tag(operator, HANDLE): node
+        for node in filter(yields_tensor, program.calls)
+        for operator, index in [producer(node)]
+        if index == 0 and get_tag(operator, ROLE) != INSERTED and not is_quantization(operator)
+    }
+    return {node: handle for handle, node in last.items() if handle is not None}
+
+
+def _gap(right: Sequence[Any], wrong: Sequence[Any]) -> Gap:
+    return worst(measure(*pair) for pair in zip(right, wrong, strict=True))

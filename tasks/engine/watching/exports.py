@@ -1,0 +1,195 @@
+"""Follows a model through export and quantization, to know the float program behind any other."""
+
+import contextlib
+import copy
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from opgap.tasks.engine.handles.recovery import Provenance
+from opgap.tasks.engine.tracing import fingerprint
+from opgap.tasks.engine.tracing.provenance import copy_origins, stamp_origins
+from opgap.tasks.engine.watching.freezing import freeze
+from opgap.tasks.engine.watching.twins import Twins
+from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.graphs.tags import ORIGIN, get_tag, set_tag
+
+_ROOT, _QUANTIZATION = "opgap_root", "opgap_quantization"
+_MOST_CALIBRATION_CALLS = 64
+
+
+@dataclass
+class Root:
+    """A model as it was first exported, before any quantization."""
+
+    program: ExportedProgram
+    eager: torch.nn.Module | None
+    loose_passes: list[str] = field(default_factory=list)
+    """Those that were called on its graph before any lowering."""
+
+
+@dataclass
+class Quantization:
+    quantizer: bytes | None
+    """None if it cannot be repeated, as when it was trained."""
+    convert: bytes | None = None
+    calibration: list[Any] = field(default_factory=list)
+    """The args and kwargs of each call."""
+    hook: Any = None
+
+
+class Exports:
+    """Each method that takes an `original` stands in for that function."""
+
+    def __init__(self, reference: ExportedProgram | None = None) -> None:
+        """With a `reference`, every export is one of that model."""
+        self._reference, self._twins = reference, Twins()
+        self._roots: dict[str, Root] = {}
+        self._quantizations: dict[str, Quantization] = {}
+
+    def export(self, original: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
+        program = original(mod, *args, **kwargs)
+        if self._key(program.graph_module, _ROOT, self._roots):
+            return program
+        with undisturbed():
+            is_traced = isinstance(mod, GraphModule | torch.jit.ScriptModule)
+            eager = None if is_traced else self._twins.of(mod)
+            is_quantized = eager is not None and self._twins.is_quantized(mod)
+            is_unseen = is_quantized and not self._reference
+            self._adopt(program, eager, original(eager, *args, **kwargs) if is_unseen else None)
+        return program
+
+    def load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        program = original(*args, **kwargs)
+        with undisturbed():
+            self.root_of(program)
+        return program
+
+    def loose_pass(
+        self, original: Any, graph_pass: Any, module: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(module, GraphModule) and (key := self._key(module, _ROOT, self._roots)):
+            self._roots[key].loose_passes.append(type(graph_pass).__name__)
+        return original(graph_pass, module, *args, **kwargs)
+
+    def quantize_weights(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._twins.noting_changes(model):
+            return original(model, *args, **kwargs)
+
+    def prepare(self, original: Any, model: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
+        noted = Quantization(None)
+        with contextlib.ExitStack() as undo:
+            with undisturbed():
+                undo.enter_context(self._keeping_origins(model, quantizer, noted, original))
+            prepared = original(model, quantizer, *args, **kwargs)
+
+        def note_call(module: Any, *given: Any) -> None:
+            if len(noted.calibration) < _MOST_CALIBRATION_CALLS:
+                noted.calibration.append(pytree.tree_map_only(torch.Tensor, _copied, given))
+
+        noted.hook = prepared.register_forward_pre_hook(note_call, with_kwargs=True)
+        self._quantizations[_mark(prepared, _QUANTIZATION)] = noted
+        return prepared
+
+    def convert(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if noted := self.quantization_of(model):
+            # By its id, since this may be a copy of the prepared module.
+            model._forward_pre_hooks.pop(noted.hook.id, None)
+            with undisturbed():
+                noted.convert = freeze((args, kwargs))
+        return original(model, *args, **kwargs)
+
+    def root_of(self, program: ExportedProgram) -> Root:
+        """A program that was not seen before is its own."""
+        key = self._key(program.graph_module, _ROOT, self._roots)
+        return self._roots[key or self._adopt(program, None, None)]
+
+    def root_behind(self, module: GraphModule) -> Root | None:
+        return self._roots.get(self._key(module, _ROOT, self._roots))
+
+    def quantization_of(self, module: GraphModule) -> Quantization | None:
+        return self._quantizations.get(self._key(module, _QUANTIZATION, self._quantizations))
+
+    def disown_strangers(self, program: ExportedProgram) -> None:
+        """A pass may have put in nodes from another export, such as that of a pattern."""
+        key = self._key(program.graph_module, _ROOT, self._roots)
+        for node in call_nodes(program.graph_module):
+            if get_tag(node, _ROOT) not in (key, None):
+                set_tag(node, ORIGIN, None)
+
+    def _adopt(self, program: ExportedProgram, eager: Any, in_float: ExportedProgram | None) -> str:
+        if reference := self._reference or in_float:
+            if reference is in_float:
+                stamp_origins(reference, eager)
+            copy_origins(reference, program)
+            eager = eager if in_float else None
+        else:
+            stamp_origins(program, eager)
+            reference = _snapshot(program)
+        key = _mark(program.graph_module, _ROOT)
+        self._roots[key] = Root(reference, eager)
+        return key
+
+    def _keeping_origins(
+        self, model: Any, quantizer: Any, noted: Quantization, prepare: Any
+    ) -> Any:
+        if "qat" not in prepare.__name__ and not self.quantization_of(model):
+            noted.quantizer = freeze(quantizer)
+        root, transform = self.root_behind(model), quantizer.transform_for_annotation
+        if not (root and root.program.example_inputs):
+            return contextlib.nullcontext()
+        known = Provenance(model, pytree.tree_leaves(root.program.example_inputs))
+
+        def transform_for_annotation(module: GraphModule) -> Any:
+            module = transform(module)
+            with undisturbed():
+                known.restore(module)
+            return module
+
+        return patch.object(quantizer, "transform_for_annotation", transform_for_annotation)
+
+    @staticmethod
+    def _key(module: GraphModule, tag: str, known: Container[str]) -> str:
+        keys = Counter(key for node in call_nodes(module) if (key := get_tag(node, tag)) in known)
+        return max(keys, key=keys.__getitem__, default="")
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """What opgap does in the user's process draws none of its random numbers, and never ends it."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except Exception as error:
+        print(f"opgap could not follow a step: {type(error).__name__}: {error}", file=sys.stderr)
+
+
+def _snapshot(program: ExportedProgram) -> ExportedProgram:
+    """Passes change a graph in place. The weights are shared."""
+    made = copy.deepcopy(program, {id(weight): weight for weight in fingerprint.weights(program)})
+    # Copying renames a node such as `input`, and the signature would no longer fit.
+    for ours, theirs in zip(made.graph.nodes, program.graph.nodes, strict=True):
+        ours.name = theirs.name
+    made.graph_module.recompile()
+    return made
+
+
+def _mark(module: GraphModule, tag: str) -> str:
+    """Unique, since a saved program may have the marks of an earlier run."""
+    key = uuid.uuid4().hex
+    for node in call_nodes(module):
+        set_tag(node, tag, key)
+    return key
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()

@@ -1,0 +1,188 @@
+"""The export stage's work for a user's own script, recipe or finished program."""
+
+import itertools
+import multiprocessing
+import pickle
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from opgap.artifacts.files import PTD, PTE, WATCHED_PROGRAM, WATCHED_STEPS
+from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.store.results import Exported, OwnLowering
+from opgap.configs.errors import SettingError
+from opgap.configs.precisions import lowest
+from opgap.configs.sources import Source
+from opgap.configs.targets import OwnTarget
+from opgap.tasks.devices.contents import read_contents
+from opgap.tasks.engine.errors import ModelError
+from opgap.tasks.engine.models.sources import load_model
+from opgap.tasks.engine.tracing import provenance
+from opgap.tasks.engine.watching import programs
+from opgap.tasks.engine.watching.exports import Exports
+from opgap.tasks.engine.watching.journal import Journal, Trail
+from opgap.tasks.engine.watching.lowerings import Lowerings
+from opgap.tasks.engine.watching.recipes import lower_by_recipe
+from opgap.tasks.engine.watching.steps import write_trail
+from opgap.tasks.engine.watching.watch import watch
+from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.shortcuts.switch import running_users_code
+from opgap.tasks.stages.export import job, watched
+from opgap.tasks.stages.export.recording import CELL, Recording, in_a_fork, record_lowered, wait_for
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.stored_cell import StoredCell
+from opgap.tasks.workers.failures import describe
+
+_NO_PROGRAM = (
+    "ended without making a program. opgap looks for to_edge or to_edge_transform_and_lower and"
+    " then to_executorch, in the same process. Check that its arguments make it export."
+)
+
+
+class LoweringFailed(ModelError):
+    is_explained = False
+
+
+def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported | StageFailed]:
+    """A result for each program, and one more if the script then fails."""
+    model, source = stored.cell.model, Source.parse(stored.cell.model.source)
+    script = ["-m", source.module] if source.module else [source.location]
+    folder = Path(tempfile.mkdtemp())
+    (folder / CELL).write_bytes(pickle.dumps(stored))
+    command = [
+        sys.executable,
+        "-u",
+        "-P",
+        "-m",
+        watched.__name__,
+        str(folder),
+        *script,
+        *model.args,
+    ]
+    done = subprocess.run(command, cwd=model.import_path, env=environment)
+    return _collect(stored, folder, done.returncode, "The script")
+
+
+@running_users_code()
+def run_recipe(stored: StoredCell) -> Exported:
+    with provenance.noting_where_modules_are_built():
+        exported, made = job.store_export(stored, load_model(stored.cell.model))
+    data = ModelData(exported, partial(stored.store.path, exported))
+    journal, target = Journal(Path(tempfile.mkdtemp()), describe), stored.cell.target
+    assert isinstance(target, OwnTarget)
+
+    def lower() -> None:
+        record = partial(in_a_fork, partial(record_lowered, exported, made))
+        watch(lambda: Lowerings(Exports(made.program), journal, record))
+        with watched.noting_the_end(journal):
+            lower_by_recipe(target, made, data)
+
+    # Apart, so that a backend's abort still leaves the steps to search with.
+    child = multiprocessing.get_context("fork").Process(target=lower)
+    child.start()
+    child.join()
+    results = _collect(stored, journal.folder, child.exitcode or 0, "The recipe")
+    return next(result for result in results if isinstance(result, Exported))
+
+
+def take_program(stored: StoredCell) -> Exported:
+    target, folder = stored.cell.target, Path(tempfile.mkdtemp())
+    assert isinstance(target, OwnTarget)
+    assert target.program is not None
+    content = Path(shutil.copy(target.program, folder / PTE)).read_bytes()
+    try:
+        method, contents = programs.main_method(content), read_contents(content)
+        others = [name for name, it in contents.items() if it.takes_inputs and name != method]
+        contents[method]
+    except (struct.error, LookupError, ValueError):
+        raise SettingError(f"{target.program.name} is damaged. Export it again.") from None
+    if data := target.data or _data_beside(target.program):
+        shutil.copy(data, folder / PTD)
+    exported = job.export(stored, ())
+    note = f"Only the method {method} was checked, and not {', '.join(others)}."
+    trail = Trail(0, method, no_replay="it is a finished program", warnings=(note,) * bool(others))
+    return _store_own(stored, Recording(exported, exported.precision, None), trail, [folder], None)
+
+
+def _data_beside(program: Path) -> Path | None:
+    """ExecuTorch names the file after the weights' tag, and not after the program."""
+    found = sorted(program.parent.glob("*.ptd"))
+    if program.with_suffix(".ptd") in found:
+        return program.with_suffix(".ptd")
+    return found[0] if len(found) == 1 else None
+
+
+def _collect(
+    stored: StoredCell, folder: Path, status: int, who: str
+) -> list[Exported | StageFailed]:
+    journal = Journal.read(folder)
+    ending = f"exited with status {status}."
+    if status < 0:
+        ending = f"was killed by {signal.Signals(-status).name}."
+    ending = f"{who} {f'raised {journal.ending}' if journal.ending else ending}"
+
+    def result(trail: Trail, program: list[Path], failure: str | None) -> Exported | StageFailed:
+        start = journal.folder_of("start", trail.start)
+        if isinstance(recording := wait_for(start), str):
+            return StageFailed(recording)
+        return _store_own(stored, recording, trail, [start, *program], failure)
+
+    results = [
+        result(trail, [journal.folder_of("program", number)], None)
+        for number, trail in enumerate(journal.finished)
+    ]
+    if journal.pending and (status or not results):
+        results.append(result(journal.pending, [], journal.failure or ending))
+    elif status and results:
+        results.append(StageFailed(f"After it had made {len(results)} program(s): {ending}"))
+    if not results:
+        raise LoweringFailed(ending if status else f"{who} {_NO_PROGRAM}")
+    if all(isinstance(it, StageFailed) for it in results):
+        raise ModelError(str(results[0]))
+    return results
+
+
+def _store_own(
+    stored: StoredCell,
+    recording: Recording,
+    trail: Trail,
+    folders: Sequence[Path],
+    failure: str | None,
+) -> Exported:
+    with stored.store.draft() as draft:
+        for folder, name in itertools.product(folders, (PTE, PTD, WATCHED_PROGRAM)):
+            if (folder / name).exists():
+                shutil.copy(folder / name, draft)
+        write_trail(draft / WATCHED_STEPS, trail)
+        delegates, precision = [], recording.precision
+        if failure is None:
+            content = (draft / PTE).read_bytes()
+            method = read_contents(content)[trail.method]
+            delegates = [name for name, _ in method.delegates]
+            if not precision.is_quantized:
+                precision = lowest([precision, programs.precision_in(content, method)])
+        files = (file for file in sorted(draft.iterdir()) if file.name != WATCHED_PROGRAM)
+        key = content_key(
+            recording.exported.entry, recording.graph, [*map(file_digest, files)], failure
+        )
+        own = OwnLowering(
+            entry=f"own/{key}",
+            backend=programs.backend_name(delegates, trail.partitioner_classes),
+            precision=precision.name,
+            method=trail.method,
+            delegates=tuple(delegates),
+            has_program=failure is None,
+            has_data=(draft / PTD).exists(),
+            has_graph=recording.graph is not None,
+            has_quantizer=trail.quantizer is not None,
+            failure=failure,
+            no_replay=trail.no_replay,
+            warnings=trail.warnings,
+        )
+        return recording.exported.model_copy(update={"own": stored.store.commit(draft, own)})

@@ -1,0 +1,57 @@
+"""Runs a user's script as `python` would, and watches it.
+
+Usage: watched.py FOLDER (SCRIPT | -m MODULE) [ARG]...
+"""
+
+import contextlib
+import faulthandler
+import runpy
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opgap.tasks.engine.watching.journal import Journal
+from opgap.tasks.engine.watching.watch import watch
+from opgap.tasks.workers.failures import describe
+
+if TYPE_CHECKING:
+    from opgap.tasks.engine.watching.lowerings import Lowerings
+
+
+def main(folder: str, script: str, *arguments: str) -> None:
+    journal, patches = Journal(Path(folder), describe), contextlib.ExitStack()
+
+    def watcher() -> "Lowerings":
+        from opgap.tasks.stages.export.recording import script_watcher
+
+        return script_watcher(journal)
+
+    def note_where_modules_are_built() -> None:
+        from opgap.tasks.engine.tracing.provenance import noting_where_modules_are_built
+
+        patches.enter_context(noting_where_modules_are_built())
+
+    watch(watcher).after_import("torch", note_where_modules_are_built)
+    faulthandler.enable(all_threads=False)
+    with noting_the_end(journal):
+        if script == "-m":
+            sys.argv, sys.path[:0] = [*arguments], [str(Path.cwd())]
+            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv, sys.path[:0] = [script, *arguments], [str(Path(script).resolve().parent)]
+            runpy.run_path(script, run_name="__main__")
+
+
+@contextlib.contextmanager
+def noting_the_end(journal: Journal) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        journal.ending = describe(error)
+        journal.save()
+        raise
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Export scripts and recipes, as users write them."""
