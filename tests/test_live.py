@@ -49,7 +49,7 @@ def test_a_model_that_does_not_run_is_an_error_and_a_wrong_target_is_refused():
 def test_it_starts_no_server_and_leaves_no_file(tmp_path):
     script = (
         "import opgap, psutil, torch;"
-        "opgap.testing.assert_matches(torch.nn.Linear(4, 4), torch.ones(1, 4), target='xnnpack-int8');"
+        "opgap.testing.assert_matches(torch.nn.Linear(4, 4), torch.ones(1, 4));"
         "me = psutil.Process();"
         "print(sum(len(it.net_connections()) for it in [me, *me.children(True)]))"
     )

@@ -38,6 +38,12 @@ class StageFailed(OpgapError):
         return self.message.partition("\n")[0]
 
     @property
+    def headlines(self) -> list[str]:
+        """The first line of the failure itself, and that of its cause."""
+        first, *rest = self.original.splitlines() or [""]
+        return [first, *(line for line in rest if line.startswith("Caused by "))][:2]
+
+    @property
     def is_environmental(self) -> bool:
         """It says nothing about the program that the job was given."""
         return self.blame not in (Blame.JOB, Blame.LIMIT, Blame.SETTING)

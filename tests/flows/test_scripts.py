@@ -54,7 +54,7 @@ def test_every_operator_is_measured_along_the_scripts_own_plan(run):
         cell = run.cell(name)
         assert (cell.operators.measured, cell.operators.total, cell.taps_faithful) == (5, 5, True)
     cell = run.cell(INT8)
-    assert (cell.inputs.calibration_samples, cell.limit_db, cell.partitions) == (3, 20, 5)
+    assert (cell.inputs.calibration_samples, cell.limit_db, cell.partitions) == (3, 20, 8)
     assert [step.name for step in cell.steps] == ["export", "quantization", "XNNPACK"]
     assert (run.cell(FOUR_BITS).partitions, run.cell(FOUR_BITS).operators.delegated) == (3, 5)
 

@@ -91,7 +91,9 @@ def cluster(bucket, monkeypatch):
 def fork_servers(node):
     with contextlib.suppress(psutil.Error):
         return [
-            child for child in node.children(recursive=True) if "fork_server" in child.cmdline()[-1]
+            child
+            for child in node.children(recursive=True)
+            if "fork_server" in " ".join(child.cmdline())
         ]
     return []
 

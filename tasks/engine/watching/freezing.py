@@ -4,7 +4,7 @@ import contextlib
 import io
 import pkgutil
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -27,7 +27,7 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (name,)
         if type(value).__name__ == "ExportTracer":
             # An ExportPass makes a new one for each graph.
-            return type(None), ()
+            return SimpleNamespace, (), {"fake_tensor_mode": None}
         return super().reducer_override(value)
 
 

@@ -24,23 +24,18 @@ _ENOUGH_TO_DOUBT = 3
 
 def signature(failure: StageFailed) -> str:
     """What two failures have in common if they are the same: no sizes, addresses or weights."""
-    lines = _headlines(failure)
+    lines = failure.headlines
     gists = (_gist(line)[:_SIGNATURE_LENGTH] for line in lines)
     return " ".join([*gists, *_ERROR_CODE.findall(lines[0])[:1]])
 
 
 def is_told_in(output: str, failure: StageFailed) -> bool:
-    cause = _gist(_headlines(failure)[-1].removeprefix("Caused by "))[:_SIGNATURE_LENGTH]
+    cause = _gist(failure.headlines[-1].removeprefix("Caused by "))[:_SIGNATURE_LENGTH]
     return any(cause in _gist(line) for line in output.splitlines())
 
 
 def _gist(line: str) -> str:
     return re.sub("[^A-Za-z]+", "", _PARTICULARS.sub("", line))
-
-
-def _headlines(failure: StageFailed) -> list[str]:
-    first, *rest = failure.original.splitlines() or [""]
-    return [first, *(line for line in rest if line.startswith("Caused by "))][:2]
 
 
 def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Searched:
@@ -95,7 +90,7 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
 
 def _describe(pieces: Pieces, found: Found, failure: StageFailed, sample: int | None) -> Culprit:
     piece = pieces.run(found.items).piece
-    cause = _headlines(failure)[-1].removeprefix("Caused by ")
+    cause = failure.headlines[-1].removeprefix("Caused by ")
     said = textwrap.shorten(cause, _LONGEST_QUOTE).rstrip('.":!')
     who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
     if not found.is_minimal:

@@ -37,7 +37,7 @@ def partition_task(work: Work) -> Outcome:
         except StageFailed as failure:
             if failure.is_environmental or not (as_made and own and own.has_program):
                 raise
-            why = failure.summary.rstrip(".")
+            why = failure.headlines[-1].removeprefix("Caused by ").rstrip(".")
     if not as_made:
         raise StageFailed(f"opgap cannot repeat this lowering: {why}.", blame=Blame.SETTING)
     entry = work.entry("partition", entry, why)
