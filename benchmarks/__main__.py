@@ -5,13 +5,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import comparison, reading, scaling
+from benchmarks import checking, comparison, reading, scaling
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
 
 PARTS = {
     "comparison": comparison.compare_with_inspector,
+    "check": checking.check_script,
+    "live": checking.check_live,
     "commands": reading.time_commands,
     "tensor": reading.time_one_tensor,
     "samples": scaling.scale_samples,

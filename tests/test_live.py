@@ -30,7 +30,7 @@ def test_a_local_class_is_checked_and_left_as_it_was():
 
 
 def test_a_gap_fails_the_assertion_with_its_culprit():
-    with pytest.raises(AssertionError, match=r"(?s)upsample_bilinear2d.*cause: backend.*cases\.py"):
+    with pytest.raises(AssertionError, match=r"upsample_bilinear2d in module 3 .* cause: backend"):
         assert_matches(*cases.fractional_resize())
 
 

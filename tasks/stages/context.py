@@ -31,6 +31,7 @@ class RunContext:
     workers: int
     search_seconds: float = 0.0
     taps: TapPolicy = "all"
+    warms_up: bool = False
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
     """The peak resident memory of each job so far."""
@@ -53,7 +54,7 @@ class RunContext:
     def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
         """Calls a function in a worker. Also returns the job, if it has only paused."""
         with _slots(self.workers).hold(self.job_bytes):
-            reply, job = POOL.run(function, arguments, self.limits, self.run.id)
+            reply, job = POOL.run(function, arguments, self.limits, self.run.id, self.warms_up)
         return self._result(title, reply), job if job.is_paused else None
 
     def resume(self, title: str, job: Job, message: object) -> Any:

@@ -99,9 +99,17 @@ class WorkerPool:
                 self._control.send(WARM_UP)
 
     def run(
-        self, function: str, arguments: tuple[object, ...], limits: Limits, owner: str = ""
+        self,
+        function: str,
+        arguments: tuple[object, ...],
+        limits: Limits,
+        owner: str = "",
+        warms_up: bool = False,
     ) -> tuple[Reply, Job]:
-        """Waits for the job. `owner` names a group of jobs that can be cancelled together."""
+        """Waits for the job. `owner` names a group of jobs that can be cancelled together.
+
+        If it `warms_up`, the fork server does so beside the job.
+        """
         self.start()
         job = Job(owner, partial(self._describe_loss, owner))
         # If the fork server does not get the other end, the job finds its channel closed.
@@ -109,6 +117,8 @@ class WorkerPool:
             if self._control is not None and owner not in self._cancelled:
                 socket.send_fds(self._control, [JOB], [job.workers_end.fileno()])
                 self._jobs.add(job)
+        if warms_up:
+            self.warm_up()
         request = Request(
             function=function,
             arguments=pickle.dumps(arguments),

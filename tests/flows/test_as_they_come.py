@@ -1,5 +1,6 @@
 """Models that come quantized, in bf16 or with custom operators, and options that some need."""
 
+import pyarrow.parquet as pq
 import pytest
 
 import opgap
@@ -32,7 +33,11 @@ def test_nothing_is_quantized_twice(run, sweep):
 
 def test_an_operator_that_executorch_lacks_fails_in_lowering_and_not_before(run):
     error = run.cell("with_nms/xnnpack-fp32").error
-    assert (error.stage in ("partition", "lower"), "nms" in error.message) == (True, True)
+    assert (error.stage in ("partition", "lower"), "upper bound" in error.message) == (True, True)
+    assert (
+        "torchvision.nms.default"
+        in pq.read_table(run.cell("with_nms/xnnpack-fp32").files.handles)["op"].to_pylist()
+    )
 
 
 @pytest.mark.parametrize("model", NEEDY)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import opgap
+from opgap.tasks.devices.contents import read_contents
 from tests.flows.test_rerun import rerun
 from tests.helpers import ROOT, opgap_command
 from tests.tasks.searches.test_fix import fix
@@ -56,7 +57,9 @@ def test_every_operator_is_measured_along_the_scripts_own_plan(run):
     cell = run.cell(INT8)
     assert (cell.inputs.calibration_samples, cell.limit_db, cell.partitions) == (3, 20, 8)
     assert [step.name for step in cell.steps] == ["export", "quantization", "XNNPACK"]
-    assert (run.cell(FOUR_BITS).partitions, run.cell(FOUR_BITS).operators.delegated) == (3, 5)
+    twice = run.cell(FOUR_BITS)
+    delegates = read_contents(Path(twice.files.program).read_bytes())["forward"].delegates
+    assert (twice.partitions, twice.operators.delegated) == (len(delegates), 5)
 
 
 def test_the_reference_is_the_model_before_any_quantization(run):

@@ -1,5 +1,6 @@
 """The export stage's Prefect task."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Exported
@@ -20,6 +21,8 @@ def export_task(work: Work) -> Outcome:
     """Loads the model and its samples, exports it, and checks the program against eager PyTorch."""
     lowered_by = work.cell.target.lowered_by
     if lowered_by == SCRIPT:
+        # A script leaves a core free, and has seldom made the very same program before.
+        work = replace(work, context=replace(work.context, warms_up=True))
         programs = work.run("", own_job.run_script, script_environment())
         return Outcome(next(it for it in programs if isinstance(it, Exported)), programs=programs)
     if lowered_by:
