@@ -14,9 +14,17 @@ _MOST_SECONDS = 5.0
 
 def check_script(folder: Path) -> None:
     # Neither side pays for the download, or for reading the libraries from disk.
-    measure([[sys.executable, "-c", "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)"]])
+    measure(
+        [
+            [
+                sys.executable,
+                "-c",
+                "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)",
+            ]
+        ]
+    )
     plain = measure([[sys.executable, _SCRIPT, folder / "plain.pte"]])
-    rows = [["the script alone", f"{plain.wall_s:.0f} s", "1", "", ""]]
+    rows = [["the script alone", f"{plain.wall_s:.0f} s", "1", ""]]
     for name in ("first", "second"):
         options = "--json", "--store", folder / name
         cost = measure([[OPGAP, "check", *options, _SCRIPT, folder / "x.pte"]], statuses=(0, 1))
@@ -33,10 +41,9 @@ def check_script(folder: Path) -> None:
                 f"{cost.wall_s:.0f} s",
                 ratio,
                 measured,
-                str(cell.seconds),
             ]
         )
-    print_table(["run", "wall", "against the script", "operators measured", "stages"], rows)
+    print_table(["run", "wall", "against the script", "operators measured"], rows)
 
 
 def check_live(folder: Path) -> None:

@@ -6,6 +6,7 @@ import pytest
 import opgap
 from tests.tasks.searches.test_fix import fix
 
+pytestmark = pytest.mark.system
 MODELS = "tests.models.as_they_come"
 QUANTIZED = "four_bit_linears", "trained_with_fake_quantization"
 NEEDY = {"spectrum": "_check_ir_validity=False", "four_bit_embedding": "const_prop=True"}

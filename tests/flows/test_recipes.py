@@ -6,6 +6,7 @@ import opgap
 from tests.helpers import ROOT
 from tests.tasks.searches.test_fix import fix
 
+pytestmark = pytest.mark.system
 RECIPES = "int8", "with_a_wrong_pass", "no_recipe"
 
 

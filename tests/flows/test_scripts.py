@@ -183,3 +183,10 @@ def test_executorchs_own_scripts_are_checked_unchanged(sweep, tmp_path, module, 
     assert (cell.verdict, cell.options["backend"], cell.taps_faithful) == ("pass", backend, True)
     assert cell.operators.measured == cell.operators.delegated == cell.operators.total
     assert Path(cell.files.program).read_bytes() == next(tmp_path.glob("*.pte")).read_bytes()
+
+
+@pytest.mark.system
+def test_a_trained_script_is_compared_with_its_float_model_in_eval_mode(sweep):
+    (cell,) = sweep([{"script": str(SCRIPTS / "trained.py")}], []).cells
+    assert (cell.verdict, cell.warnings, cell.taps_faithful) == ("pass", (), True)
+    assert (20 < cell.sqnr_db < 60, cell.steps[0].sqnr_db) == (True, 200)

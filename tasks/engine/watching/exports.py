@@ -20,7 +20,7 @@ from opgap.tasks.engine.tracing import fingerprint
 from opgap.tasks.engine.tracing.provenance import copy_origins, stamp_origins
 from opgap.tasks.engine.watching.freezing import freeze
 from opgap.tasks.engine.watching.twins import Twins
-from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.graphs.operators import arguments, call_nodes, is_training
 from opgap.tasks.graphs.tags import ORIGIN, get_tag, set_tag
 
 _ROOT, _QUANTIZATION = "opgap_root", "opgap_quantization"
@@ -35,6 +35,19 @@ class Root:
     eager: torch.nn.Module | None
     loose_passes: list[str] = field(default_factory=list)
     """Those that were called on its graph before any lowering."""
+
+    def follow_into_eval_mode(self, lowered: ExportedProgram) -> None:
+        """QAT exports a model in training mode, and ships it in eval mode."""
+        training = [*filter(is_training, call_nodes(self.program.graph_module))]
+        if not training or any(map(is_training, call_nodes(lowered.graph_module))):
+            return
+        for node in training:
+            for index, name in enumerate(arguments(node)):
+                if name in ("train", "training"):
+                    node.update_arg(index, False)
+        self.program.graph_module.recompile()
+        if self.eager is not None:
+            self.eager.eval()
 
 
 @dataclass

@@ -19,7 +19,9 @@ class Twins:
         held = {name: _holdings(it) for name, it in model.named_modules(remove_duplicate=False)}
         yield
         for name, layer in model.named_modules(remove_duplicate=False):
-            if name in before and list(map(id, _holdings(layer))) != list(map(id, held[name])):
+            if name in before and list(map(id, _holdings(layer))) != list(
+                map(id, held.get(name, ()))
+            ):
                 # A number, which goes along when the model is copied.
                 vars(layer)[_FLOAT_LAYER] = len(self._layers)
                 self._layers.append(before[name])
@@ -29,6 +31,8 @@ class Twins:
 
     def of(self, model: torch.nn.Module) -> torch.nn.Module:
         """With its float layers back. It shares the weights, and no later edit reaches it."""
+        if isinstance(model, torch.jit.ScriptModule):
+            return model
         source = self._layers[vars(model)[_FLOAT_LAYER]] if self._is_known(model) else model
         twin = object.__new__(type(source))
         vars(twin).update(

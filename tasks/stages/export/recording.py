@@ -48,6 +48,7 @@ def script_watcher(journal: Journal) -> Lowerings:
         from opgap.tasks.stages.export.job import store_export
 
         root, noted = beginning.root, beginning.quantization
+        root.follow_into_eval_mode(beginning.program or root.program)
         stored = pickle.loads((journal.folder / CELL).read_bytes())
         calibration = noted.calibration if noted else ()
         loaded = replace(as_loaded(root.program), eager=root.eager, calibration=calibration)
