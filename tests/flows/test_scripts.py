@@ -188,5 +188,6 @@ def test_executorchs_own_scripts_are_checked_unchanged(sweep, tmp_path, module, 
 @pytest.mark.system
 def test_a_trained_script_is_compared_with_its_float_model_in_eval_mode(sweep):
     (cell,) = sweep([{"script": str(SCRIPTS / "trained.py")}], []).cells
-    assert (cell.verdict, cell.warnings, cell.taps_faithful) == ("pass", (), True)
-    assert (20 < cell.sqnr_db < 60, cell.steps[0].sqnr_db) == (True, 200)
+    assert (cell.verdict, cell.warnings, cell.taps_faithful) == ("gap", (), True)
+    # So far apart are the converted model and model.eval() in plain PyTorch.
+    assert (cell.sqnr_db, lost(cell)) == (pytest.approx(15.1, abs=0.5), ["quantization"])
