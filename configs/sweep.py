@@ -292,7 +292,8 @@ class Sweep(Section):
 
 def _for_target(setting: dict[str, Any], target: Target) -> Any:
     by_lower_case = {key.lower(): value for key, value in setting.items()}
-    keys = (target.name.lower(), target.precision, EVERY_TARGET)
+    # The precision of the user's own lowering is not known yet.
+    keys = (target.name.lower(), "" if target.lowered_by else target.precision, EVERY_TARGET)
     return next((by_lower_case[key] for key in keys if key in by_lower_case), None)
 
 

@@ -121,8 +121,14 @@ class Target(Section):
         """Everything about the target that can change its program."""
         unused = (*self.device_options, *self.report_options, *CHANGES, "lowered_by")
         options = self.model_dump(mode="json", exclude={*unused})
+        if self.lowered_by:
+            # A backend's options describe its stock lowering, and not the user's.
+            options = {
+                "backend": self.backend,
+                "precision": self.precision,
+                "lowered_by": self.lowered_by,
+            }
         options |= {"initialize_buffers": False, "rules": {}, "overrides": [], **self.changes}
-        options |= {"lowered_by": self.lowered_by} if self.lowered_by else {}
         return options | ({"returns_only_tensors": True} if self.device else {})
 
 

@@ -152,9 +152,10 @@ def first_culprit_text(cell: CellReport) -> str:
 
 
 def _effect_text(culprit: Culprit) -> str:
+    who = "The pass" if culprit.cause == "pass" else "Alone, it"
     if culprit.effect_sqnr_db is None:
-        return "Alone, it breaks the outputs."
-    return f"Alone, it leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
+        return f"{who} breaks the outputs."
+    return f"{who} leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
 
 
 def sizes_text(sizes: Sequence[Size]) -> str:

@@ -234,3 +234,42 @@ def test_the_shipped_sweeps_load_without_torch_or_prefect():
     )
     command = [sys.executable, "-c", script, "demo", "nightly", "zoo"]
     assert subprocess.check_output(command, text=True) == "[6, 4, 12] set()\n"
+
+
+OWN = """\
+models:
+  - {script: models.py, args: [--size, 3], min_sqnr_db: {fp32: 90, script-2: 5}}
+  - {module: package.export}
+  - models.py:encoder
+targets:
+  - {recipe: models.py:ours}
+  - {backend: xnnpack, edge_compile_config: {_check_ir_validity: false}}
+"""
+
+
+def test_a_script_brings_its_own_target_and_the_others_are_crossed(load):
+    sweep = load(OWN)
+    names = ["encoder/ours", "encoder/xnnpack-fp32", "models/script", "export/script"]
+    assert [cell.name for cell in sweep.cells()] == names
+    assert (sweep.models[0].args, sweep.cells()[2].own_limit_db) == (("--size", "3"), None)
+    assert sweep.targets[1].edge_compile_config.arguments() == {"_check_ir_validity": False}
+    assert Sweep.model_validate_json(sweep.model_dump_json()) == sweep
+    assert [cell.name for cell in load(OWN, targets=("script",)).cells()] == names[2:]
+    assert [cell.name for cell in load(OWN, targets=("ours",)).cells()] == names[:1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("module: package.export", "source: models.py:f, args: [a]", "for an export 'script'"),
+        ("module: package.export", "module: a, script: models.py", "needs a 'source'"),
+        ("models.py:ours", "models.py:ours, backend: qnn", "one of 'backend', 'recipe'"),
+        ("models.py:ours", "timm:resnet18", "is not a recipe"),
+        ("recipe: models.py:ours", "program: models.py", "no ExecuTorch program"),
+        ("_check_ir_validity", "_check_ir_valid", "check_ir_validity"),
+        ("backend: xnnpack", "backend: xnnpack, skip_passes: [A]", "only applies to a script"),
+    ],
+)
+def test_a_mistake_in_ones_own_lowering_is_named(load, old, new, said):
+    with pytest.raises(ConfigError, match=said):
+        load(OWN.replace(old, new))

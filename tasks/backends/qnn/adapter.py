@@ -129,7 +129,7 @@ class Qnn(Backend):
                 reasons.setdefault(node, "its partition would read nothing at run time")
 
     def device(self) -> Device:
-        return _Emulator(self.target.soc)
+        return _Emulator("the program's own SoC" if self.target.lowered_by else self.target.soc)
 
 
 class _Emulator(Host):

@@ -23,8 +23,8 @@ from opgap.tasks.graphs.tensors import dtype_name
 
 
 def main_method(content: bytes) -> str:
-    methods = [name for name, it in read_contents(content).items() if it.takes_inputs]
-    return FORWARD if FORWARD in methods or not methods else methods[0]
+    methods = read_contents(content)
+    return max(methods, key=lambda name: (name == FORWARD, methods[name].takes_inputs))
 
 
 def backend_name(delegates: Collection[str], partitioner_classes: Collection[str]) -> str:

@@ -98,10 +98,9 @@ def take_program(stored: StoredCell) -> Exported:
     content = Path(shutil.copy(target.program, folder / PTE)).read_bytes()
     try:
         method, contents = programs.main_method(content), read_contents(content)
-        others = [name for name, it in contents.items() if it.takes_inputs and name != method]
-        contents[method]
     except (struct.error, LookupError, ValueError):
         raise SettingError(f"{target.program.name} is damaged. Export it again.") from None
+    others = [name for name, it in contents.items() if it.takes_inputs and name != method]
     if data := target.data or _data_beside(target.program):
         shutil.copy(data, folder / PTD)
     exported = job.export(stored, ())

@@ -1,8 +1,9 @@
 """The partition stage's Prefect task."""
 
+import re
 from typing import TYPE_CHECKING
 
-from opgap.artifacts.store.results import Partitioned
+from opgap.artifacts.store.results import OwnLowering, Partitioned
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.prefect_task import stage_task
@@ -35,10 +36,16 @@ def partition_task(work: Work) -> Outcome:
         try:
             return Outcome(*work.build_once("", entry, Partitioned, job.partition, size, waits))
         except StageFailed as failure:
-            if failure.is_environmental or not (as_made and own and own.has_program):
+            if failure.is_environmental or not (as_made and own) or _is_alike(own, failure):
                 raise
             why = failure.headlines[-1].removeprefix("Caused by ").rstrip(".")
     if not as_made:
         raise StageFailed(f"opgap cannot repeat this lowering: {why}.", blame=Blame.SETTING)
     entry = work.entry("partition", entry, why)
     return Outcome(*work.build_once("outputs only", entry, Partitioned, job.without_plan, why))
+
+
+def _is_alike(own: OwnLowering, failure: StageFailed) -> bool:
+    """The user's lowering ended with the same exception, or by the same signal."""
+    kind = re.search(r"SIG[A-Z]+|exited with status|^\w+:", failure.summary)
+    return bool(own.failure and kind and kind[0] in own.failure)
