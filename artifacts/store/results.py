@@ -28,6 +28,8 @@ class OwnLowering(Stored):
     has_graph: bool = False
     """It lowered another graph than the model's, such as a quantized one."""
     has_quantizer: bool = False
+    loose_passes: str = ""
+    """What to call the passes that changed that graph before any lowering."""
     failure: str | None = None
     """How the lowering ended, if it made no program."""
     no_replay: str | None = None

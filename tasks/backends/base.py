@@ -112,6 +112,7 @@ class Backend:
             "skip_passes": target.skip_passes,
         }
         last = {**target.backend_config.arguments()}
+        last |= {"skip_passes": target.skip_passes} if target.skip_passes else {}
         last |= {"initialize_buffers": True} if target.initialize_buffers else {}
         return replace(
             own,

@@ -54,7 +54,7 @@ def converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> 
     """The ATen program that the cell lowers."""
     target, handled, own = backend.target, stored.handled, stored.exported.own
     cast = stored.exported.casts.get(target.casts_to or "")
-    if own and own.has_graph and not stored.quantizes:
+    if own and stored.lowers_own_graph and not stored.quantizes:
         program = load_program(stored, own, WATCHED_PROGRAM)
     elif needs_conversion(target, stored.quantizes, fixed_size):
         program = load_program(stored, cast or stored.exported)

@@ -69,8 +69,17 @@ class StoredCell:
         """Whether opgap has to. Nothing is quantized twice, and the user's own result is kept."""
         target, own = self.cell.target, self.exported.own
         if own:
-            return own.has_quantizer and bool(target.overrides or not own.has_graph)
+            return own.has_quantizer and bool(target.overrides or not self.lowers_own_graph)
         return target.is_quantized and not self.exported.is_quantized
+
+    @property
+    def lowers_own_graph(self) -> bool:
+        """To leave out the passes that made it, a fix starts from the model again, if it can."""
+        target, own = self.cell.target, self.exported.own
+        if not (own and own.has_graph):
+            return False
+        can_start_again = own.has_quantizer or not target.is_quantized
+        return not (can_start_again and own.loose_passes in target.skip_passes)
 
     @property
     def ships_as_made(self) -> bool:

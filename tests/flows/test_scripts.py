@@ -13,8 +13,8 @@ from tests.helpers import ROOT, opgap_command
 from tests.tasks.searches.test_fix import fix
 
 SCRIPTS = ROOT / "tests/scripts"
-INT8, WRONG_PASS, DROPPED, CLIPPED, FOUR_BITS, EXTERNAL, IN_PLACE, RAISES = (
-    f"many/script{f'-{number}' * (number > 1)}" for number in range(1, 9)
+INT8, WRONG_PASS, DROPPED, CLIPPED, FOUR_BITS, EXTERNAL, IN_PLACE, LATE_PASS, RAISES = (
+    f"many/script{f'-{number}' * (number > 1)}" for number in range(1, 10)
 )
 
 
@@ -36,7 +36,7 @@ def lost(cell):
 def test_each_program_is_a_cell_with_the_scripts_bytes_and_no_other_target(run, folder):
     healthy, *own = run.cells
     assert (healthy.name, own[0].name, own[-1].name) == ("healthy/portable-fp32", INT8, RAISES)
-    assert [cell.verdict for cell in own] == "pass gap gap gap pass pass gap error".split()  # noqa: SIM905
+    assert [cell.verdict for cell in own] == "pass gap gap gap pass pass gap gap error".split()  # noqa: SIM905
     for number, cell in enumerate(own[:-1], 1):
         assert Path(cell.files.program).read_bytes() == (folder / f"out/{number}.pte").read_bytes()
 
@@ -47,7 +47,7 @@ def test_watching_changes_no_byte(run, folder, tmp_path):
     plain, watched = (
         {it.name: it.read_bytes() for it in at.iterdir()} for at in (tmp_path, folder / "out")
     )
-    assert (len(plain), plain == watched) == (8, True)
+    assert (len(plain), plain == watched) == (9, True)
 
 
 def test_every_operator_is_measured_along_the_scripts_own_plan(run):
@@ -69,7 +69,7 @@ def test_the_reference_is_the_model_before_any_quantization(run):
 
 @pytest.mark.parametrize(
     ("name", "graph_pass", "module"),
-    [(WRONG_PASS, "CheapGates", "1"), (DROPPED, "drop_relus", "3")],
+    [(WRONG_PASS, "CheapGates", "1"), (DROPPED, "drop_relus", "3"), (LATE_PASS, "CheapGates", "1")],
 )
 def test_a_wrong_pass_is_named_with_its_operator_and_the_backend_is_not(
     run, name, graph_pass, module

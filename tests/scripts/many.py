@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from executorch import exir
+from executorch.backends.xnnpack.partition.config.gemm_configs import LinearConfig
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -71,5 +72,8 @@ ship(exir.to_edge({"run": export(net(), example)}), external_constants=True)
 edge = exir.to_edge(export(net(), example))
 drop_relus(edge.exported_program().graph_module)
 ship(edge)
+
+partitioner = XnnpackPartitioner(configs=[LinearConfig])
+ship(lower(export(net(), example), partitioner=[partitioner]), passes=[CheapGates()])
 
 ship(lower(export(Loudness(), example), partitioner=[XnnpackPartitioner()]))

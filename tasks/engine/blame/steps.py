@@ -21,8 +21,8 @@ from opgap.tasks.engine.partitioning.partitioner import Stopped
 from opgap.tasks.engine.partitioning.plan import Plan, follow
 from opgap.tasks.engine.tracing.state import seed_everything
 from opgap.tasks.engine.watching.journal import Trail
-from opgap.tasks.engine.watching.replay import name_of
-from opgap.tasks.graphs.operators import is_quantization, producer, yields_tensor
+from opgap.tasks.engine.watching.replay import name_of, restore
+from opgap.tasks.graphs.operators import is_quantization, op_name, producer, yields_tensor
 from opgap.tasks.graphs.program import Evaluation, Program
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
 
@@ -63,21 +63,13 @@ class Steps:
         self.measured: list[Measured] = []
 
     def add(self, name: str, kind: StepKind, program: Program) -> None:
-        results, values = _results(program), {}
-
-        def keep(node: Node, value: Any) -> Any:
-            values.update({results[node]: value} if node in results else {})
-            return value
-
-        seed_everything()
         try:
-            outputs = Evaluation(program, self._inputs, adjust=keep).outputs()
+            outputs, values = self._run(program)
             own = _gap(self._last_outputs, outputs)
         except Exception as error:
             print(f"After {name}, the program does not run in PyTorch: {error}")
             return
-        is_wrong = kind == "pass" and own.problem(self._limit_db)
-        faults = self._faults(program, results) if is_wrong else ()
+        faults = self._faults(program) if kind == "pass" and own.problem(self._limit_db) else ()
         self.measured.append(Measured(name, kind, outputs, own, faults))
         self._values = values
 
@@ -90,7 +82,11 @@ class Steps:
         transform, to_backend = EdgeProgramManager.transform, EdgeProgramManager.to_backend
         functions = [function for function, _, _ in trail.calls]
         last_pass = max((i for i, it in enumerate(functions) if it == "transform"), default=0)
-        delegations = [sum(count for _, _, count in trail.calls[:last_pass])]
+        # ExecuTorch runs those of an ExecutorchBackendConfig first, on the delegated edge program.
+        late_passes = getattr(restore(trail.config) if trail.config else None, "passes", ())
+        delegations = [
+            sum(count for _, _, count in trail.calls[: None if late_passes else last_pass])
+        ]
 
         def arrive(edge: Any) -> None:
             if all(step.kind != "to_edge" for step in self.measured):
@@ -110,13 +106,17 @@ class Steps:
             delegations[0] -= 1
             if delegations[0] < 0:
                 raise Stopped
-            return to_backend(edge, partitioner)
+            edge = to_backend(edge, partitioner)
+            # What is inside a delegate is out of a later pass's reach.
+            left = _results(Program(edge.exported_program())).values()
+            self._values = {it: value for it, value in self._values.items() if it in left}
+            return edge
 
         with (
             patch.multiple(EdgeProgramManager, transform=one_by_one, to_backend=delegate),
             contextlib.suppress(Stopped),
         ):
-            arrive(backend.to_edge(program, follow(backend, program, plan)))
+            one_by_one(backend.to_edge(program, follow(backend, program, plan)), late_passes)
 
     def add_device(self, name: str, outputs: list[Any]) -> None:
         self.measured.append(Measured(name, "backend", outputs, _gap(self._last_outputs, outputs)))
@@ -160,6 +160,18 @@ class Steps:
     def _last_outputs(self) -> list[Any]:
         return self.measured[-1].outputs if self.measured else self._eager
 
+    def _run(self, program: Program) -> tuple[list[Any], dict[int, torch.Tensor]]:
+        """Its outputs, and each operator's result by handle."""
+        results, values = _results(program), {}
+
+        def keep(node: Node, value: Any) -> Any:
+            if node in results:
+                values[results[node]] = value
+            return value
+
+        seed_everything()
+        return Evaluation(program, self._inputs, adjust=keep).outputs(), values
+
     def _has_lost_them(self, index: int) -> bool:
         """The device has to bear it out, since a later step may undo what this one did."""
         step, device = self.measured[index], self.measured[-1].outputs
@@ -170,9 +182,9 @@ class Steps:
         )
         return is_borne_out and not is_undone
 
-    def _faults(self, program: Program, results: dict[Node, int]) -> list[Fault]:
+    def _faults(self, program: Program) -> list[Fault]:
         """The worst first. Each operator gets its inputs as they were before the step."""
-        before, faults = self._values, []
+        before, results, faults = self._values, _results(program), []
         gone = before.keys() - results.values()
         unexplained = set(gone)
 
@@ -215,6 +227,7 @@ def _results(program: Program) -> dict[Node, int]:
         for node in filter(yields_tensor, program.calls)
         for operator, index in [producer(node)]
         if index == 0 and get_tag(operator, ROLE) != INSERTED and not is_quantization(operator)
+        if "call_delegate" not in op_name(operator)
     }
     return {node: handle for handle, node in last.items() if handle is not None}
 

@@ -86,5 +86,7 @@ def first_call(
         return function(program, **arguments)
 
 
-def replay_to_executorch(edge: Any, frozen: bytes, **options: Any) -> Any:
-    return to_executorch(edge, config=restore(frozen, edge.exported_program()), **options)
+def replay_to_executorch(edge: Any, frozen: bytes, skip_passes: Any = (), **options: Any) -> Any:
+    if config := restore(frozen, edge.exported_program()):
+        config.passes = [it for it in config.passes if name_of(it) not in skip_passes]
+    return to_executorch(edge, config=config, **options)

@@ -32,7 +32,7 @@ def lowering_of(trail: Trail) -> Lowering:
         ("quantizer", replay.make_quantizer, trail.quantizer),
         ("convert", replay.convert, trail.convert),
         ("partitioner", replay.make_partitioners, [*trail.partitioners]),
-        ("to_executorch", replay.replay_to_executorch, trail.config),
+        ("to_executorch", replay.replay_to_executorch, trail.config or pickle.dumps(None)),
     )
     for name, step, frozen in known:
         if frozen:

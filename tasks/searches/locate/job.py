@@ -26,7 +26,7 @@ def list_units(stored: StoredCell) -> list[int]:
 
 def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
     own = stored.exported.own
-    is_lowered = bool(own and own.has_graph and not own.has_quantizer)
+    is_lowered = bool(own and stored.lowers_own_graph and not own.has_quantizer)
     # Where opgap cannot repeat what was done to the graph, the piece is cut from the result.
     whole = Program(
         converted(stored, backend_of(stored), None).program

@@ -69,7 +69,8 @@ def _measure(stored: StoredCell, sample: int, with_passes: bool) -> Steps:
         if any(map(is_quantization, lowered.calls)) and not stored.exported.is_quantized:
             steps.add("quantization", "quantization", lowered)
         else:
-            steps.add(" or ".join(trail.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
+            own = stored.exported.own
+            steps.add((own and own.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
     if with_passes:
         steps.add_edge_steps(backend_of(stored), lowered.exported, trail, plan_of(stored))
     with TensorReader(stored.store.path(stored.executed.shipped, DEVICE)) as device:

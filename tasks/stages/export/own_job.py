@@ -180,6 +180,7 @@ def _store_own(
             has_data=(draft / PTD).exists(),
             has_graph=recording.graph is not None,
             has_quantizer=trail.quantizer is not None,
+            loose_passes=" or ".join(trail.loose_passes),
             failure=failure,
             no_replay=trail.no_replay,
             warnings=trail.warnings,
