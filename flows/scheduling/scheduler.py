@@ -158,7 +158,8 @@ class Scheduler:
         future.wait()
         if not future.state.is_crashed():
             self.concluded.append(future.task_run_id)
-        self._outcomes.append(outcome := future.result(raise_on_failure=False))
+        outcome = future.result(raise_on_failure=False)
+        self._outcomes.append((outcome, future.state))
         each = self._each_cell(run, outcome)
         due = [(index, own, self._next_task(index, own)) for index, own in each.items()]
         # A stage ends with its searches. If the run is killed in one, a rerun repeats both.

@@ -61,7 +61,7 @@ CELL = CellReport(
     latency_ms=10,
     program_bytes=1000,
     device="one",
-    files=Files(gaps="gaps.parquet"),
+    files=Files(plan="plan", gaps="gaps.parquet"),
     fingerprint=MARKS,
 )
 

@@ -39,7 +39,7 @@ def diagnose(work: Work) -> StageFailed:
         return failure
     try:
         if _MISSING_BACKEND.search(failure.message):
-            return _explained(work, failure, diagnosis)
+            return _explained(failure, diagnosis, work.cell.model.is_script)
         diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
         own = work.stored.exported.own
         if work.context.search_seconds and not (own and own.no_replay):
@@ -48,7 +48,7 @@ def diagnose(work: Work) -> StageFailed:
     except StageFailed as breakdown:
         # It must not take the failure's own message with it.
         diagnosis = diagnosis.model_copy(update={"breakdown": breakdown.summary})
-    return _explained(work, failure, diagnosis)
+    return _explained(failure, diagnosis, work.cell.model.is_script)
 
 
 def _try_each_size(work: Work) -> tuple[SizeReport, ...]:
@@ -75,10 +75,10 @@ def _failing_sample(work: Work, diagnosis: Diagnosis) -> int | None:
     return next((size.samples[0] for size in diagnosis.sizes if size.verdict == "error"), None)
 
 
-def _explained(work: Work, failure: StageFailed, diagnosis: Diagnosis) -> StageFailed:
+def _explained(failure: StageFailed, diagnosis: Diagnosis, is_script: bool = False) -> StageFailed:
     leads = []
     for option in needed_options(failure.message):
-        setting = f", which a target sets with '{option.setting}'" * (not work.cell.model.is_script)
+        setting = f", which a target sets with '{option.setting}'" * (not is_script)
         leads.append(f"This model needs {option.code}{setting}. 'opgap fix' tries that.")
     if missing := dict.fromkeys(_MISSING_OPERATOR.findall(failure.message)):
         leads.append(
