@@ -72,8 +72,6 @@ class Scheduler:
         self._ready: dict[Executor, list[_TaskRun]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
         self._ended: queue.SimpleQueue[tuple[_TaskRun, PrefectFuture[Any]]] = queue.SimpleQueue()
-        self._outcomes: list[object] = []
-        """Kept, as Prefect knows a result by its address and would take a newer object for it."""
         self.submitted = 0
         self.concluded: list[UUID] = []
         """The task runs that reached a final state of their own. The others were cut off."""
@@ -159,7 +157,6 @@ class Scheduler:
         if not future.state.is_crashed():
             self.concluded.append(future.task_run_id)
         outcome = future.result(raise_on_failure=False)
-        self._outcomes.append((outcome, future.state))
         each = self._each_cell(run, outcome)
         due = [(index, own, self._next_task(index, own)) for index, own in each.items()]
         # A stage ends with its searches. If the run is killed in one, a rerun repeats both.

@@ -134,8 +134,7 @@ class Work:
             progress = progress.after(stage, "failed", failure)
             progress = progress.model_copy(update={"diagnosis": outcome.diagnosis})
             return replace(self, progress=progress, failure=outcome, paused=None)
-        # A copy: Prefect would draw an edge from this task to every later one that is given it.
-        result = outcome.result.model_copy(deep=True)
+        result = outcome.result
         status: StageStatus = "cached" if outcome.is_cached else "ran"
         status = "skipped" if isinstance(result, NotRun) else status
         progress = result if isinstance(result, Progress) else progress.after(stage, status, result)
