@@ -2,6 +2,8 @@
 
 ATEN_PROGRAM = "program.pt2"
 INPUTS = "inputs.parquet"
+STATE = "state.parquet"
+DRIVES = "drives.pickle"
 CALIBRATION = "calibration.parquet"
 EAGER_OUTPUTS = "eager.parquet"
 HANDLES = "handles.parquet"

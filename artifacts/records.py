@@ -1,25 +1,30 @@
 """The small values that the engine takes and gives, and the store keeps."""
 
 import math
-from typing import Literal, Self
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
 from opgap.artifacts.files import CALIBRATION, INPUTS, PTE
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.schema import (
+    CallReport,
     Culprit,
+    FreeRun,
+    Generation,
     InputSummary,
     OperatorCounts,
     OutputGap,
     RanOn,
     SizeReport,
+    StateGap,
     StepGap,
     Trial,
 )
 from opgap.configs.dims import Extent, Size
 from opgap.configs.precisions import Precision, precision_of
-from opgap.configs.targets import Capture
+from opgap.configs.targets import FORWARD, Capture
 
 Scalar = bool | int | float | str | None
 
@@ -48,15 +53,20 @@ class Sizing(Record):
     """For a backend that needs a program for each size."""
     revisit: tuple[int, int] | None = None
     """Two samples with the same inputs, which have a smaller one between them."""
+    mixed: tuple[int, ...] = ()
+    """The samples whose calls have several sizes. `of_sample` has their first."""
 
     @property
     def distinct(self) -> list[Size]:
         """In ascending order."""
-        by_values = {tuple(size.values()): size for size in self.of_sample}
+        by_values = {
+            tuple(it.values()): it for at, it in enumerate(self.of_sample) if at not in self.mixed
+        }
         return [by_values[values] for values in sorted(by_values)]
 
     def samples_at(self, size: Size) -> tuple[int, ...]:
-        return tuple(number for number, other in enumerate(self.of_sample) if other == size)
+        alike = (number for number, other in enumerate(self.of_sample) if other == size)
+        return tuple(number for number in alike if number not in self.mixed)
 
 
 class UserCode(Record):
@@ -70,11 +80,34 @@ class UserCode(Record):
     """Those that torch knows the operators to come from."""
 
 
+class Interface(Record):
+    """What one method takes and gives."""
+
+    arguments: tuple[Argument, ...]
+    outputs: int
+    """With its written inputs, which come last."""
+    written_inputs: tuple[int, ...] = ()
+    traced: Size = Field(default={})
+    """Where export saw it."""
+
+
+class Prompts(Record):
+    """Of a model that generates. Each is a sample."""
+
+    labels: tuple[str, ...]
+    first_calls: tuple[int, ...]
+    """The call that gives its first token. Each later one gives another."""
+    decoder: str
+    """The method that returns logits."""
+
+
 class ModelFacts(Record):
     """What exporting a model found out."""
 
     arguments: tuple[Argument, ...]
+    """Of its first method."""
     output_names: tuple[str, ...]
+    """Of all its methods, one after another."""
     inputs: InputSummary
     weight_bytes: int
     is_random: bool
@@ -88,6 +121,37 @@ class ModelFacts(Record):
     """Some size or integer in the graph is only known at run time."""
     dtype: str = "float32"
     """The narrowest float dtype that it computes in."""
+    methods: dict[str, Interface] = Field(default={})
+    state: tuple[str, ...] = ()
+    """Its mutable buffers. Methods that share one have the same name for it."""
+    schedule: tuple[tuple[str, ...], ...] = ()
+    """The method of each call of each sample. Empty if every sample is one call of the first."""
+    calibration_schedule: tuple[tuple[str, ...], ...] = ()
+    prompts: Prompts | None = None
+    diverging_call: tuple[int, int] = (0, 0)
+    """The sample and the call at which `diverging_module` does."""
+
+    @property
+    def interfaces(self) -> dict[str, Interface]:
+        if self.methods:
+            return self.methods
+        traced = self.sizing.traced if self.sizing else {}
+        only = Interface(arguments=self.arguments, outputs=len(self.output_names), traced=traced)
+        return {FORWARD: only}
+
+    @property
+    def first_method(self) -> str:
+        return next(iter(self.methods), FORWARD)
+
+    def outputs_of(self, method: str) -> slice:
+        """Its share of anything that is listed for each of the model's outputs."""
+        counts = [it.outputs for it in self.interfaces.values()]
+        index = [*self.interfaces].index(method)
+        return slice(sum(counts[:index]), sum(counts[: index + 1]))
+
+    def calls_of(self, sample: int, table: str = INPUTS) -> tuple[str, ...]:
+        schedule = self.schedule if table == INPUTS else self.calibration_schedule
+        return schedule[sample] if schedule else (self.first_method,)
 
     @property
     def precision(self) -> Precision:
@@ -127,22 +191,40 @@ class Tap(Record):
     """It is int64, and is returned as int32."""
     is_symbolic: bool = False
     """It is a Python number, and is returned as a scalar tensor."""
+    method: str = FORWARD
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}:{self.node_id}"
 
     @property
     def kind(self) -> Literal["operator", "symbolic"]:
         return "symbolic" if self.is_symbolic else "operator"
 
 
+class Write(Record):
+    """Where a tapped program returns a buffer or an input, as a call has left it."""
+
+    method: str
+    name: str
+    debug_handle: int
+    position: int
+
+
 class Binary(Record):
-    """One program. It returns mutated inputs, then the model's outputs, then the taps."""
+    """One program. A method returns written inputs, the model's outputs, taps, and state."""
 
     runnable: str = PTE
     size_bytes: int | None
     """Of the .pte. None if there is none that could be deployed."""
     is_delegated: bool = True
     is_stateful: bool
-    output_positions: tuple[int, ...]
-    """Where the model's computed outputs are, counted back from the last output."""
+    output_positions: tuple[int | None, ...]
+    """Where the model's outputs are, counted back from their method's last.
+
+    None for an input that the model writes to, and the program does not.
+    """
+    writes: tuple[Write, ...] = ()
     taps: tuple[Tap, ...] = ()
     tap_positions: tuple[int, ...] = ()
     passes: int = 1
@@ -152,6 +234,16 @@ class Binary(Record):
     """Its weights are in a file of their own."""
     method: str | None = None
     """What it calls the samples' method, if that differs."""
+
+    def model_outputs(
+        self, model: ModelFacts, method: str, inputs: Sequence[Any], returned: Sequence[Any]
+    ) -> list[Any]:
+        positions = self.output_positions[model.outputs_of(method)]
+        written = model.interfaces[method].written_inputs
+        return [
+            inputs[written[index - len(positions)]] if at is None else returned[at]
+            for index, at in enumerate(positions)
+        ]
 
 
 class Replay(Record):
@@ -166,6 +258,9 @@ class Replay(Record):
     """Those that ran. None for all."""
     left_out: str | None = None
     """Why the device could not run some."""
+    most_calls: int | None = None
+    """Of each sample, if the device could not make them all."""
+    free_runs: tuple[FreeRun, ...] = ()
 
     def samples_of(self, model: ModelFacts) -> tuple[int, ...]:
         return model.samples_at(None) if self.samples is None else self.samples
@@ -181,6 +276,8 @@ class TensorCapture(Record):
     has_nodes: bool = False
     has_devtools_files: bool = False
     passes: int = 1
+    calls: dict[int, tuple[int, ...]] | None = None
+    """By sample, those whose operators it has. None for the first of each."""
 
 
 class Comparison(Record):
@@ -200,6 +297,12 @@ class Comparison(Record):
     trials: tuple[Trial, ...] = ()
     steps: tuple[StepGap, ...] = ()
     has_pictures: bool = True
+    calls: tuple[CallReport, ...] = ()
+    error_grows: bool | None = None
+    state: tuple[StateGap, ...] = ()
+    generation: Generation | None = None
+    has_reference: bool = False
+    """It stored the float model's tensors of calls that only this cell tapped."""
 
     @property
     def rank_db(self) -> float:
@@ -211,6 +314,10 @@ class Comparison(Record):
     @property
     def worst_sample(self) -> int:
         return self.failing_samples[0] if self.failing_samples else 0
+
+    def first_failing_call(self, sample: int) -> int:
+        failing = (it.call for it in self.calls if it.sample == sample and it.verdict == "gap")
+        return next(failing, 0)
 
 
 class Checkup(Record):
@@ -257,3 +364,6 @@ class Part(Record):
     fixed_size: Size | None
     is_calibrated: bool
     keeps_layouts: bool = True
+    only_first_calls: bool = False
+    """Of each method."""
+    most_calls: int | None = None

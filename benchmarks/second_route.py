@@ -126,7 +126,7 @@ def check(run: StoredRun, name: str) -> dict[str, Any]:
     index, store = run.index_of(name), run.folder.store
     cell, exported = run.folder.header().sweep.cells()[index], run.folder.progress(index).export
     assert exported is not None
-    loaded = load_model(cell.model)
+    loaded = load_model(cell.model).methods["forward"]
     model = loaded.model
     assert isinstance(model, torch.nn.Module)
 

@@ -32,6 +32,9 @@ class Request(BaseModel):
     targets: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     calibration: tuple[str, ...] = ()
+    calls: int | None = None
+    prompts: tuple[str, ...] = ()
+    tokens: int | None = None
     baseline: str | None = None
     devtools: bool = False
     taps: TapPolicy | None = None
@@ -77,7 +80,7 @@ class Request(BaseModel):
                     f"{self.file}, line 1: '{field}' is missing or empty. List at least one."
                 )
         changed = {
-            "models": [model.model_copy(update=overrides) for model in models],
+            "models": [self._with_flags(model, overrides) for model in models],
             "targets": targets,
             "baseline": self.baseline or base.baseline,
             "taps": self.taps or base.taps,
@@ -109,6 +112,19 @@ class Request(BaseModel):
         base = Sweep(name="imported", baseline=self.baseline)
         model = self._model(f"etrecord:{etrecord}", base, {"inputs": self._existing(self.inputs)})
         return base.model_copy(update={"models": (model,), "targets": (target,)})
+
+    def _with_flags(self, model: Model, samples: dict[str, tuple[Path, ...]]) -> Model:
+        flags: dict[str, Any] = {**samples, "calls": self.calls or model.calls}
+        generating = {"prompts": self._existing(self.prompts), "tokens": self.tokens}
+        if given := {name: value for name, value in generating.items() if value}:
+            if not (self.prompts or model.generate):
+                raise ConfigError("--tokens needs --prompts, or 'generate' in the sweep file.")
+            flags["generate"] = {**dict(model.generate or {}), **given}
+        try:
+            return Model.model_validate({**dict(model), **flags})
+        except ValidationError as error:
+            location, message = _explain(error.errors()[0])
+            raise ConfigError(f"{model.name}: {_spell(location)}: {message}") from None
 
     def _script_model(self) -> Model:
         is_module = self.script[0] == "-m"

@@ -2,6 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class TokenLimits(NamedTuple):
+    min_top1_agreement: float
+    max_kl: float
+
+
+# docs/generation.md has the measurements behind them.
+_TOKEN_LIMITS = {"float32": TokenLimits(0.98, 1e-8), "float16": TokenLimits(0.95, 1e-3)}
+_COARSE_TOKEN_LIMITS = TokenLimits(0.8, 0.1)
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,12 @@ class Precision:
     @property
     def is_full(self) -> bool:
         return self.dtype == "float32" and not self.is_quantized
+
+    @property
+    def token_limits(self) -> TokenLimits:
+        """For a model that generates."""
+        fine = None if self.is_quantized else _TOKEN_LIMITS.get(self.dtype)
+        return fine or _COARSE_TOKEN_LIMITS
 
 
 FP32 = Precision("fp32", 60.0)

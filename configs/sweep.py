@@ -19,7 +19,8 @@ from pydantic import (
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.errors import Unavailable
-from opgap.configs.precisions import FP32, Precision
+from opgap.configs.generation import Generate
+from opgap.configs.precisions import FP32, Precision, TokenLimits, lowest
 from opgap.configs.schema import (
     Count,
     Decibels,
@@ -38,6 +39,7 @@ from opgap.configs.sources import Source, SourceKind
 from opgap.configs.targets import SCRIPT, BackendTarget, OwnTarget, Target
 
 MOST_CELLS = 10_000
+MOST_CALLS = 4096
 SEARCH_SECONDS = 900.0
 _TAP_MEGABYTES = 2048.0
 _TAP_SHARE_OF_MEMORY = 0.25
@@ -82,6 +84,9 @@ class Model(Section):
     dims: dict[str, Bounds] = Field(default={})
     shapes: dict[str, Shape] = Field(default={})
     sizes: Sizes = ()
+    calls: Annotated[Count, Field(le=MOST_CALLS)] = 8
+    """How many a model with state gets for each sample."""
+    generate: Generate | None = None
     import_path: ExistingPath
     expect: Annotated[dict[str, Expectation], BeforeValidator(_by_target)] = Field(default={})
     min_sqnr_db: Limits = Field(default={})
@@ -109,6 +114,10 @@ class Model(Section):
     def is_script(self) -> bool:
         return self.source.startswith(f"{SourceKind.SCRIPT}:")
 
+    @property
+    def is_imported(self) -> bool:
+        return self.source.startswith(f"{SourceKind.ETRECORD}:")
+
     @model_validator(mode="after")
     def _check_dynamic_shapes(self) -> Self:
         if self.args and not self.is_script:
@@ -124,6 +133,19 @@ class Model(Section):
             named_sizes(self.sizes, self.dims)
         except ValueError as error:
             raise problem(str(error), "sizes") from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_generation(self) -> Self:
+        if self.generate and Source.parse(self.source).kind is not SourceKind.HF:
+            raise problem(
+                "'generate' is for an hf: model. For your own loop, return an opgap.Model with a"
+                " 'drive'.",
+                "generate",
+            )
+        for option in ("inputs", "dims", "shapes", "sizes", "max_length") if self.generate else ():
+            if getattr(self, option):
+                raise problem(f"with 'generate', the prompts take the place of '{option}'.", option)
         return self
 
     @field_validator("inputs", "calibration")
@@ -178,6 +200,14 @@ class Cell:
         """A model that comes in a low precision has that one's limit on any target."""
         default = min(of_model.limit_db, self.target.numerics.limit_db)
         return default if self.own_limit_db is None else self.own_limit_db
+
+    def token_limits(self, of_model: Precision = FP32) -> TokenLimits:
+        limits, own = lowest([of_model, self.target.numerics]).token_limits, self.model.generate
+        agreement, kl = (own.min_top1_agreement, own.max_kl) if own else (None, None)
+        return TokenLimits(
+            limits.min_top1_agreement if agreement is None else agreement,
+            limits.max_kl if kl is None else kl,
+        )
 
 
 class ScriptTarget(Section):

@@ -83,6 +83,10 @@ class Target(Section):
         return self.numerics.is_quantized
 
     @property
+    def is_calibrated(self) -> bool:
+        return self.is_quantized
+
+    @property
     def computes_in(self) -> str | None:
         """A narrower dtype that the delegate works in, though it takes float32 tensors."""
         return None

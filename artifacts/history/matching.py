@@ -40,7 +40,7 @@ def _by_line(row: GapRow) -> Hashable:
 
 
 def _by_kind(row: GapRow) -> Hashable:
-    return row.op, _INDEX.sub("#", row.module)
+    return row.method, row.op, _INDEX.sub("#", row.module)
 
 
 def _renumbered(earlier: list[GapRow], later: list[GapRow]) -> bool:

@@ -104,6 +104,10 @@ function trendOverRuns(trend, limit) {
   return verdictPlot("trend", "SQNR over runs", trend, limit, 10, date);
 }
 
+function errorByCall(calls, limit) {
+  return verdictPlot("by-call", "SQNR by call", calls, limit, 12, (name) => name.replace(/ forward$/, ""));
+}
+
 function errorBySize(sizes, limit) {
   const figure = verdictPlot("by-size", "SQNR by size", sizes, limit, 24, (name) => name.replace(/\S*=/g, "").replaceAll(" ", "×"));
   const dims = sizes[0][0].replace(/=\d+/g, "").replaceAll(" ", " × ");

@@ -11,7 +11,7 @@ import jinja2
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
-from opgap.artifacts.report import cure_wording, wording
+from opgap.artifacts.report import call_wording, cure_wording, wording
 from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
@@ -54,6 +54,7 @@ def _cell_data(
     rows: Sequence[GapRow] = []
     with contextlib.suppress(NotFoundError, StoreError):
         rows = history.run.gap_rows(cell.name)
+    has_methods = len({row.method for row in rows}) > 1
     pictures = dict(enumerate(history.run.pictures(cell.name))) if cell.culprits else {}
     return {
         "name": cell.name,
@@ -92,18 +93,25 @@ def _cell_data(
             for size in cell.sizes
         ],
         "steps": wording.steps_text(cell) if cell.steps else "",
+        "lines": [*call_wording.lines(cell)],
+        "listings": [*call_wording.listings(cell, in_full=True)],
+        "calls": [
+            [f"{call.call} {call.method}", call.verdict, _rounded(call.sqnr_db), None]
+            for call in ([] if cell.generation else call_wording.telling_calls(cell))
+        ],
         "trend": [[run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trend(cell)],
         "operators": [
-            _operator_data(row, strings)
+            _operator_data(row, strings, has_methods)
             for row in rows
             if row.is_compute or row.status == "measured"
         ],
     }
 
 
-def _operator_data(row: GapRow, strings: dict[str, int]) -> list[Any]:
+def _operator_data(row: GapRow, strings: dict[str, int], has_methods: bool) -> list[Any]:
     """A list, with repeated text by number, since a report can hold thousands per cell."""
-    texts = wording.short_op(row.op), row.module, wording.short_source(row.source), row.reason or ""
+    names = wording.operator_name(row), wording.module_name(row, has_methods)
+    texts = *names, wording.short_source(row.source), row.reason or ""
     is_measured = row.status == "measured"
     return [
         row.debug_handle,

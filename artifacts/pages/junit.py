@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opgap.artifacts.report import wording
+from opgap.artifacts.report import call_wording, wording
 from opgap.artifacts.report.schema import CellReport, Report
 
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -25,7 +25,7 @@ def _render(report: Report, strict: bool) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname=cell.model, name=cell.target, time=seconds
         )
-        if cell.verdict != "pass":
+        if cell.verdict != "pass" or cell.name in failing:
             tag = (
                 "skipped"
                 if cell.name not in failing
@@ -52,7 +52,7 @@ def _render(report: Report, strict: bool) -> str:
 
 
 def _explain(cell: CellReport) -> str:
-    lines = [wording.problem_text(cell)]
+    lines = [wording.problem_text(cell), *map(": ".join, call_wording.lines(cell))]
     for culprit in cell.culprits:
         lines += [
             f"{wording.culprit_text(culprit)}, {wording.cause_text(culprit)}",

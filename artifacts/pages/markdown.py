@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opgap.artifacts.report import cure_wording, wording
+from opgap.artifacts.report import call_wording, cure_wording, wording
 from opgap.artifacts.report.schema import CellReport, Change, Report
 from opgap.artifacts.tables.rows import GapRow
 
@@ -53,6 +53,11 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         text(wording.problem_text(cell)),
         f"**Sizes:** {text(wording.size_verdicts_text(cell))}" if cell.sizes else "",
         f"**After each step:** {text(wording.steps_text(cell))}" if cell.steps else "",
+        *(f"**{label}:** {text(line)}" for label, line in call_wording.lines(cell)),
+        *(
+            _table([it.lstrip(">") for it in headings], rows)
+            for _, headings, rows in call_wording.listings(cell, in_full=False)
+        ),
         *(
             _change(change, "")
             for change in report.changes
@@ -94,7 +99,12 @@ def _change(change: Change, prefix: str) -> str:
 
 def _operator(row: GapRow) -> list[object]:
     figures = row.local_sqnr_db, row.quantization_sqnr_db, row.accumulated_sqnr_db
-    return [row.debug_handle, wording.short_op(row.op), row.module, *map(wording.decibels, figures)]
+    return [
+        row.debug_handle,
+        wording.operator_name(row),
+        row.module,
+        *map(wording.decibels, figures),
+    ]
 
 
 def _table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

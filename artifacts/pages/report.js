@@ -1,4 +1,3 @@
-
 const data = JSON.parse(document.getElementById("data").textContent);
 // The table draws this many rows at a time, which keeps it quick with thousands of operators.
 const PAGE = 200;
@@ -52,6 +51,14 @@ function cureCard(cure) {
     html("pre", {}, cure.script),
   ];
   return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), details);
+}
+
+function listing([title, headings, rows]) {
+  const kind = (index) => ({ class: headings[index].startsWith(">") && "number" });
+  const head = html("tr", {}, headings.map((heading, index) => html("th", kind(index), heading.replace(/^>/, ""))));
+  const body = rows.map((row) => html("tr", {}, row.map((text, index) => html("td", kind(index), text))));
+  const table = html("table", {}, html("thead", {}, head), html("tbody", {}, body));
+  return html("section", { class: "listing", "aria-label": title }, html("h3", {}, title), html("div", { class: "scroll" }, table));
 }
 
 function operatorRow(row, columns, blamed) {
@@ -120,10 +127,13 @@ function showCell() {
     cell.problem && html("p", {}, `${cell.problem}.`),
     html("p", { class: "quiet" }, cell.facts),
     cell.steps && html("p", { id: "steps" }, html("strong", {}, "After each step: "), cell.steps),
+    cell.lines.map(([label, text]) => html("p", { class: "line" }, html("strong", {}, `${label}: `), text)),
     cell.notes.map((note) => html("p", { class: "note" }, note)),
     cell.error && [html("pre", {}, cell.error.message), cell.error.log && html("p", {}, "Log: ", html("code", {}, cell.error.log))],
     cell.cure && cureCard(cell.cure),
     cell.culprits.map(culpritCard),
+    cell.calls.length > 1 && [html("h3", {}, "Error by call"), errorByCall(cell.calls, cell.limit)],
+    html("div", { class: "listings" }, cell.listings.map(listing)),
     cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
     isMeasured && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
     cell.trend.length > 1 && [html("h3", {}, "Trend"), trendOverRuns(cell.trend, cell.limit)],

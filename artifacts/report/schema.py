@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, JsonValue
 
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.configs.dims import Size
-from opgap.configs.targets import Capture
+from opgap.configs.targets import FORWARD, Capture
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
 STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute", "gap")
@@ -18,6 +18,7 @@ Cause = Literal["backend", "interaction", "quantization", "overflow", "export", 
 ChangeKind = Literal[
     "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
 ]
+TokenFault = Literal["noise", "cache", "position", "operator", "export", "unknown"]
 RanOn = Literal["host", "emulator", "ir", "device"]
 
 
@@ -46,6 +47,80 @@ class Culprit(ReportPart):
     is_cut_out: bool = False
     """It was found by running it apart from the model, so its effect there is not known."""
     pass_name: str | None = Field(default=None, alias="pass")
+    saturates: bool = False
+    """Its values leave the range that a quantizer was calibrated for."""
+    method: str = FORWARD
+    first_call: int = 0
+    """The first call of its sample whose outputs it makes wrong."""
+
+
+class CallReport(ReportPart):
+    sample: int
+    call: int
+    method: str
+    verdict: Verdict
+    sqnr_db: float | None = None
+
+
+class StateGap(ReportPart):
+    """A mutable buffer or a written input, against the float model's after each call."""
+
+    name: str
+    handle: int
+    module: str
+    sqnr_db: float | None
+    """The worst, of the elements that a call changed."""
+    first_call: int | None = None
+    """The first after which it misses the cell's limit, or is written in the wrong place."""
+    misplaced: str | None = None
+    """Which rows the device wrote, if they were not the float model's."""
+
+
+class FreeRun(ReportPart):
+    """The app's loop on the device's own outputs."""
+
+    sample: int
+    calls: int
+    first_divergence: int | None = None
+    """The first call with another method, other shapes or other integers than the float model's."""
+    first_item: int | None = None
+    """Where the two results first differ, if they are lists."""
+    matches: bool
+    reference_result: str
+    device_result: str
+    problem: str | None = None
+    """Why it did not come to an end."""
+
+
+class Position(ReportPart):
+    """One generated token, as the mean over the prompts that come this far."""
+
+    top1_agreement: float
+    kl: float | None
+
+
+class LayerGap(ReportPart):
+    name: str
+    sqnr_db: float | None
+    """Of its output, with all the error that has accumulated so far."""
+    harm_kl: float | None = None
+    """Of the float model's logits, with this layer's error alone."""
+
+
+class Generation(ReportPart):
+    top1_agreement: float
+    kl: float | None
+    first_divergence: int | None
+    prompts: tuple[str, ...]
+    reference_text: tuple[str, ...]
+    device_text: tuple[str, ...]
+    min_top1_agreement: float
+    max_kl: float
+    by_position: tuple[Position, ...]
+    layers: tuple[LayerGap, ...] = ()
+    """The most harmful first."""
+    diagnosis: TokenFault | None = None
+    """What kind of error makes the cell a gap."""
 
 
 class StepGap(ReportPart):
@@ -139,6 +214,7 @@ class Files(ReportPart):
     program: str | None = None
     program_data: str | None = None
     reference: str | None = None
+    later_reference: str | None = None
     device: str | None = None
     gaps: str | None = None
     handles: str | None = None
@@ -186,6 +262,11 @@ class CellReport(ReportPart):
     sizes: tuple[SizeReport, ...] = ()
     trials: tuple[Trial, ...] = ()
     steps: tuple[StepGap, ...] = ()
+    calls: tuple[CallReport, ...] = ()
+    error_grows: bool | None = None
+    state: tuple[StateGap, ...] = ()
+    free_runs: tuple[FreeRun, ...] = ()
+    generation: Generation | None = None
     cure: Cure | None = None
     error: Failure | None = None
     files: Files = Files()
@@ -210,6 +291,15 @@ class CellReport(ReportPart):
     def standing(self) -> Standing:
         shared = self.model_dump(include=set(Standing.model_fields))
         return Standing(**shared, delegated=self.operators.delegated)
+
+    @property
+    def has_sequences(self) -> bool:
+        return any(call.call for call in self.calls)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """It did not run, or not all of its calls did."""
+        return "not_run" in (self.verdict, *(call.verdict for call in self.calls))
 
     @property
     def is_unexpected(self) -> bool:
@@ -271,7 +361,5 @@ class Report(ReportPart):
     def failing_cells(self, strict: bool = False) -> list[CellReport]:
         """The cells that fail the run. With `strict`, so do those that could not run."""
         return [
-            cell
-            for cell in self.cells
-            if cell.is_unexpected or (strict and cell.verdict == "not_run")
+            cell for cell in self.cells if cell.is_unexpected or (strict and cell.is_incomplete)
         ]

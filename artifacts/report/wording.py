@@ -1,11 +1,12 @@
 """How a cell is put into words, the same in every place that shows one."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, MovedOperator, Report
-from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.artifacts.tables.rows import GapRow, HandleRow, PlanRow
 from opgap.configs.dims import Size, size_text
 
 _MOST_LISTED = 6
@@ -16,11 +17,17 @@ def decibels(value: float | None) -> str:
     return "-" if value is None else "exact" if value >= 200 else f"{value:.1f}"
 
 
+def kl_text(value: float | None) -> str:
+    return "NaN/Inf" if value is None or math.isinf(value) else f"{value:.3g}"
+
+
 def verdict_text(cell: CellReport) -> str:
     """As in 'gap 16.0 dB (expected)'."""
     detail = ""
     if cell.error:
         detail = f" at {cell.error.stage}"
+    elif cell.generation:
+        detail = f" {cell.generation.top1_agreement:.0%} top-1, KL {kl_text(cell.generation.kl)}"
     elif cell.sqnr_db is not None:
         detail = " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
     expected = " (expected)" if cell.verdict == cell.expected != "pass" else ""
@@ -103,6 +110,8 @@ def problem_text(cell: CellReport) -> str:
     if cell.not_run_reason:
         return cell.not_run_reason
     failing = [output for output in cell.outputs if output.problem]
+    if cell.verdict == "gap" and not failing:
+        return "the tokens meet their limits, but an operator is wrong beyond rounding"
     if len(cell.outputs) == 1 and failing:
         return str(failing[0].problem)
     return _listed([f"output {output.name}: {output.problem}" for output in failing], "; ")
@@ -175,6 +184,10 @@ def finding_text(cell: CellReport, culprit: Culprit) -> str:
     elif culprit.sizes:
         where = f" It fails at {sizes_text(culprit.sizes)}."
     effect = "" if culprit.is_cut_out else f" {_effect_text(culprit)}"
+    if cell.has_sequences and culprit.cause != "crash":
+        has_methods = len({call.method for call in cell.calls}) > 1
+        where += f" It is in the method {culprit.method}." * has_methods
+        where += f" It first shows in the outputs of call {culprit.first_call}."
     return f"{culprit.finding}{effect}{where}"
 
 
@@ -202,6 +215,14 @@ def short_op(op: str) -> str:
     return "batch_norm" if "batch_norm" in name else name
 
 
+def operator_name(row: GapRow) -> str:
+    return f"write to {row.writes}" if row.writes else short_op(row.op)
+
+
+def module_name(row: GapRow, with_method: bool) -> str:
+    return f"{row.method}: {row.module}".removesuffix(": ") if with_method else row.module
+
+
 def notes(cell: CellReport) -> Iterator[str]:
     """What a reader should know before trusting the verdict."""
     if cell.passes_unexpectedly:
@@ -215,6 +236,15 @@ def notes(cell: CellReport) -> Iterator[str]:
     if cell.ran_on == "ir":
         lacking = "" if cell.files.program else " Without the vendor's SDK there is no .pte."
         yield f"The backend's IR ran on another interpreter, not on its hardware.{lacking}"
+    if (
+        cell.verdict == "pass"
+        and not cell.generation
+        and not all(it.matches for it in cell.free_runs)
+    ):
+        yield "Each call passes on the float model's inputs, but running free gives another result."
+    for run in cell.free_runs if cell.generation else ():
+        if run.problem:
+            yield f"Running free broke off on prompt {run.sample}: {run.problem}"
     yield from cell.warnings
 
 

@@ -127,7 +127,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     fields: dict[str, Any] = {}
     warnings: list[str] = []
     if exported := progress.export:
-        calibrates = cell.target.is_quantized and not (exported.is_quantized or exported.own)
+        calibrates = cell.target.is_calibrated and not (exported.is_quantized or exported.own)
         reused = calibrates and not exported.inputs.calibration_samples
         inputs = exported.inputs.model_copy(update={"calibrated_on_test_samples": reused})
         fields.update(inputs=inputs, fingerprint=exported.fingerprint)
@@ -146,7 +146,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     if progress.lower and progress.lower.shipped:
         fields.update(program_bytes=progress.lower.shipped.size_bytes)
     if executed := progress.execute:
-        shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ")
+        shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ", "free_runs")
         fields.update({name: getattr(executed.shipped, name) for name in shown})
         passes = executed.tapped.passes if executed.tapped else None
         # Another fixed size may have been tapped.
@@ -164,6 +164,10 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
             "sizes",
             "trials",
             "steps",
+            "calls",
+            "error_grows",
+            "state",
+            "generation",
         )
         fields.update({name: getattr(compared, name) for name in found})
         warnings += compared.warnings
@@ -232,7 +236,8 @@ def _execution_warnings(executed: Executed) -> Iterator[str]:
     if executed.shipped.repeats_differ:
         yield "The same inputs gave different outputs when they were run again."
     if executed.shipped.left_out:
-        yield f"Some sizes were not run. {executed.shipped.left_out}"
+        what = "Later calls" if executed.shipped.most_calls else "Some sizes"
+        yield f"{what} were not run. {executed.shipped.left_out}"
     if executed.dump_failure:
         yield f"There is no ETDump: {executed.dump_failure}"
 
@@ -242,7 +247,7 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
     device: Stored | None = progress.gap.tensors if progress.gap else None
     if device is None and progress.execute:
         device = progress.execute.tapped or progress.execute.shipped
-    shipped = progress.lower.shipped if progress.lower else None
+    compared, shipped = progress.gap, progress.lower.shipped if progress.lower else None
     dumped = progress.execute.dumped if progress.execute else None
     with_nodes = dumped if dumped and dumped.has_nodes else None
     for_devtools = dumped if dumped and dumped.has_devtools_files else None
@@ -250,6 +255,7 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
         "program": (shipped if shipped and shipped.size_bytes else None, PTE),
         "program_data": (shipped if shipped and shipped.has_data else None, PTD),
         "reference": (progress.handles, REFERENCE),
+        "later_reference": (compared if compared and compared.has_reference else None, REFERENCE),
         "device": (device, DEVICE),
         "gaps": (progress.gap, GAPS),
         "handles": (progress.handles, HANDLES),

@@ -9,7 +9,8 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import cell_files
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import GapRow, HandleRow, NodeRow, PlanRow
-from opgap.artifacts.tables.tensors import TensorRow, read_tensor
+from opgap.artifacts.tables.state import whole
+from opgap.artifacts.tables.tensors import TensorReader, TensorRow, read_tensor
 from opgap.configs.errors import NotFoundError, suggest
 
 SIDES = ("device", "reference")
@@ -60,17 +61,28 @@ class StoredRun:
         return Pictures.model_validate_json(content).by_culprit if content else ()
 
     def tensor(
-        self, name: str, handle: int, side: str, sample: int, output_index: int
+        self, name: str, handle: int, side: str, sample: int, output_index: int, call: int = 0
     ) -> TensorRow:
         if side not in SIDES:
             raise NotFoundError(f"There is no side '{side}'. {suggest(side, SIDES)}")
-        row = read_tensor(self.file(name, side), handle, sample, output_index)
+        key = handle, sample, output_index, call
+        row = read_tensor(self.file(name, side), *key)
+        if row is None and side == "reference" and self.cell(name).files.later_reference:
+            row = read_tensor(self.file(name, "later_reference"), *key)
         if row is None:
-            why = self._why_missing(name, handle, sample, output_index)
+            why = self._why_missing(name, *key)
             raise NotFoundError(
                 f"{self.cell(name).name} has no {side} tensor for handle {handle}: {why}."
             )
-        return row
+        return row if row.changed_axis is None else self._whole_state(name, side, row)
+
+    def _whole_state(self, name: str, side: str, last: TensorRow) -> TensorRow:
+        state = None
+        with TensorReader(self.file(name, side)) as reader:
+            for row in reader.state(last.sample):
+                if row.node_id == last.node_id and row.call <= last.call:
+                    state = whole(row, state)
+        return state or last
 
     def index_of(self, name: str) -> int:
         if name.lower() not in self._indices:
@@ -78,7 +90,9 @@ class StoredRun:
             raise NotFoundError(f"Run {self.folder.id} has no cell '{name}'. {hint}")
         return self._indices[name.lower()]
 
-    def _why_missing(self, name: str, handle: int, sample: int, output_index: int) -> str:
+    def _why_missing(
+        self, name: str, handle: int, sample: int, output_index: int, call: int
+    ) -> str:
         inputs = self.cell(name).inputs
         if inputs and not 0 <= sample < inputs.samples:
             return f"its samples are 0 to {inputs.samples - 1}"
@@ -90,4 +104,11 @@ class StoredRun:
             return f"it is part of a group, whose tensor has handle {rows[0].group_handle}"
         if all(row.output_index != output_index for row in rows):
             return f"its outputs are {', '.join(str(row.output_index) for row in rows)}"
+        methods = [it.method for it in self.cell(name).calls if it.sample == sample]
+        if methods and not 0 <= call < len(methods):
+            return f"this sample's calls are 0 to {len(methods) - 1}"
+        if methods and methods[call] != rows[0].method:
+            return f"it is in {rows[0].method}, and call {call} is one of {methods[call]}"
+        if len(methods) > 1 and not rows[0].reason:
+            return f"call {call} was not tapped. Its worst figures are from call {rows[0].call}"
         return rows[0].reason or "this sample does not take its branch"

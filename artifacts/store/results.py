@@ -12,7 +12,6 @@ from opgap.artifacts.report.schema import (
 )
 from opgap.artifacts.store.local import Stored
 from opgap.configs.dims import Size
-from opgap.configs.targets import FORWARD
 
 
 class OwnLowering(Stored):
@@ -20,7 +19,8 @@ class OwnLowering(Stored):
 
     backend: str
     precision: str
-    method: str = FORWARD
+    method: str | None = None
+    """What a finished program calls the model's only method."""
     delegates: tuple[str, ...] = ()
     """The id of each delegate in the program."""
     has_program: bool = False
@@ -45,6 +45,8 @@ class Exported(ModelFacts, Stored):
     libraries: tuple[str, ...] = ()
     """Those that the user's code loaded, which may hold kernels for the runtime."""
     own: OwnLowering | None = None
+    drives: Stored | None = None
+    """The app's own loops."""
 
     @model_validator(mode="before")
     @classmethod

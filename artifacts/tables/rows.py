@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from opgap.configs.targets import FORWARD
+
 Status = Literal["measured", "fused", "unmeasured"]
 
 
@@ -23,6 +25,9 @@ class HandleRow:
     shape: str | None
     origin: int
     expression: str | None = None
+    method: str = FORWARD
+    writes: str | None = None
+    """The buffer or the input that it stores a value in, as its call ends."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class PlanRow:
     operations: int = 0
     border_bytes: int = 0
     inputs: tuple[str, ...] = ()
+    method: str = FORWARD
 
     @property
     def is_own(self) -> bool:
@@ -102,12 +108,14 @@ class GapRow:
     accumulated_max_steps: float | None = None
     accumulated_mismatches: int | None = None
     accumulated_nonfinite_mismatches: int | None = None
+    method: str = FORWARD
+    call: int | None = None
+    writes: str | None = None
 
     @classmethod
     def blank(cls, row: HandleRow) -> "GapRow":
-        return cls(
-            row.debug_handle, 0, row.op, row.module, row.position, row.source, row.is_compute
-        )
+        named = row.debug_handle, 0, row.op, row.module, row.position, row.source, row.is_compute
+        return cls(*named, method=row.method, writes=row.writes)
 
     @property
     def own_sqnr_db(self) -> float:

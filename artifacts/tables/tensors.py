@@ -1,8 +1,8 @@
 """Tensors in Parquet: one row each, streamed out and fetched one at a time."""
 
 import contextlib
-import itertools
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from opgap.artifacts.tables.parquet import (
 )
 from opgap.configs.targets import FORWARD
 
-TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_output"]
+TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_output", "state"]
 # Small tensors share a row group, since every reader first parses a footer that lists them all.
 # As a file grows, so do its groups: at 2 GB, that footer would take longer than any of them.
 _LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 << 10, 8 << 20
@@ -40,6 +40,7 @@ class TensorKey(NamedTuple):
 
 
 _KEY_COLUMNS = list(TensorKey._fields)
+_LATER_COLUMNS = ("call", "method", "changed_axis", "changed_rows")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class TensorRow:
     data: bytes
     call: int = 0
     method: str = FORWARD
+    changed_axis: int | None = None
+    changed_rows: tuple[int, ...] | None = None
+    """Of state: `data` has only these, and the others are as before the call."""
 
     def to_numpy(self, dequantize: bool = True) -> npt.NDArray[Any]:
         """The values. NumPy has no bfloat16, so that is widened to float32, exactly."""
@@ -80,7 +84,7 @@ def _open_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
 def values_digest(path: Path) -> str:
     """Of the file without the columns that it has gained, so that an upgrade is no change."""
     schema = schema_of(TensorRow)
-    schema = pa.schema([it for it in schema if it.name not in ("call", "method")], schema.metadata)
+    schema = pa.schema([it for it in schema if it.name not in _LATER_COLUMNS], schema.metadata)
     with open_parquet(path) as file, tempfile.NamedTemporaryFile() as bare:
         with _open_writer(Path(bare.name), schema) as writer:
             for group in range(file.num_row_groups):
@@ -120,7 +124,7 @@ def _group_bytes(written: int) -> int:
 class TensorReader(contextlib.ExitStack):
     """Finds tensors by key. It reads every key first, so it suits many lookups."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | pa.NativeFile) -> None:
         super().__init__()
         self._path, self._file = path, self.enter_context(open_parquet(path))
         metadata = self._file.metadata
@@ -151,13 +155,19 @@ class TensorReader(contextlib.ExitStack):
             rows.append(row)
         return rows
 
-    def calls(self, kind: TensorKind, sample: int) -> Iterator[list[TensorRow]]:
-        """The same for each call of a sample."""
-        return itertools.takewhile(len, (self.sequence(kind, sample, n) for n in itertools.count()))
+    def state(self, sample: int) -> Iterator[TensorRow]:
+        wanted: dict[int, list[int]] = defaultdict(list)
+        for key, (group, row) in self._places.items():
+            if key.kind == "state" and key.sample == sample:
+                wanted[group].append(row)
+        for group, rows in wanted.items():
+            with noticing_damage(self._path):
+                table = self._file.read_row_group(group, use_threads=False)
+            yield from from_table(TensorRow, table.take(rows))
 
 
 def read_tensor(
-    path: Path | pa.NativeFile, handle: int, sample: int, output_index: int
+    path: Path | pa.NativeFile, handle: int, sample: int, output_index: int, call: int = 0
 ) -> TensorRow | None:
     """One operator's tensor, found from the footer's statistics alone."""
     with open_parquet(path) as file, noticing_damage(path):
@@ -169,7 +179,7 @@ def read_tensor(
             if _may_hold(column(samples), sample) and _may_hold(column(handles), handle):
                 keys = _keys(file.read_row_group(group, _KEY_COLUMNS, use_threads=False))
                 for index, key in enumerate(keys):
-                    if key[1:] == (sample, handle, output_index, 0) and key.kind != "node":
+                    if key[1:] == (sample, handle, output_index, call) and key.kind != "node":
                         return _row(file.read_row_group(group, use_threads=False), index)
     return None
 

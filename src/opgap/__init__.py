@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING, Any
 from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
 
 if TYPE_CHECKING:
-    from opgap.api import Run, check, open_run, run_sweep
+    from opgap.api import Model, Run, check, open_run, run_sweep
 
-__all__ = ["ConfigError", "NotFoundError", "OpgapError", "Run", "check", "open_run", "run_sweep"]
+__all__ = [
+    "ConfigError",
+    "Model",
+    "NotFoundError",
+    "OpgapError",
+    "Run",
+    "check",
+    "open_run",
+    "run_sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,9 +14,12 @@ from opgap.artifacts.store.opening import open_store
 from opgap.artifacts.tables.parquet import read_table
 from opgap.configs.backends import DEFAULT_TARGET
 from opgap.configs.loading import Request
+from opgap.configs.methods import Model
 from opgap.flows.commands.launch import launch_sweep
 from opgap.flows.commands.live import check_live
 from opgap.flows.scheduling.observer import Observer
+
+__all__ = ["Model", "Run", "check", "open_run", "run_sweep"]
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -62,11 +65,13 @@ class Run:
         *,
         side: Literal["device", "reference"] = "device",
         sample: int = 0,
+        call: int = 0,
         output_index: int = 0,
         dequantize: bool = True,
     ) -> npt.NDArray[Any]:
-        """An operator's output on the device, or in the float model."""
-        return self._stored.tensor(cell, handle, side, sample, output_index).to_numpy(dequantize)
+        """An operator's output, or the state after a write, on the device or in the float model."""
+        row = self._stored.tensor(cell, handle, side, sample, output_index, call)
+        return row.to_numpy(dequantize)
 
 
 def run_sweep(
@@ -91,12 +96,12 @@ def run_sweep(
 
 def check(
     module: Any,
-    inputs: Any,
+    inputs: Any = None,
     *,
     target: str | Mapping[str, Any] = DEFAULT_TARGET,
     min_sqnr_db: float | None = None,
 ) -> CellReport:
-    """Lowers and runs a live model in workers, with no server.
+    """Lowers and runs a live module, or a `Model` with its own inputs, with no server.
 
     `target` is written as in a sweep file. A gap or an error is a result, not an exception. The
     cell's files last as long as this process.

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from opgap.artifacts.files import PTD, PTE
 from opgap.configs.errors import Unavailable
@@ -119,6 +119,14 @@ class Backend:
             to_edge=partial(own.to_edge, **{name: value for name, value in first.items() if value}),
             to_executorch=partial(own.to_executorch, **last),
         )
+
+    def for_method(self, name: str) -> Self:
+        """Each method is lowered on its own, as far as `to_executorch`."""
+        if not (self.own_lowering and name in self.own_lowering.by_method):
+            return self
+        other = type(self)(self.target, self.purpose, self.is_dynamic)
+        other.own_lowering = self.own_lowering.by_method[name]
+        return other
 
     def run_step(self, name: str, *arguments: Any, **options: Any) -> Any:
         with contextlib.nullcontext() if why_no_shortcuts() else self.shortcuts(name):

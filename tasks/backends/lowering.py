@@ -1,7 +1,7 @@
 """A lowering as a value, and ExecuTorch's plain steps. Nothing here imports torch until it runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -47,14 +47,22 @@ def to_edge(program: Any, partitioner: Any, edge_options: Any = None, **options:
 
 
 def to_executorch(
-    edge: Any, initialize_buffers: bool = False, config: Any = None, **options: Any
+    edge: Any,
+    initialize_buffers: bool = False,
+    shares_state: bool = False,
+    config: Any = None,
+    **options: Any,
 ) -> Any:
     from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
+    if shares_state:
+        options["memory_planning_pass"] = MemoryPlanningPass(share_mutable_buffers=True)
     config = replace(config or ExecutorchBackendConfig(), **options)
     if initialize_buffers:
-        buffers = list(edge.exported_program().graph_signature.inputs_to_buffers)
+        signatures = (edge.exported_program(name).graph_signature for name in edge.methods)
+        buffers = [name for signature in signatures for name in signature.inputs_to_buffers]
         config.passes = [*config.passes, InitializedMutableBufferPass(buffers)]
     return edge.to_executorch(config)
 
@@ -68,7 +76,12 @@ def load(edge: Any, write_program: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Lowering:
-    """A backend's steps, in their order. The first three are only for a quantized precision."""
+    """A backend's steps, in their order. The first four are only for a quantized precision."""
+
+    quantize_weights: Step | None = None
+    """(module) -> None. It changes the module in place, needs no calibration, and takes the place
+    of the next three. With `keeps_float=`, it passes over the nodes for which that is true.
+    """
 
     quantizer: Step | None = None
     """() -> Quantizer"""
@@ -84,3 +97,5 @@ class Lowering:
     """(edge) -> edge"""
     to_executorch: Step = to_executorch
     """(edge, **options) -> ExecutorchProgramManager"""
+    by_method: Mapping[str, "Lowering"] = field(default_factory=dict)
+    """For methods whose steps before `to_executorch` are others."""

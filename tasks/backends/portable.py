@@ -1,9 +1,9 @@
 """ExecuTorch's own CPU kernels, with no delegate."""
 
-from opgap.configs.precisions import FP32
+from opgap.configs.precisions import BF16, FP32
 from opgap.configs.targets import BackendTarget
 
 
 class PortableTarget(BackendTarget):
     title = "The portable backend"
-    precisions = (FP32,)
+    precisions = (FP32, BF16)

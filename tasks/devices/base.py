@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from opgap.artifacts.report.schema import RanOn
 from opgap.configs.errors import Unavailable
+from opgap.tasks.graphs.samples import Call
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class Hints:
     """It may run the call this many times, to time it."""
     shape_of: Callable[[int], Sequence[int] | None] = lambda position: None
     """An output's right shape, by its place from the end."""
+    earlier: Sequence[Call] = ()
+    """Of a program with state, the calls since the last reset."""
+    later: Sequence[Call] = ()
+    """And those that are known to follow."""
 
 
 NO_HINTS = Hints()
@@ -27,6 +32,8 @@ class Execution:
     outputs: Sequence[Any]
     """Valid until the session's next call."""
     seconds: float | None
+    is_best_of_several: bool = False
+    """The device has repeated the call by itself, as `Hints.executions` allows."""
 
 
 class Refused(Unavailable):
@@ -45,8 +52,10 @@ class Session(Protocol):
 class Device(Protocol):
     ran_on: RanOn
     driver: str | None
-    keeps_state: bool
-    """If not, each call of a session starts afresh."""
+
+    @property
+    def keeps_state(self) -> bool:
+        """If not, each call of a session starts afresh."""
 
     def describe(self) -> str: ...
 

@@ -1,15 +1,21 @@
 """Runs a .pte with the flags and files of ExecuTorch's executor_runner.
 
+With --calls it also makes several calls on one loaded program, which that cannot.
+
 It needs only ExecuTorch's wheel and NumPy, so this one file can be copied to a board.
 """
 
 import argparse
 import ctypes
+import json
 import math
 import os
+import shlex
 import struct
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +25,7 @@ import numpy as np
 _KINDS = {2: "int", 3: "bool", 4: "float", 5: "tensor"}
 _DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
 _DTYPES |= {7: "float64", 11: "bool", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"}
-_PLANS, _NAME, _VALUES, _INPUTS, _OUTPUTS = 1, 0, 2, 3, 4
+_PLANS, _NAME, _VALUES, _INPUTS, _OUTPUTS, _ARENAS = 1, 0, 2, 3, 4, 8
 _SCALAR_TYPE, _SIZES, _DIM_ORDER, _DYNAMISM = 0, 2, 3, 8
 NUMBER_FORMATS = {"bool": "?", "int": "<q", "float": "<d"}
 
@@ -74,6 +80,30 @@ class Table:
         return int(struct.unpack_from(code, self._content, place)[0])
 
 
+class Loaded:
+    """A program's methods, each with its own state unless the program was planned to share it.
+
+    That is how an app's Module has them. The Python binding gives all methods one memory.
+    """
+
+    def __init__(self, load: Callable[[], Any], read: Callable[[], bytes]) -> None:
+        self.program, self._load = load(), load
+        self._owners: dict[str, Any] = {}
+        names = self.program.method_names
+        plans = read_methods(read()).values() if len(names) > 1 else ()
+        # The first arena is never used, and shared state gets a third.
+        if any(len(plan.numbers(_ARENAS, "q")) > 2 for plan in plans):
+            self._owners = dict.fromkeys(names, self.program)
+            # Now, since loading a method may write the state's initial values.
+            for name in names:
+                self.program.load_method(name)
+
+    def method(self, name: str) -> Any:
+        if name not in self._owners:
+            self._owners[name] = self._load() if self._owners else self.program
+        return self._owners[name].load_method(name)
+
+
 def read_interface(content: bytes, method: str) -> tuple[list[Declared], list[Declared]]:
     """The runtime's own metadata has no dim order, and no type for what is no tensor."""
     if not (plan := read_methods(content).get(method)):
@@ -120,15 +150,15 @@ def _read_input(declared: Declared, file: Path, shape_text: str) -> Any:
     return torch.from_numpy(array).view(torch.bfloat16)
 
 
-def _output_bytes(declared: Declared, output: Any) -> bytes:
+def _as_array(declared: Declared, output: Any) -> Any:
     if declared.dtype == "bfloat16":
         import torch
 
         output = torch.from_dlpack(output).view(torch.int16)
-    return np.asarray(output).transpose(declared.dim_order).tobytes()
+    return np.asarray(output)
 
 
-def _run(options: argparse.Namespace) -> None:
+def _run(options: argparse.Namespace, calls: list[argparse.Namespace]) -> None:
     # Without torch, it starts in a tenth of the time.
     os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
     from executorch import runtime
@@ -137,22 +167,35 @@ def _run(options: argparse.Namespace) -> None:
     for library in (*quantized, *options.library):
         ctypes.CDLL(str(library))
     content = options.model_path.read_bytes()
-    program = runtime.Runtime.get().load_program(content, data_path=options.data_path)
+    load = partial(runtime.Runtime.get().load_program, content, data_path=options.data_path)
+    loaded = Loaded(load, lambda: content)
+    for call in calls or [options]:
+        facts = _call(loaded, content, call)
+        if calls and call.output_file:
+            Path(f"{call.output_file}.json").write_text(json.dumps(facts))
+
+
+def _call(loaded: Loaded, content: bytes, options: argparse.Namespace) -> dict[str, Any]:
     inputs, outputs = read_interface(content, options.method_name)
     files = [Path(name) for name in options.inputs.split(",") if name]
     shapes = options.input_shapes.split(",") if options.input_shapes else [""] * len(files)
     if not len(files) == len(shapes) == len(inputs):
         raise ValueError(f"the program takes {len(inputs)} input(s). Give a file for each")
-    method, count = program.load_method(options.method_name), max(options.num_executions, 1)
+    method, count = loaded.method(options.method_name), max(options.num_executions, 1)
     for number in range(1, count + 1):
         values = list(map(_read_input, inputs, files, shapes))
         start = time.perf_counter()
         results = method.execute(values, clone_outputs=False)
         milliseconds = (time.perf_counter() - start) * 1000
         print(f"Iteration {number} of {count}: {milliseconds:f} ms", file=sys.stderr)
+    written = {}
     for index, (declared, result) in enumerate(zip(outputs, results, strict=True)):
         if options.output_file and declared.kind == "tensor":
-            Path(f"{options.output_file}-{index}.bin").write_bytes(_output_bytes(declared, result))
+            array = _as_array(declared, result)
+            data = array.transpose(declared.dim_order).tobytes()
+            Path(f"{options.output_file}-{index}.bin").write_bytes(data)
+            written[index] = array.shape
+    return {"milliseconds": milliseconds, "shapes": written}
 
 
 def main() -> None:
@@ -165,8 +208,11 @@ def main() -> None:
     parser.add_argument("--output_file", metavar="BASE", help="Writes each tensor to BASE-N.bin.")
     parser.add_argument("--num_executions", type=int, default=1)
     parser.add_argument("--library", action="append", default=[], help="A delegate's, to load.")
+    parser.add_argument("--calls", type=Path, help="A file with one call's flags on each line.")
+    options = parser.parse_args()
     try:
-        _run(parser.parse_args())
+        lines = options.calls.read_text().splitlines() if options.calls else []
+        _run(options, [parser.parse_args(shlex.split(line)) for line in lines])
     except (OSError, RuntimeError, ValueError, struct.error) as error:
         sys.exit(f"opgap-runner: {error}")
 

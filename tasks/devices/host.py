@@ -15,6 +15,7 @@ from executorch.runtime import Runtime
 
 from opgap.artifacts.report.schema import RanOn
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
+from opgap.tasks.devices.board_runner import Loaded
 
 
 class Host:
@@ -37,14 +38,18 @@ class HostSession:
     def __init__(self, program: Path | bytes, **options: Any) -> None:
         # Cells run side by side, one to a core.
         _unsafe_reset_threadpool(1)
-        self._load = functools.partial(Runtime.get().load_program, program, **options)
-        self.reset()
+        load = functools.partial(Runtime.get().load_program, program, **options)
+        read = program.read_bytes if isinstance(program, Path) else lambda: program
+        self._open = functools.partial(Loaded, load, read)
+        self.loaded = self._open()
 
     def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        loaded = self.program.load_method(method)
+        loaded = self.loaded.method(method)
         start = time.perf_counter()
         outputs = loaded.execute(inputs, clone_outputs=False)
         return Execution(outputs, time.perf_counter() - start)
 
     def reset(self) -> None:
-        self.program = self._load()
+        # First, or both would hold the packed weights.
+        del self.loaded
+        self.loaded = self._open()

@@ -1,13 +1,15 @@
 """A device that runs ExecuTorch's executor_runner, or a command with the same flags."""
 
 import functools
+import json
 import math
 import re
 import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from opgap.tasks.devices.links import (
     retrying,
 )
 from opgap.tasks.devices.ports import Port, encode_number, read_ports
+from opgap.tasks.graphs.samples import Call
 
 _GRACE_SECONDS = 15.0
 _TIMED_OUT, _CANNOT_START, _KILLED = 124, (126, 127), 128
@@ -44,15 +47,21 @@ class RunnerFailed(OpgapError):
 
 
 class Runner:
-    """One process for each call, so the program starts afresh every time."""
+    """One process for each call. With state, one for a sample's calls, if the runner can."""
 
     driver: str | None = None
-    keeps_state = False
 
     def __init__(self, device: RunnerDevice, folder: str) -> None:
         self.settings, self.folder, self.link = device, folder, open_link(device)
         self.name = " ".join(Path(word).name for word in device.runner)
         self.ran_on: RanOn = "device" if device.is_remote else "host"
+
+    @functools.cached_property
+    def keeps_state(self) -> bool:
+        variables = _exports(self.settings)
+        asking = f"{' '.join(map(quote_path, self.settings.runner))} --help 2>&1 </dev/null"
+        script = "\n".join([f"cd {shlex.quote(self.folder)}", *variables, asking])
+        return bool(re.search(r"--calls\b", retrying(lambda: self.link.run(script)).text))
 
     def describe(self) -> str:
         answer = retrying(lambda: self.link.run(_DESCRIBE))
@@ -70,34 +79,63 @@ class _RunnerSession:
         self._device, self._folder, self._link = runner.settings, runner.folder, runner.link
         self._name, self._program, self._takes_shapes = runner.name, program, True
         self._ports = functools.cache(functools.partial(read_ports, program))
+        self._made_ahead: deque[Execution] = deque()
 
     def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        taken, returned = self._ports(method)
-        shapes = _shapes_flag(taken, inputs)
-        if shapes and not self._takes_shapes:
-            raise Refused(_ONLY_THE_BOUND)
-        with tempfile.TemporaryDirectory() as scratch:
-            files = _write_inputs(Path(scratch), taken, inputs)
-            flags = [
-                f"--model_path={self._program.name}",
-                f"--method_name={method}",
-                f"--num_executions={hints.executions}",
-                "--output_file=out/output",
-                *([f"--inputs={','.join(file.name for file in files)}"] if files else []),
-                *shapes,
-                *self._data_flag,
-            ]
-            answer = retrying(functools.partial(self._exchange, files, flags, Path(scratch)))
-            return Execution(self._read(Path(scratch), returned, hints), _seconds(answer.text))
+        if self._made_ahead:
+            return self._made_ahead.popleft()
+        with tempfile.TemporaryDirectory() as name:
+            call, scratch = Call(method, inputs), Path(name)
+            if hints.earlier or hints.later:
+                self._made_ahead += self._call_in_turn(hints.earlier, [call, *hints.later], scratch)
+                return self._made_ahead.popleft()
+            files, flags = self._prepare(call, scratch, "input")
+            flags += [f"--num_executions={hints.executions}", "--output_file=out/output"]
+            answer = retrying(functools.partial(self._exchange, files, flags, scratch))
+            ports = self._ports(method)[1]
+            shapes = [hints.shape_of(index - len(ports)) for index in range(len(ports))]
+            outputs = self._read(scratch / "output", ports, shapes)
+            return Execution(outputs, _seconds(answer.text), is_best_of_several=True)
 
     def reset(self) -> None:
-        pass
+        self._made_ahead.clear()
+
+    def _call_in_turn(
+        self, earlier: Sequence[Call], wanted: Sequence[Call], scratch: Path
+    ) -> Iterator[Execution]:
+        """A new process makes the earlier calls again, so a lost connection loses no state."""
+        files, lines = [scratch / "calls.txt"], []
+        for turn, call in enumerate([*earlier, *wanted], -len(earlier)):
+            own, flags = self._prepare(call, scratch, f"input{turn}")
+            files += own
+            lines.append(shlex.join(flags + [f"--output_file=out/call{turn}"] * (turn >= 0)))
+        files[0].write_text("\n".join(lines))
+        retrying(functools.partial(self._exchange, files, ["--calls=calls.txt"], scratch))
+        for turn, call in enumerate(wanted):
+            facts = json.loads((scratch / f"call{turn}.json").read_text())
+            ports = self._ports(call.method)[1]
+            shapes = [facts["shapes"].get(str(index)) for index in range(len(ports))]
+            outputs = self._read(scratch / f"call{turn}", ports, shapes)
+            yield Execution(outputs, facts["milliseconds"] / 1000)
+
+    def _prepare(self, call: Call, folder: Path, base: str) -> tuple[list[Path], list[str]]:
+        """Writes the call's inputs. Returns those files, and its flags."""
+        ports = self._ports(call.method)[0]
+        shapes = _shapes_flag(ports, call.inputs)
+        if shapes and not self._takes_shapes:
+            raise Refused(_ONLY_THE_BOUND)
+        files = [folder / f"{base}-{index}.bin" for index in range(len(ports))]
+        for file, port, value in zip(files, ports, call.inputs, strict=True):
+            file.write_bytes(port.encode(value) if port else encode_number(value))
+        named = [f"--inputs={','.join(file.name for file in files)}"] if files else []
+        return files, [f"--method_name={call.method}", *named, *shapes]
 
     def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> Answer:
         """Safe to repeat."""
         if inputs:
             self._link.push(inputs, self._folder)
         limit = self._device.timeout_s
+        flags = [f"--model_path={self._program.name}", *flags, *self._data_flag]
         start = time.monotonic()
         answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
         # BusyBox's timeout passes on the status of the process that it ended.
@@ -120,7 +158,7 @@ class _RunnerSession:
                 f"cd {shlex.quote(self._folder)} || exit 1",
                 STOP_RUNNER,
                 "rm -rf out && mkdir out || exit 1",
-                *(f"export {name}={quote_path(value)}" for name, value in device.env.items()),
+                *_exports(device),
                 "limit=",
                 f"command -v timeout >/dev/null && limit='timeout {math.ceil(device.timeout_s)}'",
                 # It prints its outputs too, and only its log is wanted.
@@ -151,14 +189,14 @@ class _RunnerSession:
         kind = RunnerFailed if has_died or said else DeviceError
         return kind(f"{where} {how}.{cause}\nIts log ends with:\n{end}")
 
-    def _read(self, folder: Path, ports: Sequence[Port | None], hints: Hints) -> list[Any]:
+    def _read(self, base: Path, ports: Sequence[Port | None], shapes: Sequence[Any]) -> list[Any]:
         outputs: list[Any] = []
         for index, port in enumerate(ports):
-            file = folder / f"output-{index}.bin"
+            file = Path(f"{base}-{index}.bin")
             if port is None:
                 outputs.append(None)
             elif file.exists() and port.could_be(file.stat().st_size):
-                outputs.append(port.decode(file.read_bytes(), hints.shape_of(index - len(ports))))
+                outputs.append(port.decode(file.read_bytes(), shapes[index]))
             else:
                 wrote = f"{file.stat().st_size:,} bytes" if file.exists() else "no file"
                 raise DeviceError(
@@ -169,11 +207,8 @@ class _RunnerSession:
         return outputs
 
 
-def _write_inputs(folder: Path, ports: Sequence[Port | None], values: Sequence[Any]) -> list[Path]:
-    files = [folder / f"input-{index}.bin" for index in range(len(ports))]
-    for file, port, value in zip(files, ports, values, strict=True):
-        file.write_bytes(port.encode(value) if port else encode_number(value))
-    return files
+def _exports(device: RunnerDevice) -> list[str]:
+    return [f"export {name}={quote_path(value)}" for name, value in device.env.items()]
 
 
 def _shapes_flag(ports: Sequence[Port | None], values: Sequence[Any]) -> list[str]:

@@ -10,7 +10,6 @@ from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.metrics import measure
 from opgap.tasks.engine.precision.quantize import quantize
 from opgap.tasks.graphs.operators import has_delegates
-from opgap.tasks.graphs.samples import Call
 
 _NO_SDK = "For a .pte that can be deployed, install the vendor's SDK, as ExecuTorch's guide says."
 
@@ -24,7 +23,7 @@ def try_backend(target: BackendTarget, found: dict[str, object]) -> None:
     inputs = (inputs[0].to(dtype),)
     program = torch.export.export(model.to(dtype), inputs)
     if target.is_quantized:
-        program = quantize(program, backend, [[Call(FORWARD, inputs)]], inputs).program
+        program = quantize(program, backend, inputs)
     with tempfile.TemporaryDirectory() as folder:
         own = backend.steps.partitioner
         edge = backend.to_edge(program, own(program) if own else None)

@@ -1,43 +1,37 @@
 """From a loaded model to its exported program, its samples and its eager outputs."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
-from opgap.artifacts.files import CALIBRATION, EAGER_OUTPUTS, INPUTS
-from opgap.artifacts.records import ModelFacts, Sizing
-from opgap.artifacts.report.schema import InputSummary
+from opgap.artifacts.files import EAGER_OUTPUTS, INPUTS
+from opgap.artifacts.records import Interface, ModelFacts, Prompts
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
-from opgap.configs.dims import size_text
+from opgap.configs.errors import suggest
 from opgap.configs.precisions import FP32, lowest, precision_of
-from opgap.configs.sources import Source, SourceKind
 from opgap.configs.sweep import Model
 from opgap.configs.targets import FORWARD
-from opgap.tasks.engine.errors import InputError, ModelError
+from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.precision.casting import cast_module
-from opgap.tasks.engine.samples.reading import read_samples
-from opgap.tasks.engine.samples.sizing import Sizer
+from opgap.tasks.engine.samples.storing import StoredSamples, store_samples, with_more_calls
 from opgap.tasks.engine.tracing import fingerprint, provenance
+from opgap.tasks.engine.tracing.driving import Drives
 from opgap.tasks.engine.tracing.eager import (
-    Outputs,
-    agrees,
+    Eager,
+    EagerMethod,
     attributes_changed_by,
-    find_diverging_module,
-    run_calls,
     run_eager,
     run_sample,
 )
-from opgap.tasks.engine.tracing.loaded import LoadedModel
-from opgap.tasks.engine.tracing.signature import Signature, Tensors
+from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+from opgap.tasks.engine.tracing.signature import Signature
 from opgap.tasks.engine.tracing.trace import simplify_interface, trace
+from opgap.tasks.engine.tracing.writes import find_writes, name_shared_state, rename_buffers
 from opgap.tasks.graphs.operators import (
     call_nodes,
     first_tensor,
@@ -45,106 +39,181 @@ from opgap.tasks.graphs.operators import (
     is_quantization,
     is_random,
 )
-from opgap.tasks.graphs.samples import Call, ModelData, Sample, read_sample, write_samples
+from opgap.tasks.graphs.samples import Call, ModelData, Schedule, read_sample
+from opgap.tasks.graphs.saving import computed_outputs
 from opgap.tasks.graphs.tensors import dtype_name, lay_out, read_sequence, write_sequence
 
 
 @dataclass(frozen=True)
 class Export:
-    module: torch.nn.Module
-    signature: Signature
-    program: ExportedProgram
+    eager: dict[str, EagerMethod]
+    programs: dict[str, ExportedProgram]
     data: ModelData
+    drives: Drives | None
+    renamed: dict[str, dict[str, str]]
+    """By method, the buffers that got the name under which the methods share them."""
 
-    def diverging_module(self) -> str | None:
-        """The first whose exported operators disagree with eager PyTorch, on any sample."""
-        exported, compared = (
-            self.program.module(check_guards=False),
-            _compared_outputs(self.program),
-        )
-        limit_db = self.data.facts.precision.limit_db
-        with self.data.read(INPUTS) as inputs, self.data.read(EAGER_OUTPUTS) as eager:
-            for number in self.data.facts.samples_at(None):
-                sample = read_sample(inputs, number)
-                for call, outputs in enumerate(self._run_exported(exported, sample, number)):
-                    pairs = zip(read_sequence(eager, "output", number, call), compared, strict=True)
-                    if not all(
-                        agrees(expected, outputs[at][1], limit_db) for expected, at in pairs
-                    ):
-                        given = sample[call].inputs
-                        return find_diverging_module(
-                            self.module, self.program, self.signature, given
-                        )
-        return None
-
-    def cast(self, module: torch.nn.Module, dtype: str) -> ExportedProgram | None:
+    def cast(self, dtype: str, in_place: bool) -> dict[str, ExportedProgram] | None:
         """As a user ships `model.half()`. Unlike a cast graph, it keeps deliberate upcasts."""
-        signature = self.signature
-        try:
-            traced = trace(cast_module(module, dtype), signature, dtype)
-            program = simplify_interface(traced, signature, [], dtype)
-            # Export alone accepts some mixed dtypes that no kernel does.
-            run_eager(module, *signature.nest(signature.example, dtype))
-        except Exception as error:
-            print(f"The model does not run in {dtype}, so the float graph will be cast: {error}")
-            return None
-        provenance.copy_origins(self.program, program)
-        return program
-
-    def _run_exported(
-        self, exported: torch.nn.Module, sample: Sample, number: int
-    ) -> list[Outputs]:
-        arguments = self.signature.program_arguments
-        try:
-            return run_calls(exported, ((lay_out(arguments, it.inputs), {}) for it in sample))
-        except RuntimeError as error:
-            size = size_text(self.signature.size_of(sample[0].inputs, f"sample {number}"))
-            raise ModelError(
-                f"The model runs on sample {number}{f' ({size})' if size else ''}, but its exported"
-                f" graph does not: {error}\nExport assumed something of the example that is not"
-                " true of this sample. Narrow 'dims', write a multiple as 4*name, or list 'sizes'."
-            ) from error
+        modules = {name: method.module for name, method in self.eager.items()}
+        programs = {}
+        for name, module in (modules if in_place else copy.deepcopy(modules)).items():
+            signature = self.eager[name].signature
+            try:
+                traced = trace(cast_module(module, dtype), signature, dtype)
+                programs[name] = simplify_interface(traced, signature, [], dtype)
+                # Export alone accepts some mixed dtypes that no kernel does.
+                run_eager(module, *signature.nest(signature.example, dtype))
+            except Exception as error:
+                print(
+                    f"The model does not run in {dtype}, so the float graph will be cast: {error}"
+                )
+                return None
+            provenance.copy_origins(self.programs[name], programs[name])
+            rename_buffers(programs[name], self.renamed[name])
+        return programs
 
 
-def export_model(loaded: LoadedModel, model: Model, folder: Path) -> Export:
+def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
     """Writes the samples and the eager outputs into the folder."""
     # Export never takes this path, which zeroes padded positions, so the reference must not either.
     torch.backends.mha.set_fastpath_enabled(False)
-    signature = Signature(loaded, model)
-    warnings = [*loaded.warnings, *signature.dynamism.warnings]
-    module = loaded.model if loaded.eager is None else loaded.eager
-    module = module.module() if isinstance(module, ExportedProgram) else module
-    inputs, sizing = _store_samples(folder, model, loaded, signature, warnings)
-
-    with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
-        first = read_sample(reader, 0)
-        # In eager mode first: its errors are plainer than export's, and it reveals dataclasses.
-        names = [name for name, _ in run_sample(module, signature, first, 0)[0]]
-        program = _export(loaded, signature, warnings)
-        compared = _compared_outputs(program)
-        for number in range(inputs.samples):
-            by_call = run_sample(module, signature, read_sample(reader, number), number)
-            for call, outputs in enumerate(by_call):
-                write_sequence(writer, "output", number, (outputs[at][1] for at in compared), call)
-
-    calls = list(call_nodes(program.graph_module))
-    warnings += _doubts(calls, signature, attributes_changed_by(module, signature, first[0].inputs))
+    eager = _eager_methods(app, model)
+    warnings = [it for loaded in app.methods.values() for it in loaded.warnings]
+    warnings += (it for method in eager.values() for it in method.signature.dynamism.warnings)
+    samples = store_samples(folder, model, app, eager, warnings)
+    with TensorReader(folder / INPUTS) as reader:
+        made = {
+            name: _export_method(name, eager, loaded, reader, samples.schedule, model, warnings)
+            for name, loaded in app.methods.items()
+        }
+    if not any(it.names for it in made.values()):
+        raise ModelError("The model returns no tensor, so there is nothing to compare.")
+    programs = {name: it.program for name, it in made.items()}
+    renamed = name_shared_state(programs, {name: it.buffers for name, it in made.items()})
+    for name, program in programs.items():
+        rename_buffers(program, renamed[name])
+    state = {renamed[name].get(it, it): None for name in made for it in made[name].buffers}
+    if state and not app.drives:
+        samples = with_more_calls(folder, samples, model.calls)
+    if samples.drives:
+        samples.drives.compared.update((name, it.compared) for name, it in made.items())
+    _store_eager_outputs(folder, eager, made, samples.schedule)
+    calls = [node for program in programs.values() for node in call_nodes(program.graph_module)]
+    is_plain = len(made) == 1 and all(len(it) == 1 for it in samples.schedule)
     facts = ModelFacts(
-        arguments=signature.program_arguments,
-        output_names=tuple(names[position] for position in compared),
-        inputs=inputs,
-        weight_bytes=sum(tensor.nbytes for tensor in fingerprint.weights(program)),
+        arguments=next(iter(eager.values())).signature.program_arguments,
+        output_names=tuple(
+            f"{name}.{it}" if len(made) > 1 else it for name in made for it in made[name].names
+        ),
+        inputs=samples.summary,
+        weight_bytes=sum(
+            it.nbytes for program in programs.values() for it in fingerprint.weights(program)
+        ),
         is_random=any(map(is_random, calls)),
         is_quantized=any(map(is_quantization, calls)),
         warnings=tuple(dict.fromkeys(warnings)),
-        sizing=sizing,
-        is_symbolic=bool(program.range_constraints),
-        dtype=narrowest_dtype(program),
+        sizing=samples.sizing,
+        is_symbolic=any(program.range_constraints for program in programs.values()),
+        dtype=narrowest_dtype(programs.values()),
+        methods={name: it.interface for name, it in made.items()},
+        state=tuple(state),
+        schedule=() if is_plain else samples.schedule,
+        calibration_schedule=() if is_plain else samples.calibration_schedule,
+        prompts=_prompts(app, samples),
     )
-    return Export(module, signature, program, ModelData(facts, folder.joinpath))
+    return Export(eager, programs, ModelData(facts, folder.joinpath), samples.drives, renamed)
 
 
-def _doubts(calls: list[Node], signature: Signature, attributes: list[str]) -> Iterator[str]:
+@dataclass(frozen=True)
+class _Method:
+    program: ExportedProgram
+    interface: Interface
+    names: list[str]
+    """Of its outputs."""
+    compared: list[int]
+    """Which leaves of its result the program computes."""
+    buffers: list[str]
+    """Those that it writes to."""
+
+
+def _eager_methods(app: LoadedApp, model: Model) -> dict[str, EagerMethod]:
+    methods, known = {}, list[str]()
+    for name, loaded in app.methods.items():
+        module = loaded.model if loaded.eager is None else loaded.eager
+        prefix = "" if [*app.methods] == [FORWARD] else f"{name}."
+        signature = Signature(loaded, model, prefix)
+        methods[name] = EagerMethod(
+            module.module() if isinstance(module, ExportedProgram) else module, signature
+        )
+        known += (start + it.name for start in {prefix, ""} for it in signature.arguments)
+    for name in model.shapes:
+        if name not in known:
+            raise ModelError(f"shapes: the model has no argument '{name}'. {suggest(name, known)}")
+    return methods
+
+
+def _export_method(
+    name: str,
+    eager: Eager,
+    loaded: LoadedModel,
+    inputs: TensorReader,
+    schedule: Schedule,
+    model: Model,
+    warnings: list[str],
+) -> _Method:
+    module, signature = eager[name].module, eager[name].signature
+    number = next(number for number, methods in enumerate(schedule) if name in methods)
+    first = read_sequence(inputs, "input", number, schedule[number].index(name))
+    # In eager mode first: its errors are plainer than export's, and it reveals dataclasses.
+    ((returned, _),) = run_sample(eager, [Call(name, first)], number)
+    if isinstance(loaded.model, ExportedProgram):
+        program, source = loaded.model, loaded.eager
+    else:
+        program, source = trace(loaded.model, signature), loaded.model
+    provenance.stamp_origins(program, source)
+    program = simplify_interface(program, signature, warnings)
+    compared = computed_outputs(program)
+    example = lay_out(signature.program_arguments, first)
+    # A dump has one call's outputs, and nothing of its state.
+    buffers, written = ([], []) if model.is_imported else find_writes(program, example)
+    names = [returned[at][0] for at in compared]
+    names += (f"{signature.arguments[at].name} (written)" for at in written)
+    attributes = attributes_changed_by(module, signature, first)
+    warnings += _doubts([*call_nodes(program.graph_module)], signature, attributes, name)
+    interface = Interface(
+        arguments=signature.program_arguments,
+        outputs=len(names),
+        written_inputs=tuple(written),
+        traced=signature.traced_size,
+    )
+    return _Method(program, interface, names, compared, buffers)
+
+
+def _store_eager_outputs(
+    folder: Path, eager: Eager, made: Mapping[str, _Method], schedule: Schedule
+) -> None:
+    with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
+        for number, methods in enumerate(schedule):
+            results = run_sample(eager, read_sample(reader, number, methods), number)
+            for call, (returned, inputs) in enumerate(results):
+                own = made[methods[call]]
+                outputs = [returned[at][1] for at in own.compared]
+                outputs += (inputs[at] for at in own.interface.written_inputs)
+                write_sequence(writer, "output", number, outputs, call, methods[call])
+
+
+def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:
+    if not (app.prompts and samples.drives):
+        return None
+    pairs = zip(samples.schedule, samples.drives.results, strict=True)
+    first_calls = tuple(len(calls) - len(result.leaves) for calls, result in pairs)
+    return Prompts(labels=tuple(app.prompts), first_calls=first_calls, decoder=[*app.methods][-1])
+
+
+def _doubts(
+    calls: list[Node], signature: Signature, attributes: list[str], method: str
+) -> Iterator[str]:
     if any(map(is_random, calls)):
         yield "The model draws random numbers, which no backend will reproduce."
     if any(map(is_quantization, calls)):
@@ -153,64 +222,14 @@ def _doubts(calls: list[Node], signature: Signature, attributes: list[str]) -> I
         yield "Export fixed the string arguments, and the program takes None for them."
     if attributes:
         yield (
-            f"forward changes the Python attribute '{attributes[0]}', which the program cannot"
+            f"{method} changes the Python attribute '{attributes[0]}', which the program cannot"
             " keep. Only a first call is compared. Make it a buffer if later calls depend on it."
         )
 
 
-def _store_samples(
-    folder: Path, model: Model, loaded: LoadedModel, signature: Signature, warnings: list[str]
-) -> tuple[InputSummary, Sizing | None]:
-    def write(name: str, inputs: Iterable[Tensors]) -> int:
-        return write_samples(folder / name, ([Call(FORWARD, tensors)] for tensors in inputs))
-
-    tests = read_samples(model.inputs, model, loaded, signature, warnings)
-    calibration = read_samples(model.calibration, model, loaded, signature, warnings)
-    if not model.calibration:
-        calibration = _fitting(loaded.calibration, signature)
-    given = tests if model.inputs else [signature.example]
-    sizer = Sizer(signature, model.sizes)
-    # An import's samples are those that its dump was made from.
-    is_imported = Source.parse(model.source).kind is SourceKind.ETRECORD
-    summary = InputSummary(
-        origin="files" if model.inputs else "random" if loaded.example_is_random else "example",
-        samples=write(INPUTS, given if is_imported else sizer.extend(given)),
-        resized_samples=sizer.added,
-        calibration_samples=write(CALIBRATION, calibration),
-    )
-    return summary, None if is_imported else sizer.sizing()
-
-
-def _fitting(calls: Iterable[Any], signature: Signature) -> Iterator[Tensors]:
-    """A script may calibrate on batches that its program does not take."""
-    for call in calls:
-        tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
-        with contextlib.suppress(InputError, ValueError):
-            names = (slot.name for slot in signature.slots)
-            yield signature.complete(dict(zip(names, tensors, strict=True)), "calibration")
-
-
-def narrowest_dtype(program: ExportedProgram) -> str:
-    """Of the floats that it computes."""
-    tensors = (first_tensor(node) for node in call_nodes(program.graph_module) if is_compute(node))
+def narrowest_dtype(programs: Iterable[ExportedProgram]) -> str:
+    """Of the floats that they compute."""
+    calls = (node for program in programs for node in call_nodes(program.graph_module))
+    tensors = map(first_tensor, filter(is_compute, calls))
     names = {dtype_name(tensor.dtype) for tensor in tensors if tensor is not None}
     return lowest([FP32, *map(precision_of, names)]).dtype
-
-
-def _export(loaded: LoadedModel, signature: Signature, warnings: list[str]) -> ExportedProgram:
-    if isinstance(loaded.model, ExportedProgram):
-        program, module = loaded.model, loaded.eager
-    else:
-        program, module = trace(loaded.model, signature), loaded.model
-    provenance.stamp_origins(program, module)
-    return simplify_interface(program, signature, warnings)
-
-
-def _compared_outputs(program: ExportedProgram) -> list[int]:
-    """Which outputs the program computes. The rest are constants, such as None."""
-    specs = program.graph_signature.output_specs
-    returned = [spec for spec in specs if spec.kind is OutputKind.USER_OUTPUT]
-    compared = [i for i, spec in enumerate(returned) if not isinstance(spec.arg, ConstantArgument)]
-    if not compared:
-        raise ModelError("The model returns no tensor, so there is nothing to compare.")
-    return compared

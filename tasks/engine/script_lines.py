@@ -78,6 +78,10 @@ def _override_lines(backend: Backend) -> list[str]:
         lines = ["module = program.module()", *lines, again]
     if not (target.is_quantized and precisions):
         return lines
+    if step := backend.steps.quantize_weights:
+        kept = " or ".join(f"{chosen_by(it)!r}(node)" for it in precisions)
+        *definitions, call = _assignment("_", step, "module", f"keeps_float=lambda node: {kept}")
+        return [*lines, *definitions, "module = program.module()", call.removeprefix("_ = ")]
     for use in {override.use for override in precisions} - {FLOAT}:
         if step := load_backend(target.using(use)).steps.quantizer:
             lines += _assignment("finer", step)

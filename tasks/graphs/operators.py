@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch._export.passes._node_metadata_hook import _EMPTY_NN_MODULE_STACK_KEY
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+SCAN = torch.ops.higher_order.scan
+MAP = torch.ops.higher_order.map_impl
+WHILE = torch.ops.higher_order.while_loop
 _VIEWS = """
     alias as_strided broadcast_to chunk contiguous detach diagonal expand expand_as flatten movedim
     narrow numpy_T mT permute reshape reshape_as select slice split split_with_sizes squeeze
@@ -58,6 +61,14 @@ def is_cond(node: Node) -> bool:
     return node.target is torch.ops.higher_order.cond
 
 
+def is_loop(node: Node) -> bool:
+    return any(node.target is loop for loop in (SCAN, MAP, WHILE))
+
+
+def is_control_flow(node: Node) -> bool:
+    return is_cond(node) or is_loop(node)
+
+
 def is_mode_region(node: Node) -> bool:
     """A no_grad or autocast block. Functionalization inlines it, and gives all of it one tag."""
     return base_name(node) in ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -102,7 +113,7 @@ def is_identity(node: Node) -> bool:
 
 def is_compute(node: Node) -> bool:
     """It does more than view, copy, create or check a tensor."""
-    if is_getitem(node) or is_cond(node) or is_quantization(node):
+    if is_getitem(node) or is_control_flow(node) or is_quantization(node):
         return False
     if first_tensor(node) is None:
         return False
@@ -188,3 +199,8 @@ def module_path(node: Node) -> str:
 
 def has_delegates(module: GraphModule) -> bool:
     return any(op_name(node).endswith("executorch_call_delegate") for node in call_nodes(module))
+
+
+def results_of(graph: Graph) -> tuple[Any, ...]:
+    results = graph.output_node().args[0]
+    return tuple(results) if isinstance(results, list | tuple) else (results,)

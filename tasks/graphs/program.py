@@ -1,20 +1,19 @@
-"""A functional exported program, evaluated node by node from whichever values are known."""
+"""One method of a functional exported program, as a flat list of nodes."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
-from opgap.tasks.graphs.operators import base_name, is_cond, is_random, subgraphs
+from opgap.tasks.graphs.loops import Loop
+from opgap.tasks.graphs.operators import WHILE, is_cond, is_loop, is_random, results_of, subgraphs
 
 
 class Program:
-    """The graph with its cond branches opened up: their nodes are listed like any other."""
+    """The graph with its branches and loop bodies opened up, as nodes like any other."""
 
     def __init__(self, exported: ExportedProgram) -> None:
         self.exported = exported
@@ -23,12 +22,19 @@ class Program:
         self.inputs: list[Node] = []
         self.state: dict[Node, str] = {}
         """The placeholders of mutable buffers, with their names."""
+        self.buffers: dict[str, Node] = {}
         self.operands: dict[Node, Node] = {}
-        """For a branch's placeholder, the node outside that it stands for."""
+        """For a subgraph's placeholder or a write, the node whose value it has."""
+        self.loop_of: dict[Node, Node] = {}
+        """For a node in a loop's body, the loop. Its value is that of every step, stacked."""
         self.branch_of: dict[Node, tuple[Node, bool]] = {}
         """For a node in a branch, the cond and the truth value that selects it."""
+        self._writes: dict[str, Node] = {}
+        self.updates: dict[str, Node] = {}
+        """The value that a call leaves in each buffer or input that it writes to."""
         self._bind_placeholders()
-        self._open(exported.graph_module, None)
+        self.buffer_names = {node: name for name, node in self.buffers.items()}
+        self._open(exported.graph_module)
         self.outputs = [value for value in self.returned() if isinstance(value, Node)]
         """The outputs that the program computes."""
         self.varying = self._find_varying()
@@ -49,20 +55,57 @@ class Program:
             node = self.operands[node]
         return node
 
+    def write(self, name: str) -> Node | None:
+        """A node for the write to a buffer or an input, which the graph only implies.
+
+        Where a quantizer has dropped the write, it has the value from before the call.
+        """
+        source = self.updates.get(name) or self._writable.get(name)
+        if source and name not in self._writes:
+            node = self._writes[name] = Graph().call_function(torch.ops.aten.copy_.default)
+            node.meta["val"], self.operands[node] = source.meta["val"], source
+        return self._writes.get(name)
+
+    def around(self, node: Node) -> list[Node]:
+        """The conds and loops that it is in, innermost first."""
+        parent = self.branch_of[node][0] if node in self.branch_of else self.loop_of.get(node)
+        return [parent, *self.around(parent)] if parent else []
+
+    def has_fixed_steps(self, node: Node) -> bool:
+        """Every step of each loop around it computes it, and their number is known beforehand."""
+        around = self.around(node)
+        while around and is_cond(around[-1]):
+            around.pop()
+        return all(is_loop(it) and it.target is not WHILE for it in around)
+
+    @property
+    def _writable(self) -> dict[str, Node]:
+        return {**self.buffers, **{input_name(at): it for at, it in enumerate(self.inputs)}}
+
     def _bind_placeholders(self) -> None:
-        signature = self.exported.graph_signature
+        signature, graph = self.exported.graph_signature, self.exported.graph
         stored = {**self.exported.constants, **self.exported.state_dict}
-        placeholders = self.exported.graph.find_nodes(op="placeholder")
-        for node, spec in zip(placeholders, signature.input_specs, strict=True):
+        for node, spec in zip(
+            graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+        ):
             if spec.kind is InputKind.USER_INPUT:
                 self.inputs.append(node)
                 continue
             value = stored.get(str(spec.target))
             self.constants[node] = value.detach() if isinstance(value, torch.Tensor) else value
-            if spec.target in signature.buffers_to_mutate.values():
-                self.state[node] = str(spec.target)
+            if spec.kind is InputKind.BUFFER:
+                self.buffers[str(spec.target)] = node
+        positions = {node.name: position for position, node in enumerate(self.inputs)}
+        for value, result in zip(results_of(graph), signature.output_specs, strict=True):
+            name = str(result.target)
+            if result.kind is OutputKind.BUFFER_MUTATION and name in self.buffers:
+                self.state[self.buffers[name]], self.updates[name] = name, value
+            elif result.kind is OutputKind.USER_INPUT_MUTATION:
+                self.updates[input_name(positions[name])] = value
 
-    def _open(self, module: GraphModule, branch: tuple[Node, bool] | None) -> None:
+    def _open(self, module: GraphModule) -> list[Node]:
+        """Returns its own calls."""
+        own = []
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self.constants[node] = getattr(module, node.target)
@@ -72,126 +115,40 @@ class Program:
                 for truth, subgraph in zip((True, False), subgraphs(node), strict=True):
                     placeholders = subgraph.graph.find_nodes(op="placeholder")
                     self.operands.update(zip(placeholders, node.args[3], strict=True))
-                    self._open(subgraph, (node, truth))
+                    self.branch_of.update(dict.fromkeys(self._open(subgraph), (node, truth)))
+            elif is_loop(node):
+                self._open_loop(node, Loop.of(node))
             self.calls.append(node)
-            if branch:
-                self.branch_of[node] = branch
+            own.append(node)
+        return own
+
+    def _open_loop(self, node: Node, loop: Loop) -> None:
+        count = len(loop.carried) + len(loop.sliced)
+        for subgraph in loop.graphs:
+            placeholders = subgraph.graph.find_nodes(op="placeholder")
+            fixed = zip(placeholders[count:], loop.fixed, strict=True)
+            self.operands.update(pair for pair in fixed if isinstance(pair[1], Node))
+            self.loop_of.update(dict.fromkeys([*placeholders[:count], *self._open(subgraph)], node))
 
     def _find_varying(self) -> set[Node]:
-        varying = {*self.inputs, *self.state}
+        varying = {
+            *self.inputs,
+            *self.state,
+            *(it for it in self.loop_of if it.op == "placeholder"),
+        }
         for node in self.calls:
             if is_random(node) or not varying.isdisjoint(self.sources(node)):
                 varying.add(node)
         return varying
 
 
-class Evaluation:
-    """One sample's values, computed on demand.
-
-    `known` supplies a node's value, or None to have it computed from the nodes that it reads.
-    `adjust` may change each constant and each computed value.
-    """
-
-    def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Any],
-        known: Callable[[Node], Any] = lambda node: None,
-        adjust: Callable[[Node, Any], Any] = lambda node, value: value,
-    ) -> None:
-        self._program, self._known, self._adjust = program, known, adjust
-        self._values: dict[Node, Any] = dict(zip(program.inputs, inputs, strict=True))
-        self._uses: Counter[Node] | None = None
-        """Once it is set, a value is forgotten when all of its readers have been computed."""
-
-    def value(self, wanted: Node) -> Any:
-        # A stack, not recursion: a graph can be thousands of operators deep.
-        pending = [wanted]
-        while pending:
-            node = pending[-1]
-            if node in self._values or self._recall(node):
-                pending.pop()
-            elif missing := [need for need in self._needs(node) if need not in self._values]:
-                pending.extend(missing)
-            else:
-                self._values[node] = self._adjust(node, self._compute(node))
-                self._forget_inputs(node)
-        return self._values[wanted]
-
-    def outputs(self) -> list[Any]:
-        self._uses = Counter()
-        return [self.value(node) for node in self._program.outputs]
-
-    def is_reached(self, node: Node) -> bool:
-        """False for a node in a branch that this sample does not take."""
-        if node not in self._program.branch_of:
-            return True
-        cond, truth = self._program.branch_of[node]
-        return self.is_reached(cond) and bool(map_arg(cond.args[0], self.value)) == truth
-
-    def walk(self) -> Iterator[tuple[Node, Any]]:
-        """Every value in order, each forgotten once nothing else needs it."""
-        self._uses = Counter()
-        for node in self._program.calls:
-            if self.is_reached(node):
-                yield node, self.value(node)
-
-    def _forget_inputs(self, node: Node) -> None:
-        if self._uses is None:
-            return
-        for source in node.all_input_nodes:
-            self._uses[source] += 1
-            if source.op == "call_function" and self._uses[source] == len(source.users):
-                self._values.pop(source, None)
-
-    def _recall(self, node: Node) -> bool:
-        if node in self._program.constants:
-            self._values[node] = self._adjust(node, self._program.constants[node])
-        elif node.op == "call_function" and (value := self._known(node)) is not None:
-            self._values[node] = value
-        return node in self._values
-
-    def _needs(self, node: Node) -> list[Node]:
-        if node in self._program.operands:
-            return [self._program.operands[node]]
-        if not is_cond(node):
-            return node.all_input_nodes
-        predicate = node.args[0]
-        if isinstance(predicate, Node) and predicate not in self._values:
-            return [predicate]
-        return [result for result in self._taken(node) if isinstance(result, Node)]
-
-    def _compute(self, node: Node) -> Any:
-        if node in self._program.operands:
-            return self._values[self._program.operands[node]]
-        if is_cond(node):
-            return map_arg(self._taken(node), self._values.__getitem__)
-        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
-        assert callable(node.target)
-        if base_name(node) == "as_strided":
-            args = (_as_traced(node.all_input_nodes[0], args[0]), *args[1:])
-        try:
-            return node.target(*args, **kwargs)
-        except RuntimeError:
-            # A stored tensor has lost the strides that a view was traced with.
-            if node.target is not torch.ops.aten.view.default:
-                raise
-            return torch.ops.aten.reshape.default(*args, **kwargs)
-
-    def _taken(self, cond: Node) -> tuple[Any, ...]:
-        if_true, if_false = subgraphs(cond)
-        branch = if_true if map_arg(cond.args[0], self._values.__getitem__) else if_false
-        return results_of(branch.graph)
+Methods = dict[str, Program]
 
 
-def _as_traced(node: Node, value: Any) -> Any:
-    """as_strided reads memory, and a stored tensor has lost its layout."""
-    order = node.meta["val"].dim_order()
-    if value.storage_offset() or not value.is_contiguous():
-        return value
-    return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)
+def input_name(position: int) -> str:
+    """What a written input is called among the state. No buffer's name has a space."""
+    return f"input {position}"
 
 
-def results_of(graph: Graph) -> tuple[Any, ...]:
-    results = graph.output_node().args[0]
-    return tuple(results) if isinstance(results, list | tuple) else (results,)
+def as_methods(programs: Mapping[str, ExportedProgram]) -> Methods:
+    return {name: Program(program) for name, program in programs.items()}

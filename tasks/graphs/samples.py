@@ -1,17 +1,16 @@
 """A sample is a sequence of calls, which starts from the model's state as it was loaded."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opgap.artifacts.files import INPUTS
 from opgap.artifacts.records import ModelFacts
-from opgap.artifacts.tables.tensors import TensorKey, TensorReader, TensorWriter
+from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
-from opgap.configs.targets import FORWARD
 from opgap.tasks.graphs.sizes import resize
-from opgap.tasks.graphs.tensors import from_row, lay_out, to_row
+from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
 
 
 class Call(NamedTuple):
@@ -20,24 +19,31 @@ class Call(NamedTuple):
 
 
 Sample = Sequence[Call]
+Schedule = tuple[tuple[str, ...], ...]
+"""The method of each call of each sample."""
 
 
-def write_samples(path: Path, samples: Iterable[Sample]) -> int:
-    """Returns their number."""
-    count = 0
+def write_samples(path: Path, samples: Iterable[Sample]) -> Schedule:
+    schedule = []
     with TensorWriter(path) as writer:
-        for count, sample in enumerate(samples, 1):
+        for number, sample in enumerate(samples):
             for turn, call in enumerate(sample):
-                for index, value in enumerate(call.inputs):
-                    row = to_row(TensorKey("input", count - 1, None, index, turn), value)
-                    writer.write(replace(row, method=call.method))
-    return count
+                write_sequence(writer, "input", number, call.inputs, turn, call.method)
+            schedule.append(tuple(call.method for call in sample))
+    return tuple(schedule)
 
 
-def read_sample(reader: TensorReader, number: int) -> Sample:
-    """With the tensors as they are stored. A model that takes none has no rows, and one call."""
-    calls = [Call(rows[0].method, [*map(from_row, rows)]) for rows in reader.calls("input", number)]
-    return calls or [Call(FORWARD, [])]
+def read_sample(reader: TensorReader, number: int, methods: Iterable[str]) -> Sample:
+    """With the tensors as they are stored."""
+    turns = enumerate(methods)
+    return [Call(method, read_sequence(reader, "input", number, turn)) for turn, method in turns]
+
+
+def first_of_each_method(sample: Sample) -> Sample:
+    first: dict[str, Call] = {}
+    for call in sample:
+        first.setdefault(call.method, call)
+    return [*first.values()]
 
 
 @dataclass(frozen=True)
@@ -56,21 +62,30 @@ class ModelData:
         table: str = INPUTS,
     ) -> Iterator[Sample]:
         """As a program takes them. Without a size, each keeps its own."""
-        arguments = self.facts.arguments
+        interfaces = self.facts.interfaces
 
         def prepared(call: Call) -> Call:
+            arguments = interfaces[call.method].arguments
             tensors = resize(arguments, call.inputs, size) if size else call.inputs
             return Call(call.method, lay_out(arguments, tensors, cast_to))
 
         with self.read(table) as reader:
             for number in numbers:
-                yield [*map(prepared, read_sample(reader, number))]
+                yield [
+                    *map(prepared, read_sample(reader, number, self.facts.calls_of(number, table)))
+                ]
 
-    def first_inputs(
-        self, number: int = 0, cast_to: str | None = None, size: Size | None = None
+    def example(
+        self, method: str, cast_to: str | None = None, size: Size | None = None
     ) -> tuple[Any, ...]:
-        (sample,) = self.samples([number], cast_to, size)
-        return tuple(sample[0].inputs)
+        """The method's first inputs. Without a size, at the one that it was exported at."""
+        interface, facts = self.facts.interfaces[method], self.facts
+        number = next(it for it in facts.samples_at(None) if method in facts.calls_of(it))
+        with self.read(INPUTS) as reader:
+            tensors = read_sequence(reader, "input", number, facts.calls_of(number).index(method))
+        if size := size or interface.traced:
+            tensors = resize(interface.arguments, tensors, size)
+        return lay_out(interface.arguments, tensors, cast_to)
 
     def calibration(self, size: Size | None = None) -> Iterator[Sample]:
         table, numbers = self.facts.calibration

@@ -1,5 +1,6 @@
 """Saves and loads ATen programs, with flat inputs and outputs."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -7,7 +8,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines the operators of a quantized .pt2.
 from torch._export.utils import _get_shape_env_from_gm
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import bound_sympy
 
@@ -29,6 +30,18 @@ def flatten_signature(program: ExportedProgram) -> None:
     signature.forward_arg_names = [spec.arg.name for spec in inputs]
     program._guards_code = []
     program._example_inputs = None
+
+
+def file_of(index: int, name: str = ATEN_PROGRAM) -> str:
+    """Each of a model's methods has its own, by its place among them."""
+    return name.replace(".", f".{index}.") if index else name
+
+
+def save_methods(
+    programs: Mapping[str, ExportedProgram], folder: Path, name: str = ATEN_PROGRAM
+) -> None:
+    for index, program in enumerate(programs.values()):
+        save_program(program, folder, file_of(index, name))
 
 
 def save_program(program: ExportedProgram, folder: Path, name: str = ATEN_PROGRAM) -> None:
@@ -71,6 +84,12 @@ def input_values(program: ExportedProgram) -> list[Any]:
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
         if spec.kind is InputKind.USER_INPUT
     ]
+
+
+def computed_outputs(program: ExportedProgram) -> list[int]:
+    """Which of its outputs the program computes. The rest are constants, such as None."""
+    specs = (it for it in program.graph_signature.output_specs if it.kind is OutputKind.USER_OUTPUT)
+    return [at for at, spec in enumerate(specs) if not isinstance(spec.arg, ConstantArgument)]
 
 
 def size_bounds(program: ExportedProgram, size: int | torch.SymInt) -> tuple[int, int | None]:

@@ -9,8 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
-from opgap.tasks.graphs.operators import base_name
-from opgap.tasks.graphs.program import results_of
+from opgap.tasks.graphs.operators import base_name, results_of
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
 _CHECKS = ("_assert", "sym_constrain_range")

@@ -13,6 +13,7 @@ from opgap.artifacts.tables.tensors import (
     TensorRow,
     TensorWriter,
 )
+from opgap.configs.targets import FORWARD
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -35,13 +36,19 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def to_row(
-    key: TensorKey, value: Any, scale: float | None = None, zero_point: int | None = None
+    key: TensorKey,
+    value: Any,
+    scale: float | None = None,
+    zero_point: int | None = None,
+    method: str = FORWARD,
+    node_id: str | None = None,
 ) -> TensorRow:
     tensor = as_tensor(value)
     low, high, nan_count = _statistics(tensor)
     return TensorRow(
         **key._asdict(),
-        node_id=None,
+        node_id=node_id,
+        method=method,
         dtype=dtype_name(tensor.dtype),
         shape=tuple(tensor.shape),
         scale=scale,
@@ -62,10 +69,15 @@ def from_row(row: TensorRow) -> torch.Tensor:
 
 
 def write_sequence(
-    writer: TensorWriter, kind: TensorKind, sample: int, values: Iterable[Any], call: int = 0
+    writer: TensorWriter,
+    kind: TensorKind,
+    sample: int,
+    values: Iterable[Any],
+    call: int = 0,
+    method: str = FORWARD,
 ) -> None:
     for index, value in enumerate(values):
-        writer.write(to_row(TensorKey(kind, sample, None, index, call), value))
+        writer.write(to_row(TensorKey(kind, sample, None, index, call), value, method=method))
 
 
 def read_sequence(

@@ -2,19 +2,23 @@
 
 from torch.export import ExportedProgram
 
-from opgap.artifacts.files import ATEN_PROGRAM, USER_CODE, WATCHED_PROGRAM, WATCHED_STEPS
+from opgap.artifacts.files import ATEN_PROGRAM, DEVICE, USER_CODE, WATCHED_PROGRAM, WATCHED_STEPS
 from opgap.artifacts.store.local import Stored
+from opgap.artifacts.store.results import Ran
 from opgap.configs.dims import Size
+from opgap.configs.errors import Unavailable
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, Purpose, load_backend
+from opgap.tasks.engine.comparing.verdict import Judgement, judge
 from opgap.tasks.engine.custom_operators import load_libraries
 from opgap.tasks.engine.partitioning.plan import Plan
 from opgap.tasks.engine.precision.converting import Conversion, convert, needs_conversion
 from opgap.tasks.engine.user_code import import_saved_code
 from opgap.tasks.engine.watching.journal import Trail
 from opgap.tasks.engine.watching.steps import lowering_of, read_trail
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.program import Methods, Program, as_methods
 from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.saving import read_program
+from opgap.tasks.graphs.saving import file_of, read_program
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
@@ -45,9 +49,18 @@ def plan_of(stored: StoredCell) -> Plan:
     return Plan(stored.plan_rows(), stored.partitioned.decomposed)
 
 
-def load_program(stored: StoredCell, entry: Stored, name: str = ATEN_PROGRAM) -> ExportedProgram:
+def load_programs(
+    stored: StoredCell, entry: Stored, name: str = ATEN_PROGRAM
+) -> dict[str, ExportedProgram]:
     load_operators(stored)
-    return read_program(stored.store.path(entry, name))
+    methods = enumerate(stored.exported.interfaces)
+    return {
+        it: read_program(stored.store.path(entry, file_of(index, name))) for index, it in methods
+    }
+
+
+def reference_of(stored: StoredCell) -> Methods:
+    return as_methods(load_programs(stored, stored.handled))
 
 
 def converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> Conversion:
@@ -55,14 +68,26 @@ def converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> 
     target, handled, own = backend.target, stored.handled, stored.exported.own
     cast = stored.exported.casts.get(target.casts_to or "")
     if own and stored.lowers_own_graph and not stored.quantizes:
-        program = load_program(stored, own, WATCHED_PROGRAM)
+        programs = load_programs(stored, own, WATCHED_PROGRAM)
     elif needs_conversion(target, stored.quantizes, fixed_size):
-        program = load_program(stored, cast or stored.exported)
+        programs = load_programs(stored, cast or stored.exported)
     else:
-        return Conversion(load_program(stored, handled), is_new=False)
+        return Conversion(load_programs(stored, handled), is_new=False)
     model, numbering = model_of(stored), (stored.operators(), handled.outputs)
-    return convert(backend, program, model, *numbering, stored.quantizes, fixed_size, bool(cast))
+    return convert(backend, programs, model, *numbering, stored.quantizes, fixed_size, bool(cast))
 
 
-def program_to_lower(stored: StoredCell) -> Program:
-    return Program(load_program(stored, stored.partitioned.program))
+def methods_to_lower(stored: StoredCell) -> Methods:
+    return as_methods(load_programs(stored, stored.partitioned.program))
+
+
+def only_method(stored: StoredCell) -> Program:
+    """To lower, for what reads a dump."""
+    if [*stored.exported.interfaces] != [FORWARD]:
+        raise Unavailable("A dump is only read of a program whose one method is forward.")
+    return methods_to_lower(stored)[FORWARD]
+
+
+def verdict_of(stored: StoredCell, ran: Ran) -> Judgement:
+    limits = stored.limit_db, stored.cell.token_limits(stored.exported.precision)
+    return judge(model_of(stored), ran, stored.store.path(ran, DEVICE), *limits)

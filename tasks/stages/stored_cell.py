@@ -20,6 +20,7 @@ from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.placement import Placement, place_operators
 from opgap.artifacts.tables.rows import HandleRow, PlanRow
 from opgap.configs.sweep import Cell
+from opgap.configs.targets import Capture
 from opgap.tasks.stages.failure import ResultT
 
 
@@ -63,6 +64,12 @@ class StoredCell:
     @property
     def limit_db(self) -> float:
         return self.cell.limit_db(self.exported.precision)
+
+    @property
+    def captures(self) -> tuple[Capture, ...]:
+        """A dump is of one call, so taps are used where there are more."""
+        allowed = self.cell.target.captures
+        return ("taps",) if self.exported.schedule and "taps" in allowed else allowed
 
     @property
     def quantizes(self) -> bool:

@@ -8,10 +8,8 @@ from tqdm import tqdm
 
 from opgap.configs.backends import DEFAULT_TARGET, target_names, target_of
 from opgap.configs.precisions import INT8
-from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.precision.quantize import quantize
-from opgap.tasks.graphs.samples import Call
 from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from opgap.tasks.stages.execute import job as execute
 from opgap.tasks.stages.export import job as export
@@ -41,5 +39,5 @@ def lower_once() -> None:
     backend = load_backend(
         target_of(target_names()[DEFAULT_TARGET]["backend"], precision=INT8.name)
     )
-    program = quantize(torch.export.load(saved), backend, [[Call(FORWARD, inputs)]], inputs).program
+    program = quantize(torch.export.load(saved), backend, inputs)
     backend.to_executorch(backend.to_edge(program, backend.run_step("partitioner", program)))

@@ -7,6 +7,7 @@ import typer
 from opgap.cli.options import (
     BaselineOption,
     CalibrationOption,
+    CallsOption,
     DevtoolsOption,
     InputsOption,
     JsonOption,
@@ -35,6 +36,7 @@ def check(
     baseline: BaselineOption = None,
     devtools: DevtoolsOption = False,
     taps: TapsOption = None,
+    calls: CallsOption = None,
 ) -> None:
     """Run your export script unchanged, and check the programs that it makes.
 
@@ -58,6 +60,7 @@ def check(
         baseline=baseline,
         devtools=devtools,
         taps=taps,
+        calls=calls,
     )
     follow(
         lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),

@@ -23,7 +23,7 @@ from opgap.configs.errors import NotFoundError
 
 _GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
 _LEGEND = (
-    "SQNR in dB, the worst over the samples. local: the backend's own error. quant.: the cost of"
+    "SQNR in dB, the worst over the samples and their tapped calls. local: the backend's own error. quant.: the cost of"
     " this group's precision. accum.: against the float model. effect: the outputs with this error"
     " alone. 'in N': fused, and measured at handle N."
 )
@@ -46,7 +46,11 @@ def print_operators(
         listed = [
             row
             for row in rows
-            if every_row or row.is_compute or row.beyond_rounding or row.debug_handle in wanted
+            if every_row
+            or row.is_compute
+            or row.writes
+            or row.beyond_rounding
+            or row.debug_handle in wanted
         ]
         console.print(_operator_table(listed, blamed))
         _print_unmeasured(console, listed)
@@ -72,7 +76,7 @@ def _print_unmeasured(console: Console, rows: list[GapRow]) -> None:
 
 
 def _print_findings(console: Console, cell: CellReport) -> None:
-    print_cell(console, cell, len(cell.culprits))
+    print_cell(console, cell, len(cell.culprits), in_full=True)
     if cell.cure:
         print_cure(console, cell, cell.cure)
     for field in ("etrecord", "etdump", "debug_buffer"):
@@ -89,13 +93,14 @@ def print_tensor(
     handle: int,
     sample: int,
     output_index: int,
+    call: int,
     as_json: bool,
 ) -> None:
     found: dict[str, TensorRow] = {}
     missing = []
     for side in SIDES:
         try:
-            found[side] = run.tensor(name, handle, side, sample, output_index)
+            found[side] = run.tensor(name, handle, side, sample, output_index, call)
         except NotFoundError as error:
             missing.append(error)
     if not found:
@@ -113,7 +118,8 @@ def print_tensor(
         operator = next(row for row in run.gap_rows(name) if row.debug_handle == handle)
         console.print(
             plain(
-                f"Handle {handle}, sample {sample}: {operator.op} in {operator.module or '(root)'}",
+                f"Handle {handle}, sample {sample}{f', call {call}' * run.cell(name).has_sequences}:"
+                f" {operator.op} in {operator.module or '(root)'}",
                 "bold",
             )
         )
@@ -144,6 +150,7 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
         for gap in _GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
+    has_methods = len({row.method for row in rows}) > 1
     table = listing(">handle", "operator", "module", "=runs in", *(f">{_GAPS[it]}" for it in shown))
     for row in rows:
         is_blamed = row.debug_handle in blamed
@@ -158,7 +165,7 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
         figures = [_figure(row, gap) for gap in shown]
         if row.status != "measured":
             figures = [plain(f"in {row.group_handle}" if row.status == "fused" else "none", "dim")]
-        columns = handle, wording.short_op(row.op), row.module, place
+        columns = handle, wording.operator_name(row), wording.module_name(row, has_methods), place
         table.add_row(*map(plain, columns), *figures, style="bold red" if is_blamed else None)
     return table
 

@@ -47,3 +47,13 @@ TapsOption = Annotated[
         " got worse, which is quicker.",
     ),
 ]
+
+
+CallsOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="How many calls a model with state gets for each sample. Default: 8.",
+    ),
+]

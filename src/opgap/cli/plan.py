@@ -43,6 +43,7 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
 
 def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
     table = listing(">handle", "node", "module", "runs in", "why")
+    has_methods = len({row.method for row in rows}) > 1
     for row in rows:
         operator = operators.get(row.debug_handle or 0)
         place = wording.place_text(row)
@@ -50,7 +51,7 @@ def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
         columns = (
             row.debug_handle or "",
             wording.short_op(row.op),
-            operator.module if operator else "",
+            wording.module_name(operator, has_methods) if operator else "",
             place,
             why,
         )

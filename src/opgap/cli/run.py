@@ -8,6 +8,7 @@ import typer
 from opgap.cli.options import (
     BaselineOption,
     CalibrationOption,
+    CallsOption,
     DevtoolsOption,
     InputsOption,
     JsonOption,
@@ -59,9 +60,21 @@ def run(
     baseline: BaselineOption = None,
     devtools: DevtoolsOption = False,
     taps: TapsOption = None,
+    calls: CallsOption = None,
     program: Annotated[
         str | None,
         typer.Option(metavar="FILE.pte", help="Check this finished program against the model."),
+    ] = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH",
+            help="Let an hf: model generate from these: text with a prompt on each line, or"
+            " recordings. Repeatable.",
+        ),
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="For each prompt. Default: 32.")
     ] = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
@@ -78,7 +91,10 @@ def run(
         baseline=baseline,
         devtools=devtools,
         taps=taps,
+        calls=calls,
         program=program,
+        prompts=tuple(prompts or ()),
+        tokens=tokens,
     )
     follow(
         lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),

@@ -20,6 +20,7 @@ def show(
         int | None, typer.Option(metavar="N", help="Print this operator's tensor.")
     ] = None,
     sample: Annotated[int, typer.Option(metavar="N", help="The tensor's sample.")] = 0,
+    call: Annotated[int, typer.Option(metavar="N", help="Which of that sample's calls.")] = 0,
     output_index: Annotated[
         int, typer.Option(metavar="N", help="Which of the operator's outputs.")
     ] = 0,
@@ -86,4 +87,4 @@ def show(
     elif handle is None:
         details.print_operators(RESULTS, stored, cell, sort, every_row, as_json)
     else:
-        details.print_tensor(RESULTS, stored, cell, handle, sample, output_index, as_json)
+        details.print_tensor(RESULTS, stored, cell, handle, sample, output_index, call, as_json)

@@ -5,13 +5,14 @@ from collections import defaultdict
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from opgap.artifacts.report import wording
+from opgap.artifacts.report import call_wording, wording
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, Failure, Report
 from opgap.cli.cures import print_cures
-from opgap.cli.terminal import plain
+from opgap.cli.terminal import listing, plain
 
 _CULPRITS_IN_SUMMARY = 3
 _MOST_CELLS_NAMED = 3
@@ -26,7 +27,7 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     console.print()
     console.print(_matrix(report))
     for cell in report.cells:
-        if cell.verdict in ("gap", "error") or cell.not_run_reason:
+        if cell.verdict in ("gap", "error") or cell.not_run_reason or cell.generation:
             console.print()
             print_cell(console, cell, _CULPRITS_IN_SUMMARY)
             if cell.files.gaps:
@@ -82,7 +83,9 @@ def print_change(console: Console, change: Change) -> None:
         _indented(console, plain(line), 2)
 
 
-def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
+def print_cell(
+    console: Console, cell: CellReport, most_culprits: int, in_full: bool = False
+) -> None:
     """What is wrong, where, and what to do next."""
     headline = plain(f"{cell.name}: ", "bold") + _verdict(cell)
     if not cell.error and (problem := wording.problem_text(cell)):
@@ -97,6 +100,7 @@ def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
     _print_sizes(console, cell)
     if cell.steps:
         _indented(console, plain("Steps: ", "bold") + plain(wording.steps_text(cell)), 2)
+    _print_calls(console, cell, in_full)
     shown = cell.culprits[:most_culprits]
     for rank, culprit in enumerate(shown, 1):
         _print_culprit(console, rank, cell, culprit)
@@ -109,6 +113,16 @@ def print_cell(console: Console, cell: CellReport, most_culprits: int) -> None:
 def _print_sizes(console: Console, cell: CellReport) -> None:
     if cell.sizes:
         _indented(console, plain("Sizes: ", "bold") + plain(wording.size_verdicts_text(cell)), 2)
+
+
+def _print_calls(console: Console, cell: CellReport, in_full: bool) -> None:
+    for label, text in call_wording.lines(cell):
+        _indented(console, plain(f"{label}: ", "bold") + plain(text), 2)
+    for _, headings, rows in call_wording.listings(cell, in_full):
+        table = listing(*headings)
+        for row in rows:
+            table.add_row(*map(plain, row))
+        console.print(Padding(table, (1, 0, 1, 2), expand=False))
 
 
 def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culprit) -> None:
@@ -137,6 +151,10 @@ def _print_notes(console: Console, report: Report) -> None:
             cells_by_note["Sizes", wording.size_verdicts_text(cell)].append(cell)
         if cell.steps and cell.verdict == "pass":
             cells_by_note["Steps", wording.steps_text(cell)].append(cell)
+        for line in (
+            call_wording.lines(cell) if cell.verdict == "pass" and not cell.generation else ()
+        ):
+            cells_by_note[line].append(cell)
         for note in wording.notes(cell):
             cells_by_note["Warning", note].append(cell)
     if cells_by_note:

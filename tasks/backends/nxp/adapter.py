@@ -20,6 +20,8 @@ from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition as FxPartition
 
 from opgap.artifacts.files import IR_BUNDLE, PTE
+from opgap.configs.errors import Unavailable
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, Written
 from opgap.tasks.backends.lowering import Lowering, Step
 from opgap.tasks.backends.nxp import steps
@@ -65,6 +67,8 @@ class Neutron(Backend):
         )
 
     def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
+        if edge.methods != {FORWARD}:
+            raise Unavailable("NXP's IR runs only for a program whose one method is forward.")
         if not has_delegates(edge.exported_program().graph_module):
             return super().write(edge, folder)
         if self._compiles:

@@ -19,8 +19,7 @@ from torch.fx import Node
 
 from opgap.tasks.backends.nxp.litert import CPU_PROGRAM, WIRING, IrPartition, Port, Wiring
 from opgap.tasks.backends.nxp.steps import convert_to_ir
-from opgap.tasks.graphs.operators import producer
-from opgap.tasks.graphs.program import results_of
+from opgap.tasks.graphs.operators import producer, results_of
 from opgap.tasks.graphs.saving import flatten_signature
 from opgap.tasks.graphs.tensors import dtype_name
 

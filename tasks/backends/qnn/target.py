@@ -24,7 +24,7 @@ class QnnTarget(BackendTarget):
     cpu_title = "An edge pass of QNN's, or else ExecuTorch's portable kernel,"
     adapter = "opgap.tasks.backends.qnn.adapter:Qnn"
     set_up = load_libraries
-    precisions = (FP16, replace(INT8, name="8a8w"), replace(INT8, name="16a8w"))
+    precisions = (FP16, *(replace(INT8, name=name) for name in ("8a8w", "16a8w", "16a4w")))
     partitioner_class = "QnnPartitioner"
     delegate_id = "QnnBackend"
     # Its own map leaves out operators with several outputs, but their names give them away.
@@ -58,8 +58,9 @@ class QnnTarget(BackendTarget):
 
     @property
     def finer(self) -> dict[str, Finer]:
-        wider = Finer({"precision": "16a8w"}, "Give {} 16-bit activations")
-        return {"16a8w": wider} if self.precision == "8a8w" else {}
+        gains = {"8a8w": "Give {} 16-bit activations", "16a4w": "Give {} 8-bit weights"}
+        wording = gains.get(self.precision)
+        return {"16a8w": Finer({"precision": "16a8w"}, wording)} if wording else {}
 
     def vendor_files(self) -> Sequence[Path]:
         root = os.environ.get("QNN_SDK_ROOT")

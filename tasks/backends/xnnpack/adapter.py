@@ -21,12 +21,13 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
 from opgap.tasks.backends.base import Backend
-from opgap.tasks.backends.lowering import Lowering
+from opgap.tasks.backends.lowering import Lowering, to_executorch
 from opgap.tasks.backends.xnnpack.shortcuts import (
     skipping_batch_norm_patterns,
     skipping_idle_decompositions,
 )
-from opgap.tasks.backends.xnnpack.target import XnnpackTarget
+from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
+from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
@@ -67,6 +68,17 @@ class Xnnpack(Backend):
         return lowest(found)
 
     def lowering(self) -> Lowering:
+        if self.target.precision == FOUR_BITS.name:
+            options = self.target.model_dump(include={"group_size", "embedding"})
+            # Only this turns a quantized embedding into an operator that the runtime has.
+            fuses = (
+                {"do_quant_fusion_and_const_prop": True} if options["embedding"] != "float" else {}
+            )
+            return Lowering(
+                quantize_weights=partial(quantize_in_four_bits, **options),
+                partitioner=make_partitioner,
+                to_executorch=partial(to_executorch, **fuses),
+            )
         per_channel, is_dynamic = self.target.per_channel, self.target.activations == "dynamic"
         quantizer = partial(make_quantizer, is_per_channel=per_channel, is_dynamic=is_dynamic)
         return Lowering(quantizer=quantizer, partitioner=make_partitioner)

@@ -1,19 +1,23 @@
 """XNNPACK's precisions and options."""
 
-from typing import Annotated, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from opgap.configs.overrides import Finer
-from opgap.configs.precisions import FP16, FP32, INT8
-from opgap.configs.schema import one_of, problem
+from opgap.configs.precisions import BF16, FP16, FP32, INT8
+from opgap.configs.schema import Count, one_of, problem
 from opgap.configs.targets import BackendTarget
+
+FOUR_BITS = replace(INT8, name="8da4w")
+_OPTIONS = {INT8.name: ("per_channel", "activations"), FOUR_BITS.name: ("group_size", "embedding")}
 
 
 class XnnpackTarget(BackendTarget):
     title = "XNNPACK"
     adapter = "opgap.tasks.backends.xnnpack.adapter:Xnnpack"
-    precisions = (FP32, FP16, INT8)
+    precisions = (FP32, FP16, BF16, INT8, FOUR_BITS)
     partitioner_class = "XnnpackPartitioner"
     delegate_id = "XnnpackBackend"
     how_to_keep_in_float = (
@@ -23,16 +27,30 @@ class XnnpackTarget(BackendTarget):
 
     per_channel: bool = True
     activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"
+    # XNNPACK's kernels take no other.
+    group_size: Annotated[Count, Field(multiple_of=32)] = 32
+    embedding: Annotated[Literal["float", "int8", "int4"], one_of("float", "int8", "int4")] = (
+        "float"
+    )
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.numerics == INT8
+
+    def lowering_options(self) -> dict[str, Any]:
+        unused = () if self.numerics == FOUR_BITS else _OPTIONS[FOUR_BITS.name]
+        return {key: it for key, it in super().lowering_options().items() if key not in unused}
 
     @property
     def finer(self) -> dict[str, Finer]:
         dynamic = Finer({"activations": "dynamic"}, "Quantize the activations of {} dynamically")
-        return {"dynamic": dynamic} if self.activations == "static" and self.is_quantized else {}
+        return {"dynamic": dynamic} if self.activations == "static" and self.is_calibrated else {}
 
     @model_validator(mode="after")
-    def _quantization_options_need_int8(self) -> Self:
-        for option in ("per_channel", "activations"):
-            changed = getattr(self, option) != XnnpackTarget.model_fields[option].default
-            if changed and not self.is_quantized:
-                raise problem(f"'{option}' only applies to precision int8.", option)
+    def _options_suit_the_precision(self) -> Self:
+        for precision, options in _OPTIONS.items():
+            for option in options:
+                changed = getattr(self, option) != XnnpackTarget.model_fields[option].default
+                if changed and self.precision != precision:
+                    raise problem(f"'{option}' only applies to precision {precision}.", option)
         return self

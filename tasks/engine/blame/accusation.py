@@ -1,6 +1,6 @@
 """Decides who is named for a gap: export, the groups that were found, or where the error jumps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from opgap.artifacts.records import Pictures
 from opgap.artifacts.report.schema import Culprit
@@ -13,68 +13,82 @@ from opgap.tasks.engine.blame.effects import (
     select_culprits,
 )
 from opgap.tasks.engine.blame.pictures import draw
-from opgap.tasks.engine.comparing.evidence import Change, Evidence, SampleTensors
+from opgap.tasks.engine.comparing.course import Course
+from opgap.tasks.engine.comparing.evidence import Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
 from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.metrics import worst
-from opgap.tasks.graphs.program import Evaluation
+from opgap.tasks.engine.metrics import Gap, worst
 from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
 
 def name_culprits(
-    evidence: Evidence,
+    course_of: Callable[[int], Course],
     verdict: Judgement,
     totals: dict[Group, Measurement | str],
     findings: Sequence[Finding],
     narrator: Narrator,
-    diverging_module: str | None,
 ) -> tuple[list[Culprit], Pictures]:
-    if not verdict.failing_samples:
-        return [], Pictures(by_culprit=())
-    worst_sample = SampleTensors(evidence, verdict.failing_samples[0])
     selected = select_culprits(findings, verdict.limit_db)
     accused: list[tuple[Culprit, Change]] = []
-    if diverging_module is not None:
-        accused += _export(worst_sample, verdict, narrator, diverging_module)
-    if accused:
+    if not verdict.failing_samples:
+        # Tokens decide what rounding may cost. A fault is a gap whatever they say.
+        selected = [it for it in selected if it.fails_alone and it.suspect.is_fault]
+    elif accused := [*_export(course_of, verdict, narrator)]:
         selected = [finding for finding in selected if finding.fails_alone]
-    elif not explains(findings, worst(verdict.by_output)):
+    elif not explains(findings, _observed(verdict)):
         selected = [finding for finding in selected if finding.suspect.is_fault]
-        accused += _unexplained(worst_sample, verdict, totals, narrator) if not selected else ()
+        accused += _unexplained(course_of, verdict, totals, narrator) if not selected else ()
     for finding in selected:
-        change = changes_of(SampleTensors(evidence, finding.suspect.sample), finding.suspect)[0]
-        accused.append((narrator.culprit(finding), change))
+        suspect, course = finding.suspect, course_of(finding.suspect.sample)
+        call = max(it for it in suspect.calls if it <= finding.first_call)
+        is_quantized = suspect.group.quantizers and not suspect.is_fault
+        saturation = course.at(call).saturation(suspect.group) if is_quantized else None
+        accused.append(
+            (narrator.culprit(finding, saturation), changes_of(course, suspect, call)[0])
+        )
     return [culprit for culprit, _ in accused], Pictures(
         by_culprit=tuple(draw(change) for _, change in accused)
     )
 
 
+def _observed(verdict: Judgement) -> Gap:
+    """Where the gap begins, which is where the errors were tried."""
+    samples = verdict.failing_samples
+    firsts = (verdict.calls[it][verdict.first_failing_calls(it)[0]] for it in samples)
+    return worst(call.worst for call in firsts)
+
+
 def _export(
-    sample: SampleTensors, verdict: Judgement, narrator: Narrator, module: str
+    course_of: Callable[[int], Course], verdict: Judgement, narrator: Narrator
 ) -> Iterator[tuple[Culprit, Change]]:
-    evidence = sample.evidence
-    traced = Evaluation(evidence.reference, sample.inputs, sample.reference_value).outputs()
-    eager = read_sequence(evidence.reference_tensors, "output", sample.number)
-    changes = (Change(right, as_tensor(wrong)) for right, wrong in zip(eager, traced, strict=True))
-    if failing := [change for change in changes if change.gap().problem(verdict.limit_db)]:
-        gap = worst(change.gap() for change in failing)
-        yield narrator.export_culprit(module, gap, sample.number), failing[0]
+    module, (sample, call) = verdict.facts.diverging_module, verdict.facts.diverging_call
+    worst_sample = verdict.failing_samples[0]
+    places = [(worst_sample, verdict.first_failing_calls(worst_sample)[0])]
+    places[:0] = [(sample, call)] if call and sample in verdict.failing_samples else []
+    for sample, call in places if module is not None else ():
+        tensors = course_of(sample).at(call)
+        eager = read_sequence(tensors.evidence.reference_tensors[0], "output", sample, call)
+        pairs = zip(eager, tensors.outputs, strict=True)
+        changes = (Change(right, as_tensor(wrong)) for right, wrong in pairs)
+        if failing := [change for change in changes if change.gap().problem(verdict.limit_db)]:
+            gap, method = worst(it.gap() for it in failing), verdict.facts.calls_of(sample)[call]
+            yield narrator.export_culprit(str(module), method, gap, sample, call), failing[0]
+            return
 
 
 def _unexplained(
-    sample: SampleTensors,
+    course_of: Callable[[int], Course],
     verdict: Judgement,
     totals: dict[Group, Measurement | str],
     narrator: Narrator,
 ) -> Iterator[tuple[Culprit, Change]]:
+    sample = verdict.failing_samples[0]
+    course, call = course_of(sample), verdict.first_failing_calls(sample)[0]
+    own = course.at(call).evidence.groups.values() if call in course.tapped else ()
     jump = largest_jump(
-        {group: total for group, total in totals.items() if isinstance(total, Measurement)}
+        {it: total for it in own if isinstance(total := totals.get(it), Measurement)}
     )
-    if jump and (change := sample.accumulated(jump[0])):
-        yield (
-            narrator.unexplained_culprit(
-                *jump, change.gap(), worst(verdict.by_output), sample.number
-            ),
-            change,
-        )
+    if jump and (change := course.at(call).accumulated(jump[0])):
+        culprit = narrator.unexplained_culprit(*jump, change.gap(), verdict.overall, sample)
+        yield culprit.model_copy(update={"first_call": call}), change

@@ -14,9 +14,13 @@ from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
 from opgap.tasks.engine.comparing.overflow import HALF_MAX
 from opgap.tasks.engine.metrics import Gap
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.program import Methods
 
 _REPORT_IT = "Then report it to ExecuTorch."
+_IN_PLACE = (
+    "Compute the new state without in-place operators, store it with copy_(), and calibrate on"
+    " sequences of calls."
+)
 _QUANTIZER_BUG = (
     "Calibration cannot mend this. Write these layers another way, and report it to torchao."
 )
@@ -26,7 +30,8 @@ _QUANTIZER_BUG = (
 class Narrator:
     model: str
     target: Target
-    program: Program
+    methods: Methods
+    """The target's."""
     operators: dict[int, HandleRow]
     placements: dict[int, Placement]
     hiding_handles: Collection[int]
@@ -34,7 +39,7 @@ class Narrator:
     lost_handles: Collection[int]
     is_rewritten: bool
 
-    def culprit(self, finding: Finding) -> Culprit:
+    def culprit(self, finding: Finding, saturation: tuple[float, float] | None) -> Culprit:
         group = finding.suspect.group
         describe = self._fault if finding.suspect.is_fault else self._rounding
         overflow = finding.suspect.measurement.overflow
@@ -43,14 +48,26 @@ class Narrator:
         lost = [row for row in rows if row.debug_handle in self.lost_handles]
         if lost and self.target.is_quantized and not finding.suspect.is_fault:
             rows, what, advice = lost, "The quantizer dropped it from the graph.", _QUANTIZER_BUG
+        if saturation:
+            what += " It saturates: a value of {:.3g} meets a range that ends at {:.3g}.".format(
+                *saturation
+            )
         if rows[0].branch:
-            what += f" It is in the {rows[0].branch.partition(':')[2]} branch of a torch.cond."
+            parent, _, part = rows[0].branch.partition(":")
+            loop = short_op(self.operators[int(parent)].op).removesuffix("_impl")
+            where = f"body of a {loop}" if part == "body" else f"{part} branch of a torch.cond"
+            what += f" It is in the {where}."
         culprit = _culprit(
             rows, cause, finding.effect.sqnr_db, finding.suspect.sample, what, advice
         )
-        is_unset = finding.suspect.is_fault and self._uninitialized_buffer(group) is not None
+        is_unset = self._unset_buffer(finding) is not None
         return culprit.model_copy(
-            update={"overflow_value": overflow, "reads_unset_buffer": is_unset}
+            update={
+                "overflow_value": overflow,
+                "reads_unset_buffer": is_unset,
+                "first_call": finding.first_call,
+                "saturates": saturation is not None,
+            }
         )
 
     def unexplained_culprit(
@@ -65,24 +82,29 @@ class Narrator:
 
     def _members(self, group: Group) -> list[HandleRow]:
         rows = [self.operators[handle] for handle in group.handles]
-        return [row for row in rows if row.is_compute] or [self.operators[group.tap.debug_handle]]
+        own = [row for row in rows if row.is_compute or row.writes]
+        # Which of two writes comes first decides what is copied from one buffer to the other.
+        copied = self._state_read_by(group) if group.writes else ()
+        others = [it for it in self.operators.values() if it.writes in copied and it not in own]
+        own += (row for row in others if row.method == group.tap.method)
+        return own or [self.operators[group.tap.debug_handle]]
 
-    def export_culprit(self, module: str, gap: Gap, sample: int) -> Culprit:
-        rows = list(self.operators.values())
+    def _state_read_by(self, group: Group) -> list[str]:
+        names = self.methods[group.tap.method].buffer_names
+        written = {row.writes for row in self.operators.values()}
+        return [names[node] for node in group.reads if names.get(node, "") in written]
+
+    def export_culprit(self, module: str, method: str, gap: Gap, sample: int, call: int) -> Culprit:
+        rows = [row for row in self.operators.values() if row.method == method]
         inside = [row for row in rows if f"{row.module}.".startswith(f"{module}.")] or rows
         own = [row for row in inside if row.module == module] or inside
         advice = (
             "Look for Python state, branches on is_exporting(), or values that tracing freezes."
         )
         what = "The exported program already differs from eager PyTorch here, before any backend."
-        return _culprit(
-            [row for row in own if row.is_compute] or own,
-            "export",
-            gap.sqnr_db,
-            sample,
-            what,
-            advice,
-        )
+        own = [row for row in own if row.is_compute] or own
+        culprit = _culprit(own, "export", gap.sqnr_db, sample, what, advice)
+        return culprit.model_copy(update={"first_call": call})
 
     def doubts(self, totals: dict[Group, Measurement | str]) -> Iterator[str]:
         """Errors inside a cell that passes, which other inputs or another device may let out."""
@@ -119,7 +141,7 @@ class Narrator:
                 "Pass the random numbers in as an input, or give dropout training=self.training."
             )
             return "export", "It draws random numbers, which differ on the device.", advice
-        if buffer := self._uninitialized_buffer(group):
+        if buffer := self._unset_buffer(finding):
             return (
                 "backend",
                 f"It reads the mutable buffer '{buffer}', whose initial value ExecuTorch does not"
@@ -127,9 +149,9 @@ class Narrator:
                 "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on"
                 " the target.",
             )
-        if state := [
-            self.program.state[node] for node in group.reads if node in self.program.state
-        ]:
+        if group.writes:
+            return "backend", *self._wrong_write(finding)
+        if state := self._state_read_by(group):
             what += f" It reads the mutable buffer '{state[0]}'."
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
@@ -143,8 +165,20 @@ class Narrator:
             )
         return "backend", what, advice
 
+    def _wrong_write(self, finding: Finding) -> tuple[str, str]:
+        group, measured = finding.suspect.group, finding.suspect.measurement
+        what = (
+            f"After call {measured.call}, {_place(group)} does not hold what the model wrote to"
+            f" it: {_describe(measured.local)}."
+        )
+        advice = "Write it in another way, as by an index or from a computed copy."
+        if copied := [name for name in self._state_read_by(group) if name != group.writes]:
+            what += f" That comes from the buffer '{copied[0]}', which the call also writes to."
+            advice = "Keep both in one buffer, and write it once."
+        return what, f"{advice} {_REPORT_IT}"
+
     def _rounding(self, finding: Finding) -> tuple[Cause, str, str]:
-        measured = finding.suspect.measurement
+        group, measured = finding.suspect.group, finding.suspect.measurement
         own = measured.quantization
         if own is None or own.is_exact:
             return (
@@ -153,29 +187,34 @@ class Narrator:
                 "Make the later operators less sensitive to it, or lower min_sqnr_db.",
             )
         if self.target.is_quantized:
-            what = f"Quantized alone, its output is {_describe(own)} from float."
+            result = f"what it leaves in {_place(group)}" if group.writes else "its output"
+            what = f"Quantized alone, {result} is {_describe(own)} from float."
+            if group.writes and not group.quantizers:
+                what += " The quantizer has made an in-place operator work on a copy."
+                return "quantization", what, _IN_PLACE
             advice = _QUANTIZER_BUG if self.is_rewritten else self.target.how_to_keep_in_float
             return "quantization", what, advice
         what = f"In {self.target.precision} alone, its output is {_describe(own)} from float32."
         return "quantization", what, "Keep this layer in float32."
 
-    def _uninitialized_buffer(self, group: Group) -> str | None:
-        if self.target.initialize_buffers:
+    def _unset_buffer(self, finding: Finding) -> str | None:
+        suspect, group = finding.suspect, finding.suspect.group
+        is_first = suspect.measurement.call < len(self.methods)
+        if self.target.initialize_buffers or not (suspect.is_fault and is_first):
             return None
-        state = self.program.state
-        return next(
-            (
-                state[node]
-                for node in group.reads
-                if node in state and self.program.constants[node].any()
-            ),
-            None,
-        )
+        program = self.methods[group.tap.method]
+        read = (node for node in group.reads if node in program.state)
+        return next((program.state[it] for it in read if program.constants[it].any()), None)
 
 
 def _overflow(value: float) -> tuple[Cause, str, str]:
     what = f"It reaches {value:.6g}, beyond the range of fp16 (±{HALF_MAX:,.0f})."
     return "overflow", what, "Scale its inputs down, or keep this layer in float32."
+
+
+def _place(group: Group) -> str:
+    name = str(group.writes)
+    return name if " " in name else f"the buffer '{name}'"
 
 
 def _culprit(

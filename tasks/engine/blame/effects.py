@@ -1,20 +1,23 @@
 """Ranks each group's own error by what it alone does to the float model's outputs."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
 from opgap.tasks.engine.blame.narrowing import narrow_down
-from opgap.tasks.engine.comparing.evidence import Change, SampleTensors
+from opgap.tasks.engine.comparing.course import Course
+from opgap.tasks.engine.comparing.evidence import Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
 from opgap.tasks.engine.metrics import EXACT_DB, Gap, measure, worst
+from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
 from opgap.tasks.graphs.operators import is_random
-from opgap.tasks.graphs.program import Evaluation
 
 MOST_ROUNDING_CULPRITS = 10
 _MOST_SHARED_CULPRITS = 5
@@ -24,6 +27,12 @@ _CLEAN_DB = 120.0
 _MOST_TRIALS = 96
 _LEADING_SUSPECTS = 16
 _LARGER_DB = 3.0
+_FEW_TRIALS = 24
+_MOST_FAULTY_CALLS = 3
+# How far an error is followed through the state.
+_MOST_LATER_CALLS = 8
+
+ByCall = Mapping[int, Mapping[Group, Measurement]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,8 @@ class Suspect:
     measurement: Measurement
     sample: int
     is_fault: bool
+    calls: tuple[int, ...]
+    """Those in which it is tried."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Finding:
     effect: Gap
     """The outputs of the float model with this one error, against those without."""
     fails_alone: bool
+    first_call: int
+    """The first whose outputs it makes fail, or else the one that it harms most."""
 
     @property
     def rank(self) -> tuple[bool, float, bool, float]:
@@ -50,25 +63,64 @@ class Finding:
 
 
 def investigate(
-    sample: SampleTensors, measurements: dict[Group, Measurement], limit_db: float
+    course: Course, measured: ByCall, failing_calls: Sequence[int], limit_db: float
 ) -> list[Finding]:
-    outputs = Evaluation(sample.evidence.reference, sample.inputs, sample.reference_value).outputs()
+    """Faults are tried where they show. Rounding is tried in the calls that lead up to a gap."""
+    # A language model's forward pass takes longer than most.
+    most_trials = _FEW_TRIALS if course.facts.prompts else _MOST_TRIALS
 
     def try_out(suspects: Sequence[Suspect]) -> Finding:
-        gaps = _effect(sample, suspects, outputs)
-        return Finding(suspects[0], worst(gaps), any(gap.problem(limit_db) for gap in gaps))
+        effects = {}
+        for call, gaps in _effects(course, suspects):
+            effects[call] = worst(gaps or [Gap(EXACT_DB)])
+            if any(gap.problem(limit_db) for gap in gaps):
+                return Finding(suspects[0], effects[call], True, call)
+        call = min(effects, key=lambda call: effects[call].rank_db)
+        return Finding(suspects[0], effects[call], False, call)
 
-    def suspects(is_fault: bool) -> list[Suspect]:
-        return [
-            Suspect(group, measured, sample.number, is_fault)
-            for group, measured in measurements.items()
-            if (measured.is_fault if is_fault else _has_rounding(measured))
-        ]
+    def try_each(suspects: list[Suspect]) -> list[Finding]:
+        likely = narrow_down(suspects, lambda run: try_out(run).rank, most_trials)
+        return [try_out([suspect]) for suspect in likely]
 
-    findings = _try_each(suspects(is_fault=True), try_out)
-    if not sample.evidence.precision.is_full or not any(found.fails_alone for found in findings):
-        findings += _try_each(suspects(is_fault=False), try_out)
+    windows = [_leading_up_to(course, call) for call in failing_calls]
+    findings = try_each(
+        suspects_in(course, measured, True, {it for calls in windows for it in calls})
+    )
+    is_full = course.at(0).evidence.precision.is_full
+    if not is_full or not any(found.fails_alone for found in findings):
+        for window in windows:
+            findings += try_each(suspects_in(course, measured, False, window))
     return findings
+
+
+def suspects_in(
+    course: Course, measured: ByCall, is_fault: bool, calls: Collection[int]
+) -> list[Suspect]:
+    """A fault's first few calls count too, wherever they are."""
+    found: dict[Group, list[Measurement]] = defaultdict(list)
+    for call, groups in sorted(measured.items()):
+        for group, it in groups.items():
+            is_early = is_fault and len(found.get(group, ())) < _MOST_FAULTY_CALLS
+            if (it.is_fault if is_fault else _has_rounding(it)) and (is_early or call in calls):
+                found[group].append(it)
+    return [
+        Suspect(
+            group,
+            own[0] if is_fault else min(own, key=lambda it: it.own_db),
+            course.number,
+            is_fault,
+            tuple(it.call for it in own),
+        )
+        for group, own in found.items()
+    ]
+
+
+def _leading_up_to(course: Course, last: int) -> range:
+    first = last
+    while course.facts.state and first - 1 in course.tapped and last - first < _MOST_LATER_CALLS:
+        first -= 1
+    # Between tokens the cache carries little of the rounding, and each call costs a forward pass.
+    return range(last if course.facts.prompts else first, last + 1)
 
 
 def worth_another_look(
@@ -149,41 +201,56 @@ def _local_is_rounding(measured: Measurement) -> bool:
     return not (measured.is_fault or measured.reads_broken_input)
 
 
-def _try_each(
-    suspects: list[Suspect], try_out: Callable[[Sequence[Suspect]], Finding]
-) -> list[Finding]:
-    likely = narrow_down(suspects, lambda run: try_out(run).rank, _MOST_TRIALS)
-    return [try_out([suspect]) for suspect in likely]
-
-
-def changes_of(sample: SampleTensors, suspect: Suspect) -> list[Change]:
+def changes_of(course: Course, suspect: Suspect, call: int) -> list[Change]:
+    tensors, group = course.at(call), suspect.group
     if suspect.is_fault:
-        return [sample.local(suspect.group)]
-    quantization = sample.quantization(suspect.group)
-    local = sample.local(suspect.group) if _local_is_rounding(suspect.measurement) else None
-    return [change for change in (quantization, local) if change]
+        return [tensors.local(group)]
+    local = tensors.local(group) if _local_is_rounding(suspect.measurement) else None
+    return [change for change in (tensors.quantization(group), local) if change]
 
 
-def _effect(
-    sample: SampleTensors,
-    suspects: Sequence[Suspect],
-    outputs: Sequence[torch.Tensor],
-) -> list[Gap]:
-    order = sample.evidence.order
-    at = {suspect.group.reference_node: suspect for suspect in suspects}
-    first = min(order[node] for node in at)
+def _effects(course: Course, suspects: Sequence[Suspect]) -> Iterator[tuple[int, list[Gap]]]:
+    """Call by call, for as long as the errors can still show."""
+    calls, state = sorted({call for suspect in suspects for call in suspect.calls}), None
+    follows = course.facts.state and any(it.is_fault or it.group.writes for it in suspects)
+    for call in range(calls[0], len(course.methods)):
+        since = call - max(it for it in calls if it <= call)
+        if since and (state is None or since > _MOST_LATER_CALLS * bool(follows)):
+            state = None
+            continue
+        tensors = course.at(call)
+        try:
+            evaluation = with_errors(course, suspects, call, state)
+            changed = evaluation.outputs(tensors.evidence.interface.written_inputs)
+            yield call, [measure(*pair) for pair in zip(tensors.outputs, changed, strict=True)]
+            if course.facts.state and (follows or call + 1 in calls):
+                state = {**(state or tensors.reference_state.before), **evaluation.next_state()}
+        except (RuntimeError, IndexError, ValueError):
+            yield call, [Gap(wrong_shape="the float model cannot run on with this error")]
+            return
+
+
+def with_errors(
+    course: Course, suspects: Sequence[Suspect], call: int, state: State | None = None
+) -> Evaluation:
+    """The float program at one call. `state` is what the errors of earlier calls have left."""
+    tensors = course.at(call)
+    order = tensors.evidence.order
+    at = {it.group.reference_node: it for it in suspects if call in it.calls}
+    first = 0 if state else min(order[node] for node in at)
+    # A loop asks again at every step.
+    changes = functools.lru_cache(len(at) * bool(tensors.evidence.reference.loop_of))(
+        lambda node: changes_of(course, at[node], call)
+    )
 
     def known(node: Node) -> torch.Tensor | None:
         is_unaffected = order[node] < first or (is_random(node) and node not in at)
-        return sample.reference_value(node) if is_unaffected else None
+        return tensors.reference_value(node) if is_unaffected else None
 
-    def adjust(node: Node, value: torch.Tensor) -> torch.Tensor:
-        for change in changes_of(sample, at[node]) if node in at else ():
-            value = change.apply(value)
+    def adjust(node: Node, value: torch.Tensor, steps: Steps) -> torch.Tensor:
+        for change in changes(node) if node in at else ():
+            value = change.at(steps).apply(value)
         return value
 
-    try:
-        changed = Evaluation(sample.evidence.reference, sample.inputs, known, adjust).outputs()
-    except (RuntimeError, IndexError, ValueError):
-        return [Gap(wrong_shape="the float model cannot run on with this error")]
-    return [measure(right, wrong) for right, wrong in zip(outputs, changed, strict=True)]
+    program, before = tensors.evidence.reference, state or tensors.reference_state.before
+    return Evaluation(program, tensors.inputs, known, adjust, before)

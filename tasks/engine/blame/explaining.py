@@ -1,34 +1,41 @@
 """From a cell's tensors to its verdict, its gap table and its culprits."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch.fx import Node
 
 from opgap.artifacts.files import GAPS, INPUTS, PICTURES, REFERENCE
 from opgap.artifacts.records import Comparison, Pictures, Replay, Sizing, TensorCapture
-from opgap.artifacts.report.schema import Culprit, OperatorCounts, OutputGap
+from opgap.artifacts.report.schema import Culprit, LayerGap, OperatorCounts, StateGap
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import GapRow, HandleRow
-from opgap.artifacts.tables.tensors import TensorReader
+from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
 from opgap.configs.targets import Target
 from opgap.tasks.engine.blame.accusation import name_culprits
 from opgap.tasks.engine.blame.culprits import Narrator
-from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another_look
-from opgap.tasks.engine.blame.table import build_table, fold
-from opgap.tasks.engine.comparing.evidence import Evidence, SampleTensors
+from opgap.tasks.engine.blame.effects import Finding
+from opgap.tasks.engine.blame.layers import diagnose, rank_layers
+from opgap.tasks.engine.blame.survey import Survey
+from opgap.tasks.engine.blame.table import build_table
+from opgap.tasks.engine.comparing.choosing import usual_calls
+from opgap.tasks.engine.comparing.course import Course
+from opgap.tasks.engine.comparing.evidence import Evidence
+from opgap.tasks.engine.comparing.generation import describe_generation
 from opgap.tasks.engine.comparing.groups import Group, find_groups, lost_operators
-from opgap.tasks.engine.comparing.measuring import Measurement, measure_groups
-from opgap.tasks.engine.comparing.verdict import Judgement, judge
-from opgap.tasks.engine.metrics import worst
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.engine.comparing.measuring import Measurement
+from opgap.tasks.engine.comparing.state import worst_of_each
+from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.handles.reference import record_calls
+from opgap.tasks.graphs.program import Methods, Program
 from opgap.tasks.graphs.samples import ModelData
-
-_MOST_SAMPLES_INVESTIGATED = 3
+from opgap.tasks.graphs.state import StateLog
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class _Explanation:
     culprits: Sequence[Culprit] = ()
     pictures: Pictures = field(default_factory=lambda: Pictures(by_culprit=()))
     doubts: Sequence[str] = ()
+    state: Sequence[StateGap] = ()
+    layers: Sequence[LayerGap] = ()
 
 
 @dataclass(frozen=True)
@@ -47,11 +56,11 @@ class Case:
 
     name: str
     target: Target
-    limit_db: float
+    verdict: Judgement
     model: ModelData
     operators: Sequence[HandleRow]
     placements: dict[int, Placement]
-    programs: Callable[[], tuple[Program, Program]]
+    programs: Callable[[], tuple[Methods, Methods]]
     """Loads the float program and the target's."""
     replay: Replay
     outputs: Path
@@ -67,9 +76,9 @@ class Case:
 def compare(case: Case, folder: Path) -> Comparison:
     """Writes the gap table and the culprits' pictures into the folder."""
     facts, capture = case.model.facts, case.capture
-    verdict = judge(case.model, case.replay, case.outputs, case.limit_db)
+    verdict = case.verdict
     # A pass without tensors has nothing to explain, and is spared loading the programs.
-    found = _explain(case, verdict) if capture or verdict.failing_samples else _Explanation()
+    found = _explain(case, folder) if capture or verdict.failing_samples else _Explanation()
 
     culprits, sizes, warnings = found.culprits, [], [*found.doubts]
     if capture and capture.passes > 1 and capture.is_faithful and not capture.is_exact:
@@ -87,18 +96,17 @@ def compare(case: Case, folder: Path) -> Comparison:
     table = build_table(case.operators, case.placements, found.totals, found.findings, reason)
     write_rows(folder / GAPS, GapRow, table)
     (folder / PICTURES).write_text(found.pictures.model_dump_json())
+    is_gap = bool(verdict.failing_samples or culprits)
+    if generation := describe_generation(verdict, case.replay.free_runs):
+        by_handle = {row.debug_handle: row for row in case.operators}
+        diagnosis = diagnose(culprits, found.state, by_handle) if is_gap else None
+        generation = generation.model_copy(
+            update={"layers": tuple(found.layers), "diagnosis": diagnosis}
+        )
     return Comparison(
-        verdict="gap" if verdict.failing_samples else "pass",
-        sqnr_db=worst(verdict.by_output).sqnr_db,
-        outputs=tuple(
-            OutputGap(
-                name=name,
-                sqnr_db=gap.sqnr_db,
-                max_abs_error=gap.max_abs_error,
-                problem=gap.problem(case.limit_db),
-            )
-            for name, gap in zip(facts.output_names, verdict.by_output, strict=True)
-        ),
+        verdict="gap" if is_gap else "pass",
+        sqnr_db=verdict.overall.sqnr_db,
+        outputs=tuple(verdict.outputs()),
         operators=_count(table),
         culprits=tuple(culprits),
         # An import has no other run of the program to compare its outputs with.
@@ -106,86 +114,103 @@ def compare(case: Case, folder: Path) -> Comparison:
         captured_by=capture.method if capture else None,
         warnings=tuple(warnings),
         sizes=tuple(sizes),
-        by_sample={sample: worst(gaps).sqnr_db for sample, gaps in verdict.gaps.items()},
-        failing_samples=tuple(verdict.failing_samples),
+        by_sample={sample: gap.sqnr_db for sample, gap in verdict.gaps.items()},
+        failing_samples=tuple(verdict.failing_samples or {it.sample for it in culprits}),
+        calls=tuple(verdict.call_reports()),
+        error_grows=verdict.error_grows,
+        state=tuple(found.state),
+        generation=generation,
+        has_reference=(folder / REFERENCE).exists(),
     )
 
 
-def _explain(case: Case, verdict: Judgement) -> _Explanation:
-    (reference, program), target, facts = case.programs(), case.target, case.model.facts
-    narrowed = {
-        handle: getattr(torch, target.computes_in)
-        for handle, place in case.placements.items()
-        if target.computes_in and place.partition is not None
-    }
-    groups = find_groups(program, reference, case.capture.taps if case.capture else (), narrowed)
+def _explain(case: Case, folder: Path) -> _Explanation:
+    (reference, lowered), verdict, facts = case.programs(), case.verdict, case.model.facts
+    operators = {row.debug_handle: row for row in case.operators}
+    lost = {it for name in reference for it in lost_operators(lowered[name], reference[name])}
     narrator = Narrator(
         case.name,
-        target,
-        program,
-        {row.debug_handle: row for row in case.operators},
+        case.target,
+        lowered,
+        operators,
         case.placements,
         case.hiding_handles,
-        lost_operators(program, reference),
+        lost,
         case.is_rewritten,
     )
-    with (
-        case.model.read(INPUTS) as inputs,
-        case.model.read(REFERENCE) as reference_tensors,
-        TensorReader(case.tensors) as device_tensors,
-    ):
-        evidence = Evidence(
-            reference=reference,
-            target=program,
-            groups={group.node: group for group in groups},
-            arguments=facts.arguments,
-            precision=target.numerics,
-            casts_to=target.casts_to,
-            inputs=inputs,
-            reference_tensors=reference_tensors,
-            device_tensors=device_tensors,
-        )
-        totals, findings, faulty_samples = _measure(evidence, verdict)
-        named = name_culprits(evidence, verdict, totals, findings, narrator, facts.diverging_module)
-    doubts = [] if verdict.failing_samples else [*narrator.doubts(totals)]
-    return _Explanation(totals, findings, faulty_samples, *named, doubts)
+    known = case.capture.calls if case.capture else dict.fromkeys(verdict.calls, ())
+    tapped: Mapping[int, Sequence[int]] = known or dict.fromkeys(verdict.calls, (0,))
+    with contextlib.ExitStack() as files:
+        readers = [files.enter_context(case.model.read(REFERENCE))]
+        if _record_unusual_calls(case.model, reference, tapped, readers[0], folder / REFERENCE):
+            readers.append(files.enter_context(TensorReader(folder / REFERENCE)))
+        inputs = files.enter_context(case.model.read(INPUTS))
+        device = files.enter_context(TensorReader(case.tensors))
+        evidence = {
+            name: Evidence(
+                reference[name],
+                lowered[name],
+                _groups(case, name, lowered[name], reference[name]),
+                interface,
+                case.target.numerics,
+                case.target.casts_to,
+                inputs,
+                readers,
+                device,
+            )
+            for name, interface in facts.interfaces.items()
+        }
+
+        @functools.lru_cache(1)
+        def course_of(number: int) -> Course:
+            return Course(evidence, facts, number, tapped[number])
+
+        survey = Survey(verdict, operators)
+        for number in dict.fromkeys([*verdict.failing_samples, *verdict.calls]):
+            survey.add(course_of(number))
+        totals, findings = survey.totals, survey.findings
+        culprits, pictures = name_culprits(course_of, verdict, totals, findings, narrator)
+        layers = []
+        if facts.prompts and survey.measured:
+            layers = rank_layers(course_of(survey.sample), survey.measured, totals, operators)
+    doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]
+    state = worst_of_each(survey.state)
+    return _Explanation(
+        totals, findings, survey.faulty_samples, culprits, pictures, doubts, state, layers
+    )
 
 
-def _measure(
-    evidence: Evidence, verdict: Judgement
-) -> tuple[dict[Group, Measurement | str], list[Finding], dict[int, set[int]]]:
-    """Every group on every sample. Effects on the worst samples, and where a new fault shows.
+def _groups(case: Case, method: str, lowered: Program, reference: Program) -> dict[Node, Group]:
+    capture, dtype = case.capture, case.target.computes_in
+    narrowed = {
+        handle: getattr(torch, dtype)
+        for handle, place in case.placements.items()
+        if dtype and place.partition is not None
+    }
+    taps = [tap for tap in capture.taps if tap.method == method] if capture else []
+    writes = [row for row in case.operators if row.writes and row.method == method and capture]
+    return {group.node: group for group in find_groups(lowered, reference, taps, narrowed, writes)}
 
-    The last result has, by handle, the samples on which an operator is wrong beyond rounding.
-    """
-    faulty_samples: dict[int, set[int]] = defaultdict(set)
-    totals: dict[Group, Measurement | str] = {}
-    findings: list[Finding] = []
-    known_faults: set[Group] = set()
-    tried_db: dict[Group, float] = {}
-    failing = verdict.failing_samples
-    passing = sorted(set(verdict.gaps) - set(failing))
-    for turn, number in enumerate(failing + passing):
-        sample = SampleTensors(evidence, number)
-        measured = {}
-        for group, result in measure_groups(sample).items():
-            totals[group] = fold(totals.get(group), result)
-            if isinstance(result, Measurement):
-                measured[group] = result
-                for handle in group.handles if result.is_fault else ():
-                    faulty_samples[handle].add(number)
-        if turn >= _MOST_SAMPLES_INVESTIGATED:
-            measured = {
-                group: result
-                for group, result in measured.items()
-                if result.is_fault and group not in known_faults
-            }
-        measured = worth_another_look(measured, findings, tried_db)
-        if turn < len(failing) and measured:
-            tried_db.update((group, result.own_db) for group, result in measured.items())
-            findings += investigate(sample, measured, verdict.limit_db)
-            known_faults.update(group for group, result in measured.items() if result.is_fault)
-    return totals, findings, faulty_samples
+
+def _record_unusual_calls(
+    model: ModelData,
+    methods: Methods,
+    tapped: Mapping[int, Sequence[int]],
+    usual: TensorReader,
+    path: Path,
+) -> bool:
+    """The float model's tensors, of the calls that were tapped for this target alone."""
+    lacking = {
+        number: {*calls} - usual_calls(model.facts, number) for number, calls in tapped.items()
+    }
+    if not any(lacking.values()):
+        return False
+    with TensorWriter(path) as writer:
+        for number in filter(lacking.get, lacking):
+            record_calls(
+                writer, model, methods, number, lacking[number], StateLog(usual.state(number))
+            )
+    return True
 
 
 def _with_sizes(

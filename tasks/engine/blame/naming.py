@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.targets import FORWARD
 
 
 def culprit_of(
@@ -26,4 +27,5 @@ def culprit_of(
         sample=sample,
         finding=finding,
         advice=advice,
+        method=rows[-1].method if rows else FORWARD,
     )

@@ -1,7 +1,7 @@
 """Compares the numbers after each step of a user's lowering, and finds what a pass broke."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -22,8 +22,9 @@ from opgap.tasks.engine.partitioning.plan import Plan, follow
 from opgap.tasks.engine.tracing.state import seed_everything
 from opgap.tasks.engine.watching.journal import Trail
 from opgap.tasks.engine.watching.replay import name_of, restore
-from opgap.tasks.graphs.operators import is_quantization, op_name, producer, yields_tensor
-from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.evaluation import Evaluation, State
+from opgap.tasks.graphs.operators import is_loop, is_quantization, op_name, producer, yields_tensor
+from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
 
 _MOST_CULPRITS = 5
@@ -48,15 +49,19 @@ class Measured:
 
 
 class Steps:
-    """One sample's first call, followed through the lowering in PyTorch."""
+    """One call, followed through the lowering in PyTorch with the state that each step gives it."""
 
     def __init__(
         self,
         operators: Sequence[HandleRow],
+        earlier: Sequence[Sequence[Any] | State],
         inputs: Sequence[Any],
+        written_inputs: Sequence[int],
         eager: list[Any],
         limit_db: float,
     ) -> None:
+        """`earlier` has the inputs of its method's earlier calls, and what other methods wrote."""
+        self._earlier, self._written, self._state = earlier, written_inputs, dict[str, Any]()
         self._operators = {row.debug_handle: row for row in operators}
         self._inputs, self._eager, self._limit_db = inputs, eager, limit_db
         self._values: dict[int, torch.Tensor] = {}
@@ -64,14 +69,15 @@ class Steps:
 
     def add(self, name: str, kind: StepKind, program: Program) -> None:
         try:
-            outputs, values = self._run(program)
+            state = self._state_in(program)
+            outputs, values = self._run(program, state)
             own = _gap(self._last_outputs, outputs)
         except Exception as error:
             print(f"After {name}, the program does not run in PyTorch: {error}")
             return
         faults = self._faults(program) if kind == "pass" and own.problem(self._limit_db) else ()
         self.measured.append(Measured(name, kind, outputs, own, faults))
-        self._values = values
+        self._values, self._state = values, state
 
     def add_edge_steps(
         self, backend: Backend, program: ExportedProgram, trail: Trail, plan: Plan
@@ -137,7 +143,7 @@ class Steps:
             for i, (step, gap) in enumerate(zip(self.measured, totals, strict=True))
         )
 
-    def culprits(self, sample: int) -> Iterator[tuple[Culprit, Change | None]]:
+    def culprits(self, sample: int, call: int) -> Iterator[tuple[Culprit, Change | None]]:
         for index, step in enumerate(self.measured):
             if step.kind != "pass" or not self._has_lost_them(index):
                 continue
@@ -152,7 +158,7 @@ class Steps:
                     self._operators, handles, "pass", finding, advice, sample, step.own.sqnr_db
                 )
                 yield (
-                    culprit.model_copy(update={"pass_name": step.name}),
+                    culprit.model_copy(update={"pass_name": step.name, "first_call": call}),
                     fault.change if fault else None,
                 )
 
@@ -160,17 +166,26 @@ class Steps:
     def _last_outputs(self) -> list[Any]:
         return self.measured[-1].outputs if self.measured else self._eager
 
-    def _run(self, program: Program) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    def _state_in(self, program: Program) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        for call in self._earlier:
+            if not isinstance(call, Mapping):
+                call = Evaluation(program, call, state=state).next_state()
+            state = {**state, **call}
+        return state
+
+    def _run(self, program: Program, state: State) -> tuple[list[Any], dict[int, torch.Tensor]]:
         """Its outputs, and each operator's result by handle."""
         results, values = _results(program), {}
 
-        def keep(node: Node, value: Any) -> Any:
+        def keep(node: Node, value: Any, steps: object) -> Any:
             if node in results:
                 values[results[node]] = value
             return value
 
         seed_everything()
-        return Evaluation(program, self._inputs, adjust=keep).outputs(), values
+        evaluation = Evaluation(program, self._inputs, adjust=keep, state=state)
+        return evaluation.outputs(self._written), values
 
     def _has_lost_them(self, index: int) -> bool:
         """The device has to bear it out, since a later step may undo what this one did."""
@@ -188,7 +203,7 @@ class Steps:
         gone = before.keys() - results.values()
         unexplained = set(gone)
 
-        def compare(node: Node, value: Any) -> Any:
+        def compare(node: Node, value: Any, steps: object) -> Any:
             if (handle := results.get(node)) not in before or handle is None:
                 return value
             # A pass may fold the operators that follow into this one.
@@ -205,7 +220,7 @@ class Steps:
             faults.append(Fault(tuple(dropped or folded), Change(right, value)))
             return right
 
-        Evaluation(program, self._inputs, adjust=compare).outputs()
+        Evaluation(program, self._inputs, adjust=compare, state=self._state).outputs(self._written)
         if not faults and unexplained:
             last = max(unexplained)
             sources = [before[it] for it in self._operators[last].input_handles if it in before]
@@ -227,7 +242,7 @@ def _results(program: Program) -> dict[Node, int]:
         for node in filter(yields_tensor, program.calls)
         for operator, index in [producer(node)]
         if index == 0 and get_tag(operator, ROLE) != INSERTED and not is_quantization(operator)
-        if "call_delegate" not in op_name(operator)
+        if "call_delegate" not in op_name(operator) and not any(map(is_loop, program.around(node)))
     }
     return {node: handle for handle, node in last.items() if handle is not None}
 

@@ -26,7 +26,7 @@ _FIGURES = (
 
 
 def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurement | str:
-    """The worst over samples. One measured sample outweighs any number of reasons."""
+    """The worst over samples and calls. One measurement outweighs any number of reasons."""
     if not isinstance(total, Measurement):
         return sample
     if isinstance(sample, str):
@@ -38,6 +38,7 @@ def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurem
         is_fault=total.is_fault or sample.is_fault,
         reads_broken_input=total.reads_broken_input or sample.reads_broken_input,
         overflow=total.overflow or sample.overflow,
+        call=min(total, sample, key=lambda it: (not it.is_fault, it.own_db)).call,
     )
 
 
@@ -111,6 +112,7 @@ def _group_row(
         quantization_sqnr_db=result.quantization.sqnr_db if result.quantization else None,
         effect_sqnr_db=effect_db,
         beyond_rounding=result.is_fault,
+        call=result.call,
         **figures,
     )
 
@@ -123,6 +125,8 @@ def _member_row(row: GapRow, group: Group, result: Measurement | str) -> GapRow:
 
 
 def _why_untapped(operator: HandleRow) -> str:
+    if operator.writes:
+        return "this target's program has no such state"
     if operator.dtype is None:
         return "it is a check, or a number that no tensor depends on"
     if not operator.is_compute:

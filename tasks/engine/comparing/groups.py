@@ -1,26 +1,28 @@
 """A group: the operators between one tap and the taps before it."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
 
 from opgap.artifacts.records import Tap
+from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.graphs.operators import (
     base_name,
     is_compute,
-    is_cond,
+    is_control_flow,
     is_quantize,
     is_random,
     node_ids,
     producer,
+    results_of,
     subgraphs,
     yields_tensor,
 )
-from opgap.tasks.graphs.program import Program, results_of
+from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.scalars import dtype_of, is_symbolic
-from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, STANDS_FOR, get_tag, set_tag
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,14 @@ class Group:
     """The tapped nodes and placeholders that feed it."""
     narrowed_to: torch.dtype | None
     """The dtype that the device works on it in, whatever the program's dtypes say."""
-    quantizes_inside: bool
+    quantizers: tuple[Node, ...]
+    """The quantize nodes in it."""
+    writes: str | None = None
+    """The buffer or input that it ends in."""
+
+    @property
+    def quantizes_inside(self) -> bool:
+        return any(node is not self.node for node in self.quantizers)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -69,23 +78,31 @@ class Group:
 
 
 def find_groups(
-    target: Program, reference: Program, taps: Sequence[Tap], narrowed: Mapping[int, torch.dtype]
+    target: Program,
+    reference: Program,
+    taps: Sequence[Tap],
+    narrowed: Mapping[int, torch.dtype],
+    writes: Sequence[HandleRow] = (),
 ) -> list[Group]:
+    """Of one method."""
     by_id = {node_id: node for node, node_id in node_ids(target.exported.graph_module).items()}
     by_handle = {
         (get_tag(node, HANDLE), producer(node)[1]): node
         for node in reference.calls
         if yields_tensor(node) or is_symbolic(node)
     }
-    nodes = {by_id[tap.node_id]: tap for tap in taps}
-    reference_nodes = {by_handle[tap.debug_handle, tap.output_index]: tap for tap in taps}
+    ends = [
+        (it, by_id[it.node_id], by_handle[it.debug_handle, it.output_index], None) for it in taps
+    ]
+    nodes, reference_nodes = {end[1] for end in ends}, {end[2] for end in ends}
     groups = []
-    for tap, node, reference_node in zip(taps, nodes, reference_nodes, strict=True):
+    for tap, node, reference_node, name in (*ends, *_ends_of_writes(target, reference, writes)):
         # From the float program, which still has what quantization folded into the weights.
         members, _ = _walk_back(reference, reference_node, reference_nodes)
         handles = tuple(sorted({get_tag(member, HANDLE) for member in members}))
         inside, reads = _walk_back(target, node, nodes)
         dtypes = (narrowed[handle] for handle in handles if handle in narrowed)
+        is_float = tap.scale is None and not tap.is_symbolic
         groups.append(
             Group(
                 tap,
@@ -94,13 +111,30 @@ def find_groups(
                 handles,
                 is_random=any(map(is_random, members)),
                 reads=reads,
-                narrowed_to=next(dtypes, None)
-                if tap.scale is None and not tap.is_symbolic
-                else None,
-                quantizes_inside=any(map(is_quantize, inside - {node})),
+                narrowed_to=next(dtypes, None) if is_float else None,
+                quantizers=tuple(sorted(filter(is_quantize, inside), key=str)),
+                writes=name,
             )
         )
     return groups
+
+
+def _ends_of_writes(
+    target: Program, reference: Program, writes: Sequence[HandleRow]
+) -> Iterator[tuple[Tap, Node, Node, str]]:
+    for row in writes:
+        name, handle = str(row.writes), row.debug_handle
+        if (node := target.write(name)) and (reference_node := reference.write(name)):
+            set_tag(reference_node, HANDLE, handle)
+            tap = Tap(
+                node_id=name,
+                debug_handle=handle,
+                output_index=0,
+                pattern="",
+                is_model_output=False,
+                method=row.method,
+            )
+            yield tap, node, reference_node, name
 
 
 def lost_operators(target: Program, reference: Program) -> set[int]:
@@ -132,11 +166,13 @@ def _behind(program: Program, node: Node, tapped: Container[Node]) -> list[Node]
     # A size tells nothing of the values in the tensor that it is read from.
     if base_name(node).startswith("sym_size"):
         return []
-    # A branch with dynamic sizes has no taps, so its operators are measured with the cond.
+    if node in program.operands:
+        return [program.outside(node)]
+    # Where a branch or a body can have no taps, its operators are measured with what calls it.
     results = (result for branch in subgraphs(node) for result in results_of(branch.graph))
     untapped = [
         result
-        for result in (results if is_cond(node) else ())
+        for result in (results if is_control_flow(node) else ())
         if isinstance(result, Node) and result.op == "call_function" and result not in tapped
     ]
     return [*program.sources(node), *untapped]

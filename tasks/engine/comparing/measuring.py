@@ -1,4 +1,4 @@
-"""Measures every group on one sample, and tells a backend's fault from its rounding."""
+"""Measures every group on one call, and tells a backend's fault from its rounding."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from opgap.configs.precisions import INT8
-from opgap.tasks.engine.comparing.evidence import SampleTensors
+from opgap.tasks.engine.comparing.evidence import CallTensors
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.overflow import find_overflow
 from opgap.tasks.engine.metrics import Gap
@@ -32,27 +32,28 @@ class Measurement:
     """An earlier group handed it a new NaN, an overflow, or the wrong shape."""
     overflow: float | None = None
     """The value beyond the range of fp16 that explains its error."""
+    call: int = 0
 
     @property
     def own_db(self) -> float:
         return min(gap.rank_db for gap in (self.local, self.quantization) if gap)
 
 
-def measure_groups(sample: SampleTensors) -> dict[Group, Measurement | str]:
+def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
     """A measurement for each group, or the reason that there is none."""
     results: dict[Group, Measurement | str] = {}
     broken: set[Node] = set()
-    for group in sample.evidence.groups.values():
+    for group in tensors.evidence.groups.values():
         try:
-            if not sample.device_reached(group):
-                results[group] = "no sample takes its branch"
+            if reason := tensors.why_unmeasured(group):
+                results[group] = reason
                 continue
-            change = sample.accumulated(group)
+            change = tensors.accumulated(group)
             accumulated = change.gap(group.tap.scale) if change else None
             if accumulated and accumulated.sqnr_db is None:
                 broken.add(group.node)
-            local = sample.local(group).gap(group.tap.scale)
-            change = sample.quantization(group)
+            local = tensors.local(group).gap(group.tap.scale)
+            change = tensors.quantization(group)
         except (RuntimeError, IndexError, ValueError) as error:
             first_line = str(error).partition("\n")[0]
             results[group] = (
@@ -65,26 +66,26 @@ def measure_groups(sample: SampleTensors) -> dict[Group, Measurement | str]:
         is_fault = not reads_broken_input and is_beyond_rounding(
             local, quantization, group.rounds_as
         )
-        is_fault = is_fault and not _is_cancellation(sample, group, local)
+        is_fault = is_fault and not _is_cancellation(tensors, group, local)
         is_fault = is_fault and not _is_spread_rounding(group, local, quantization)
         if group.tap.is_symbolic and len(group.handles) == 1:
             is_fault = not (local.is_exact or reads_broken_input)
-        overflow = _overflow(sample, group, quantization, is_fault)
+        overflow = _overflow(tensors, group, quantization, is_fault)
         # The HTP keeps such a value finite, and later kernels make nonsense of it.
         broken.update([group.node] if overflow else [])
         results[group] = Measurement(
-            local, quantization, accumulated, is_fault, reads_broken_input, overflow
+            local, quantization, accumulated, is_fault, reads_broken_input, overflow, tensors.call
         )
     return results
 
 
 def _overflow(
-    sample: SampleTensors, group: Group, quantization: Gap | None, is_fault: bool
+    tensors: CallTensors, group: Group, quantization: Gap | None, is_fault: bool
 ) -> float | None:
     if group.rounds_as != torch.float16:
         return None
     fails_in_half = quantization is not None and quantization.rank_db < _ROUNDING_DB[torch.float16]
-    return find_overflow(sample, group, fails_in_half) if fails_in_half or is_fault else None
+    return find_overflow(tensors, group, fails_in_half) if fails_in_half or is_fault else None
 
 
 def _is_spread_rounding(group: Group, local: Gap, quantization: Gap | None) -> bool:
@@ -93,12 +94,12 @@ def _is_spread_rounding(group: Group, local: Gap, quantization: Gap | None) -> b
     return is_unknown and local.rank_db >= INT8.limit_db
 
 
-def _is_cancellation(sample: SampleTensors, group: Group, local: Gap) -> bool:
+def _is_cancellation(tensors: CallTensors, group: Group, local: Gap) -> bool:
     """A sum near zero has a poor SQNR, though its error is tiny beside what was summed."""
     is_sum = base_name(group.reference_node).removeprefix("adaptive_").startswith(_SUMS)
     if not (is_sum and group.dtype.is_floating_point) or local.sqnr_db is None:
         return False
-    terms = (sample.device_value(node) for node in group.reads)
+    terms = (tensors.device_value(node) for node in group.reads)
     sizes = [
         float(term.abs().max())
         for term in terms

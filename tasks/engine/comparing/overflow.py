@@ -8,7 +8,7 @@ from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from opgap.tasks.engine.comparing.evidence import SampleTensors
+from opgap.tasks.engine.comparing.evidence import CallTensors
 from opgap.tasks.engine.comparing.groups import Group
 
 HALF_MAX = torch.finfo(torch.float16).max
@@ -24,7 +24,7 @@ _OPENED = (
 )
 
 
-def find_overflow(sample: SampleTensors, group: Group, counts_operands: bool) -> float | None:
+def find_overflow(tensors: CallTensors, group: Group, counts_operands: bool) -> float | None:
     """The largest finite value beyond the range that the group computes in float32.
 
     With `counts_operands`, one that it reads will do too. An attention mask is such an operand, and
@@ -32,7 +32,7 @@ def find_overflow(sample: SampleTensors, group: Group, counts_operands: bool) ->
     """
     watcher = _Watcher()
     with contextlib.suppress(RuntimeError, IndexError, ValueError), watcher:
-        sample.in_float(group)
+        tensors.in_float(group)
     return watcher.made or (watcher.read if counts_operands else None)
 
 

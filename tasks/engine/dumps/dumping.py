@@ -40,12 +40,17 @@ def run_recorded(
         for number, (call, *_), (untouched, *_) in zip(numbers, *samples, strict=True):
             session = HostSession(path_of(PTE), **options)
             outputs = session.call(*call).outputs
-            session.program.write_etdump_result_to_file(*map(str, files))
+            session.loaded.program.write_etdump_result_to_file(*map(str, files))
             logged = read_etdump(*files)[0]
             candidates = capture.write(writer, number, logged)
             if nodes:
                 nodes.add(writer, number, untouched.inputs, logged, candidates)
-            fidelity.compare(number, 0, [outputs[at] for at in binary.output_positions], writer)
+            fidelity.compare(
+                number,
+                0,
+                binary.model_outputs(capture.model.facts, call.method, call.inputs, outputs),
+                writer,
+            )
             for file in files:
                 if target.devtools and number == numbers[0]:
                     shutil.copy(file, folder)

@@ -11,12 +11,12 @@ from torch.fx import Node
 from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.artifacts.tables.rows import NodeRow, PlanRow
 from opgap.artifacts.tables.tensors import TensorKey, TensorWriter
-from opgap.tasks.engine.comparing.evidence import recompute
 from opgap.tasks.engine.dumps.candidates import Candidate
 from opgap.tasks.engine.dumps.etdump import Logged
 from opgap.tasks.engine.metrics import Gap, measure, worst
+from opgap.tasks.graphs.evaluation import Evaluation, besides
 from opgap.tasks.graphs.operators import node_ids, producer, yields_tensor
-from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tensors import to_row
 
 
@@ -55,7 +55,7 @@ class NodeGaps:
                 continue
             candidate, tensor = seen[node]
             row, encoding, index = candidate.nodes[0], candidate.encoding, producer(node)[1]
-            expected = recompute(self._edge, inputs, on_device, node)
+            expected = Evaluation(self._edge, inputs, besides(node, on_device)).value(node)
             if encoding:
                 expected = encoding.dequantize(encoding.quantize(expected))
             actual = _real(candidate, tensor)

@@ -26,10 +26,15 @@ _WIDEST_ELEMENT_BYTES = 8
 
 
 def build_recorded(
-    backend: Backend, program: Program, plan: Plan, inputs: tuple[Any, ...], folder: Path
+    backend: Backend,
+    program: Program,
+    plan: Plan,
+    inputs: tuple[Any, ...],
+    written_inputs: Sequence[int],
+    folder: Path,
 ) -> Binary:
     """`inputs` become the record's representative ones."""
-    positions = output_positions(program)
+    positions = tuple(output_positions(program, written_inputs))
     edge = backend.to_edge(program.exported, follow(backend, program.exported, plan))
     is_delegated = has_delegates(edge.exported_program().graph_module)
     lowered = backend.to_executorch(edge)

@@ -1,6 +1,8 @@
 """Gives each operator of the functionalized float program its debug handle."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -8,6 +10,7 @@ from torch.fx import Node
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.resolution import expression_of, mark_by_origin
 from opgap.tasks.engine.tracing.provenance import stamp_origins
+from opgap.tasks.engine.tracing.writes import last_writers
 from opgap.tasks.graphs.operators import (
     call_nodes,
     first_tensor,
@@ -19,11 +22,12 @@ from opgap.tasks.graphs.operators import (
     producer,
     subgraphs,
 )
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.program import Methods, Program
 from opgap.tasks.graphs.tags import HANDLE, OPERATOR, ORIGIN, ROLE, SOURCE, get_tag, set_tag
 from opgap.tasks.graphs.tensors import dtype_name
 
 NO_ORIGIN = -1
+_WRITE = "aten.copy_.default"
 
 
 def functionalize(exported: ExportedProgram) -> Program:
@@ -39,13 +43,22 @@ def functionalize(exported: ExportedProgram) -> Program:
     return Program(exported.run_decompositions({}))
 
 
-def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow]]:
+def number_methods(programs: Mapping[str, ExportedProgram]) -> tuple[Methods, list[HandleRow]]:
+    """The handles go on from one method to the next."""
+    methods, table = {}, list[HandleRow]()
+    for name, exported in programs.items():
+        methods[name], rows = number_operators(exported, len(table) + 1)
+        table += (replace(row, method=name) for row in rows)
+    return methods, table
+
+
+def number_operators(exported: ExportedProgram, first: int = 1) -> tuple[Program, list[HandleRow]]:
     originals: dict[int, list[Node]] = defaultdict(list)
     for node in call_nodes(exported.graph_module):
         originals[get_tag(node, ORIGIN)].append(node)
     program = functionalize(exported)
     operators = [node for node in program.calls if not is_getitem(node)]
-    for handle, node in enumerate(operators, 1):
+    for handle, node in enumerate(operators, first):
         set_tag(node, HANDLE, handle)
         set_tag(node, ROLE, OPERATOR)
     for node in filter(is_getitem, program.calls):
@@ -55,10 +68,10 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
     table = []
     for node in operators:
         original = _original_of(node, originals.get(get_tag(node, ORIGIN), [node]))
-        cond, truth = program.branch_of.get(node, (None, None))
-        module = module_path(original)
-        if cond and not module:
-            module = _owner_of_weights(program, node) or module_path(cond)
+        parent, module = next(iter(program.around(node)), None), module_path(original)
+        if parent and not module:
+            module = _owner_of_weights(program, node) or module_path(parent)
+        part = str(program.branch_of[node][1]).lower() if node in program.branch_of else "body"
         tensor = first_tensor(node)
         origin = get_tag(node, ORIGIN)
         table.append(
@@ -69,7 +82,7 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
                 position=seen[module, op_name(node)],
                 source=get_tag(original, SOURCE) or "",
                 is_compute=is_compute(node),
-                branch=f"{handle_of(cond)}:{str(truth).lower()}" if cond else None,
+                branch=f"{handle_of(parent)}:{part}" if parent else None,
                 input_handles=tuple(
                     handle_of(source)
                     for source in program.sources(node)
@@ -82,7 +95,35 @@ def number_operators(exported: ExportedProgram) -> tuple[Program, list[HandleRow
             )
         )
         seen[module, op_name(node)] += 1
-    return program, table
+    return program, [*table, *_writes(exported, program, table, first + len(table))]
+
+
+def _writes(
+    exported: ExportedProgram, program: Program, table: Sequence[HandleRow], first: int
+) -> Iterator[HandleRow]:
+    """A row for each buffer and input that a call writes to, after those of the operators."""
+    writers, rows = last_writers(exported), {row.debug_handle: row for row in table}
+    seen = Counter(row.module for row in table if row.op == _WRITE)
+    for handle, (name, update) in enumerate(program.updates.items(), first):
+        maker = rows[handle_of(update)] if update.op == "call_function" else None
+        module, source = (maker.module, maker.source) if maker else (name.rpartition(".")[0], "")
+        if writer := writers.get(name):
+            module, source = module_path(writer), get_tag(writer, SOURCE) or source
+        yield HandleRow(
+            debug_handle=handle,
+            op=_WRITE,
+            module=module,
+            position=seen[module],
+            source=source,
+            is_compute=False,
+            branch=None,
+            input_handles=(maker.debug_handle,) if maker else (),
+            dtype=dtype_name(update.meta["val"].dtype),
+            shape=str(list(update.meta["val"].shape)),
+            origin=NO_ORIGIN,
+            writes=name,
+        )
+        seen[module] += 1
 
 
 def mark_handles(program: ExportedProgram) -> None:

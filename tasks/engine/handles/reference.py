@@ -1,44 +1,83 @@
 """The float model's tensors, which the device's are compared with."""
 
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from opgap.artifacts.files import EAGER_OUTPUTS
+from opgap.artifacts.files import EAGER_OUTPUTS, STATE
+from opgap.artifacts.records import ModelFacts
+from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.tensors import TensorKey, TensorKind, TensorWriter
+from opgap.tasks.engine.comparing.choosing import usual_calls
 from opgap.tasks.engine.tracing.state import seed_everything
+from opgap.tasks.graphs.evaluation import Evaluation
 from opgap.tasks.graphs.operators import is_compute, producer, yields_tensor
-from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.program import Methods
 from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 from opgap.tasks.graphs.tensors import to_row
 
 
-def output_keys(program: Program) -> tuple[tuple[int, int] | None, ...]:
-    """The handle and output index behind each output, or None for an input that is returned."""
+def output_keys(methods: Methods, facts: ModelFacts) -> tuple[tuple[int, int] | None, ...]:
+    """The handle and output index behind each output, or None for an input."""
     return tuple(
         (get_tag(node, HANDLE), producer(node)[1])
-        if node.op == "call_function" and yields_tensor(node)
+        if node and node.op == "call_function" and yields_tensor(node)
         else None
-        for node in program.outputs
+        for name, program in methods.items()
+        for node in (*program.outputs, *[None] * len(facts.interfaces[name].written_inputs))
     )
 
 
-def record_reference(model: ModelData, program: Program, path: Path) -> None:
-    """Of each sample's first call, at which the state is as the program has it."""
-    with TensorWriter(path) as writer, model.read(EAGER_OUTPUTS) as eager:
-        for sample, (call, *_) in enumerate(model.samples(model.facts.samples_at(None))):
-            seed_everything()
-            for node, value in Evaluation(program, call.inputs).walk():
-                operator, index = producer(node)
-                # A view of a weight would store that weight again with every sample.
-                is_wanted = (
-                    operator in program.varying or is_compute(operator) or node in program.outputs
-                )
-                if is_wanted and isinstance(value, torch.Tensor | int | float):
-                    kind: TensorKind = "operator" if isinstance(value, torch.Tensor) else "symbolic"
-                    writer.write(
-                        to_row(TensorKey(kind, sample, get_tag(operator, HANDLE), index), value)
-                    )
-            for row in eager.sequence("output", sample):
-                writer.write(row)
+def record_reference(
+    model: ModelData, methods: Methods, operators: Sequence[HandleRow], path: Path
+) -> None:
+    """The outputs and the state of every call, and the operators' tensors of the usual ones."""
+    facts = model.facts
+    handles = {(row.method, row.writes): row.debug_handle for row in operators if row.writes}
+    with (
+        TensorWriter(path) as writer,
+        model.read(EAGER_OUTPUTS) as eager,
+        contextlib.ExitStack() as files,
+    ):
+        written = facts.state or any(it.written_inputs for it in facts.interfaces.values())
+        stored = files.enter_context(model.read(STATE)) if written else None
+        for number in facts.samples_at(None):
+            rows = [*stored.state(number)] if stored else []
+            calls = usual_calls(facts, number)
+            record_calls(writer, model, methods, number, calls, StateLog(rows))
+            for call in range(len(facts.calls_of(number))):
+                for row in eager.sequence("output", number, call):
+                    writer.write(row)
+            for row in rows:
+                if handle := handles.get((row.method, row.node_id or "")):
+                    writer.write(replace(row, debug_handle=handle, output_index=0))
+
+
+def record_calls(
+    writer: TensorWriter,
+    model: ModelData,
+    methods: Methods,
+    number: int,
+    calls: Iterable[int],
+    state: StateLog,
+) -> None:
+    (sample,) = model.samples([number])
+    seed_everything()
+    for turn in sorted(calls):
+        method, program = sample[turn].method, methods[sample[turn].method]
+        evaluation = Evaluation(program, sample[turn].inputs, state=state.after(turn - 1))
+        for node, value in evaluation.walk():
+            operator, index = producer(node)
+            # A view of a weight would store that weight again with every sample.
+            is_wanted = (
+                operator in program.varying or is_compute(operator) or node in program.outputs
+            )
+            if is_wanted and isinstance(value, torch.Tensor | int | float):
+                kind: TensorKind = "operator" if isinstance(value, torch.Tensor) else "symbolic"
+                key = TensorKey(kind, number, get_tag(operator, HANDLE), index, turn)
+                writer.write(to_row(key, value, method=method))

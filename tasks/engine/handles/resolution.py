@@ -37,6 +37,7 @@ def resolve(
     program: Program, table: Sequence[HandleRow], outputs: Sequence[tuple[int, int] | None]
 ) -> None:
     """Tags every call with a handle, and with how it relates to that handle's operator."""
+    table = [row for row in table if not row.writes]
     by_origin = rows_by_origin(table)
     found: dict[int, Node] = {}
     results = {
@@ -68,7 +69,7 @@ def resolve(
     # Functionalizing can make several nodes of one, and the last has its value.
     for (origin, index), node in {tuple(key): node for node, key in results.items()}.items():
         set_tag(node, STANDS_FOR, [main_handle(by_origin[origin]), index])
-    for node, key in zip(program.outputs, outputs, strict=True):
+    for node, key in zip(program.outputs, outputs[: len(program.outputs)], strict=True):
         if key and node.op == "call_function":
             set_tag(node, OUTPUT, list(key))
 

@@ -1,15 +1,17 @@
 """Makes a program return more of its nodes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
-from opgap.tasks.graphs.operators import subgraphs
-from opgap.tasks.graphs.program import Program, results_of
+from opgap.tasks.graphs.loops import Loop
+from opgap.tasks.graphs.operators import is_loop, results_of, subgraphs
+from opgap.tasks.graphs.program import Program, input_name
 from opgap.tasks.graphs.saving import flatten_signature
 
 
@@ -22,14 +24,8 @@ def add_outputs(program: Program, nodes: Sequence[Node]) -> list[int]:
     for node in nodes:
         if node not in positions:
             positions[node] = len(returned) + len(added)
-            added.append(_hoist(program, node))
-    _append_results(exported.graph, added)
-    exported.graph_signature.output_specs.extend(
-        OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in added
-    )
-    for module in exported.graph_module.modules():
-        if isinstance(module, GraphModule):
-            module.recompile()
+            added.append(_hoist(node, program.around(node)))
+    _return_also(exported, added)
     flatten_signature(exported)
     return [positions[node] for node in nodes]
 
@@ -43,39 +39,68 @@ def as_int32(node: Node) -> Node:
     return cast
 
 
-def output_positions(program: Program) -> tuple[int, ...]:
+def output_positions(program: Program, written_inputs: Sequence[int] = ()) -> list[int | None]:
     """Where the outputs that the program computes are, counted back from its last output."""
     returned = program.returned()
-    return tuple(i - len(returned) for i, value in enumerate(returned) if isinstance(value, Node))
+    own = [i - len(returned) for i, value in enumerate(returned) if isinstance(value, Node)]
+    # ExecuTorch returns the inputs that were written to before all else.
+    first = [name for name in program.updates if name not in program.buffers]
+    places = {name: index - len(first) - len(returned) for index, name in enumerate(first)}
+    return [*own, *(places.get(input_name(position)) for position in written_inputs)]
 
 
-def _hoist(program: Program, node: Node) -> Node:
-    """Brings a value out of the conds around it. The branch that lacks it returns zeros."""
-    place = program.branch_of.get(node)
-    while place:
-        cond, truth = place
+def return_buffers(edge: ExportedProgram, names: Iterable[str]) -> list[str]:
+    """Makes a partitioned program return those that no delegate has taken for itself.
+
+    Such an output is the buffer's own memory, so it shows what the call has really left there.
+    """
+    by_name = {name: node for node, name in edge.graph_signature.inputs_to_buffers.items()}
+    placeholders = {node.name: node for node in edge.graph.find_nodes(op="placeholder")}
+    found = {name: placeholders[by_name[name]] for name in names if name in by_name}
+    if found:
+        _return_also(edge, [*found.values()])
+        edge.graph.output_node().meta.pop("val", None)
+    return [*found]
+
+
+def _return_also(exported: ExportedProgram, nodes: Sequence[Node]) -> None:
+    _append_results(exported.graph, nodes)
+    exported.graph_signature.output_specs.extend(
+        OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in nodes
+    )
+    for module in exported.graph_module.modules():
+        if isinstance(module, GraphModule):
+            module.recompile()
+
+
+def _hoist(node: Node, around: Sequence[Node]) -> Node:
+    """Brings a value out of the conds and loops that it is in."""
+    for outer in around:
         value = node.meta["val"].contiguous()
-        for is_true, branch in zip((True, False), subgraphs(cond), strict=True):
-            with branch.graph.inserting_before(branch.graph.output_node()):
-                if is_true == truth:
-                    # A cond's outputs may not alias each other, and must agree in layout.
-                    options: dict[str, Any] = {"memory_format": torch.contiguous_format}
-                    result = branch.graph.call_function(
-                        torch.ops.aten.clone.default, (node,), options
-                    )
-                else:
-                    arguments, options = (list(value.shape), 0), {"dtype": value.dtype}
-                    result = branch.graph.call_function(
-                        torch.ops.aten.full.default, arguments, options
-                    )
+        for part in subgraphs(outer):
+            with part.graph.inserting_before(part.graph.output_node()):
+                result = _copy(node) if part.graph is node.graph else _zeros(part.graph, value)
             result.meta["val"] = value
-            _append_results(branch.graph, [result])
-        cond.meta["val"] = (*cond.meta["val"], value)
-        with cond.graph.inserting_after(cond):
-            node = cond.graph.call_function(operator.getitem, (cond, len(cond.meta["val"]) - 1))
+            _append_results(part.graph, [result])
+        if is_loop(outer):
+            steps = Loop.of(outer).sliced[0].meta["val"].shape[0]
+            value = value.new_empty((steps, *value.shape))
+        outer.meta["val"] = (*outer.meta["val"], value)
+        with outer.graph.inserting_after(outer):
+            node = outer.graph.call_function(operator.getitem, (outer, len(outer.meta["val"]) - 1))
         node.meta["val"] = value
-        place = program.branch_of.get(cond)
     return node
+
+
+def _copy(node: Node) -> Node:
+    """A subgraph's outputs may not alias each other, and those of two branches share a layout."""
+    options: dict[str, Any] = {"memory_format": torch.contiguous_format}
+    return node.graph.call_function(torch.ops.aten.clone.default, (node,), options)
+
+
+def _zeros(graph: Graph, like: torch.Tensor) -> Node:
+    options: dict[str, Any] = {"dtype": like.dtype}
+    return graph.call_function(torch.ops.aten.full.default, (list(like.shape), 0), options)
 
 
 def _append_results(graph: Graph, nodes: Sequence[Node]) -> None:

@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch.fx import Node
 
+from opgap.tasks.graphs.loops import Loop
+from opgap.tasks.graphs.operators import is_loop
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import size_bounds
 
@@ -18,7 +20,9 @@ def planned_bytes(program: Program, node: Node) -> int:
     value = node.meta["val"]
     if not isinstance(value, torch.Tensor) or node in program.outputs:
         return 0
-    bounds = (size_bounds(program.exported, size) for size in value.shape)
+    loops = (Loop.of(it) for it in program.around(node) if is_loop(it))
+    steps = [loop.sliced[0].meta["val"].shape[0] for loop in loops]
+    bounds = (size_bounds(program.exported, size) for size in (*steps, *value.shape))
     return math.prod(low if high is None else high for low, high in bounds) * value.element_size()
 
 

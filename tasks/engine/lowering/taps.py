@@ -11,6 +11,7 @@ from opgap.tasks.graphs.fusions import Fusions
 from opgap.tasks.graphs.operators import (
     base_name,
     is_compute,
+    is_cond,
     is_identity,
     is_quantization,
     is_static_quantize,
@@ -94,8 +95,8 @@ def _is_worth_tapping(program: Program, node: Node) -> bool:
     operator = producer(node)[0]
     if is_symbolic(node):
         # Lowering drops the checks, and the runtime lacks some of the operators that feed them.
-        return node not in program.branch_of and not only_feeds_checks(node)
-    if not (node.users and yields_tensor(node)):
+        return not program.around(node) and not only_feeds_checks(node)
+    if not (node.users and yields_tensor(node) and program.has_fixed_steps(node)):
         return False
     if node in program.outputs:
         return True
@@ -103,9 +104,8 @@ def _is_worth_tapping(program: Program, node: Node) -> bool:
     if is_identity(operator) or is_quantization(operator):
         return False
     # The other branch has to return a tensor of the same shape.
-    if node in program.branch_of and not all(
-        isinstance(size, int) for size in node.meta["val"].shape
-    ):
+    is_in_branch = any(map(is_cond, program.around(node)))
+    if is_in_branch and not all(isinstance(size, int) for size in node.meta["val"].shape):
         return False
     # A backend expects to find a weight behind its views.
     return operator in program.varying or is_compute(operator)

@@ -82,12 +82,17 @@ def load_tokenizer(name: str) -> Any:
     return require("transformers", extra="hf").AutoTokenizer.from_pretrained(name, **_NO_CODE)
 
 
-def load_hf(source: Source, model: Model) -> LoadedModel:
-    transformers = require("transformers", extra="hf")
-    repository, warnings = source.location, []
+def load_feature_extractor(name: str) -> Any:
+    return require("transformers", extra="hf").AutoFeatureExtractor.from_pretrained(
+        name, **_NO_CODE
+    )
+
+
+def load_pretrained(repository: str, model: Model, uses_cache: bool) -> tuple[Any, list[str]]:
+    """With what the user should know of it."""
+    transformers, warnings = require("transformers", extra="hf"), []
     config = transformers.AutoConfig.from_pretrained(repository, **_NO_CODE)
-    # A key-value cache is an object, which an exported program cannot return.
-    config.use_cache = False
+    config.use_cache = uses_cache
     architecture = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
     architecture = architecture or transformers.AutoModel
     if model.pretrained is False:
@@ -97,12 +102,17 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
         module = architecture.from_pretrained(
             repository, config=config, dtype=torch.float32, **_NO_CODE
         )
-    main_input = module.main_input_name
+    return module.eval(), warnings
+
+
+def load_hf(source: Source, model: Model) -> LoadedModel:
+    transformers, repository = require("transformers", extra="hf"), source.location
+    # A key-value cache is an object, which an exported program cannot return.
+    module, warnings = load_pretrained(repository, model, uses_cache=False)
+    config, main_input = module.config, module.main_input_name
     if config.is_encoder_decoder:
         module = module.get_encoder()
-        warnings.append(
-            "Only the encoder is swept. For the decoder, use a file.py:function source."
-        )
+        warnings.append("Only the encoder is swept. For the decoder too, give it 'generate'.")
     tokenizer = prepare_image = extractor = None
     if main_input == "input_ids":
         if model.tokenizer or model.inputs or model.calibration:
@@ -111,7 +121,7 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
     elif main_input == "pixel_values":
         kwargs, prepare_image = _image_example(transformers, repository)
     else:
-        kwargs, extractor = _audio_example(transformers, repository, main_input)
+        kwargs, extractor = _audio_example(repository, main_input)
     alike = {"attention_mask": "input_ids"} if "attention_mask" in kwargs else {}
     return LoadedModel(
         module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings), alike, extractor
@@ -147,14 +157,12 @@ def _image_example(transformers: Any, repository: str) -> tuple[dict[str, torch.
     return {"pixel_values": torch.randn(1, *prepare_image(blank).shape)}, prepare_image
 
 
-def _audio_example(
-    transformers: Any, repository: str, name: str
-) -> tuple[dict[str, torch.Tensor], Any]:
+def _audio_example(repository: str, name: str) -> tuple[dict[str, torch.Tensor], Any]:
     if name not in ("input_features", "input_values"):
         raise ModelError(
             f"opgap cannot make an example of '{name}'. Use a file.py:function source."
         )
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(repository, **_NO_CODE)
+    extractor = load_feature_extractor(repository)
     noise = (torch.randn(extractor.sampling_rate) / 10).numpy()
     features = extractor(noise, sampling_rate=extractor.sampling_rate, return_tensors="pt")
     return {name: features[name]}, extractor

@@ -5,39 +5,65 @@ import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import torch
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase, move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
+from opgap.configs import methods
+from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.models import hubs
+from opgap.tasks.engine.models.generation import load_generator
 from opgap.tasks.engine.models.pt2 import load_pt2
-from opgap.tasks.engine.tracing.loaded import LoadedModel
-from opgap.tasks.engine.tracing.state import seed_everything
+from opgap.tasks.engine.tracing import provenance
+from opgap.tasks.engine.tracing.eager import run_eager
+from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+from opgap.tasks.engine.tracing.state import seed_everything, state_restored
 from opgap.tasks.engine.user_code import function_in, import_source
 
 
-def load_model(model: Model) -> LoadedModel:
+def load_model(model: Model) -> LoadedApp:
     seed_everything()
     source = Source.parse(model.source)
+    if model.generate:
+        return load_generator(source, model, model.generate)
     loaders = {
-        SourceKind.FILE: _call_function,
-        SourceKind.MODULE: _call_function,
         SourceKind.PT2: load_pt2,
         SourceKind.ETRECORD: _load_etrecord,
         SourceKind.TIMM: hubs.load_timm,
         SourceKind.TORCHVISION: hubs.load_torchvision,
         SourceKind.HF: hubs.load_hf,
     }
-    loaded = loaders[source.kind](source, model)
-    if model.tokenizer and loaded.tokenizer is None:
-        loaded = replace(loaded, tokenizer=hubs.load_tokenizer(model.tokenizer))
-    return ready_to_ship(loaded)
+    if loader := loaders.get(source.kind):
+        app = LoadedApp.of(ready_to_ship(loader(source, model)))
+    else:
+        built = function_in(import_source(model.source, str(model.import_path)), source)()
+        app = as_app(built, f"{source.function}() returned")
+    (name, first), *_ = app.methods.items()
+    if model.tokenizer and first.tokenizer is None:
+        app.methods[name] = replace(first, tokenizer=hubs.load_tokenizer(model.tokenizer))
+    return app
+
+
+def as_app(built: Any, said: str) -> LoadedApp:
+    """From `(module, inputs)` or an `opgap.Model`. `said` leads up to what was given instead."""
+    if not isinstance(built, methods.Model):
+        return LoadedApp.of(_as_method(built, said))
+    names = [*built.methods]
+    if not names or not all(isinstance(name, str) and name.isidentifier() for name in names):
+        raise ModelError("An opgap.Model needs methods, with names such as 'encode'.")
+    for name in built.dynamic_shapes.keys() - {*names}:
+        raise ModelError(f"dynamic_shapes: there is no method '{name}'. {suggest(name, names)}")
+    loaded = {name: _as_method(it, f"The method '{name}' is") for name, it in built.methods.items()}
+    for name, shapes in built.dynamic_shapes.items():
+        loaded[name] = _exported_with(loaded[name], shapes)
+    return LoadedApp(loaded, [built.drive] if built.drive else [])
 
 
 def _load_etrecord(source: Source, model: Model) -> LoadedModel:
@@ -73,17 +99,38 @@ def _in_eval_mode(loaded: LoadedModel) -> LoadedModel:
     return replace(loaded, warnings=(*loaded.warnings, warning))
 
 
-def _call_function(source: Source, model: Model) -> LoadedModel:
-    match function_in(import_source(model.source, str(model.import_path)), source)():
-        case (torch.nn.Module() as built, inputs):
-            return LoadedModel(built, *split_arguments(built, inputs))
-        case (torch.nn.Module() as built, tuple() | list() as args, Mapping() as kwargs):
-            return LoadedModel(built, tuple(args), dict(kwargs))
-        case other:
-            raise ModelError(
-                f"{source.function}() returned {type(other).__name__}. It must return (module,"
-                " example inputs), as in: return model.eval(), (torch.randn(1, 3, 224, 224),)"
-            )
+def _as_method(built: Any, said: str) -> LoadedModel:
+    match built:
+        case (MethodType(__self__=torch.nn.Module()) as function, *rest):
+            return _as_method((_with_forward(function), *rest), said)
+        case (torch.nn.Module() as module, inputs):
+            return ready_to_ship(LoadedModel(module, *split_arguments(module, inputs)))
+        case (torch.nn.Module() as module, tuple() | list() as args, Mapping() as kwargs):
+            return ready_to_ship(LoadedModel(module, tuple(args), dict(kwargs)))
+    raise ModelError(
+        f"{said} {type(built).__name__}. It must be (module, example inputs), as in:"
+        " return model.eval(), (torch.randn(1, 3, 224, 224),)"
+    )
+
+
+def _with_forward(method: MethodType) -> torch.nn.Module:
+    """Its module, with the same layers and buffers under the same names."""
+    owner: Any = method.__self__
+    if method.__name__ == "forward":
+        return cast(torch.nn.Module, owner)
+    kind = type(type(owner).__name__, (type(owner),), {"forward": method.__func__})
+    twin: torch.nn.Module = object.__new__(kind)
+    vars(twin).update(vars(owner))
+    return twin
+
+
+def _exported_with(loaded: LoadedModel, shapes: Any) -> LoadedModel:
+    module = loaded.model
+    assert isinstance(module, torch.nn.Module)
+    run_eager(module, *copy.deepcopy((loaded.args, loaded.kwargs)))
+    with provenance.keeping_helper_frames(), state_restored(module):
+        program = torch.export.export(module, loaded.args, loaded.kwargs, dynamic_shapes=shapes)
+    return replace(loaded, model=program, eager=module)
 
 
 def split_arguments(module: torch.nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

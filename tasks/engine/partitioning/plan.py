@@ -46,6 +46,22 @@ class Plan:
     """The handles of withdrawn operators that the backend would have kept whole."""
     unmatched: Sequence[str] = ()
 
+    @classmethod
+    def of_methods(cls, plans: Mapping[str, "Plan"]) -> "Plan":
+        """With the partitions numbered on from one method to the next."""
+        rows: list[PlanRow] = []
+        for method, plan in plans.items():
+            taken = len({row.partition for row in rows} - {None})
+            rows += _renumbered(plan.rows, taken, method)
+        first = next(iter(plans.values())).unmatched
+        unmatched = [it for it in first if all(it in plan.unmatched for plan in plans.values())]
+        return cls(rows, [it for plan in plans.values() for it in plan.decomposed], unmatched)
+
+    def of_method(self, method: str) -> "Plan":
+        rows = [row for row in self.rows if row.method == method]
+        first = min((row.partition for row in rows if row.partition is not None), default=0)
+        return replace(self, rows=_renumbered(rows, -first, method))
+
 
 class Planner(ContextPartitioner):
     """Repeats an earlier plan's withdrawals, asks the rules, and shows the result to `on_plan`."""
@@ -255,6 +271,15 @@ def _is_inserted(node: Node) -> bool:
 
 def _withdrawal(row: PlanRow) -> Withdrawal:
     return Withdrawal(row.rule or "", row.round or 1, row.reason or "")
+
+
+def _renumbered(rows: Iterable[PlanRow], shift: int, method: str) -> list[PlanRow]:
+    return [
+        replace(
+            row, method=method, partition=None if row.partition is None else row.partition + shift
+        )
+        for row in rows
+    ]
 
 
 def _numbered(keys: Iterable[object]) -> list[tuple[object, int]]:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from opgap.tasks.graphs.evaluation import Evaluation, State
 from opgap.tasks.graphs.operators import (
-    is_cond,
     is_getitem,
     is_quantization,
     producer,
     subgraphs,
     yields_tensor,
 )
-from opgap.tasks.graphs.program import Evaluation, Program
+from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.scalars import is_check, is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, ORIGIN, get_tag, set_tag
 
@@ -32,49 +32,70 @@ def is_unit(program: Program, node: Node) -> bool:
     return node in program.varying and not is_helper
 
 
-def cut(program: Program, handles: Collection[int]) -> Piece:
-    """What the operators read from others becomes an input, and what others read an output."""
+def written_in(program: Program, handles: Collection[int], writes: Collection[str]) -> list[str]:
+    """The buffers that a piece writes to: the chosen ones, and those whose value it computes."""
     members = _members(program, handles)
+    return [it for it in program.state.values() if it in writes or program.updates[it] in members]
+
+
+def cut(
+    program: Program, handles: Collection[int], writes: Collection[str], state: State
+) -> Piece | None:
+    """What the operators read from others becomes an input, and what others read an output.
+
+    `state` has the buffers that the pieces of a model's methods keep. None if it has no operator.
+    """
+    members, written = _members(program, handles), written_in(program, handles, writes)
+    if not (members or written):
+        return None
     root, graph = torch.nn.Module(), Graph()
     constants = Evaluation(program, [None] * len(program.inputs))
-    copies: dict[Node, Node] = {}
-    inputs = []
-    for source in dict.fromkeys(source for node in members for source in program.sources(node)):
-        if source in members:
-            continue
-        if source in program.varying and source not in program.state:
-            inputs.append(source)
-            copies[source] = graph.placeholder(f"x{len(inputs) - 1}")
+    read = [source for node in members for source in program.sources(node)]
+    read += (node for name in written for node in (program.updates[name], program.buffers[name]))
+    sources = [source for source in dict.fromkeys(read) if source not in members]
+    kept = {node: name for node in sources if (name := program.buffer_names.get(node, "")) in state}
+    inputs = [it for it in sources if it in program.varying and it not in kept]
+    copies = {source: graph.placeholder(f"x{index}") for index, source in enumerate(inputs)}
+    for source in (it for it in sources if it not in copies):
+        if source in kept:
+            root.register_buffer(
+                name := f"state{[*state].index(kept[source])}", state[kept[source]]
+            )
+            copies[source] = graph.get_attr(name)
+        else:
+            copies[source] = _hold(root, graph, source, constants.value(source))
     for node in members:
-        for source in program.sources(node):
-            if source not in copies:
-                copies[source] = _hold(root, graph, source, constants.value(source))
         copies[node] = graph.node_copy(node, lambda source: copies[program.outside(source)])
         copies[node].meta.pop("val", None)
         set_tag(copies[node], ORIGIN, get_tag(node, HANDLE))
         for inner in (inner for branch in subgraphs(node) for inner in _all_nodes(branch)):
             set_tag(inner, ORIGIN, get_tag(inner, HANDLE))
-    for buffer, update in _updates(program, members):
-        held = copies.get(buffer) or _hold(root, graph, buffer, constants.value(buffer))
-        graph.call_function(torch.ops.aten.copy_.default, (held, copies[update]))
     outputs = [
         copies[node]
         for node in members
         if yields_tensor(node) and any(_is_outside(user, members) for user in node.users)
     ]
+    held = {name: copies[program.buffers[name]] for name in written}
+    # What a write has stored shows in the next call.
+    aten = torch.ops.aten
+    outputs += (
+        graph.call_function(aten.clone.default, (held[it],)) for it in written if it in writes
+    )
+    for name, buffer in held.items():
+        graph.call_function(aten.copy_.default, (buffer, copies[program.updates[name]]))
     # A value that nothing reads is still computed, and may be what crashes.
     graph.output(tuple(outputs or [copies[node] for node in members if yields_tensor(node)][-1:]))
     return Piece(GraphModule(root, graph), inputs)
 
 
 def _members(program: Program, handles: Collection[int]) -> dict[Node, None]:
-    """In the program's order. A cond brings its branches, whose operators else stand alone."""
+    """In the program's order. A cond or a loop brings its operators, which else stand alone."""
     chosen = {
         node
         for node in program.calls
         if get_tag(producer(node)[0], HANDLE) in handles and (node.users or not is_getitem(node))
     }
-    chosen -= {node for node in chosen if _is_inside_any(program, node, chosen)}
+    chosen -= {node for node in chosen if not chosen.isdisjoint(program.around(node))}
     for node in reversed(program.calls):
         if node in chosen:
             # In a quantized graph, a backend knows an operator by the conversions around it.
@@ -97,25 +118,6 @@ def _members(program: Program, handles: Collection[int]) -> dict[Node, None]:
 
 def _converts(node: Node) -> bool:
     return is_quantization(producer(node)[0])
-
-
-def _updates(program: Program, members: Collection[Node]) -> list[tuple[Node, Node]]:
-    """Each mutable buffer whose new value is computed in the piece, with that value."""
-    buffers = {name: node for node, name in program.state.items()}
-    mutated = program.exported.graph_signature.buffers_to_mutate
-    return [
-        (buffers[mutated[node.name]], node)
-        for node in members
-        if node.name in mutated and node not in program.branch_of
-    ]
-
-
-def _is_inside_any(program: Program, node: Node, conds: Collection[Node]) -> bool:
-    while node in program.branch_of:
-        node = program.branch_of[node][0]
-        if node in conds and is_cond(node):
-            return True
-    return False
 
 
 def _is_outside(user: Node, members: Collection[Node]) -> bool:

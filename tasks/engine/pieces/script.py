@@ -7,6 +7,9 @@ from opgap.tasks.backends.step_source import StepSource
 
 TENSORS = "tensors.pt"
 WRONG = "WRONG"
+_RESET = """\
+for name, buffer in prepared.named_buffers():
+    buffer.copy_(weights.get(name, buffer))"""
 _COMPARE = f'''\
 def is_wrong(expected, actual):
     if expected.shape != actual.shape:
@@ -56,7 +59,7 @@ def write_script(
     if set_up := type(target).set_up:
         call = source.call(set_up)
         paragraphs += [source.take(), call]
-    steps = "\n".join(_steps(backend, source, dynamic_shapes, quantizes))
+    steps = "\n".join(_steps(backend, source, dynamic_shapes, quantizes, ".copy_(" in model))
     constants = (
         f"LIMIT_DB = {limit_db:g}\nFOLDER = Path(__file__).parent\n"
         f'saved = torch.load(FOLDER / "{TENSORS}", weights_only=True)\nweights = saved["weights"]'
@@ -67,20 +70,29 @@ def write_script(
 
 
 def _steps(
-    backend: Backend, source: StepSource, dynamic_shapes: Sequence[str], quantizes: bool
+    backend: Backend,
+    source: StepSource,
+    dynamic_shapes: Sequence[str],
+    quantizes: bool,
+    has_state: bool,
 ) -> Iterator[str]:
     target, steps, call = backend.target, backend.steps, source.call
     yield 'model, samples = Model().eval(), saved["samples"]'
-    yield "expected = [Model().eval()(*inputs) for inputs in samples]"
+    yield "eager = Model().eval()"
+    yield "expected = [[output.clone() for output in eager(*inputs)] for inputs in samples]"
     if dtype := target.casts_to:
         cast = f"tuple(x.to(torch.{dtype}) if x.is_floating_point() else x for x in inputs)"
         yield f"model, samples = model.to(torch.{dtype}), [{cast} for inputs in samples]"
     dynamic = ", dynamic_shapes=shapes" if set(dynamic_shapes) - {"None"} else ""
     yield from [f"shapes = [{', '.join(dynamic_shapes)}]"] if dynamic else []
     yield f"program = torch.export.export(model, samples[0]{dynamic})"
-    if quantizes and steps.quantizer:
+    if quantizes and steps.quantize_weights:
+        yield f"module = program.module()\n{call(steps.quantize_weights, 'module')}"
+        yield f"program = torch.export.export(module, samples[0]{dynamic})"
+    elif quantizes and steps.quantizer:
         yield f"prepared = {call(steps.prepare, 'program.module()', call(steps.quantizer))}"
         yield 'for inputs in saved["calibration"]:\n    prepared(*inputs)'
+        yield from [_RESET] * has_state
         converted = call(steps.convert, "prepared")
         yield f"program = torch.export.export({converted}, samples[0]{dynamic})"
     partitioner = call(steps.partitioner, "program") if steps.partitioner else "None"

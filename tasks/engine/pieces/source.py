@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from opgap.tasks.graphs.operators import arguments, is_cond, is_getitem, subgraphs
-from opgap.tasks.graphs.program import Program, results_of
+from opgap.tasks.graphs.operators import arguments, is_cond, is_control_flow, is_getitem, subgraphs
+from opgap.tasks.graphs.program import Program
 
 _INDENT = "    "
 
@@ -48,9 +48,8 @@ def module_source(program: Program, weights: Mapping[Node, str]) -> str:
 
 
 def _updates(program: Program, names: Mapping[Node, str]) -> Iterator[str]:
-    buffers = {name: node for node, name in program.state.items()}
-    for update, buffer in program.exported.graph_signature.buffers_to_mutate.items():
-        yield f"{names[buffers[buffer]]}.copy_({update})"
+    for buffer, name in program.state.items():
+        yield f"{names[buffer]}.copy_({_literal(program.updates[name], names)})"
 
 
 def _function(name: str, inputs: list[str], body: list[str], result: str) -> list[str]:
@@ -61,11 +60,12 @@ def _statements(graph: Graph, names: Mapping[Node, str]) -> Iterator[str]:
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        if is_cond(node):
-            for attribute, branch in zip(node.args[1:3], subgraphs(node), strict=True):
-                operands = branch.graph.find_nodes(op="placeholder")
+        if is_control_flow(node):
+            attributes = (it for it in node.all_input_nodes if it.op == "get_attr")
+            for attribute, part in zip(attributes, subgraphs(node), strict=True):
+                operands = part.graph.find_nodes(op="placeholder")
                 own = {operand: f"in{index}" for index, operand in enumerate(operands)}
-                body, result = [*_statements(branch.graph, own)], results_of(branch.graph)
+                body, result = [*_statements(part.graph, own)], part.graph.output_node().args[0]
                 yield from _function(str(attribute), [*own.values()], body, _literal(result, own))
         call = _call(node, names)
         yield f"{node.name} = {call}" if node.users else call

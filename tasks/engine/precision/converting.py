@@ -1,10 +1,12 @@
 """Turns the model into the ATen program that a target lowers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.export import ExportedProgram
 
+from opgap.artifacts.records import Argument
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.dims import Size
 from opgap.configs.errors import SettingError
@@ -14,7 +16,7 @@ from opgap.tasks.engine.handles.numbering import functionalize
 from opgap.tasks.engine.handles.resolution import mark_by_origin, resolve
 from opgap.tasks.engine.precision.casting import cast_graph, cast_method
 from opgap.tasks.engine.precision.overrides import overridden, precisions_of, unmatched_overrides
-from opgap.tasks.engine.precision.quantize import quantize, quantized_weight_share
+from opgap.tasks.engine.precision.quantize import quantize_methods, quantized_weight_share
 from opgap.tasks.engine.precision.specialize import specialize
 from opgap.tasks.graphs.operators import base_name, is_compute
 from opgap.tasks.graphs.program import Program
@@ -25,7 +27,7 @@ from opgap.tasks.graphs.tags import INSERTED, ROLE, get_tag
 
 @dataclass
 class Conversion:
-    program: ExportedProgram
+    programs: dict[str, ExportedProgram]
     is_new: bool
     """If not, it is the reference program itself."""
     is_rewritten: bool = False
@@ -40,7 +42,7 @@ def needs_conversion(target: BackendTarget, quantizes: bool, fixed_size: Size | 
 
 def convert(
     backend: Backend,
-    program: ExportedProgram,
+    programs: Mapping[str, ExportedProgram],
     model: ModelData,
     operators: Sequence[HandleRow],
     outputs: Sequence[tuple[int, int] | None],
@@ -48,54 +50,73 @@ def convert(
     fixed_size: Size | None = None,
     is_cast: bool = False,
 ) -> Conversion:
-    """Like a user, from the program as it was first exported, which is what quantizers match."""
-    target, facts, made = backend.target, model.facts, Conversion(program, is_new=True)
-    size = fixed_size or (facts.sizing.traced if facts.sizing else None)
-    example = model.first_inputs(0, target.casts_to, size)
+    """Like a user, from the programs as they were first exported, which quantizers match."""
+    target, facts, made = backend.target, model.facts, Conversion({**programs}, is_new=True)
+    examples = {name: model.example(name, target.casts_to, fixed_size) for name in programs}
+    tables = {name: [row for row in operators if row.method == name] for name in programs}
     if target.overrides:
-        mark_by_origin(program, operators)
-        unmatched = unmatched_overrides(program, target)
+        for name, program in programs.items():
+            mark_by_origin(program, tables[name])
+        unmatched = unmatched_overrides(programs.values(), target)
         made.warnings += (f"overrides: no operator matches {text}." for text in unmatched)
-    if fixed_size:
-        program = specialize(program, facts.arguments, example)
-    if target.casts_to and not is_cast:
-        program = cast_graph(program, target.casts_to, example)
+    dtype = None if is_cast else target.casts_to
+    for name, program in programs.items():
+        arguments = facts.interfaces[name].arguments if fixed_size else None
+        made.programs[name] = _in_float(program, target, examples[name], arguments, dtype)
+    if dtype:
         made.warnings.append(
-            f"There is no working model.{cast_method(target.casts_to)}(), so the float graph was"
+            f"There is no working model.{cast_method(dtype)}(), so the float graph was"
             f" cast to {target.precision}, along with any deliberate casts to float32."
         )
-    program = overridden(program, target, example)
     if precisions_of(target) and not (quantizes or target.casts_to):
         raise SettingError("The model comes quantized, so no override can change its precision.")
     if quantizes:
-        quantized = quantize(program, backend, model.calibration(fixed_size), example)
-        program, made.is_rewritten = (
-            quantized.program,
-            quantized.is_rewritten and not facts.is_random,
+        calibration = model.calibration(fixed_size)
+        made.programs, is_rewritten = quantize_methods(
+            made.programs, backend, calibration, examples, facts.state
         )
-    if made.is_rewritten:
-        made.warnings.append(
-            "prepare_pt2e changes this model's results before it quantizes anything."
-        )
-    functional = functionalize(program)
-    resolve(functional, operators, outputs)
-    made.program = functional.exported
-    made.warnings += _extra_operators(functional)
+        made.is_rewritten = is_rewritten and not facts.is_random
+    functional = {name: functionalize(program) for name, program in made.programs.items()}
+    for name, it in functional.items():
+        resolve(it, tables[name], outputs[facts.outputs_of(name)])
+        made.programs[name] = it.exported
     if target.is_quantized:
-        made.quantized_weight_share = quantized_weight_share(functional)
+        made.quantized_weight_share = quantized_weight_share(functional.values())
+    made.warnings += (*_doubts(made, backend), *_extra_operators(functional.values()))
     return made
 
 
+def _in_float(
+    program: ExportedProgram,
+    target: BackendTarget,
+    example: tuple[Any, ...],
+    to_fix: Sequence[Argument] | None,
+    dtype: str | None,
+) -> ExportedProgram:
+    """What comes before quantization. With arguments `to_fix`, at the example's size alone."""
+    program = program if to_fix is None else specialize(program, to_fix, example)
+    return overridden(cast_graph(program, dtype, example) if dtype else program, target, example)
+
+
+def _doubts(made: Conversion, backend: Backend) -> Iterator[str]:
+    if made.is_rewritten:
+        yield "prepare_pt2e changes this model's results before it quantizes anything."
+    if backend.steps.quantize_weights and not made.quantized_weight_share:
+        yield "No layer was quantized. It takes linear ones whose inputs 'group_size' divides."
+
+
 def suit_runner(made: Conversion) -> None:
-    if return_numbers_as_tensors(made.program, is_symbolic):
+    changed = [return_numbers_as_tensors(it, is_symbolic) for it in made.programs.values()]
+    if any(changed):
         made.is_new = True
         made.warnings.append(
             "A runner returns only tensors, so the program returns numbers as such."
         )
 
 
-def _extra_operators(program: Program) -> list[str]:
-    added = (node for node in program.calls if get_tag(node, ROLE) == INSERTED and is_compute(node))
+def _extra_operators(programs: Iterable[Program]) -> list[str]:
+    calls = (node for program in programs for node in program.calls)
+    added = (node for node in calls if get_tag(node, ROLE) == INSERTED and is_compute(node))
     names = sorted({base_name(node) for node in added} - {"_to"})
     return (
         [f"At this precision the model has extra operators: {', '.join(names)}."] if names else []

@@ -1,5 +1,6 @@
 """Applies a target's overrides to its program and its quantizer."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -40,8 +41,8 @@ def quantizer_for(backend: Backend) -> Quantizer:
     return MixedQuantizer(usual, exceptions) if exceptions else usual
 
 
-def unmatched_overrides(program: ExportedProgram, target: BackendTarget) -> list[str]:
-    nodes, unmatched = list(call_nodes(program.graph_module)), []
+def unmatched_overrides(programs: Iterable[ExportedProgram], target: BackendTarget) -> list[str]:
+    nodes, unmatched = [node for it in programs for node in call_nodes(it.graph_module)], []
     for chosen in map(chosen_by, target.overrides):
         matched = {text for node in nodes for text in chosen.selectors_matching(node)}
         unmatched += [text for text in chosen.selectors() if text not in matched]

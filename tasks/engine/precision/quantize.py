@@ -1,72 +1,110 @@
 """Post-training quantization, by the backend's own steps."""
 
 import copy
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.recovery import Provenance
-from opgap.tasks.engine.precision.overrides import quantizer_for
+from opgap.tasks.engine.precision.overrides import chosen_by, precisions_of, quantizer_for
 from opgap.tasks.engine.tracing.eager import agrees, run_eager
 from opgap.tasks.graphs.fusions import is_convolution
 from opgap.tasks.graphs.operators import base_name, is_dequantize
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.samples import Sample
+from opgap.tasks.graphs.samples import Call, Sample
 from opgap.tasks.graphs.saving import export_again
-
-
-@dataclass(frozen=True)
-class Converted:
-    program: ExportedProgram
-    is_rewritten: bool = False
-    """The passes before quantization, such as folding, already changed the float results."""
+from opgap.tasks.graphs.state import tie_state, values_restored
 
 
 def quantize(
-    program: ExportedProgram,
+    program: ExportedProgram, backend: Backend, inputs: tuple[Any, ...]
+) -> ExportedProgram:
+    """One method, calibrated on one call."""
+    samples = [[Call(FORWARD, inputs)]]
+    return quantize_methods({FORWARD: program}, backend, samples, {FORWARD: inputs})[0][FORWARD]
+
+
+def quantize_methods(
+    programs: Mapping[str, ExportedProgram],
     backend: Backend,
     calibration: Iterable[Sample],
-    example: tuple[Any, ...],
-) -> Converted:
-    module = program.module(check_guards=False)
+    examples: Mapping[str, tuple[Any, ...]],
+    state: Sequence[str] = (),
+) -> tuple[dict[str, ExportedProgram], bool]:
+    """Also whether the passes before quantization, such as folding, changed the float results."""
+    modules = {name: program.module(check_guards=False) for name, program in programs.items()}
+    is_rewritten = False
+    if backend.steps.quantize_weights:
+        kept = [chosen_by(override) for override in precisions_of(backend.target)]
+        for module in modules.values():
+            backend.run_step(
+                "quantize_weights", module, keeps_float=lambda node: any(it(node) for it in kept)
+            )
+    else:
+        is_rewritten = _calibrate(modules, backend, calibration, examples, state)
+    again = {name: export_again(it, programs[name], examples[name]) for name, it in modules.items()}
+    return again, is_rewritten
+
+
+def _calibrate(
+    modules: dict[str, Any],
+    backend: Backend,
+    calibration: Iterable[Sample],
+    examples: Mapping[str, tuple[Any, ...]],
+    state: Sequence[str],
+) -> bool:
+    """Puts each converted module in the place of the float one."""
+    tie_state(modules.values(), state)
     # Taken before the observers arrive, whose own buffers have to accumulate.
-    initial = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    buffers = [buffer for module in modules.values() for buffer in module.buffers()]
     samples = iter(calibration)
     first = next(samples)
-    expected = [value for _, value in run_eager(module, copy.deepcopy(first[0].inputs), {})]
-    quantizer, provenance = quantizer_for(backend), Provenance(module, first[0].inputs)
+    with values_restored(buffers):
+        expected = run_eager(modules[first[0].method], copy.deepcopy(first[0].inputs), {})
+    for name, module in modules.items():
+        given = next((call.inputs for call in first if call.method == name), examples[name])
+        modules[name] = _prepare(module, backend.for_method(name), given)
+    unseen = {*modules}
+
+    def observe(sample: Sample) -> list[Any]:
+        unseen.difference_update(call.method for call in sample)
+        with values_restored(buffers), torch.no_grad():
+            outputs = copy.deepcopy(modules[sample[0].method](*sample[0].inputs))
+            for call in sample[1:]:
+                modules[call.method](*call.inputs)
+        return [*outputs]
+
+    pairs = zip((value for _, value in expected), observe(first), strict=True)
+    is_rewritten = not all(agrees(*pair) for pair in pairs if isinstance(pair[0], torch.Tensor))
+    for sample in samples:
+        observe(sample)
+    for name in sorted(unseen):
+        observe([Call(name, copy.deepcopy(examples[name]))])
+    for name, prepared in modules.items():
+        modules[name] = backend.for_method(name).run_step("convert", prepared)
+    return is_rewritten
+
+
+def _prepare(module: GraphModule, backend: Backend, inputs: Sequence[Any]) -> Any:
+    quantizer, provenance = quantizer_for(backend), Provenance(module, inputs)
     transform = quantizer.transform_for_annotation
     with patch.object(
         quantizer, "transform_for_annotation", lambda graph: provenance.restore(transform(graph))
     ):
-        prepared = backend.run_step("prepare", module, quantizer)
-
-    @torch.no_grad()
-    def observe(sample: Sample) -> list[Any]:
-        outputs = [copy.deepcopy(prepared(*call.inputs)) for call in sample]
-        for buffer, value in initial:
-            buffer.copy_(value)
-        return outputs
-
-    pairs = zip(expected, observe(first)[0], strict=True)
-    is_rewritten = not all(agrees(*pair) for pair in pairs if isinstance(pair[0], torch.Tensor))
-    for sample in samples:
-        observe(sample)
-    return Converted(
-        export_again(backend.run_step("convert", prepared), program, example), is_rewritten
-    )
+        return backend.run_step("prepare", module, quantizer)
 
 
-def quantized_weight_share(program: Program) -> float | None:
+def quantized_weight_share(programs: Iterable[Program]) -> float | None:
     """By elements, of the weights of linear layers and convolutions."""
     weights = {
         weight
+        for program in programs
         for node in program.calls
         if base_name(node) == "linear" or is_convolution(node)
         if isinstance(weight := node.args[1], Node) and weight not in program.varying

@@ -20,7 +20,7 @@ class Fidelity(contextlib.ExitStack):
     def __init__(self, precision: Precision, model: ModelData, shipped: Path) -> None:
         super().__init__()
         self.is_faithful = self.is_exact = True
-        self._precision = precision
+        self._precision, self._facts = precision, model.facts
         self._shipped = self.enter_context(TensorReader(shipped))
         self._eager = self.enter_context(model.read(EAGER_OUTPUTS))
 
@@ -31,7 +31,8 @@ class Fidelity(contextlib.ExitStack):
         if writer:
             for row in self._shipped.sequence("output", sample, call):
                 writer.write(row)
-            write_sequence(writer, "tapped_output", sample, instrumented, call)
+            method = self._facts.calls_of(sample)[call]
+            write_sequence(writer, "tapped_output", sample, instrumented, call, method)
         sides = (read_sequence(it, "output", sample, call) for it in (self._eager, self._shipped))
         for eager, shipped, tapped in zip(*sides, instrumented, strict=True):
             self.is_faithful &= differs_by_rounding(self._precision, eager, shipped, tapped)

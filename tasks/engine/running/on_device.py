@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,12 @@ from opgap.artifacts.files import REFERENCE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
 from opgap.tasks.devices.base import Device, Execution, Hints, Refused
-from opgap.tasks.graphs.samples import ModelData, Sample
+from opgap.tasks.graphs.samples import Call, ModelData, Sample
+
+_NO_SESSION = (
+    "This device starts afresh for each call, so it cannot keep the state. Of the runners,"
+    " opgap-runner can."
+)
 
 
 class OnDevice(contextlib.ExitStack):
@@ -25,40 +31,56 @@ class OnDevice(contextlib.ExitStack):
         data: Path | None = None,
     ) -> None:
         super().__init__()
-        self.device, self.binary, self._model, self._cast_to = device, binary, model, cast_to
-        self._session, self._is_fresh = device.open(file, data), True
+        self.device, self.binary, self.model, self.cast_to = device, binary, model, cast_to
+        self._session, self._earlier = device.open(file, data), list[Call]()
 
     def samples(self, numbers: Sequence[int]) -> Iterator[tuple[int, Sample]]:
-        return zip(numbers, self._model.samples(numbers, self._cast_to), strict=True)
+        return zip(numbers, self.model.samples(numbers, self.cast_to), strict=True)
+
+    def start_afresh(self) -> None:
+        """Only state is reset, so that what else a call leaves behind still shows."""
+        if self._earlier:
+            self._session.reset()
+            self._earlier = []
+
+    def call(self, call: Call, hints: Hints) -> Execution:
+        if self._earlier and not self.device.keeps_state:
+            raise Refused(_NO_SESSION)
+        hints = replace(hints, earlier=[*self._earlier])
+        self._earlier += [call] * self.binary.is_stateful
+        return self._session.call(self.binary.method or call.method, call.inputs, hints)
 
     def run(self, number: int, sample: Sample, executions: int = 1) -> Iterator[Execution]:
-        """Each call's. Only state is reset, so that what else a call leaves behind still shows."""
-        if self.binary.is_stateful and len(sample) > 1 and not self.device.keeps_state:
-            raise Refused("This device starts afresh for each call, so it cannot keep the state.")
-        if self.binary.is_stateful and not self._is_fresh:
-            self._session.reset()
-        self._is_fresh = False
+        """Each call's."""
+        self.start_afresh()
+        is_session = self.binary.is_stateful and len(sample) > 1 and self.device.keeps_state
         for turn, call in enumerate(sample):
-            hints = Hints(executions, partial(self._right_shape, number, turn))
-            yield self._session.call(self.binary.method or call.method, call.inputs, hints)
+            shape_of = partial(self.right_shape, number, turn, call.method)
+            later = sample[turn + 1 :] if is_session else ()
+            yield self.call(call, Hints(executions, shape_of, later=later))
 
-    def model_outputs(self, execution: Execution) -> list[Any]:
-        return [execution.outputs[position] for position in self.binary.output_positions]
+    def model_outputs(self, call: Call, execution: Execution) -> list[Any]:
+        return self.binary.model_outputs(self.model.facts, *call, execution.outputs)
 
-    def _right_shape(self, sample: int, call: int, position: int) -> Sequence[int] | None:
-        key = self._keys.get(position)
+    def right_shape(
+        self, sample: int, call: int, method: str, position: int
+    ) -> Sequence[int] | None:
+        key = self._keys.get((method, position))
         row = self._reference.get(key._replace(sample=sample, call=call)) if key else None
         return row.shape if row else None
 
     @functools.cached_property
-    def _keys(self) -> dict[int, TensorKey]:
-        binary = self.binary
-        taps = zip(binary.tap_positions, binary.taps, strict=True)
-        return {
-            **{at: TensorKey(tap.kind, 0, tap.debug_handle, tap.output_index) for at, tap in taps},
-            **{at: TensorKey("output", 0, None, i) for i, at in enumerate(binary.output_positions)},
+    def _keys(self) -> dict[tuple[str, int | None], TensorKey]:
+        binary, facts = self.binary, self.model.facts
+        keys: dict[tuple[str, int | None], TensorKey] = {
+            (tap.method, at): TensorKey(tap.kind, 0, tap.debug_handle, tap.output_index)
+            for tap, at in zip(binary.taps, binary.tap_positions, strict=True)
         }
+        for method in facts.interfaces:
+            for index, at in enumerate(binary.output_positions[facts.outputs_of(method)]):
+                keys[method, at] = TensorKey("output", 0, None, index)
+        return keys
 
     @functools.cached_property
     def _reference(self) -> TensorReader:
-        return self.enter_context(self._model.read(REFERENCE))
+        return self.enter_context(self.model.read(REFERENCE))

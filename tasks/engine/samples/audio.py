@@ -28,7 +28,7 @@ def read_recordings(
         )
     slot, rate = signature.slots[0], extractor.sampling_rate
     for batch in batches(files, len(slot.example)):
-        waves = [_read_wave(file, rate) for file in batch]
+        waves = [read_wave(file, rate) for file in batch]
         features = [extractor(wave, sampling_rate=rate)[slot.name][0] for wave in waves]
         # Time is the last axis of some extractors' features, and the first of others'.
         longest = np.max([each.shape for each in features], axis=0).tolist()
@@ -46,7 +46,7 @@ def _padded_or_cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.nn.functional.pad(tensor, [end for it in reversed(extra) for end in (0, it)])
 
 
-def _read_wave(file: Path, wanted_rate: int) -> npt.NDArray[np.float32]:
+def read_wave(file: Path, wanted_rate: int) -> npt.NDArray[np.float32]:
     """In one channel, from -1 to 1."""
     # Only now, since SciPy takes a second to import.
     from scipy.io import wavfile

@@ -17,7 +17,7 @@ _TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
 def longest_line(model: Model, tokenizer: Any) -> int:
     """In tokens, over the model's test and calibration text. 0 if it has none."""
     files = list_files([*model.inputs, *model.calibration])
-    lines = _lines([file for file in files if file.suffix.lower() in TEXT_SUFFIXES])
+    lines = read_lines([file for file in files if file.suffix.lower() in TEXT_SUFFIXES])
     return max((len(tokenizer(line)["input_ids"]) for line in lines), default=0)
 
 
@@ -33,7 +33,7 @@ def read_sentences(
     ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    for batch in batches(_lines(files), len(ids.example)):
+    for batch in batches(read_lines(files), len(ids.example)):
         longest = max(map(len, tokenizer(batch)["input_ids"]))
         length = ids.nearest(1, longest)
         if longest > length:
@@ -72,7 +72,7 @@ def _fields_by_argument(signature: Signature) -> dict[str, str]:
     return fields
 
 
-def _lines(files: Sequence[Path]) -> Iterator[str]:
+def read_lines(files: Sequence[Path]) -> Iterator[str]:
     for file in files:
         text = unicodedata.normalize("NFC", read_text(file))
         # Files that were joined keep their byte-order marks.

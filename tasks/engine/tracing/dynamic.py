@@ -8,7 +8,6 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from opgap.configs.dims import Bounds, Extent, Shape
-from opgap.configs.errors import suggest
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.graphs.saving import input_values
 
@@ -27,10 +26,8 @@ class Dynamism:
 def as_declared(
     dims: Mapping[str, Bounds], shapes: Mapping[str, Shape], leaves: Mapping[str, Any]
 ) -> Dynamism:
-    found = Dynamism(dict(dims))
+    found = Dynamism()
     for name, shape in shapes.items():
-        if name not in leaves:
-            raise ModelError(f"shapes: the model has no argument '{name}'. {suggest(name, leaves)}")
         leaf = leaves[name]
         if isinstance(shape, str) and type(leaf) is int:
             found.extents[name] = {NUMBER: Extent.parse(shape)}
@@ -48,10 +45,12 @@ def as_declared(
         found.extents[name] = {
             axis: Extent.parse(text) for axis, text in enumerate(shape) if isinstance(text, str)
         }
+    used = {extent.dim for axes in found.extents.values() for extent in axes.values()}
+    found.dims.update((dim, bounds) for dim, bounds in dims.items() if dim in used)
     return found
 
 
-def as_exported(program: ExportedProgram, leaves: Mapping[str, Any]) -> Dynamism:
+def as_exported(program: ExportedProgram, leaves: Mapping[str, Any], prefix: str) -> Dynamism:
     """A .pt2 keeps no names, so each dimension is called after the first axis that has it."""
     found = Dynamism()
     names: dict[Any, str] = {}
@@ -62,7 +61,7 @@ def as_exported(program: ExportedProgram, leaves: Mapping[str, Any]) -> Dynamism
                 continue
             symbol, scale, offset = _as_line(size.node.expr, name)
             is_new = symbol not in names
-            dim = names.setdefault(symbol, f"{name}.{axis}" if is_tensor else name)
+            dim = names.setdefault(symbol, prefix + (f"{name}.{axis}" if is_tensor else name))
             extent = found.extents.setdefault(name, {})[axis] = Extent(dim, scale, offset)
             if is_new:
                 example = extent.dim_for(leaf.shape[axis] if is_tensor else leaf)

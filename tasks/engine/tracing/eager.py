@@ -1,13 +1,12 @@
 """Runs the model in eager PyTorch, and checks the exported program against it."""
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.fx import Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.utils import _pytree as pytree
 
 from opgap.configs.dims import size_text
@@ -29,39 +28,57 @@ Outputs = list[tuple[str, Any]]
 """Each leaf of what the model returns, with its name."""
 
 
-def run_calls(module: torch.nn.Module, calls: Iterable[tuple[Any, Any]]) -> list[Outputs]:
-    """One after another, each with its args and kwargs. The module is then as it was before."""
+@dataclass(frozen=True)
+class EagerMethod:
+    module: torch.nn.Module
+    signature: Signature
 
-    def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Outputs:
-        result = with_dataclasses_registered(module(*args, **kwargs))
-        return [
-            (path_text(path) or "output", leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
-            for path, leaf in pytree.tree_flatten_with_path(result)[0]
-        ]
 
+Eager = Mapping[str, EagerMethod]
+
+
+@contextlib.contextmanager
+def afresh(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Afterwards the modules are as they were before."""
     seed_everything()
-    with state_restored(module), torch.no_grad():
-        return list(itertools.starmap(run, calls))
+    with contextlib.ExitStack() as undo, torch.no_grad():
+        for module in modules:
+            undo.enter_context(state_restored(module))
+        yield
+
+
+def named_leaves(result: Any) -> Outputs:
+    return [
+        (path_text(path) or "output", leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
+        for path, leaf in pytree.tree_flatten_with_path(with_dataclasses_registered(result))[0]
+    ]
 
 
 def run_eager(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Outputs:
-    return run_calls(module, [(args, kwargs)])[0]
+    with afresh([module]):
+        return named_leaves(module(*args, **kwargs))
 
 
-def run_sample(
-    module: torch.nn.Module, signature: Signature, sample: Sample, number: int
-) -> list[Outputs]:
-    try:
-        return run_calls(module, (signature.nest(call.inputs) for call in sample))
-    except Exception as error:
-        size = size_text(signature.size_of(sample[0].inputs, f"sample {number}"))
-        advice = (
-            f"\nIts size is {size}. If the model cannot take that, change 'dims' or list 'sizes'."
-        )
-        raise ModelError(
-            f"The model fails in plain PyTorch on sample {number}, before any export:"
-            f" {type(error).__name__}: {error}{advice if size else ''}"
-        ) from error
+def run_sample(methods: Eager, sample: Sample, number: int) -> Iterator[tuple[Outputs, list[Any]]]:
+    """For each call, what it returns, and its flat inputs as it leaves them."""
+    with afresh(method.module for method in methods.values()):
+        for turn, call in enumerate(sample):
+            signature = methods[call.method].signature
+            given = signature.nest(call.inputs)
+            try:
+                result = methods[call.method].module(*given[0], **given[1])
+            except Exception as error:
+                size = size_text(signature.size_of(call.inputs, f"sample {number}"))
+                remedy = "If the model cannot take that, change 'dims' or list 'sizes'."
+                advice = f"\nIts size is {size}. {remedy}" if size else ""
+                if turn and len(methods) == 1:
+                    advice = f"\nIt has state, and takes {turn} call(s). Set 'calls: {turn}'."
+                raise ModelError(
+                    f"The model fails in plain PyTorch on sample {number}"
+                    f"{f', in call {turn} ({call.method})' * (len(sample) > 1)}, before any export:"
+                    f" {type(error).__name__}: {error}{advice}"
+                ) from error
+            yield named_leaves(result), pytree.tree_leaves(given)
 
 
 def attributes_changed_by(
@@ -79,11 +96,13 @@ def agrees(eager: Any, exported: Any, limit_db: float = FP32.limit_db) -> bool:
 
 
 def find_diverging_module(
-    module: torch.nn.Module, program: ExportedProgram, signature: Signature, sample: Tensors
+    methods: Eager, exported: Mapping[str, GraphModule], calls: Sample
 ) -> str:
-    """The first module to return something that none of its exported operators computes."""
-    returned = _module_outputs(module, signature, sample)
-    computed = _operator_outputs(program, lay_out(signature.program_arguments, sample))
+    """The first module to return, in the last call, what its exported operators do not."""
+    returned, computed = (
+        _module_outputs(methods, calls),
+        _operator_outputs(methods, exported, calls),
+    )
     for path, output in returned:
         inside = [value for owner, value in computed if f"{owner}.".startswith(f"{path}.")]
         if inside and not any(agrees(output, value) for value in inside):
@@ -91,8 +110,9 @@ def find_diverging_module(
     return ""
 
 
-def _module_outputs(module: torch.nn.Module, signature: Signature, sample: Tensors) -> Outputs:
+def _module_outputs(methods: Eager, calls: Sample) -> Outputs:
     returned: Outputs = []
+    module = methods[calls[-1].method].module
     paths = {part: path for path, part in module.named_modules() if path}
 
     def note(part: torch.nn.Module, args: Any, output: Any) -> None:
@@ -102,11 +122,15 @@ def _module_outputs(module: torch.nn.Module, signature: Signature, sample: Tenso
     with contextlib.ExitStack() as hooks:
         for part in paths:
             hooks.enter_context(part.register_forward_hook(note))
-        run_eager(module, *signature.nest(sample))
+        for turn, _ in enumerate(run_sample(methods, calls, 0), 1):
+            if turn < len(calls):
+                returned.clear()
     return returned
 
 
-def _operator_outputs(program: ExportedProgram, inputs: tuple[Any, ...]) -> Outputs:
+def _operator_outputs(
+    methods: Eager, exported: Mapping[str, GraphModule], calls: Sample
+) -> Outputs:
     computed: Outputs = []
 
     class Recorder(Interpreter):
@@ -116,8 +140,9 @@ def _operator_outputs(program: ExportedProgram, inputs: tuple[Any, ...]) -> Outp
                 computed.append((module_path(n), value.clone()))
             return value
 
-    module = program.module(check_guards=False)
-    seed_everything()
-    with state_restored(module), torch.no_grad():
-        Recorder(module).run(*inputs)
+    with afresh(exported.values()):
+        for call in calls:
+            computed.clear()
+            inputs = lay_out(methods[call.method].signature.program_arguments, call.inputs)
+            Recorder(exported[call.method]).run(*inputs)
     return computed

@@ -1,12 +1,13 @@
 """Digests of everything that a stored result depends on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opgap.artifacts.keys import content_key, digest
+from opgap.configs.targets import FORWARD
 from opgap.tasks.graphs.operators import call_nodes, module_path
 from opgap.tasks.graphs.tags import SOURCE, get_tag
 from opgap.tasks.graphs.tensors import raw_bytes
@@ -37,6 +38,14 @@ def weights_digest(program: ExportedProgram) -> str:
             yield raw_bytes(tensor)
 
     return digest(chunks())
+
+
+def digests(programs: Mapping[str, ExportedProgram]) -> tuple[str, str]:
+    """Of the graphs, and of the weights."""
+    if [*programs] == [FORWARD]:
+        return graph_digest(programs[FORWARD]), weights_digest(programs[FORWARD])
+    graphs = {name: graph_digest(program) for name, program in programs.items()}
+    return content_key([*graphs.items()]), content_key([*map(weights_digest, programs.values())])
 
 
 def weights(program: ExportedProgram) -> list[torch.Tensor]:

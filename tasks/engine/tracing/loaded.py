@@ -8,9 +8,15 @@ import torch
 from PIL.Image import Image
 from torch.export import ExportedProgram
 
+from opgap.configs.dims import Bounds, Shape
+from opgap.configs.methods import Drive
+from opgap.configs.targets import FORWARD
+
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """One method."""
+
     model: torch.nn.Module | ExportedProgram
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -27,3 +33,21 @@ class LoadedModel:
     """What an exported `model` came from, if that is known."""
     calibration: Sequence[Any] = ()
     """The args and kwargs with which the user's own script calibrated it."""
+    dims: dict[str, Bounds] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """With `dims`, where the source knows them itself."""
+
+
+@dataclass(frozen=True)
+class LoadedApp:
+    """All of a model's methods, and the loops that call them. Each loop makes a sample."""
+
+    methods: dict[str, LoadedModel]
+    drives: Sequence[Drive] = ()
+    calibration_drives: Sequence[Drive] = ()
+    prompts: Sequence[str] = ()
+    """Of a model that generates, what to call each drive. They return their tokens."""
+
+    @classmethod
+    def of(cls, loaded: LoadedModel) -> "LoadedApp":
+        return cls({FORWARD: loaded})

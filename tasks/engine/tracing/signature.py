@@ -70,14 +70,15 @@ class Slot:
 
 
 class Signature:
-    def __init__(self, loaded: LoadedModel, model: Model) -> None:
+    def __init__(self, loaded: LoadedModel, model: Model, prefix: str = "") -> None:
+        """`prefix` names the method, as in 'encode.', where the model has several."""
         inputs = with_dataclasses_registered((loaded.args, loaded.kwargs))
         paths, self._structure = pytree.tree_flatten_with_path(inputs)
-        positional = _positional_names(loaded)
-        leaves = {_leaf_name(path, positional): leaf for path, leaf in paths}
+        self._positional = _positional_names(loaded)
+        leaves = {_leaf_name(path, self._positional): leaf for path, leaf in paths}
         if isinstance(loaded.model, ExportedProgram):
             traced = input_values(loaded.model)
-            self.dynamism = as_exported(loaded.model, leaves)
+            self.dynamism = as_exported(loaded.model, leaves, prefix)
         else:
             traced = list(leaves.values())
             shapes = {
@@ -85,7 +86,9 @@ class Signature:
                 for it, like in loaded.shaped_like.items()
                 if like in model.shapes
             }
-            self.dynamism = as_declared(model.dims, shapes | model.shapes, leaves)
+            shapes |= {key.removeprefix(prefix): it for key, it in model.shapes.items()}
+            own = {name: it for name, it in (shapes | loaded.shapes).items() if name in leaves}
+            self.dynamism = as_declared(model.dims | loaded.dims, own, leaves)
         self.dims = self.dynamism.dims
         self.arguments = tuple(
             _describe(name, leaf, value, self.dynamism.extents.get(name, {}))
@@ -137,6 +140,38 @@ class Signature:
         leaves = [int(value) if argument.number else value for argument, value in pairs]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         return args, kwargs
+
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any], where: str) -> list[Any]:
+        """Those of a call, in the order of `arguments`, whether it names them or not."""
+        paths, _ = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+        given = {_leaf_name(path, self._positional): leaf for path, leaf in paths}
+        wanted = [argument.name for argument in self.arguments]
+        if given.keys() != {*wanted}:
+            raise InputError(
+                f"{where} has the arguments ({', '.join(given)}), and the example"
+                f" ({', '.join(wanted)}). Call it as its example does."
+            )
+        return [given[name] for name in wanted]
+
+    def flatten(self, leaves: Sequence[Any], where: str) -> Tensors:
+        """The opposite of `nest`, with copies of the tensors."""
+        tensors = []
+        for argument, leaf in zip(self.arguments, leaves, strict=True):
+            if argument.dtype:
+                tensors.append(as_tensor(leaf).clone())
+            elif isinstance(leaf, torch.Tensor) or leaf != argument.constant:
+                raise InputError(
+                    f"{where}: export has fixed '{argument.name}' at the example's"
+                    f" {argument.constant!r}. Make it a tensor."
+                )
+        for slot, tensor in zip(self.slots, tensors, strict=True):
+            if not slot.fits(tensor.shape):
+                raise InputError(
+                    f"{where}: '{slot.name}' has shape {list(tensor.shape)}, but the method takes"
+                    f" {slot.shape_text}. Say what varies with the opgap.Model's dynamic_shapes,"
+                    " or with 'dims' and 'shapes'."
+                )
+        return self.complete(dict(zip(self._names, tensors, strict=True)), where)
 
     def complete(self, given: Mapping[str, torch.Tensor], where: str) -> Tensors:
         """An argument that is not given has the example's value, at the size of the others."""

@@ -147,7 +147,7 @@ class Exports:
             eager = eager if in_float else None
         else:
             stamp_origins(program, eager)
-            reference = _snapshot(program)
+            reference = snapshot(program)
         key = _mark(program.graph_module, _ROOT)
         self._roots[key] = Root(reference, eager)
         return key
@@ -186,7 +186,7 @@ def undisturbed() -> Iterator[None]:
         print(f"opgap could not follow a step: {type(error).__name__}: {error}", file=sys.stderr)
 
 
-def _snapshot(program: ExportedProgram) -> ExportedProgram:
+def snapshot(program: ExportedProgram) -> ExportedProgram:
     """Passes change a graph in place. The weights are shared."""
     made = copy.deepcopy(program, {id(weight): weight for weight in fingerprint.weights(program)})
     # Copying renames a node such as `input`, and the signature would no longer fit.

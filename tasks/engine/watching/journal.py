@@ -28,6 +28,12 @@ class Trail:
     loose_passes: tuple[str, ...] = ()
     no_replay: str | None = None
     warnings: tuple[str, ...] = ()
+    others: tuple["Trail", ...] = ()
+    """Those of the program's other methods."""
+
+    @property
+    def methods(self) -> tuple["Trail", ...]:
+        return self, *self.others
 
 
 @dataclass

@@ -2,8 +2,9 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import write_program
-from opgap.tasks.engine.watching.exports import Exports, Quantization, Root, undisturbed
+from opgap.tasks.engine.watching.exports import Exports, Quantization, Root, snapshot, undisturbed
 from opgap.tasks.engine.watching.freezing import freeze
 from opgap.tasks.engine.watching.journal import Journal, Trail
 
@@ -23,7 +24,7 @@ _LEFT_OUT = ("inputs", "dynamic_shapes", "constant_methods", "generate_etrecord"
 
 @dataclass(frozen=True)
 class Beginning:
-    """What a lowering starts from."""
+    """What the lowering of one method starts from."""
 
     root: Root
     program: ExportedProgram | None
@@ -38,7 +39,7 @@ class _Wrapper:
     function: Any
     arguments: dict[str, Any]
     methods: list[str]
-    exports: int = 0
+    programs: dict[str, ExportedProgram] = field(default_factory=dict)
     trail: Trail | None = None
 
 
@@ -46,7 +47,10 @@ class Lowerings:
     """Each method that takes an `original` stands in for that function."""
 
     def __init__(
-        self, exports: Exports, journal: Journal, record: Callable[[Beginning, Path], None]
+        self,
+        exports: Exports,
+        journal: Journal,
+        record: Callable[[dict[str, Beginning], Path], None],
     ) -> None:
         """`record` has to store the beginning as it is now. The lowering will change it."""
         self.exports, self._journal, self._record = exports, journal, record
@@ -56,13 +60,14 @@ class Lowerings:
 
     def export(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         program = self.exports.export(original, *args, **kwargs)
-        if wrapper := self._wrapper:
-            if (
-                wrapper.exports == wrapper.methods.index(_main(wrapper.methods))
-                and not wrapper.trail
-            ):
-                self._begin_wrapped(wrapper, program)
-            wrapper.exports += 1
+        if (wrapper := self._wrapper) and len(wrapper.programs) < len(wrapper.methods):
+            method = wrapper.methods[len(wrapper.programs)]
+            # The wrapper's passes may change it before the last method has been exported.
+            wrapper.programs[method] = (
+                program if method == wrapper.methods[-1] else snapshot(program)
+            )
+            if method == wrapper.methods[-1]:
+                self._begin_wrapped(wrapper)
         return program
 
     def prepare(
@@ -75,15 +80,16 @@ class Lowerings:
             with undisturbed():
                 if root and "qat" not in original.__name__:
                     beginning = Beginning(root, None, Quantization(freeze(quantizer)))
-                    self._note(self._start(beginning, [FORWARD]), error)
+                    self._note(self._start({FORWARD: beginning}), error)
             raise
 
     def wrapper(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         subject, arguments = _bind(original, args, kwargs)
         by_method = subject if isinstance(subject, dict) else {FORWARD: subject}
         wrapper = self._wrapper = _Wrapper(original, arguments, [*by_method])
-        if isinstance(program := by_method[_main(by_method)], ExportedProgram):
-            self._begin_wrapped(wrapper, program)
+        if all(isinstance(program, ExportedProgram) for program in by_method.values()):
+            wrapper.programs.update(by_method)
+            self._begin_wrapped(wrapper)
         try:
             edge = original(*args, **kwargs)
         except Exception as error:
@@ -96,14 +102,12 @@ class Lowerings:
     def to_edge(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         subject, arguments = _bind(original, args, kwargs)
         if wrapper := self._wrapper:
-            if trail := wrapper.trail:
-                function, frozen, _ = trail.calls[0]
-                trail = _with_partitioners(trail, _of_method(arguments, trail.method))
-                wrapper.trail = replace(trail, calls=((function, frozen, len(trail.partitioners)),))
+            if wrapper.trail:
+                wrapper.trail = _each(wrapper.trail, partial(_with_inner_partitioners, arguments))
                 self._note(wrapper.trail)
             return original(*args, **kwargs)
         by_method = subject if isinstance(subject, dict) else {FORWARD: subject}
-        trail = self._begin(by_method[_main(by_method)], [*by_method])
+        trail = self._begin(by_method)
         trail = trail and _with_call(
             trail, f"executorch.exir:{_unwrapped(original).__name__}", arguments
         )
@@ -123,7 +127,7 @@ class Lowerings:
         before = trail = self._trail_of(edge)
         if trail:
             trail, config = _frozen(trail, arguments.get("config"), "ExecutorchBackendConfig")
-            trail = replace(trail, config=config)
+            trail = _each(trail, lambda it: replace(it, config=config))
         lowered = self._take(trail, original, args, kwargs)
         self._arrive(edge, before)
         if trail:
@@ -135,32 +139,37 @@ class Lowerings:
         self._note(None)
         return lowered
 
-    def _begin_wrapped(self, wrapper: _Wrapper, program: ExportedProgram) -> None:
+    def _begin_wrapped(self, wrapper: _Wrapper) -> None:
         name = f"{wrapper.function.__module__}:{wrapper.function.__name__}"
-        trail = self._begin(program, wrapper.methods)
+        trail = self._begin(wrapper.programs)
         wrapper.trail = trail and _with_call(trail, name, wrapper.arguments)
         self._note(wrapper.trail)
 
-    def _begin(self, program: ExportedProgram, methods: list[str]) -> Trail | None:
+    def _begin(self, programs: Mapping[str, ExportedProgram]) -> Trail | None:
         with undisturbed():
-            root = self.exports.root_of(program)
-            self.exports.disown_strangers(program)
-            quantization = self.exports.quantization_of(program.graph_module)
-            return self._start(Beginning(root, program, quantization), methods)
+            beginnings = {}
+            for method, program in programs.items():
+                root = self.exports.root_of(program)
+                self.exports.disown_strangers(program)
+                quantization = self.exports.quantization_of(program.graph_module)
+                beginnings[method] = Beginning(root, program, quantization)
+            return self._start(beginnings)
         return None
 
-    def _start(self, beginning: Beginning, methods: list[str]) -> Trail:
-        number, method, noted = next(self._starts), _main(methods), beginning.quantization
-        self._record(beginning, self._journal.folder_of("start", number))
-        others = ", ".join(name for name in methods if name != method)
-        return Trail(
-            start=number,
-            method=method,
-            quantizer=noted.quantizer if noted else None,
-            convert=noted.convert if noted else None,
-            loose_passes=tuple(dict.fromkeys(beginning.root.loose_passes)),
-            warnings=(f"Only the method {method} was checked, and not {others}.",) * bool(others),
+    def _start(self, beginnings: dict[str, Beginning]) -> Trail:
+        number = next(self._starts)
+        self._record(beginnings, self._journal.folder_of("start", number))
+        first, *others = (
+            Trail(
+                start=number,
+                method=method,
+                quantizer=it.quantization.quantizer if it.quantization else None,
+                convert=it.quantization.convert if it.quantization else None,
+                loose_passes=tuple(dict.fromkeys(it.root.loose_passes)),
+            )
+            for method, it in beginnings.items()
         )
+        return replace(first, others=tuple(others))
 
     def _take(self, trail: Trail | None, original: Any, args: Any, kwargs: Any) -> Any:
         self._note(trail)
@@ -193,8 +202,10 @@ class Lowerings:
         return replace(trail, no_replay=trail.no_replay or why)
 
 
-def _main(methods: Collection[str]) -> str:
-    return FORWARD if FORWARD in methods else next(iter(methods))
+def _each(trail: Trail, change: Callable[[Trail], Trail]) -> Trail:
+    first, *others = map(change, trail.methods)
+    no_replay = next(filter(None, (it.no_replay for it in (first, *others))), None)
+    return replace(first, others=tuple(others), no_replay=no_replay)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -218,14 +229,23 @@ def _of_method(arguments: dict[str, Any], method: str) -> dict[str, Any]:
     return {name: None if name in _LEFT_OUT else pick(name, it) for name, it in arguments.items()}
 
 
-def _with_call(trail: Trail, function: str, arguments: dict[str, Any]) -> Trail:
-    arguments, before = _of_method(arguments, trail.method), len(trail.partitioners)
-    trail = _with_partitioners(trail, arguments)
-    arguments.pop("partitioner", None)
-    trail, frozen = _frozen(trail, arguments, f"the arguments of {function.rpartition(':')[2]}")
-    return replace(
-        trail, calls=(*trail.calls, (function, frozen, len(trail.partitioners) - before))
-    )
+def _with_call(trail: Trail, function: str, given: dict[str, Any]) -> Trail:
+    def one(trail: Trail) -> Trail:
+        arguments, before = _of_method(given, trail.method), len(trail.partitioners)
+        trail = _with_partitioners(trail, arguments)
+        arguments.pop("partitioner", None)
+        trail, frozen = _frozen(trail, arguments, f"the arguments of {function.rpartition(':')[2]}")
+        call = function, frozen, len(trail.partitioners) - before
+        return replace(trail, calls=(*trail.calls, call))
+
+    return _each(trail, one)
+
+
+def _with_inner_partitioners(arguments: dict[str, Any], trail: Trail) -> Trail:
+    """A wrapper makes its own, and hands them to ExecuTorch's entry point."""
+    function, frozen, _ = trail.calls[0]
+    trail = _with_partitioners(trail, _of_method(arguments, trail.method))
+    return replace(trail, calls=((function, frozen, len(trail.partitioners)),))
 
 
 def _with_partitioners(trail: Trail, arguments: dict[str, Any]) -> Trail:
@@ -251,6 +271,6 @@ def _frozen(trail: Trail, value: object, what: str) -> tuple[Trail, bytes]:
 
 def _outline(edge: Any, trail: Trail) -> str:
     """Without the nodes' names, which a copy changes."""
-    nodes = edge.exported_program(trail.method).graph.nodes
+    nodes = (node for it in trail.methods for node in edge.exported_program(it.method).graph.nodes)
     calls = (node for node in nodes if node.op == "call_function")
     return str([(it.target, torch.fx.map_arg((it.args, it.kwargs), lambda _: 0)) for it in calls])

@@ -1,7 +1,7 @@
 """What a finished program says of its backend and precision, and whether it fits a model."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,20 @@ from opgap.tasks.devices.board_runner import Declared, read_interface
 from opgap.tasks.devices.contents import MethodContents, read_contents
 from opgap.tasks.devices.host import Host
 from opgap.tasks.engine.lowering.instrument import output_positions
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.program import Methods, Program
+from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import dtype_name
 
 
-def main_method(content: bytes) -> str:
-    methods = read_contents(content)
-    return max(methods, key=lambda name: (name == FORWARD, methods[name].takes_inputs))
+def methods_for(contents: Mapping[str, MethodContents], wanted: Sequence[str]) -> list[str]:
+    """What the program calls a model's methods. If that has only one, any name will do."""
+    if lacking := [name for name in wanted if name not in contents]:
+        if len(wanted) > 1:
+            raise SettingError(
+                f"The program has no method '{lacking[0]}'. It has: {', '.join(contents)}."
+            )
+        return [max(contents, key=lambda name: (name == FORWARD, contents[name].takes_inputs))]
+    return [*wanted]
 
 
 def backend_name(delegates: Collection[str], partitioner_classes: Collection[str]) -> str:
@@ -46,20 +53,25 @@ def precision_in(content: bytes, method: MethodContents) -> Precision:
     return lowest([FP32, *found])
 
 
-def adopt(content: bytes, method: str, program: Program, example: Sequence[Any]) -> Binary:
-    """The bytes as a build of `program`. `example` has that program's inputs."""
-    # The reader knows only the dtypes that a runner can pass. The runtime checks any others.
-    with contextlib.suppress(ValueError):
-        if misfit := next(_misfits(*read_interface(content, method), program, example), None):
-            raise SettingError(
-                f"The program {misfit}. It has to take and return what the float model does."
-            )
+def adopt(content: bytes, alias: str | None, methods: Methods, model: ModelData) -> Binary:
+    """The bytes as a build of `methods`. With an alias, that is their name for the only one."""
+    contents, positions = read_contents(content), []
+    for name, program in methods.items():
+        # The reader knows only the dtypes that a runner can pass. The runtime checks any others.
+        with contextlib.suppress(ValueError):
+            declared = read_interface(content, alias or name)
+            if misfit := next(_misfits(*declared, program, model.example(name)), None):
+                what = f"The program's {name}" if len(methods) > 1 else "The program"
+                raise SettingError(
+                    f"{what} {misfit}. It has to take and return what the float model does."
+                )
+        positions += output_positions(program, model.facts.interfaces[name].written_inputs)
     return Binary(
         size_bytes=len(content),
-        is_delegated=bool(read_contents(content)[method].delegates),
-        is_stateful=bool(program.state),
-        output_positions=output_positions(program),
-        method=None if method == FORWARD else method,
+        is_delegated=any(contents[alias or name].delegates for name in methods),
+        is_stateful=any(program.state for program in methods.values()),
+        output_positions=tuple(positions),
+        method=alias,
     )
 
 

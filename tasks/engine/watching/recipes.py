@@ -4,7 +4,7 @@ from torch.utils import _pytree as pytree
 
 from opgap.configs.errors import SettingError
 from opgap.configs.sources import Source
-from opgap.configs.targets import OwnTarget
+from opgap.configs.targets import FORWARD, OwnTarget
 from opgap.tasks.engine.exporting import Export
 from opgap.tasks.engine.user_code import function_in, import_source
 from opgap.tasks.graphs.samples import ModelData
@@ -21,14 +21,14 @@ def lower_by_recipe(target: OwnTarget, made: Export, data: ModelData) -> None:
             f"{source.function}() returned {type(recipe).__name__}. It must return an"
             " executorch.export.ExportRecipe."
         )
-    signature, sizing = made.signature, data.facts.sizing
-    args, kwargs = signature.nest(signature.example)
+    eager, program, sizing = made.eager[FORWARD], made.programs[FORWARD], data.facts.sizing
+    args, kwargs = eager.signature.nest(eager.signature.example)
     is_flat = not kwargs and all(map(pytree.tree_is_leaf, args))
     # It exports with the first of its examples, and calibrates on all of them.
     samples = data.calibration(sizing.traced if sizing else None)
     export(
-        made.module if is_flat else made.program.module(check_guards=False),
+        eager.module if is_flat else program.module(check_guards=False),
         [tuple(sample[0].inputs) for sample in samples],
         recipe,
-        dynamic_shapes=dynamic_shapes_of(made.program),
+        dynamic_shapes=dynamic_shapes_of(program),
     )

@@ -87,6 +87,6 @@ def first_call(
 
 
 def replay_to_executorch(edge: Any, frozen: bytes, skip_passes: Any = (), **options: Any) -> Any:
-    if config := restore(frozen, edge.exported_program()):
+    if config := restore(frozen, edge.exported_program(min(edge.methods))):
         config.passes = [it for it in config.passes if name_of(it) not in skip_passes]
     return to_executorch(edge, config=config, **options)

@@ -15,13 +15,15 @@ _PLAIN_CALLS = (("executorch.exir:to_edge_transform_and_lower", pickle.dumps({})
 
 
 def write_trail(file: Path, trail: Trail) -> None:
-    file.write_bytes(pickle.dumps({**dataclasses.asdict(trail), "start": 0, "format": FORMAT}))
+    others = tuple(dataclasses.replace(it, start=0) for it in trail.others)
+    fields = dataclasses.asdict(dataclasses.replace(trail, start=0, others=others))
+    file.write_bytes(pickle.dumps({**fields, "format": FORMAT}))
 
 
 def read_trail(file: Path) -> Trail:
     fields = pickle.loads(file.read_bytes())
     del fields["format"]
-    return Trail(**fields)
+    return Trail(**fields | {"others": tuple(Trail(**it) for it in fields["others"])})
 
 
 def lowering_of(trail: Trail) -> Lowering:
@@ -37,4 +39,4 @@ def lowering_of(trail: Trail) -> Lowering:
     for name, step, frozen in known:
         if frozen:
             steps[name] = partial(step, frozen=frozen)
-    return Lowering(**steps)
+    return Lowering(**steps, by_method={it.method: lowering_of(it) for it in trail.others})

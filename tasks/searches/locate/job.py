@@ -12,32 +12,35 @@ from opgap.tasks.engine.handles.reference import output_keys
 from opgap.tasks.engine.pieces.cutting import is_unit
 from opgap.tasks.engine.pieces.standalone import export_piece
 from opgap.tasks.graphs.operators import is_quantization
-from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.saving import save_program
+from opgap.tasks.graphs.program import as_methods
+from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.stages.loading import backend_of, converted, load_program, model_of
+from opgap.tasks.stages.loading import backend_of, converted, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
 def list_units(stored: StoredCell) -> list[int]:
-    program = Program(load_program(stored, stored.handled))
-    return [get_tag(node, HANDLE) for node in program.calls if is_unit(program, node)]
+    methods, writes = reference_of(stored).values(), stored.exported.state
+    units = [get_tag(node, HANDLE) for it in methods for node in it.calls if is_unit(it, node)]
+    return sorted(
+        [*units, *(row.debug_handle for row in stored.operators() if row.writes in writes)]
+    )
 
 
 def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
     own = stored.exported.own
     is_lowered = bool(own and stored.lowers_own_graph and not own.has_quantizer)
     # Where opgap cannot repeat what was done to the graph, the piece is cut from the result.
-    whole = Program(
-        converted(stored, backend_of(stored), None).program
+    whole = (
+        as_methods(converted(stored, backend_of(stored), None).programs)
         if is_lowered
-        else load_program(stored, stored.handled)
+        else reference_of(stored)
     )
     with stored.store.draft() as draft:
-        program, table, facts = export_piece(
+        methods, table, facts = export_piece(
             whole, model_of(stored), stored.operators(), part, draft
         )
-        save_program(program.exported, draft)
+        save_methods({name: program.exported for name, program in methods.items()}, draft)
         write_rows(draft / HANDLES, HandleRow, table)
         if stored.exported.user_code:
             shutil.copy(stored.model_file(USER_CODE), draft)
@@ -45,10 +48,9 @@ def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
         if own:
             unmade = {"has_program": False, "has_graph": False, "failure": None}
             facts["own"] = own.model_copy(update=unmade)
-            facts["is_quantized"] = any(map(is_quantization, program.calls))
-        piece = CutOut(
-            entry=entry,
-            export=stored.exported.model_copy(update={**facts, "entry": entry, "casts": {}}),
-            handles=Handled(entry=entry, operators=operators, outputs=output_keys(program)),
-        )
-        return stored.store.commit(draft, piece)
+            facts["is_quantized"] = any(
+                is_quantization(node) for it in methods.values() for node in it.calls
+            )
+        export = stored.exported.model_copy(update={**facts, "entry": entry, "casts": {}})
+        handles = Handled(entry=entry, operators=operators, outputs=output_keys(methods, export))
+        return stored.store.commit(draft, CutOut(entry=entry, export=export, handles=handles))

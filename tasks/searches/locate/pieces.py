@@ -22,6 +22,7 @@ else:
     job = InWorker("opgap.tasks.searches.locate.job")
 
 _MOST_SAMPLES = 16
+_SPARE_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,15 @@ class Pieces:
             samples = [largest, counts.index(min(counts)) if sample is None else sample, largest]
         elif sizing:
             size = sizing.fixed[0] if sample is None else sizing.of_sample[sample]
-        return Part(samples=tuple(samples), fixed_size=size, is_calibrated=target.is_quantized)
+        compared = self._work.progress.gap
+        failing = compared.first_failing_call(sample or 0) if compared else None
+        return Part(
+            samples=tuple(samples),
+            fixed_size=size,
+            is_calibrated=target.is_calibrated,
+            only_first_calls=self._until == "lower",
+            most_calls=None if failing is None else failing + _SPARE_CALLS,
+        )
 
 
 def piece_progress(piece: CutOut) -> Progress:

@@ -1,8 +1,9 @@
 """Measures the steps of a user's own lowering, and puts a faulty pass among the culprits."""
 
 import shutil
+from typing import Any
 
-from opgap.artifacts.files import DEVICE, EAGER_OUTPUTS, GAPS, PICTURES
+from opgap.artifacts.files import DEVICE, GAPS, PICTURES, REFERENCE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.records import Pictures
 from opgap.artifacts.store.results import Compared
@@ -10,14 +11,14 @@ from opgap.artifacts.tables.tensors import TensorReader
 from opgap.tasks.engine.blame.pictures import draw
 from opgap.tasks.engine.blame.steps import Steps
 from opgap.tasks.graphs.operators import is_quantization
-from opgap.tasks.graphs.program import Program
+from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import read_sequence
 from opgap.tasks.stages.loading import (
     backend_of,
-    load_program,
+    methods_to_lower,
     model_of,
     plan_of,
-    program_to_lower,
+    reference_of,
     trail_of,
 )
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -28,10 +29,14 @@ _CHANGED_GRAPH = "a change before to_edge"
 def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
     compared = stored.compared
     sample = (*compared.failing_samples, *compared.by_sample)[0]
-    steps = _measure(stored, sample, with_passes)
+    # Where none fails, the first call that returns anything.
+    facts = stored.exported
+    telling = (at for at, it in enumerate(facts.calls_of(sample)) if facts.interfaces[it].outputs)
+    call = compared.first_failing_call(sample) or next(telling, 0)
+    steps = _measure(stored, sample, call, with_passes)
     gaps = steps.gaps(is_failing=compared.verdict == "gap")
     compared = compared.model_copy(update={"steps": gaps})
-    accused = [*steps.culprits(sample)] if compared.verdict == "gap" else []
+    accused = [*steps.culprits(sample, call)] if compared.verdict == "gap" else []
     if not accused:
         return compared
     # The taps blame the backend for whatever a pass did.
@@ -45,7 +50,8 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
         and (culprit.cause if culprit.cause in ("export", "quantization") else "backend") in lost
     ]
     with stored.store.draft() as draft:
-        shutil.copy(stored.store.path(compared, GAPS), draft)
+        for name in (GAPS, *[REFERENCE] * compared.has_reference):
+            shutil.copy(stored.store.path(compared, name), draft)
         pictures = Pictures(by_culprit=tuple(picture for _, picture in named))
         (draft / PICTURES).write_text(pictures.model_dump_json())
         entry = f"gaps/{content_key(sorted(map(file_digest, draft.iterdir())))}"
@@ -57,23 +63,41 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
         return stored.store.commit(draft, compared.model_copy(update=update))
 
 
-def _measure(stored: StoredCell, sample: int, with_passes: bool) -> Steps:
-    model, trail, target = model_of(stored), trail_of(stored), stored.cell.target
-    with model.read(EAGER_OUTPUTS) as eager:
-        expected = [*read_sequence(eager, "output", sample)]
-    steps = Steps(stored.operators(), model.first_inputs(sample), expected, stored.limit_db)
-    lowered = program = Program(load_program(stored, stored.handled))
+def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> Steps:
+    method, target = stored.exported.calls_of(sample)[call], stored.cell.target
+    steps = _start(stored, sample, call)
+    lowered = program = reference_of(stored)[method]
     steps.add("export", "export", program)
     if stored.partitioned.program.entry != stored.handled.entry:
-        lowered = program_to_lower(stored)
+        lowered = methods_to_lower(stored)[method]
         if any(map(is_quantization, lowered.calls)) and not stored.exported.is_quantized:
             steps.add("quantization", "quantization", lowered)
         else:
             own = stored.exported.own
             steps.add((own and own.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
     if with_passes:
-        steps.add_edge_steps(backend_of(stored), lowered.exported, trail, plan_of(stored))
+        backend, plan = backend_of(stored).for_method(method), plan_of(stored).of_method(method)
+        trail = next(it for it in trail_of(stored).methods if it.method == method)
+        steps.add_edge_steps(backend, lowered.exported, trail, plan)
     with TensorReader(stored.store.path(stored.executed.shipped, DEVICE)) as device:
         name = target.title if stored.partitioned.partitions else "the portable kernels"
-        steps.add_device(name, [*read_sequence(device, "output", sample)])
+        steps.add_device(name, [*read_sequence(device, "output", sample, call)])
     return steps
+
+
+def _start(stored: StoredCell, sample: int, turn: int) -> Steps:
+    model = model_of(stored)
+    (calls,) = model.samples([sample])
+    with model.read(REFERENCE) as reference:
+        expected = [*read_sequence(reference, "output", sample, turn)]
+        log = StateLog(reference.state(sample))
+    earlier: list[Any] = [
+        it.inputs
+        if it.method == calls[turn].method
+        else {name: log.value(name, at) for name in log.written[at]}
+        for at, it in enumerate(calls[:turn] if model.facts.state else ())
+    ]
+    written = model.facts.interfaces[calls[turn].method].written_inputs
+    return Steps(
+        stored.operators(), earlier, calls[turn].inputs, written, expected, stored.limit_db
+    )

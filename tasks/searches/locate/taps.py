@@ -35,7 +35,7 @@ def lacks_tensors(work: Work) -> bool:
         return False
     if work.stored.executed.is_spared:
         return needs_explaining(work)
-    return "taps" in work.cell.target.captures and not faithful_capture(work)
+    return "taps" in work.stored.captures and not faithful_capture(work)
 
 
 def find_tensors(work: Work) -> Progress:
@@ -59,7 +59,7 @@ def with_tensors(work: Work) -> Work:
 
 def _compare_faithfully(work: Work) -> Compared:
     executed, compared = work.stored.executed, work.stored.compared
-    if "dump" in work.cell.target.captures and not (executed.dumped or executed.dump_failure):
+    if "dump" in work.stored.captures and not (executed.dumped or executed.dump_failure):
         dumped, _ = attempt(lambda: read_dump(work, build_recorded(work).result, executed.shipped))
         if dumped and dumped.is_faithful:
             return compare(work, dumped)
@@ -93,7 +93,7 @@ def _capture_with_fewer_taps(work: Work, taps: Sequence[Tap]) -> tuple[Captured 
         return capture(work, passes, work.stored.executed.shipped)
 
     def try_out(subset: list[Tap]) -> Captured | None:
-        nodes = frozenset(tap.node_id for tap in subset)
+        nodes = frozenset(tap.name for tap in subset)
         if nodes not in trials:
             work.tell(f"trying {len(subset)} of {len(taps)} taps")
             captured, _ = attempt(lambda: capture_only(sorted(nodes)))

@@ -10,11 +10,12 @@ import torch
 
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.store.searches import ScriptRun
+from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.pieces.script import TENSORS, write_script
 from opgap.tasks.engine.pieces.source import module_source, weight_names
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import varying_axes
-from opgap.tasks.stages.loading import backend_of, load_program, model_of
+from opgap.tasks.stages.loading import backend_of, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
 SCRIPT = "repro.py"
@@ -28,10 +29,10 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
         **{name: str(it) for name, it in stored.cell.backend.runtime_files().items()},
     }
     backend, model, counts = backend_of(stored), model_of(stored), stored.exported.inputs
-    program = Program(load_program(stored, stored.handled))
+    program = reference_of(stored)[FORWARD]
     weights = weight_names(program)
     samples, calibration = (
-        [call.inputs for (call,) in model.samples(range(count), table=table)]
+        [call.inputs for sample in model.samples(range(count), table=table) for call in sample]
         for table, count in ((INPUTS, counts.samples), (CALIBRATION, counts.calibration_samples))
     )
     held = {name: program.constants[node].clone() for node, name in weights.items()}

@@ -52,6 +52,9 @@ def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bo
     handles, piece, failure = _smallest_piece(
         pieces, culprit, StageFailed(error.message) if error else None
     )
+    if len(piece.export.interfaces) > 1:
+        names = " and ".join(piece.export.interfaces)
+        raise NoRepro(f"This fault needs the methods {names} together, and a script has only one.")
     target, alone = work.cell.backend, replace(work, progress=piece_progress(piece))
     with tempfile.TemporaryDirectory() as scratch:
         for seed in _SEEDS if is_private else [None]:

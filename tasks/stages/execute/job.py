@@ -1,10 +1,11 @@
 """The execute stage's work. `folder` is the job's own on a runner's device."""
 
+import pickle
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from opgap.artifacts.files import DEVICE, DUMP_LAYOUT, PTD, PTE
+from opgap.artifacts.files import DEVICE, DRIVES, DUMP_LAYOUT, PTD, PTE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.records import TensorCapture
 from opgap.artifacts.store.results import Built, Captured, Ran
@@ -12,11 +13,12 @@ from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.runner import Runner
-from opgap.tasks.engine.running import replay
+from opgap.tasks.engine.running import replay, tapped
 from opgap.tasks.engine.running.fidelity import Fidelity
+from opgap.tasks.engine.running.free import run_free
 from opgap.tasks.engine.running.on_device import OnDevice
 from opgap.tasks.engine.watching.programs import device_for_finished
-from opgap.tasks.stages.loading import backend_of, load_operators, model_of, program_to_lower
+from opgap.tasks.stages.loading import backend_of, load_operators, model_of, only_method, verdict_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
@@ -24,6 +26,10 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
     assert stored.lowered.shipped is not None
     with _load(stored, folder, stored.lowered.shipped) as program, stored.store.draft() as draft:
         ran = replay.run_shipped(program, samples, draft / DEVICE)
+        if stored.exported.drives and not ran.most_calls:
+            drives = pickle.loads(stored.store.path(stored.exported.drives, DRIVES).read_bytes())
+            free_runs = run_free(program, drives, ran.samples or (), stored.limit_db)
+            ran = ran.model_copy(update={"free_runs": tuple(free_runs)})
         entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver)}"
         return stored.commit(draft, Ran, entry, ran)
 
@@ -33,9 +39,7 @@ def run_tapped(
 ) -> Captured:
     loaders = [partial(_load, stored, folder, built) for built in passes]
     with stored.store.draft() as draft, _fidelity(stored, shipped) as fidelity:
-        found = replay.run_tapped(
-            loaders, shipped.samples_of(stored.exported), fidelity, draft / DEVICE
-        )
+        found = tapped.run_tapped(loaders, verdict_of(stored, shipped), fidelity, draft / DEVICE)
         return _commit(stored, draft, passes, found)
 
 
@@ -48,7 +52,7 @@ def run_recorded(stored: StoredCell, built: Built, shipped: Ran) -> Captured:
     path_of, numbers = partial(stored.store.path, built), shipped.samples_of(stored.exported)
     known = layout.DumpLayout.model_validate_json(path_of(DUMP_LAYOUT).read_bytes())
     tables = stored.plan_rows(), stored.operators()
-    reader = capture.DumpCapture(program_to_lower(stored), *tables, known, model_of(stored))
+    reader = capture.DumpCapture(only_method(stored), *tables, known, model_of(stored))
     with stored.store.draft() as draft, _fidelity(stored, shipped) as fidelity:
         found = dumping.run_recorded(
             stored.cell.target, built, path_of, reader, numbers, fidelity, draft

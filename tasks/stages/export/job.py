@@ -1,12 +1,11 @@
 """The export stage's work."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from opgap.artifacts.files import CALIBRATION, EAGER_OUTPUTS, INPUTS, USER_CODE
+from opgap.artifacts.files import CALIBRATION, DRIVES, EAGER_OUTPUTS, INPUTS, STATE, USER_CODE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.report.schema import Fingerprint
 from opgap.artifacts.store.local import Store, Stored
@@ -17,41 +16,46 @@ from opgap.tasks.engine.custom_operators import custom_operators, defining_modul
 from opgap.tasks.engine.exporting import Export, export_model
 from opgap.tasks.engine.models.sources import load_model
 from opgap.tasks.engine.tracing import fingerprint, provenance
-from opgap.tasks.engine.tracing.loaded import LoadedModel
+from opgap.tasks.engine.tracing.driving import Drives, freeze_drives
+from opgap.tasks.engine.tracing.loaded import LoadedApp
+from opgap.tasks.engine.tracing.rehearsal import rehearse
 from opgap.tasks.engine.user_code import save_user_code
-from opgap.tasks.graphs.saving import save_program
+from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.toolchain import library_versions, toolchain_digest
 
 
 @running_users_code()
-def export(stored: StoredCell, dtypes: Sequence[str]) -> Exported:
+def export(stored: StoredCell, dtypes: Sequence[str], needs_fixed_shapes: bool = False) -> Exported:
+    model = stored.cell.model
+    if needs_fixed_shapes and model.generate and not model.generate.prefill:
+        generate = model.generate.model_copy(update={"prefill": "by_token"})
+        model = model.model_copy(update={"generate": generate})
     with provenance.noting_where_modules_are_built():
-        loaded = load_model(stored.cell.model)
-    return store_export(stored, loaded, dtypes)[0]
+        app = load_model(model)
+    return store_export(stored, app, dtypes)[0]
 
 
 def store_export(
     stored: StoredCell,
-    loaded: LoadedModel,
+    app: LoadedApp,
     dtypes: Sequence[str] = (),
-    lowered: ExportedProgram | None = None,
+    lowered: Iterable[ExportedProgram] = (),
     is_live: bool = False,
 ) -> tuple[Exported, Export]:
     """`lowered` is what the user's own lowering made of it. A live model has no file to import."""
     store, model = stored.store, stored.cell.model
     with store.draft() as draft:
-        made = export_model(loaded, model, draft)
+        made = export_model(app, model, draft)
+        graph, weights = fingerprint.digests(made.programs)
         marks = Fingerprint(
-            graph=fingerprint.graph_digest(made.program),
-            weights=fingerprint.weights_digest(made.program),
+            graph=graph,
+            weights=weights,
             inputs=content_key([values_digest(draft / name) for name in (INPUTS, CALIBRATION)]),
             versions=library_versions(),
         )
-        own = {
-            name for it in filter(None, (made.program, lowered)) for name in custom_operators(it)
-        }
+        own = {name for it in (*made.programs.values(), *lowered) for name in custom_operators(it)}
         user_code = None
         if own:
             is_code = Source.parse(model.source).kind in (SourceKind.FILE, SourceKind.MODULE)
@@ -59,40 +63,45 @@ def store_export(
                 model.source, str(model.import_path), draft, is_code and not is_live
             )
             user_code = user_code.model_copy(update={"defining_modules": defining_modules(own)})
-        surroundings = fingerprint.sources_digest(made.program), toolchain_digest()
+        facts = made.data.facts
+        sources = [*map(fingerprint.sources_digest, made.programs.values())]
+        surroundings = sources, toolchain_digest(), facts.model_dump(mode="json")
         eager = [*map(file_digest, filter(Path.exists, (draft / EAGER_OUTPUTS, draft / USER_CODE)))]
         entry = f"export/{content_key(marks.model_dump(), surroundings, eager)}"
         if known := store.find(entry, Exported):
-            divergence = known.diverging_module
+            module, call = known.diverging_module, known.diverging_call
         else:
-            divergence = made.diverging_module()
-            save_program(made.program, draft)
-        facts = made.data.facts.model_copy(update={"diverging_module": divergence})
-        libraries = loaded_libraries() if own or model.is_script else ()
+            module, call = rehearse(made.eager, made.programs, made.data, draft / STATE)
+            save_methods(made.programs, draft)
         exported = stored.commit(
             draft,
             Exported,
             entry,
-            facts,
+            facts.model_copy(update={"diverging_module": module, "diverging_call": call}),
             fingerprint=marks,
             user_code=user_code,
-            libraries=libraries,
+            libraries=loaded_libraries() if own or model.is_script else (),
         )
-
-    casts = {}
-    for dtype in () if isinstance(loaded.model, ExportedProgram) else dtypes:
+    drives, casts = made.drives and _store_drives(store, made.drives), {}
+    is_exported = any(isinstance(it.model, ExportedProgram) for it in app.methods.values())
+    for dtype in () if is_exported else dtypes:
         # A cast is in place, so only the last may have the model itself.
-        module = made.module if dtype == dtypes[-1] and not is_live else copy.deepcopy(made.module)
-        if program := made.cast(module, dtype):
-            casts[dtype] = _store_cast(store, entry, program)
-    return exported.model_copy(update={"casts": casts}), made
+        if programs := made.cast(dtype, in_place=dtype == dtypes[-1] and not is_live):
+            casts[dtype] = _store_cast(store, entry, programs)
+    return exported.model_copy(update={"casts": casts, "drives": drives}), made
 
 
-def _store_cast(store: Store, export_entry: str, program: ExportedProgram) -> Stored:
-    digests = fingerprint.graph_digest(program), fingerprint.weights_digest(program)
-    entry = f"half/{content_key(export_entry, *digests)}"
+def _store_drives(store: Store, drives: Drives) -> Stored:
+    """Apart from the export, which an edit of the loop alone need not change."""
+    with store.draft() as draft:
+        (draft / DRIVES).write_bytes(freeze_drives(drives))
+        return store.commit(draft, Stored(entry=f"drives/{file_digest(draft / DRIVES)}"))
+
+
+def _store_cast(store: Store, export_entry: str, programs: Mapping[str, ExportedProgram]) -> Stored:
+    entry = f"half/{content_key(export_entry, *fingerprint.digests(programs))}"
     if known := store.find(entry, Stored):
         return known
     with store.draft() as draft:
-        save_program(program, draft)
+        save_methods(programs, draft)
         return store.commit(draft, Stored(entry=entry))

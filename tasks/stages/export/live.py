@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,36 +10,38 @@ import torch
 from torch.export import ExportedProgram
 
 from opgap.configs.errors import ConfigError
-from opgap.tasks.engine.models.sources import ready_to_ship, split_arguments
-from opgap.tasks.engine.tracing.loaded import LoadedModel
+from opgap.configs.methods import Model
+from opgap.tasks.engine.models.sources import as_app
 from opgap.tasks.stages.export.job import store_export
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.failures import describe
 
 
-def export_live(work: Work, module: torch.nn.Module, inputs: Any) -> Outcome:
-    if not isinstance(module, torch.nn.Module | ExportedProgram):
+def export_live(work: Work, module: Any, inputs: Any) -> Outcome:
+    if not isinstance(module, torch.nn.Module | ExportedProgram | Model):
         raise ConfigError(f"opgap.check takes a torch.nn.Module, and not {type(module).__name__}.")
     dtypes = [*filter(None, [work.cell.target.casts_to])]
+    built: Any = module
+    if not isinstance(module, Model):
+        built = module.module() if isinstance(module, ExportedProgram) else module, inputs
     try:
-        with _left_as_found(module):
-            if isinstance(module, ExportedProgram):
-                module = module.module()
-            loaded = ready_to_ship(LoadedModel(module, *split_arguments(module, inputs)))
-            return Outcome(store_export(work.stored, loaded, dtypes, is_live=True)[0])
+        with _left_as_found(built.methods.values() if isinstance(built, Model) else [built]):
+            app = as_app(built, "It is")
+            return Outcome(store_export(work.stored, app, dtypes, is_live=True)[0])
     except Exception as error:
         raise StageFailed(describe(error)) from error
 
 
 @contextlib.contextmanager
-def _left_as_found(module: Any) -> Iterator[None]:
+def _left_as_found(methods: Iterable[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         mha = torch.backends.mha
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        for part in module.modules() if isinstance(module, torch.nn.Module) else ():
-            undo.callback(setattr, part, "training", part.training)
+        for module in (getattr(it[0], "__self__", it[0]) for it in methods):
+            for part in module.modules() if isinstance(module, torch.nn.Module) else ():
+                undo.callback(setattr, part, "training", part.training)
         yield

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from opgap.artifacts.store.results import Exported, OwnLowering
 from opgap.configs.errors import SettingError
 from opgap.configs.precisions import lowest
 from opgap.configs.sources import Source
-from opgap.configs.targets import OwnTarget
+from opgap.configs.targets import FORWARD, OwnTarget
 from opgap.tasks.devices.contents import read_contents
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.models.sources import load_model
@@ -32,6 +33,7 @@ from opgap.tasks.engine.watching.recipes import lower_by_recipe
 from opgap.tasks.engine.watching.steps import write_trail
 from opgap.tasks.engine.watching.watch import watch
 from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.saving import file_of
 from opgap.tasks.graphs.shortcuts.switch import running_users_code
 from opgap.tasks.stages.export import job, watched
 from opgap.tasks.stages.export.recording import CELL, Recording, in_a_fork, record_lowered, wait_for
@@ -73,13 +75,17 @@ def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported
 def run_recipe(stored: StoredCell) -> Exported:
     with provenance.noting_where_modules_are_built():
         exported, made = job.store_export(stored, load_model(stored.cell.model))
+    if [*made.programs] != [FORWARD]:
+        raise SettingError(
+            "A recipe is checked on forward alone. For other methods, use 'opgap check'."
+        )
     data = ModelData(exported, partial(stored.store.path, exported))
     journal, target = Journal(Path(tempfile.mkdtemp()), describe), stored.cell.target
     assert isinstance(target, OwnTarget)
 
     def lower() -> None:
         record = partial(in_a_fork, partial(record_lowered, exported, made))
-        watch(lambda: Lowerings(Exports(made.program), journal, record))
+        watch(lambda: Lowerings(Exports(made.programs[FORWARD]), journal, record))
         with watched.noting_the_end(journal):
             lower_by_recipe(target, made, data)
 
@@ -97,15 +103,17 @@ def take_program(stored: StoredCell) -> Exported:
     assert target.program is not None
     content = Path(shutil.copy(target.program, folder / PTE)).read_bytes()
     try:
-        method, contents = programs.main_method(content), read_contents(content)
+        contents = read_contents(content)
     except (struct.error, LookupError, ValueError):
         raise SettingError(f"{target.program.name} is damaged. Export it again.") from None
-    others = [name for name, it in contents.items() if it.takes_inputs and name != method]
     if data := target.data or _data_beside(target.program):
         shutil.copy(data, folder / PTD)
     exported = job.export(stored, ())
-    note = f"Only the method {method} was checked, and not {', '.join(others)}."
-    trail = Trail(0, method, no_replay="it is a finished program", warnings=(note,) * bool(others))
+    checked = programs.methods_for(contents, [*exported.interfaces])
+    others = [name for name, it in contents.items() if it.takes_inputs and name not in checked]
+    note = f"Only the method {', '.join(checked)} was checked, and not {', '.join(others)}."
+    first, *rest = (Trail(0, name, no_replay="it is a finished program") for name in checked)
+    trail = replace(first, others=tuple(rest), warnings=(note,) * bool(others))
     return _store_own(stored, Recording(exported, exported.precision, None), trail, [folder], None)
 
 
@@ -155,32 +163,37 @@ def _store_own(
     failure: str | None,
 ) -> Exported:
     with stored.store.draft() as draft:
-        for folder, name in itertools.product(folders, (PTE, PTD, WATCHED_PROGRAM)):
+        graphs = [file_of(index, WATCHED_PROGRAM) for index in range(len(trail.methods))]
+        for folder, name in itertools.product(folders, (PTE, PTD, *graphs)):
             if (folder / name).exists():
                 shutil.copy(folder / name, draft)
         write_trail(draft / WATCHED_STEPS, trail)
         delegates, precision = [], recording.precision
         if failure is None:
             content = (draft / PTE).read_bytes()
-            method = read_contents(content)[trail.method]
-            delegates = [name for name, _ in method.delegates]
+            methods = [read_contents(content)[it.method] for it in trail.methods]
+            delegates = [name for method in methods for name, _ in method.delegates]
             if not precision.is_quantized:
-                precision = lowest([precision, programs.precision_in(content, method)])
-        files = (file for file in sorted(draft.iterdir()) if file.name != WATCHED_PROGRAM)
+                precision = lowest(
+                    [precision, *(programs.precision_in(content, it) for it in methods)]
+                )
+        files = (file for file in sorted(draft.iterdir()) if file.name not in graphs)
         key = content_key(
             recording.exported.entry, recording.graph, [*map(file_digest, files)], failure
         )
+        classes = [name for it in trail.methods for name in it.partitioner_classes]
+        passes = dict.fromkeys(name for it in trail.methods for name in it.loose_passes)
         own = OwnLowering(
             entry=f"own/{key}",
-            backend=programs.backend_name(delegates, trail.partitioner_classes),
+            backend=programs.backend_name(delegates, classes),
             precision=precision.name,
-            method=trail.method,
+            method=None if trail.method in recording.exported.interfaces else trail.method,
             delegates=tuple(delegates),
             has_program=failure is None,
             has_data=(draft / PTD).exists(),
             has_graph=recording.graph is not None,
-            has_quantizer=trail.quantizer is not None,
-            loose_passes=" or ".join(trail.loose_passes),
+            has_quantizer=all(it.quantizer for it in trail.methods),
+            loose_passes=" or ".join(passes),
             failure=failure,
             no_replay=trail.no_replay,
             warnings=trail.warnings,

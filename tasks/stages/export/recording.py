@@ -18,17 +18,18 @@ from opgap.artifacts.keys import content_key
 from opgap.artifacts.store.results import Exported
 from opgap.configs.precisions import INT8, Precision, precision_of
 from opgap.tasks.engine.tracing import fingerprint
-from opgap.tasks.engine.watching.exports import Exports
+from opgap.tasks.engine.watching.exports import Exports, snapshot
 from opgap.tasks.engine.watching.journal import Journal
 from opgap.tasks.engine.watching.lowerings import Beginning, Lowerings
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
-from opgap.tasks.graphs.saving import save_program
+from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code, shortcuts
 from opgap.tasks.workers.failures import describe
 
 if TYPE_CHECKING:
     from opgap.tasks.engine.exporting import Export
 
+Beginnings = dict[str, Beginning]
 CELL = "cell.pickle"
 _RESULT, _LOCK = "result.pickle", "lock"
 
@@ -42,44 +43,54 @@ class Recording:
 
 
 def script_watcher(journal: Journal) -> Lowerings:
-    def record(beginning: Beginning, folder: Path) -> Recording:
+    def record(beginnings: Beginnings, folder: Path) -> Recording:
         # Only in the fork, since the script's own process should import no more than it has to.
         from opgap.tasks.engine.models.pt2 import as_loaded
+        from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
         from opgap.tasks.stages.export.job import store_export
 
-        root, noted = beginning.root, beginning.quantization
-        root.follow_into_eval_mode(beginning.program or root.program)
         stored = pickle.loads((journal.folder / CELL).read_bytes())
-        calibration = noted.calibration if noted else ()
-        loaded = replace(as_loaded(root.program), eager=root.eager, calibration=calibration)
+        methods: dict[str, LoadedModel] = {}
+        for name, beginning in beginnings.items():
+            root, noted = beginning.root, beginning.quantization
+            root.follow_into_eval_mode(beginning.program or root.program)
+            # Methods may begin with one export, and each gets tags and buffer names of its own.
+            program = snapshot(root.program) if methods else root.program
+            calibration = noted.calibration if noted else ()
+            methods[name] = replace(as_loaded(program), eager=root.eager, calibration=calibration)
+        lowered = [it.program for it in beginnings.values() if it.program]
         with shortcuts(), running_users_code():
             return record_lowered(
-                *store_export(stored, loaded, (), beginning.program), beginning, folder
+                *store_export(stored, LoadedApp(methods), (), lowered), beginnings, folder
             )
 
     return Lowerings(Exports(), journal, partial(in_a_fork, record))
 
 
 def record_lowered(
-    exported: Exported, made: "Export", beginning: Beginning, folder: Path
+    exported: Exported, made: "Export", beginnings: Beginnings, folder: Path
 ) -> Recording:
     from opgap.tasks.engine.exporting import narrowest_dtype
     from opgap.tasks.engine.tracing.trace import simplify_interface
+    from opgap.tasks.engine.tracing.writes import rename_buffers
 
-    if beginning.program is None:
-        return Recording(exported, INT8, None)
-    program = simplify_interface(beginning.program, made.signature, [])
-    is_quantized = any(map(is_quantization, call_nodes(program.graph_module)))
-    marks = fingerprint.graph_digest(program), fingerprint.weights_digest(program)
+    programs = {}
+    for name, beginning in beginnings.items():
+        if beginning.program is None:
+            return Recording(exported, INT8, None)
+        programs[name] = simplify_interface(beginning.program, made.eager[name].signature, [])
+        rename_buffers(programs[name], made.renamed[name])
+    calls = (node for program in programs.values() for node in call_nodes(program.graph_module))
+    marks = fingerprint.digests(programs)
     is_same = marks == (exported.fingerprint.graph, exported.fingerprint.weights)
     if not is_same:
-        save_program(program, folder, WATCHED_PROGRAM)
-    precision = precision_of(narrowest_dtype(program), is_quantized)
+        save_methods(programs, folder, WATCHED_PROGRAM)
+    precision = precision_of(narrowest_dtype(programs.values()), any(map(is_quantization, calls)))
     return Recording(exported, precision, None if is_same else content_key(marks))
 
 
 def in_a_fork(
-    record: Callable[[Beginning, Path], Recording], beginning: Beginning, folder: Path
+    record: Callable[[Beginnings, Path], Recording], beginnings: Beginnings, folder: Path
 ) -> None:
     with (folder / _LOCK).open("w") as lock:
         # The fork holds it until it ends.
@@ -90,7 +101,7 @@ def in_a_fork(
         try:
             # It would hang in the thread pool that its parent has used.
             torch.set_num_threads(1)
-            result: Recording | str = record(beginning, folder)
+            result: Recording | str = record(beginnings, folder)
         except BaseException as error:
             traceback.print_exc()
             result = describe(error)

@@ -30,4 +30,5 @@ def export_task(work: Work) -> Outcome:
             work.run("", own_job.take_program if lowered_by == PROGRAM else own_job.run_recipe)
         )
     dtypes = sorted({cell.target.casts_to for cell in work.cells if cell.target.casts_to})
-    return Outcome(work.run("", job.export, dtypes))
+    is_static = not all(getattr(cell.target, "has_dynamic_shapes", True) for cell in work.cells)
+    return Outcome(work.run("", job.export, dtypes, is_static))

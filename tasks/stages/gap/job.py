@@ -9,9 +9,8 @@ from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Captured, Compared, Executed, Ran
 from opgap.configs.dims import Size
 from opgap.tasks.engine.blame import explaining
-from opgap.tasks.engine.comparing.verdict import judge
-from opgap.tasks.graphs.program import Program
-from opgap.tasks.stages.loading import load_program, model_of, program_to_lower
+from opgap.tasks.graphs.program import Methods
+from opgap.tasks.stages.loading import methods_to_lower, model_of, reference_of, verdict_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
@@ -21,15 +20,15 @@ def compare(
     store, partitioned, executed = stored.store, stored.partitioned, stored.executed
     tensors = capture or executed.shipped
 
-    def programs() -> tuple[Program, Program]:
-        reference = Program(load_program(stored, stored.handled))
+    def programs() -> tuple[Methods, Methods]:
+        reference = reference_of(stored)
         is_same = partitioned.program.entry == stored.handled.entry
-        return reference, reference if is_same else program_to_lower(stored)
+        return reference, reference if is_same else methods_to_lower(stored)
 
     case = explaining.Case(
         name=stored.cell.model.name,
         target=stored.cell.target,
-        limit_db=stored.limit_db,
+        verdict=verdict_of(stored, executed.shipped),
         model=model_of(stored),
         operators=stored.operators(),
         placements=stored.placements(),
@@ -51,8 +50,7 @@ def compare(
 
 def judge_size(stored: StoredCell, ran: Ran, size: Size) -> SizeReport:
     assert stored.exported.sizing is not None
-    verdict = judge(model_of(stored), ran, stored.store.path(ran, DEVICE), stored.limit_db)
-    return verdict.at_size(stored.exported.sizing, size)
+    return verdict_of(stored, ran).at_size(stored.exported.sizing, size)
 
 
 def _why_untapped(executed: Executed) -> str:

@@ -25,7 +25,7 @@ def gap_task(work: Work) -> Outcome:
 def compare_best(work: Work) -> Compared:
     """With the tensors of whichever capture is truest to the shipped program."""
     executed, faithful = work.stored.executed, faithful_capture(work)
-    if faithful or "taps" in work.cell.target.captures:
+    if faithful or "taps" in work.stored.captures:
         return compare(work, faithful or executed.tapped)
     compared = compare(work, executed.dumped)
     note = "The dump changed the outputs. Remove 'capture: dump' to try taps too."
@@ -34,7 +34,7 @@ def compare_best(work: Work) -> Compared:
 
 def faithful_capture(work: Work) -> Captured | None:
     """Whichever left the final outputs unchanged: to the bit if one did, and taps if both did."""
-    executed, allowed = work.stored.executed, work.cell.target.captures
+    executed, allowed = work.stored.executed, work.stored.captures
     made = [it for it in (executed.tapped, executed.dumped) if it and it.method in allowed]
     faithful = [it for it in made if it.is_faithful or work.stored.exported.is_random]
     return max(faithful, key=lambda capture: capture.is_exact, default=None)

@@ -10,7 +10,7 @@ from opgap.configs.targets import ImportedDump
 from opgap.tasks.engine.dumps.capture import DumpCapture
 from opgap.tasks.engine.dumps.importing import plan_from_record, read_imported
 from opgap.tasks.engine.dumps.layout import DumpLayout
-from opgap.tasks.stages.loading import model_of, program_to_lower
+from opgap.tasks.stages.loading import model_of, only_method
 from opgap.tasks.stages.stored_cell import StoredCell
 
 _ONLY_QUANTIZED = (
@@ -38,7 +38,7 @@ def read_dump(stored: StoredCell, target: ImportedDump) -> Executed:
     layout = DumpLayout.model_validate_json(
         store.path(stored.partitioned, DUMP_LAYOUT).read_bytes()
     )
-    capture = DumpCapture(program_to_lower(stored), *tables, layout, model_of(stored))
+    capture = DumpCapture(only_method(stored), *tables, layout, model_of(stored))
     with store.draft() as draft:
         replay, found = read_imported(target, capture, draft / DEVICE)
         entry = f"tensors/{content_key(stored.partitioned.entry, file_digest(draft / DEVICE))}"

@@ -109,7 +109,7 @@ def _start(
 
 
 def _needs_recording(work: Work) -> bool:
-    target = work.cell.target
+    captures = work.stored.captures
     # Only a dump shows the nodes inside an operator.
-    has_parts = "dump" in target.captures and work.stored.partitioned.splits_operators
-    return target.devtools or has_parts or "taps" not in target.captures
+    has_parts = "dump" in captures and work.stored.partitioned.splits_operators
+    return work.cell.target.devtools or has_parts or "taps" not in captures

@@ -1,12 +1,11 @@
 """The partition stage's work."""
 
 import gc
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
-from torch.export import ExportedProgram
-
-from opgap.artifacts.files import ATEN_PROGRAM, PLAN
+from opgap.artifacts.files import PLAN
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Built, Partitioned
 from opgap.artifacts.tables.parquet import write_rows
@@ -14,16 +13,16 @@ from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.dims import Size
 from opgap.configs.targets import PROGRAM
-from opgap.tasks.engine.lowering.building import build
+from opgap.tasks.engine.lowering.building import Edge, finish, lower_method
 from opgap.tasks.engine.partitioning.configured import digest_own_rules, load_rules
 from opgap.tasks.engine.partitioning.partitioner import Stopped
-from opgap.tasks.engine.partitioning.plan import Plan, Planners, plan_while_lowering
+from opgap.tasks.engine.partitioning.plan import Plan, plan_while_lowering
 from opgap.tasks.engine.plan_notes import departure_of, plan_warnings
 from opgap.tasks.engine.precision.converting import (
     suit_runner,
 )
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.saving import read_program, save_program
+from opgap.tasks.graphs.saving import file_of, read_program, save_methods
 from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.workers.worker import pause
@@ -43,10 +42,14 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
         suit_runner(made)
     # The float program's weights, which only reference cycles still hold.
     gc.collect()
-    shipped_entry = ""
+    shipped_entry, plans = "", dict[str, Plan]()
 
-    def commit(plan: Plan) -> None:
+    def commit(method: str, own: Plan) -> None:
         nonlocal shipped_entry
+        plans[method] = own
+        if len(plans) < len(made.programs):
+            return
+        plan = Plan.of_methods(plans)
         write_rows(draft / PLAN, PlanRow, plan.rows)
         sizing = stored.exported.sizing if fixed_size else None
         partitioned = Partitioned(
@@ -67,20 +70,27 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
             raise Stopped(partitioned)
         shipped_entry = pause(partitioned)
 
-    def lower(program: ExportedProgram, planner: Planners) -> Built:
-        with store.draft() as folder:
-            binary = build(backend, Program(program), planner, folder)
-            return stored.commit(folder, Built, shipped_entry, binary)
+    def lower(index: int, method: str) -> Edge:
+        own, interface = backend.for_method(method), stored.exported.interfaces[method]
+        file = draft / file_of(index) if made.is_new else store.path(stored.handled, file_of(index))
+        return plan_while_lowering(
+            own,
+            chain([made.programs[method]], map(read_program, repeat(file))),
+            rules,
+            operators,
+            partial(commit, method),
+            lambda program, planner: lower_method(own, Program(program), planner, interface),
+        )
 
     with store.draft() as draft:
         if made.is_new:
-            save_program(made.program, draft)
-        file = draft / ATEN_PROGRAM if made.is_new else store.path(stored.handled, ATEN_PROGRAM)
-        copies = chain([made.program], map(read_program, repeat(file)))
+            save_methods(made.programs, draft)
         try:
-            return plan_while_lowering(backend, copies, rules, operators, commit, lower)
+            edges = {method: lower(index, method) for index, method in enumerate(made.programs)}
         except Stopped as stopped:
             return stopped.args[0]
+    with store.draft() as folder:
+        return stored.commit(folder, Built, shipped_entry, finish(backend, edges, folder))
 
 
 def without_plan(stored: StoredCell, entry: str, why: str) -> Partitioned:

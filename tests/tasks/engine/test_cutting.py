@@ -13,7 +13,7 @@ from opgap.tasks.engine.handles.numbering import functionalize, number_operators
 from opgap.tasks.engine.pieces.cutting import cut, is_unit
 from opgap.tasks.engine.pieces.source import module_source, weight_names
 from opgap.tasks.engine.tracing.provenance import stamp_origins
-from opgap.tasks.graphs.program import Evaluation
+from opgap.tasks.graphs.evaluation import Evaluation
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 from tests.models import cases, shapes, sized
 

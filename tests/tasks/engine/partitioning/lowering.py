@@ -13,7 +13,6 @@ from opgap.tasks.backends.base import load_backend
 from opgap.tasks.devices.host import Host
 from opgap.tasks.engine.precision.quantize import quantize
 from opgap.tasks.graphs.operators import base_name, has_delegates
-from opgap.tasks.graphs.samples import Call
 from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from tests.models.cases import Apply
 
@@ -38,7 +37,7 @@ def lower(model, target, rules=(), prepare=lambda program: None):
     program = torch.export.export(module, inputs)
     prepare(program)
     if backend.target.is_quantized:
-        program = quantize(program, backend, [[Call("forward", inputs)]], inputs).program
+        program = quantize(program, backend, inputs)
     expected = program.module()(*inputs)
     partitioner = ContextPartitioner(backend.run_step("partitioner", program), rules)
     edge = backend.to_edge(program, partitioner)

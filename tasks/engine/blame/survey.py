@@ -1,0 +1,70 @@
+"""Measures every group on every tapped call, and tries the errors of the worst samples."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from opgap.artifacts.report.schema import StateGap
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another_look
+from opgap.tasks.engine.blame.table import fold
+from opgap.tasks.engine.comparing.course import Course
+from opgap.tasks.engine.comparing.evidence import CallTensors
+from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.engine.comparing.measuring import Measurement, measure_groups
+from opgap.tasks.engine.comparing.state import compare_state, worst_of_each
+from opgap.tasks.engine.comparing.verdict import Judgement
+
+
+class Survey:
+    def __init__(self, verdict: Judgement, operators: Mapping[int, HandleRow]) -> None:
+        self._verdict, self._operators = verdict, operators
+        self.totals: dict[Group, Measurement | str] = {}
+        self.findings: list[Finding] = []
+        self.state: list[StateGap] = []
+        self.faulty_samples: dict[int, set[int]] = defaultdict(set)
+        """By handle, those on which an operator is wrong beyond rounding."""
+        self.sample, self.measured = 0, dict[int, dict[Group, Measurement]]()
+        """The first of a model's samples that has its first call tapped, and what that showed."""
+        self._known_faults: set[Group] = set()
+        self._tried_db: dict[Group, float] = {}
+
+    def add(self, course: Course) -> None:
+        """The failing samples come first, and the worst of them first."""
+        verdict, number = self._verdict, course.number
+        self.state = worst_of_each(
+            [*self.state, *compare_state(course, self._operators, verdict.limit_db)]
+        )
+        by_call = {call: self._measure(course.at(call)) for call in course.tapped}
+        if 0 in by_call and (not self.measured or number < self.sample):
+            self.sample, self.measured = number, by_call
+        if not (number in verdict.failing_samples or verdict.tokens):
+            return
+        own: dict[Group, Any] = {}
+        for measured in by_call.values():
+            own.update((group, fold(own.get(group), it)) for group, it in measured.items())
+        if number not in verdict.telling_samples:
+            own = {
+                group: it
+                for group, it in own.items()
+                if it.is_fault and group not in self._known_faults
+            }
+        if own := worth_another_look(own, self.findings, self._tried_db):
+            self._tried_db.update((group, it.own_db) for group, it in own.items())
+            self._known_faults.update(group for group, it in own.items() if it.is_fault)
+            chosen = {
+                call: {it: groups[it] for it in groups if it in own}
+                for call, groups in by_call.items()
+            }
+            failing = [call for call in verdict.first_failing_calls(number) if call in by_call]
+            self.findings += investigate(course, chosen, failing, verdict.limit_db)
+
+    def _measure(self, tensors: CallTensors) -> dict[Group, Measurement]:
+        measured = {}
+        for group, result in measure_groups(tensors).items():
+            self.totals[group] = fold(self.totals.get(group), result)
+            if isinstance(result, Measurement):
+                measured[group] = result
+                for handle in group.handles if result.is_fault else ():
+                    self.faulty_samples[handle].add(tensors.number)
+        return measured

@@ -1,0 +1,75 @@
+"""A model's state from call to call: in modules that share it, and as it is stored."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from opgap.artifacts.tables.state import only_changes, whole
+from opgap.artifacts.tables.tensors import TensorKey, TensorRow, TensorWriter
+from opgap.tasks.graphs.tensors import from_row, to_row
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_buffers(remove_duplicate=False))
+
+
+def tie_state(modules: Iterable[torch.nn.Module], names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Gives the modules one tensor for each of the named buffers, and returns those."""
+    wanted, tied = {*names}, dict[str, torch.Tensor]()
+    for module in modules:
+        for name, buffer in buffers_of(module).items():
+            if name in wanted:
+                owner, _, own = name.rpartition(".")
+                setattr(module.get_submodule(owner), own, tied.setdefault(name, buffer))
+    return tied
+
+
+@contextlib.contextmanager
+def values_restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    saved = [(tensor, tensor.clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, value in saved:
+            tensor.detach().copy_(value)
+
+
+class StateWriter:
+    """Stores one sample's state after each call."""
+
+    def __init__(self, writer: TensorWriter) -> None:
+        self._writer, self._last = writer, dict[str, TensorRow]()
+
+    def write(self, key: TensorKey, method: str, name: str, value: torch.Tensor) -> None:
+        row = to_row(key, value, method=method, node_id=name)
+        self._writer.write(only_changes(row, self._last.get(name)))
+        self._last[name] = row
+
+
+class StateLog:
+    """One sample's stored state. Reading its calls in order is the cheapest."""
+
+    def __init__(self, rows: Iterable[TensorRow]) -> None:
+        self.written: dict[int, dict[str, TensorRow]] = defaultdict(dict)
+        """By call and name, as they are stored."""
+        for row in rows:
+            self.written[row.call][str(row.node_id)] = row
+        self.names = {name for rows in self.written.values() for name in rows}
+        self._known: dict[str, tuple[int, TensorRow | None]] = {}
+
+    def after(self, call: int) -> Mapping[str, torch.Tensor]:
+        """What has been written to so far."""
+        values = ((name, self.value(name, call)) for name in self.names)
+        return {name: value for name, value in values if value is not None}
+
+    def value(self, name: str, call: int) -> torch.Tensor | None:
+        reached, row = self._known.get(name, (-1, None))
+        if reached > call:
+            reached, row = -1, None
+        for turn in range(reached + 1, call + 1):
+            if change := self.written[turn].get(name):
+                row = whole(change, row)
+        self._known[name] = call, row
+        return from_row(row) if row else None
