@@ -37,13 +37,14 @@ def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
         )
         yield (
             "Tokens",
-            f"top-1 agreement {tokens.top1_agreement:.1%} (at least {tokens.min_top1_agreement:.0%}),"
-            f" KL {kl_text(tokens.kl)} (at most {tokens.max_kl:g}). Running free, {free}.",
+            f"top-1 agreement {tokens.top1_agreement:.1%} (at least"
+            f" {tokens.min_top1_agreement:.0%}), KL {kl_text(tokens.kl)} (at most"
+            f" {tokens.max_kl:g}). Running free, {free}.",
         )
         if tokens.diagnosis:
             yield "Kind", _DIAGNOSES[tokens.diagnosis]
-    elif cell.has_sequences:
-        yield "Calls", _calls_text(cell)
+    elif calls := telling_calls(cell):
+        yield "Calls", _calls_text(cell, calls)
     if cell.state:
         yield "State", _state_text(cell)
     if cell.free_runs and not tokens:
@@ -102,11 +103,12 @@ def telling_calls(cell: CellReport) -> list[CallReport]:
 
     longer = {call.sample for call in cell.calls if call.call}
     first = min((call for call in cell.calls if call.sample in longer), key=rank, default=None)
-    return [call for call in cell.calls if first and call.sample == first.sample]
+    own = (call for call in cell.calls if first and call.sample == first.sample)
+    # A method may return nothing.
+    return [call for call in own if call.sqnr_db is not None or call.verdict != "pass"]
 
 
-def _calls_text(cell: CellReport) -> str:
-    calls = telling_calls(cell)
+def _calls_text(cell: CellReport, calls: Sequence[CallReport]) -> str:
     made = [call for call in calls if call.verdict != "not_run"]
     by_method: dict[str, list[CallReport]] = defaultdict(list)
     for call in made:
@@ -120,12 +122,11 @@ def _calls_text(cell: CellReport) -> str:
         parts.append(
             f"It goes wrong at call {wrong.call}{f' ({wrong.method})' * (len(by_method) > 1)}."
         )
-    if cell.error_grows is not None:
-        parts.append(
-            f"The error {'grows' if cell.error_grows else 'does not keep growing'} from call to call."
-        )
+    if cell.error_grows or (wrong and cell.error_grows is False):
+        trend = "grows" if cell.error_grows else "does not keep growing"
+        parts.append(f"The error {trend} from call to call.")
     if len(made) < len(calls):
-        parts.append(f"Calls {len(made)} to {len(calls) - 1} were not run.")
+        parts.append(f"Calls {calls[len(made)].call} to {calls[-1].call} were not run.")
     return " ".join(parts)
 
 

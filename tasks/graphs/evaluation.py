@@ -64,8 +64,7 @@ class Evaluation:
             elif missing := [need for need in self._needs(node) if need not in self._values]:
                 pending.extend(missing)
             elif loop := self._loop_around(node):
-                steps = self._steps(loop)
-                self._values[node] = torch.stack([torch.as_tensor(it.value(node)) for it in steps])
+                self._values[node] = _stacked([step.value(node) for step in self._steps(loop)])
             else:
                 self._values[node] = self._adjusted(node, self._compute(node))
                 self._forget_inputs(node)
@@ -148,7 +147,7 @@ class Evaluation:
     def _loop_result(self, node: Node) -> list[Any]:
         loop, steps = Loop.of(node), self._steps(node)
         carried = map_arg([*loop.next_carried], steps[-1].value)
-        return [*carried, *(torch.stack([step.value(it) for step in steps]) for it in loop.stacked)]
+        return [*carried, *(_stacked([step.value(it) for step in steps]) for it in loop.stacked)]
 
     def _needs(self, node: Node) -> list[Node]:
         if loop := self._loop_around(node):
@@ -193,3 +192,10 @@ def _as_traced(node: Node, value: Any) -> Any:
     if value.storage_offset() or not value.is_contiguous():
         return value
     return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)
+
+
+def _stacked(values: Sequence[Any]) -> Any:
+    """An operator's results at each step. None for one that has no tensor, such as a check."""
+    if isinstance(values[0], list | tuple):
+        return [_stacked(column) for column in zip(*values, strict=True)]
+    return torch.stack([*values]) if isinstance(values[0], torch.Tensor) else None

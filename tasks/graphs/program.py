@@ -1,5 +1,6 @@
 """One method of a functional exported program, as a flat list of nodes."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,6 +78,15 @@ class Program:
         while around and is_cond(around[-1]):
             around.pop()
         return all(is_loop(it) and it.target is not WHILE for it in around)
+
+    @functools.cached_property
+    def made_of_buffers(self) -> dict[Node, set[str]]:
+        """For the values that no input has a part in, the buffers that do."""
+        found = {node: {name} for node, name in self.buffer_names.items()}
+        for node in self.calls:
+            if all(it in found or it not in self.varying for it in self.sources(node)):
+                found[node] = {name for it in self.sources(node) for name in found.get(it, ())}
+        return found
 
     @property
     def _writable(self) -> dict[str, Node]:

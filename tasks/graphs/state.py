@@ -64,6 +64,12 @@ class StateLog:
         values = ((name, self.value(name, call)) for name in self.names)
         return {name: value for name, value in values if value is not None}
 
+    def with_changes(self, name: str, call: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The value after a call that writes it, and which of its elements are new."""
+        before, after = self.value(name, call - 1), self.value(name, call)
+        assert after is not None
+        return after, after.ne(before if before is not None and before.shape == after.shape else 0)
+
     def value(self, name: str, call: int) -> torch.Tensor | None:
         reached, row = self._known.get(name, (-1, None))
         if reached > call:

@@ -1,6 +1,7 @@
 """Pays, once and before any fork, for what a process's first export and lowering set up."""
 
 import io
+import os
 
 import pyarrow as pa
 import torch
@@ -24,6 +25,8 @@ JOBS = export, handles, partition, lower, execute, gap
 def import_jobs() -> None:
     # A child forked after its parent has used torch's thread pool hangs in eager mode.
     torch.set_num_threads(1)
+    # A fork has to make that pool anew, and aborts if two of autograd's threads do so at once.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     # Otherwise torch.export leaves tqdm's monitor thread running.
     tqdm.monitor_interval = 0
     with shortcuts():

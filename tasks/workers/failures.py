@@ -23,7 +23,7 @@ def describe(error: BaseException) -> str:
             f"The disk is full. Free some space, as with 'opgap gc', then 'opgap rerun'. ({error})"
         )
     # ExecuTorch wraps a pass's error in one that only names the pass.
-    shown = dict.fromkeys((error, causes[-1]))
+    shown = [error] if causes[-1] is error else [error, causes[-1]]
     return "\nCaused by ".join(
         f"{type(cause).__name__}: {_shorten(str(cause).strip())}" for cause in shown
     )

@@ -23,9 +23,9 @@ from opgap.configs.errors import NotFoundError
 
 _GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
 _LEGEND = (
-    "SQNR in dB, the worst over the samples and their tapped calls. local: the backend's own error. quant.: the cost of"
-    " this group's precision. accum.: against the float model. effect: the outputs with this error"
-    " alone. 'in N': fused, and measured at handle N."
+    "SQNR in dB, the worst over the samples and their tapped calls. local: the backend's own error."
+    " quant.: the cost of this group's precision. accum.: against the float model. effect: the"
+    " outputs with this error alone. 'in N': fused, and measured at handle N."
 )
 _LARGEST_DIFFERENCES = 5
 
@@ -115,10 +115,11 @@ def print_tensor(
         )
         return
     if run.cell(name).files.gaps:
+        at_call = f", call {call}" if run.cell(name).has_sequences else ""
         operator = next(row for row in run.gap_rows(name) if row.debug_handle == handle)
         console.print(
             plain(
-                f"Handle {handle}, sample {sample}{f', call {call}' * run.cell(name).has_sequences}:"
+                f"Handle {handle}, sample {sample}{at_call}:"
                 f" {operator.op} in {operator.module or '(root)'}",
                 "bold",
             )

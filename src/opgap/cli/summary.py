@@ -118,11 +118,15 @@ def _print_sizes(console: Console, cell: CellReport) -> None:
 def _print_calls(console: Console, cell: CellReport, in_full: bool) -> None:
     for label, text in call_wording.lines(cell):
         _indented(console, plain(f"{label}: ", "bold") + plain(text), 2)
-    for _, headings, rows in call_wording.listings(cell, in_full):
+    listings = [*call_wording.listings(cell, in_full)]
+    for _, headings, rows in listings:
         table = listing(*headings)
         for row in rows:
             table.add_row(*map(plain, row))
-        console.print(Padding(table, (1, 0, 1, 2), expand=False))
+        console.print()
+        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    if listings:
+        console.print()
 
 
 def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culprit) -> None:

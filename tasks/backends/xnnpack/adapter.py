@@ -46,8 +46,8 @@ def make_quantizer(is_per_channel: bool, is_dynamic: bool) -> Quantizer:
     return XNNPACKQuantizer().set_global(config)
 
 
-def make_partitioner(program: ExportedProgram) -> Partitioner:
-    return XnnpackPartitioner()
+def make_partitioner(program: ExportedProgram, **options: bool) -> Partitioner:
+    return XnnpackPartitioner(**options)
 
 
 class Xnnpack(Backend):
@@ -67,6 +67,9 @@ class Xnnpack(Backend):
                 found.add(INT8 if is_quantized else _DATATYPES.get(value.table(1).byte(0), FP32))
         return lowest(found)
 
+    def partitioner_code(self) -> str:
+        return f"XnnpackPartitioner({'enable_bf16=True' * (self.target.numerics == BF16)})"
+
     def lowering(self) -> Lowering:
         if self.target.precision == FOUR_BITS.name:
             options = self.target.model_dump(include={"group_size", "embedding"})
@@ -79,6 +82,8 @@ class Xnnpack(Backend):
                 partitioner=make_partitioner,
                 to_executorch=partial(to_executorch, **fuses),
             )
+        if self.target.numerics == BF16:
+            return Lowering(partitioner=partial(make_partitioner, enable_bf16=True))
         per_channel, is_dynamic = self.target.per_channel, self.target.activations == "dynamic"
         quantizer = partial(make_quantizer, is_per_channel=per_channel, is_dynamic=is_dynamic)
         return Lowering(quantizer=quantizer, partitioner=make_partitioner)

@@ -39,6 +39,11 @@ def quantize_in_four_bits(
             module.register_parameter(made[key], layer.weight)
         with module.graph.inserting_before(node):
             node.update_arg(position, module.graph.get_attr(made[key]))
+        # A quantized weight knows these functions, and not the operators behind them.
+        if node.target is aten.linear.default:
+            node.target = torch.nn.functional.linear
+        else:
+            node.target, node.args = torch.nn.functional.embedding, (node.args[1], node.args[0])
         if not source.users:
             module.graph.erase_node(source)
     read = {node.target for node in module.graph.find_nodes(op="get_attr")}

@@ -1,5 +1,6 @@
 """Puts findings into words: what is wrong, where, and what to do next."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,9 +18,10 @@ from opgap.tasks.engine.metrics import Gap
 from opgap.tasks.graphs.program import Methods
 
 _REPORT_IT = "Then report it to ExecuTorch."
+_MORE_BITS = "Give the most harmful layers more bits, or let 'opgap fix' leave them in float."
 _IN_PLACE = (
-    "Compute the new state without in-place operators, store it with copy_(), and calibrate on"
-    " sequences of calls."
+    "Compute the new state without in-place operators, and store it with copy_() in each method"
+    " that reads it. Calibrate on sequences of calls."
 )
 _QUANTIZER_BUG = (
     "Calibration cannot mend this. Write these layers another way, and report it to torchao."
@@ -89,10 +91,13 @@ class Narrator:
         own += (row for row in others if row.method == group.tap.method)
         return own or [self.operators[group.tap.debug_handle]]
 
+    @functools.cached_property
+    def _state(self) -> set[str]:
+        return {row.writes for row in self.operators.values() if row.writes}
+
     def _state_read_by(self, group: Group) -> list[str]:
         names = self.methods[group.tap.method].buffer_names
-        written = {row.writes for row in self.operators.values()}
-        return [names[node] for node in group.reads if names.get(node, "") in written]
+        return [names[node] for node in group.reads if names.get(node) in self._state]
 
     def export_culprit(self, module: str, method: str, gap: Gap, sample: int, call: int) -> Culprit:
         rows = [row for row in self.operators.values() if row.method == method]
@@ -189,10 +194,14 @@ class Narrator:
         if self.target.is_quantized:
             result = f"what it leaves in {_place(group)}" if group.writes else "its output"
             what = f"Quantized alone, {result} is {_describe(own)} from float."
+            if frozen := sorted(group.frozen & self._state):
+                what += f" The quantizer has made a constant of what it reads from '{frozen[0]}'."
+                return "quantization", what, _IN_PLACE
             if group.writes and not group.quantizers:
                 what += " The quantizer has made an in-place operator work on a copy."
                 return "quantization", what, _IN_PLACE
-            advice = _QUANTIZER_BUG if self.is_rewritten else self.target.how_to_keep_in_float
+            advice = self.target.how_to_keep_in_float if self.target.is_calibrated else _MORE_BITS
+            advice = _QUANTIZER_BUG if self.is_rewritten else advice
             return "quantization", what, advice
         what = f"In {self.target.precision} alone, its output is {_describe(own)} from float32."
         return "quantization", what, "Keep this layer in float32."

@@ -1,6 +1,6 @@
 """A group: the operators between one tap and the taps before it."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,6 +42,8 @@ class Group:
     """The quantize nodes in it."""
     writes: str | None = None
     """The buffer or input that it ends in."""
+    frozen: frozenset[str] = frozenset()
+    """The buffers that it reads in the float model, and has as constants in the target's."""
 
     @property
     def quantizes_inside(self) -> bool:
@@ -98,7 +100,7 @@ def find_groups(
     groups = []
     for tap, node, reference_node, name in (*ends, *_ends_of_writes(target, reference, writes)):
         # From the float program, which still has what quantization folded into the weights.
-        members, _ = _walk_back(reference, reference_node, reference_nodes)
+        members, border = _walk_back(reference, reference_node, reference_nodes)
         handles = tuple(sorted({get_tag(member, HANDLE) for member in members}))
         inside, reads = _walk_back(target, node, nodes)
         dtypes = (narrowed[handle] for handle in handles if handle in narrowed)
@@ -114,6 +116,7 @@ def find_groups(
                 narrowed_to=next(dtypes, None) if is_float else None,
                 quantizers=tuple(sorted(filter(is_quantize, inside), key=str)),
                 writes=name,
+                frozen=frozenset(_from_state(reference, border) - _from_state(target, reads)),
             )
         )
     return groups
@@ -135,6 +138,11 @@ def _ends_of_writes(
                 method=row.method,
             )
             yield tap, node, reference_node, name
+
+
+def _from_state(program: Program, nodes: Iterable[Node]) -> set[str]:
+    """The buffers among the nodes, or behind those that are computed from buffers alone."""
+    return {name for node in nodes for name in program.made_of_buffers.get(node, ())}
 
 
 def lost_operators(target: Program, reference: Program) -> set[int]:

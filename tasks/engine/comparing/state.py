@@ -14,7 +14,6 @@ from opgap.artifacts.tables.tensors import TensorRow
 from opgap.configs.precisions import INT8
 from opgap.tasks.engine.comparing.course import Course
 from opgap.tasks.engine.metrics import Gap, measure
-from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import from_row
 
 _MOST_ROWS_NAMED = 4
@@ -71,8 +70,8 @@ def _compare_wholes(
     course: Course, stored: TensorRow, name: str, call: int
 ) -> tuple[Gap, str | None]:
     """Over the elements that either has changed."""
-    right, in_float = _with_changes(course.reference_log, name, call)
-    wrong, on_device = _with_changes(course.device_log, name, call)
+    right, in_float = course.reference_log.with_changes(name, call)
+    wrong, on_device = course.device_log.with_changes(name, call)
     if right.shape != wrong.shape:
         return measure(right, wrong), None
     either, axis = in_float | on_device, stored.changed_axis
@@ -87,13 +86,6 @@ def _compare_wholes(
     if {*theirs} <= {*ours} or gap.rank_db > INT8.limit_db:
         return gap, None
     return gap, f"call {call} writes {_rows(theirs)}, and the float model {_rows(ours)}"
-
-
-def _with_changes(log: StateLog, name: str, call: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The value after the call, and which of its elements are new."""
-    before, after = log.value(name, call - 1), log.value(name, call)
-    assert after is not None
-    return after, after.ne(before if before is not None and before.shape == after.shape else 0)
 
 
 def _rows(rows: Sequence[int]) -> str:

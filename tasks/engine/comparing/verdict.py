@@ -67,8 +67,9 @@ class Judgement:
 
     @functools.cached_property
     def failing_samples(self) -> list[int]:
-        """Worst first."""
-        return [sample for sample in self.worst_first if self._problem(sample)]
+        """Worst first. Of prompts, the one that goes wrong soonest."""
+        failing = [sample for sample in self.worst_first if self._problem(sample)]
+        return sorted(failing, key=self.first_failing_calls) if self.tokens else failing
 
     @property
     def telling_samples(self) -> list[int]:
@@ -111,7 +112,8 @@ class Judgement:
                 report = CallReport(sample=sample, call=turn, method=method, verdict="not_run")
                 if turn < len(made):
                     verdict = "gap" if self.problem(made[turn]) else "pass"
-                    found = {"verdict": verdict, "sqnr_db": made[turn].worst.sqnr_db}
+                    level = made[turn].worst.sqnr_db if made[turn].outputs else None
+                    found = {"verdict": verdict, "sqnr_db": level}
                     report = report.model_copy(update=found)
                 yield report
 
@@ -119,7 +121,7 @@ class Judgement:
     def error_grows(self) -> bool | None:
         """On the worst sample, for the method with the most calls. None with too few to tell."""
         calls = self.calls[(self.failing_samples or self.worst_first)[0]]
-        method = mode(call.method for call in calls)
+        method = mode([call.method for call in calls if call.outputs] or [""])
         levels = [max(it.worst.rank_db, -EXACT_DB) for it in calls if it.method == method]
         if len(levels) < 3 or not self.facts.state:
             return None

@@ -73,6 +73,7 @@ class Provenance:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._inputs = inputs
+        self._subgraphs = [part for part in module.modules() if part is not module]
         self._values: dict[tuple[int, int], _Sketch] = {}
         self._ops: dict[int, Any] = {}
         self._normalized: dict[int, int] = {}
@@ -86,6 +87,9 @@ class Provenance:
                     self._normalized[origin] = get_tag(source, ORIGIN)
 
     def restore(self, module: GraphModule) -> GraphModule:
+        """A quantizer is also shown each branch and loop body, for which there are no inputs."""
+        if module in self._subgraphs:
+            return module
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         by_origin: dict[int | None, list[Node]] = defaultdict(list)
         for node in calls:

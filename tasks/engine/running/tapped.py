@@ -1,5 +1,6 @@
 """Runs the samples through the tapped programs, and stores the tensors of the chosen calls."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from opgap.tasks.graphs.samples import Call
 from opgap.tasks.graphs.state import StateLog, StateWriter
 from opgap.tasks.graphs.tensors import as_tensor, to_row
 
+_TURN_DB = 8.0
+_MOST_TURNS = 3
+
 
 def run_tapped(
     passes: Sequence[Callable[[], OnDevice]], verdict: Judgement, fidelity: Fidelity, table: Path
@@ -33,7 +37,7 @@ def run_tapped(
                     sample = sample[: len(verdict.calls[number])]
                     for turn, execution in enumerate(program.run(number, sample)):
                         call = sample[turn]
-                        if watch.first_goes_wrong(turn, call, execution):
+                        if watch.takes_a_turn(turn, call, execution):
                             chosen[number].add(turn)
                         if turn in chosen[number]:
                             _write_taps(writer, program.binary, number, turn, call, execution)
@@ -52,28 +56,36 @@ def run_tapped(
 
 
 class _StateWatch:
-    """Stores a sample's state after every call."""
+    """Stores a sample's state after every call, and notices where it takes a turn for the worse."""
 
     def __init__(
         self, program: OnDevice, writer: TensorWriter, verdict: Judgement, number: int
     ) -> None:
         self._writes, self._number = program.binary.writes, number
         self._limit_db, self._writer = verdict.limit_db, StateWriter(writer)
-        self._reference = None
+        self._reference, self._lowest_db, self._turns = StateLog(()), dict[str, float](), 0
         if self._writes and number in verdict.telling_samples:
             with program.model.read(REFERENCE) as reader:
                 self._reference = StateLog(reader.state(number))
 
-    def first_goes_wrong(self, turn: int, call: Call, execution: Execution) -> bool:
-        is_wrong = False
+    def takes_a_turn(self, turn: int, call: Call, execution: Execution) -> bool:
+        has_turned = False
         for write in (it for it in self._writes if it.method == call.method):
             key = TensorKey("state", self._number, write.debug_handle, 0, turn)
             value = as_tensor(execution.outputs[write.position])
             self._writer.write(key, call.method, write.name, value)
-            right = self._reference.value(write.name, turn) if self._reference else None
-            if right is not None and measure(right, value).problem(self._limit_db):
-                is_wrong, self._reference = True, None
-        return is_wrong
+            if self._turns < _MOST_TURNS and write.name in self._reference.written[turn]:
+                has_turned |= self._is_new_low(write.name, turn, value)
+        self._turns += has_turned
+        return has_turned
+
+    def _is_new_low(self, name: str, turn: int, value: torch.Tensor) -> bool:
+        right, is_new = self._reference.with_changes(name, turn)
+        if right.shape == value.shape and is_new.any():
+            right, value = right[is_new], value[is_new]
+        level, lowest = measure(right, value).rank_db, self._lowest_db.get(name, math.inf)
+        self._lowest_db[name] = min(level, lowest)
+        return level < min(self._limit_db, lowest - _TURN_DB)
 
 
 def _write_taps(
