@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, comparison, reading, scaling
+from benchmarks import checking, comparison, generating, reading, scaling
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
@@ -14,6 +14,7 @@ PARTS = {
     "comparison": comparison.compare_with_inspector,
     "check": checking.check_script,
     "live": checking.check_live,
+    "generation": generating.check_generation,
     "commands": reading.time_commands,
     "tensor": reading.time_one_tensor,
     "samples": scaling.scale_samples,

@@ -72,6 +72,9 @@ def sweep_flow(
     taps: TapPolicy | None = None,
     script: list[str] | None = None,
     program: str | None = None,
+    calls: int | None = None,
+    prompts: list[str] | None = None,
+    tokens: int | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -96,6 +99,9 @@ def sweep_flow(
         taps: Measure the operators of all cells, or only of those that are failing or got worse.
         script: An export script and its arguments, or -m and a module, instead of a sweep.
         program: A finished .pte to check against the models.
+        calls: How many calls a model with state gets for each sample, instead of the file's.
+        prompts: What every model generates from, instead of the file's.
+        tokens: How many it generates for each prompt.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -111,6 +117,9 @@ def sweep_flow(
         taps=taps,
         script=tuple(script or ()),
         program=program,
+        calls=calls,
+        prompts=tuple(prompts or ()),
+        tokens=tokens,
         imported=tuple(imported or ()),
         folder=Path(folder).resolve(),
     )

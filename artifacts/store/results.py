@@ -20,7 +20,7 @@ class OwnLowering(Stored):
     backend: str
     precision: str
     method: str | None = None
-    """What a finished program calls the model's only method."""
+    """What it calls the only method, if the model or a piece of one has another name for it."""
     delegates: tuple[str, ...] = ()
     """The id of each delegate in the program."""
     has_program: bool = False

@@ -30,6 +30,7 @@ def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
     backend = load_backend(stored.cell.backend, purpose, stored.exported.is_symbolic)
     if (own := stored.exported.own) and not own.no_replay:
         backend.own_lowering = lowering_of(trail_of(stored))
+        return backend.for_method(own.method) if own.method else backend
     return backend
 
 

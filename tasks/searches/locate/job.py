@@ -1,6 +1,7 @@
 """Stores a piece of a model as a model of its own, which the later stages can take as it is."""
 
 import shutil
+from typing import Any
 
 from opgap.artifacts.files import HANDLES, USER_CODE
 from opgap.artifacts.records import Part
@@ -46,7 +47,9 @@ def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
             shutil.copy(stored.model_file(USER_CODE), draft)
         operators = sum(row.is_compute for row in table)
         if own:
-            unmade = {"has_program": False, "has_graph": False, "failure": None}
+            first = next(it for it in stored.operators() if it.debug_handle in part.handles)
+            unmade: dict[str, Any] = {"has_program": False, "has_graph": False, "failure": None}
+            unmade["method"] = first.method if len(methods) == 1 else None
             facts["own"] = own.model_copy(update=unmade)
             facts["is_quantized"] = any(
                 is_quantization(node) for it in methods.values() for node in it.calls

@@ -6,8 +6,10 @@ from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
 from opgap.configs.devices import RunnerDevice
+from opgap.tasks.devices.base import Hints
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.runner import Runner
+from opgap.tasks.graphs.samples import Call
 from tests.helpers import RUNNER
 
 
@@ -45,8 +47,9 @@ def test_state_lasts_until_a_reset(program):
     assert first(session, "count") == 1
 
 
-def test_a_runner_calls_any_method_and_says_that_it_keeps_no_state(program, tmp_path):
+def test_a_runner_starts_afresh_unless_it_is_told_of_the_earlier_calls(program, tmp_path):
     runner = Runner(RunnerDevice(runner=[RUNNER]), str(tmp_path))
-    session = runner.open(program)
+    session, count = runner.open(program), Call("count", [torch.ones(2)])
     assert first(session, "squash") == pytest.approx(0.7616, abs=1e-4)
-    assert ([first(session, "count") for _ in "ab"], runner.keeps_state) == ([1, 1], False)
+    assert ([first(session, "count") for _ in "ab"], runner.keeps_state) == ([1, 1], True)
+    assert session.call(*count, Hints(earlier=[count] * 2)).outputs[0][0] == 3

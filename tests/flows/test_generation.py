@@ -1,0 +1,180 @@
+"""Models that generate."""
+
+import json
+
+import pytest
+import torch
+
+from opgap.configs.errors import ConfigError
+from opgap.configs.loading import Request
+from tests.helpers import ROOT, opgap_command, plug_in
+from tests.models import language
+from tests.planted_llama import WRONG_FROM, PlantedLlamaTarget
+
+TOKENS = 16
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return language.save_llama(tmp_path_factory.mktemp("generation")).parent
+
+
+@pytest.fixture(scope="module")
+def llama(folder):
+    generate = {"prompts": str(folder / "prompts.txt"), "tokens": TOKENS}
+    return {"source": f"hf:{folder / 'llama'}", "generate": generate}
+
+
+@pytest.fixture(scope="module")
+def plain(sweep, llama):
+    return sweep([llama], ["xnnpack-fp32"])
+
+
+@pytest.fixture(scope="module")
+def planted(sweep, llama):
+    targets = [
+        {"name": it, "backend": "planted", "fault": it} for it in ("late", "rotary", "saturating")
+    ]
+    targets += [{"name": "noisy", "backend": "planted", "fault": "rotary", "precision": "8da4w"}]
+    with pytest.MonkeyPatch.context() as patch:
+        plug_in(patch, "planted", PlantedLlamaTarget)
+        return {cell.target: cell for cell in sweep([llama], targets).cells}
+
+
+def greedy(folder):
+    """transformers' own model, and each prompt's length and tokens."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "llama")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "llama")
+    chats = ([{"role": "user", "content": prompt}] for prompt in language.PROMPTS)
+    prompts = [tokenizer.apply_chat_template(it, return_tensors="pt")["input_ids"] for it in chats]
+    answers = [(it.shape[1], model.generate(it, max_new_tokens=TOKENS)) for it in prompts]
+    return model, tokenizer, answers
+
+
+def test_in_float_the_texts_are_those_of_transformers(plain, folder):
+    (cell,), (_, tokenizer, answers) = plain.cells, greedy(folder)
+    texts = tuple(
+        tokenizer.decode(ids[0, start:], skip_special_tokens=True) for start, ids in answers
+    )
+    found = cell.generation
+    assert (found.reference_text, found.device_text, found.first_divergence) == (texts, texts, None)
+    assert (cell.verdict, found.top1_agreement, len(found.by_position)) == ("pass", 1.0, TOKENS)
+    assert cell.operators.measured == cell.operators.total
+
+
+def test_a_few_calls_are_tapped_and_a_token_stores_one_row_of_each_cache(plain):
+    import pyarrow.parquet as pq
+
+    (cell,) = plain.cells
+    rows = pq.read_table(cell.files.device).to_pylist()
+    assert (
+        3 <= len({(row["sample"], row["call"]) for row in rows if row["kind"] == "operator"}) <= 6
+    )
+    keys = [row for row in rows if row["node_id"] == "key_cache_1" and row["sample"] == 1]
+    assert [row["changed_rows"] for row in keys] == [[*range(5)], *([at] for at in range(5, 20))]
+    whole = plain.tensor(cell.name, keys[0]["debug_handle"], sample=1, call=3)
+    assert whole.any((0, 1, 3)).tolist() == [True] * 8 + [False] * 15
+
+
+@pytest.mark.system
+def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, llama, folder):
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.001}}
+    small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
+    cell, smaller, half = sweep([strict], ["xnnpack-8da4w", small, "xnnpack-bf16"]).cells
+    model, _, answers = greedy(folder)
+
+    def logits():
+        return torch.cat([model(ids).logits[0, start - 1 : -1] for start, ids in answers]).detach()
+
+    right = logits().log_softmax(-1)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    quantize_(model, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    kl = float((right.exp() * (right - logits().log_softmax(-1))).sum(-1).mean())
+    found = cell.generation
+    assert (cell.verdict, found.diagnosis, found.kl) == ("gap", "noise", pytest.approx(kl, rel=0.1))
+    harms = [layer.harm_kl for layer in found.layers]
+    assert (len(harms), harms) == (3, sorted(harms, reverse=True))
+    assert smaller.program_bytes < cell.program_bytes
+    assert (half.verdict, half.operators.delegated > half.operators.total / 4) == ("pass", True)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("target", "module", "kind"),
+    [
+        ("late", "layers.1.self_attn", "cache"),
+        ("saturating", "layers.0.self_attn", "cache"),
+        ("rotary", "rotary_emb", "position"),
+        ("noisy", "rotary_emb", "position"),
+    ],
+)
+def test_a_planted_fault_is_named_with_its_layer_and_first_call(planted, target, module, kind):
+    cell = planted[target]
+    (culprit,) = cell.culprits
+    prompt_length = len(language.PROMPTS[culprit.sample].split()) + 2
+    first_call = WRONG_FROM - prompt_length + 1 if kind == "position" else 0
+    assert (culprit.modules, culprit.first_call) == ((f"model.model.{module}",), first_call)
+    assert (cell.verdict, cell.generation.diagnosis) == ("gap", kind)
+
+
+@pytest.mark.system
+def test_a_cache_that_is_written_late_says_which_rows(planted):
+    state = planted["late"].state[0]
+    assert (state.name, state.misplaced) == (
+        "key_cache_1",
+        "call 0 writes rows 1 to 7, and the float model rows 0 to 6",
+    )
+
+
+@pytest.mark.system
+def test_whisper_transcribes_as_transformers_does(server, store):
+    import transformers
+    from scipy.io import wavfile
+
+    name, recording = "openai/whisper-tiny", ROOT / "configs/samples/speech/test/austen-0880.wav"
+    done = opgap_command(
+        "run", "--model", f"hf:{name}", "--prompts", recording, "--json", "--store", store
+    )
+    (cell,) = json.loads(done.stdout)["cells"]
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    rate, wave = wavfile.read(recording)
+    features = processor(wave / 2**15, sampling_rate=rate, return_tensors="pt").input_features
+    tokens = transformers.WhisperForConditionalGeneration.from_pretrained(name).generate(features)
+    texts = processor.batch_decode(tokens, skip_special_tokens=True)
+    assert (cell["verdict"], cell["generation"]["device_text"]) == ("pass", texts)
+    assert [call["method"] for call in cell["calls"][:3]] == ["encoder", "decoder", "decoder"]
+
+
+@pytest.mark.system
+def test_parakeet_passes_as_three_methods_and_lowers_for_vulkan(sweep):
+    model = {
+        "source": "tests.models.language:parakeet",
+        "dims": {"frames": [17, 128]},
+        "shapes": {"encoder.features": [1, "frames", 16]},
+    }
+    xnnpack, vulkan = sweep([model], ["xnnpack-fp32", "vulkan-fp32"]).cells
+    assert (xnnpack.verdict, xnnpack.free_runs[0].matches) == ("pass", True)
+    assert {call.method for call in xnnpack.calls} == {"encoder", "predictor", "joint"}
+    assert len(xnnpack.sizes) > 5
+    assert (vulkan.stages["lower"], vulkan.partitions > 2) == ("ran", True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"models": ["timm:resnet18"], "prompts": ["README.md"]}, "is for an hf: model"),
+        ({"models": ["hf:a/b"], "tokens": 3}, "--tokens needs --prompts"),
+        ({"models": ["hf:a/b"], "prompts": ["README.md"], "tokens": 5000}, "4096"),
+        (
+            {"models": ["hf:a/b"], "prompts": ["README.md"], "inputs": ["configs/samples"]},
+            "take the place",
+        ),
+    ],
+)
+def test_wrong_settings_are_refused_before_anything_runs(fields, said):
+    with pytest.raises(ConfigError, match=said):
+        Request(folder=ROOT, **fields).load()
