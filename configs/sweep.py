@@ -129,6 +129,9 @@ class Model(Section):
                 raise problem(message, "dims" if self.dims else "shapes")
             return self
         check_shapes(self.dims, self.shapes)
+        if Source.parse(self.source).kind in (SourceKind.FILE, SourceKind.MODULE) and not self.dims:
+            # An opgap.Model may bring dynamic shapes of its own.
+            return self
         try:
             named_sizes(self.sizes, self.dims)
         except ValueError as error:

@@ -48,6 +48,7 @@ class PlanRow:
     operations: int = 0
     border_bytes: int = 0
     inputs: tuple[str, ...] = ()
+    symbolic_border: tuple[str, ...] = ()
     method: str = FORWARD
 
     @property

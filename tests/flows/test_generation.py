@@ -150,17 +150,22 @@ def test_whisper_transcribes_as_transformers_does(server, store):
 
 
 @pytest.mark.system
-def test_parakeet_passes_as_three_methods_and_lowers_for_vulkan(sweep):
+def test_parakeet_passes_as_three_methods_and_lowers_for_vulkan(sweep, store):
     model = {
         "source": "tests.models.language:parakeet",
         "dims": {"frames": [17, 128]},
         "shapes": {"encoder.features": [1, "frames", 16]},
     }
-    xnnpack, vulkan = sweep([model], ["xnnpack-fp32", "vulkan-fp32"]).cells
+    run = sweep([model], ["xnnpack-fp32", "vulkan-fp32"])
+    xnnpack, vulkan = run.cells
     assert (xnnpack.verdict, xnnpack.free_runs[0].matches) == ("pass", True)
     assert {call.method for call in xnnpack.calls} == {"encoder", "predictor", "joint"}
     assert len(xnnpack.sizes) > 5
     assert (vulkan.stages["lower"], vulkan.partitions > 2) == ("ran", True)
+    shown = opgap_command(
+        "show", run.id, vulkan.name, "--plan", "--store", store, COLUMNS=200
+    ).stdout
+    assert all(part in shown for part in ("in float32[1, features.1, 16]", "in SymInt "))
 
 
 @pytest.mark.parametrize(

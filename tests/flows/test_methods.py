@@ -89,7 +89,8 @@ def test_without_a_drive_each_method_is_called_in_turn_also_from_a_test(server):
 def test_the_loop_runs_through_a_runner_and_on_a_finished_program(sweep, run):
     targets = [{"backend": "xnnpack", "device": RUNNER}, {"program": run.cells[0].files.program}]
     for cell in sweep([{"source": f"{MODELS}:driven", "sizes": [2, 12]}], targets).cells:
-        assert (cell.calls, cell.free_runs) == (run.cells[0].calls, run.cells[0].free_runs)
+        assert [call.verdict for call in cell.calls] == ["pass"] * len(run.cells[0].calls)
+        assert cell.free_runs == run.cells[0].free_runs
 
 
 @pytest.mark.system

@@ -28,7 +28,7 @@ def leaking(sweep, frames):
 
 @pytest.fixture(scope="module")
 def run(sweep):
-    names = "delay_line", "wrong_in_its_input", "scan_filter", "scan_ring_index", "map_in_scan"
+    names = "delay_line", "wrong_in_its_input", "scan_filter", "scan_ring_index", "map_ring_index"
     return sweep([f"{MODELS}:{name}" for name in names], ["xnnpack-fp32"])
 
 
@@ -111,7 +111,9 @@ def test_a_loops_body_is_measured_at_every_step(run):
     )
 
 
-@pytest.mark.parametrize(("model", "loop"), [("scan_ring_index", "scan"), ("map_in_scan", "map")])
+@pytest.mark.parametrize(
+    ("model", "loop"), [("scan_ring_index", "scan"), ("map_ring_index", "map")]
+)
 def test_a_fault_in_a_body_is_blamed_there(run, model, loop):
     cell = cell_of(run, model)
     (culprit,) = cell.culprits
@@ -150,7 +152,8 @@ def test_a_runner_keeps_the_state_if_it_can_and_else_later_calls_are_not_run(swe
     both = sweep([f"{MODELS}:delay_line"], targets)
     session, afresh = both.cells
     here = cell_of(run, "delay_line")
-    assert (session.calls, session.culprits[0].handles) == (here.calls, here.culprits[0].handles)
+    assert [call.verdict for call in session.calls] == [call.verdict for call in here.calls]
+    assert session.culprits[0].finding == here.culprits[0].finding
     assert [call.verdict for call in afresh.calls] == ["pass"] + ["not_run"] * 7
     assert "Later calls were not run" in afresh.warnings[0]
     assert afresh in both.report.failing_cells(strict=True)

@@ -91,6 +91,12 @@ def map_in_scan():
     return scanning(body)
 
 
+def map_ring_index():
+    return Function(lambda x: map_rows(lambda row: (row * 10).long() % 7 * 0.5, x)), (
+        torch.randn(4, 8),
+    )
+
+
 def while_counting():
     def run(x):
         return while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x.tanh()), (torch.tensor(0), x))[

@@ -66,7 +66,9 @@ def _partition_table(plan: Sequence[PlanRow]) -> Table:
     for row in plan:
         if row.partition is not None:
             partitions[row.partition].append(row)
-    table = listing(">delegate", ">nodes", ">operations", ">border bytes")
+    is_symbolic = any(row.symbolic_border for row in plan)
+    headings = ">delegate", ">nodes", ">operations", ">border bytes"
+    table = listing(*headings, *["symbolic sizes at its border"] * is_symbolic)
     for number, rows in partitions.items():
         figures = (
             number,
@@ -74,5 +76,7 @@ def _partition_table(plan: Sequence[PlanRow]) -> Table:
             sum(row.operations for row in rows),
             sum(row.border_bytes for row in rows),
         )
-        table.add_row(*(plain(f"{figure:,}") for figure in figures))
+        crossing = sorted({it for row in rows for it in row.symbolic_border})
+        texts = *(f"{figure:,}" for figure in figures), *["\n".join(crossing)] * is_symbolic
+        table.add_row(*map(plain, texts))
     return table

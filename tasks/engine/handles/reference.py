@@ -26,7 +26,7 @@ def output_keys(methods: Methods, facts: ModelFacts) -> tuple[tuple[int, int] | 
     """The handle and output index behind each output, or None for an input."""
     return tuple(
         (get_tag(node, HANDLE), producer(node)[1])
-        if node and node.op == "call_function" and yields_tensor(node)
+        if node and node.op == "call_function" and yields_tensor(node) and get_tag(node, HANDLE)
         else None
         for name, program in methods.items()
         for node in (*program.outputs, *[None] * len(facts.interfaces[name].written_inputs))

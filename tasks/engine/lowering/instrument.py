@@ -10,7 +10,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
 from opgap.tasks.graphs.loops import Loop
-from opgap.tasks.graphs.operators import is_loop, results_of, subgraphs
+from opgap.tasks.graphs.operators import MAP, is_loop, results_of, subgraphs
 from opgap.tasks.graphs.program import Program, input_name
 from opgap.tasks.graphs.saving import flatten_signature
 
@@ -77,6 +77,8 @@ def _hoist(node: Node, around: Sequence[Node]) -> Node:
     """Brings a value out of the conds and loops that it is in."""
     for outer in around:
         value = node.meta["val"].contiguous()
+        if outer.target is MAP:
+            outer, node = _map_again(outer, node)
         for part in subgraphs(outer):
             with part.graph.inserting_before(part.graph.output_node()):
                 result = _copy(node) if part.graph is node.graph else _zeros(part.graph, value)
@@ -90,6 +92,22 @@ def _hoist(node: Node, around: Sequence[Node]) -> Node:
             node = outer.graph.call_function(operator.getitem, (outer, len(outer.meta["val"]) - 1))
         node.meta["val"] = value
     return node
+
+
+def _map_again(loop: Node, node: Node) -> tuple[Node, Node]:
+    """ExecuTorch's map has one output, so each tap gets a copy of it, which as yet has none."""
+    (body,), graph, copies = subgraphs(loop), Graph(), dict[Node, Node]()
+    graph.graph_copy(body.graph, copies)
+    graph.output((copies[node],))
+    part, owner = GraphModule(body, graph), loop.graph.owning_module
+    graph.eliminate_dead_code()
+    graph.output_node().args = ((),)
+    assert owner is not None
+    owner.add_module(name := f"tapped_body_{len([*owner.children()])}", part)
+    with loop.graph.inserting_before(loop):
+        again = loop.graph.call_function(MAP, (loop.graph.get_attr(name), *loop.args[1:]))
+    again.meta = {**loop.meta, "val": ()}
+    return again, copies[node]
 
 
 def _copy(node: Node) -> Node:

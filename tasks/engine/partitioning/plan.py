@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
@@ -31,6 +31,7 @@ from opgap.tasks.graphs.operators import (
     op_name,
     producer,
 )
+from opgap.tasks.graphs.partitions.borders import symbol_names, symbolic_borders
 from opgap.tasks.graphs.partitions.costs import bytes_of, operations_of
 from opgap.tasks.graphs.partitions.partition import Partition, Rule
 from opgap.tasks.graphs.scalars import is_symbolic
@@ -92,7 +93,7 @@ class Planner(ContextPartitioner):
         with self._backend.refusals(self._inner, exported_program) as refusals:
             result = super().partition(exported_program)
         ids = node_ids(result.tagged_exported_program.graph_module)
-        rows = self._rows(ids, refusals)
+        rows = self._rows(ids, refusals, symbol_names(result.tagged_exported_program))
         self._on_plan(
             Plan(rows, sorted(self._decomposed), unmatched_selectors(self._rules, [*ids]))
         )
@@ -120,11 +121,16 @@ class Planner(ContextPartitioner):
         }
         return {**super()._decided(program), **decided}
 
-    def _rows(self, ids: Mapping[Node, str], refusals: Mapping[Node, str]) -> list[PlanRow]:
+    def _rows(
+        self, ids: Mapping[Node, str], refusals: Mapping[Node, str], names: Mapping[Any, Any]
+    ) -> list[PlanRow]:
         homes = {node: piece for piece in self.partitions for node in piece.nodes}
         in_order = dict.fromkeys(homes[node] for node in ids if node in homes)
         numbers = {piece: number for number, piece in enumerate(in_order)}
         crossing = {node: size for piece in in_order for node, size in _crossing(piece).items()}
+        borders = {
+            node: it for piece in in_order for node, it in symbolic_borders(piece, names).items()
+        }
         busy = {node for piece in in_order for node in piece.compute}
         rows = []
         for node, node_id in ids.items():
@@ -146,6 +152,7 @@ class Planner(ContextPartitioner):
                     no_op=home.no_ops.get(node) if home else None,
                     operations=operations_of(node) if node in busy else 0,
                     border_bytes=crossing.get(node, 0),
+                    symbolic_border=tuple(borders.get(node, ())),
                     inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
                 )
             )
