@@ -26,6 +26,8 @@ from opgap.configs.dims import Extent, Size
 from opgap.configs.precisions import Precision, precision_of
 from opgap.configs.targets import FORWARD, Capture
 
+TOKENS = "tokens"
+"""The dimension of a generating decoder: how many it takes in one call."""
 Scalar = bool | int | float | str | None
 
 

@@ -47,6 +47,8 @@ class Culprit(ReportPart):
     is_cut_out: bool = False
     """It was found by running it apart from the model, so its effect there is not known."""
     pass_name: str | None = Field(default=None, alias="pass")
+    effect_kl: float | None = None
+    """Of a model that generates, over all positions of that call."""
     saturates: bool = False
     """Its values leave the range that a quantizer was calibrated for."""
     method: str = FORWARD

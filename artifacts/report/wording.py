@@ -164,6 +164,8 @@ def _effect_text(culprit: Culprit) -> str:
     who = "The pass" if culprit.cause == "pass" else "Alone, it"
     if culprit.effect_sqnr_db is None:
         return f"{who} breaks the outputs."
+    if culprit.effect_kl is not None:
+        return f"{who} gives a KL of {kl_text(culprit.effect_kl)}."
     return f"{who} leaves the outputs at {culprit.effect_sqnr_db:.1f} dB."
 
 

@@ -41,7 +41,11 @@ from opgap.tasks.graphs.operators import (
 )
 from opgap.tasks.graphs.samples import Call, ModelData, Schedule, read_sample
 from opgap.tasks.graphs.saving import computed_outputs
-from opgap.tasks.graphs.tensors import dtype_name, lay_out, read_sequence, write_sequence
+from opgap.tasks.graphs.tensors import as_tensor, dtype_name, lay_out, read_sequence, write_sequence
+
+_CONSTANT = (
+    "The model returns one and the same value everywhere, so a pass says little. Check its weights."
+)
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,8 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
         samples = with_more_calls(folder, samples, model.calls)
     if samples.drives:
         samples.drives.compared.update((name, it.compared) for name, it in made.items())
-    _store_eager_outputs(folder, eager, made, samples.schedule)
+    if not _store_eager_outputs(folder, eager, made, samples.schedule):
+        warnings.append(_CONSTANT)
     calls = [node for program in programs.values() for node in call_nodes(program.graph_module)]
     is_plain = len(made) == 1 and all(len(it) == 1 for it in samples.schedule)
     facts = ModelFacts(
@@ -192,7 +197,9 @@ def _export_method(
 
 def _store_eager_outputs(
     folder: Path, eager: Eager, made: Mapping[str, _Method], schedule: Schedule
-) -> None:
+) -> bool:
+    """Whether they hold more than one value, or no more than one element."""
+    values, count = set[complex](), 0
     with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
         for number, methods in enumerate(schedule):
             results = run_sample(eager, read_sample(reader, number, methods), number)
@@ -201,6 +208,10 @@ def _store_eager_outputs(
                 outputs = [returned[at][1] for at in own.compared]
                 outputs += (inputs[at] for at in own.interface.written_inputs)
                 write_sequence(writer, "output", number, outputs, call, methods[call])
+                for output in (as_tensor(it).flatten() for it in outputs if len(values) < 2):
+                    values.update(output[:1].tolist(), output[output != output[:1]][:1].tolist())
+                    count = max(count, len(output))
+    return len(values) > 1 or count < 2
 
 
 def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:

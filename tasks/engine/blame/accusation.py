@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from opgap.artifacts.records import Pictures
-from opgap.artifacts.report.schema import Culprit
+from opgap.artifacts.report.schema import Culprit, LayerGap
 from opgap.tasks.engine.blame.culprits import Narrator
 from opgap.tasks.engine.blame.effects import (
     Finding,
@@ -21,12 +21,15 @@ from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.metrics import Gap, worst
 from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
+_EXPLAINING_SHARE = 0.1
+
 
 def name_culprits(
     course_of: Callable[[int], Course],
     verdict: Judgement,
     totals: dict[Group, Measurement | str],
     findings: Sequence[Finding],
+    layers: Sequence[LayerGap],
     narrator: Narrator,
 ) -> tuple[list[Culprit], Pictures]:
     selected = select_culprits(findings, verdict.limit_db)
@@ -36,7 +39,7 @@ def name_culprits(
         selected = [it for it in selected if it.fails_alone and it.suspect.is_fault]
     elif accused := [*_export(course_of, verdict, narrator)]:
         selected = [finding for finding in selected if finding.fails_alone]
-    elif not explains(findings, _observed(verdict)):
+    elif not (_add_up(layers, verdict) or explains(findings, _observed(verdict))):
         selected = [finding for finding in selected if finding.suspect.is_fault]
         accused += _unexplained(course_of, verdict, totals, narrator) if not selected else ()
     for finding in selected:
@@ -45,11 +48,17 @@ def name_culprits(
         is_quantized = suspect.group.quantizers and not suspect.is_fault
         saturation = course.at(call).saturation(suspect.group) if is_quantized else None
         accused.append(
-            (narrator.culprit(finding, saturation), changes_of(course, suspect, call)[0])
+            (narrator.culprit(finding, saturation), changes_of(course.at(call), suspect)[0])
         )
     return [culprit for culprit, _ in accused], Pictures(
         by_culprit=tuple(draw(change) for _, change in accused)
     )
+
+
+def _add_up(layers: Sequence[LayerGap], verdict: Judgement) -> bool:
+    """A language model's noise is spread over more operators than were tried one by one."""
+    harm = sum(layer.harm_kl or 0 for layer in layers)
+    return verdict.tokens is not None and harm > _EXPLAINING_SHARE * verdict.tokens.kl
 
 
 def _observed(verdict: Judgement) -> Gap:

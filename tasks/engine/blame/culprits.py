@@ -68,6 +68,7 @@ class Narrator:
                 "overflow_value": overflow,
                 "reads_unset_buffer": is_unset,
                 "first_call": finding.first_call,
+                "effect_kl": finding.kl,
                 "saturates": saturation is not None,
             }
         )

@@ -4,17 +4,20 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.fx import Node
 
 from opgap.tasks.engine.blame.narrowing import narrow_down
 from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import Change
+from opgap.tasks.engine.comparing.evidence import CallTensors, Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
+from opgap.tasks.engine.comparing.tokens import compare_logits
+from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.metrics import EXACT_DB, Gap, measure, worst
 from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
 from opgap.tasks.graphs.operators import is_random
@@ -55,28 +58,37 @@ class Finding:
     fails_alone: bool
     first_call: int
     """The first whose outputs it makes fail, or else the one that it harms most."""
+    kl: float | None = None
+    """Where those outputs are logits."""
+
+    @property
+    def level_db(self) -> float:
+        """What it is ranked by. KL grows with the power of the noise that matters."""
+        return self.effect.rank_db if self.kl is None else -10 * math.log10(self.kl or 1e-20)
 
     @property
     def rank(self) -> tuple[bool, float, bool, float]:
         own_db = self.suspect.measurement.own_db
-        return not self.fails_alone, self.effect.rank_db, not self.suspect.is_fault, own_db
+        return not self.fails_alone, self.level_db, not self.suspect.is_fault, own_db
 
 
 def investigate(
-    course: Course, measured: ByCall, failing_calls: Sequence[int], limit_db: float
+    course: Course, measured: ByCall, failing_calls: Sequence[int], verdict: Judgement
 ) -> list[Finding]:
     """Faults are tried where they show. Rounding is tried in the calls that lead up to a gap."""
     # A language model's forward pass takes longer than most.
     most_trials = _FEW_TRIALS if course.facts.prompts else _MOST_TRIALS
 
     def try_out(suspects: Sequence[Suspect]) -> Finding:
-        effects = {}
-        for call, gaps in _effects(course, suspects):
-            effects[call] = worst(gaps or [Gap(EXACT_DB)])
-            if any(gap.problem(limit_db) for gap in gaps):
-                return Finding(suspects[0], effects[call], True, call)
-        call = min(effects, key=lambda call: effects[call].rank_db)
-        return Finding(suspects[0], effects[call], False, call)
+        found = []
+        for call, gaps, kl in _effects(course, suspects):
+            fails = any(gap.problem(verdict.limit_db) for gap in gaps)
+            if kl is not None:
+                fails = kl > verdict.token_limits.max_kl or (fails and suspects[0].is_fault)
+            found.append(Finding(suspects[0], worst(gaps or [Gap(EXACT_DB)]), fails, call, kl))
+            if fails:
+                break
+        return min(found, key=lambda it: it.rank)
 
     def try_each(suspects: list[Suspect]) -> list[Finding]:
         likely = narrow_down(suspects, lambda run: try_out(run).rank, most_trials)
@@ -150,10 +162,8 @@ def select_culprits(findings: Sequence[Finding], limit_db: float) -> list[Findin
     if not ranked:
         return []
     if not ranked[0].fails_alone:
-        near_worst = ranked[0].effect.rank_db + _NEAR_DB
-        return [found for found in ranked if found.effect.rank_db <= near_worst][
-            :_MOST_SHARED_CULPRITS
-        ]
+        near_worst = ranked[0].level_db + _NEAR_DB
+        return [found for found in ranked if found.level_db <= near_worst][:_MOST_SHARED_CULPRITS]
     rounding = [found for found in ranked if found.fails_alone and not found.suspect.is_fault]
     faults = [
         found
@@ -201,17 +211,19 @@ def _local_is_rounding(measured: Measurement) -> bool:
     return not (measured.is_fault or measured.reads_broken_input)
 
 
-def changes_of(course: Course, suspect: Suspect, call: int) -> list[Change]:
-    tensors, group = course.at(call), suspect.group
+def changes_of(tensors: CallTensors, suspect: Suspect) -> list[Change]:
     if suspect.is_fault:
-        return [tensors.local(group)]
-    local = tensors.local(group) if _local_is_rounding(suspect.measurement) else None
-    return [change for change in (tensors.quantization(group), local) if change]
+        return [tensors.local(suspect.group)]
+    local = tensors.local(suspect.group) if _local_is_rounding(suspect.measurement) else None
+    return [change for change in (tensors.quantization(suspect.group), local) if change]
 
 
-def _effects(course: Course, suspects: Sequence[Suspect]) -> Iterator[tuple[int, list[Gap]]]:
-    """Call by call, for as long as the errors can still show."""
+def _effects(
+    course: Course, suspects: Sequence[Suspect]
+) -> Iterator[tuple[int, list[Gap], float | None]]:
+    """Call by call, for as long as the errors can still show. With the KL of logits."""
     calls, state = sorted({call for suspect in suspects for call in suspect.calls}), None
+    prompts = course.facts.prompts
     follows = course.facts.state and any(it.is_fault or it.group.writes for it in suspects)
     for call in range(calls[0], len(course.methods)):
         since = call - max(it for it in calls if it <= call)
@@ -220,28 +232,33 @@ def _effects(course: Course, suspects: Sequence[Suspect]) -> Iterator[tuple[int,
             continue
         tensors = course.at(call)
         try:
-            evaluation = with_errors(course, suspects, call, state)
+            errors = {
+                it.group: partial(changes_of, tensors, it) for it in suspects if call in it.calls
+            }
+            evaluation = with_errors(tensors, errors, state)
             changed = evaluation.outputs(tensors.evidence.interface.written_inputs)
-            yield call, [measure(*pair) for pair in zip(tensors.outputs, changed, strict=True)]
+            pairs = [*zip(tensors.outputs, changed, strict=True)]
+            is_logits = prompts and course.methods[call] == prompts.decoder
+            kl = compare_logits(*pairs[0]).kl if is_logits else None
+            yield call, [measure(*pair) for pair in pairs], kl
             if course.facts.state and (follows or call + 1 in calls):
                 state = {**(state or tensors.reference_state.before), **evaluation.next_state()}
         except (RuntimeError, IndexError, ValueError):
-            yield call, [Gap(wrong_shape="the float model cannot run on with this error")]
+            yield call, [Gap(wrong_shape="the float model cannot run on with this error")], None
             return
 
 
 def with_errors(
-    course: Course, suspects: Sequence[Suspect], call: int, state: State | None = None
+    tensors: CallTensors,
+    errors: Mapping[Group, Callable[[], Iterable[Change | None]]],
+    state: State | None = None,
 ) -> Evaluation:
     """The float program at one call. `state` is what the errors of earlier calls have left."""
-    tensors = course.at(call)
-    order = tensors.evidence.order
-    at = {it.group.reference_node: it for it in suspects if call in it.calls}
+    order, at = tensors.evidence.order, {group.reference_node: it for group, it in errors.items()}
     first = 0 if state else min(order[node] for node in at)
     # A loop asks again at every step.
-    changes = functools.lru_cache(len(at) * bool(tensors.evidence.reference.loop_of))(
-        lambda node: changes_of(course, at[node], call)
-    )
+    remembered = len(at) if tensors.evidence.reference.loop_of else 0
+    changes = functools.lru_cache(remembered)(lambda node: [*filter(None, at[node]())])
 
     def known(node: Node) -> torch.Tensor | None:
         is_unaffected = order[node] < first or (is_random(node) and node not in at)

@@ -169,10 +169,8 @@ def _explain(case: Case, folder: Path) -> _Explanation:
         for number in dict.fromkeys([*verdict.failing_samples, *verdict.calls]):
             survey.add(course_of(number))
         totals, findings = survey.totals, survey.findings
-        culprits, pictures = name_culprits(course_of, verdict, totals, findings, narrator)
-        layers = []
-        if facts.prompts and survey.measured:
-            layers = rank_layers(course_of(survey.sample), survey.measured, totals, operators)
+        layers = rank_layers(course_of, verdict, totals, operators) if facts.prompts else []
+        culprits, pictures = name_culprits(course_of, verdict, totals, findings, layers, narrator)
     doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]
     state = worst_of_each(survey.state)
     return _Explanation(

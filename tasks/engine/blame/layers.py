@@ -1,22 +1,27 @@
 """A language model's error by layer, and what kind of error it is."""
 
-import contextlib
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
+from opgap.artifacts.records import TOKENS
 from opgap.artifacts.report.schema import Culprit, LayerGap, StateGap, TokenFault
 from opgap.artifacts.tables.rows import HandleRow
-from opgap.tasks.engine.blame.effects import ByCall, Suspect, with_errors
+from opgap.tasks.engine.blame.effects import with_errors
 from opgap.tasks.engine.comparing.course import Course
+from opgap.tasks.engine.comparing.evidence import CallTensors, Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
 from opgap.tasks.engine.comparing.tokens import compare_logits
+from opgap.tasks.engine.comparing.verdict import Judgement
 
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _POSITIONAL = re.compile(r"rotary|rope|pos(ition)?s?_emb|embed_pos|wpe", re.IGNORECASE)
-_ENOUGH_POSITIONS = 16
+_MOST_RUNS, _MOST_TOKENS = 4, 64
+_Layers = Mapping[str, Mapping[Group, Measurement]]
 _BY_CAUSE: dict[str, TokenFault] = {"export": "export", "interaction": "unknown"}
 
 
@@ -26,61 +31,99 @@ def layer_of(module: str) -> str:
 
 
 def rank_layers(
-    course: Course,
-    measured: ByCall,
+    course_of: Callable[[int], Course],
+    verdict: Judgement,
     totals: Mapping[Group, Measurement | str],
     operators: Mapping[int, HandleRow],
 ) -> list[LayerGap]:
-    """The most harmful first. The harm of a layer is measured on the sample's longest calls."""
-
-    def layer(group: Group) -> str:
-        row = operators[group.tap.debug_handle]
-        return f"{row.method}: " * (len(course.facts.interfaces) > 1) + (
-            layer_of(row.module) or "(root)"
-        )
-
-    last = {
-        layer(group): total.accumulated
-        for group, total in totals.items()
-        if isinstance(total, Measurement) and total.accumulated and not group.writes
-        if group.dtype.is_floating_point or group.tap.scale
+    """The most harmful first. Its precision and its faults add up to a layer's harm."""
+    facts = verdict.facts
+    assert facts.prompts is not None
+    members: dict[str, dict[Group, Measurement]] = defaultdict(dict)
+    for group, total in totals.items():
+        if isinstance(total, Measurement) and not group.writes:
+            row = operators[group.tap.debug_handle]
+            method = f"{row.method}: " * (len(facts.interfaces) > 1)
+            members[method + (layer_of(row.module) or "(root)")][group] = total
+    decoding = {
+        name: own
+        for name, own in members.items()
+        if next(iter(own)).tap.method == facts.prompts.decoder
     }
-    harms: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for call, positions in _longest_calls(course, measured):
-        suspects: dict[str, list[Suspect]] = defaultdict(list)
-        for group, it in measured[call].items():
-            if it.is_fault or (it.quantization and not it.quantization.is_exact):
-                suspects[layer(group)].append(
-                    Suspect(group, it, course.number, it.is_fault, (call,))
-                )
-        for name, own in suspects.items():
-            with contextlib.suppress(RuntimeError, IndexError, ValueError):
-                logits = with_errors(course, own, call).outputs()[0]
-                harms[name].append(
-                    (compare_logits(course.at(call).outputs[0], logits).kl, positions)
-                )
+    harms = _harm_of_precision(course_of, verdict, decoding)
+    for name, kl in _harm_of_faults(course_of, decoding).items():
+        harms[name] = harms.get(name, 0) + kl
     layers = [
-        LayerGap(
-            name=name,
-            sqnr_db=gap.sqnr_db,
-            harm_kl=fmean(*zip(*harms[name], strict=True)) if harms[name] else None,
-        )
-        for name, gap in last.items()
-        if harms[name] or _LAYER.match(name.rpartition(" ")[2])
+        LayerGap(name=name, sqnr_db=levels[-1], harm_kl=harms.get(name))
+        for name, own in members.items()
+        if name in harms or _LAYER.match(name.rpartition(" ")[2])
+        if (levels := [it.accumulated.sqnr_db for it in own.values() if it.accumulated])
     ]
     return sorted(layers, key=lambda it: -(it.harm_kl or 0))
 
 
-def _longest_calls(course: Course, measured: ByCall) -> Iterator[tuple[int, int]]:
-    assert course.facts.prompts is not None
-    own = [call for call in measured if course.methods[call] == course.facts.prompts.decoder]
-    lengths = {call: course.at(call).outputs[0].shape[1] for call in own}
-    total = 0
-    for call in sorted(own, key=lambda call: (-lengths[call], -call)):
-        is_faulty = any(it.is_fault for it in measured[call].values())
-        if total < _ENOUGH_POSITIONS or is_faulty:
-            yield call, lengths[call]
-            total += lengths[call]
+def _harm_of_precision(
+    course_of: Callable[[int], Course], verdict: Judgement, layers: _Layers
+) -> dict[str, float]:
+    """On the generated tokens, taken together so that each trial is one forward pass for many."""
+    rounded = {
+        name: groups
+        for name, own in layers.items()
+        if (
+            groups := [
+                it
+                for it, total in own.items()
+                if total.quantization and not total.quantization.is_exact
+            ]
+        )
+    }
+    found: dict[str, list[float]] = defaultdict(list)
+    for number, calls in itertools.islice(_runs_of_tokens(verdict), _MOST_RUNS if rounded else 0):
+        tensors = course_of(number).joined(calls)
+        for name, groups in rounded.items():
+            found[name] += _kl_with(tensors, groups, tensors.quantization, len(calls)) * len(calls)
+    return {name: fmean(each) for name, each in found.items() if each}
+
+
+def _harm_of_faults(course_of: Callable[[int], Course], layers: _Layers) -> dict[str, float]:
+    """At each layer's worst call, since only the device has them."""
+    found: dict[str, float] = {}
+    for name, own in layers.items():
+        faults = {group: total for group, total in own.items() if total.is_fault}
+        if first := min(faults.values(), key=lambda it: it.own_db, default=None):
+            tensors = course_of(first.sample).at(first.call)
+            found.update((name, kl) for kl in _kl_with(tensors, faults, tensors.local))
+    return found
+
+
+def _runs_of_tokens(verdict: Judgement) -> Iterator[tuple[int, range]]:
+    """Each sample's calls to take as one."""
+    facts, prompts = verdict.facts, verdict.facts.prompts
+    assert prompts is not None
+    # In PyTorch a dynamic program takes more than its longest prompt, and a static one a token.
+    is_dynamic = bool(facts.interfaces[prompts.decoder].traced.get(TOKENS))
+    for number, made in verdict.calls.items():
+        first = prompts.first_calls[number]
+        calls = range(first, len(made))[:_MOST_TOKENS]
+        yield number, calls if is_dynamic else calls[-1:]
+
+
+def _kl_with(
+    tensors: CallTensors,
+    groups: Iterable[Group],
+    error: Callable[[Group], Change | None],
+    last: int = 0,
+) -> list[float]:
+    """Of the `last` positions, or of all. No figure if the float model cannot run on."""
+
+    def changes(group: Group) -> list[Change | None]:
+        return [error(group)]
+
+    try:
+        logits = with_errors(tensors, {it: partial(changes, it) for it in groups}).outputs()[0]
+    except (RuntimeError, IndexError, ValueError):
+        return []
+    return [compare_logits(tensors.outputs[0][:, -last:], logits[:, -last:]).kl]
 
 
 def diagnose(

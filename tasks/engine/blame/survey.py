@@ -24,8 +24,6 @@ class Survey:
         self.state: list[StateGap] = []
         self.faulty_samples: dict[int, set[int]] = defaultdict(set)
         """By handle, those on which an operator is wrong beyond rounding."""
-        self.sample, self.measured = 0, dict[int, dict[Group, Measurement]]()
-        """The first of a model's samples that has its first call tapped, and what that showed."""
         self._known_faults: set[Group] = set()
         self._tried_db: dict[Group, float] = {}
 
@@ -36,8 +34,6 @@ class Survey:
             [*self.state, *compare_state(course, self._operators, verdict.limit_db)]
         )
         by_call = {call: self._measure(course.at(call)) for call in course.tapped}
-        if 0 in by_call and (not self.measured or number < self.sample):
-            self.sample, self.measured = number, by_call
         if not (number in verdict.failing_samples or verdict.tokens):
             return
         own: dict[Group, Any] = {}
@@ -57,7 +53,7 @@ class Survey:
                 for call, groups in by_call.items()
             }
             failing = [call for call in verdict.first_failing_calls(number) if call in by_call]
-            self.findings += investigate(course, chosen, failing, verdict.limit_db)
+            self.findings += investigate(course, chosen, failing, verdict)
 
     def _measure(self, tensors: CallTensors) -> dict[Group, Measurement]:
         measured = {}

@@ -31,6 +31,7 @@ def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurem
         return sample
     if isinstance(sample, str):
         return total
+    worse = min(total, sample, key=lambda it: (not it.is_fault, it.own_db))
     return Measurement(
         local=worst([total.local, sample.local]),
         quantization=_worst_known(total.quantization, sample.quantization),
@@ -38,7 +39,8 @@ def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurem
         is_fault=total.is_fault or sample.is_fault,
         reads_broken_input=total.reads_broken_input or sample.reads_broken_input,
         overflow=total.overflow or sample.overflow,
-        call=min(total, sample, key=lambda it: (not it.is_fault, it.own_db)).call,
+        sample=worse.sample,
+        call=worse.call,
     )
 
 

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from opgap.artifacts.records import ModelFacts
-from opgap.tasks.engine.comparing.evidence import CallTensors, Evidence, States
+from opgap.tasks.engine.comparing.evidence import CallTensors, Evidence, JoinedCalls, States
 from opgap.tasks.graphs.state import StateLog
+from opgap.tasks.graphs.tensors import read_sequence
 
 _RECENT_CALLS = 16
 
@@ -31,6 +34,14 @@ class Course:
         self._hidden = {*facts.state} - self.device_log.names
         self.at: Callable[[int], CallTensors] = functools.lru_cache(_RECENT_CALLS)(self._call)
 
+    def joined(self, calls: range) -> JoinedCalls:
+        """Of a decoder, which takes token ids, their positions, and perhaps an encoder's output."""
+        ids, positions, *others = zip(*map(self._inputs, calls), strict=True)
+        inputs = torch.cat(ids, 1), torch.cat(positions), *(same[0] for same in others)
+        state = States(self.reference_log.after(calls[0] - 1), lambda name: None)
+        evidence = self._evidence[self.methods[calls[0]]]
+        return JoinedCalls(evidence, self.number, calls[0], inputs, state, state)
+
     def _call(self, call: int) -> CallTensors:
         reference, device = (
             States(log.after(call - 1), partial(log.value, call=call))
@@ -38,7 +49,11 @@ class Course:
         )
         if self._hidden and call:
             device = self._with_hidden_state(device, call)
-        return CallTensors(self._evidence[self.methods[call]], self.number, call, reference, device)
+        evidence, inputs = self._evidence[self.methods[call]], self._inputs(call)
+        return CallTensors(evidence, self.number, call, inputs, reference, device)
+
+    def _inputs(self, call: int) -> list[torch.Tensor]:
+        return read_sequence(self._evidence[self.methods[call]].inputs, "input", self.number, call)
 
     def _with_hidden_state(self, seen: States, call: int) -> States:
         """A delegate keeps it to itself, and is taken to store what its taps say it computed."""

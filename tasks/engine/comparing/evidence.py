@@ -28,7 +28,7 @@ from opgap.tasks.graphs.operators import is_loop, is_static_quantize, producer, 
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.graphs.tensors import as_tensor, from_row, lay_out, read_sequence
+from opgap.tasks.graphs.tensors import as_tensor, from_row, lay_out
 
 _RECENT_TENSORS = 16
 _SATURATION_SHARE = 0.1
@@ -103,11 +103,16 @@ class Change:
 
 class CallTensors:
     def __init__(
-        self, evidence: Evidence, number: int, call: int, reference: States, device: States
+        self,
+        evidence: Evidence,
+        number: int,
+        call: int,
+        tensors: Sequence[torch.Tensor],
+        reference: States,
+        device: States,
     ) -> None:
         self.evidence, self.number, self.call = evidence, number, call
         self.reference_state, self.device_state = reference, device
-        tensors = read_sequence(evidence.inputs, "input", number, call)
         self.inputs = lay_out(evidence.interface.arguments, tensors)
         self._target_inputs = lay_out(evidence.interface.arguments, tensors, evidence.casts_to)
         # Groups are visited in order, and mostly read what was just produced.
@@ -240,6 +245,17 @@ class CallTensors:
         value = self.device_value(group.node)
         assert value is not None
         return group.dequantize(as_tensor(value))
+
+
+class JoinedCalls(CallTensors):
+    """Several of a decoder's calls as one, which no device has made. It has only float tensors."""
+
+    def reference_value(self, node: Node) -> Any:
+        return self._in_float.value(node)
+
+    @functools.cached_property
+    def _in_float(self) -> Evaluation:
+        return self.in_reference(lambda node: None)
 
 
 def _read_value(

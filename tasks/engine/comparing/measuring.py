@@ -32,6 +32,7 @@ class Measurement:
     """An earlier group handed it a new NaN, an overflow, or the wrong shape."""
     overflow: float | None = None
     """The value beyond the range of fp16 that explains its error."""
+    sample: int = 0
     call: int = 0
 
     @property
@@ -74,7 +75,14 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
         # The HTP keeps such a value finite, and later kernels make nonsense of it.
         broken.update([group.node] if overflow else [])
         results[group] = Measurement(
-            local, quantization, accumulated, is_fault, reads_broken_input, overflow, tensors.call
+            local,
+            quantization,
+            accumulated,
+            is_fault,
+            reads_broken_input,
+            overflow,
+            tensors.number,
+            tensors.call,
         )
     return results
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opgap.artifacts.records import TOKENS
 from opgap.configs.dims import Bounds, Shape
 from opgap.configs.generation import Generate
 from opgap.configs.schema import as_list
@@ -159,8 +160,8 @@ def _methods(
     if settings.prefill == "by_token" or longest.shape[1] == 1:
         longest = longest[:, :1]
     else:
-        dims["tokens"] = 1, longest.shape[1]
-        shapes = {"input_ids": (1, "tokens"), "cache_position": ("tokens",)}
+        dims[TOKENS] = 1, longest.shape[1]
+        shapes = {"input_ids": (1, TOKENS), "cache_position": (TOKENS,)}
     args, length = (longest, torch.arange(longest.shape[1])), settings.cache_length or needed
     if not module.config.is_encoder_decoder:
         decoder = cached.CausalDecoder(module, length).eval()

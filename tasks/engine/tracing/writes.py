@@ -34,8 +34,12 @@ def find_writes(program: ExportedProgram, inputs: Sequence[Any]) -> tuple[list[s
         changed = {
             key for key, it in watched.items() if before[key] != (it._version, bytes(raw_bytes(it)))
         }
-    used = _used_buffers(program)
-    return [it for it in used if it in changed], [at for at in given if at in changed]
+    # A custom kernel that writes what was there already leaves no trace.
+    named = {*last_writers(program), *signature.buffers_to_mutate.values()}
+    return (
+        [name for name in _used_buffers(program) if name in changed | named],
+        [at for at in given if at in changed or input_name(at) in named],
+    )
 
 
 def last_writers(program: ExportedProgram) -> dict[str, Node]:
