@@ -30,6 +30,8 @@ def verdict_text(cell: CellReport) -> str:
         detail = f" {cell.generation.top1_agreement:.0%} top-1, KL {kl_text(cell.generation.kl)}"
     elif cell.sqnr_db is not None:
         detail = " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
+    if made := cell.is_incomplete and sum(call.verdict != "not_run" for call in cell.calls):
+        detail += f" in {made} of {len(cell.calls)} calls"
     expected = " (expected)" if cell.verdict == cell.expected != "pass" else ""
     return f"{cell.verdict}{detail}{expected}"
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from opgap.artifacts.files import PTD, PTE
 from opgap.configs.errors import Unavailable
 from opgap.configs.precisions import FP32, Precision
-from opgap.configs.targets import BackendTarget
+from opgap.configs.targets import FORWARD, BackendTarget
 from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.devices.base import Device
 from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
@@ -56,6 +56,7 @@ class Backend:
 
     def __init__(self, target: BackendTarget, purpose: Purpose, is_dynamic: bool) -> None:
         self.target, self.purpose, self.is_dynamic = target, purpose, is_dynamic
+        self.method = FORWARD
         self.own_lowering: Lowering | None = None
         """The user's, which takes the place of the stock one."""
         self.natives: list[NativeTensor] = []
@@ -110,6 +111,7 @@ class Backend:
         first = {
             "edge_options": target.edge_compile_config.arguments(),
             "skip_passes": target.skip_passes,
+            "method": None if self.method == FORWARD else self.method,
         }
         last = {**target.backend_config.arguments()}
         last |= {"skip_passes": target.skip_passes} if target.skip_passes else {}
@@ -122,10 +124,8 @@ class Backend:
 
     def for_method(self, name: str) -> Self:
         """Each method is lowered on its own, as far as `to_executorch`."""
-        if not (self.own_lowering and name in self.own_lowering.by_method):
-            return self
-        other = type(self)(self.target, self.purpose, self.is_dynamic)
-        other.own_lowering = self.own_lowering.by_method[name]
+        other, own = type(self)(self.target, self.purpose, self.is_dynamic), self.own_lowering
+        other.method, other.own_lowering = name, own and own.by_method.get(name, own)
         return other
 
     def run_step(self, name: str, *arguments: Any, **options: Any) -> Any:

@@ -38,12 +38,19 @@ def with_edge_options(config: Any, options: Any) -> Any:
     return replace(config or EdgeCompileConfig(), **changes)
 
 
-def to_edge(program: Any, partitioner: Any, edge_options: Any = None, **options: Any) -> Any:
+def only_program(edge: Any) -> Any:
+    """Of an edge program with one method, whatever that is called."""
+    return edge.exported_program(min(edge.methods))
+
+
+def to_edge(
+    program: Any, partitioner: Any, edge_options: Any = None, method: str = FORWARD, **options: Any
+) -> Any:
     from executorch.exir import to_edge_transform_and_lower
 
     options["compile_config"] = with_edge_options(options.get("compile_config"), edge_options)
     partitioners = None if partitioner is None else [partitioner]
-    return to_edge_transform_and_lower(program, partitioner=partitioners, **options)
+    return to_edge_transform_and_lower({method: program}, partitioner=partitioners, **options)
 
 
 def to_executorch(

@@ -29,8 +29,8 @@ def model_of(stored: StoredCell) -> ModelData:
 def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
     backend = load_backend(stored.cell.backend, purpose, stored.exported.is_symbolic)
     if (own := stored.exported.own) and not own.no_replay:
-        backend.own_lowering = lowering_of(trail_of(stored))
-        return backend.for_method(own.method) if own.method else backend
+        lowering = lowering_of(trail_of(stored))
+        backend.own_lowering = lowering.by_method.get(own.method or "", lowering)
     return backend
 
 

@@ -180,3 +180,9 @@ def misled():
     example = (torch.tensor([1]),)
     wrap, double = Function(lambda x: x % 7), Function(lambda x: x * 2)
     return opgap.Model({"double": (double, example), "wrap": (wrap, example)}, drive)
+
+
+def two_layers():
+    first, second, example = nn.Linear(8, 8).eval(), nn.Linear(8, 3).eval(), (torch.randn(1, 8),)
+    methods = {"first": (first, example), "second": (second, example)}
+    return opgap.Model(methods, lambda methods: methods["second"](methods["first"](*example)))

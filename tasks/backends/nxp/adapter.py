@@ -58,6 +58,8 @@ class Neutron(Backend):
         return "NeutronPartitioner(...)"
 
     def lowering(self) -> Lowering:
+        if self.method != FORWARD:
+            raise Unavailable("NXP's IR runs only for a program whose one method is forward.")
         return Lowering(
             quantizer=partial(steps.make_quantizer, soc=self.target.soc),
             prepare=steps.prepare,
@@ -67,8 +69,6 @@ class Neutron(Backend):
         )
 
     def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
-        if edge.methods != {FORWARD}:
-            raise Unavailable("NXP's IR runs only for a program whose one method is forward.")
         if not has_delegates(edge.exported_program().graph_module):
             return super().write(edge, folder)
         if self._compiles:

@@ -43,7 +43,7 @@ def own_options(program: ExportedProgram, compiler_specs: Any) -> dict[str, Any]
 
 def lower_to_qnn(program: Any, partitioner: Any, compiler_specs: Any, **options: Any) -> Any:
     """In place of to_edge_transform_and_lower_to_qnn(), which takes no partitioner."""
-    with QnnManagerContext({FORWARD: compiler_specs}):
+    with QnnManagerContext({options.get("method", FORWARD): compiler_specs}):
         program = get_qnn_pass_manager_cls()().transform_for_export_pipeline(program)
         options |= own_options(program, compiler_specs)
         return to_edge(program, partitioner, **options)

@@ -14,6 +14,7 @@ from torch.fx import Node
 from opgap.artifacts.report.schema import Culprit, StepGap, StepKind
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.engine.comparing.evidence import Change
 from opgap.tasks.engine.metrics import Gap, measure, worst
@@ -96,7 +97,7 @@ class Steps:
 
         def arrive(edge: Any) -> None:
             if all(step.kind != "to_edge" for step in self.measured):
-                self.add("to_edge", "to_edge", Program(edge.exported_program()))
+                self.add("to_edge", "to_edge", Program(only_program(edge)))
 
         def one_by_one(edge: Any, passes: Any, compile_config: Any = None) -> Any:
             arrive(edge)
@@ -104,7 +105,7 @@ class Steps:
             for each in [[it] for it in passes] if isinstance(passes, Sequence) else [passes]:
                 edge = transform(edge, each, unchecked)
                 name = name_of(each[0] if isinstance(each, list) else each)
-                self.add(name, "pass", Program(edge.exported_program()))
+                self.add(name, "pass", Program(only_program(edge)))
             return edge
 
         def delegate(edge: Any, partitioner: Any) -> Any:
@@ -114,7 +115,7 @@ class Steps:
                 raise Stopped
             edge = to_backend(edge, partitioner)
             # What is inside a delegate is out of a later pass's reach.
-            left = _results(Program(edge.exported_program())).values()
+            left = _results(Program(only_program(edge))).values()
             self._values = {it: value for it, value in self._values.items() if it in left}
             return edge
 

@@ -12,8 +12,8 @@ from opgap.artifacts.records import Binary, Interface, ModelFacts, Tap, Write
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import OpgapError
-from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.engine.lowering.instrument import (
     add_outputs,
     as_int32,
@@ -118,7 +118,7 @@ def lower_method(
     tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps])
     count = len(program.returned())
     manager = backend.to_edge(program.exported, partitioner)
-    buffers = return_buffers(manager.exported_program(), (str(row.writes) for row in writes))
+    buffers = return_buffers(only_program(manager), (str(row.writes) for row in writes))
     count += len(buffers)
     positions = [position and position + own - count for position in positions]
     places = dict(
@@ -140,14 +140,14 @@ def lower_method(
 
 
 def finish(backend: Backend, edges: Mapping[str, Edge], folder: Path) -> Binary:
-    programs = {name: edge.manager.exported_program() for name, edge in edges.items()}
+    programs = {name: only_program(edge.manager) for name, edge in edges.items()}
     is_delegated = any(has_delegates(it.graph_module) for it in programs.values())
     is_stateful = any(edge.is_stateful for edge in edges.values())
-    if [*edges] == [FORWARD]:
-        written = backend.write(edges[FORWARD].manager, folder)
+    if len(edges) == 1:
+        written = backend.write(next(iter(edges.values())).manager, folder)
     else:
         unchecked = EdgeCompileConfig(_check_ir_validity=False)
-        shares = is_stateful and len(edges) > 1 and not backend.own_lowering
+        shares = is_stateful and not backend.own_lowering
         options = {"shares_state": True} if shares else {}
         written = backend.write(EdgeProgramManager(programs, None, unchecked), folder, **options)
     taps = [pair for edge in edges.values() for pair in edge.taps]

@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils import _pytree as pytree
+
 from opgap.artifacts.files import REFERENCE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
@@ -48,7 +51,13 @@ class OnDevice(contextlib.ExitStack):
             raise Refused(_NO_SESSION)
         hints = replace(hints, earlier=[*self._earlier])
         self._earlier += [call] * self.binary.is_stateful
-        return self._session.call(self.binary.method or call.method, call.inputs, hints)
+        execution = self._session.call(self.binary.method or call.method, call.inputs, hints)
+        if not self.binary.is_stateful:
+            return execution
+        # An output would keep its method loaded past a reset, and QNN would go on using that one.
+        return replace(
+            execution, outputs=pytree.tree_map_only(torch.Tensor, torch.clone, execution.outputs)
+        )
 
     def run(self, number: int, sample: Sample, executions: int = 1) -> Iterator[Execution]:
         """Each call's."""

@@ -10,7 +10,8 @@ from unittest import mock
 
 from executorch import exir
 
-from opgap.tasks.backends.lowering import to_executorch, with_edge_options
+from opgap.configs.targets import FORWARD
+from opgap.tasks.backends.lowering import only_program, to_executorch, with_edge_options
 
 
 def restore(frozen: bytes, program: Any = None) -> Any:
@@ -47,20 +48,21 @@ def replay_to_edge(
     calls: Any,
     skip_passes: Any = (),
     edge_options: Any = None,
+    method: str = FORWARD,
     **options: Any,
 ) -> Any:
     waiting = partitioner if isinstance(partitioner, list) else [*filter(None, [partitioner])]
     edge = None
     for function, frozen, count in calls:
         own, waiting = waiting[:count], waiting[count:]
-        arguments = restore(frozen, edge.exported_program() if edge else program)
+        arguments = restore(frozen, only_program(edge) if edge else program)
         for name in {"passes", "transform_passes"} & arguments.keys():
             if isinstance(given := arguments[name], list | tuple):
                 arguments[name] = [it for it in given if name_of(it) not in skip_passes]
             elif name_of(given) in skip_passes:
                 arguments[name] = []
         if edge is None:
-            edge = first_call(function, program, own, edge_options, arguments | options)
+            edge = first_call(function, {method: program}, own, edge_options, arguments | options)
         elif function == "transform":
             edge = edge.transform(**arguments)
         elif own:
@@ -87,6 +89,6 @@ def first_call(
 
 
 def replay_to_executorch(edge: Any, frozen: bytes, skip_passes: Any = (), **options: Any) -> Any:
-    if config := restore(frozen, edge.exported_program(min(edge.methods))):
+    if config := restore(frozen, only_program(edge)):
         config.passes = [it for it in config.passes if name_of(it) not in skip_passes]
     return to_executorch(edge, config=config, **options)
