@@ -114,8 +114,7 @@ def _calls_text(cell: CellReport, calls: Sequence[CallReport]) -> str:
     for call in made:
         by_method[call.method].append(call)
     figures = "; ".join(
-        f"{method} " * (len(by_method) > 1) + _series([_figure(call.sqnr_db) for call in own])
-        for method, own in by_method.items()
+        f"{method} " * (len(by_method) > 1) + _series(own) for method, own in by_method.items()
     )
     parts = [f"{figures} (dB by call, on sample {calls[0].sample})."]
     if wrong := next((call for call in made if call.verdict == "gap"), None):
@@ -130,10 +129,16 @@ def _calls_text(cell: CellReport, calls: Sequence[CallReport]) -> str:
     return " ".join(parts)
 
 
-def _series(figures: list[str]) -> str:
-    if len(figures) > _MOST_CALLS_LISTED:
-        figures = [*figures[: _MOST_CALLS_LISTED - 2], "...", figures[-1]]
-    return ", ".join(figures)
+def _series(calls: Sequence[CallReport]) -> str:
+    """Of many, the first, the last, and those around the first gap."""
+    wrong = next((at for at, call in enumerate(calls) if call.verdict == "gap"), 0)
+    shown = {0, 1, 2, wrong - 1, wrong, wrong + 1, len(calls) - 1}
+    is_short = len(calls) <= _MOST_CALLS_LISTED
+    return ", ".join(
+        _figure(call.sqnr_db) if is_short or at in shown else "..."
+        for at, call in enumerate(calls)
+        if is_short or {at, at - 1} & shown
+    )
 
 
 def _state_text(cell: CellReport) -> str:

@@ -29,7 +29,7 @@ def leaking(sweep, frames):
 @pytest.fixture(scope="module")
 def run(sweep):
     names = "delay_line", "wrong_in_its_input", "scan_filter", "scan_ring_index", "map_ring_index"
-    return sweep([f"{MODELS}:{name}" for name in names], ["xnnpack-fp32"])
+    return sweep([f"{MODELS}:{name}" for name in (*names, "forgetful")], ["xnnpack-fp32"])
 
 
 def cell_of(run, model):
@@ -90,6 +90,11 @@ def test_a_lost_write_is_a_gap_from_the_call_that_reads_it(run):
 def test_one_call_is_as_before(sweep):
     (cell,) = sweep([{"source": f"{MODELS}:delay_line", "calls": 1}], ["xnnpack-fp32"]).cells
     assert (cell.verdict, len(cell.calls)) == ("pass", 1)
+
+
+def test_an_export_that_differs_in_a_later_call_is_blamed_where_it_begins(run):
+    (culprit,) = cell_of(run, "forgetful").culprits
+    assert (culprit.cause, culprit.modules, culprit.first_call) == ("export", ("1",), 1)
 
 
 def test_a_write_to_an_input_is_compared(run):

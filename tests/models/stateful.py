@@ -44,6 +44,18 @@ def delay_line():
     return DelayLine().eval(), (torch.randn(1, 8),)
 
 
+class Forgetful(Leaky):
+    """Once it is exported, it keeps less of its state."""
+
+    def forward(self, x):
+        self.level.mul_(0.5 if torch.compiler.is_exporting() else 0.9).add_(self.stem(x))
+        return self.head(self.level)
+
+
+def forgetful():
+    return nn.Sequential(nn.Tanh(), Forgetful()).eval(), (torch.randn(1, 16),)
+
+
 class Function(nn.Module):
     def __init__(self, function):
         super().__init__()

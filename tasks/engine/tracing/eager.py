@@ -103,24 +103,36 @@ def find_diverging_module(
         _module_outputs(methods, calls),
         _operator_outputs(methods, exported, calls),
     )
-    for path, output in returned:
-        inside = [value for owner, value in computed if f"{owner}.".startswith(f"{path}.")]
-        if inside and not any(agrees(output, value) for value in inside):
+
+    def is_among(tensor: torch.Tensor, values: Outputs) -> bool:
+        return any(agrees(tensor, value) for _, value in values)
+
+    for path, given, outputs in returned:
+        inside = [it for it in computed if f"{it[0]}.".startswith(f"{path}.")]
+        is_wrong = inside and not all(is_among(it, inside) for it in outputs)
+        # One that is handed something wrong is not where it began.
+        if is_wrong and all(is_among(it, computed) for it in given):
             return path
     return ""
 
 
-def _module_outputs(methods: Eager, calls: Sample) -> Outputs:
-    returned: Outputs = []
+def _module_outputs(methods: Eager, calls: Sample) -> list[tuple[str, Tensors, Tensors]]:
+    """Each module's path, inputs and outputs, in the order in which they return."""
+    returned: list[tuple[str, Tensors, Tensors]] = []
+    waiting: list[Tensors] = []
     module = methods[calls[-1].method].module
     paths = {part: path for path, part in module.named_modules() if path}
 
+    def copies(values: Any) -> Tensors:
+        return [it.clone() for it in pytree.tree_leaves(values) if isinstance(it, torch.Tensor)]
+
     def note(part: torch.nn.Module, args: Any, output: Any) -> None:
-        tensors = (leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor))
-        returned.extend((paths[part], tensor.clone()) for tensor in tensors)
+        returned.append((paths[part], waiting.pop(), copies(output)))
 
     with contextlib.ExitStack() as hooks:
         for part in paths:
+            before = part.register_forward_pre_hook(lambda _, args: waiting.append(copies(args)))
+            hooks.enter_context(before)
             hooks.enter_context(part.register_forward_hook(note))
         for turn, _ in enumerate(run_sample(methods, calls, 0), 1):
             if turn < len(calls):
@@ -136,8 +148,8 @@ def _operator_outputs(
     class Recorder(Interpreter):
         def run_node(self, n: Node) -> Any:
             value = super().run_node(n)
-            if n.op == "call_function" and isinstance(value, torch.Tensor):
-                computed.append((module_path(n), value.clone()))
+            if isinstance(value, torch.Tensor):
+                computed.append((module_path(n) if n.op == "call_function" else "", value.clone()))
             return value
 
     with afresh(exported.values()):

@@ -59,6 +59,8 @@ class Situation:
     def _ways_round(self, fault: Culprit) -> list[list[Move]]:
         if fault.reads_unset_buffer:
             return [[Move(INITIALIZE, ())]]
+        if all(self.operators[handle].writes for handle in fault.handles):
+            return []
         used = {move.way for move in self.taken if set(move.handles) & set(fault.handles)}
         is_delegated = any(
             row.partition is not None and row.debug_handle in fault.handles for row in self.gaps
