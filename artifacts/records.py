@@ -89,6 +89,7 @@ class Interface(Record):
     outputs: int
     """With its written inputs, which come last."""
     written_inputs: tuple[int, ...] = ()
+    written_buffers: tuple[str, ...] = ()
     traced: Size = Field(default={})
     """Where export saw it."""
 
@@ -260,8 +261,8 @@ class Replay(Record):
     """Those that ran. None for all."""
     left_out: str | None = None
     """Why the device could not run some."""
-    most_calls: int | None = None
-    """Of each sample, if the device could not make them all."""
+    cut_short: dict[int, int] = Field(default={})
+    """How many calls were made, of the samples in which the device refused one."""
     free_runs: tuple[FreeRun, ...] = ()
 
     def samples_of(self, model: ModelFacts) -> tuple[int, ...]:

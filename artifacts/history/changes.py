@@ -15,7 +15,6 @@ from opgap.configs.sweep import Margins
 
 # Below this, a timing on a busy machine says nothing.
 _LEAST_SLOWDOWN_MS = 1.0
-_LEAST_KL = 1e-10
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,7 @@ def _accuracy(
 def _standing(cell: CellReport) -> float:
     """An error is worse than NaNs, and those are worse than any SQNR."""
     if cell.generation:
-        # KL grows with the noise's power, so the same margin suits it.
-        kl = cell.generation.kl
-        return -1000.0 if kl is None or math.isinf(kl) else -10 * math.log10(max(kl, _LEAST_KL))
+        return cell.generation.level_db
     return -math.inf if cell.error else -1000.0 if cell.sqnr_db is None else cell.sqnr_db
 
 

@@ -1,5 +1,6 @@
 """The report of a run. docs/data.md describes each field."""
 
+import math
 from datetime import datetime
 from typing import Literal
 
@@ -8,6 +9,8 @@ from pydantic import ConfigDict, Field, JsonValue
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.configs.dims import Size
 from opgap.configs.targets import FORWARD, Capture
+
+_LEAST_KL = 1e-10
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
 STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute", "gap")
@@ -123,6 +126,12 @@ class Generation(ReportPart):
     """The most harmful first."""
     diagnosis: TokenFault | None = None
     """What kind of error makes the cell a gap."""
+
+    @property
+    def level_db(self) -> float:
+        """KL grows with the noise's power, so this can be compared as an SQNR is."""
+        is_broken = self.kl is None or math.isinf(self.kl)
+        return -1000.0 if is_broken else -10 * math.log10(max(self.kl or 0, _LEAST_KL))
 
 
 class StepGap(ReportPart):

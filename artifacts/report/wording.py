@@ -240,15 +240,11 @@ def notes(cell: CellReport) -> Iterator[str]:
     if cell.ran_on == "ir":
         lacking = "" if cell.files.program else " Without the vendor's SDK there is no .pte."
         yield f"The backend's IR ran on another interpreter, not on its hardware.{lacking}"
-    if (
-        cell.verdict == "pass"
-        and not cell.generation
-        and not all(it.matches for it in cell.free_runs)
-    ):
-        yield "Each call passes on the float model's inputs, but running free gives another result."
-    for run in cell.free_runs if cell.generation else ():
+    for run in cell.free_runs:
         if run.problem:
-            yield f"Running free broke off on prompt {run.sample}: {run.problem}"
+            yield f"Running free broke off on sample {run.sample}: {run.problem}"
+        elif cell.verdict == "pass" and not (cell.generation or run.matches):
+            yield "Each call passes on the float model's inputs, but running free differs."
     yield from cell.warnings
 
 

@@ -236,7 +236,7 @@ def _execution_warnings(executed: Executed) -> Iterator[str]:
     if executed.shipped.repeats_differ:
         yield "The same inputs gave different outputs when they were run again."
     if executed.shipped.left_out:
-        what = "Later calls" if executed.shipped.most_calls else "Some sizes"
+        what = "Later calls" if executed.shipped.cut_short else "Some sizes"
         yield f"{what} were not run. {executed.shipped.left_out}"
     if executed.dump_failure:
         yield f"There is no ETDump: {executed.dump_failure}"

@@ -97,7 +97,8 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
     renamed = name_shared_state(programs, {name: it.buffers for name, it in made.items()})
     for name, program in programs.items():
         rename_buffers(program, renamed[name])
-    state = {renamed[name].get(it, it): None for name in made for it in made[name].buffers}
+    written = {name: tuple(renamed[name].get(it, it) for it in made[name].buffers) for name in made}
+    state = dict.fromkeys(buffer for buffers in written.values() for buffer in buffers)
     if state and not app.drives:
         samples = with_more_calls(folder, samples, model.calls)
     if samples.drives:
@@ -121,7 +122,10 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
         sizing=samples.sizing,
         is_symbolic=any(program.range_constraints for program in programs.values()),
         dtype=narrowest_dtype(programs.values()),
-        methods={name: it.interface for name, it in made.items()},
+        methods={
+            name: it.interface.model_copy(update={"written_buffers": written[name]})
+            for name, it in made.items()
+        },
         state=tuple(state),
         schedule=() if is_plain else samples.schedule,
         calibration_schedule=() if is_plain else samples.calibration_schedule,
@@ -234,7 +238,7 @@ def _doubts(
     if attributes:
         yield (
             f"{method} changes the Python attribute '{attributes[0]}', which the program cannot"
-            " keep. Only a first call is compared. Make it a buffer if later calls depend on it."
+            " keep. Make it a buffer if later calls depend on it."
         )
 
 

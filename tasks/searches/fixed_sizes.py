@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opgap.artifacts.report.schema import SizeReport
+from opgap.artifacts.report.schema import CallReport, SizeReport
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Exported
 from opgap.artifacts.store.searches import Diagnosis
@@ -13,6 +13,8 @@ from opgap.tasks.searches.trials import run_stages
 from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
 from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
+
+_NO_DRIVE = "The drive was not run. Its calls vary in size, and each program here takes only one."
 
 
 def has_other_sizes(work: Work) -> bool:
@@ -53,11 +55,22 @@ def try_other_sizes(work: Work) -> Progress:
     failing = tuple(size.dims for size in sizes if size.verdict == "gap")
     culprits = tuple(culprit.model_copy(update={"sizes": failing}) for culprit in shown.culprits)
     outputs = worst.outputs if worst.verdict == shown.verdict else shown.outputs
+    unmade = [
+        CallReport(sample=sample, call=call, method=method, verdict="not_run")
+        for sample in exported.sizing.mixed
+        if sample < exported.given_samples
+        for call, method in enumerate(exported.calls_of(sample))
+    ]
     update = {
         "sizes": tuple(sizes),
         "sqnr_db": worst.sqnr_db,
         "outputs": outputs,
         "culprits": culprits,
+        "calls": (
+            *unmade,
+            *sorted((it for each in results for it in each.calls), key=lambda it: it.sample),
+        ),
+        "warnings": (*[_NO_DRIVE] * bool(unmade), *shown.warnings),
     }
     return work.progress.model_copy(update={"gap": shown.model_copy(update=update)})
 

@@ -7,7 +7,7 @@ import torch
 
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
-from tests.helpers import ROOT, opgap_command, plug_in
+from tests.helpers import ROOT, opgap_command, plug_in, stored_values
 from tests.models import language
 from tests.planted_llama import WRONG_FROM, PlantedLlamaTarget
 
@@ -128,6 +128,25 @@ def test_a_cache_that_is_written_late_says_which_rows(planted):
         "key_cache_1",
         "call 0 writes rows 1 to 7, and the float model rows 0 to 6",
     )
+
+
+@pytest.mark.system
+def test_an_encoder_decoder_has_the_logits_of_the_whole_model(sweep, folder, llama):
+    model, generate = (
+        language.save_t5(folder),
+        {**llama["generate"], "tokens": 3, "chat_template": False},
+    )
+    source = {
+        "source": f"hf:{folder / 't5'}",
+        "tokenizer": str(folder / "llama"),
+        "generate": generate,
+    }
+    (cell,) = sweep([source], ["portable-fp32"]).cells
+    (ids,) = stored_values(cell.files.inputs, "input", sample=0, call=0)
+    (logits,) = stored_values(cell.files.device, "output", sample=0, call=1)
+    expected = model(torch.tensor(ids), decoder_input_ids=torch.tensor([[0]])).logits
+    torch.testing.assert_close(torch.tensor(logits), expected, atol=1e-4, rtol=1e-4)
+    assert cell.verdict == "pass"
 
 
 @pytest.mark.system

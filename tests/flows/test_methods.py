@@ -107,3 +107,15 @@ def test_qnn_knows_each_method_by_its_name_and_nxp_says_that_it_cannot(sweep):
     qnn, nxp = sweep([f"{MODELS}:two_layers"], ["qnn-fp16", "nxp-int8"]).cells
     assert (qnn.verdict, qnn.operators.delegated, qnn.free_runs[0].matches) == ("pass", 2, True)
     assert (nxp.verdict, "one method is forward" in nxp.not_run_reason) == ("not_run", True)
+
+
+@pytest.mark.system
+def test_a_drive_that_varies_in_size_is_not_run_where_shapes_are_fixed(sweep):
+    strict = {"backend": "xnnpack", "precision": "fp16", "min_sqnr_db": 120}
+    qnn, half = sweep([f"{MODELS}:growing"], ["qnn-fp16", strict]).cells
+    assert [call.verdict for call in qnn.calls if call.sample == 0] == ["not_run"] * 2
+    assert (qnn.is_incomplete, any("drive was not run" in it for it in qnn.warnings)) == (
+        True,
+        True,
+    )
+    assert half.free_runs[0].first_item == 0

@@ -29,7 +29,7 @@ def leaking(sweep, frames):
 @pytest.fixture(scope="module")
 def run(sweep):
     names = "delay_line", "wrong_in_its_input", "scan_filter", "scan_ring_index", "map_ring_index"
-    return sweep([f"{MODELS}:{name}" for name in (*names, "forgetful")], ["xnnpack-fp32"])
+    return sweep([f"{MODELS}:{name}" for name in (*names, "forgetful", "ring")], ["xnnpack-fp32"])
 
 
 def cell_of(run, model):
@@ -90,6 +90,19 @@ def test_a_lost_write_is_a_gap_from_the_call_that_reads_it(run):
 def test_one_call_is_as_before(sweep):
     (cell,) = sweep([{"source": f"{MODELS}:delay_line", "calls": 1}], ["xnnpack-fp32"]).cells
     assert (cell.verdict, len(cell.calls)) == ("pass", 1)
+
+
+def test_with_state_one_sample_goes_back_and_forth_between_sizes(sweep):
+    model = {"source": f"{MODELS}:summing", "dims": {"n": [2, 5]}, "shapes": {"frames": ["n", 8]}}
+    (cell,) = sweep([{**model, "sizes": [2, 5], "calls": 3}], ["portable-fp32"]).cells
+    given = stored_values(cell.files.inputs, "input", sample=cell.inputs.samples - 1)
+    assert (cell.verdict, [*map(len, given)]) == ("pass", [5, 2, 5])
+
+
+def test_writes_through_views_are_state_too_and_no_view_is_suspected(run):
+    cell = cell_of(run, "ring")
+    assert (cell.verdict, cell.warnings, len(cell.calls)) == ("pass", (), 8)
+    assert [(it.name, it.sqnr_db) for it in cell.state] == [("frames", 200)]
 
 
 def test_an_export_that_differs_in_a_later_call_is_blamed_where_it_begins(run):

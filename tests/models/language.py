@@ -101,3 +101,14 @@ def parakeet():
         },
         drive=lambda methods: [transcribe(methods, length) for length in (33, 64, 120)],
     )
+
+
+def save_t5(folder):
+    """Beside the Llama, whose tokenizer it takes. Its logits are scaled before its head."""
+    import transformers
+
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(WORDS), decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    model.save_pretrained(folder / "t5")
+    return model

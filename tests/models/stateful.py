@@ -44,6 +44,22 @@ def delay_line():
     return DelayLine().eval(), (torch.randn(1, 8),)
 
 
+class Ring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 2)
+        self.register_buffer("frames", torch.zeros(4, 3))
+
+    def forward(self, x):
+        self.frames[:, :-1] = self.frames[:, 1:].clone()
+        self.frames[:, -1] = x
+        return self.head(self.frames)
+
+
+def ring():
+    return Ring().eval(), (torch.randn(4),)
+
+
 class Forgetful(Leaky):
     """Once it is exported, it keeps less of its state."""
 
@@ -125,12 +141,23 @@ class Memory(nn.Module):
         self.register_buffer("seen", torch.zeros(8))
 
     def listen(self, frames):
-        heard = self.stem(frames).tanh()
+        heard = self(frames).tanh()
         self.seen.copy_(self.seen * 0.5 + heard.mean(0))
         return heard
 
+    def forward(self, frames):
+        return self.stem(frames)
+
     def forget(self):
         self.seen.zero_()
+
+
+def summing():
+    class Listening(Memory):
+        def forward(self, frames):
+            return self.seen.add_(frames.sum(0)) * 2
+
+    return Listening().eval(), (torch.randn(3, 8),)
 
 
 class Speaker(nn.Module):
@@ -198,3 +225,13 @@ def two_layers():
     first, second, example = nn.Linear(8, 8).eval(), nn.Linear(8, 3).eval(), (torch.randn(1, 8),)
     methods = {"first": (first, example), "second": (second, example)}
     return opgap.Model(methods, lambda methods: methods["second"](methods["first"](*example)))
+
+
+def growing():
+    first = nn.Linear(8, 8).eval()
+    length = {0: torch.export.Dim("length", min=2, max=4)}
+
+    def drive(methods):
+        return [methods["first"](torch.randn(rows, 8)).numpy() for rows in (2, 4)]
+
+    return opgap.Model({"first": (first, (torch.randn(2, 8),))}, drive, {"first": (length,)})

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from opgap.artifacts.records import ModelFacts
 from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.placement import Placement
@@ -31,6 +32,7 @@ _QUANTIZER_BUG = (
 @dataclass(frozen=True)
 class Narrator:
     model: str
+    facts: ModelFacts
     target: Target
     methods: Methods
     """The target's."""
@@ -208,13 +210,16 @@ class Narrator:
         return "quantization", what, "Keep this layer in float32."
 
     def _unset_buffer(self, finding: Finding) -> str | None:
-        suspect, group = finding.suspect, finding.suspect.group
-        is_first = suspect.measurement.call < len(self.methods)
-        if self.target.initialize_buffers or not (suspect.is_fault and is_first):
+        suspect, program = finding.suspect, self.methods[finding.suspect.group.tap.method]
+        if self.target.initialize_buffers or not suspect.is_fault:
             return None
-        program = self.methods[group.tap.method]
-        read = (node for node in group.reads if node in program.state)
-        return next((program.state[it] for it in read if program.constants[it].any()), None)
+        earlier = self.facts.calls_of(suspect.sample)[: suspect.measurement.call]
+        written = {name for method in earlier for name in self.methods[method].updates}
+        read = {program.buffer_names.get(node): node for node in suspect.group.reads}
+        state = {*self.facts.state, *program.state.values()} - written
+        return next(
+            (it for it in sorted(state) if it in read and program.constants[read[it]].any()), None
+        )
 
 
 def _overflow(value: float) -> tuple[Cause, str, str]:

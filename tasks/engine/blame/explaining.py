@@ -130,6 +130,7 @@ def _explain(case: Case, folder: Path) -> _Explanation:
     lost = {it for name in reference for it in lost_operators(lowered[name], reference[name])}
     narrator = Narrator(
         case.name,
+        facts,
         case.target,
         lowered,
         operators,
@@ -168,7 +169,9 @@ def _explain(case: Case, folder: Path) -> _Explanation:
         survey = Survey(verdict, operators)
         for number in dict.fromkeys([*verdict.failing_samples, *verdict.calls]):
             survey.add(course_of(number))
-        totals, findings = survey.totals, survey.findings
+        # What unfaithful taps show cannot overrule the shipped program's pass.
+        counts = verdict.failing_samples or (case.capture and case.capture.is_faithful)
+        totals, findings = survey.totals, survey.findings if counts else []
         layers = rank_layers(course_of, verdict, totals, operators) if facts.prompts else []
         culprits, pictures = name_culprits(course_of, verdict, totals, findings, layers, narrator)
     doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]

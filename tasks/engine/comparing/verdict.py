@@ -19,7 +19,7 @@ from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence
 
 _MOST_TELLING_SAMPLES = 3
-_GROWTH_DB = 3.0
+_GROWTH_DB, _ROUNDING_DB = 3.0, 120.0
 _FALLING_SHARE = 0.75
 
 
@@ -126,7 +126,8 @@ class Judgement:
         if len(levels) < 3 or not self.facts.state:
             return None
         falls = [later < earlier for earlier, later in itertools.combinations(levels, 2)]
-        return fmean(falls) >= _FALLING_SHARE and levels[0] - levels[-1] >= _GROWTH_DB
+        has_fallen = levels[-1] <= min(levels[0] - _GROWTH_DB, _ROUNDING_DB)
+        return has_fallen and fmean(falls) >= _FALLING_SHARE
 
     def at_size(self, sizing: Sizing, size: Size, left_out: str | None = None) -> SizeReport:
         samples = [sample for sample in sizing.samples_at(size) if sample in self.gaps]
@@ -162,7 +163,7 @@ def judge(
     with model.read(EAGER_OUTPUTS) as eager, TensorReader(outputs) as shipped:
 
         def gaps(sample: int) -> Iterator[CallGap]:
-            for call, method in enumerate(facts.calls_of(sample)[: replay.most_calls]):
+            for call, method in enumerate(facts.calls_of(sample)[: replay.cut_short.get(sample)]):
                 right, wrong = (
                     read_sequence(it, "output", sample, call) for it in (eager, shipped)
                 )

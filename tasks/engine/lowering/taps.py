@@ -103,12 +103,21 @@ def _is_worth_tapping(program: Program, node: Node) -> bool:
     # Backends remove identities, and a tap on a dequantize crashes XNNPACK's passes.
     if is_identity(operator) or is_quantization(operator):
         return False
+    # A view that changes nothing is removed, and the tap would show what the call stores there.
+    if _is_view_of_state(program, operator):
+        return False
     # The other branch has to return a tensor of the same shape.
     is_in_branch = any(map(is_cond, program.around(node)))
     if is_in_branch and not all(isinstance(size, int) for size in node.meta["val"].shape):
         return False
     # A backend expects to find a weight behind its views.
     return operator in program.varying or is_compute(operator)
+
+
+def _is_view_of_state(program: Program, node: Node) -> bool:
+    while node.op == "call_function" and not is_compute(node) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node in program.state
 
 
 def _readers(node: Node) -> list[Node]:

@@ -1,6 +1,7 @@
 """transformers' exportable modules with a static cache. Importing this imports transformers."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -8,6 +9,7 @@ from unittest.mock import patch
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.integrations import executorch as exportable
+from transformers.modeling_outputs import BaseModelOutput
 
 
 class CausalDecoder(exportable.TorchExportableModuleWithStaticCache):
@@ -38,14 +40,25 @@ class CrossDecoder(exportable.Seq2SeqLMDecoderExportableModuleWithStaticCache):
             get_decoder=model.get_decoder, config=model.config.get_text_config(decoder=True)
         )
         super().__init__(stand_in, length, batch_size=1)
+        # Its own forward would leave out what a model does around its head, such as T5's scale.
+        del self.decoder, self.lm_head
+        self.model = model
 
     def forward(
         self, input_ids: torch.Tensor, cache_position: torch.Tensor, encoded: torch.Tensor
     ) -> Any:
         # The program has no memory of the last recording, so eager PyTorch must have none either.
         fresh = EncoderDecoderCache(self.static_cache, DynamicCache(config=self.config))
-        with _cache_in_buffers(self), patch.dict(vars(self), cache=fresh):
-            return super().forward(input_ids, encoded, cache_position)
+        is_renamed = "cache" in inspect.signature(self.model.forward).parameters
+        with _cache_in_buffers(self):
+            for layer in self.static_cache.layers:
+                layer.cumulative_length.copy_(cache_position[0])
+            return self.model(
+                decoder_input_ids=input_ids,
+                encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
+                use_cache=True,
+                **{"cache" if is_renamed else "past_key_values": fresh},
+            ).logits
 
 
 @contextlib.contextmanager

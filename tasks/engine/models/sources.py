@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -118,7 +119,19 @@ def _with_forward(method: MethodType) -> torch.nn.Module:
     owner: Any = method.__self__
     if method.__name__ == "forward":
         return cast(torch.nn.Module, owner)
-    kind = type(type(owner).__name__, (type(owner),), {"forward": method.__func__})
+    waiting = [method.__func__]
+
+    @functools.wraps(method.__func__)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not waiting:
+            # The method calls its own module.
+            return type(owner).forward(self, *args, **kwargs)
+        try:
+            return waiting.pop()(self, *args, **kwargs)
+        finally:
+            waiting.append(method.__func__)
+
+    kind = type(type(owner).__name__, (type(owner),), {"forward": forward})
     twin: torch.nn.Module = object.__new__(kind)
     vars(twin).update(vars(owner))
     return twin

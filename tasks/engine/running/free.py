@@ -13,6 +13,7 @@ from opgap.artifacts.report.schema import FreeRun
 from opgap.configs.errors import OpgapError
 from opgap.configs.methods import Drive
 from opgap.tasks.devices.base import Hints
+from opgap.tasks.devices.links import ConnectionLost, DeviceError
 from opgap.tasks.engine.running.on_device import OnDevice
 from opgap.tasks.engine.tracing.driving import Drives, Result
 from opgap.tasks.engine.tracing.eager import agrees
@@ -53,6 +54,8 @@ class _FreeCourse:
                 result = Result.of(
                     drive({it: partial(self._call, it) for it in self._drives.signatures})
                 )
+        except (ConnectionLost, DeviceError):
+            raise
         except Exception as error:
             problem = f"{type(error).__name__}: {error}".removeprefix(f"{_TooLong.__name__}: ")
         if self._diverged is None and self._count < len(self._expected):

@@ -41,7 +41,7 @@ class OnDevice(contextlib.ExitStack):
         return zip(numbers, self.model.samples(numbers, self.cast_to), strict=True)
 
     def start_afresh(self) -> None:
-        """Only state is reset, so that what else a call leaves behind still shows."""
+        """A program without state stays loaded, so that what a call leaves behind shows."""
         if self._earlier:
             self._session.reset()
             self._earlier = []

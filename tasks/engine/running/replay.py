@@ -30,7 +30,7 @@ def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Repla
                     first += [_bits(outputs)] if len(made) == 1 else []
             except Refused as error:
                 refusal = str(error)
-    cut_short = [count for number, count in made.items() if count < len(facts.calls_of(number))]
+    cut_short = {it: count for it, count in made.items() if count < len(facts.calls_of(it))}
     if not made or (refusal and facts.prompts):
         raise Unavailable(str(refusal))
     device = program.device
@@ -45,7 +45,7 @@ def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Repla
         repeats_differ=differ,
         samples=tuple(made),
         left_out=refusal,
-        most_calls=min(cut_short, default=None),
+        cut_short=cut_short,
     )
 
 

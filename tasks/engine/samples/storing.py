@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -78,36 +78,56 @@ def store_samples(
 
 def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredSamples:
     """Each sample goes on with the inputs of those that follow it and have its shapes."""
-    given = stored.summary.samples - stored.summary.resized_samples
-    calibrating = stored.calibration_schedule
-    return replace(
-        stored,
-        schedule=_lengthen(folder / INPUTS, stored.schedule, given, rounds),
-        calibration_schedule=_lengthen(folder / CALIBRATION, calibrating, len(calibrating), rounds),
+    summary, sizing, count = stored.summary, stored.sizing, len(stored.calibration_schedule)
+    turns = _taking_turns(
+        folder / INPUTS, stored.schedule, summary.samples - summary.resized_samples, rounds
+    )
+    if sizing and sizing.revisit and rounds > 1:
+        # A reset loads the program anew, so only within a sample can one size follow another.
+        largest = sizing.revisit[0]
+        more = {"of_sample": (*sizing.of_sample, sizing.of_sample[largest]), "mixed": (len(turns),)}
+        turns.append([largest, largest + 1])
+        sizing = sizing.model_copy(update=more)
+        counts = {"samples": len(turns), "resized_samples": summary.resized_samples + 1}
+        summary = summary.model_copy(update=counts)
+    calibrating = _taking_turns(folder / CALIBRATION, stored.calibration_schedule, count, rounds)
+    return StoredSamples(
+        summary,
+        sizing,
+        _lengthen(folder / INPUTS, stored.schedule, turns, rounds),
+        _lengthen(folder / CALIBRATION, stored.calibration_schedule, calibrating, rounds),
+        stored.drives,
     )
 
 
-def _lengthen(file: Path, schedule: Schedule, given: int, rounds: int) -> Schedule:
+def _taking_turns(file: Path, schedule: Schedule, given: int, rounds: int) -> list[list[int]]:
+    """For each sample, those whose inputs it goes round."""
+    alike: dict[str, list[int]] = defaultdict(list)
+    with TensorReader(file) as reader:
+        for number in range(given):
+            calls = read_sample(reader, number, schedule[number])
+            alike[str([(it.method, [each.shape for each in it.inputs]) for it in calls])].append(
+                number
+            )
+    turns = {
+        it: (own[at : at + rounds] + own[: min(at, rounds)])
+        for own in alike.values()
+        for at, it in enumerate(own)
+    }
+    return [turns.get(number, [number]) for number in range(len(schedule))]
+
+
+def _lengthen(
+    file: Path, schedule: Schedule, turns: Sequence[Sequence[int]], rounds: int
+) -> Schedule:
     short = file.rename(file.with_suffix(".short"))
     with TensorReader(short) as reader:
 
-        def read(number: int) -> Sample:
-            return read_sample(reader, number, schedule[number])
+        def longer(own: Sequence[int]) -> Sample:
+            numbers = itertools.islice(itertools.cycle(own), rounds)
+            return [call for it in numbers for call in read_sample(reader, it, schedule[it])]
 
-        alike: dict[str, list[int]] = defaultdict(list)
-        for number in range(given):
-            shapes = [(call.method, [it.shape for it in call.inputs]) for call in read(number)]
-            alike[str(shapes)].append(number)
-        following = {
-            it: after for own in alike.values() for it, after in itertools.pairwise([*own, own[0]])
-        }
-
-        def longer(number: int) -> Iterator[Call]:
-            for _ in range(rounds):
-                yield from read(number)
-                number = following.get(number, number)
-
-        written = write_samples(file, ([*longer(number)] for number in range(len(schedule))))
+        written = write_samples(file, map(longer, turns))
     short.unlink()
     return written
 

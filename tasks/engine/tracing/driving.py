@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -35,7 +36,7 @@ class Result:
         text = getattr(value, "text", None)
         text = text if isinstance(text, str) else textwrap.shorten(repr(value), _LONGEST_TEXT)
         leaves = (leaf for _, leaf in named_leaves(getattr(value, "tokens", value)))
-        return cls(text, [it for it in leaves if isinstance(it, torch.Tensor | int | float | str)])
+        return cls(text, [*map(_comparable, leaves)])
 
 
 @dataclass
@@ -99,3 +100,13 @@ def record_drive(drive: Drive, methods: Eager, notes: Drives) -> Sample:
 
 def _empty(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype)
+
+
+def _comparable(leaf: Any) -> torch.Tensor | int | float | str:
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+        return torch.tensor(leaf)
+    if isinstance(leaf, torch.Tensor | int | float | str):
+        return leaf
+    return repr(
+        sorted(map(repr, leaf)) if isinstance(leaf, set) else getattr(leaf, "__dict__", leaf)
+    )

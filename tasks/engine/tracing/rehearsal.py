@@ -22,7 +22,7 @@ from opgap.tasks.engine.tracing.eager import (
 from opgap.tasks.graphs.program import input_name
 from opgap.tasks.graphs.samples import Call, ModelData, read_sample
 from opgap.tasks.graphs.saving import computed_outputs
-from opgap.tasks.graphs.state import StateWriter, buffers_of, tie_state
+from opgap.tasks.graphs.state import StateWriter, tie_state
 from opgap.tasks.graphs.tensors import read_sequence
 
 
@@ -33,20 +33,15 @@ def rehearse(
     facts, found = data.facts, None
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
     state = tie_state(modules.values(), facts.state)
-    held = {
-        name: [it for it in buffers_of(module) if it in state] for name, module in modules.items()
-    }
     with data.read(EAGER_OUTPUTS) as expected, TensorWriter(state_file) as writer:
         for number, sample in enumerate(data.samples(facts.samples_at(None))):
             log = StateWriter(writer)
             with afresh(modules.values()):
                 for turn, call in enumerate(sample):
-                    written = {
-                        input_name(at): call.inputs[at]
-                        for at in facts.interfaces[call.method].written_inputs
-                    }
+                    own = facts.interfaces[call.method]
+                    written = {input_name(at): call.inputs[at] for at in own.written_inputs}
                     outputs = _run(modules[call.method], programs[call.method], eager, call, number)
-                    after = {**{name: state[name] for name in held[call.method]}, **written}
+                    after = {**{name: state[name] for name in own.written_buffers}, **written}
                     for index, (name, value) in enumerate(after.items()):
                         log.write(
                             TensorKey("state", number, None, index, turn), call.method, name, value

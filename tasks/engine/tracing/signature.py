@@ -143,7 +143,9 @@ class Signature:
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any], where: str) -> list[Any]:
         """Those of a call, in the order of `arguments`, whether it names them or not."""
-        paths, _ = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+        paths, _ = pytree.tree_flatten_with_path(
+            with_dataclasses_registered((tuple(args), dict(kwargs)))
+        )
         given = {_leaf_name(path, self._positional): leaf for path, leaf in paths}
         wanted = [argument.name for argument in self.arguments]
         if given.keys() != {*wanted}:

@@ -9,7 +9,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from opgap.tasks.graphs.operators import arguments, call_nodes
+from opgap.tasks.graphs.operators import arguments, call_nodes, op_name
 from opgap.tasks.graphs.program import input_name
 from opgap.tasks.graphs.state import buffers_of, values_restored
 from opgap.tasks.graphs.tensors import raw_bytes
@@ -35,7 +35,10 @@ def find_writes(program: ExportedProgram, inputs: Sequence[Any]) -> tuple[list[s
             key for key, it in watched.items() if before[key] != (it._version, bytes(raw_bytes(it)))
         }
     # A custom kernel that writes what was there already leaves no trace.
-    named = {*last_writers(program), *signature.buffers_to_mutate.values()}
+    custom = (
+        name for name, it in last_writers(program).items() if not op_name(it).startswith("aten.")
+    )
+    named = {*custom, *signature.buffers_to_mutate.values()}
     return (
         [name for name in _used_buffers(program) if name in changed | named],
         [at for at in given if at in changed or input_name(at) in named],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from opgap.artifacts.files import GAPS
 from opgap.artifacts.report.schema import Culprit, Cure
-from opgap.artifacts.report.wording import decibels
+from opgap.artifacts.report.wording import decibels, kl_text
 from opgap.artifacts.runs.progress import Progress, report_cell
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import GapRow
@@ -48,6 +48,7 @@ class Attempt:
     def rank(self) -> tuple[bool, bool, float]:
         compared = self.progress.gap if self.progress else None
         sqnr_db = compared.sqnr_db if compared else None
+        sqnr_db = compared.generation.level_db if compared and compared.generation else sqnr_db
         return (
             self.passes,
             compared is not None,
@@ -69,6 +70,9 @@ class CureSearch:
             (), progress if progress.gap else None, self._cell.culprits, failure=failure
         )
         self._is_out_of_time = False
+        has_fault = any(culprit.cause != "quantization" for culprit in self._cell.culprits)
+        self._needs_taps = has_fault and self._cell.generation is not None
+        """Tokens may meet their limits with the fault still there."""
 
     def run(self) -> tuple[Moves, Cure]:
         with contextlib.suppress(OutOfTime):
@@ -177,7 +181,7 @@ class CureSearch:
             context=context,
             cells=(cell,),
             progress=start,
-            wants_taps=explains,
+            wants_taps=explains or self._needs_taps,
             samples=samples,
         )
         trial = with_tensors(run_stages(trial))
@@ -202,5 +206,7 @@ class CureSearch:
         compared = attempt.progress.gap if attempt.progress else None
         outcome = "error" if attempt.applies else "does not apply"
         outcome = f"{compared.verdict}, SQNR {decibels(compared.sqnr_db)}" if compared else outcome
+        if compared and compared.generation:
+            outcome = f"{compared.verdict}, KL {kl_text(compared.generation.kl)}"
         changes = describe_moves(self._work.cell.backend, attempt.moves, self.operators)
         return f"{' '.join(changes)} -> {outcome}"

@@ -103,7 +103,8 @@ class Pieces:
         elif sizing:
             size = sizing.fixed[0] if sample is None else sizing.of_sample[sample]
         compared = self._work.progress.gap
-        failing = compared.first_failing_call(sample or 0) if compared else None
+        known = (it.first_call for it in compared.culprits) if compared else ()
+        failing = max([compared.first_failing_call(sample or 0), *known]) if compared else None
         return Part(
             samples=tuple(samples),
             fixed_size=size,

@@ -26,9 +26,11 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
     assert stored.lowered.shipped is not None
     with _load(stored, folder, stored.lowered.shipped) as program, stored.store.draft() as draft:
         ran = replay.run_shipped(program, samples, draft / DEVICE)
-        if stored.exported.drives and not ran.most_calls:
+        if stored.exported.drives:
             drives = pickle.loads(stored.store.path(stored.exported.drives, DRIVES).read_bytes())
-            free_runs = run_free(program, drives, ran.samples or (), stored.limit_db)
+            free_runs = run_free(
+                program, drives, {*(ran.samples or ())} - {*ran.cut_short}, stored.limit_db
+            )
             ran = ran.model_copy(update={"free_runs": tuple(free_runs)})
         entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver)}"
         return stored.commit(draft, Ran, entry, ran)

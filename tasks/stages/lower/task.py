@@ -24,7 +24,9 @@ def lower_task(work: Work) -> Outcome:
     """Builds the shipped program, and those that show its intermediate tensors."""
     target = work.cell.backend
     wants_taps = work.wants_taps and not work.stored.partitioned.no_plan
-    is_deferred = wants_taps and work.context.taps == "failing" and not target.devtools
+    # Where tokens are judged, a fault that only taps show is a gap too.
+    can_wait = not (target.devtools or work.stored.exported.prompts)
+    is_deferred = wants_taps and work.context.taps == "failing" and can_wait
     # Separate jobs, side by side. A tap that crashes the backend then costs the cell no verdict.
     with ThreadPoolExecutor(1) as beside:
         is_wanted = wants_taps and not is_deferred
