@@ -129,8 +129,9 @@ class Model(Section):
                 raise problem(message, "dims" if self.dims else "shapes")
             return self
         check_shapes(self.dims, self.shapes)
-        if Source.parse(self.source).kind in (SourceKind.FILE, SourceKind.MODULE) and not self.dims:
-            # An opgap.Model may bring dynamic shapes of its own.
+        names = [name for size in self.sizes if isinstance(size, dict) for name in size]
+        if any("." in name for name in names):
+            # Those of an opgap.Model's own dynamic shapes, which only its export knows.
             return self
         try:
             named_sizes(self.sizes, self.dims)

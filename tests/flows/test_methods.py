@@ -11,15 +11,13 @@ from tests.helpers import ROOT, RUNNER
 from tests.models import stateful
 
 MODELS = "tests.models.stateful"
+DRIVEN = {"source": f"{MODELS}:driven", "sizes": {"listen.frames.0": [2, 12]}}
 
 
 @pytest.fixture(scope="module")
 def run(sweep):
-    names = "driven", "misled", "driven_past_its_shapes"
-    models = [
-        {"source": f"{MODELS}:{name}", "sizes": [2, 12] * (name == "driven")} for name in names
-    ]
-    return sweep(models, ["xnnpack-fp32"])
+    names = "misled", "driven_past_its_shapes"
+    return sweep([DRIVEN, *(f"{MODELS}:{name}" for name in names)], ["xnnpack-fp32"])
 
 
 def test_the_methods_share_one_program_and_their_state(run):
@@ -88,7 +86,7 @@ def test_without_a_drive_each_method_is_called_in_turn_also_from_a_test(server):
 @pytest.mark.system
 def test_the_loop_runs_through_a_runner_and_on_a_finished_program(sweep, run):
     targets = [{"backend": "xnnpack", "device": RUNNER}, {"program": run.cells[0].files.program}]
-    for cell in sweep([{"source": f"{MODELS}:driven", "sizes": [2, 12]}], targets).cells:
+    for cell in sweep([DRIVEN], targets).cells:
         assert [call.verdict for call in cell.calls] == ["pass"] * len(run.cells[0].calls)
         assert cell.free_runs == run.cells[0].free_runs
 

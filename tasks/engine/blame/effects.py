@@ -90,22 +90,19 @@ def investigate(
                 break
         return min(found, key=lambda it: it.rank)
 
-    def try_each(suspects: list[Suspect]) -> list[Finding]:
-        likely = narrow_down(suspects, lambda run: try_out(run).rank, most_trials)
-        return [try_out([suspect]) for suspect in likely]
-
     windows = [_leading_up_to(course, call) for call in failing_calls]
-    findings = try_each(
-        suspects_in(course, measured, True, {it for calls in windows for it in calls})
-    )
+    faults = _suspects_in(course, measured, True, {it for calls in windows for it in calls})
+    findings = _try_each(faults, try_out, most_trials)
     is_full = course.at(0).evidence.precision.is_full
     if not is_full or not any(found.fails_alone for found in findings):
         for window in windows:
-            findings += try_each(suspects_in(course, measured, False, window))
+            findings += _try_each(
+                _suspects_in(course, measured, False, window), try_out, most_trials
+            )
     return findings
 
 
-def suspects_in(
+def _suspects_in(
     course: Course, measured: ByCall, is_fault: bool, calls: Collection[int]
 ) -> list[Suspect]:
     """A fault's first few calls count too, wherever they are."""
@@ -209,6 +206,15 @@ def _has_rounding(measured: Measurement) -> bool:
 
 def _local_is_rounding(measured: Measurement) -> bool:
     return not (measured.is_fault or measured.reads_broken_input)
+
+
+def _try_each(
+    suspects: list[Suspect],
+    try_out: Callable[[Sequence[Suspect]], Finding],
+    most_trials: int = _MOST_TRIALS,
+) -> list[Finding]:
+    likely = narrow_down(suspects, lambda run: try_out(run).rank, most_trials)
+    return [try_out([suspect]) for suspect in likely]
 
 
 def changes_of(tensors: CallTensors, suspect: Suspect) -> list[Change]:

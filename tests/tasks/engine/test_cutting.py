@@ -39,7 +39,7 @@ def units(program):
 def test_a_piece_returns_values_of_its_own_operators_in_the_whole(build, data):
     program, inputs = numbered(build)
     handles = data.draw(st.sets(st.sampled_from(units(program)), min_size=1))
-    piece, whole = cut(program, handles), Evaluation(program, inputs)
+    piece, whole = cut(program, handles, (), {}), Evaluation(program, inputs)
     values = [whole.value(node) for node in program.calls if get_tag(node, HANDLE) in handles]
     own = [value for value in values if isinstance(value, torch.Tensor)]
     outputs = piece.module(*map(whole.value, piece.inputs))
@@ -53,7 +53,7 @@ def test_a_piece_returns_values_of_its_own_operators_in_the_whole(build, data):
 )
 def test_the_source_of_a_piece_computes_what_the_model_does(build):
     program, inputs = numbered(build)
-    piece, whole = cut(program, units(program)), Evaluation(program, inputs)
+    piece, whole = cut(program, units(program), (), {}), Evaluation(program, inputs)
     given = tuple(map(whole.value, piece.inputs))
     traced = functionalize(torch.export.export(piece.module, given))
     names = weight_names(traced)
