@@ -6,176 +6,21 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from opgap.artifacts.files import CALIBRATION, INPUTS, PTE
+from opgap.artifacts.facts import ModelFacts
+from opgap.artifacts.files import PTE
 from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
 from opgap.artifacts.report.schema import (
-    CallReport,
     Culprit,
-    FreeRun,
-    Generation,
-    InputSummary,
     OperatorCounts,
     OutputGap,
     RanOn,
     SizeReport,
-    StateGap,
     StepGap,
     Trial,
 )
-from opgap.configs.dims import Extent, Size
-from opgap.configs.precisions import Precision, precision_of
+from opgap.configs.dims import Size
 from opgap.configs.targets import FORWARD, Capture
-
-TOKENS = "tokens"
-"""The dimension of a generating decoder: how many it takes in one call."""
-Scalar = bool | int | float | str | None
-
-
-class Argument(Record):
-    """One leaf of the model's arguments. Export turns a Python scalar into a constant."""
-
-    name: str
-    dtype: str | None = None
-    """None for a constant."""
-    channels_last: bool = False
-    constant: Scalar = None
-    extents: dict[int, Extent] = Field(default={})
-    """The dynamic axes."""
-    number: Extent | None = None
-    """The model takes a Python int that varies, and the program a scalar tensor that holds it."""
-
-
-class Sizing(Record):
-    """The sizes of a dynamic model's samples."""
-
-    of_sample: tuple[Size, ...]
-    traced: Size
-    """Where export saw the model. It would have fixed a dimension at 0 or 1."""
-    fixed: tuple[Size, ...]
-    """For a backend that needs a program for each size."""
-    revisit: tuple[int, int] | None = None
-    """Two samples with the same inputs, which have a smaller one between them."""
-    mixed: tuple[int, ...] = ()
-    """The samples whose calls have several sizes. `of_sample` has their first."""
-
-    @property
-    def distinct(self) -> list[Size]:
-        """In ascending order."""
-        by_values = {
-            tuple(it.values()): it for at, it in enumerate(self.of_sample) if at not in self.mixed
-        }
-        return [by_values[values] for values in sorted(by_values)]
-
-    def samples_at(self, size: Size) -> tuple[int, ...]:
-        alike = (number for number, other in enumerate(self.of_sample) if other == size)
-        return tuple(number for number in alike if number not in self.mixed)
-
-
-class UserCode(Record):
-    """The model's own code, for a graph with operators that only it defines."""
-
-    module: str
-    """What to import from the entry's copy of that code. Empty for a script."""
-    source: str
-    import_path: str
-    defining_modules: tuple[str, ...] = ()
-    """Those that torch knows the operators to come from."""
-
-
-class Interface(Record):
-    """What one method takes and gives."""
-
-    arguments: tuple[Argument, ...]
-    outputs: int
-    """With its written inputs, which come last."""
-    written_inputs: tuple[int, ...] = ()
-    written_buffers: tuple[str, ...] = ()
-    traced: Size = Field(default={})
-    """Where export saw it."""
-
-
-class Prompts(Record):
-    """Of a model that generates. Each is a sample."""
-
-    labels: tuple[str, ...]
-    first_calls: tuple[int, ...]
-    """The call that gives its first token. Each later one gives another."""
-    decoder: str
-    """The method that returns logits."""
-
-
-class ModelFacts(Record):
-    """What exporting a model found out."""
-
-    arguments: tuple[Argument, ...]
-    """Of its first method."""
-    output_names: tuple[str, ...]
-    """Of all its methods, one after another."""
-    inputs: InputSummary
-    weight_bytes: int
-    is_random: bool
-    is_quantized: bool
-    """The model came with quantize operators of its own."""
-    diverging_module: str | None = None
-    """The first module whose exported operators disagree with eager PyTorch."""
-    warnings: tuple[str, ...]
-    sizing: Sizing | None = None
-    is_symbolic: bool = False
-    """Some size or integer in the graph is only known at run time."""
-    dtype: str = "float32"
-    """The narrowest float dtype that it computes in."""
-    methods: dict[str, Interface] = Field(default={})
-    state: tuple[str, ...] = ()
-    """Its mutable buffers. Methods that share one have the same name for it."""
-    schedule: tuple[tuple[str, ...], ...] = ()
-    """The method of each call of each sample. Empty if every sample is one call of the first."""
-    calibration_schedule: tuple[tuple[str, ...], ...] = ()
-    prompts: Prompts | None = None
-    diverging_call: tuple[int, int] = (0, 0)
-    """The sample and the call at which `diverging_module` does."""
-
-    @property
-    def interfaces(self) -> dict[str, Interface]:
-        if self.methods:
-            return self.methods
-        traced = self.sizing.traced if self.sizing else {}
-        only = Interface(arguments=self.arguments, outputs=len(self.output_names), traced=traced)
-        return {FORWARD: only}
-
-    @property
-    def first_method(self) -> str:
-        return next(iter(self.methods), FORWARD)
-
-    def outputs_of(self, method: str) -> slice:
-        """Its share of anything that is listed for each of the model's outputs."""
-        counts = [it.outputs for it in self.interfaces.values()]
-        index = [*self.interfaces].index(method)
-        return slice(sum(counts[:index]), sum(counts[: index + 1]))
-
-    def calls_of(self, sample: int, table: str = INPUTS) -> tuple[str, ...]:
-        schedule = self.schedule if table == INPUTS else self.calibration_schedule
-        return schedule[sample] if schedule else (self.first_method,)
-
-    @property
-    def precision(self) -> Precision:
-        return precision_of(self.dtype, self.is_quantized)
-
-    @property
-    def given_samples(self) -> int:
-        """They come before those that were resized."""
-        return self.inputs.samples - self.inputs.resized_samples
-
-    @property
-    def calibration(self) -> tuple[str, range]:
-        """The file and the samples to calibrate on."""
-        count = self.inputs.calibration_samples
-        return (CALIBRATION, range(count)) if count else (INPUTS, range(self.given_samples))
-
-    def samples_at(self, size: Size | None) -> tuple[int, ...]:
-        """With None, all of them."""
-        if size and self.sizing:
-            return self.sizing.samples_at(size)
-        return tuple(range(self.inputs.samples))
 
 
 class Tap(Record):

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opgap.artifacts.report.schema import CallReport, CellReport, FreeRun
+from opgap.artifacts.report.calls import CallReport, FreeRun
+from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import decibels, kl_text
 
 _MOST_CALLS_LISTED = 10

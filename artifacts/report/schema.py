@@ -1,35 +1,25 @@
 """The report of a run. docs/data.md describes each field."""
 
-import math
 from datetime import datetime
 from typing import Literal
 
-from pydantic import ConfigDict, Field, JsonValue
+from pydantic import Field, JsonValue
 
-from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.formats import FORMAT
+from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
+from opgap.artifacts.report.parts import ReportPart, Verdict
 from opgap.configs.dims import Size
 from opgap.configs.targets import FORWARD, Capture
-
-_LEAST_KL = 1e-10
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
 STAGES: tuple[Stage, ...] = ("export", "handles", "partition", "lower", "execute", "gap")
 StageStatus = Literal["ran", "cached", "failed", "skipped"]
-Verdict = Literal["pass", "gap", "error", "not_run"]
 StepKind = Literal["export", "quantization", "to_edge", "pass", "backend"]
 Cause = Literal["backend", "interaction", "quantization", "overflow", "export", "crash", "pass"]
 ChangeKind = Literal[
     "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
 ]
-TokenFault = Literal["noise", "cache", "position", "operator", "export", "unknown"]
 RanOn = Literal["host", "emulator", "ir", "device"]
-
-
-class ReportPart(Record):
-    # The report is strict JSON, which has no NaN or Infinity.
-    model_config = ConfigDict(
-        ser_json_inf_nan="null", serialize_by_alias=True, validate_by_name=True
-    )
 
 
 class Culprit(ReportPart):
@@ -57,81 +47,6 @@ class Culprit(ReportPart):
     method: str = FORWARD
     first_call: int = 0
     """The first call of its sample whose outputs it makes wrong."""
-
-
-class CallReport(ReportPart):
-    sample: int
-    call: int
-    method: str
-    verdict: Verdict
-    sqnr_db: float | None = None
-
-
-class StateGap(ReportPart):
-    """A mutable buffer or a written input, against the float model's after each call."""
-
-    name: str
-    handle: int
-    module: str
-    sqnr_db: float | None
-    """The worst, of the elements that a call changed."""
-    first_call: int | None = None
-    """The first after which it misses the cell's limit, or is written in the wrong place."""
-    misplaced: str | None = None
-    """Which rows the device wrote, if they were not the float model's."""
-
-
-class FreeRun(ReportPart):
-    """The app's loop on the device's own outputs."""
-
-    sample: int
-    calls: int
-    first_divergence: int | None = None
-    """The first call with another method, other shapes or other integers than the float model's."""
-    first_item: int | None = None
-    """Where the two results first differ, if they are lists."""
-    matches: bool
-    reference_result: str
-    device_result: str
-    problem: str | None = None
-    """Why it did not come to an end."""
-
-
-class Position(ReportPart):
-    """One generated token, as the mean over the prompts that come this far."""
-
-    top1_agreement: float
-    kl: float | None
-
-
-class LayerGap(ReportPart):
-    name: str
-    sqnr_db: float | None
-    """Of its output, with all the error that has accumulated so far."""
-    harm_kl: float | None = None
-    """Of the float model's logits, with this layer's error alone."""
-
-
-class Generation(ReportPart):
-    top1_agreement: float
-    kl: float | None
-    first_divergence: int | None
-    prompts: tuple[str, ...]
-    reference_text: tuple[str, ...]
-    device_text: tuple[str, ...]
-    min_top1_agreement: float
-    max_kl: float
-    by_position: tuple[Position, ...]
-    layers: tuple[LayerGap, ...] = ()
-    """The most harmful first."""
-    diagnosis: TokenFault | None = None
-    """What kind of error makes the cell a gap."""
-
-    @property
-    def level_db(self) -> float:
-        """KL grows with the noise's power, so this can be compared as an SQNR is."""
-        is_broken = self.kl is None or math.isinf(self.kl)
-        return -1000.0 if is_broken else -10 * math.log10(max(self.kl or 0, _LEAST_KL))
 
 
 class StepGap(ReportPart):

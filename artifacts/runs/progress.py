@@ -21,6 +21,7 @@ from opgap.artifacts.files import (
     REFERENCE,
 )
 from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import (
     STAGES,
     CellReport,
@@ -30,7 +31,6 @@ from opgap.artifacts.report.schema import (
     OperatorCounts,
     Stage,
     StageStatus,
-    Verdict,
 )
 from opgap.artifacts.store.local import Store, Stored
 from opgap.artifacts.store.results import (

@@ -4,12 +4,10 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
+from opgap.artifacts.facts import ModelFacts, UserCode
 from opgap.artifacts.formats import Record
-from opgap.artifacts.records import Binary, Comparison, ModelFacts, Replay, TensorCapture, UserCode
-from opgap.artifacts.report.schema import (
-    Departure,
-    Fingerprint,
-)
+from opgap.artifacts.records import Binary, Comparison, Replay, TensorCapture
+from opgap.artifacts.report.schema import Departure, Fingerprint
 from opgap.artifacts.store.local import Stored
 from opgap.configs.dims import Size
 

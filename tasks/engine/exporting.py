@@ -9,8 +9,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.artifacts.facts import Interface, ModelFacts, Prompts
 from opgap.artifacts.files import EAGER_OUTPUTS, INPUTS
-from opgap.artifacts.records import Interface, ModelFacts, Prompts
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.errors import suggest
 from opgap.configs.precisions import FP32, lowest, precision_of

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from opgap.artifacts.records import Sizing
+from opgap.artifacts.facts import Sizing
 from opgap.artifacts.report.schema import Departure
 from opgap.artifacts.report.wording import reason_text, short_op, sizes_text
 from opgap.artifacts.tables.rows import PlanRow

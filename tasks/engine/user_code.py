@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opgap.artifacts.facts import UserCode
 from opgap.artifacts.files import USER_CODE
-from opgap.artifacts.records import UserCode
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
 from opgap.tasks.engine.errors import ModelError

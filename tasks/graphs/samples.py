@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import INPUTS
-from opgap.artifacts.records import ModelFacts
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
 from opgap.tasks.graphs.sizes import resize

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from opgap.artifacts.records import Argument
+from opgap.artifacts.facts import Argument
 from opgap.configs.dims import Bounds, Size
 
 # GPUs pack 4 elements into a texel, and vector kernels work on 8 or more at a time.

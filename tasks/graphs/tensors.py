@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.records import Argument
+from opgap.artifacts.facts import Argument
 from opgap.artifacts.tables.tensors import (
     TensorKey,
     TensorKind,

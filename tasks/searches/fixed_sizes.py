@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from opgap.artifacts.report.schema import CallReport, SizeReport
+from opgap.artifacts.report.calls import CallReport
+from opgap.artifacts.report.schema import SizeReport
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Exported
 from opgap.artifacts.store.searches import Diagnosis

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from opgap.artifacts.records import Pictures
-from opgap.artifacts.report.schema import Culprit, LayerGap
+from opgap.artifacts.report.calls import LayerGap
+from opgap.artifacts.report.schema import Culprit
 from opgap.tasks.engine.blame.culprits import Narrator
 from opgap.tasks.engine.blame.effects import (
     Finding,

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from opgap.artifacts.records import ModelFacts
+from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.placement import Placement

@@ -9,9 +9,11 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
+from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import GAPS, INPUTS, PICTURES, REFERENCE
-from opgap.artifacts.records import Comparison, Pictures, Replay, Sizing, TensorCapture
-from opgap.artifacts.report.schema import Culprit, LayerGap, OperatorCounts, StateGap
+from opgap.artifacts.records import Comparison, Pictures, Replay, TensorCapture
+from opgap.artifacts.report.calls import LayerGap, StateGap
+from opgap.artifacts.report.schema import Culprit, OperatorCounts
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import GapRow, HandleRow

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 
-from opgap.artifacts.records import TOKENS
-from opgap.artifacts.report.schema import Culprit, LayerGap, StateGap, TokenFault
+from opgap.artifacts.facts import TOKENS
+from opgap.artifacts.report.calls import LayerGap, StateGap, TokenFault
+from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.blame.effects import with_errors
 from opgap.tasks.engine.comparing.course import Course

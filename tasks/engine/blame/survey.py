@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from opgap.artifacts.report.schema import StateGap
+from opgap.artifacts.report.calls import StateGap
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another_look
 from opgap.tasks.engine.blame.table import fold

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opgap.artifacts.records import ModelFacts
+from opgap.artifacts.facts import ModelFacts
 from opgap.tasks.engine.comparing.verdict import Judgement
 
 _ALL_UP_TO = 16

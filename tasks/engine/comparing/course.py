@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from opgap.artifacts.records import ModelFacts
+from opgap.artifacts.facts import ModelFacts
 from opgap.tasks.engine.comparing.evidence import CallTensors, Evidence, JoinedCalls, States
 from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import read_sequence

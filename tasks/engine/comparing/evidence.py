@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opgap.artifacts.records import Interface
+from opgap.artifacts.facts import Interface
 from opgap.artifacts.tables.tensors import TensorKey, TensorKind, TensorReader
 from opgap.configs.precisions import Precision
 from opgap.tasks.engine.comparing.groups import Group

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from opgap.artifacts.report.schema import FreeRun, Generation, Position
+from opgap.artifacts.report.calls import FreeRun, Generation, Position
 from opgap.tasks.engine.comparing.tokens import mean_of
 from opgap.tasks.engine.comparing.verdict import Judgement
 

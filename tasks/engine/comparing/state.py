@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from opgap.artifacts.report.schema import StateGap
+from opgap.artifacts.report.calls import StateGap
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.state import stored_shape
 from opgap.artifacts.tables.tensors import TensorRow

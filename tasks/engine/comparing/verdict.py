@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, mode
 
+from opgap.artifacts.facts import ModelFacts, Sizing
 from opgap.artifacts.files import EAGER_OUTPUTS
-from opgap.artifacts.records import ModelFacts, Replay, Sizing
-from opgap.artifacts.report.schema import CallReport, OutputGap, SizeReport
+from opgap.artifacts.records import Replay
+from opgap.artifacts.report.calls import CallReport
+from opgap.artifacts.report.schema import OutputGap, SizeReport
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.dims import Size, size_text
 from opgap.configs.precisions import TokenLimits

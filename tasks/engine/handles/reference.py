@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import EAGER_OUTPUTS, STATE
-from opgap.artifacts.records import ModelFacts
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.tensors import TensorKey, TensorKind, TensorWriter
 from opgap.tasks.engine.comparing.choosing import usual_calls

@@ -8,7 +8,8 @@ from pathlib import Path
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from torch.fx import Node
 
-from opgap.artifacts.records import Binary, Interface, ModelFacts, Tap, Write
+from opgap.artifacts.facts import Interface, ModelFacts
+from opgap.artifacts.records import Binary, Tap, Write
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import OpgapError

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.records import TOKENS
+from opgap.artifacts.facts import TOKENS
 from opgap.configs.dims import Bounds, Shape
 from opgap.configs.generation import Generate
 from opgap.configs.schema import as_list

@@ -11,8 +11,9 @@ import torch
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
+from opgap.artifacts.facts import Argument, Interface
 from opgap.artifacts.files import CALIBRATION, EAGER_OUTPUTS, INPUTS, REFERENCE
-from opgap.artifacts.records import Argument, Interface, Part
+from opgap.artifacts.records import Part
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.targets import FORWARD

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from opgap.artifacts.records import Argument
+from opgap.artifacts.facts import Argument
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.dims import Size
 from opgap.configs.errors import SettingError

@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
-from opgap.artifacts.records import Argument
+from opgap.artifacts.facts import Argument
 from opgap.tasks.graphs.scalars import is_symbolic, return_numbers_as_tensors
 
 

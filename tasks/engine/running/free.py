@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from opgap.artifacts.report.schema import FreeRun
+from opgap.artifacts.report.calls import FreeRun
 from opgap.configs.errors import OpgapError
 from opgap.configs.methods import Drive
 from opgap.tasks.devices.base import Hints

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from opgap.artifacts.records import Sizing
+from opgap.artifacts.facts import Sizing
 from opgap.configs.dims import Size, named_sizes
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.tracing.signature import Signature

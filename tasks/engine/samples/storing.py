@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
+from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import CALIBRATION, INPUTS
-from opgap.artifacts.records import Sizing
 from opgap.artifacts.report.schema import InputSummary
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.methods import Drive

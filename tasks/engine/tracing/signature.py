@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from opgap.artifacts.records import Argument
+from opgap.artifacts.facts import Argument
 from opgap.configs.dims import Bounds, Extent, Size
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError, ModelError

@@ -2,7 +2,8 @@
 
 import re
 
-from opgap.artifacts.report.schema import SizeReport, Verdict
+from opgap.artifacts.report.parts import Verdict
+from opgap.artifacts.report.schema import SizeReport
 from opgap.artifacts.report.wording import sizes_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.searches import Diagnosis

@@ -53,7 +53,8 @@ def test_a_piece_returns_values_of_its_own_operators_in_the_whole(build, data):
 )
 def test_the_source_of_a_piece_computes_what_the_model_does(build):
     program, inputs = numbered(build)
-    piece, whole = cut(program, units(program), (), {}), Evaluation(program, inputs)
+    state = {name: program.constants[node].clone() for node, name in program.state.items()}
+    piece, whole = cut(program, units(program), (), state), Evaluation(program, inputs)
     given = tuple(map(whole.value, piece.inputs))
     traced = functionalize(torch.export.export(piece.module, given))
     names = weight_names(traced)
