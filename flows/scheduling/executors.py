@@ -9,11 +9,11 @@ from prefect import Task
 from prefect.client.schemas.objects import RunInput, TaskRunResult
 from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
-from prefect.utilities.annotations import quote
 
 from opgap.artifacts.report.schema import STAGES, Stage
 from opgap.configs.sweep import Sweep
 from opgap.flows.scheduling.cluster import check_cluster, connect, require_ray
+from opgap.tasks.stages.prefect_task import Sealed
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.resources import default_worker_count
 
@@ -28,8 +28,7 @@ class Executor:
     def submit(self, task: Task[..., Any], work: Work, after: UUID | None) -> PrefectFuture[Any]:
         # By id, which draws the edge in Prefect's graph also from one task runner to another.
         edges: dict[str, set[RunInput]] = {"work": {TaskRunResult(id=after)}} if after else {}
-        # Quoted, or Prefect would draw more edges, to any task whose result shares a value with it.
-        given = {"work": quote(work)}
+        given = {"work": Sealed(work)}
         future: PrefectFuture[Any] = self._runner.submit(task, given, dependencies=edges)
         return future
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opgap.artifacts.report.schema import RanOn
 from opgap.configs.errors import Unavailable
-from opgap.tasks.graphs.samples import Call
+
+if TYPE_CHECKING:
+    from opgap.tasks.graphs.samples import Call
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,9 @@ class Hints:
     """It may run the call this many times, to time it."""
     shape_of: Callable[[int], Sequence[int] | None] = lambda position: None
     """An output's right shape, by its place from the end."""
-    earlier: Sequence[Call] = ()
+    earlier: Sequence["Call"] = ()
     """Of a program with state, the calls since the last reset."""
-    later: Sequence[Call] = ()
+    later: Sequence["Call"] = ()
     """And those that are known to follow."""
 
 

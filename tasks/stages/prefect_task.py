@@ -30,6 +30,16 @@ class CellTask:
     in_prefect: Task[..., Any]
 
 
+class Sealed:
+    """Prefect looks into a dataclass, and draws an edge to any task whose result shares a value.
+
+    Its own `quote` would prevent that, but reaches a Ray worker as a plain tuple.
+    """
+
+    def __init__(self, work: Work) -> None:
+        self.content = work
+
+
 def stage_task(stage: Stage) -> Callable[[Callable[[Work], Outcome]], CellTask]:
     return lambda function: CellTask(function, stage, _in_prefect(stage, function))
 
@@ -55,9 +65,9 @@ def outcome_of(function: Callable[[Work], Outcome], work: Work) -> Outcome | Sta
 
 def _in_prefect(name: str, function: Callable[[Work], Outcome]) -> Task[..., Any]:
     @functools.wraps(function)
-    def timed(work: Work) -> State[Any]:
-        logged = replace(work, context=replace(work.context, logger=get_run_logger()))
-        outcome = outcome_of(function, logged)
+    def timed(work: Sealed) -> State[Any]:
+        context = replace(work.content.context, logger=get_run_logger())
+        outcome = outcome_of(function, replace(work.content, context=context))
         if isinstance(outcome, StageFailed):
             # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
             return Failed(message=outcome.message, data=outcome)
@@ -68,7 +78,7 @@ def _in_prefect(name: str, function: Callable[[Work], Outcome]) -> Task[..., Any
     return Task(
         timed,
         name=name,
-        task_run_name=f"{{work.subject}} {name}",
+        task_run_name=f"{{work.content.subject}} {name}",
         # The store is the cache. Prefect's would key on the arguments, not on content.
         cache_policy=NO_CACHE,
         persist_result=False,

@@ -42,10 +42,12 @@ def weights_digest(program: ExportedProgram) -> str:
 
 def digests(programs: Mapping[str, ExportedProgram]) -> tuple[str, str]:
     """Of the graphs, and of the weights."""
-    if [*programs] == [FORWARD]:
-        return graph_digest(programs[FORWARD]), weights_digest(programs[FORWARD])
     graphs = {name: graph_digest(program) for name, program in programs.items()}
-    return content_key([*graphs.items()]), content_key([*map(weights_digest, programs.values())])
+    values = [*map(weights_digest, programs.values())]
+    return (
+        graphs[FORWARD] if [*graphs] == [FORWARD] else content_key([*graphs.items()]),
+        values[0] if len(values) == 1 else content_key(values),
+    )
 
 
 def weights(program: ExportedProgram) -> list[torch.Tensor]:

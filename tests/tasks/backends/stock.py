@@ -33,9 +33,14 @@ def model():
 
 
 def exported(precision, quantizer=None):
+    from torchao import quantization
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     module, (x,) = model()
+    if precision == "8da4w":
+        groups = quantization.PerGroup(32)
+        config = quantization.Int8DynamicActivationIntxWeightConfig(torch.int4, groups)
+        quantization.quantize_(module, config)
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
     program = torch.export.export(module.to(dtype), (x.to(dtype),))
     if quantizer is None:
@@ -64,7 +69,7 @@ def xnnpack(precision, **options):
     config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
     quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
     program = exported(precision, quantizer if precision == "int8" else None)
-    return lower(program, XnnpackPartitioner(**options))
+    return lower(program, XnnpackPartitioner(**{"enable_bf16": precision == "bf16", **options}))
 
 
 def perop(precision):
