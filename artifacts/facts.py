@@ -1,5 +1,7 @@
 """What exporting a model finds out: its methods, samples, sizes and state."""
 
+import math
+
 from pydantic import Field
 
 from opgap.artifacts.files import CALIBRATION, INPUTS
@@ -12,6 +14,7 @@ from opgap.configs.targets import FORWARD
 TOKENS = "tokens"
 """The dimension of a generating decoder: how many it takes in one call."""
 Scalar = bool | int | float | str | None
+_MOST_BORROWED = 32
 
 
 class Argument(Record):
@@ -65,6 +68,14 @@ class UserCode(Record):
     """Those that torch knows the operators to come from."""
 
 
+class Decision(Record):
+    """An integer output that rounding can flip."""
+
+    output: int
+    unordered_axis: int | None = None
+    """Of a top-k, where it matters which are chosen and not in what order."""
+
+
 class Interface(Record):
     """What one method takes and gives."""
 
@@ -75,6 +86,7 @@ class Interface(Record):
     written_buffers: tuple[str, ...] = ()
     traced: Size = Field(default={})
     """Where export saw it."""
+    decisions: tuple[Decision, ...] = ()
 
 
 class Prompts(Record):
@@ -116,6 +128,8 @@ class ModelFacts(Record):
     prompts: Prompts | None = None
     diverging_call: tuple[int, int] = (0, 0)
     """The sample and the call at which `diverging_module` does."""
+    tap_samples: int | None = None
+    """How many of the given samples every target taps. None for all."""
 
     @property
     def interfaces(self) -> dict[str, Interface]:
@@ -149,10 +163,20 @@ class ModelFacts(Record):
         return self.inputs.samples - self.inputs.resized_samples
 
     @property
-    def calibration(self) -> tuple[str, range]:
-        """The file and the samples to calibrate on."""
-        count = self.inputs.calibration_samples
-        return (CALIBRATION, range(count)) if count else (INPUTS, range(self.given_samples))
+    def open_samples(self) -> range:
+        """The test samples that a search may look at. The others are there to check its result."""
+        return range(0, self.given_samples, 2)
+
+    def calibration(self, spares_samples: bool = False) -> tuple[str, range]:
+        """The file and the samples to calibrate on. Of many test samples, it takes a few."""
+        if count := self.inputs.calibration_samples:
+            return CALIBRATION, range(count)
+        if not (spares_samples or self.tap_samples):
+            return INPUTS, range(self.given_samples)
+        return INPUTS, self.open_samples[:: math.ceil(len(self.open_samples) / _MOST_BORROWED)]
+
+    def is_usually_tapped(self, sample: int) -> bool:
+        return not (self.tap_samples or math.inf) <= sample < self.given_samples
 
     def samples_at(self, size: Size | None) -> tuple[int, ...]:
         """With None, all of them."""

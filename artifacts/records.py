@@ -10,6 +10,8 @@ from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import PTE
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
+from opgap.artifacts.report.cures import Unseen
+from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.schema import (
     Culprit,
     OperatorCounts,
@@ -149,6 +151,11 @@ class Comparison(Record):
     error_grows: bool | None = None
     state: tuple[StateGap, ...] = ()
     generation: Generation | None = None
+    metrics: tuple[MetricReport, ...] = ()
+    flips: tuple[Flip, ...] = ()
+    unseen: Unseen | None = None
+    is_excused: bool = False
+    """Only metrics or agreement let it pass, so it matters whether a fault is among the noise."""
     has_reference: bool = False
     """It stored the float model's tensors of calls that only this cell tapped."""
 

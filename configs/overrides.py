@@ -7,7 +7,12 @@ from pydantic import AfterValidator
 from opgap.configs.rules import Selection
 
 FLOAT = "float"
+SMOOTH = "smooth"
+HALF = "fp16"
+"""Lowers the whole model as the backend's fp16 target does."""
 REWRITES = ("identity", "decomposed", "contiguous", "float64")
+CALIBRATIONS = ("min_max", "percentile", "least_error")
+EVERY_OPERATOR = ("*",)
 
 
 class Override(Selection):
@@ -21,3 +26,21 @@ class Finer(NamedTuple):
     """Those of the target whose quantizer does it."""
     phrase: str
     """What it does, with {} for the operators."""
+
+
+class LayerWay(NamedTuple):
+    """It needs no calibration. A linear layer's input gets a scale for each token."""
+
+    op: str
+    bits: int
+    group: int | None = None
+    """How many weights share a scale. None for a whole row."""
+
+
+LAYER_WAYS = {
+    "8da4w_g128": LayerWay("linear", 4, 128),
+    "8da4w": LayerWay("linear", 4, 32),
+    "8da8w": LayerWay("linear", 8),
+    "embedding_int4": LayerWay("embedding", 4, 32),
+    "embedding_int8": LayerWay("embedding", 8),
+}

@@ -20,6 +20,7 @@ from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.errors import Unavailable
 from opgap.configs.generation import Generate
+from opgap.configs.metrics import MIN_AGREEMENT, Columns, Criteria, Metrics
 from opgap.configs.precisions import FP32, Precision, TokenLimits, lowest
 from opgap.configs.schema import (
     Count,
@@ -42,13 +43,15 @@ MOST_CELLS = 10_000
 MOST_CALLS = 4096
 SEARCH_SECONDS = 900.0
 _TAP_MEGABYTES = 2048.0
+_TAP_SAMPLES = 4
 _TAP_SHARE_OF_MEMORY = 0.25
 EVERY_TARGET = "*"
 TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 TEXT_SUFFIXES = (".txt",)
 AUDIO_SUFFIXES = (".wav",)
-INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES + TABLE_SUFFIXES
 
 
 def _by_target(value: Any) -> Any:
@@ -87,6 +90,12 @@ class Model(Section):
     calls: Annotated[Count, Field(le=MOST_CALLS)] = 8
     """How many a model with state gets for each sample."""
     generate: Generate | None = None
+    metrics: Metrics = Field(default={})
+    columns: Columns = Columns()
+    classes: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """What the labels are called, in the order of the model's outputs."""
+    min_agreement: Annotated[float, Field(ge=0, le=1)] = MIN_AGREEMENT
+    tap_samples: Count | None = None
     import_path: ExistingPath
     expect: Annotated[dict[str, Expectation], BeforeValidator(_by_target)] = Field(default={})
     min_sqnr_db: Limits = Field(default={})
@@ -117,6 +126,12 @@ class Model(Section):
     @property
     def is_imported(self) -> bool:
         return self.source.startswith(f"{SourceKind.ETRECORD}:")
+
+    @property
+    def samples_to_tap(self) -> int | None:
+        """Besides the worst. None for all."""
+        has_table = any(path.suffix.lower() in TABLE_SUFFIXES for path in self.inputs)
+        return self.tap_samples or (_TAP_SAMPLES if self.metrics or has_table else None)
 
     @model_validator(mode="after")
     def _check_dynamic_shapes(self) -> Self:
@@ -157,7 +172,7 @@ class Model(Section):
     def _known_file_types(cls, paths: tuple[Path, ...], info: ValidationInfo) -> tuple[Path, ...]:
         for path in paths:
             if folder_of(info) and path.is_file() and path.suffix.lower() not in INPUT_SUFFIXES:
-                kinds = ", ".join(TENSOR_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES)
+                kinds = ", ".join(TENSOR_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES + TABLE_SUFFIXES)
                 raise problem(f"cannot read samples from '{path.name}'. Give {kinds} or images.")
         return paths
 
@@ -205,12 +220,13 @@ class Cell:
         default = min(of_model.limit_db, self.target.numerics.limit_db)
         return default if self.own_limit_db is None else self.own_limit_db
 
-    def token_limits(self, of_model: Precision = FP32) -> TokenLimits:
-        limits, own = lowest([of_model, self.target.numerics]).token_limits, self.model.generate
-        agreement, kl = (own.min_top1_agreement, own.max_kl) if own else (None, None)
-        return TokenLimits(
-            limits.min_top1_agreement if agreement is None else agreement,
-            limits.max_kl if kl is None else kl,
+    def criteria(self, of_model: Precision = FP32) -> Criteria:
+        precision, model = lowest([of_model, self.target.numerics]), self.model
+        limits = {*TokenLimits._fields}
+        own = model.generate.model_dump(include=limits, exclude_none=True) if model.generate else {}
+        tokens = precision.token_limits._replace(**own)
+        return Criteria(
+            precision, self.limit_db(of_model), tokens, model.min_agreement, model.metrics
         )
 
 
@@ -229,6 +245,8 @@ class Margins(Section):
     """How much a cell has to change from one run to the next to be reported."""
 
     sqnr_db: Margin = 3.0
+    metric: Margin = 0.005
+    """Of a figure above 1, that share of it."""
     latency_percent: Margin = 50.0
     size_percent: Margin = 5.0
 
@@ -317,8 +335,10 @@ class Sweep(Section):
             _for_target(self.min_sqnr_db, target),
         )
         limit_db = next((limit for limit in limits if limit is not None), None)
-        target = target.for_model(model.name)
         expected = _for_target(model.expect, target) or "pass"
+        shared, target = target, target.for_model(model.name)
+        if limit_db is None and target.precision != shared.precision:
+            limit_db = shared.numerics.limit_db
         default_mb = min(_TAP_MEGABYTES, (self.memory_gb or math.inf) * 1024 * _TAP_SHARE_OF_MEMORY)
         tap_bytes = int((target.tap_memory_mb or self.tap_memory_mb or default_mb) * 2**20)
         return Cell(model, target, limit_db, expected, tap_bytes)

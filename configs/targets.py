@@ -1,6 +1,7 @@
 """Targets: what a model is checked on. Each backend describes its own, without importing torch."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,17 @@ from pydantic import BeforeValidator, ValidationInfo, field_validator, model_val
 
 from opgap.configs.devices import RunnerDevice
 from opgap.configs.lowering_options import BackendOptions, EdgeOptions
-from opgap.configs.overrides import FLOAT, REWRITES, Finer, Override
+from opgap.configs.overrides import (
+    CALIBRATIONS,
+    EVERY_OPERATOR,
+    FLOAT,
+    HALF,
+    LAYER_WAYS,
+    REWRITES,
+    SMOOTH,
+    Finer,
+    Override,
+)
 from opgap.configs.precisions import FP16, FP32, INT8, STANDARD, Precision
 from opgap.configs.rules import Names, Rules, for_model
 from opgap.configs.schema import (
@@ -87,6 +98,28 @@ class Target(Section):
         return self.is_quantized
 
     @property
+    def precision_overrides(self) -> list[Override]:
+        return [it for it in self.overrides if it.use not in (*REWRITES, *CALIBRATIONS, SMOOTH)]
+
+    @property
+    def quantizes_only_layers(self) -> bool:
+        """Its overrides leave nothing to the usual quantizer."""
+        later = itertools.takewhile(
+            lambda it: it.use in (FLOAT, *LAYER_WAYS), reversed(self.precision_overrides)
+        )
+        return any(it.use == FLOAT and it.ops == EVERY_OPERATOR for it in later)
+
+    @property
+    def overrides_an_embedding(self) -> bool:
+        ways = (LAYER_WAYS.get(override.use) for override in self.overrides)
+        return any(way and way.op == "embedding" for way in ways)
+
+    @property
+    def spares_samples(self) -> bool:
+        """If it has to calibrate on test samples, it leaves every second one unseen."""
+        return any(override.use in (*CALIBRATIONS, SMOOTH) for override in self.overrides)
+
+    @property
     def computes_in(self) -> str | None:
         """A narrower dtype that the delegate works in, though it takes float32 tensors."""
         return None
@@ -117,9 +150,13 @@ class Target(Section):
     def for_model(self, name: str) -> Self:
         kept = for_model(self.rules.keep_on_cpu, name)
         rules = self.rules.model_copy(update={"keep_on_cpu": kept})
-        return self.model_copy(
-            update={"rules": rules, "overrides": for_model(self.overrides, name)}
-        )
+        update = {"rules": rules, "overrides": (own := for_model(self.overrides, name))}
+        if any(override.use == HALF for override in own):
+            update |= {
+                "precision": HALF,
+                "overrides": tuple(it for it in own if it.use in REWRITES),
+            }
+        return self.model_copy(update=update)
 
     def lowering_options(self) -> dict[str, Any]:
         """Everything about the target that can change its program."""
@@ -190,11 +227,14 @@ class BackendTarget(Target):
         if self.devtools and self.without_etdump:
             raise problem(self.without_etdump, "devtools")
         for index, override in enumerate(self.overrides):
-            if override.use not in (allowed := (*self.finer_ways, *REWRITES)):
+            if override.use not in self.uses:
                 message = (
-                    f"'{override.use}' does not apply here. Choose from: {', '.join(allowed)}."
+                    f"'{override.use}' does not apply here. Choose from: {', '.join(self.uses)}."
                 )
                 raise problem(message, "overrides", index, "use")
+            if override.use in (HALF, *CALIBRATIONS) and override.ops != EVERY_OPERATOR:
+                message = f"'{override.use}' applies to a whole model. Write ops: '*'."
+                raise problem(message, "overrides", index)
         return self
 
     @property
@@ -211,8 +251,41 @@ class BackendTarget(Target):
         """What an override can give an operator more precision with, the cheapest first."""
         return (*self.finer, FLOAT) if self.is_quantized or self.casts_to else ()
 
+    @property
+    def granularities(self) -> dict[str, Finer]:
+        """For a backend with the option `per_channel`, the way to give a weight the other."""
+        per_channel = getattr(self, "per_channel", None)
+        if per_channel is None or not self.is_calibrated:
+            return {}
+        name, each = ("per_tensor", "") if per_channel else ("per_channel", " for each channel")
+        phrase = f"Give the weights of {{}} one scale{each}"
+        return {name: Finer({"per_channel": not per_channel}, phrase)}
+
+    @property
+    def other_quantizers(self) -> dict[str, Finer]:
+        return self.finer | self.granularities
+
+    @property
+    def layer_ways(self) -> tuple[str, ...]:
+        """Those of `LAYER_WAYS` that it has kernels for."""
+        return ()
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """All that an override may ask for."""
+        has_half = self.is_quantized and FP16 in self.precisions and not self.lowered_by
+        return (
+            *self.finer_ways,
+            *self.granularities,
+            *self.layer_ways,
+            *[SMOOTH] * bool(self.layer_ways),
+            *CALIBRATIONS * self.is_calibrated,
+            *[HALF] * has_half,
+            *REWRITES,
+        )
+
     def using(self, way: str) -> Self:
-        return self.model_copy(update=self.finer[way].options)
+        return self.model_copy(update=self.other_quantizers[way].options)
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         if self.lowered_by == SCRIPT:

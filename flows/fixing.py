@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opgap.artifacts.report.schema import Cure
+from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import Progress
 from opgap.flows.scheduling.executors import Executor
@@ -16,7 +16,7 @@ from opgap.tasks.stages.work import Work
 
 
 def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Observer) -> Start:
-    """The cells that changed then go through the usual stages, with all of their samples."""
+    """The cells that changed then go through the stages that they lack, with all samples."""
     remedies = _search(run, start, executor, observer)
     cells, sweep = start.sweep.cells(), start.sweep
     for index, remedy in remedies.items():
@@ -32,8 +32,11 @@ def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Obse
     for index, remedy in remedies.items():
         progress, cure = inherited[index], remedy.cure
         if remedy.moves:
-            progress = progress.before("partition")
-            lines = sweep_lines(sweep.target_of(sweep.cells()[index]))
+            cell, progress = sweep.cells()[index], progress.before("partition")
+            # Another model's cure may have changed the target that they share.
+            if remedy.result and remedy.result[0] == progress.resolve(cell).target:
+                progress = remedy.result[1]
+            lines = sweep_lines(sweep.target_of(cell))
             cure = cure.model_copy(update={"sweep_lines": lines})
         inherited[index] = progress.model_copy(update={"cure": cure})
     run.amend(sweep, inherited)
@@ -50,7 +53,7 @@ def _search(
         if cell.name in (start.to_fix or ()) and start.inherited[index].handles:
             progress = start.parent.progress(index)
             work = Work(context.sized_for(progress.export), "gap", (cell,), progress)
-            futures[index] = executor.submit(cure_task, work, None)
+            futures[index] = executor.submit(cure_task, work, None, max_bytes=start.max_bytes)
     try:
         outcomes = {index: it.result(raise_on_failure=False) for index, it in futures.items()}
     except BaseException:

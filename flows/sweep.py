@@ -75,6 +75,7 @@ def sweep_flow(
     calls: int | None = None,
     prompts: list[str] | None = None,
     tokens: int | None = None,
+    max_bytes: int | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -102,6 +103,7 @@ def sweep_flow(
         calls: How many calls a model with state gets for each sample, instead of the file's.
         prompts: What every model generates from, instead of the file's.
         tokens: How many it generates for each prompt.
+        max_bytes: In a fix, search for the best program of at most this size.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -134,7 +136,9 @@ def sweep_flow(
             if retried := _earlier_attempt(chosen_store, context.flow_run):
                 start = Rerun(retried).start()
             elif fix:
-                start = Fix(RunFolder.find(chosen_store, fix), cells or (), search_s).start()
+                start = Fix(
+                    RunFolder.find(chosen_store, fix), cells or (), search_s, max_bytes
+                ).start()
             elif rerun:
                 parent = RunFolder.find(chosen_store, rerun)
                 start = Rerun(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.operators import OperatorHistory
 from opgap.artifacts.report.schema import CellReport, Change, ChangeKind
-from opgap.artifacts.report.wording import verdict_text
+from opgap.artifacts.report.wording import decibels, leading_metric, metric_text, verdict_text
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
 from opgap.configs.sweep import Margins
@@ -26,7 +26,7 @@ class Side:
 def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
     """A change with no `kinds` means that nothing passed its margin."""
     old, new = before.cell, after.cell
-    found = [*_accuracy(old, new, margins.sqnr_db), *_cost(old, new, margins)]
+    found = [*_accuracy(old, new, margins), *_cost(old, new, margins)]
     kinds = tuple(kind for kind, _ in found)
     differences = dict(_differences(old, new))
     history = None
@@ -50,18 +50,35 @@ def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
 
 
 def _accuracy(
-    old: CellReport, new: CellReport, margin_db: float
+    old: CellReport, new: CellReport, margins: Margins
 ) -> Iterator[tuple[ChangeKind, str]]:
     if "not_run" in (old.verdict, new.verdict):
         return
     texts = (verdict_text(cell).removesuffix(" (expected)") for cell in (old, new))
-    detail = " -> ".join(texts)
+    moved = [*_moved_metrics(old, new, margins.metric)]
+    shown = {it.name for it in map(leading_metric, (old, new)) if it}
+    others = [text for name, _, text in moved if {name} != shown]
+    detail = ", ".join([" -> ".join(texts), *others])
+    if shown and None not in (old.sqnr_db, new.sqnr_db):
+        detail += f", {decibels(old.sqnr_db)} -> {decibels(new.sqnr_db)} dB"
     if (old.verdict == "pass") != (new.verdict == "pass"):
         yield "fixed" if new.verdict == "pass" else "newly_failing", detail
-    elif _standing(new) < _standing(old) - margin_db:
+    elif any(it[1] for it in moved) or _standing(new) < _standing(old) - margins.sqnr_db:
         yield "worse", detail
-    elif _standing(new) > _standing(old) + margin_db:
+    elif moved or _standing(new) > _standing(old) + margins.sqnr_db:
         yield "better", detail
+
+
+def _moved_metrics(
+    old: CellReport, new: CellReport, margin: float
+) -> Iterator[tuple[str, bool, str]]:
+    """Each one's name, whether it got worse, and its figures."""
+    earlier = {metric.name: metric.device for metric in old.metrics}
+    for metric in new.metrics:
+        then, now = earlier.get(metric.name), metric.device
+        if then is not None and now is not None and abs(now - then) > margin * max(abs(then), 1):
+            text = f"{metric.name} {metric_text(then)} -> {metric_text(now)}"
+            yield metric.name, (now > then) == metric.lower_is_better, text
 
 
 def _standing(cell: CellReport) -> float:

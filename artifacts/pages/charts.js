@@ -99,9 +99,48 @@ function verdictPlot(id, label, points, limit, mostLabels, shorten) {
   return html("figure", { id }, root);
 }
 
+const dateOf = (run) => run.replace(/^\d{4}(\d\d)(\d\d)-(\d\d)(\d\d).*/, "$1-$2 $3:$4");
+
 function trendOverRuns(trend, limit) {
-  const date = (run) => run.replace(/^\d{4}(\d\d)(\d\d)-(\d\d)(\d\d).*/, "$1-$2 $3:$4");
-  return verdictPlot("trend", "SQNR over runs", trend, limit, 10, date);
+  return verdictPlot("trend", "SQNR over runs", trend, limit, 10, dateOf);
+}
+
+// Each point has x, y, passes, isHollow and a title. Each tick is [x, text].
+function figurePlot(label, points, ticks, inFloat) {
+  const box = { left: 70, right: 1150, top: 14, bottom: 140 };
+  const scale = (values, from, to) => {
+    const [low, high] = [Math.min(...values), Math.max(...values)];
+    return [(value) => from + (high > low ? (value - low) / (high - low) : 0.5) * (to - from), low, high];
+  };
+  const [x] = scale(points.map((point) => point.x), box.left + 30, box.right);
+  const [y, low, high] = scale([...points.map((point) => point.y), inFloat ?? points[0].y], box.bottom, box.top);
+  const root = svg("svg", { viewBox: "0 0 1200 172", role: "img", "aria-label": label });
+  const rule = (value, stroke, dashes) => svg("line", { x1: box.left, x2: 1190, y1: y(value), y2: y(value), stroke, "stroke-dasharray": dashes });
+  for (const value of new Set([low, (low + high) / 2, high])) {
+    root.append(rule(value, "var(--line)", null), svg("text", { x: box.left - 6, y: y(value) + 4, "text-anchor": "end" }, String(Number(value.toPrecision(4)))));
+  }
+  if (inFloat !== null) root.append(rule(inFloat, "var(--quiet)", "5 4"), svg("text", { x: 1190, y: y(inFloat) - 4, "text-anchor": "end" }, "float"));
+  for (const [at, text] of ticks) root.append(svg("text", { x: x(at), y: box.bottom + 24, "text-anchor": "middle" }, text));
+  for (const point of points) {
+    const stroke = point.passes ? "var(--good)" : "var(--bad)";
+    root.append(svg("circle", { cx: x(point.x), cy: y(point.y), r: 5, stroke, "stroke-width": 1.5, fill: point.isHollow ? "none" : stroke }, svg("title", {}, point.title)));
+  }
+  return root;
+}
+
+function metricOverRuns({ name, reference, runs }) {
+  const points = runs.map(([run, value, passes], x) => ({ x, y: value, passes, title: `${run}: ${value}` }));
+  const every = Math.ceil(runs.length / 10);
+  const ticks = runs.flatMap(([run], x) => ((runs.length - 1 - x) % every ? [] : [[x, dateOf(run)]]));
+  return html("figure", { class: "metric-trend" }, html("figcaption", {}, `${name} over runs`), figurePlot(`${name} over runs`, points, ticks, reference));
+}
+
+function sizeAgainstFigure(title, front) {
+  const points = front.map(([x, y, passes, isLowered, what]) => ({ x, y, passes, isHollow: !isLowered, title: what }));
+  const [least, most] = [front[0][0], front.at(-1)[0]];
+  const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => least + share * (most - least)).map((x) => [x, `${short(x / 1e6)} MB`]);
+  const caption = html("figcaption", {}, key("pass", "good"), key("gap", "bad"), "A ring is simulated, and a dot was lowered.");
+  return html("figure", { id: "front" }, caption, figurePlot(title, points, ticks, null));
 }
 
 function errorByCall(calls, limit) {

@@ -11,7 +11,8 @@ import jinja2
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
-from opgap.artifacts.report import call_wording, cure_wording, wording
+from opgap.artifacts.report import call_wording, cure_wording, details, wording
+from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
@@ -69,6 +70,13 @@ def _cell_data(
         and {
             "headline": cure_wording.headline(cell, cell.cure),
             "changes": cell.cure.changes,
+            "notes": cell.cure.notes,
+            "front": cure_wording.front(cell, cell.cure),
+            "points": [
+                [it.program_bytes, it.figure, it.passes, it.is_lowered, it.what]
+                for it in cell.cure.front
+                if it.figure is not None and math.isfinite(it.figure)
+            ],
             "figures": cure_wording.figures(cell, cell.cure),
             "proof": cure_wording.proof(cell, cell.cure),
             "sweep": cell.cure.sweep_lines,
@@ -93,19 +101,31 @@ def _cell_data(
             for size in cell.sizes
         ],
         "steps": wording.steps_text(cell) if cell.steps else "",
-        "lines": [*call_wording.lines(cell)],
-        "listings": [*call_wording.listings(cell, in_full=True)],
+        "lines": [*details.lines(cell)],
+        "listings": [*details.listings(cell, in_full=True)],
         "calls": [
             [f"{call.call} {call.method}", call.verdict, _rounded(call.sqnr_db), None]
             for call in ([] if cell.generation else call_wording.telling_calls(cell))
         ],
         "trend": [[run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trend(cell)],
+        "metrics": [_metric_data(it, history.trend(cell)) for it in cell.metrics],
         "operators": [
             _operator_data(row, strings, has_methods)
             for row in rows
             if row.is_compute or row.status == "measured"
         ],
     }
+
+
+def _metric_data(metric: MetricReport, trend: Sequence[tuple[str, CellReport]]) -> dict[str, Any]:
+    runs = [
+        [run, it.device, it.holds]
+        for run, then in trend
+        for it in then.metrics
+        if it.name == metric.name and it.device is not None and math.isfinite(it.device)
+    ]
+    is_finite = metric.reference is not None and math.isfinite(metric.reference)
+    return {"name": metric.name, "reference": metric.reference if is_finite else None, "runs": runs}
 
 
 def _operator_data(row: GapRow, strings: dict[str, int], has_methods: bool) -> list[Any]:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opgap.artifacts.report import call_wording, wording
+from opgap.artifacts.report import details, metric_wording, wording
 from opgap.artifacts.report.schema import CellReport, Report
 
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -25,6 +25,8 @@ def _render(report: Report, strict: bool) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname=cell.model, name=cell.target, time=seconds
         )
+        if cell.metrics:
+            _add_metrics(ElementTree.SubElement(case, "properties"), cell)
         if cell.verdict != "pass" or cell.name in failing:
             tag = (
                 "skipped"
@@ -36,7 +38,7 @@ def _render(report: Report, strict: bool) -> str:
             ElementTree.SubElement(case, tag, message=wording.verdict_text(cell)).text = _explain(
                 cell
             )
-        if notes := "\n".join(wording.notes(cell)):
+        if notes := "\n".join([*map(": ".join, metric_wording.lines(cell)), *wording.notes(cell)]):
             ElementTree.SubElement(case, "system-out").text = notes
     for element in (root, suite):
         element.set("tests", str(len(report.cells)))
@@ -51,8 +53,16 @@ def _render(report: Report, strict: bool) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{_NOT_ALLOWED_IN_XML.sub("?", text)}\n'
 
 
+def _add_metrics(properties: ElementTree.Element, cell: CellReport) -> None:
+    for metric in cell.metrics:
+        for name, value in (("", metric.device), (".reference", metric.reference)):
+            ElementTree.SubElement(
+                properties, "property", name=metric.name + name, value=str(value)
+            )
+
+
 def _explain(cell: CellReport) -> str:
-    lines = [wording.problem_text(cell), *map(": ".join, call_wording.lines(cell))]
+    lines = [wording.problem_text(cell), *map(": ".join, details.lines(cell))]
     for culprit in cell.culprits:
         lines += [
             f"{wording.culprit_text(culprit)}, {wording.cause_text(culprit)}",

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from opgap.artifacts.report import call_wording, cure_wording, wording
+from opgap.artifacts.report import cure_wording, details, wording
+from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport, Change, Report
 from opgap.artifacts.tables.rows import GapRow
 
@@ -53,11 +54,8 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         text(wording.problem_text(cell)),
         f"**Sizes:** {text(wording.size_verdicts_text(cell))}" if cell.sizes else "",
         f"**After each step:** {text(wording.steps_text(cell))}" if cell.steps else "",
-        *(f"**{label}:** {text(line)}" for label, line in call_wording.lines(cell)),
-        *(
-            _table([it.lstrip(">") for it in headings], rows)
-            for _, headings, rows in call_wording.listings(cell, in_full=False)
-        ),
+        *(f"**{text(label)}:** {text(line)}" for label, line in details.lines(cell)),
+        *map(_listing, details.listings(cell, in_full=False)),
         *(
             _change(change, "")
             for change in report.changes
@@ -65,10 +63,12 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         ),
     ]
     if cure := cell.cure:
-        parts += [f"### Fix: {text(cure_wording.headline(cell, cure))}", *map(text, cure.changes)]
-        parts += [_table(["", "before", "after"], cure_wording.figures(cell, cure))] * bool(
-            cure.changes
-        )
+        parts += [f"### Fix: {text(cure_wording.headline(cell, cure))}"]
+        parts += map(text, (*cure.changes, *cure.notes))
+        if cure.changes:
+            parts += [_table(["", "before", "after"], cure_wording.figures(cell, cure))]
+            parts += [text(cure_wording.proof(cell, cure))]
+        parts += [_listing(cure_wording.front(cell, cure))] * bool(cure.front)
     if cell.culprits:
         parts.append("### Culprits")
         parts += [
@@ -105,6 +105,10 @@ def _operator(row: GapRow) -> list[object]:
         row.module,
         *map(wording.decibels, figures),
     ]
+
+
+def _listing(listing: Listing) -> str:
+    return _table([heading.lstrip(">") for heading in listing.headings], listing.rows)
 
 
 def _table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

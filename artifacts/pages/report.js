@@ -50,7 +50,9 @@ function cureCard(cure) {
     html("p", {}, "In your own export script:"),
     html("pre", {}, cure.script),
   ];
-  return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), details);
+  const notes = cure.notes.map((note) => html("p", { class: "note" }, note));
+  const front = cure.points.length > 0 && [listing(cure.front), sizeAgainstFigure(cure.front[0], cure.points)];
+  return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), notes, details, front);
 }
 
 function listing([title, headings, rows]) {
@@ -137,6 +139,7 @@ function showCell() {
     cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
     isMeasured && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
     cell.trend.length > 1 && [html("h3", {}, "Trend"), trendOverRuns(cell.trend, cell.limit)],
+    cell.metrics.filter((metric) => metric.runs.length > 1).map(metricOverRuns),
     operators.length > 0 && [
       html("h3", {}, "Operators"),
       !isMeasured && html("p", { class: "quiet" }, `None was measured: ${operators[0].reason}.`),

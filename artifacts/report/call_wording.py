@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from opgap.artifacts.report.calls import CallReport, FreeRun
+from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import decibels, kl_text
 
@@ -20,13 +20,6 @@ _DIAGNOSES = {
     "export": "The exported program is already wrong, before any backend.",
     "unknown": "Neither one operator nor the rounding of all explains it.",
 }
-
-
-class Listing(NamedTuple):
-    title: str
-    headings: Sequence[str]
-    """One that starts with '>' is that of numbers."""
-    rows: Sequence[Sequence[str]]
 
 
 def lines(cell: CellReport) -> Iterator[tuple[str, str]]:

@@ -1,16 +1,27 @@
 """How what `opgap fix` found is put into words, the same in every place that shows it."""
 
-from opgap.artifacts.report.schema import CellReport, Cure, Standing
-from opgap.artifacts.report.wording import decibels
+from opgap.artifacts.report.cures import Cure, Standing
+from opgap.artifacts.report.metric_wording import sentence
+from opgap.artifacts.report.parts import Listing
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.report.wording import decibels, kl_text, metric_text
+
+
+def is_cured(cell: CellReport, cure: Cure) -> bool:
+    is_too_large = cure.max_bytes and (cell.program_bytes or 0) > cure.max_bytes
+    return cell.verdict == "pass" and not is_too_large
 
 
 def headline(cell: CellReport, cure: Cure) -> str:
     tried = f"{cure.attempts} attempt(s){', before time ran out' * cure.is_out_of_time}"
-    if cell.verdict == "pass":
+    tried += f", after {cure.simulated_trials} trial(s) in PyTorch" * bool(cure.simulated_trials)
+    if is_cured(cell, cure):
         return f"fixed, in {tried}" if cure.changes else "it passes now, with no change"
+    what = f"no cure of at most {cure.max_bytes:,} bytes" if cure.max_bytes else "no cure"
     if cure.changes:
-        return f"no cure found in {tried}. The best of them:"
-    return f"no cure found: nothing helped in {tried}" if cure.attempts else "no cure applies"
+        return f"{what} found in {tried}. The best of them:"
+    is_tried = cure.attempts or cure.simulated_trials
+    return f"{what} found: nothing helped in {tried}" if is_tried else f"{what} applies"
 
 
 def figures(cell: CellReport, cure: Cure) -> list[tuple[str, str, str]]:
@@ -21,21 +32,54 @@ def figures(cell: CellReport, cure: Cure) -> list[tuple[str, str, str]]:
         has_run = it.verdict in ("pass", "gap")
         return {
             "verdict": it.verdict,
+            **{metric.name: metric_text(metric.device) for metric in it.metrics},
+            **({} if it.kl is None else {"KL": kl_text(it.kl)}),
             "SQNR, dB": decibels(it.sqnr_db),
             "delegated": f"{it.delegated}/{total} ({it.delegated / total:.0%})" if has_run else "-",
-            "latency, ms": "-" if it.latency_ms is None else f"{it.latency_ms:.3g}",
+            "latency, ms": _latency(it.latency_ms),
             "size, bytes": f"{it.program_bytes:,}" if it.program_bytes else "-",
         }
 
     before, after = figures(cure.before), figures(cell.standing)
-    return [(name, before[name], after[name]) for name in before]
+    return [(name, before.get(name, "-"), after[name]) for name in after]
+
+
+def front(cell: CellReport, cure: Cure) -> Listing:
+    name = cell.figure[0]
+    rows = [
+        (
+            f"{it.program_bytes:,}",
+            decibels(it.figure) if name.endswith("dB") else metric_text(it.figure),
+            "pass" if it.passes else "gap",
+            _latency(it.latency_ms),
+            "lowered" if it.is_lowered else "simulated",
+            it.what,
+        )
+        for it in cure.front
+    ]
+    return Listing(f"Size against {name}", (">bytes", f">{name}", "", ">ms", "how", "what"), rows)
 
 
 def proof(cell: CellReport, cure: Cure) -> str:
-    proof = "The search used every sample, so give more 'inputs' to check it on others."
+    proof = (
+        "Calibration or the search used every sample. To check it on others, give more 'inputs',"
+        " and a 'calibration' apart from them."
+    )
     if cure.unseen_samples:
-        count, sqnr = len(cure.unseen_samples), decibels(cure.unseen_sqnr_db)
-        proof = f"SQNR on the {count} sample(s) that the search did not use: {sqnr}."
+        found = [f"SQNR {decibels(cure.unseen_sqnr_db)} dB."]
+        if (unseen := cure.unseen) and unseen.top1_agreement is not None:
+            found = [f"top-1 agreement {unseen.top1_agreement:.1%}, KL {kl_text(unseen.kl)}."]
+        found = (
+            [f"{it.name} {sentence(it)}" for it in unseen.metrics]
+            if unseen and unseen.metrics
+            else found
+        )
+        which = f"{len(cure.unseen_samples)} sample(s) that neither calibration nor the search saw"
+        proof = f"On the {which}: {' '.join(found)}"
     share = cure.quantized_weight_share
     weights = "" if share is None else f" {share:.0%} of the layers' weights are still quantized."
     return f"Verified on {cell.ran_on or 'nothing'}. {proof}{weights}"
+
+
+def _latency(milliseconds: float | None) -> str:
+    return "-" if milliseconds is None else f"{milliseconds:.3g}"

@@ -1,6 +1,7 @@
 """What all parts of the report have in common."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from pydantic import ConfigDict
 
@@ -14,3 +15,10 @@ class ReportPart(Record):
     model_config = ConfigDict(
         ser_json_inf_nan="null", serialize_by_alias=True, validate_by_name=True
     )
+
+
+class Listing(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    """One that starts with '>' is that of numbers."""
+    rows: Sequence[Sequence[str]]

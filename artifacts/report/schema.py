@@ -7,6 +7,8 @@ from pydantic import Field, JsonValue
 
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
+from opgap.artifacts.report.cures import Cure, Standing
+from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.parts import ReportPart, Verdict
 from opgap.configs.dims import Size
 from opgap.configs.targets import FORWARD, Capture
@@ -85,6 +87,8 @@ class OutputGap(ReportPart):
     sqnr_db: float | None
     max_abs_error: float | None
     problem: str | None
+    agreement: float | None = None
+    """Of integers that are judged by it, the share that equals the float model's."""
 
 
 class InputSummary(ReportPart):
@@ -108,32 +112,6 @@ class Departure(ReportPart):
     summary: str
     recipe: str
     """Python that gives the same partitions in the user's own script."""
-
-
-class Standing(ReportPart):
-    """What a user weighs when choosing between two programs."""
-
-    verdict: Verdict
-    sqnr_db: float | None = None
-    delegated: int = 0
-    latency_ms: float | None = None
-    program_bytes: int | None = None
-
-
-class Cure(ReportPart):
-    """What `opgap fix` changed. The cell's own verdict says whether that was enough."""
-
-    changes: tuple[str, ...]
-    before: Standing
-    attempts: int
-    is_out_of_time: bool = False
-    unseen_samples: tuple[int, ...] = ()
-    """Those that the search did not use."""
-    unseen_sqnr_db: float | None = None
-    sweep_lines: str = ""
-    script_lines: str = ""
-    quantized_weight_share: float | None = None
-    """Of the weights of linear layers and convolutions, the share that stays quantized."""
 
 
 class Files(ReportPart):
@@ -193,6 +171,8 @@ class CellReport(ReportPart):
     state: tuple[StateGap, ...] = ()
     free_runs: tuple[FreeRun, ...] = ()
     generation: Generation | None = None
+    metrics: tuple[MetricReport, ...] = ()
+    flips: tuple[Flip, ...] = ()
     cure: Cure | None = None
     error: Failure | None = None
     files: Files = Files()
@@ -216,7 +196,19 @@ class CellReport(ReportPart):
     @property
     def standing(self) -> Standing:
         shared = self.model_dump(include=set(Standing.model_fields))
-        return Standing(**shared, delegated=self.operators.delegated)
+        kl = self.generation.kl if self.generation else None
+        return Standing(**shared, delegated=self.operators.delegated, kl=kl)
+
+    @property
+    def figure(self) -> tuple[str, float | None]:
+        """The one that a user weighs against size, and its name."""
+        if metric := min(self.metrics, key=lambda it: not it.has_limit, default=None):
+            return metric.name, metric.device
+        if self.generation:
+            return "KL", self.generation.kl
+        shares = [it.agreement for it in self.outputs if it.agreement is not None]
+        is_all = shares and len(shares) == len(self.outputs)
+        return ("agreement", min(shares)) if is_all else ("SQNR, dB", self.sqnr_db)
 
     @property
     def has_sequences(self) -> bool:

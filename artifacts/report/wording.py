@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, MovedOperator, Report
 from opgap.artifacts.tables.rows import GapRow, HandleRow, PlanRow
 from opgap.configs.dims import Size, size_text
@@ -21,11 +22,32 @@ def kl_text(value: float | None) -> str:
     return "NaN/Inf" if value is None or math.isinf(value) else f"{value:.3g}"
 
 
+def metric_text(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return "NaN/Inf"
+    return f"{value:.4f}" if 0.01 <= abs(value) <= 10 else f"{value:.4g}"
+
+
+def limit_text(metric: MetricReport) -> str:
+    way, end = ("rise", "most") if metric.lower_is_better else ("drop", "least")
+    limits = [] if metric.max_worsening is None else [f"may {way} by {metric.max_worsening:g}"]
+    limits += [] if metric.bound is None else [f"has to be at {end} {metric.bound:g}"]
+    return " and ".join(limits)
+
+
+def leading_metric(cell: CellReport) -> MetricReport | None:
+    return min(cell.metrics, key=lambda it: (it.holds, not it.has_limit), default=None)
+
+
 def verdict_text(cell: CellReport) -> str:
     """As in 'gap 16.0 dB (expected)'."""
     detail = ""
     if cell.error:
         detail = f" at {cell.error.stage}"
+    elif metric := leading_metric(cell):
+        detail = f" {metric.name.rpartition(':')[2]} {metric_text(metric.device)}"
+    elif cell.outputs and all(output.agreement is not None for output in cell.outputs):
+        detail = f" {min(output.agreement or 0 for output in cell.outputs):.1%} agree"
     elif cell.generation:
         detail = f" {cell.generation.top1_agreement:.0%} top-1, KL {kl_text(cell.generation.kl)}"
     elif cell.sqnr_db is not None:
@@ -111,9 +133,16 @@ def problem_text(cell: CellReport) -> str:
         return cell.error.message
     if cell.not_run_reason:
         return cell.not_run_reason
+    if missed := [it for it in cell.metrics if not it.holds]:
+        return "; ".join(
+            f"{it.name} goes from {metric_text(it.reference)} to {metric_text(it.device)}, and"
+            f" {limit_text(it)}"
+            for it in missed
+        )
     failing = [output for output in cell.outputs if output.problem]
     if cell.verdict == "gap" and not failing:
-        return "the tokens meet their limits, but an operator is wrong beyond rounding"
+        what = "metrics" if cell.metrics else "tokens" if cell.generation else "outputs"
+        return f"the {what} meet their limits, but an operator is wrong beyond rounding"
     if len(cell.outputs) == 1 and failing:
         return str(failing[0].problem)
     return _listed([f"output {output.name}: {output.problem}" for output in failing], "; ")

@@ -21,11 +21,11 @@ from opgap.artifacts.files import (
     REFERENCE,
 )
 from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import (
     STAGES,
     CellReport,
-    Cure,
     Failure,
     Files,
     OperatorCounts,
@@ -128,7 +128,11 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     warnings: list[str] = []
     if exported := progress.export:
         calibrates = cell.target.is_calibrated and not (exported.is_quantized or exported.own)
-        reused = calibrates and not exported.inputs.calibration_samples
+        reused = (
+            calibrates
+            and not cell.target.quantizes_only_layers
+            and not exported.inputs.calibration_samples
+        )
         inputs = exported.inputs.model_copy(update={"calibrated_on_test_samples": reused})
         fields.update(inputs=inputs, fingerprint=exported.fingerprint)
         warnings += (*exported.warnings, *(exported.own.warnings if exported.own else ()))
@@ -168,6 +172,8 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
             "error_grows",
             "state",
             "generation",
+            "metrics",
+            "flips",
         )
         fields.update({name: getattr(compared, name) for name in found})
         warnings += compared.warnings
@@ -211,6 +217,7 @@ def _verified(progress: Progress) -> Cure | None:
     known = [sqnr for sqnr in unseen if sqnr is not None]
     update = {
         "unseen_sqnr_db": min(known) if known and known == unseen else None,
+        "unseen": compared.unseen if cure.unseen_samples else None,
         "quantized_weight_share": progress.partition and progress.partition.quantized_weight_share,
     }
     return cure.model_copy(update=update)

@@ -45,6 +45,8 @@ class Exported(ModelFacts, Stored):
     own: OwnLowering | None = None
     drives: Stored | None = None
     """The app's own loops."""
+    scoring: Stored | None = None
+    """The labels, and the user's own metrics."""
 
     @model_validator(mode="before")
     @classmethod

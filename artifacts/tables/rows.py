@@ -129,3 +129,12 @@ class GapRow:
             self.local_sqnr_db,
             math.inf if self.quantization_sqnr_db is None else self.quantization_sqnr_db,
         )
+
+
+@dataclass(frozen=True)
+class ItemRow:
+    """One row of a sample's batch, for a model with metrics."""
+
+    sample: int
+    name: str
+    transcript: str | None

@@ -48,7 +48,9 @@ def launch_rerun(
 def launch_fix(fix: Fix, observer: Observer) -> RunFolder:
     fix.bad_cells()
     chosen = {"fix": fix.parent.id, "cells": [*fix.cells], "search_s": fix.seconds}
-    return _launch(fix.parent.store, observer, None, folder=str(Path.cwd()), **chosen)
+    return _launch(
+        fix.parent.store, observer, None, folder=str(Path.cwd()), max_bytes=fix.max_bytes, **chosen
+    )
 
 
 def _launch(store: Store, observer: Observer, junit: str | None, **parameters: Any) -> RunFolder:

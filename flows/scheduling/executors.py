@@ -25,10 +25,12 @@ class Executor:
         self._runner, self.capacity, self.jobs_per_process = runner, capacity, jobs_per_process
         self.is_local = isinstance(runner, ThreadPoolTaskRunner)
 
-    def submit(self, task: Task[..., Any], work: Work, after: UUID | None) -> PrefectFuture[Any]:
+    def submit(
+        self, task: Task[..., Any], work: Work, after: UUID | None, **more: Any
+    ) -> PrefectFuture[Any]:
         # By id, which draws the edge in Prefect's graph also from one task runner to another.
         edges: dict[str, set[RunInput]] = {"work": {TaskRunResult(id=after)}} if after else {}
-        given = {"work": Sealed(work)}
+        given = {"work": Sealed(work), **more}
         future: PrefectFuture[Any] = self._runner.submit(task, given, dependencies=edges)
         return future
 

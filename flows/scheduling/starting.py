@@ -1,6 +1,7 @@
 """Decides what a new run starts from: a sweep file, or an earlier run."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -28,6 +29,7 @@ class Start:
     warning: str | None = None
     to_fix: frozenset[str] | None = None
     """The cells to search cures for. None unless this is a fix."""
+    max_bytes: int | None = None
 
     def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
         parent = self.parent
@@ -129,12 +131,16 @@ class Fix:
     parent: RunFolder
     cells: Sequence[str] = ()
     seconds: float | None = None
+    max_bytes: int | None = None
+    """With it, a program that is larger is bad too, and each cure is the best that fits."""
 
     def bad_cells(self) -> frozenset[str]:
         """Also the quick check that there is something to fix."""
         chosen = Rerun(self.parent, cells=self.cells).forced_cells()
         report = self.parent.report()
         bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
+        most = self.max_bytes or math.inf
+        bad |= {cell.name for cell in report.cells if (cell.program_bytes or 0) > most}
         require_own_lowering(self.parent)
         for index, cell in enumerate(report.cells):
             if cell.name in chosen or {cell.name} == bad:
@@ -147,7 +153,7 @@ class Fix:
         start = Rerun(self.parent, runs_own_code=False).start()
         seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
         sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
-        return replace(start, sweep=sweep, to_fix=self.bad_cells())
+        return replace(start, sweep=sweep, to_fix=self.bad_cells(), max_bytes=self.max_bytes)
 
 
 def require_own_lowering(run: RunFolder) -> None:

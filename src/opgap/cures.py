@@ -1,8 +1,19 @@
 """The changes that `opgap fix` makes, for your own export script. docs/cures.md explains them."""
 
 from opgap.tasks.engine.handles.numbering import mark_handles
+from opgap.tasks.engine.precision.layerwise import quantize_layers, smooth
 from opgap.tasks.engine.precision.mixed import MixedQuantizer, keep_in_float32
+from opgap.tasks.engine.precision.ranges import Recalibrated
 from opgap.tasks.engine.precision.rewrites import rewrite
 from opgap.tasks.graphs.partitions.rules import Operators
 
-__all__ = ["MixedQuantizer", "Operators", "keep_in_float32", "mark_handles", "rewrite"]
+__all__ = [
+    "MixedQuantizer",
+    "Operators",
+    "Recalibrated",
+    "keep_in_float32",
+    "mark_handles",
+    "quantize_layers",
+    "rewrite",
+    "smooth",
+]

@@ -114,6 +114,7 @@ class Backend:
             "method": None if self.method == FORWARD else self.method,
         }
         last = {**target.backend_config.arguments()}
+        last |= {"do_quant_fusion_and_const_prop": True} if target.overrides_an_embedding else {}
         last |= {"skip_passes": target.skip_passes} if target.skip_passes else {}
         last |= {"initialize_buffers": True} if target.initialize_buffers else {}
         return replace(

@@ -1,7 +1,7 @@
 """From a loaded model to its exported program, its samples and its eager outputs."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +17,11 @@ from opgap.configs.precisions import FP32, lowest, precision_of
 from opgap.configs.sweep import Model
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.errors import ModelError
+from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.precision.casting import cast_module
 from opgap.tasks.engine.samples.storing import StoredSamples, store_samples, with_more_calls
 from opgap.tasks.engine.tracing import fingerprint, provenance
+from opgap.tasks.engine.tracing.decisions import find_decisions
 from opgap.tasks.engine.tracing.driving import Drives
 from opgap.tasks.engine.tracing.eager import (
     Eager,
@@ -56,6 +58,7 @@ class Export:
     drives: Drives | None
     renamed: dict[str, dict[str, str]]
     """By method, the buffers that got the name under which the methods share them."""
+    items: Sequence[Sequence[Item]]
 
     def cast(self, dtype: str, in_place: bool) -> dict[str, ExportedProgram] | None:
         """As a user ships `model.half()`. Unlike a cast graph, it keeps deliberate upcasts."""
@@ -130,8 +133,10 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
         schedule=() if is_plain else samples.schedule,
         calibration_schedule=() if is_plain else samples.calibration_schedule,
         prompts=_prompts(app, samples),
+        tap_samples=model.samples_to_tap,
     )
-    return Export(eager, programs, ModelData(facts, folder.joinpath), samples.drives, renamed)
+    data = ModelData(facts, folder.joinpath)
+    return Export(eager, programs, data, samples.drives, renamed, samples.items)
 
 
 @dataclass(frozen=True)
@@ -195,6 +200,7 @@ def _export_method(
         outputs=len(names),
         written_inputs=tuple(written),
         traced=signature.traced_size,
+        decisions=tuple(find_decisions(program)),
     )
     return _Method(program, interface, names, compared, buffers)
 
@@ -223,7 +229,11 @@ def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:
         return None
     pairs = zip(samples.schedule, samples.drives.results, strict=True)
     first_calls = tuple(len(calls) - len(result.leaves) for calls, result in pairs)
-    return Prompts(labels=tuple(app.prompts), first_calls=first_calls, decoder=[*app.methods][-1])
+    return Prompts(
+        labels=tuple(it.name for it in app.prompts),
+        first_calls=first_calls,
+        decoder=[*app.methods][-1],
+    )
 
 
 def _doubts(

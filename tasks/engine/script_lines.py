@@ -3,18 +3,31 @@
 import inspect
 from collections.abc import Iterator
 
-from opgap.configs.overrides import FLOAT
 from opgap.configs.rules import Rules
 from opgap.configs.sources import Source
-from opgap.configs.targets import Target
+from opgap.configs.targets import BackendTarget, Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.backends.lowering import Step
 from opgap.tasks.backends.step_source import StepSource
 from opgap.tasks.engine.partitioning.configured import built_in_rules
-from opgap.tasks.engine.precision.overrides import chosen_by, precisions_of, rewrites_of
+from opgap.tasks.engine.precision.overrides import (
+    calibration_of,
+    chosen_by,
+    layer_ways_of,
+    rewrites_of,
+    smoothed_by,
+)
 
 _MARK = "mark_handles(program)  # right after torch.export.export()"
-_CURES = ("MixedQuantizer", "Operators", "keep_in_float32", "rewrite")
+_CURES = (
+    "MixedQuantizer",
+    "Operators",
+    "Recalibrated",
+    "keep_in_float32",
+    "quantize_layers",
+    "rewrite",
+    "smooth",
+)
 _INITIALIZING = """\
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
@@ -58,9 +71,10 @@ def script_lines(backend: Backend) -> str:
 def _option_lines(target: Target) -> Iterator[str]:
     for name in target.skip_passes:
         yield f"# Take {name} out of the list of passes, or correct it."
+    fuses = {"do_quant_fusion_and_const_prop": True} if target.overrides_an_embedding else {}
     for kind, use, options in (
         ("EdgeCompileConfig", "compile_config", target.edge_compile_config),
-        ("ExecutorchBackendConfig", "config", target.backend_config),
+        ("ExecutorchBackendConfig", "config", target.backend_config.model_copy(update=fuses)),
     ):
         if given := ", ".join(f"{name}={it!r}" for name, it in options.arguments().items()):
             where = "to_executorch" if use == "config" else "to_edge_transform_and_lower"
@@ -69,24 +83,42 @@ def _option_lines(target: Target) -> Iterator[str]:
 
 
 def _override_lines(backend: Backend) -> list[str]:
-    target, precisions = backend.target, precisions_of(backend.target)
+    target, precisions = backend.target, backend.target.precision_overrides
     lines = [f"keep_in_float32(module, {chosen_by(it)!r})" for it in precisions if target.casts_to]
     lines += (f"rewrite(module, {chosen_by(it)!r}, {it.use!r})" for it in rewrites_of(target))
+    lines += (
+        f"smooth(module, {it!r}, calibration)  # a list of input tuples"
+        for it in smoothed_by(target)
+    )
+    if ways := layer_ways_of(target):
+        lines += ["quantize_layers(module, [", *(f"    {way!r}," for way in ways), "])"]
+    step, is_done = backend.steps.quantize_weights, target.quantizes_only_layers
+    if step and precisions and not is_done:
+        kept = " or ".join(f"{chosen_by(it)!r}(node)" for it in precisions)
+        *definitions, call = _assignment("_", step, "module", f"keeps_float=lambda node: {kept}")
+        lines += [*definitions, call.removeprefix("_ = ")]
     if lines:
         shapes = ", dynamic_shapes=shapes" * backend.is_dynamic
         again = f"program = torch.export.export(module, inputs{shapes})"
-        lines = ["module = program.module()", *lines, again]
-    if not (target.is_quantized and precisions):
-        return lines
-    if step := backend.steps.quantize_weights:
-        kept = " or ".join(f"{chosen_by(it)!r}(node)" for it in precisions)
-        *definitions, call = _assignment("_", step, "module", f"keeps_float=lambda node: {kept}")
-        return [*lines, *definitions, "module = program.module()", call.removeprefix("_ = ")]
-    for use in {override.use for override in precisions} - {FLOAT}:
+        note = "  # of the float model. Quantize nothing else." * is_done
+        lines = [f"module = program.module(){note}", *lines, again]
+    return (
+        lines if step or is_done or not target.is_quantized else [*lines, *_quantizer_lines(target)]
+    )
+
+
+def _quantizer_lines(target: BackendTarget) -> Iterator[str]:
+    precisions = target.precision_overrides
+    uses = dict.fromkeys(it.use for it in precisions if it.use in target.other_quantizers)
+    names, source = {use: f"with_{use}" for use in uses}, StepSource()
+    for use, name in names.items():
         if step := load_backend(target.using(use)).steps.quantizer:
-            lines += _assignment("finer", step)
-    pairs = (f"({chosen_by(it)!r}, {'None' if it.use == FLOAT else 'finer'})" for it in precisions)
-    return [*lines, f"quantizer = MixedQuantizer(quantizer, [{', '.join(pairs)}])"]
+            call = source.call(step)
+            yield from (*filter(None, source.take().splitlines()), f"{name} = {call}")
+    if pairs := [f"({chosen_by(it)!r}, {names.get(it.use)})" for it in precisions]:
+        yield f"quantizer = MixedQuantizer(quantizer, [{', '.join(pairs)}])"
+    if method := calibration_of(target):
+        yield f"quantizer = Recalibrated(quantizer, {method!r})"
 
 
 def _assignment(name: str, step: Step, *arguments: str) -> list[str]:

@@ -53,6 +53,8 @@ class ModelData:
     facts: ModelFacts
     path_of: Callable[[str], Path]
     """Finds one of its tables by its file name."""
+    scoring: Callable[[str], Path] | None = None
+    """The same for its labels, if it has metrics."""
 
     def samples(
         self,
@@ -87,8 +89,10 @@ class ModelData:
             tensors = resize(interface.arguments, tensors, size)
         return lay_out(interface.arguments, tensors, cast_to)
 
-    def calibration(self, size: Size | None = None) -> Iterator[Sample]:
-        table, numbers = self.facts.calibration
+    def calibration(
+        self, size: Size | None = None, spares_samples: bool = False
+    ) -> Iterator[Sample]:
+        table, numbers = self.facts.calibration(spares_samples)
         return self.samples(numbers, size=size, table=table)
 
     def read(self, table: str) -> TensorReader:

@@ -1,5 +1,7 @@
 """In a worker, turns what the store has of a cell into what the engine takes."""
 
+from functools import partial
+
 from torch.export import ExportedProgram
 
 from opgap.artifacts.files import ATEN_PROGRAM, DEVICE, USER_CODE, WATCHED_PROGRAM, WATCHED_STEPS
@@ -9,7 +11,8 @@ from opgap.configs.dims import Size
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, Purpose, load_backend
-from opgap.tasks.engine.comparing.verdict import Judgement, judge
+from opgap.tasks.engine.comparing.judging import judge
+from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.custom_operators import load_libraries
 from opgap.tasks.engine.partitioning.plan import Plan
 from opgap.tasks.engine.precision.converting import Conversion, convert, needs_conversion
@@ -23,7 +26,9 @@ from opgap.tasks.stages.stored_cell import StoredCell
 
 
 def model_of(stored: StoredCell) -> ModelData:
-    return ModelData(stored.exported, stored.model_file)
+    entry = stored.exported.scoring
+    scoring = partial(stored.store.path, entry) if entry else None
+    return ModelData(stored.exported, stored.model_file, scoring)
 
 
 def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
@@ -90,5 +95,4 @@ def only_method(stored: StoredCell) -> Program:
 
 
 def verdict_of(stored: StoredCell, ran: Ran) -> Judgement:
-    limits = stored.limit_db, stored.cell.token_limits(stored.exported.precision)
-    return judge(model_of(stored), ran, stored.store.path(ran, DEVICE), *limits)
+    return judge(model_of(stored), ran, stored.store.path(ran, DEVICE), stored.criteria)

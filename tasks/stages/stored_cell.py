@@ -19,6 +19,7 @@ from opgap.artifacts.store.results import (
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.placement import Placement, place_operators
 from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.configs.metrics import Criteria
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import Capture
 from opgap.tasks.stages.failure import ResultT
@@ -64,6 +65,10 @@ class StoredCell:
     @property
     def limit_db(self) -> float:
         return self.cell.limit_db(self.exported.precision)
+
+    @property
+    def criteria(self) -> Criteria:
+        return self.cell.criteria(self.exported.precision)
 
     @property
     def captures(self) -> tuple[Capture, ...]:

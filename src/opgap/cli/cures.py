@@ -7,24 +7,25 @@ from rich.console import Console
 from rich.padding import Padding
 
 from opgap.artifacts.report import cure_wording
-from opgap.artifacts.report.schema import CellReport, Cure, Report
+from opgap.artifacts.report.cures import Cure
+from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import cell_files
 from opgap.cli.folders import file_name
-from opgap.cli.terminal import listing, plain
+from opgap.cli.terminal import plain, print_listing
 
 
 def print_cure(console: Console, cell: CellReport, cure: Cure) -> None:
-    style = "green" if cell.verdict == "pass" else "bold red"
+    style = "green" if cure_wording.is_cured(cell, cure) else "bold red"
     console.print(plain(f"{cell.name}: ", "bold") + plain(cure_wording.headline(cell, cure), style))
-    for change in cure.changes:
+    for change in (*cure.changes, *cure.notes):
         console.print(Padding(plain(change), (0, 0, 0, 2), expand=False))
+    if cure.front:
+        print_listing(console, *cure_wording.front(cell, cure)[1:])
     if not cure.changes:
         return
-    figures = listing("", ">before", ">after")
-    for row in cure_wording.figures(cell, cure):
-        figures.add_row(*map(plain, row))
-    console.print(Padding(figures, (0, 0, 0, 2), expand=False))
+    print_listing(console, ("", ">before", ">after"), cure_wording.figures(cell, cure))
+    console.print()
     console.print(Padding(plain(cure_wording.proof(cell, cure)), (0, 0, 0, 2), expand=False))
     _print_lines(console, "  In your own export script:", cure.script_lines, 4)
 
@@ -58,7 +59,9 @@ def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
     for index, cell in enumerate(run.report().cells):
         if not (cell.cure and cell.cure.changes):
             continue
-        name = file_name(cell.name) + ("" if cell.verdict == "pass" else ".best-attempt")
+        name = file_name(cell.name) + (
+            "" if cure_wording.is_cured(cell, cell.cure) else ".best-attempt"
+        )
         name += f".{index}" if name in taken else ""
         taken.add(name)
         folder.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from opgap.cli.amounts import max_bytes
 from opgap.cli.options import JsonOption, RunArgument, StoreOption
 from opgap.cli.run import follow
 from opgap.cli.terminal import ERRORS, RESULTS
@@ -25,6 +26,14 @@ def fix(
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    max_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Search for the best program of at most this size, such as 60MB, and not for the"
+            " smallest that passes. A cell that passes but is larger is searched too.",
+        ),
+    ] = None,
 ) -> None:
     """Search for the cheapest change that makes each bad cell pass, as a new run."""
     from opgap.artifacts.runs.folder import RunFolder
@@ -34,7 +43,10 @@ def fix(
     from opgap.flows.commands.launch import launch_fix
     from opgap.flows.scheduling.starting import Fix
 
-    wanted = Fix(RunFolder.find(open_store(store), run), cell or (), seconds)
+    most = None
+    if max_size is not None:
+        most = max(int(max_size) if max_size.isdecimal() else max_bytes(max_size, "60MB"), 1)
+    wanted = Fix(RunFolder.find(open_store(store), run), cell or (), seconds, most)
     folder = new_folder(output, f"fix-{wanted.parent.id}")
     follow(
         lambda observer: launch_fix(wanted, observer),

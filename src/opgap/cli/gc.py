@@ -1,24 +1,16 @@
 """`opgap gc`."""
 
-import re
 from datetime import timedelta
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
+from opgap.cli.amounts import amount, max_bytes
 from opgap.cli.options import StoreOption
 from opgap.cli.terminal import RESULTS, plain
-from opgap.configs.errors import ConfigError
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "days": 86400, "w": 7 * 86400}
-_BYTES = {
-    "b": 1,
-    **{
-        f"{prefix}{end}": 1000**power for power, prefix in enumerate("kmgt", 1) for end in ("", "b")
-    },
-    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
-}
 
 
 def gc(
@@ -44,9 +36,9 @@ def gc(
     age = (
         None
         if older_than is None
-        else timedelta(seconds=_amount(older_than, _SECONDS, "--older-than", "30d"))
+        else timedelta(seconds=amount(older_than, _SECONDS, "--older-than", "30d"))
     )
-    size = None if max_size is None else int(_amount(max_size, _BYTES, "--max-size", "20GB"))
+    size = None if max_size is None else max_bytes(max_size, "20GB")
     chosen = open_store(store)
     RunFolder.find(chosen)
     with chosen.locked():
@@ -69,12 +61,3 @@ def gc(
             f"That is over {max_size}, since each sweep's latest run and its baseline stay."
         )
     RESULTS.print(plain("\n".join(lines)))
-
-
-def _amount(text: str, units: dict[str, int], option: str, example: str) -> float:
-    parts = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
-    if parts is None or (parts[2] not in units and float(parts[1])):
-        raise ConfigError(
-            f"{option}: cannot read '{text}'. Give a number and a unit, as in {example}."
-        )
-    return float(parts[1]) * units.get(parts[2], 0)

@@ -5,14 +5,13 @@ from collections import defaultdict
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from opgap.artifacts.report import call_wording, wording
+from opgap.artifacts.report import details, wording
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, Failure, Report
 from opgap.cli.cures import print_cures
-from opgap.cli.terminal import listing, plain
+from opgap.cli.terminal import plain, print_listing
 
 _CULPRITS_IN_SUMMARY = 3
 _MOST_CELLS_NAMED = 3
@@ -27,7 +26,7 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     console.print()
     console.print(_matrix(report))
     for cell in report.cells:
-        if cell.verdict in ("gap", "error") or cell.not_run_reason or cell.generation:
+        if cell.verdict in ("gap", "error") or cell.not_run_reason or _has_more(cell):
             console.print()
             print_cell(console, cell, _CULPRITS_IN_SUMMARY)
             if cell.files.gaps:
@@ -52,6 +51,11 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     _print_next_steps(console, report, store)
 
 
+def _has_more(cell: CellReport) -> bool:
+    """Even its pass has more to say than a figure."""
+    return bool(cell.generation or cell.metrics)
+
+
 def _print_next_steps(console: Console, report: Report, store: str | None) -> None:
     if recorded := next((cell for cell in report.cells if cell.files.etdump), None):
         command = command_text("show", report.run, recorded.name, store=store)
@@ -74,12 +78,12 @@ def command_text(*words: str, store: str | None) -> str:
 
 
 def print_change(console: Console, change: Change) -> None:
-    headline, *details = wording.change_lines(change)
+    headline, *rest = wording.change_lines(change)
     is_good = set(change.kinds) <= {"fixed", "better"}
     console.print(
         plain(f"{change.name}: ", "bold") + plain(headline, "green" if is_good else "red")
     )
-    for line in details:
+    for line in rest:
         _indented(console, plain(line), 2)
 
 
@@ -116,15 +120,11 @@ def _print_sizes(console: Console, cell: CellReport) -> None:
 
 
 def _print_calls(console: Console, cell: CellReport, in_full: bool) -> None:
-    for label, text in call_wording.lines(cell):
+    for label, text in details.lines(cell):
         _indented(console, plain(f"{label}: ", "bold") + plain(text), 2)
-    listings = [*call_wording.listings(cell, in_full)]
+    listings = [*details.listings(cell, in_full)]
     for _, headings, rows in listings:
-        table = listing(*headings)
-        for row in rows:
-            table.add_row(*map(plain, row))
-        console.print()
-        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+        print_listing(console, headings, rows)
     if listings:
         console.print()
 
@@ -155,9 +155,7 @@ def _print_notes(console: Console, report: Report) -> None:
             cells_by_note["Sizes", wording.size_verdicts_text(cell)].append(cell)
         if cell.steps and cell.verdict == "pass":
             cells_by_note["Steps", wording.steps_text(cell)].append(cell)
-        for line in (
-            call_wording.lines(cell) if cell.verdict == "pass" and not cell.generation else ()
-        ):
+        for line in details.lines(cell) if cell.verdict == "pass" and not _has_more(cell) else ():
             cells_by_note[line].append(cell)
         for note in wording.notes(cell):
             cells_by_note["Warning", note].append(cell)

@@ -3,10 +3,12 @@
 import json
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -56,3 +58,11 @@ def listing(*headings: str) -> Table:
     return Table(
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
     )
+
+
+def print_listing(console: Console, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = listing(*headings)
+    for row in rows:
+        table.add_row(*map(plain, row))
+    console.print()
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))

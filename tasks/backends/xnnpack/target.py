@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from opgap.configs.overrides import Finer
+from opgap.configs.overrides import LAYER_WAYS, Finer
 from opgap.configs.precisions import BF16, FP16, FP32, INT8
 from opgap.configs.schema import Count, one_of, problem
 from opgap.configs.targets import BackendTarget
@@ -45,6 +45,10 @@ class XnnpackTarget(BackendTarget):
     def finer(self) -> dict[str, Finer]:
         dynamic = Finer({"activations": "dynamic"}, "Quantize the activations of {} dynamically")
         return {"dynamic": dynamic} if self.activations == "static" and self.is_calibrated else {}
+
+    @property
+    def layer_ways(self) -> tuple[str, ...]:
+        return (*LAYER_WAYS,) * self.is_quantized
 
     @model_validator(mode="after")
     def _options_suit_the_precision(self) -> Self:

@@ -36,7 +36,7 @@ def name_culprits(
     selected = select_culprits(findings, verdict.limit_db)
     accused: list[tuple[Culprit, Change]] = []
     if not verdict.failing_samples:
-        # Tokens decide what rounding may cost. A fault is a gap whatever they say.
+        # Tokens or metrics decide what rounding may cost. A fault is a gap whatever they say.
         selected = [it for it in selected if it.fails_alone and it.suspect.is_fault]
     elif accused := [*_export(course_of, verdict, narrator)]:
         selected = [finding for finding in selected if finding.fails_alone]

@@ -10,6 +10,7 @@ from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.targets import Target
+from opgap.tasks.engine.blame.biases import clipped_channels
 from opgap.tasks.engine.blame.effects import Finding
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.engine.comparing.groups import Group
@@ -20,6 +21,10 @@ from opgap.tasks.graphs.program import Methods
 
 _REPORT_IT = "Then report it to ExecuTorch."
 _MORE_BITS = "Give the most harmful layers more bits, or let 'opgap fix' leave them in float."
+_ONE_SCALE = (
+    "Give this layer's weights one scale with the override 'per_tensor', as 'opgap fix' does, or"
+    " prune the channel."
+)
 _IN_PLACE = (
     "Compute the new state without in-place operators, and store it with copy_() in each method"
     " that reads it. Calibrate on sequences of calls."
@@ -200,6 +205,13 @@ class Narrator:
             if frozen := sorted(group.frozen & self._state):
                 what += f" The quantizer has made a constant of what it reads from '{frozen[0]}'."
                 return "quantization", what, _IN_PLACE
+            if channels := clipped_channels(self.methods[group.tap.method], group.handles):
+                more = f", like {len(channels) - 1} more," * (len(channels) > 1)
+                what += (
+                    f" The bias of channel {channels[0]}{more} overflows its 32 bits: it shares the"
+                    " scale of that channel's weights, which are nearly zero."
+                )
+                return "quantization", what, _ONE_SCALE
             if group.writes and not group.quantizers:
                 what += " The quantizer has made an in-place operator work on a copy."
                 return "quantization", what, _IN_PLACE

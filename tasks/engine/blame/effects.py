@@ -16,9 +16,9 @@ from opgap.tasks.engine.comparing.course import Course
 from opgap.tasks.engine.comparing.evidence import CallTensors, Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.tokens import compare_logits
 from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.metrics import EXACT_DB, Gap, measure, worst
+from opgap.tasks.engine.tokens import compare_logits
 from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
 from opgap.tasks.graphs.operators import is_random
 
@@ -84,7 +84,7 @@ def investigate(
         for call, gaps, kl in _effects(course, suspects):
             fails = any(gap.problem(verdict.limit_db) for gap in gaps)
             if kl is not None:
-                fails = kl > verdict.token_limits.max_kl or (fails and suspects[0].is_fault)
+                fails = kl > verdict.criteria.tokens.max_kl or (fails and suspects[0].is_fault)
             found.append(Finding(suspects[0], worst(gaps or [Gap(EXACT_DB)]), fails, call, kl))
             if fails:
                 break

@@ -13,6 +13,7 @@ from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import GAPS, INPUTS, PICTURES, REFERENCE
 from opgap.artifacts.records import Comparison, Pictures, Replay, TensorCapture
 from opgap.artifacts.report.calls import LayerGap, StateGap
+from opgap.artifacts.report.cures import Unseen
 from opgap.artifacts.report.schema import Culprit, OperatorCounts
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import Placement
@@ -73,6 +74,8 @@ class Case:
     hiding_handles: Sequence[int] = ()
     fixed_size: Size | None = None
     is_rewritten: bool = False
+    unseen: Sequence[int] = ()
+    """The samples that a search for this program has set aside."""
 
 
 def compare(case: Case, folder: Path) -> Comparison:
@@ -88,6 +91,8 @@ def compare(case: Case, folder: Path) -> Comparison:
             f"The taps took {capture.passes} passes, which round differently. That adds to the"
             " local gap where one pass ends. For fewer passes, raise 'tap_memory_mb'."
         )
+    if verdict.is_excused and not capture:
+        warnings.append("Its operators were not measured, so a fault could hide among the noise.")
     if sizing := facts.sizing:
         tried = [case.fixed_size] if case.fixed_size else sizing.distinct
         sizes = [verdict.at_size(sizing, size, case.replay.left_out) for size in tried]
@@ -98,7 +103,7 @@ def compare(case: Case, folder: Path) -> Comparison:
     table = build_table(case.operators, case.placements, found.totals, found.findings, reason)
     write_rows(folder / GAPS, GapRow, table)
     (folder / PICTURES).write_text(found.pictures.model_dump_json())
-    is_gap = bool(verdict.failing_samples or culprits)
+    is_gap = bool(verdict.failing_samples or verdict.missed or culprits)
     if generation := describe_generation(verdict, case.replay.free_runs):
         by_handle = {row.debug_handle: row for row in case.operators}
         diagnosis = diagnose(culprits, found.state, by_handle) if is_gap else None
@@ -122,7 +127,20 @@ def compare(case: Case, folder: Path) -> Comparison:
         error_grows=verdict.error_grows,
         state=tuple(found.state),
         generation=generation,
+        metrics=tuple(score.report() for score in verdict.scores),
+        flips=tuple(verdict.flips),
+        unseen=_unseen(verdict.on(case.unseen)),
+        is_excused=verdict.is_excused,
         has_reference=(folder / REFERENCE).exists(),
+    )
+
+
+def _unseen(verdict: Judgement) -> Unseen | None:
+    if not verdict.calls:
+        return None
+    tokens, metrics = verdict.tokens, tuple(it.report() for it in verdict.scores if it.count)
+    return Unseen(
+        metrics=metrics, kl=tokens and tokens.kl, top1_agreement=tokens and tokens.agreement
     )
 
 
@@ -166,11 +184,14 @@ def _explain(case: Case, folder: Path) -> _Explanation:
 
         @functools.lru_cache(1)
         def course_of(number: int) -> Course:
-            return Course(evidence, facts, number, tapped[number])
+            return Course(evidence, facts, number, tapped.get(number, ()))
 
         survey = Survey(verdict, operators)
-        for number in dict.fromkeys([*verdict.failing_samples, *verdict.calls]):
-            survey.add(course_of(number))
+        for number in dict.fromkeys(
+            [*verdict.failing_samples, *verdict.telling_samples, *verdict.calls]
+        ):
+            if number in tapped:
+                survey.add(course_of(number))
         # What unfaithful taps show cannot overrule the shipped program's pass.
         counts = verdict.failing_samples or (case.capture and case.capture.is_faithful)
         totals, findings = survey.totals, survey.findings if counts else []

@@ -16,8 +16,8 @@ from opgap.tasks.engine.comparing.course import Course
 from opgap.tasks.engine.comparing.evidence import CallTensors, Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.tokens import compare_logits
 from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.tokens import compare_logits
 
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _POSITIONAL = re.compile(r"rotary|rope|pos(ition)?s?_emb|embed_pos|wpe", re.IGNORECASE)

@@ -34,7 +34,7 @@ class Survey:
             [*self.state, *compare_state(course, self._operators, verdict.limit_db)]
         )
         by_call = {call: self._measure(course.at(call)) for call in course.tapped}
-        if not (number in verdict.failing_samples or verdict.tokens):
+        if not (number in verdict.failing_samples or verdict.tokens or verdict.is_excused):
             return
         own: dict[Group, Any] = {}
         for measured in by_call.values():

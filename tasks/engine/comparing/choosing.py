@@ -13,7 +13,7 @@ _LEAST_KL = 1e-12
 def usual_calls(facts: ModelFacts, sample: int) -> set[int]:
     """Those that every target of the model taps."""
     methods = facts.calls_of(sample)
-    if facts.prompts and sample:
+    if (facts.prompts and sample) or not facts.is_usually_tapped(sample):
         return set()
     if len(methods) <= _ALL_UP_TO and not facts.prompts:
         return {*range(len(methods))}
@@ -23,6 +23,12 @@ def usual_calls(facts: ModelFacts, sample: int) -> set[int]:
     return chosen
 
 
+def samples_to_tap(verdict: Judgement) -> list[int]:
+    """Of many, a few and the worst."""
+    is_usual, worst = verdict.facts.is_usually_tapped, verdict.telling_samples
+    return [sample for sample in verdict.calls if is_usual(sample) or sample in worst]
+
+
 def calls_to_tap(verdict: Judgement) -> dict[int, set[int]]:
     """The usual ones, and those at which this target goes wrong."""
     chosen = {
@@ -30,7 +36,7 @@ def calls_to_tap(verdict: Judgement) -> dict[int, set[int]]:
         for sample, calls in verdict.calls.items()
     }
     for sample in verdict.telling_samples:
-        chosen[sample].update(verdict.first_failing_calls(sample))
+        chosen[sample].update(verdict.first_failing_calls(sample) or [0] * (not chosen[sample]))
         tokens = {at: it.token.kl for at, it in enumerate(verdict.calls[sample]) if it.token}
         if tokens:
             chosen[sample] |= {max(tokens, key=tokens.__getitem__), _onset(tokens)}

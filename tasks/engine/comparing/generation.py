@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from opgap.artifacts.report.calls import FreeRun, Generation, Position
-from opgap.tasks.engine.comparing.tokens import mean_of
 from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.tokens import mean_of
 
 
 def describe_generation(verdict: Judgement, free_runs: Sequence[FreeRun]) -> Generation | None:
@@ -23,5 +23,5 @@ def describe_generation(verdict: Judgement, free_runs: Sequence[FreeRun]) -> Gen
         reference_text=tuple(run.reference_result for run in free_runs),
         device_text=tuple(run.device_result for run in free_runs),
         by_position=tuple(Position(top1_agreement=it.agreement, kl=it.kl) for it in by_position),
-        **verdict.token_limits._asdict(),
+        **verdict.criteria.tokens._asdict(),
     )

@@ -1,28 +1,27 @@
-"""The shipped program's outputs against eager PyTorch's."""
+"""Which calls and samples pass: in dB, by their tokens, by agreement, or by the model's metrics."""
 
 import functools
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean, mode
 
 from opgap.artifacts.facts import ModelFacts, Sizing
-from opgap.artifacts.files import EAGER_OUTPUTS
-from opgap.artifacts.records import Replay
 from opgap.artifacts.report.calls import CallReport
+from opgap.artifacts.report.metrics import Flip
 from opgap.artifacts.report.schema import OutputGap, SizeReport
-from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.dims import Size, size_text
-from opgap.configs.precisions import TokenLimits
-from opgap.tasks.engine.comparing.tokens import TokenGap, compare_logits, mean_of
-from opgap.tasks.engine.metrics import EXACT_DB, Gap, measure, worst
-from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.tensors import read_sequence
+from opgap.configs.metrics import Criteria
+from opgap.tasks.engine.metrics import EXACT_DB, Gap, worst
+from opgap.tasks.engine.scoring.score import Score
+from opgap.tasks.engine.tokens import TokenGap, mean_of
 
 _MOST_TELLING_SAMPLES = 3
 _GROWTH_DB, _ROUNDING_DB = 3.0, 120.0
 _FALLING_SHARE = 0.75
+_BLAMED_DB = 3.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,10 @@ class CallGap:
     outputs: list[Gap]
     token: TokenGap | None = None
     """Of a call that generates one."""
+    agreements: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """For each output that is a decision, how many of its elements agree, and of how many."""
+    is_scored: bool = False
+    """The model's metrics speak for it."""
 
     @property
     def worst(self) -> Gap:
@@ -40,10 +43,38 @@ class CallGap:
 @dataclass(frozen=True)
 class Judgement:
     facts: ModelFacts
-    limit_db: float
-    token_limits: TokenLimits
+    criteria: Criteria
     calls: dict[int, list[CallGap]]
     """Those that were made, by sample."""
+    scores: Sequence[Score] = ()
+    flips: Sequence[Flip] = ()
+
+    @functools.cached_property
+    def missed(self) -> list[Score]:
+        return [score for score in self.scores if not score.holds]
+
+    @functools.cached_property
+    def metrics_excuse(self) -> bool:
+        """They hold, and what error there is may be the precision's."""
+        is_rounded = not self.criteria.precision.is_full and self.facts.diverging_module is None
+        return is_rounded and not self.missed and any(it.metric.has_limit for it in self.scores)
+
+    @functools.cached_property
+    def limit_db(self) -> float:
+        """What errors are blamed by. Where a metric fails above it, the worst still count."""
+        limit_db, level_db = self.criteria.limit_db, self.overall.rank_db
+        is_lost = any(it.allowance >= 0 for it in self.missed) and level_db < _ROUNDING_DB
+        return max(limit_db, level_db + _BLAMED_DB) if is_lost else limit_db
+
+    @functools.cached_property
+    def agreements(self) -> dict[tuple[str, int], float]:
+        """By method and output, over all calls."""
+        counts = defaultdict(list)
+        for call in itertools.chain(*self.calls.values()):
+            for index, pair in call.agreements.items():
+                counts[call.method, index].append(pair)
+        totals = {key: [*map(sum, zip(*pairs, strict=True))] for key, pairs in counts.items()}
+        return {key: same / total if total else 1.0 for key, (same, total) in totals.items()}
 
     @functools.cached_property
     def gaps(self) -> dict[int, Gap]:
@@ -74,18 +105,69 @@ class Judgement:
         return sorted(failing, key=self.first_failing_calls) if self.tokens else failing
 
     @property
+    def passes(self) -> bool:
+        """As far as the outputs tell."""
+        return not (self.failing_samples or self.missed)
+
+    @property
+    def figure(self) -> float | None:
+        """The one that a user weighs against size. It is the same as a cell's `figure`."""
+        if self.scores:
+            return min(self.scores, key=lambda it: not it.metric.has_limit).device
+        if self.tokens:
+            return self.tokens.kl
+        return min(self.agreements.values()) if self._only_decides else self.overall.sqnr_db
+
+    @property
+    def level_db(self) -> float:
+        """Higher is better, and it moves smoothly where a metric moves in steps."""
+        if self.tokens or self._only_decides:
+            error = self.tokens.kl if self.tokens else (1 - fmean(self.agreements.values())) ** 2
+            return -10 * math.log10(min(max(error, 1e-20), 1e20))
+        return fmean(max(gap.rank_db, -EXACT_DB) for gap in self.gaps.values())
+
+    @property
+    def _only_decides(self) -> bool:
+        return len(self.agreements) == len(self.facts.output_names)
+
+    def on(self, samples: Collection[int]) -> "Judgement":
+        calls = {sample: calls for sample, calls in self.calls.items() if sample in samples}
+        return replace(self, calls=calls, scores=[it.on(samples) for it in self.scores], flips=())
+
+    @functools.cached_property
+    def is_excused(self) -> bool:
+        """It passes with outputs that would not in dB."""
+        is_lenient = self.metrics_excuse or self.agreements
+        is_off = self.overall.mismatches or self.overall.rank_db < self.limit_db
+        return bool(is_lenient and is_off and not self.failing_samples)
+
+    @property
     def telling_samples(self) -> list[int]:
-        """Those that are looked into. Of a model that generates there is one, even if it passes."""
+        """Those that are looked into, even if they pass, where the verdict does not rest on dB."""
         if self.tokens:
             return (self.failing_samples or self.worst_first)[:1]
-        return self.failing_samples[:_MOST_TELLING_SAMPLES]
+        is_wanted = self.is_excused or self.facts.tap_samples
+        return (self.failing_samples or self.worst_first * bool(is_wanted))[:_MOST_TELLING_SAMPLES]
 
     def problem(self, call: CallGap) -> str | None:
         """Tokens are judged by their mean, and only where that fails does a single one."""
-        if self.tokens and self.facts.prompts and call.method == self.facts.prompts.decoder:
-            is_failing = call.token and self.tokens.problem(self.token_limits)
-            return call.token.problem(self.token_limits) if call.token and is_failing else None
-        return next(filter(None, (gap.problem(self.limit_db) for gap in call.outputs)), None)
+        is_decoder = (
+            self.tokens and self.facts.prompts and call.method == self.facts.prompts.decoder
+        )
+        if self.tokens and is_decoder and not self.metrics_excuse:
+            is_failing = call.token and (self.missed or self.tokens.problem(self.criteria.tokens))
+            return call.token.problem(self.criteria.tokens) if call.token and is_failing else None
+        problems = (self._of_output(call, *it, self.limit_db) for it in enumerate(call.outputs))
+        return next(filter(None, problems), None)
+
+    def _of_output(self, call: CallGap, index: int, gap: Gap, limit_db: float) -> str | None:
+        is_excused = call.is_scored and self.metrics_excuse
+        if index not in call.agreements or gap.wrong_shape:
+            return gap.problem(-math.inf if is_excused else limit_db)
+        share, least = self.agreements[call.method, index], self.criteria.min_agreement
+        if is_excused or not gap.mismatches or (share >= least and not self.missed):
+            return None
+        return f"{share:.1%} of its integers agree" + f", below {least:.0%}" * (share < least)
 
     def first_failing_calls(self, sample: int) -> list[int]:
         """Of each method that has one."""
@@ -101,11 +183,16 @@ class Judgement:
             names = self.facts.output_names[self.facts.outputs_of(method)]
             for index, name in enumerate(names if made else ()):
                 gap = worst(call.outputs[index] for call in made)
-                problem = gap.problem(self.limit_db)
-                if self.tokens and any(call.token for call in made):
-                    problem = self.tokens.problem(self.token_limits)
+                strictest = min(made, key=lambda call: call.is_scored)
+                problem = self._of_output(strictest, index, gap, self.criteria.limit_db)
+                if self.tokens and any(call.token for call in made) and not self.metrics_excuse:
+                    problem = self.tokens.problem(self.criteria.tokens)
                 yield OutputGap(
-                    name=name, sqnr_db=gap.sqnr_db, max_abs_error=gap.max_abs_error, problem=problem
+                    name=name,
+                    sqnr_db=gap.sqnr_db,
+                    max_abs_error=gap.max_abs_error,
+                    problem=problem,
+                    agreement=self.agreements.get((method, index)),
                 )
 
     def call_reports(self) -> Iterator[CallReport]:
@@ -156,25 +243,3 @@ class Judgement:
 
     def _problem(self, sample: int) -> str | None:
         return next(filter(None, map(self.problem, self.calls[sample])), None)
-
-
-def judge(
-    model: ModelData, replay: Replay, outputs: Path, limit_db: float, token_limits: TokenLimits
-) -> Judgement:
-    facts = model.facts
-    with model.read(EAGER_OUTPUTS) as eager, TensorReader(outputs) as shipped:
-
-        def gaps(sample: int) -> Iterator[CallGap]:
-            for call, method in enumerate(facts.calls_of(sample)[: replay.cut_short.get(sample)]):
-                right, wrong = (
-                    read_sequence(it, "output", sample, call) for it in (eager, shipped)
-                )
-                token = None
-                if facts.prompts and call >= facts.prompts.first_calls[sample]:
-                    token = compare_logits(right[0][:, -1], wrong[0][:, -1])
-                yield CallGap(
-                    method, [measure(*it) for it in zip(right, wrong, strict=True)], token
-                )
-
-        calls = {sample: [*gaps(sample)] for sample in replay.samples_of(facts)}
-    return Judgement(facts, limit_db, token_limits, calls)

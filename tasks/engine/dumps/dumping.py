@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from opgap.artifacts.files import ATEN_PROGRAM, DEBUG_BUFFER, DEVICE, ETDUMP, NODES, PTE
@@ -12,6 +12,8 @@ from opgap.artifacts.tables.rows import NodeRow
 from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.targets import Target
 from opgap.tasks.devices.host import HostSession
+from opgap.tasks.engine.comparing.choosing import samples_to_tap
+from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.dumps.capture import DumpCapture
 from opgap.tasks.engine.dumps.etdump import read_etdump
 from opgap.tasks.engine.dumps.nodes import NodeGaps
@@ -25,18 +27,19 @@ def run_recorded(
     binary: Binary,
     path_of: Callable[[str], Path],
     capture: DumpCapture,
-    numbers: Sequence[int],
+    verdict: Judgement,
     fidelity: Fidelity,
     folder: Path,
 ) -> TensorCapture:
     """`path_of` finds the recorded program's files. A dump is of a sample's first call."""
-    edge = path_of(ATEN_PROGRAM)
+    edge, numbers = path_of(ATEN_PROGRAM), samples_to_tap(verdict)
     nodes = NodeGaps(Program(read_program(edge)), capture.plan) if edge.exists() else None
     # Twice, since a program may write into its inputs.
     samples = (capture.model.samples(numbers, target.casts_to) for _ in "ab")
     options = {"enable_etdump": True, "debug_buffer_size": capture.layout.buffer_bytes}
     with tempfile.TemporaryDirectory() as scratch, TensorWriter(folder / DEVICE) as writer:
         files = Path(scratch, ETDUMP), Path(scratch, DEBUG_BUFFER)
+        fidelity.keep_outputs(sorted({*verdict.calls} - {*numbers}), writer)
         for number, (call, *_), (untouched, *_) in zip(numbers, *samples, strict=True):
             session = HostSession(path_of(PTE), **options)
             outputs = session.call(*call).outputs
@@ -62,6 +65,7 @@ def run_recorded(
         taps=capture.taps,
         is_faithful=fidelity.is_faithful,
         is_exact=fidelity.is_exact,
+        calls=dict.fromkeys(numbers, (0,)),
         has_nodes=nodes is not None,
         has_devtools_files=target.devtools,
     )

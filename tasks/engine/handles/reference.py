@@ -49,7 +49,8 @@ def record_reference(
         for number in facts.samples_at(None):
             rows = [*stored.state(number)] if stored else []
             calls = usual_calls(facts, number)
-            record_calls(writer, model, methods, number, calls, StateLog(rows))
+            if calls:
+                record_calls(writer, model, methods, number, calls, StateLog(rows))
             for call in range(len(facts.calls_of(number))):
                 for row in eager.sequence("output", number, call):
                     writer.write(row)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from opgap.configs.sources import Source
 from opgap.configs.sweep import AUDIO_SUFFIXES, TEXT_SUFFIXES, Model
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.errors import InputError, ModelError
+from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.models import hubs
 from opgap.tasks.engine.samples.audio import read_wave
-from opgap.tasks.engine.samples.files import list_files
-from opgap.tasks.engine.samples.text import read_lines
+from opgap.tasks.engine.samples.files import list_items
 from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
 
 ENCODER, DECODER = "encoder", "decoder"
@@ -67,46 +67,46 @@ def load_generator(source: Source, model: Model, settings: Generate) -> LoadedAp
         )
     tokenizer = hubs.load_tokenizer(model.tokenizer or source.location)
 
-    def drives(paths: Sequence[Path]) -> list[tuple[str, Greedy]]:
-        prompts = _read_prompts(list_files(paths), source, module, tokenizer, settings, warnings)
-        return [
-            (label, _greedy(module, given, tokenizer, settings))
-            for label, given in itertools.islice(prompts, model.max_samples)
-        ]
+    def drives(paths: Sequence[Path], has_labels: bool = False) -> dict[Item, Greedy]:
+        items = [*itertools.islice(list_items(paths, model.columns, has_labels), model.max_samples)]
+        prompts = _read_prompts(items, source, module, tokenizer, settings, warnings)
+        return {
+            item: _greedy(module, given, tokenizer, settings)
+            for item, given in zip(items, prompts, strict=True)
+        }
 
-    labels, tests = zip(*drives(settings.prompts), strict=True)
-    calibration = [drive for _, drive in drives(model.calibration)]
-    methods = _methods(module, [*tests, *calibration], settings, tuple(warnings))
-    return LoadedApp(methods, tests, calibration, labels)
+    tests = drives(settings.prompts, has_labels=bool(model.metrics))
+    calibration = [*drives(model.calibration).values()]
+    methods = _methods(module, [*tests.values(), *calibration], settings, tuple(warnings))
+    methods = {name: replace(it, tokenizer=tokenizer) for name, it in methods.items()}
+    return LoadedApp(methods, [*tests.values()], calibration, [*tests])
 
 
 def _read_prompts(
-    files: Sequence[Path],
+    items: Sequence[Item],
     source: Source,
     module: Any,
     tokenizer: Any,
     settings: Generate,
     warnings: list[str],
-) -> Iterator[tuple[str, torch.Tensor]]:
+) -> Iterator[torch.Tensor]:
     is_speech = module.main_input_name != "input_ids"
     suffixes = AUDIO_SUFFIXES if is_speech else TEXT_SUFFIXES
-    if other := next((file for file in files if file.suffix.lower() not in suffixes), None):
+    fitting = (it.file.suffix.lower() in suffixes if is_speech else it.texts for it in items)
+    if other := next((it.file for it, fits in zip(items, fitting, strict=True) if not fits), None):
         kind = "recordings" if is_speech else "text, one on each line"
         raise InputError(
             f"{other.name}: this model's prompts are {kind}. Give {suffixes[0]} files."
         )
     if is_speech:
         extractor = hubs.load_feature_extractor(source.location)
-        for file in files:
-            wave, rate = read_wave(file, extractor.sampling_rate), extractor.sampling_rate
+        for item in items:
+            wave, rate = read_wave(item.file, extractor.sampling_rate), extractor.sampling_rate
             if len(wave) > getattr(extractor, "n_samples", math.inf):
                 warnings.append("Recordings were cut to the length that the model takes.")
-            yield (
-                file.name,
-                extractor(wave, sampling_rate=rate, return_tensors="pt")[module.main_input_name],
-            )
+            yield extractor(wave, sampling_rate=rate, return_tensors="pt")[module.main_input_name]
         return
-    for line in read_lines(files):
+    for line in (" ".join(item.texts) for item in items):
         if settings.chat_template and tokenizer.chat_template:
             chat = [{"role": "user", "content": line}]
             tokens = tokenizer.apply_chat_template(
@@ -114,7 +114,7 @@ def _read_prompts(
             )
         else:
             tokens = tokenizer(line, return_tensors="pt")
-        yield line, tokens["input_ids"]
+        yield tokens["input_ids"]
 
 
 class _Prepared(Exception):

@@ -43,8 +43,18 @@ def load_timm(source: Source, model: Model) -> LoadedModel:
         (example,),
         example_is_random=True,
         prepare_image=timm.data.create_transform(**config),
+        classes=_timm_classes(timm, module) if model.metrics else (),
         warnings=() if pretrained else (_RANDOM_WEIGHTS,),
     )
+
+
+def _timm_classes(timm: Any, module: Any) -> list[list[str]]:
+    if names := module.pretrained_cfg.get("label_names"):
+        return [[name] for name in names]
+    subset = timm.data.infer_imagenet_subset(module)
+    info = timm.data.ImageNetInfo(subset) if subset else None
+    synsets = info.label_names() if info else ()
+    return [[info.label_name_to_description(it), it] for it in synsets] if info else []
 
 
 def load_torchvision(source: Source, model: Model) -> LoadedModel:
@@ -75,6 +85,7 @@ def load_torchvision(source: Source, model: Model) -> LoadedModel:
         example_is_random=True,
         prepare_image=transform if hasattr(transform, "crop_size") else None,
         warnings=(warning,) if module is None else (),
+        classes=[[name] for name in weights.meta.get("categories", ())],
     )
 
 
@@ -122,9 +133,21 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
         kwargs, prepare_image = _image_example(transformers, repository)
     else:
         kwargs, extractor = _audio_example(repository, main_input)
+        tokenizer = _tokenizer_if_needed(model, repository) if model.metrics else None
     alike = {"attention_mask": "input_ids"} if "attention_mask" in kwargs else {}
+    named = [[name] for _, name in sorted((config.id2label or {}).items())]
     return LoadedModel(
-        module.eval(), (), kwargs, True, prepare_image, tokenizer, tuple(warnings), alike, extractor
+        module.eval(),
+        (),
+        kwargs,
+        example_is_random=True,
+        prepare_image=prepare_image,
+        tokenizer=tokenizer,
+        warnings=tuple(warnings),
+        shaped_like=alike,
+        feature_extractor=extractor,
+        # What transformers makes up for a model that names none.
+        classes=() if ["LABEL_0"] in named else named,
     )
 
 

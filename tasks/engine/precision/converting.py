@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -15,7 +16,7 @@ from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.numbering import functionalize
 from opgap.tasks.engine.handles.resolution import mark_by_origin, resolve
 from opgap.tasks.engine.precision.casting import cast_graph, cast_method
-from opgap.tasks.engine.precision.overrides import overridden, precisions_of, unmatched_overrides
+from opgap.tasks.engine.precision.overrides import overridden, unmatched_overrides
 from opgap.tasks.engine.precision.quantize import quantize_methods, quantized_weight_share
 from opgap.tasks.engine.precision.specialize import specialize
 from opgap.tasks.graphs.operators import base_name, is_compute
@@ -65,13 +66,13 @@ def convert(
         made.programs[name] = _in_float(program, target, examples[name], arguments, dtype)
     if dtype:
         made.warnings.append(
-            f"There is no working model.{cast_method(dtype)}(), so the float graph was"
+            f"There is no export of model.{cast_method(dtype)}(), so the float graph was"
             f" cast to {target.precision}, along with any deliberate casts to float32."
         )
-    if precisions_of(target) and not (quantizes or target.casts_to):
+    if target.precision_overrides and not (quantizes or target.casts_to):
         raise SettingError("The model comes quantized, so no override can change its precision.")
     if quantizes:
-        calibration = model.calibration(fixed_size)
+        calibration = partial(model.calibration, fixed_size, target.spares_samples)
         made.programs, is_rewritten = quantize_methods(
             made.programs, backend, calibration, examples, facts.state
         )

@@ -1,15 +1,17 @@
 """Applies a target's overrides to its program and its quantizer."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from opgap.configs.overrides import FLOAT, REWRITES, Override
+from opgap.configs.overrides import CALIBRATIONS, FLOAT, LAYER_WAYS, REWRITES, SMOOTH, Override
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.engine.precision.mixed import MixedQuantizer, keep_in_float32
+from opgap.tasks.engine.precision.ranges import Recalibrated
 from opgap.tasks.engine.precision.rewrites import rewrite
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.partitions.rules import Operators
@@ -20,7 +22,7 @@ def overridden(
     program: ExportedProgram, target: BackendTarget, example: tuple[Any, ...]
 ) -> ExportedProgram:
     """With the overrides that change the graph itself."""
-    rewrites, widened = rewrites_of(target), precisions_of(target) if target.casts_to else []
+    rewrites, widened = rewrites_of(target), target.precision_overrides if target.casts_to else []
     if not (rewrites or widened):
         return program
     module = program.module(check_guards=False)
@@ -32,13 +34,13 @@ def overridden(
 
 
 def quantizer_for(backend: Backend) -> Quantizer:
-    target, usual = backend.target, backend.run_step("quantizer")
-    others = {
-        use: None if use == FLOAT else load_backend(target.using(use)).run_step("quantizer")
-        for use in {override.use for override in precisions_of(target)}
-    }
-    exceptions = [(chosen_by(override), others[override.use]) for override in precisions_of(target)]
-    return MixedQuantizer(usual, exceptions) if exceptions else usual
+    target, quantizer = backend.target, backend.run_step("quantizer")
+    uses = {override.use for override in target.overrides} & target.other_quantizers.keys()
+    others = {use: load_backend(target.using(use)).run_step("quantizer") for use in uses}
+    exceptions = [(chosen_by(it), others.get(it.use)) for it in target.precision_overrides]
+    quantizer = MixedQuantizer(quantizer, exceptions) if exceptions else quantizer
+    method = calibration_of(target)
+    return Recalibrated(quantizer, method) if method else quantizer
 
 
 def unmatched_overrides(programs: Iterable[ExportedProgram], target: BackendTarget) -> list[str]:
@@ -53,8 +55,18 @@ def rewrites_of(target: BackendTarget) -> list[Override]:
     return [override for override in target.overrides if override.use in REWRITES]
 
 
-def precisions_of(target: BackendTarget) -> list[Override]:
-    return [override for override in target.overrides if override.use not in REWRITES]
+def calibration_of(target: BackendTarget) -> str | None:
+    return next((it.use for it in reversed(target.overrides) if it.use in CALIBRATIONS), None)
+
+
+def smoothed_by(target: BackendTarget) -> list[Operators]:
+    return [chosen_by(override) for override in target.overrides if override.use == SMOOTH]
+
+
+def layer_ways_of(target: BackendTarget) -> list[tuple[Operators, str]]:
+    """Empty if it has none. What a later override gives to another quantizer counts as float."""
+    later = itertools.dropwhile(lambda it: it.use not in LAYER_WAYS, target.precision_overrides)
+    return [(chosen_by(it), it.use if it.use in LAYER_WAYS else FLOAT) for it in later]
 
 
 def chosen_by(override: Override) -> Operators:

@@ -1,7 +1,8 @@
 """Post-training quantization, by the backend's own steps."""
 
+import contextlib
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -12,7 +13,13 @@ from torch.fx import GraphModule, Node
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.recovery import Provenance
-from opgap.tasks.engine.precision.overrides import chosen_by, precisions_of, quantizer_for
+from opgap.tasks.engine.precision.layerwise import quantize_layers, smoothing
+from opgap.tasks.engine.precision.overrides import (
+    chosen_by,
+    layer_ways_of,
+    quantizer_for,
+    smoothed_by,
+)
 from opgap.tasks.engine.tracing.eager import agrees, run_eager
 from opgap.tasks.graphs.fusions import is_convolution
 from opgap.tasks.graphs.operators import base_name, is_dequantize
@@ -26,40 +33,62 @@ def quantize(
     program: ExportedProgram, backend: Backend, inputs: tuple[Any, ...]
 ) -> ExportedProgram:
     """One method, calibrated on one call."""
-    samples = [[Call(FORWARD, inputs)]]
-    return quantize_methods({FORWARD: program}, backend, samples, {FORWARD: inputs})[0][FORWARD]
+    samples, examples = [[Call(FORWARD, inputs)]], {FORWARD: inputs}
+    return quantize_methods({FORWARD: program}, backend, lambda: samples, examples)[0][FORWARD]
 
 
 def quantize_methods(
     programs: Mapping[str, ExportedProgram],
     backend: Backend,
-    calibration: Iterable[Sample],
+    calibration: Callable[[], Iterable[Sample]],
     examples: Mapping[str, tuple[Any, ...]],
     state: Sequence[str] = (),
 ) -> tuple[dict[str, ExportedProgram], bool]:
     """Also whether the passes before quantization, such as folding, changed the float results."""
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
-    is_rewritten = False
+    target, is_rewritten = backend.target, False
+    if smoothed := smoothed_by(target):
+        _smooth(modules, lambda node: any(it(node) for it in smoothed), calibration(), state)
     if backend.steps.quantize_weights:
-        kept = [chosen_by(override) for override in precisions_of(backend.target)]
+        kept = [*map(chosen_by, target.precision_overrides)]
         for module in modules.values():
             backend.run_step(
                 "quantize_weights", module, keeps_float=lambda node: any(it(node) for it in kept)
             )
-    else:
-        is_rewritten = _calibrate(modules, backend, calibration, examples, state)
+    elif not target.quantizes_only_layers:
+        is_rewritten = calibrate(modules, backend, calibration(), examples, state)
+        modules = {it: backend.for_method(it).run_step("convert", modules[it]) for it in modules}
+    if ways := layer_ways_of(target):
+        for module in modules.values():
+            quantize_layers(module, ways)
     again = {name: export_again(it, programs[name], examples[name]) for name, it in modules.items()}
     return again, is_rewritten
 
 
-def _calibrate(
+def _smooth(
+    modules: Mapping[str, Any],
+    chosen: Callable[[Node], bool],
+    calibration: Iterable[Sample],
+    state: Sequence[str],
+) -> None:
+    buffers = tie_state(modules.values(), state).values()
+    with contextlib.ExitStack() as watching, torch.no_grad():
+        for module in modules.values():
+            watching.enter_context(smoothing(module, chosen))
+        for sample in calibration:
+            with values_restored(buffers):
+                for call in sample:
+                    modules[call.method](*call.inputs)
+
+
+def calibrate(
     modules: dict[str, Any],
     backend: Backend,
     calibration: Iterable[Sample],
     examples: Mapping[str, tuple[Any, ...]],
     state: Sequence[str],
 ) -> bool:
-    """Puts each converted module in the place of the float one."""
+    """Puts each calibrated module in the place of the float one."""
     tie_state(modules.values(), state)
     # Taken before the observers arrive, whose own buffers have to accumulate.
     buffers = [buffer for module in modules.values() for buffer in module.buffers()]
@@ -86,8 +115,6 @@ def _calibrate(
         observe(sample)
     for name in sorted(unseen):
         observe([Call(name, copy.deepcopy(examples[name]))])
-    for name, prepared in modules.items():
-        modules[name] = backend.for_method(name).run_step("convert", prepared)
     return is_rewritten
 
 

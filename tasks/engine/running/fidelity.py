@@ -1,7 +1,7 @@
 """Whether taps or a dump left a program's final outputs as they ship."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,13 @@ class Fidelity(contextlib.ExitStack):
         self._precision, self._facts = precision, model.facts
         self._shipped = self.enter_context(TensorReader(shipped))
         self._eager = self.enter_context(model.read(EAGER_OUTPUTS))
+
+    def keep_outputs(self, samples: Iterable[int], writer: TensorWriter) -> None:
+        """Of those that only the shipped program has run."""
+        for sample in samples:
+            for call in range(len(self._facts.calls_of(sample))):
+                for row in self._shipped.sequence("output", sample, call):
+                    writer.write(row)
 
     def compare(
         self, sample: int, call: int, instrumented: Sequence[Any], writer: TensorWriter | None

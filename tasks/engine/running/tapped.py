@@ -10,7 +10,7 @@ from opgap.artifacts.files import REFERENCE
 from opgap.artifacts.records import Binary, Tap, TensorCapture
 from opgap.artifacts.tables.tensors import TensorKey, TensorWriter
 from opgap.tasks.devices.base import Execution
-from opgap.tasks.engine.comparing.choosing import calls_to_tap
+from opgap.tasks.engine.comparing.choosing import calls_to_tap, samples_to_tap
 from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.metrics import measure
 from opgap.tasks.engine.running.fidelity import Fidelity
@@ -28,10 +28,12 @@ def run_tapped(
 ) -> TensorCapture:
     """One program at a time, so that the device holds only one pass's taps."""
     chosen, taps = calls_to_tap(verdict), list[Tap]()
+    numbers = samples_to_tap(verdict)
     with TensorWriter(table) as writer:
+        fidelity.keep_outputs(sorted({*verdict.calls} - {*numbers}), writer)
         for load in passes:
             with load() as program:
-                for number, sample in program.samples([*verdict.calls]):
+                for number, sample in program.samples(numbers):
                     # The first pass has the state, and may find that it goes wrong at another call.
                     watch = _StateWatch(program, writer, verdict, number)
                     sample = sample[: len(verdict.calls[number])]
@@ -51,7 +53,7 @@ def run_tapped(
         is_faithful=fidelity.is_faithful,
         is_exact=fidelity.is_exact,
         passes=len(passes),
-        calls={number: tuple(sorted(calls)) for number, calls in chosen.items()},
+        calls={number: tuple(sorted(chosen[number])) for number in numbers},
     )
 
 

@@ -9,8 +9,8 @@ import numpy.typing as npt
 import torch
 
 from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.samples.files import batches
-from opgap.tasks.engine.tracing.signature import Signature, Tensors
+from opgap.tasks.engine.items import Batch, Item, batches
+from opgap.tasks.engine.tracing.signature import Signature
 
 _RATES = range(1_000, 768_001)
 _RIFF_HEADER_BYTES = 8
@@ -19,16 +19,16 @@ _UNKNOWN_LENGTH = 0x7FFF0000
 
 
 def read_recordings(
-    files: Sequence[Path], extractor: Any, signature: Signature, warnings: list[str]
-) -> Iterator[Tensors]:
+    items: Sequence[Item], extractor: Any, signature: Signature, warnings: list[str]
+) -> Iterator[Batch]:
     if extractor is None:
         raise InputError(
-            f"{files[0].name} is sound, which only an hf: speech model knows how to prepare."
+            f"{items[0].name} is sound, which only an hf: speech model knows how to prepare."
             " Save your model's own features as .npy instead."
         )
     slot, rate = signature.slots[0], extractor.sampling_rate
-    for batch in batches(files, len(slot.example)):
-        waves = [read_wave(file, rate) for file in batch]
+    for full, own in batches(items, len(slot.example)):
+        waves = [read_wave(item.file, rate) for item in full]
         features = [extractor(wave, sampling_rate=rate)[slot.name][0] for wave in waves]
         # Time is the last axis of some extractors' features, and the first of others'.
         longest = np.max([each.shape for each in features], axis=0).tolist()
@@ -38,7 +38,7 @@ def read_recordings(
         if is_too_long or np.greater(longest, shape).any():
             warnings.append("Recordings were cut to the length that the model takes.")
         fitted = [_padded_or_cut(torch.as_tensor(each), shape) for each in features]
-        yield signature.complete({slot.name: torch.stack(fitted)}, str(batch[0]))
+        yield Batch(signature.complete({slot.name: torch.stack(fitted)}, str(own[0].file)), own)
 
 
 def _padded_or_cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

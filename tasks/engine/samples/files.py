@@ -1,26 +1,39 @@
-"""Lists the files of samples, and fills batches from them."""
+"""Lists what the paths of a sweep hold: sentences, pictures, recordings and rows."""
 
-import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
-from opgap.configs.sweep import AUDIO_SUFFIXES, INPUT_SUFFIXES, TEXT_SUFFIXES
+from opgap.configs.metrics import Columns
+from opgap.configs.sweep import AUDIO_SUFFIXES, INPUT_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES
+from opgap.configs.text import read_text
 from opgap.tasks.engine.errors import InputError
-
-ItemT = TypeVar("ItemT")
-
-
-def list_files(paths: Sequence[Path]) -> list[Path]:
-    return [file for path in paths for file in (_search(path) if path.is_dir() else [path])]
+from opgap.tasks.engine.items import Item
+from opgap.tasks.engine.samples.columns import items_in_table
 
 
-def batches(items: Iterable[ItemT], size: int) -> Iterator[list[ItemT]]:
-    """Batches of exactly `size`. The last repeats its own items if it is short."""
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield list(itertools.islice(itertools.cycle(batch), size))
+def list_items(paths: Sequence[Path], columns: Columns, has_labels: bool = False) -> Iterator[Item]:
+    """A file of tensors is one item here. In a folder for each class, that is the label."""
+    for path in paths:
+        for file in _search(path) if path.is_dir() else [path]:
+            inside = file.relative_to(path).parts or (file.name,)
+            label = inside[0] if has_labels and len(inside) > 1 else None
+            if file.suffix.lower() in TABLE_SUFFIXES:
+                yield from items_in_table(file, columns, has_labels)
+            elif file.suffix.lower() in TEXT_SUFFIXES:
+                yield from (Item(it, label, (it,), file) for it in _lines(file))
+            else:
+                yield Item("/".join(inside), label, file=file)
+
+
+def _lines(file: Path) -> list[str]:
+    text = unicodedata.normalize("NFC", read_text(file))
+    # Files that were joined keep their byte-order marks.
+    lines = [*filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))]
+    if not lines:
+        raise InputError(f"{file} is empty. Write one sentence per line.")
+    return lines
 
 
 def _search(folder: Path) -> list[Path]:
@@ -31,8 +44,8 @@ def _search(folder: Path) -> list[Path]:
         and file.is_file()
         and not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
     ]
-    # Beside other samples, text is labels or a licence, and sound is what they were made from.
-    for suffixes in (TEXT_SUFFIXES, AUDIO_SUFFIXES):
+    # Beside other samples, tables and text are notes, and sound is what they were made from.
+    for suffixes in (TABLE_SUFFIXES, TEXT_SUFFIXES, AUDIO_SUFFIXES):
         files = [file for file in files if file.suffix.lower() not in suffixes] or files
     if not files:
         raise InputError(f"{folder} holds no samples. opgap reads {', '.join(INPUT_SUFFIXES)}.")

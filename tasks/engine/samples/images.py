@@ -9,9 +9,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.samples.files import batches
+from opgap.tasks.engine.items import Batch, Item, batches
 from opgap.tasks.engine.tracing.loaded import LoadedModel
-from opgap.tasks.engine.tracing.signature import Signature, Slot, Tensors
+from opgap.tasks.engine.tracing.signature import Signature, Slot
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # Pillow goes by content and not by name, and would hand PostScript to Ghostscript.
@@ -21,12 +21,12 @@ _MOST_ASPECT_RATIO = 200
 
 
 def read_images(
-    files: Sequence[Path],
+    items: Sequence[Item],
     model: Model,
     loaded: LoadedModel,
     signature: Signature,
     warnings: list[str],
-) -> Iterator[Tensors]:
+) -> Iterator[Batch]:
     slots = [slot for slot in signature.slots if _channel_axis(slot) is not None]
     if len(slots) != 1:
         found = ", ".join(f"{slot.name} {slot.shape_text}" for slot in signature.slots)
@@ -57,14 +57,15 @@ def read_images(
             pixels = (pixels / 255 - mean) / deviation
         return pixels.permute(2, 0, 1)
 
-    for batch in batches(files, len(slot.example)):
+    for full, own in batches(items, len(slot.example)):
+        batch = [item.file for item in full]
         images = [_open(file, _MODES[channels]) for file in batch]
         tensors = [
             _prepared(prepare, image, file) if prepare else fit(image, images[0])
             for image, file in zip(images, batch, strict=True)
         ]
         stacked = torch.stack(tensors).movedim(1, axis)
-        yield signature.complete({slot.name: stacked}, str(batch[0]))
+        yield Batch(signature.complete({slot.name: stacked}, str(batch[0])), own)
 
 
 def _prepared(

@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TEXT_SUFFIXES, Model
+from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, Model
+from opgap.tasks.engine.items import Batch, Item
 from opgap.tasks.engine.samples.audio import read_recordings
-from opgap.tasks.engine.samples.files import list_files
+from opgap.tasks.engine.samples.files import list_items
 from opgap.tasks.engine.samples.images import read_images
 from opgap.tasks.engine.samples.tensor_files import read_tensor_file
 from opgap.tasks.engine.samples.text import read_sentences
+from opgap.tasks.engine.samples.values import read_values
 from opgap.tasks.engine.tracing.loaded import LoadedModel
-from opgap.tasks.engine.tracing.signature import Signature, Tensors
+from opgap.tasks.engine.tracing.signature import Signature
 
 
 def read_samples(
@@ -20,25 +22,31 @@ def read_samples(
     loaded: LoadedModel,
     signature: Signature,
     warnings: list[str],
-) -> Iterator[Tensors]:
+    has_labels: bool = False,
+) -> Iterator[Batch]:
     """Checked samples, one at a time. What the user should know is added to `warnings`."""
 
-    def every_sample() -> Iterator[Tensors]:
-        for kind, group in itertools.groupby(list_files(paths), _kind):
-            files = list(group)
+    def every_sample() -> Iterator[Batch]:
+        for kind, group in itertools.groupby(list_items(paths, model.columns, has_labels), _kind):
+            items = list(group)
             if kind == "image":
-                yield from read_images(files, model, loaded, signature, warnings)
+                yield from read_images(items, model, loaded, signature, warnings)
             elif kind == "text":
-                yield from read_sentences(files, loaded.tokenizer, signature, warnings)
+                yield from read_sentences(items, loaded.tokenizer, signature, warnings)
             elif kind == "audio":
-                yield from read_recordings(files, loaded.feature_extractor, signature, warnings)
+                yield from read_recordings(items, loaded.feature_extractor, signature, warnings)
+            elif kind == "values":
+                yield from read_values(items, signature)
             else:
-                for file in files:
-                    yield from read_tensor_file(file, signature, warnings)
+                for item in items:
+                    yield from read_tensor_file(item, model, signature, warnings)
 
     return itertools.islice(every_sample(), model.max_samples)
 
 
-def _kind(file: Path) -> str:
-    kinds = {"image": IMAGE_SUFFIXES, "text": TEXT_SUFFIXES, "audio": AUDIO_SUFFIXES}
-    return next((kind for kind, known in kinds.items() if file.suffix.lower() in known), "tensors")
+def _kind(item: Item) -> str:
+    if item.texts or item.values is not None:
+        return "text" if item.texts else "values"
+    kinds = {"image": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES}
+    suffix = item.file.suffix.lower()
+    return next((kind for kind, known in kinds.items() if suffix in known), "tensors")

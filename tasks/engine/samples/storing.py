@@ -17,6 +17,7 @@ from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.methods import Drive
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError, ModelError
+from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.samples.reading import read_samples
 from opgap.tasks.engine.samples.sizing import Sizer
 from opgap.tasks.engine.tracing.driving import Drives, freeze_drives, record_drive
@@ -33,6 +34,8 @@ class StoredSamples:
     schedule: Schedule
     calibration_schedule: Schedule
     drives: Drives | None
+    items: Sequence[Sequence[Item]]
+    """Of each sample that was read from a file."""
 
 
 def store_samples(
@@ -42,13 +45,20 @@ def store_samples(
     examples = [Call(name, signature.example) for name, signature in signatures.items()]
     first, drives = examples[0].method, None
 
-    def from_files(paths: Sequence[Path]) -> Iterator[Sample]:
-        """They are the first method's."""
-        read = read_samples(paths, model, app.methods[first], signatures[first], warnings)
-        return ([Call(first, tensors), *examples[1:]] for tensors in read)
+    items: list[Sequence[Item]] = [[it] for it in app.prompts]
 
-    given: Iterable[Sample] = from_files(model.inputs) if model.inputs else [examples]
-    calibration: Iterable[Sample] = from_files(model.calibration)
+    def from_files(paths: Sequence[Path], is_test: bool) -> Iterator[Sample]:
+        """They are the first method's."""
+        method, has_labels = (
+            (app.methods[first], signatures[first]),
+            is_test and bool(model.metrics),
+        )
+        for tensors, own in read_samples(paths, model, *method, warnings, has_labels):
+            items.extend([own] * is_test)
+            yield [Call(first, tensors), *examples[1:]]
+
+    given: Iterable[Sample] = from_files(model.inputs, True) if model.inputs else [examples]
+    calibration: Iterable[Sample] = from_files(model.calibration, False)
     if app.drives:
         if not app.prompts and (model.inputs or model.calibration):
             raise ModelError(
@@ -71,9 +81,8 @@ def store_samples(
         resized_samples=sizer.added,
         calibration_samples=len(calibrating),
     )
-    return StoredSamples(
-        summary, sizer.sizing() if is_sized else None, schedule, calibrating, drives
-    )
+    sizing = sizer.sizing() if is_sized else None
+    return StoredSamples(summary, sizing, schedule, calibrating, drives, items)
 
 
 def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredSamples:
@@ -97,6 +106,7 @@ def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredS
         _lengthen(folder / INPUTS, stored.schedule, turns, rounds),
         _lengthen(folder / CALIBRATION, stored.calibration_schedule, calibrating, rounds),
         stored.drives,
+        stored.items,
     )
 
 

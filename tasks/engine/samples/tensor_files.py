@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,24 @@ import torch
 from torch.utils import _pytree as pytree
 
 from opgap.configs.errors import suggest
+from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.tracing.signature import Signature, Slot, Tensors, path_text
+from opgap.tasks.engine.items import Batch, Item
+from opgap.tasks.engine.samples.tensor_labels import items_of, take_labels
+from opgap.tasks.engine.tracing.signature import Signature, Slot, path_text
 
 
-def read_tensor_file(file: Path, signature: Signature, warnings: list[str]) -> Iterator[Tensors]:
-    for content in _split_list(_load(file), signature):
+def read_tensor_file(
+    item: Item, model: Model, signature: Signature, warnings: list[str]
+) -> Iterator[Batch]:
+    file, done = item.file, 0
+    take = partial(take_labels, name=model.columns.label, signature=signature)
+    whole, shared = take(_load(file)) if model.metrics else (_load(file), None)
+    parts = _split_list(whole, signature)
+    for at, part in enumerate(parts):
+        content, labels = take(part) if model.metrics and shared is None else (part, shared)
+        if shared is not None and len(parts) > 1:
+            labels = shared[at] if at < len(shared) else []
         given = _by_argument(content, signature, file, warnings)
         stacks = {
             slot.name: _unstack(given[slot.name], slot)
@@ -31,9 +44,13 @@ def read_tensor_file(file: Path, signature: Signature, warnings: list[str]) -> I
                 f" Found: {counts or 'no tensors'}."
             )
         warnings.extend(_doubts(given, signature, file))
-        for index in range(max(counts.values())):
-            sample = {name: stack[index] for name, stack in stacks.items()}
-            yield signature.complete(sample, str(file))
+        samples = [
+            signature.complete({name: stack[index] for name, stack in stacks.items()}, str(file))
+            for index in range(max(counts.values()))
+        ]
+        for tensors, items in zip(samples, items_of(item, samples, labels, done), strict=True):
+            done += len(items)
+            yield Batch(tensors, items)
 
 
 def _load(file: Path) -> Any:
@@ -60,7 +77,9 @@ def _load(file: Path) -> Any:
     )
 
 
-def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
+def _from_numpy(array: np.ndarray[Any, Any]) -> Any:
+    if array.dtype.kind in "US":
+        return array.astype(str)
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 

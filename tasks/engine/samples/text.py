@@ -1,45 +1,43 @@
 """Samples from text: one line each, through a tokenizer."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from opgap.configs.sweep import TEXT_SUFFIXES, Model
-from opgap.configs.text import read_text
+from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.samples.files import batches, list_files
-from opgap.tasks.engine.tracing.signature import Signature, Tensors
+from opgap.tasks.engine.items import Batch, Item, batches
+from opgap.tasks.engine.samples.files import list_items
+from opgap.tasks.engine.tracing.signature import Signature
 
 _TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def longest_line(model: Model, tokenizer: Any) -> int:
     """In tokens, over the model's test and calibration text. 0 if it has none."""
-    files = list_files([*model.inputs, *model.calibration])
-    lines = read_lines([file for file in files if file.suffix.lower() in TEXT_SUFFIXES])
-    return max((len(tokenizer(line)["input_ids"]) for line in lines), default=0)
+    items = list_items([*model.inputs, *model.calibration], model.columns)
+    return max((len(tokenizer(*it.texts)["input_ids"]) for it in items if it.texts), default=0)
 
 
 def read_sentences(
-    files: Sequence[Path], tokenizer: Any, signature: Signature, warnings: list[str]
-) -> Iterator[Tensors]:
+    items: Sequence[Item], tokenizer: Any, signature: Signature, warnings: list[str]
+) -> Iterator[Batch]:
     if tokenizer is None:
         raise InputError(
-            f"{files[0].name} is text, which needs a tokenizer. Set 'tokenizer' to a Hugging Face"
-            " repository or folder."
+            f"{items[0].file.name} is text, which needs a tokenizer. Set 'tokenizer' to a Hugging"
+            " Face repository or folder."
         )
     fields = _fields_by_argument(signature)
     ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    for batch in batches(read_lines(files), len(ids.example)):
-        longest = max(map(len, tokenizer(batch)["input_ids"]))
+    for full, own in batches(items, len(ids.example)):
+        batch = [*map(list, zip(*(item.texts for item in full), strict=False))]
+        longest = max(map(len, tokenizer(*batch)["input_ids"]))
         length = ids.nearest(1, longest)
         if longest > length:
             warnings.append(f"Lines were cut to {length} tokens, the length that the model takes.")
         tokens = tokenizer(
-            batch,
+            *batch,
             padding="max_length",
             truncation=True,
             max_length=length,
@@ -48,7 +46,7 @@ def read_sentences(
             return_token_type_ids=True,
         )
         given = {name: tokens[field] for name, field in fields.items()}
-        yield signature.complete(given, files[0].name)
+        yield Batch(signature.complete(given, own[0].file.name), own)
 
 
 def _fields_by_argument(signature: Signature) -> dict[str, str]:
@@ -70,13 +68,3 @@ def _fields_by_argument(signature: Signature) -> dict[str, str]:
             " Call it 'input_ids', or save the samples as .npz."
         )
     return fields
-
-
-def read_lines(files: Sequence[Path]) -> Iterator[str]:
-    for file in files:
-        text = unicodedata.normalize("NFC", read_text(file))
-        # Files that were joined keep their byte-order marks.
-        lines = [*filter(None, (line.lstrip("\ufeff").strip() for line in text.split("\n")))]
-        if not lines:
-            raise InputError(f"{file} is empty. Write one sentence per line.")
-        yield from lines

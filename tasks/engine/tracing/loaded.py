@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from opgap.configs.dims import Bounds, Shape
 from opgap.configs.methods import Drive
 from opgap.configs.targets import FORWARD
+from opgap.tasks.engine.items import Item
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class LoadedModel:
     dims: dict[str, Bounds] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
     """With `dims`, where the source knows them itself."""
+    classes: Sequence[Sequence[str]] = ()
+    """Of a classifier, the names that each of its outputs goes by."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class LoadedApp:
     methods: dict[str, LoadedModel]
     drives: Sequence[Drive] = ()
     calibration_drives: Sequence[Drive] = ()
-    prompts: Sequence[str] = ()
-    """Of a model that generates, what to call each drive. They return their tokens."""
+    prompts: Sequence[Item] = ()
+    """Of a model that generates, what each drive starts from. They return their tokens."""
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "LoadedApp":

@@ -1,4 +1,4 @@
-"""Runs the exported programs on every sample, for their state and to check them against eager."""
+"""Runs the exported programs on the samples, for their state and to check them against eager."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +25,8 @@ from opgap.tasks.graphs.saving import computed_outputs
 from opgap.tasks.graphs.state import StateWriter, tie_state
 from opgap.tasks.graphs.tensors import read_sequence
 
+_ONE_IN = 16
+
 
 def rehearse(
     eager: Eager, programs: Mapping[str, ExportedProgram], data: ModelData, state_file: Path
@@ -33,8 +35,14 @@ def rehearse(
     facts, found = data.facts, None
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
     state = tie_state(modules.values(), facts.state)
+    has_writes = facts.state or any(it.written_inputs for it in facts.interfaces.values())
+    numbers = [
+        it
+        for it in facts.samples_at(None)
+        if has_writes or facts.is_usually_tapped(it) or it % _ONE_IN == 0
+    ]
     with data.read(EAGER_OUTPUTS) as expected, TensorWriter(state_file) as writer:
-        for number, sample in enumerate(data.samples(facts.samples_at(None))):
+        for number, sample in zip(numbers, data.samples(numbers), strict=True):
             log = StateWriter(writer)
             with afresh(modules.values()):
                 for turn, call in enumerate(sample):

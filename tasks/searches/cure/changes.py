@@ -1,8 +1,11 @@
 """The single changes that a cure is made of, as a target's options and in words."""
 
+import functools
 import glob
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
 import yaml
@@ -10,18 +13,41 @@ import yaml
 from opgap.artifacts.report.wording import operators_text
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.lowering_options import NEEDED_OPTIONS
-from opgap.configs.overrides import FLOAT, REWRITES, Override
+from opgap.configs.overrides import (
+    CALIBRATIONS,
+    EVERY_OPERATOR,
+    FLOAT,
+    HALF,
+    LAYER_WAYS,
+    REWRITES,
+    SMOOTH,
+    Override,
+)
 from opgap.configs.rules import Selection
 from opgap.configs.targets import SCRIPT, BackendTarget, Target
 
 CPU = "cpu"
 INITIALIZE = "initialize_buffers"
+ONLY_LAYERS = "only_layers"
+"""Everything starts in float, and only what other moves name is quantized."""
 SKIP = "skip "
 """Followed by the name of a pass."""
 _OPTIONS = {option.name: option for option in NEEDED_OPTIONS}
 _PHRASES = {
     **{name: f"Lower with {option.code}" for name, option in _OPTIONS.items()},
     INITIALIZE: "Store the initial values of mutable buffers",
+    HALF: "Lower the whole model in fp16",
+    ONLY_LAYERS: "Leave everything in float32, but for these layers",
+    "min_max": "Calibrate each range to its least and greatest value",
+    "percentile": "Calibrate each range to all but the outer 0.01% of its values",
+    "least_error": "Calibrate each range to the least squared error",
+    SMOOTH: "Move the outliers of the inputs of {} into the weights, as SmoothQuant does",
+    **{
+        name: f"Give {{}} {way.bits}-bit weights"
+        + f" in groups of {way.group}" * bool(way.group)
+        + " and a scale for each token's input" * (way.op == "linear")
+        for name, way in LAYER_WAYS.items()
+    },
     CPU: "Keep {} on the CPU",
     FLOAT: "Leave {} in float32",
     "identity": "Write {} with other operators",
@@ -66,7 +92,10 @@ def amend(
     }
     on_cpu = [Selection(**chosen.pop(CPU))] if CPU in chosen else []
     rules = target.rules.model_copy(update={"keep_on_cpu": (*target.rules.keep_on_cpu, *on_cpu)})
-    overrides = (Override(**selection, use=way) for way, selection in chosen.items())
+    overrides = (
+        Override(**selection, use=FLOAT if way == ONLY_LAYERS else way)
+        for way, selection in chosen.items()
+    )
     return target.model_copy(update={"rules": rules, "overrides": (*target.overrides, *overrides)})
 
 
@@ -86,12 +115,23 @@ def describe_moves(
     return tuple(
         f"Leave out the pass {way.removeprefix(SKIP)}."
         if way.startswith(SKIP)
-        else (_PHRASES.get(way) or target.finer[way].phrase).format(
+        else (_PHRASES.get(way) or target.other_quantizers[way].phrase).format(
             operators_text([operators[it] for it in handles]) if handles else "every operator"
         )
         + "."
         for way, handles in _by_way(moves).items()
     )
+
+
+def summarize_moves(moves: Sequence[Move], operators: Mapping[int, HandleRow]) -> str:
+    """As in '30 × 8da8w, 2 × embedding_int8'."""
+    counts = {
+        way: sum(operators[it].is_compute for it in handles) or len(handles)
+        for way, handles in _by_way(moves).items()
+        if way != ONLY_LAYERS
+    }
+    parts = [f"{count} × {way}" if count else way for way, count in counts.items()]
+    return ", ".join(parts) or (FLOAT if moves else "as it was")
 
 
 def sweep_lines(target: Target) -> str:
@@ -115,23 +155,32 @@ def _by_way(moves: Sequence[Move]) -> dict[str, list[int]]:
         handles[move.way].update(move.handles)
     everywhere = {move.way for move in moves if not move.handles}
     finer = [way for way in handles if way not in _PHRASES]
-    order = [
-        way for way in (*_OPTIONS, INITIALIZE, *REWRITES, *finer, FLOAT, CPU) if way in handles
-    ]
+    first = (*_OPTIONS, INITIALIZE, *REWRITES, HALF, *CALIBRATIONS, ONLY_LAYERS, SMOOTH)
+    order = [way for way in (*first, *finer, *LAYER_WAYS, FLOAT, CPU) if way in handles]
     return {way: [] if way in everywhere else sorted(handles[way]) for way in order}
 
 
 def _selection(handles: Sequence[int], operators: Mapping[int, HandleRow]) -> dict[str, Any]:
     """By module where that means the same, since handles shift when the model is edited."""
     if not handles:
-        return {"ops": ("*",)}
+        return {"ops": EVERY_OPERATOR}
 
-    def is_whole(module: str) -> bool:
-        inside = (row for row in operators.values() if f"{row.module}.".startswith(f"{module}."))
-        return bool(module) and all(
-            row.debug_handle in handles and not row.branch for row in inside
-        )
+    chosen = {*handles}
+    others = {
+        row.module for row in operators.values() if row.debug_handle not in chosen or row.branch
+    }
 
-    modules = [*filter(is_whole, dict.fromkeys(operators[handle].module for handle in handles))]
-    rest = tuple(handle for handle in handles if operators[handle].module not in modules)
-    return {"modules": tuple(map(glob.escape, modules)), "handles": rest}
+    @functools.cache
+    def is_whole(pattern: str) -> bool:
+        return bool(pattern) and not any(fnmatchcase(f"{it}.", f"{pattern}.*") for it in others)
+
+    own = {handle: glob.escape(operators[handle].module) for handle in handles}
+    alike = defaultdict(set)
+    for module in filter(is_whole, own.values()):
+        alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", module)].add(module)
+    modules = [
+        name
+        for pattern, each in alike.items()
+        for name in ([pattern] if len(each) > 1 and is_whole(pattern) else sorted(each))
+    ]
+    return {"modules": tuple(modules), "handles": tuple(it for it in own if not is_whole(own[it]))}

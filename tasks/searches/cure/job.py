@@ -1,10 +1,62 @@
-"""Writes a cure as lines for a user's own script."""
+"""The work of a search for a cure."""
 
+import math
+
+import torch
+
+from opgap.configs.overrides import HALF
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.script_lines import script_lines
+from opgap.tasks.engine.simulating.bench import Bench
+from opgap.tasks.searches.cure.changes import Move
+from opgap.tasks.searches.cure.plan import Brief, Candidate, Plan
+from opgap.tasks.searches.cure.simulated.by_layer import ByLayer
+from opgap.tasks.searches.cure.simulated.by_quantizer import ByQuantizer
+from opgap.tasks.searches.cure.simulated.trials import Trials
+from opgap.tasks.stages.loading import backend_of, load_programs, model_of
 from opgap.tasks.stages.stored_cell import StoredCell
+
+# With less of its weights in other operators than this, a model is one of linear layers.
+_MOSTLY_LAYERS = 0.3
 
 
 def lines_for_script(stored: StoredCell, target: BackendTarget) -> str:
-    return script_lines(load_backend(target, is_dynamic=stored.exported.is_symbolic))
+    lines = script_lines(load_backend(target, is_dynamic=stored.exported.is_symbolic))
+    if target.precision == stored.cell.target.precision:
+        return lines
+    how = "Export model.half()" if target.casts_to else "Turn on the backend's fp16"
+    return f"# Leave out the quantizer. {how}, as for {target.backend}-{HALF}.\n{lines}".strip()
+
+
+def simulate(stored: StoredCell, brief: Brief) -> Plan:
+    torch.set_num_threads(brief.threads)
+    backend, programs = backend_of(stored), load_programs(stored, stored.exported)
+    target, rows = backend.target, stored.operators()
+    for name, program in programs.items():
+        mark_by_origin(program, [row for row in rows if row.method == name])
+    bench = Bench(programs, model_of(stored), stored.criteria, brief.samples)
+    trials = Trials(bench, brief, len(rows), HALF in target.uses)
+    by_layer = ByLayer(trials, target.layer_ways, 8 if target.is_calibrated else 4)
+    searches = []
+    if target.layer_ways and by_layer.least_bytes < math.inf:
+        searches.append(by_layer.search)
+    if target.is_calibrated:
+        by_quantizer = ByQuantizer(trials, backend, {row.debug_handle: row for row in rows})
+        is_first = by_layer.least_bytes - trials.overhead > _MOSTLY_LAYERS * bench.weight_bytes
+        searches.insert(0 if is_first else len(searches), by_quantizer.search)
+    found: list[list[Candidate]] = []
+    for search in searches:
+        found.append(search())
+        if found[-1][0].passes and found[-1][0].size <= trials.most_bytes:
+            break
+
+    def rank(own: list[Candidate]) -> tuple[bool, bool, float]:
+        return own[0].size <= trials.most_bytes, own[0].passes, own[0].level_db
+
+    chosen = max(found, key=rank, default=[])
+    half = trials.untried([Move(HALF, ())], bench.weight_bytes // 2)
+    halves = [half] * (HALF in target.uses and half.size <= (brief.max_bytes or math.inf))
+    is_hopeful = chosen and chosen[0].passes
+    return Plan([*chosen, *halves] if is_hopeful else [*halves, *chosen[:1]], trials.made)

@@ -12,7 +12,7 @@ from opgap.artifacts.tables.rows import GapRow, HandleRow
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.overrides import FLOAT, REWRITES
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.searches.cure.changes import CPU, INITIALIZE, SKIP, Move
+from opgap.tasks.searches.cure.changes import CPU, INITIALIZE, ONLY_LAYERS, SKIP, Move
 
 _FAULTS = ("backend", "interaction", "crash")
 # Errors do not quite add up as independent noise, so some room is left.
@@ -76,6 +76,7 @@ class Situation:
 
     def _more_precision(self) -> Iterator[list[Move]]:
         ladder = self.target.finer_ways or ((CPU,) if self.target.computes_in else ())
+        ladder = (FLOAT,) if Move(ONLY_LAYERS, ()) in self.taken else ladder
         groups = [row for row in self.gaps if row.status == "measured"]
         if not (ladder and groups):
             return

@@ -1,133 +1,122 @@
-"""Tries changes on the real backend until a cell passes, then undoes those that it can spare."""
+"""Tries changes until a cell passes on the real backend, then undoes those that it can spare."""
 
 import contextlib
-import math
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opgap.artifacts.files import GAPS
-from opgap.artifacts.report.schema import Culprit, Cure
-from opgap.artifacts.report.wording import decibels, kl_text
-from opgap.artifacts.runs.progress import Progress, report_cell
+from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import GapRow
-from opgap.tasks.searches.cure.changes import Move, amend, describe_moves, with_moves
+from opgap.configs.overrides import HALF
+from opgap.tasks.searches.cure.attempts import Aim, Attempt, Attempts, Moves
+from opgap.tasks.searches.cure.changes import Move, describe_moves, with_moves
+from opgap.tasks.searches.cure.confirming import Confirming
 from opgap.tasks.searches.cure.proposals import Situation
-from opgap.tasks.searches.fixed_sizes import has_other_sizes, try_other_sizes
-from opgap.tasks.searches.locate.diagnosis import diagnose
-from opgap.tasks.searches.locate.steps import compare_steps, has_own_steps
-from opgap.tasks.searches.locate.taps import with_tensors
 from opgap.tasks.searches.subsets import OutOfTime, shortest_prefix
-from opgap.tasks.searches.trials import run_stages
-from opgap.tasks.stages.failure import StageFailed
-from opgap.tasks.stages.work import Work
-from opgap.tasks.workers.messages import Blame
 
 _MOST_ROUNDS = 8
 _MOST_LAYERS_UNDONE_SINGLY = 6
-# What the search has not seen can be a little worse than what it has.
-_MARGIN_DB = 1.0
-Moves = tuple[Move, ...]
-
-
-@dataclass(frozen=True)
-class Attempt:
-    moves: Moves
-    progress: Progress | None
-    """None if a stage failed."""
-    culprits: Sequence[Culprit] = ()
-    applies: bool = True
-    failure: str = ""
-
-    @property
-    def passes(self) -> bool:
-        return self.progress is not None and self.progress.verdict == "pass"
-
-    @property
-    def rank(self) -> tuple[bool, bool, float]:
-        compared = self.progress.gap if self.progress else None
-        sqnr_db = compared.sqnr_db if compared else None
-        sqnr_db = compared.generation.level_db if compared and compared.generation else sqnr_db
-        return (
-            self.passes,
-            compared is not None,
-            -math.inf if sqnr_db is None else round(sqnr_db, 1),
-        )
 
 
 class CureSearch:
-    def __init__(self, work: Work) -> None:
-        progress, store = work.progress, work.context.store
-        self._work, self._cell = work, report_cell(store, work.cell, progress)
-        self.operators = {row.debug_handle: row for row in work.stored.operators()}
-        self._deadline = time.monotonic() + work.context.search_seconds
-        self._all = frozenset(work.stored.exported.samples_at(None))
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts, self._work, self._cell = attempts, attempts.work, attempts.cell
         self._unseen = self._set_aside()
-        self._attempts: dict[tuple[frozenset[Move], frozenset[int], bool], Attempt] = {}
-        failure = progress.error.message if progress.error else ""
-        self._best = Attempt(
-            (), progress if progress.gap else None, self._cell.culprits, failure=failure
-        )
-        self._is_out_of_time = False
-        has_fault = any(culprit.cause != "quantization" for culprit in self._cell.culprits)
-        self._needs_taps = has_fault and self._cell.generation is not None
-        """Tokens may meet their limits with the fault still there."""
+        self._confirming = Confirming(attempts, self._unseen)
+        self._best = attempts.unchanged
 
-    def run(self) -> tuple[Moves, Cure]:
+    def run(self) -> tuple[Attempt, Cure]:
+        notes = [*self._out_of_reach()]
+        if not notes:
+            self._search()
+        attempts, best = self._attempts, self._best
+        lowered = [it for it in attempts.made.values() if it.moves and it.applies]
+        return best, Cure(
+            changes=describe_moves(self._work.cell.backend, best.moves, attempts.operators),
+            before=self._cell.standing,
+            attempts=len({it.moves for it in lowered}),
+            simulated_trials=len(self._confirming.simulated),
+            is_out_of_time=attempts.is_out_of_time,
+            notes=(*notes, *self._confirming.notes),
+            front=self._confirming.front([attempts.unchanged, *lowered]),
+            max_bytes=attempts.max_bytes,
+            unseen_samples=attempts.uncalibrated(best.moves, self._unseen) if best.moves else (),
+        )
+
+    def _out_of_reach(self) -> list[str]:
+        return [
+            f"The float model misses the limit of {it.name} too, so no precision can meet it."
+            for it in self._cell.metrics
+            if it.bound is not None and it.reference is not None and not it.holds
+            if (it.reference > it.bound if it.lower_is_better else it.reference < it.bound)
+        ]
+
+    def _search(self) -> None:
         with contextlib.suppress(OutOfTime):
             self._climb(self._best)
             self._undo_spare_moves()
-        found, unseen = self._best, self._unseen
+        found = self._best
+        if found.is_result or not (found.passes and self._unseen):
+            return
         # The same program, so this only runs it.
-        if found.passes and unseen and not self._lower(found.moves, self._all, False).passes:
+        if not self._attempts.lower(found.moves, frozenset()).passes:
             self._work.tell(
                 "that fails on the samples that were set aside, so they join the search"
             )
-            self._unseen = frozenset()
+            self._unseen = self._confirming.unseen = frozenset()
             with contextlib.suppress(OutOfTime):
-                self._best = self._attempt(found.moves, explains=True)
+                self._best = self._attempts.make(found.moves, self._unseen, "culprits")
                 self._climb(self._best)
                 self._undo_spare_moves()
-        return self._best.moves, Cure(
-            changes=describe_moves(self._work.cell.backend, self._best.moves, self.operators),
-            before=self._cell.standing,
-            attempts=len({it.moves for it in self._attempts.values() if it.moves and it.applies}),
-            is_out_of_time=self._is_out_of_time,
-            unseen_samples=tuple(sorted(self._unseen)) if self._best.moves else (),
-        )
 
     def _set_aside(self) -> frozenset[int]:
         """Every second sample, but none that is needed to see a fault."""
-        compared = self._work.progress.gap
-        # A size's verdict can rest on the sizes that ran before it.
-        if self._cell.sizes:
-            return frozenset()
+        exported, compared = self._work.stored.exported, self._work.progress.gap
         needed = {it.sample for it in self._cell.culprits if it.cause != "quantization"}
-        return frozenset(
-            sorted(self._all - needed - {compared.worst_sample if compared else 0})[::2]
-        )
+        needed |= {compared.worst_sample} if compared and needed else set()
+        return frozenset(range(exported.given_samples)).difference(exported.open_samples, needed)
 
     def _climb(self, current: Attempt) -> None:
         for _ in range(_MOST_ROUNDS):
-            if not current.culprits:
-                current = self._attempt(current.moves, explains=True)
+            is_known = current.culprits or (current.cell and not current.moves)
+            if not is_known:
+                current = self._attempt(current.moves, "culprits")
             if current.passes:
                 # As after an error that came by chance.
                 self._best = current
                 return
-            tried = []
-            for further in self._situation(current).proposals():
-                tried.append(self._attempt(with_moves(current.moves, further)))
-                self._best = max(self._best, tried[-1], key=lambda attempt: attempt.rank)
-                if tried[-1].passes:
-                    return
-                # It runs now, and what is wrong with it is another fault.
-                if tried[-1].progress and not current.progress:
-                    break
-            if not (tried := [attempt for attempt in tried if attempt.applies]):
+            is_simulated = self._confirming.applies_to(current)
+            tried = self._simulate(current) if is_simulated else self._propose(current)
+            if self._best.passes or (is_simulated and self._attempts.max_bytes):
                 return
-            current = replace(max(tried, key=lambda attempt: attempt.rank), culprits=())
+            # In fp16 there is nothing left to give more bits to.
+            tried = [it for it in tried if it.applies and Move(HALF, ()) not in it.moves]
+            if tried := [it for it in tried if it.cell or not is_simulated]:
+                current = replace(max(tried, key=lambda attempt: attempt.rank), culprits=())
+            elif not is_simulated:
+                return
+
+    def _simulate(self, current: Attempt) -> list[Attempt]:
+        tried = []
+        for attempt in self._confirming.run(current):
+            tried.append(attempt)
+            self._best = max(self._best, attempt, key=lambda it: it.rank)
+            self._unseen = self._confirming.unseen
+            if attempt.passes:
+                break
+        self._unseen = self._confirming.unseen
+        return tried
+
+    def _propose(self, current: Attempt) -> list[Attempt]:
+        tried = []
+        for further in self._situation(current).proposals():
+            tried.append(self._attempt(with_moves(current.moves, further)))
+            self._best = max(self._best, tried[-1], key=lambda attempt: attempt.rank)
+            # Or it runs now, and what is wrong with it is another fault.
+            if tried[-1].passes or (tried[-1].cell and not current.cell):
+                break
+        return tried
 
     def _undo_spare_moves(self) -> None:
         def suffices(moves: Sequence[Move]) -> bool:
@@ -136,7 +125,7 @@ class CureSearch:
             return attempt.passes
 
         found = self._best.moves
-        if not (found and self._best.passes):
+        if self._best.is_result or self._confirming.simulated or not (found and self._best.passes):
             return
         # They are in the order of their weight, so a bisection drops the light ones at once.
         count = shortest_prefix(range(len(found)), lambda kept: suffices(found[: len(kept)]))
@@ -147,66 +136,19 @@ class CureSearch:
             suffices([other for other in self._best.moves if other != move])
 
     def _situation(self, attempt: Attempt) -> Situation:
-        compared = attempt.progress.gap if attempt.progress else None
+        compared = attempt.work.progress.gap if attempt.work else None
         gaps = read_rows(self._work.context.store.path(compared, GAPS), GapRow) if compared else []
-        target, limit_db = self._work.cell.backend, self._limit_db(self._unseen)
         return Situation(
-            target, self.operators, attempt.moves, attempt.culprits, gaps, limit_db, attempt.failure
+            self._work.cell.backend,
+            self._attempts.operators,
+            attempt.moves,
+            attempt.culprits,
+            gaps,
+            self._attempts.limit_db(self._unseen),
+            attempt.failure,
         )
 
-    def _limit_db(self, unseen: frozenset[int]) -> float:
-        is_noise = any(culprit.cause == "quantization" for culprit in self._cell.culprits)
-        return self._cell.limit_db + (_MARGIN_DB if unseen and is_noise else 0.0)
-
-    def _attempt(self, moves: Moves, explains: bool = False) -> Attempt:
-        key = frozenset(moves), self._unseen, explains
-        if key not in self._attempts:
-            self._is_out_of_time = time.monotonic() > self._deadline
-            if self._is_out_of_time:
-                raise OutOfTime
-            attempt = self._attempts[key] = self._lower(moves, self._all - self._unseen, explains)
-            self._work.tell(self._news(attempt, explains))
-        return self._attempts[key]
-
-    def _lower(self, moves: Moves, samples: frozenset[int], explains: bool) -> Attempt:
-        work = self._work
-        target = amend(
-            work.cell.backend, moves, self.operators, (), work.cell.backend.float_needs_cpu
-        )
-        cell = replace(work.cell, target=target, own_limit_db=self._limit_db(self._all - samples))
-        start = work.progress.before("partition")
-        context = replace(work.context, search_seconds=max(self._deadline - time.monotonic(), 1))
-        trial = replace(
-            work,
-            context=context,
-            cells=(cell,),
-            progress=start,
-            wants_taps=explains or self._needs_taps,
-            samples=samples,
-        )
-        trial = with_tensors(run_stages(trial))
-        trial = replace(trial, progress=compare_steps(trial)) if has_own_steps(trial) else trial
-        failure = trial.failure and (diagnose(trial) if explains else trial.failure)
-        try:
-            progress = try_other_sizes(trial) if has_other_sizes(trial) else trial.progress
-        except StageFailed as at_another_size:
-            if at_another_size.is_environmental:
-                raise
-            failure = at_another_size
-        if failure:
-            culprits = failure.diagnosis.culprits if failure.diagnosis else ()
-            return Attempt(
-                moves, None, culprits, failure.blame is not Blame.SETTING, failure.message
-            )
-        return Attempt(moves, progress, progress.gap.culprits if progress.gap else ())
-
-    def _news(self, attempt: Attempt, explains: bool) -> str:
-        if explains:
-            return f"{len(attempt.culprits)} culprit(s) are left"
-        compared = attempt.progress.gap if attempt.progress else None
-        outcome = "error" if attempt.applies else "does not apply"
-        outcome = f"{compared.verdict}, SQNR {decibels(compared.sqnr_db)}" if compared else outcome
-        if compared and compared.generation:
-            outcome = f"{compared.verdict}, KL {kl_text(compared.generation.kl)}"
-        changes = describe_moves(self._work.cell.backend, attempt.moves, self.operators)
-        return f"{' '.join(changes)} -> {outcome}"
+    def _attempt(self, moves: Moves, aim: Aim = "verdict") -> Attempt:
+        # A size's verdict can rest on the sizes that ran before it.
+        self._unseen = frozenset() if self._cell.sizes else self._unseen
+        return self._attempts.make(moves, self._unseen, aim)

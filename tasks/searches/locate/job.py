@@ -54,6 +54,7 @@ def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
             facts["is_quantized"] = any(
                 is_quantization(node) for it in methods.values() for node in it.calls
             )
-        export = stored.exported.model_copy(update={**facts, "entry": entry, "casts": {}})
+        facts |= {"entry": entry, "casts": {}, "scoring": None, "tap_samples": None}
+        export = stored.exported.model_copy(update=facts)
         handles = Handled(entry=entry, operators=operators, outputs=output_keys(methods, export))
         return stored.store.commit(draft, CutOut(entry=entry, export=export, handles=handles))

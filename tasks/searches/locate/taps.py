@@ -27,7 +27,8 @@ _MOST_TRIALS = 30
 
 def needs_explaining(work: Work) -> bool:
     compared, floor_db = work.stored.compared, work.worse_below_db
-    return compared.verdict == "gap" or (floor_db is not None and compared.rank_db < floor_db)
+    is_worse = floor_db is not None and compared.rank_db < floor_db
+    return compared.verdict == "gap" or compared.is_excused or is_worse
 
 
 def lacks_tensors(work: Work) -> bool:
@@ -65,7 +66,7 @@ def _compare_faithfully(work: Work) -> Compared:
             return compare(work, dumped)
     what = f"Taps broke the program ({executed.tap_failure})"
     what = "Taps changed the outputs" if executed.tapped else what
-    if executed.tapped and compared.verdict == "pass":
+    if executed.tapped and compared.verdict == "pass" and not compared.is_excused:
         return compared.warning(
             f"{what}, so the operator table describes a slightly different program."
         )

@@ -51,13 +51,13 @@ def run_recorded(stored: StoredCell, built: Built, shipped: Ran) -> Captured:
 
     # This loads the delegate's libraries.
     _open_device(stored, None, built)
-    path_of, numbers = partial(stored.store.path, built), shipped.samples_of(stored.exported)
+    path_of, verdict = partial(stored.store.path, built), verdict_of(stored, shipped)
     known = layout.DumpLayout.model_validate_json(path_of(DUMP_LAYOUT).read_bytes())
     tables = stored.plan_rows(), stored.operators()
     reader = capture.DumpCapture(only_method(stored), *tables, known, model_of(stored))
     with stored.store.draft() as draft, _fidelity(stored, shipped) as fidelity:
         found = dumping.run_recorded(
-            stored.cell.target, built, path_of, reader, numbers, fidelity, draft
+            stored.cell.target, built, path_of, reader, verdict, fidelity, draft
         )
         return _commit(stored, draft, [built], found)
 

@@ -1,6 +1,7 @@
 """The export stage's work."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from torch.export import ExportedProgram
@@ -12,14 +13,17 @@ from opgap.artifacts.store.local import Store, Stored
 from opgap.artifacts.store.results import Exported
 from opgap.artifacts.tables.tensors import values_digest
 from opgap.configs.sources import Source, SourceKind
+from opgap.tasks.engine.comparing.judging import check_metrics
 from opgap.tasks.engine.custom_operators import custom_operators, defining_modules, loaded_libraries
 from opgap.tasks.engine.exporting import Export, export_model
 from opgap.tasks.engine.models.sources import load_model
+from opgap.tasks.engine.scoring.labels import store_labels
 from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.driving import Drives, freeze_drives
 from opgap.tasks.engine.tracing.loaded import LoadedApp
 from opgap.tasks.engine.tracing.rehearsal import rehearse
 from opgap.tasks.engine.user_code import save_user_code
+from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -83,12 +87,23 @@ def store_export(
             libraries=loaded_libraries() if own or model.is_script else (),
         )
     drives, casts = made.drives and _store_drives(store, made.drives), {}
+    scoring = _store_scoring(stored, app, made, exported) if model.metrics else None
     is_exported = any(isinstance(it.model, ExportedProgram) for it in app.methods.values())
     for dtype in () if is_exported else dtypes:
         # A cast is in place, so only the last may have the model itself.
         if programs := made.cast(dtype, in_place=dtype == dtypes[-1] and not is_live):
             casts[dtype] = _store_cast(store, entry, programs)
-    return exported.model_copy(update={"casts": casts, "drives": drives}), made
+    return exported.model_copy(update={"casts": casts, "drives": drives, "scoring": scoring}), made
+
+
+def _store_scoring(stored: StoredCell, app: LoadedApp, made: Export, exported: Exported) -> Stored:
+    """Apart from the export too. What would fail on every target fails here, on the float model."""
+    model, data = stored.cell.model, ModelData(exported, partial(stored.store.path, exported))
+    with stored.store.draft() as draft:
+        store_labels(draft, model, app, made.items)
+        check_metrics(data, model.metrics, draft.joinpath)
+        key = content_key(sorted(map(file_digest, draft.iterdir())))
+        return stored.store.commit(draft, Stored(entry=f"scoring/{key}"))
 
 
 def _store_drives(store: Store, drives: Drives) -> Stored:

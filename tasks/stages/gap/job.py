@@ -41,6 +41,7 @@ def compare(
         hiding_handles=hiding_handles,
         fixed_size=partitioned.fixed_size,
         is_rewritten=partitioned.is_rewritten,
+        unseen=stored.progress.cure.unseen_samples if stored.progress.cure else (),
     )
     with store.draft() as draft:
         found = explaining.compare(case, draft)

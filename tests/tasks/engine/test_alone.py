@@ -5,10 +5,11 @@ import copy
 from opgap.artifacts.files import PTE, REFERENCE
 from opgap.artifacts.tables.placement import place_operators
 from opgap.configs.backends import target_of
+from opgap.configs.metrics import Criteria
 from opgap.configs.sweep import Model
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.blame.explaining import Case, compare
-from opgap.tasks.engine.comparing.verdict import judge
+from opgap.tasks.engine.comparing.judging import judge
 from opgap.tasks.engine.exporting import export_model
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import record_reference
@@ -55,7 +56,9 @@ def test_a_module_is_taken_to_its_culprit(tmp_path):
 
     outputs, tensors = tmp_path / "outputs.parquet", tmp_path / "tensors.parquet"
     replay = run_shipped(load("shipped", shipped), [0], outputs)
-    verdict = judge(data, replay, outputs, 60.0, target.numerics.token_limits)
+    verdict = judge(
+        data, replay, outputs, Criteria(target.numerics, 60.0, target.numerics.token_limits)
+    )
     with Fidelity(target.numerics, data, outputs) as fidelity:
         capture = run_tapped([lambda: load("tapped", tapped)], verdict, fidelity, tensors)
 

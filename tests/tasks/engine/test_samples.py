@@ -34,7 +34,9 @@ def read(path, *example, warnings=None, **options):
     model = Model(source="a:b", name="b", import_path=Path(), **options)
     loaded = LoadedModel(Takes(), example, **own)
     notes = [] if warnings is None else warnings
-    return list(read_samples([path], model, loaded, Signature(loaded, model), notes))
+    return [
+        it.tensors for it in read_samples([path], model, loaded, Signature(loaded, model), notes)
+    ]
 
 
 def save(path, content):

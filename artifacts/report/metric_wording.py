@@ -1,0 +1,60 @@
+"""What is said of a cell's metrics, the same in every place that shows one."""
+
+from collections.abc import Iterator
+
+from opgap.artifacts.report.metrics import MetricReport
+from opgap.artifacts.report.parts import Listing
+from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.report.wording import limit_text, metric_text
+
+_MOST_FLIPS, _LONGEST_NAME = 5, 120
+
+
+def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
+    for metric in cell.metrics:
+        yield metric.name, sentence(metric)
+    for output in cell.outputs:
+        if output.agreement is not None:
+            which = f"in {output.name}, " * (len(cell.outputs) > 1)
+            yield (
+                "Agreement",
+                f"{which}{output.agreement:.2%} of the integers are the float model's.",
+            )
+
+
+def sentence(metric: MetricReport) -> str:
+    parts = [
+        f"{metric_text(metric.device)}{_range(metric.interval)} on {metric.samples:,} sample(s),"
+        f" against {metric_text(metric.reference)} in float."
+    ]
+    if metric.device is not None and metric.reference is not None:
+        change = metric.device - metric.reference
+        signed = "+" * (change > 0) + metric_text(change)
+        parts.append(f"The change is {signed}{_range(metric.change_interval)}.")
+    if metric.has_limit:
+        parts.append(f"It {limit_text(metric)}, so it {'holds' if metric.holds else 'fails'}.")
+    if metric.too_few_samples:
+        parts.append("These are too few samples to tell for sure.")
+    return " ".join(parts)
+
+
+def listings(cell: CellReport, in_full: bool) -> Iterator[Listing]:
+    flips = cell.flips if in_full else cell.flips[:_MOST_FLIPS]
+    rows = [
+        (
+            str(it.sample),
+            it.name[:_LONGEST_NAME],
+            it.label or "-",
+            it.reference or "",
+            it.device or "",
+        )
+        for it in flips
+    ]
+    shown = f"{len(flips)} of " * (len(flips) < len(cell.flips))
+    title = f"{shown}{len(cell.flips)} flipped answer(s)"
+    if rows:
+        yield Listing("Flipped answers", (">sample", title, "label", "float model", "device"), rows)
+
+
+def _range(ends: tuple[float, float] | None) -> str:
+    return f" (95%: {metric_text(ends[0])} to {metric_text(ends[1])})" if ends else ""

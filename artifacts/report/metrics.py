@@ -1,0 +1,35 @@
+"""The report's parts on a model's own metrics."""
+
+from opgap.artifacts.report.parts import ReportPart
+
+
+class MetricReport(ReportPart):
+    name: str
+    reference: float | None
+    device: float | None
+    """None for a NaN or an infinity."""
+    holds: bool
+    samples: int
+    interval: tuple[float, float] | None = None
+    """95%, of `device`."""
+    change_interval: tuple[float, float] | None = None
+    """95%, of `device` less `reference`."""
+    lower_is_better: bool = False
+    max_worsening: float | None = None
+    bound: float | None = None
+    too_few_samples: bool = False
+    """Other samples might well come out on the other side of the limit."""
+
+    @property
+    def has_limit(self) -> bool:
+        return self.max_worsening is not None or self.bound is not None
+
+
+class Flip(ReportPart):
+    """A sample that the device answers otherwise than the float model."""
+
+    sample: int
+    name: str
+    reference: str | None
+    device: str | None
+    label: str | None = None

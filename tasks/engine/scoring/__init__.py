@@ -1,0 +1,1 @@
+"""A model's own metrics, over all of its samples."""

@@ -1,0 +1,132 @@
+"""Turns labels as people write them into the numbers that a model gives, and stores them."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from opgap.artifacts.files import ITEMS, LABELS, SCORERS
+from opgap.artifacts.formats import FORMAT
+from opgap.artifacts.tables.parquet import write_rows
+from opgap.artifacts.tables.rows import ItemRow
+from opgap.artifacts.tables.tensors import TensorWriter
+from opgap.configs.errors import suggest
+from opgap.configs.sources import Source
+from opgap.configs.sweep import Model
+from opgap.tasks.engine.errors import InputError, ModelError
+from opgap.tasks.engine.items import Item
+from opgap.tasks.engine.samples.tables import as_number
+from opgap.tasks.engine.tracing.driving import freeze_drives
+from opgap.tasks.engine.tracing.loaded import LoadedApp
+from opgap.tasks.engine.user_code import function_in, import_source
+from opgap.tasks.graphs.tensors import write_sequence
+
+_TRUTHS = {"false": 0, "no": 0, "true": 1, "yes": 1}
+
+
+@dataclass(frozen=True)
+class Scorers:
+    """As it is stored."""
+
+    functions: Mapping[str, Callable[[Any, Any], Any]]
+    """The user's own, by their sources."""
+    tokenizer: Any
+    classes: Sequence[str]
+    are_classes_guessed: bool
+    format: int = FORMAT
+
+    @staticmethod
+    def read(file: Path) -> "Scorers":
+        scorers: Scorers = pickle.loads(file.read_bytes())
+        return scorers
+
+
+def store_labels(
+    folder: Path, model: Model, app: LoadedApp, samples: Sequence[Sequence[Item]]
+) -> None:
+    method, items = next(iter(app.methods.values())), [it for own in samples for it in own]
+    is_speech = any(it.kind == "wer" for it in model.metrics.values())
+    labelled = [item for item in items if item.label is not None]
+    _require_labels(model, items, labelled)
+    classes = [[name] for name in model.classes] or method.classes
+    names = [it.label for it in labelled if isinstance(it.label, str) and not is_speech]
+    is_guess = not classes and any(_number(name) is None for name in names)
+    # As torchvision's ImageFolder and scikit-learn's LabelEncoder do.
+    classes = [[name] for name in sorted({*names})] if is_guess else classes
+    numbers = _numbers_by_name(classes)
+    with TensorWriter(folder / LABELS) as writer:
+        for number, own in enumerate(samples if labelled and not is_speech else ()):
+            write_sequence(writer, "input", number, [_encoded(it, numbers) for it in own])
+    rows = [
+        ItemRow(number, it.name, str(it.label) if is_speech and labelled else None)
+        for number, own in enumerate(samples)
+        for it in own
+    ]
+    write_rows(folder / ITEMS, ItemRow, rows)
+    if is_speech and method.tokenizer is None:
+        raise ModelError("A word error rate needs the model's 'tokenizer', to read its outputs.")
+    functions = {
+        it.kind: function_in(import_source(it.kind, str(model.import_path)), Source.parse(it.kind))
+        for it in model.metrics.values()
+        if not it.built_in
+    }
+    shown = [names[0].partition(",")[0] for names in classes]
+    scorers = Scorers(functions, method.tokenizer if is_speech else None, shown, is_guess)
+    (folder / SCORERS).write_bytes(freeze_drives(scorers))
+
+
+def _require_labels(model: Model, items: Sequence[Item], labelled: Sequence[Item]) -> None:
+    needing = [
+        name for name, it in model.metrics.items() if it.built_in and it.built_in.needs_labels
+    ]
+    if needing and not labelled:
+        raise InputError(
+            f"{needing[0]} needs labels, and the inputs have none. Give a table with a column"
+            " 'label', a folder for each class, or an array 'labels' beside the tensors. Or use"
+            " top1_agreement, which needs none."
+        )
+    if labelled and (bare := next((it for it in items if it.label is None), None)):
+        raise InputError(f"{bare.name} has no label, though others do. Label it, or remove it.")
+
+
+def _numbers_by_name(classes: Sequence[Sequence[str]]) -> dict[str, list[int]]:
+    """A whole name comes before a part of one, such as 'tench' of 'tench, Tinca tinca'."""
+    whole, parts = defaultdict(list), defaultdict(list)
+    for number, names in enumerate(classes):
+        for name in names:
+            whole[_plain(name)].append(number)
+            for part in {*map(_plain, name.split(","))}:
+                parts[part].append(number)
+    return {**parts, **whole}
+
+
+def _encoded(item: Item, numbers: Mapping[str, Sequence[int]]) -> torch.Tensor:
+    label, where = item.label, item.where or item.name
+    if isinstance(label, torch.Tensor):
+        return label
+    if isinstance(label, list | tuple | np.ndarray):
+        parts = [_encoded(Item(item.name, it, where=item.where), numbers) for it in label]
+        return torch.stack(parts) if parts else torch.empty(0)
+    found = numbers.get(_plain(label), ()) if isinstance(label, str) else ()
+    if len(found) > 1:
+        raise InputError(f"{where}: '{label}' names the classes {found}. Give its number.")
+    number = found[0] if found else _number(label)
+    if number is None:
+        raise InputError(
+            f"{where}: the model has no class '{label}'. {suggest(_plain(str(label)), numbers)}"
+            " To name its classes yourself, list them in 'classes'."
+        )
+    return torch.tensor(int(number) if float(number).is_integer() else number)
+
+
+def _number(label: Any) -> float | None:
+    return _TRUTHS.get(str(label).lower(), as_number(label))
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())

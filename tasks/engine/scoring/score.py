@@ -1,0 +1,143 @@
+"""One metric of the float model and of a device, and how sure its samples make that."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from opgap.artifacts.report.metrics import MetricReport
+from opgap.configs.metrics import Metric
+
+Figure = Callable[[npt.NDArray[Any]], float]
+"""Of the items with these numbers, which may repeat."""
+_RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLING_SECONDS = 1000, 40, 20.0
+_FEWEST_SAMPLES = 10
+# A drop of one in a hundred is 0.010000000000000009.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    metric: Metric
+    samples: Sequence[int]
+    """That of each item."""
+    of_reference: Figure
+    of_device: Figure
+    is_proportion: bool = False
+    """Each item is right or wrong."""
+
+    def on(self, samples: Collection[int]) -> "Score":
+        kept = np.flatnonzero(np.isin(self.samples, [*samples]))
+        return replace(
+            self,
+            samples=[self.samples[at] for at in kept.tolist()],
+            of_reference=lambda items: self.of_reference(kept[items]),
+            of_device=lambda items: self.of_device(kept[items]),
+        )
+
+    @property
+    def count(self) -> int:
+        return len(self.samples)
+
+    @functools.cached_property
+    def reference(self) -> float:
+        return self.of_reference(np.arange(self.count))
+
+    @functools.cached_property
+    def device(self) -> float:
+        return self.of_device(np.arange(self.count))
+
+    @property
+    def loss(self) -> float:
+        """How much worse the device is than the float model."""
+        loss = self._sign * (self.reference - self.device)
+        return math.inf if math.isnan(loss) else loss
+
+    @property
+    def allowance(self) -> float:
+        """The most that it may lose. Below 0 if the float model itself misses the limit."""
+        bound = self.metric.bound
+        limits = (
+            self.metric.worsening,
+            None if bound is None else self._sign * (self.reference - bound),
+        )
+        return min((it for it in limits if it is not None), default=math.inf)
+
+    @property
+    def holds(self) -> bool:
+        return self.loss <= self.allowance + _ROUNDING
+
+    @property
+    def is_safe(self) -> bool:
+        """It should hold on other samples too. A gain is luck, and earns no room."""
+        spread = float(np.std(self._resampled[:, 0] - self._resampled[:, 1]))
+        return self.holds and max(self.loss + spread, 2 * spread) <= self.allowance
+
+    def report(self) -> MetricReport:
+        interval, change = self._intervals()
+        limits = [(self.metric.bound, interval)]
+        if (worsening := self.metric.worsening) is not None:
+            limits.append((-self._sign * worsening, change))
+        is_open = any(it is not None and not _is_outside(it, ends) for it, ends in limits)
+        return MetricReport(
+            name=self.name,
+            reference=self.reference,
+            device=self.device,
+            holds=self.holds,
+            samples=self.count,
+            interval=interval,
+            change_interval=change,
+            lower_is_better=self.metric.lower_is_better,
+            max_worsening=worsening,
+            bound=self.metric.bound,
+            too_few_samples=self.count < _FEWEST_SAMPLES or is_open,
+        )
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.metric.lower_is_better else 1
+
+    def _intervals(self) -> tuple[tuple[float, float] | None, tuple[float, float] | None]:
+        """95%, of the device's figure and of its difference from the float model's."""
+        from scipy.stats import binomtest
+
+        reference, device = self._resampled.T
+        interval, change = _middle(device), _middle(device - reference)
+        if self.is_proportion and change:
+            hits = round(self.device * self.count)
+            interval = binomtest(hits, self.count).proportion_ci(method="wilson")[:2]
+            # Where no answer changed, resampling sees no doubt. This is the rule of three.
+            doubt = min(3 / self.count, 1.0)
+            change = (-doubt, doubt) if change == (0, 0) else change
+        return interval, change
+
+    @functools.cached_property
+    def _resampled(self) -> npt.NDArray[np.float64]:
+        """Both figures on the same draws. A slow function of the user's gets fewer."""
+        random, deadline = np.random.default_rng(0), time.monotonic() + _RESAMPLING_SECONDS
+        pairs: list[tuple[float, float]] = []
+        while len(pairs) < (_RESAMPLES if time.monotonic() < deadline else _FEWEST_RESAMPLES):
+            drawn = random.integers(self.count, size=self.count)
+            try:
+                pairs.append((self.of_reference(drawn), self.of_device(drawn)))
+            except Exception:
+                # A draw may lack a class that the user's function needs.
+                pairs.append((math.nan, math.nan))
+        found = np.array(pairs)
+        is_finite = np.isfinite(found).all(1)
+        return found[is_finite] if is_finite.any() else found
+
+
+def _middle(values: npt.NDArray[np.float64]) -> tuple[float, float] | None:
+    low, high = np.percentile(values, [2.5, 97.5]) if np.isfinite(values).all() else (None, None)
+    return None if low is None or high is None else (float(low), float(high))
+
+
+def _is_outside(limit: float, ends: tuple[float, float] | None) -> bool:
+    return ends is None or not ends[0] < limit < ends[1]

@@ -1,0 +1,189 @@
+"""Takes the outputs of one sample after another, and gives the model's metrics."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from opgap.artifacts.files import EAGER_OUTPUTS, INPUTS, ITEMS, LABELS, SCORERS
+from opgap.artifacts.report.metrics import Flip
+from opgap.artifacts.tables.parquet import read_rows
+from opgap.artifacts.tables.rows import ItemRow
+from opgap.artifacts.tables.tensors import TensorReader
+from opgap.configs.errors import suggest
+from opgap.configs.metrics import Metric
+from opgap.tasks.engine.errors import ModelError
+from opgap.tasks.engine.scoring.built_in import FORMULAS, Answer, Formula, Tally, Unfit
+from opgap.tasks.engine.scoring.labels import Scorers
+from opgap.tasks.engine.scoring.own import OwnFunction
+from opgap.tasks.engine.scoring.score import Score
+from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.tensors import read_sequence
+
+Outputs = Sequence[torch.Tensor]
+_SAMPLES_LOOKED_AT = 64
+
+
+class Scorer(contextlib.ExitStack):
+    def __init__(
+        self, model: ModelData, metrics: Mapping[str, Metric], path_of: Callable[[str], Path]
+    ) -> None:
+        super().__init__()
+        facts = self._facts = model.facts
+        self._metrics, self._stored = metrics, Scorers.read(path_of(SCORERS))
+        self._labels = self.enter_context(TensorReader(path_of(LABELS)))
+        self._inputs = self.enter_context(model.read(INPUTS))
+        self._items: dict[int, list[ItemRow]] = defaultdict(list)
+        for row in read_rows(path_of(ITEMS), ItemRow):
+            self._items[row.sample].append(row)
+        method = facts.prompts.decoder if facts.prompts else facts.first_method
+        self._names = facts.output_names[facts.outputs_of(method)]
+        self._chosen = {name: self._output_of(name, it) for name, it in metrics.items()}
+        self._are_probabilities = _which_are_probabilities(model)
+        self._tallies: dict[str, list[list[Sequence[float]]]] = defaultdict(list)
+        self._own = {
+            name: OwnFunction(name, self._stored.functions[it.kind])
+            for name, it in metrics.items()
+            if not it.built_in
+        }
+        self._samples, self.flips = list[int](), list[Flip]()
+
+    def add(
+        self, sample: int, right: Outputs, wrong: Outputs, texts: tuple[str, str] | None = None
+    ) -> None:
+        """Of a model that generates, the logits of all its tokens, and what both said when free."""
+        inputs = read_sequence(self._inputs, "input", sample)
+        size = len(inputs[0]) if inputs and inputs[0].dim() > 1 else 1
+        items = self._items.get(sample) or [ItemRow(sample, f"sample {sample}", None)] * size
+        labels = dict(enumerate(read_sequence(self._labels, "input", sample)))
+        for row, item in enumerate(items):
+            given, theirs, ours = (
+                [_row_of(it, row, size) for it in side] for side in (inputs, right, wrong)
+            )
+            label, flips = labels.get(row), list[Flip]()
+            for name, metric in self._metrics.items():
+                at = self._chosen[name]
+                if own := self._own.get(name):
+                    chosen = slice(None) if metric.output is None else slice(at, at + 1)
+                    own.add(
+                        theirs[chosen], ours[chosen], item.transcript if label is None else label
+                    )
+                    continue
+                answer = Answer(
+                    theirs[at], theirs[at], metric, at in self._are_probabilities, label
+                )
+                answer = self._with_tokens(answer, given)
+                pair = [answer, replace(answer, output=ours[at])]
+                pair = self._with_words(pair, item, texts) if metric.kind == "wer" else pair
+                self._tallies[name].append(self._tally(name, item, pair))
+                flips += self._flip(item, *pair)
+            self._samples.append(sample)
+            self.flips += flips[:1]
+
+    def scores(self) -> Iterator[Score]:
+        for name, metric in self._metrics.items() if self._samples else ():
+            if own := self._own.get(name):
+                yield Score(
+                    name, metric, self._samples, partial(own.figure, 0), partial(own.figure, 1)
+                )
+                continue
+            width = max(len(side) for pair in self._tallies[name] for side in pair)
+            sides = np.zeros((2, len(self._samples), width))
+            for at, pair in enumerate(self._tallies[name]):
+                for side, tally in zip(sides, pair, strict=True):
+                    side[at, : len(tally)] = tally
+            formula = FORMULAS[metric.kind]
+            of_float, of_device = (partial(_figure, formula, side) for side in sides)
+            is_proportion = formula.chooses_class and bool((sides[:, :, 1] == 1).all())
+            yield Score(name, metric, self._samples, of_float, of_device, is_proportion)
+
+    def _tally(self, name: str, item: ItemRow, pair: Sequence[Answer]) -> list[Sequence[float]]:
+        theirs, ours = pair
+        formula, classes = FORMULAS[theirs.metric.kind], self._stored.classes
+        try:
+            right = formula.tally(theirs)
+            if self._stored.are_classes_guessed and theirs.output.is_floating_point():
+                count = theirs.logits(theirs.output).shape[1]
+                if formula.chooses_class and count != len(classes):
+                    raise Unfit(
+                        f"the labels have {len(classes)} names, and the model {count} classes. List"
+                        " their names in 'classes', in the order of the outputs"
+                    )
+        except Unfit as error:
+            raise ModelError(f"{name} cannot be measured on {item.name!r}: {error}.") from None
+        # A wrong shape is a gap in itself, and has no figure.
+        is_alike = ours.output.shape == theirs.output.shape
+        return [right, formula.tally(ours) if is_alike else [np.nan] * len(right)]
+
+    def _flip(self, item: ItemRow, theirs: Answer, ours: Answer) -> Iterator[Flip]:
+        said: list[str | None] = [theirs.words[0], ours.words[0], item.transcript]
+        if FORMULAS[theirs.metric.kind].chooses_class and ours.output.shape == theirs.output.shape:
+            chosen = [theirs.classes(theirs.output), ours.classes(ours.output)]
+            chosen += [theirs.truth()[0]] if theirs.label is not None else []
+            names = dict(enumerate(self._stored.classes))
+            if len(chosen[0]) == 1:
+                said = [*(names.get(int(it), str(int(it))) for it in chosen), None]
+        if said[0] != said[1]:
+            yield Flip(
+                sample=item.sample, name=item.name, reference=said[0], device=said[1], label=said[2]
+            )
+
+    def _with_tokens(self, answer: Answer, inputs: Outputs) -> Answer:
+        if self._facts.prompts:
+            return replace(answer, next_tokens=answer.reference.argmax(-1))
+        names = (it.name.lower() for it in self._facts.arguments if it.dtype)
+        rows = {name: it for name, it in zip(names, inputs, strict=True) if it.dim() == 1}
+        mask = next((it.bool() for name, it in rows.items() if name.endswith("mask")), None)
+        whole = (
+            it for name, it in rows.items() if "mask" not in name and not it.is_floating_point()
+        )
+        ids = next(whole, None)
+        has_tokens = mask is not None and answer.output.shape[:1] == mask.shape
+        # A vector of as many classes as there are tokens is still no sequence.
+        has_tokens &= answer.output.dim() > 1 or not answer.output.is_floating_point()
+        ids = ids[mask] if ids is not None and has_tokens else ids
+        following = None if ids is None or len(ids) < 2 else ids[1:].long()
+        return replace(answer, mask=mask if has_tokens else None, next_tokens=following)
+
+    def _with_words(
+        self, pair: Sequence[Answer], item: ItemRow, texts: tuple[str, str] | None
+    ) -> list[Answer]:
+        """A CTC tokenizer needs its blanks, to tell a double letter from a long one."""
+        decode = partial(
+            self._stored.tokenizer.decode, skip_special_tokens=bool(self._facts.prompts)
+        )
+        said = texts or [decode(it.classes(it.output).tolist()) for it in pair]
+        right = said[0] if item.transcript is None else item.transcript
+        return [replace(it, words=(text, right)) for it, text in zip(pair, said, strict=True)]
+
+    def _output_of(self, name: str, metric: Metric) -> int:
+        known = {key: at for at, it in enumerate(self._names) for key in (it, str(at))}
+        if metric.output is not None and metric.output not in known:
+            hint = suggest(metric.output, self._names)
+            raise ModelError(f"{name}: the model has no output '{metric.output}'. {hint}")
+        return known.get("logits" if metric.output is None else metric.output, 0)
+
+
+def _figure(formula: Formula, tallies: Tally, items: Any) -> float:
+    return formula.figure(np.bincount(items, minlength=len(tallies)) @ tallies)
+
+
+def _row_of(tensor: torch.Tensor, row: int, size: int) -> torch.Tensor:
+    return tensor[row] if tensor.dim() and len(tensor) == size else tensor
+
+
+def _which_are_probabilities(model: ModelData) -> set[int]:
+    """The outputs that a softmax or a sigmoid seems to have made."""
+    if model.facts.prompts:
+        return set()
+    with model.read(EAGER_OUTPUTS) as eager:
+        samples = range(min(model.facts.given_samples, _SAMPLES_LOOKED_AT))
+        rows = [row for sample in samples for row in eager.sequence("output", sample)]
+    beyond = {it.output_index for it in rows if (it.min or 0) < 0 or (it.max or 0) > 1}
+    return {it.output_index for it in rows} - beyond

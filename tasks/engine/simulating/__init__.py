@@ -1,0 +1,1 @@
+"""Tries ways of quantizing a model in PyTorch, without lowering it."""

@@ -1,0 +1,78 @@
+"""What torchao's quantize_() does to a model's layers, for a module that export has made."""
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao import quantization
+
+
+def layers_of(module: GraphModule) -> Iterator[tuple[Node, str]]:
+    """The linear layers and embeddings that have a float weight of their own, and which each is."""
+    kinds = {torch.ops.aten.linear.default: "linear", torch.ops.aten.embedding.default: "embedding"}
+    for node in [*module.graph.nodes]:
+        if node.target in kinds and weight_node(node).op == "get_attr":
+            weight = weight_of(module, node)
+            if weight.dim() == 2 and weight.dtype == torch.float32:
+                yield node, kinds[node.target]
+
+
+def weight_node(layer: Node) -> Any:
+    return layer.args[layer.target is torch.ops.aten.linear.default]
+
+
+def weight_of(module: GraphModule, layer: Node) -> torch.Tensor:
+    weight: torch.Tensor = attrgetter(weight_node(layer).target)(module)
+    return weight.detach()
+
+
+def quantized(weight: torch.Tensor, op: str, bits: int, group: int | None) -> Any:
+    shares = quantization.PerGroup(group) if group else quantization.PerAxis(0)
+    kinds = {
+        "linear": quantization.Int8DynamicActivationIntxWeightConfig,
+        "embedding": quantization.IntxWeightOnlyConfig,
+    }
+    layer = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    quantization.quantize_(layer, kinds[op](getattr(torch, f"int{bits}"), shares))
+    return layer.weight
+
+
+def quantize_weights(
+    module: GraphModule, way_of: Callable[[Node, str], tuple[int, int | None] | None]
+) -> None:
+    """`way_of` gives a layer's bits and its group size, or None to pass over it."""
+    made: dict[Any, str] = {}
+    for node, op in layers_of(module):
+        source, way, position = weight_node(node), way_of(node, op), int(op == "linear")
+        if way is None:
+            continue
+        # Under a name of its own, since a head and an embedding may share one weight.
+        if (key := (source.target, op, way)) not in made:
+            name = f"{source.target.replace('.', '_')}_{position}"
+            while hasattr(module, name):
+                name += "_"
+            module.register_parameter(name, quantized(weight_of(module, node), op, *way))
+            made[key] = name
+        with module.graph.inserting_before(node):
+            node.update_arg(position, module.graph.get_attr(made[key]))
+        # A quantized weight knows these functions, and not the operators behind them.
+        if op == "linear":
+            node.target = torch.nn.functional.linear
+        else:
+            node.target, node.args = torch.nn.functional.embedding, (node.args[1], node.args[0])
+    drop_unused_weights(module)
+
+
+def drop_unused_weights(module: GraphModule) -> None:
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for node in module.graph.find_nodes(op="get_attr"):
+        if node.target in parameters and not node.users:
+            module.graph.erase_node(node)
+    read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    for name in parameters.keys() - read:
+        owner, _, own = name.rpartition(".")
+        delattr(module.get_submodule(owner), own)
+    module.recompile()

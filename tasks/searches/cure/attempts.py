@@ -1,0 +1,154 @@
+"""Lowers a cell with some changes, and runs it on its own backend and device."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from opgap.artifacts.report.cures import Cure
+from opgap.artifacts.report.schema import CellReport, Culprit
+from opgap.artifacts.report.wording import verdict_text
+from opgap.artifacts.runs.progress import report_cell
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.searches.cure.changes import Move, amend, describe_moves
+from opgap.tasks.searches.fixed_sizes import has_other_sizes, try_other_sizes
+from opgap.tasks.searches.locate.diagnosis import diagnose
+from opgap.tasks.searches.locate.steps import compare_steps, has_own_steps
+from opgap.tasks.searches.locate.taps import with_tensors
+from opgap.tasks.searches.subsets import OutOfTime
+from opgap.tasks.searches.trials import run_stages
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.work import Work
+from opgap.tasks.workers.messages import Blame
+
+Moves = tuple[Move, ...]
+Aim = Literal["verdict", "culprits", "result"]
+"""The last is expected to pass, and is taken as far as a cell of the new run has to be."""
+# What the search has not seen can be a little worse than what it has.
+_MARGIN_DB = 1.0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    moves: Moves
+    work: Work | None
+    """None if a stage failed."""
+    cell: CellReport | None = None
+    culprits: Sequence[Culprit] = ()
+    applies: bool = True
+    failure: str = ""
+    is_too_large: bool = False
+    is_result: bool = False
+
+    @property
+    def passes(self) -> bool:
+        return self.cell is not None and self.cell.verdict == "pass" and not self.is_too_large
+
+    @property
+    def rank(self) -> tuple[bool, bool, bool, float]:
+        cell = self.cell
+        sqnr_db = cell.sqnr_db if cell else None
+        sqnr_db = cell.generation.level_db if cell and cell.generation else sqnr_db
+        level = -math.inf if sqnr_db is None else round(sqnr_db, 1)
+        return self.passes, cell is not None, not self.is_too_large, level
+
+
+class Attempts:
+    def __init__(self, work: Work, max_bytes: int | None) -> None:
+        self.work, self.max_bytes = work, max_bytes
+        self.cell = report_cell(work.context.store, work.cell, work.progress)
+        self.operators = {row.debug_handle: row for row in work.stored.operators()}
+        self.every_sample = frozenset(work.stored.exported.samples_at(None))
+        self.made: dict[tuple[frozenset[Move], frozenset[int], Aim], Attempt] = {}
+        self.is_out_of_time = False
+        self._deadline = time.monotonic() + work.context.search_seconds
+        has_fault = any(culprit.cause != "quantization" for culprit in self.cell.culprits)
+        self._needs_taps = has_fault and bool(self.cell.generation or self.cell.metrics)
+        """Tokens and metrics may meet their limits with the fault still there."""
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
+    def unchanged(self) -> Attempt:
+        error = self.work.progress.error
+        ran = self._ran((), self.work) if self.work.progress.gap else Attempt((), None)
+        return replace(ran, culprits=self.cell.culprits, failure=error.message if error else "")
+
+    def limit_db(self, unseen: frozenset[int]) -> float:
+        is_noise = any(culprit.cause == "quantization" for culprit in self.cell.culprits)
+        return self.cell.limit_db + (_MARGIN_DB if unseen and is_noise else 0.0)
+
+    def target_with(self, moves: Moves) -> BackendTarget:
+        target = self.work.cell.backend
+        return amend(target, moves, self.operators, (), target.float_needs_cpu).for_model("")
+
+    def uncalibrated(self, moves: Moves, samples: frozenset[int]) -> tuple[int, ...]:
+        """Those among them that the program with these moves is not calibrated on."""
+        target, exported = self.target_with(moves), self.work.stored.exported
+        is_calibrated = target.is_calibrated and not target.quantizes_only_layers
+        borrows = (
+            is_calibrated or target.spares_samples
+        ) and not exported.inputs.calibration_samples
+        seen = exported.calibration(target.spares_samples)[1] if borrows else ()
+        return tuple(sorted(samples.difference(seen)))
+
+    def make(self, moves: Moves, unseen: frozenset[int], aim: Aim = "verdict") -> Attempt:
+        """A result runs on the `unseen` samples too."""
+        key = frozenset(moves), unseen, aim
+        if key not in self.made:
+            self.is_out_of_time = self.seconds_left < 0
+            if self.is_out_of_time:
+                raise OutOfTime
+            attempt = self.made[key] = self.lower(moves, unseen, aim)
+            self.work.tell(self._news(attempt, aim))
+        return self.made[key]
+
+    def lower(self, moves: Moves, unseen: frozenset[int], aim: Aim = "verdict") -> Attempt:
+        work, left_out = self.work, frozenset() if aim == "result" else unseen
+        cell = replace(
+            work.cell, target=self.target_with(moves), own_limit_db=self.limit_db(left_out)
+        )
+        apart = self.uncalibrated(moves, unseen - left_out)
+        cure = Cure(changes=(), before=self.cell.standing, attempts=0, unseen_samples=apart)
+        trial = replace(
+            work,
+            context=replace(work.context, search_seconds=max(self.seconds_left, 1)),
+            cells=(cell,),
+            progress=work.progress.before("partition").model_copy(update={"cure": cure}),
+            wants_taps=aim != "verdict" or self._needs_taps,
+            samples=self.every_sample - left_out,
+        )
+        trial = run_stages(trial)
+        if aim != "result" or trial.progress.verdict == "pass":
+            trial = with_tensors(trial)
+        trial = replace(trial, progress=compare_steps(trial)) if has_own_steps(trial) else trial
+        failure = trial.failure and (diagnose(trial) if aim == "culprits" else trial.failure)
+        try:
+            progress = try_other_sizes(trial) if has_other_sizes(trial) else trial.progress
+        except StageFailed as at_another_size:
+            if at_another_size.is_environmental:
+                raise
+            failure = at_another_size
+        if failure:
+            culprits = failure.diagnosis.culprits if failure.diagnosis else ()
+            applies = failure.blame is not Blame.SETTING
+            return Attempt(moves, None, None, culprits, applies, failure.message)
+        return replace(
+            self._ran(moves, replace(trial, progress=progress)), is_result=aim == "result"
+        )
+
+    def _ran(self, moves: Moves, work: Work) -> Attempt:
+        cell = report_cell(work.context.store, work.cell, work.progress)
+        is_too_large = (cell.program_bytes or 0) > (self.max_bytes or math.inf)
+        return Attempt(moves, work, cell, cell.culprits, is_too_large=is_too_large)
+
+    def _news(self, attempt: Attempt, aim: Aim) -> str:
+        if aim == "culprits":
+            return f"{len(attempt.culprits)} culprit(s) are left"
+        outcome = "error" if attempt.applies else "does not apply"
+        outcome = verdict_text(attempt.cell) if attempt.cell else outcome
+        changes = describe_moves(self.work.cell.backend, attempt.moves, self.operators)
+        return f"{' '.join(changes)} -> {outcome}{', too large' * attempt.is_too_large}"

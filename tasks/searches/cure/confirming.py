@@ -1,0 +1,125 @@
+"""Lowers what a search in PyTorch proposes, until the backend bears one out."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from opgap.artifacts.report.cures import FrontPoint
+from opgap.artifacts.report.wording import metric_text
+from opgap.configs.overrides import HALF
+from opgap.tasks.searches.cure.attempts import Attempt, Attempts
+from opgap.tasks.searches.cure.changes import Move, summarize_moves
+from opgap.tasks.searches.cure.plan import Brief, Candidate
+from opgap.tasks.stages.failure import attempt
+from opgap.tasks.stages.pool import InWorker
+
+if TYPE_CHECKING:
+    from opgap.tasks.searches.cure import job
+else:
+    job = InWorker("opgap.tasks.searches.cure.job")
+
+_DISAGREEMENT_DB = 4.0
+_SHARE_OF_TIME = 0.4
+
+
+class Confirming:
+    def __init__(self, attempts: Attempts, unseen: frozenset[int]) -> None:
+        self._attempts, self.unseen = attempts, unseen
+        self.simulated: Sequence[Candidate] = ()
+        self.notes: list[str] = []
+        self.has_run = False
+
+    def applies_to(self, current: Attempt) -> bool:
+        """Only the precision is at fault, and opgap can quantize the model again."""
+        work = self._attempts.work
+        own, is_noise = (
+            work.stored.exported.own,
+            {it.cause for it in current.culprits} <= {"quantization"},
+        )
+        can_quantize = own.has_quantizer if own else work.stored.quantizes
+        return bool(current.cell and is_noise and can_quantize and not self.has_run)
+
+    def run(self, start: Attempt) -> Iterator[Attempt]:
+        attempts, work, self.has_run = self._attempts, self._attempts.work, True
+        assert start.cell is not None
+        brief = Brief(
+            taken=start.moves,
+            fails=start.cell.verdict != "pass",
+            samples=tuple(sorted(attempts.every_sample - self.unseen)),
+            max_bytes=attempts.max_bytes,
+            seconds=_SHARE_OF_TIME * attempts.seconds_left,
+            threads=work.context.workers,
+        )
+        work.tell("searching in PyTorch")
+        plan, failure = attempt(lambda: work.run("simulation", job.simulate, brief))
+        if plan is None:
+            self._note(f"It cannot be simulated, so each trial is a lowering. {failure}")
+            return
+        self.simulated, excess = plan.simulated, 0
+        work.tell(f"{len(plan.simulated)} trial(s) in PyTorch. Lowering the choice")
+        for candidate in plan.to_lower:
+            is_too_large = excess and candidate.size + excess > (attempts.max_bytes or 0)
+            if candidate.moves == start.moves or is_too_large:
+                continue
+            if Move(HALF, ()) in candidate.moves:
+                self._note(f"Nothing in {work.cell.target.precision} held, so fp16 was tried.")
+            yield (made := attempts.make(candidate.moves, self.unseen, "result"))
+            if made.is_too_large and made.cell and made.cell.program_bytes:
+                excess = made.cell.program_bytes - candidate.size
+            elif attempts.max_bytes and made.cell:
+                # All that is left is smaller, and so worse.
+                return
+            elif candidate.passes or candidate.figure is None:
+                self._explain(candidate, made)
+
+    def front(self, lowered: Sequence[Attempt]) -> tuple[FrontPoint, ...]:
+        operators, best = self._attempts.operators, float("-inf")
+        cells = {frozenset(it.moves): (it.moves, it.cell) for it in lowered if it.cell}
+        points = [
+            FrontPoint(
+                program_bytes=cell.program_bytes,
+                figure=cell.figure[1],
+                passes=cell.verdict == "pass",
+                is_lowered=True,
+                latency_ms=cell.latency_ms,
+                what=summarize_moves(moves, operators),
+            )
+            for moves, cell in cells.values()
+            if cell.program_bytes
+        ]
+        for it in sorted(self.simulated, key=lambda it: (it.size, -it.level_db)):
+            if it.level_db > best:
+                best, what = it.level_db, summarize_moves(it.moves, operators)
+                point = {"program_bytes": it.size, "figure": it.figure, "passes": it.passes}
+                points.append(FrontPoint(**point, is_lowered=False, what=what))
+        return tuple(sorted(points, key=lambda it: it.program_bytes)) if self.simulated else ()
+
+    def _explain(self, candidate: Candidate, made: Attempt) -> None:
+        """Why the backend does not bear out a candidate."""
+        if made.work is None or made.cell is None:
+            self._note(f"The backend cannot run what was chosen: {made.failure.splitlines()[0]}")
+            return
+        compared, (name, figure) = made.work.stored.compared, made.cell.figure
+        pairs = [
+            (it, compared.by_sample[at])
+            for at, it in candidate.by_sample.items()
+            if at in compared.by_sample
+        ]
+        losses = [ours - (-200 if theirs is None else theirs) for ours, theirs in pairs]
+        is_lower = bool(losses) and fmean(losses) > _DISAGREEMENT_DB
+        fails_on_seen = not made.cell.metrics and {*compared.failing_samples} - self.unseen
+        if candidate.figure is not None and (is_lower or fails_on_seen):
+            self._note(
+                f"The backend disagrees with the simulation ({name}: {metric_text(figure)}, against"
+                f" {metric_text(candidate.figure)}), so the search went on on the backend."
+            )
+        elif self.unseen and not fails_on_seen:
+            self._note(
+                "A program failed on the samples that were set aside, so they joined the search."
+            )
+            self.unseen = frozenset()
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            self._attempts.work.tell(text)

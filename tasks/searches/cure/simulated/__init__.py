@@ -1,0 +1,1 @@
+"""Searches in PyTorch for the way to quantize a model. It runs in a worker."""

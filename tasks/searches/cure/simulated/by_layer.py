@@ -1,0 +1,124 @@
+"""Gives each linear layer and embedding as few bits as the limits allow."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from opgap.configs.overrides import FLOAT, LAYER_WAYS, SMOOTH
+from opgap.tasks.engine.simulating.layers import Layers, Option
+from opgap.tasks.searches.cure.changes import ONLY_LAYERS, Move
+from opgap.tasks.searches.cure.plan import Candidate
+from opgap.tasks.searches.cure.simulated.trials import NARROW_DB, WIDE_DB, Trial, Trials
+
+Choice = tuple[Option, ...]
+"""One for each layer."""
+_CLOSE_ENOUGH = 1.04
+_SAFER_DB = (4.0, 10.0)
+_SMALLER = (0.97, 0.9)
+
+
+class ByLayer:
+    def __init__(self, trials: Trials, ways: Sequence[str], own_bits: int) -> None:
+        self._trials, self._ways, self._own_bits = trials, ways, own_bits
+        self._model = Layers(trials.bench)
+        self._trial = functools.cache(self._simulate)
+
+    @property
+    def least_bytes(self) -> float:
+        """With 8 bits for each layer."""
+        layers = sum(layer.weight.numel() for layer in self._model.layers)
+        return self._model.other_bytes + self._trials.overhead + layers if layers else math.inf
+
+    def search(self) -> list[Candidate]:
+        """The choice, and what to fall back on."""
+        options, most = self._model.options(self._ways), self._trials.most_bytes
+        if self._trials.brief.max_bytes:
+            path = [*upgrades(options)]
+            sizes = [*map(self._size, path)]
+            best, *smaller = (bisect.bisect(sizes, most * it) - 1 for it in (1, *_SMALLER))
+            fallbacks = (self._untried(path[at]) for at in smaller if 0 <= at < best)
+            return [self._trial(path[max(best, 0)]).candidate, *fallbacks]
+        usual = [[it for it in own if self._has_own_bits(it)] for own in options]
+        path = [it for at, it in enumerate(upgrades(usual)) if not at or self._size(it) <= most]
+        chosen = path[0] if self._trial(path[0]).has_room(NARROW_DB) else path[-1]
+        if chosen is path[-1] and self._trial(chosen).has_room(NARROW_DB):
+            chosen = self._smallest(path, NARROW_DB)
+        safe = chosen
+        if usual != options and self._trial(chosen).has_room(WIDE_DB):
+            fewer_bits = (it for it in upgrades(options) if self._size(it) < self._size(safe))
+            chosen = self._smallest([*fewer_bits, safe], WIDE_DB)
+        harms = (_harm(safe) * 10 ** (-it / 10) for it in _SAFER_DB)
+        safer = (next((it for it in path if _harm(it) <= harm), path[-1]) for harm in harms)
+        others = (it for it in dict.fromkeys([safe, *safer]) if self._size(it) > self._size(chosen))
+        return [self._trial(chosen).candidate, *map(self._untried, others)]
+
+    def _smallest(self, path: Sequence[Choice], margin_db: float) -> Choice:
+        """The last is known to do. A bisection by size, since most steps are tiny."""
+        sizes, too_small, enough = [*map(self._size, path)], -1, len(path) - 1
+        while enough - too_small > 1 and self._trials.has_time:
+            low = sizes[max(too_small, 0)]
+            is_close = sizes[enough] <= low * _CLOSE_ENOUGH
+            if is_close and too_small >= 0:
+                break
+            middle = 0 if is_close else bisect.bisect(sizes, math.sqrt(low * sizes[enough]))
+            middle = min(max(middle, too_small + 1), enough - 1)
+            is_enough = self._trial(path[middle]).has_room(margin_db)
+            too_small, enough = (too_small, middle) if is_enough else (middle, enough)
+        return path[enough]
+
+    def _simulate(self, choice: Choice) -> Trial:
+        for layer, option in zip(self._model.layers, choice, strict=True):
+            layer.use(option)
+        return self._trials.judge(self._model.modules, self._untried(choice))
+
+    def _untried(self, choice: Choice) -> Candidate:
+        handles: dict[str, list[int]] = defaultdict(list)
+        for layer, option in zip(self._model.layers, choice, strict=True):
+            for way in {option.way, *[SMOOTH] * option.is_smoothed} - {FLOAT}:
+                handles[way] += layer.handles
+        moves = [Move(ONLY_LAYERS, ()), *(Move(it, (*handles[it],)) for it in sorted(handles))]
+        return self._trials.untried(moves, self._size(choice) - self._trials.overhead)
+
+    def _size(self, choice: Choice) -> int:
+        return self._trials.overhead + self._model.other_bytes + sum(it.size for it in choice)
+
+    def _has_own_bits(self, option: Option) -> bool:
+        return option.way == FLOAT or LAYER_WAYS[option.way].bits >= self._own_bits
+
+
+def upgrades(options: Sequence[Sequence[Option]]) -> Iterator[Choice]:
+    """From the smallest model to the float one, each step taking away most harm for its bytes."""
+    ladders = [_worthwhile(own) for own in options]
+    steps = [
+        (-_gain(*pair), at, pair[1])
+        for at, ladder in enumerate(ladders)
+        for pair in itertools.pairwise(ladder)
+    ]
+    choice = [ladder[0] for ladder in ladders]
+    yield tuple(choice)
+    for _, at, option in sorted(steps):
+        choice[at] = option
+        yield tuple(choice)
+
+
+def _worthwhile(options: Sequence[Option]) -> list[Option]:
+    """The lower convex hull of harm over size."""
+    hull: list[Option] = []
+    for option in sorted(options):
+        if hull and option.harm >= hull[-1].harm:
+            continue
+        while len(hull) > 1 and _gain(hull[-1], option) >= _gain(*hull[-2:]):
+            hull.pop()
+        hull.append(option)
+    return hull
+
+
+def _gain(smaller: Option, larger: Option) -> float:
+    return (smaller.harm - larger.harm) / (larger.size - smaller.size)
+
+
+def _harm(choice: Choice) -> float:
+    return sum(option.harm for option in choice)

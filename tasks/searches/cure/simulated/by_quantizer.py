@@ -1,0 +1,111 @@
+"""Keeps the backend's quantizer, and changes its calibration and what the worst tensors get."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.overrides import CALIBRATIONS, FLOAT
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.engine.simulating.calibrated import Calibrated, Rounding
+from opgap.tasks.searches.cure.changes import Move, amend
+from opgap.tasks.searches.cure.plan import Candidate
+from opgap.tasks.searches.cure.simulated.trials import NARROW_DB, Trial, Trials
+
+Moves = tuple[Move, ...]
+_WORTH_DB = 0.5
+# Where a float operator leaves the delegate, many of them cost more than fp16 does.
+_MOST_ON_CPU = 0.15
+_CLOSE_ENOUGH = 1.3
+
+
+class ByQuantizer:
+    def __init__(
+        self, trials: Trials, backend: Backend, operators: Mapping[int, HandleRow]
+    ) -> None:
+        self._trials, self._backend, self._operators = trials, backend, operators
+        self._model = functools.lru_cache(1)(self._calibrated)
+        self._trial = functools.cache(self._simulate)
+
+    def search(self) -> list[Candidate]:
+        """The choice, and what to fall back on. What costs no speed or size is tried first."""
+        target, moves, safer = self._backend.target, Moves(), list[Moves]()
+        for way in () if self._is_done(moves) else target.granularities:
+            moves = self._better(moves, self._regrained(way))
+        start = moves
+        for method in CALIBRATIONS:
+            if not self._is_done(moves):
+                moves = self._better(moves, (*start, Move(method, ())))
+        for way in target.finer_ways:
+            if self._is_done(moves):
+                safer += [(*moves, Move(way, ()))] * (way != FLOAT)
+                break
+            ranked = self._ranked(moves, way)
+            whole = (*moves, *(ranked if way == FLOAT else [Move(way, ())]))
+            if self._is_done(whole) and not self._trials.brief.max_bytes:
+                safer.append(whole)
+                moves = self._fewest(moves, ranked, whole)
+            else:
+                moves = self._better(moves, whole)
+        chosen = self._trial(moves).candidate
+        others = (it for it in dict.fromkeys(safer) if it != moves)
+        return [
+            chosen,
+            *(self._trials.untried(it, chosen.size - self._trials.overhead) for it in others),
+        ]
+
+    def _is_done(self, moves: Moves) -> bool:
+        has_room = self._trial(moves).has_room(NARROW_DB) and not self._trials.brief.max_bytes
+        return has_room or not self._trials.has_time
+
+    def _better(self, moves: Moves, other: Moves) -> Moves:
+        old, new = self._trial(moves).candidate, self._trial(other).candidate
+        is_better = new.level_db > old.level_db + _WORTH_DB or new.passes > old.passes
+        return other if is_better and new.size <= max(self._trials.most_bytes, old.size) else moves
+
+    def _regrained(self, way: str) -> Moves:
+        """One scale for a whole weight only helps where a tiny one leaves its bias no range."""
+        if way != "per_tensor":
+            return (Move(way, ()),)
+        return tuple(
+            Move(way, it.handles) for it in self._model(()).roundings if it.is_clipped_bias
+        )
+
+    def _ranked(self, moves: Moves, way: str) -> list[Move]:
+        """The most harmful tensors first. For float, as many as the size and the delegate allow."""
+        roundings, found, handles = self._probed(moves), list[Move](), set[int]()
+        size, target = self._trial(moves).candidate.size, self._backend.target
+        is_costly = way == FLOAT and target.float_needs_cpu
+        most = _MOST_ON_CPU * len(self._operators) if is_costly else len(self._operators)
+        for rounding in roundings:
+            more = handles | {*rounding.handles}
+            freed = sum(it.saved_bytes for it in roundings if more.issuperset(it.handles))
+            fits = way != FLOAT or size + freed <= self._trials.most_bytes
+            if more != handles and fits and len(more) <= max(most, len(rounding.handles)):
+                handles = more
+                found.append(Move(way, rounding.handles))
+        return found
+
+    def _fewest(self, moves: Moves, ranked: Sequence[Move], whole: Moves) -> Moves:
+        too_few, enough, best = 0, len(ranked) + 1, whole
+        while enough > max(too_few + 1, too_few * _CLOSE_ENOUGH) and self._trials.has_time:
+            middle = min(max(round((max(too_few, 1) * enough) ** 0.5), too_few + 1), enough - 1)
+            if self._trial(fewer := (*moves, *ranked[:middle])).has_room(NARROW_DB):
+                enough, best = middle, fewer
+            else:
+                too_few = middle
+        return best
+
+    def _probed(self, moves: Moves) -> list[Rounding]:
+        model = self._model(moves)
+        if not any(it.harm for it in model.roundings):
+            self._trials.bench.probe(model.modules)
+        return sorted((it for it in model.roundings if it.handles), key=lambda it: -it.harm)
+
+    def _simulate(self, moves: Moves) -> Trial:
+        model = self._model(moves)
+        return self._trials.judge(model.modules, self._trials.untried(moves, model.size))
+
+    def _calibrated(self, moves: Moves) -> Calibrated:
+        backend = self._backend.for_method(self._backend.method)
+        backend.target = amend(backend.target, moves, self._operators, (), False)
+        return Calibrated(self._trials.bench, backend)
