@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, comparison, generating, reading, scaling
+from benchmarks import checking, comparison, curing, generating, reading, scaling
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
@@ -15,6 +15,7 @@ PARTS = {
     "check": checking.check_script,
     "live": checking.check_live,
     "generation": generating.check_generation,
+    "cure": curing.cure_classifier,
     "commands": reading.time_commands,
     "tensor": reading.time_one_tensor,
     "samples": scaling.scale_samples,

@@ -51,7 +51,8 @@ def test_it_starts_no_server_and_leaves_no_file(tmp_path):
         "import opgap, psutil, torch;"
         "opgap.testing.assert_matches(torch.nn.Linear(4, 4), torch.ones(1, 4));"
         "me = psutil.Process();"
-        "print(sum(len(it.net_connections()) for it in [me, *me.children(True)]))"
+        "ours = {it.pid for it in [me, *me.children(True)]};"
+        "print(sum(it.pid in ours for it in psutil.net_connections()))"
     )
     places = {"TMPDIR": tmp_path, "PREFECT_API_URL": None}
     done = opgap_command("-c", script, command=sys.executable, cwd=tmp_path, **places)

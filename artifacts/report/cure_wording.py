@@ -69,11 +69,8 @@ def proof(cell: CellReport, cure: Cure) -> str:
         found = [f"SQNR {decibels(cure.unseen_sqnr_db)} dB."]
         if (unseen := cure.unseen) and unseen.top1_agreement is not None:
             found = [f"top-1 agreement {unseen.top1_agreement:.1%}, KL {kl_text(unseen.kl)}."]
-        found = (
-            [f"{it.name} {sentence(it)}" for it in unseen.metrics]
-            if unseen and unseen.metrics
-            else found
-        )
+        limited = [it for it in (unseen.metrics if unseen else ()) if it.has_limit]
+        found = [f"{it.name} {sentence(it)}" for it in limited] or found
         which = f"{len(cure.unseen_samples)} sample(s) that neither calibration nor the search saw"
         proof = f"On the {which}: {' '.join(found)}"
     share = cure.quantized_weight_share

@@ -1,5 +1,6 @@
 """What is said of a cell's metrics, the same in every place that shows one."""
 
+import textwrap
 from collections.abc import Iterator
 
 from opgap.artifacts.report.metrics import MetricReport
@@ -7,7 +8,7 @@ from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import limit_text, metric_text
 
-_MOST_FLIPS, _LONGEST_NAME = 5, 120
+_MOST_FLIPS, _LONGEST_NAME = 5, 80
 
 
 def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
@@ -43,7 +44,7 @@ def listings(cell: CellReport, in_full: bool) -> Iterator[Listing]:
     rows = [
         (
             str(it.sample),
-            it.name[:_LONGEST_NAME],
+            it.name if in_full else textwrap.shorten(it.name, _LONGEST_NAME, placeholder="..."),
             it.label or "-",
             it.reference or "",
             it.device or "",

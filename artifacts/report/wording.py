@@ -25,7 +25,9 @@ def kl_text(value: float | None) -> str:
 def metric_text(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "NaN/Inf"
-    return f"{value:.4f}" if 0.01 <= abs(value) <= 10 else f"{value:.4g}"
+    return (
+        f"{value:.4f}" if 0.001 <= abs(value) <= 10 else f"{value:.{2 if abs(value) < 1 else 4}g}"
+    )
 
 
 def limit_text(metric: MetricReport) -> str:

@@ -50,7 +50,6 @@ def test_handles_are_unique_across_methods(run):
     assert {(row["method"] == owner[row["debug_handle"]], row["method"]) for row in tensors} == {
         (True, "listen"),
         (True, "speak"),
-        (True, "forget"),
     }
     (stem,) = (it for it in handles if it["module"] == "stem")
     lengths = [len(run.tensor(cell.name, stem["debug_handle"], call=call)) for call in (0, 4)]

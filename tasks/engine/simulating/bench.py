@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from opgap.tasks.graphs.state import tie_state, values_restored
 from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
 Modules = Mapping[str, GraphModule]
+Results = Mapping[int, Sequence[Sequence[torch.Tensor]]]
+"""By sample and call."""
 # About ten seconds of two cores.
 _MOST_FLOPS_PER_TRIAL = 1.2e12
 _MOST_SAMPLES, _MOST_SCORED_SAMPLES, _FEWEST_SAMPLES = 24, 1024, 2
@@ -75,20 +78,20 @@ class Bench:
             module.recompile()
         return modules
 
-    def judge(self, modules: Modules) -> Judgement:
+    def outputs(self, modules: Modules) -> Results:
+        return {it: [*self._outputs(modules, self._sample(it))] for it in self.numbers}
+
+    def judge(self, results: Results, gain: float = 1.0) -> Judgement:
+        """With their errors made `gain` times as large."""
         with self.model.read(EAGER_OUTPUTS) as eager:
 
             def pairs(number: int) -> Pairs:
-                for turn, outputs in enumerate(self._outputs(modules, self._sample(number))):
+                for turn, outputs in enumerate(results[number]):
                     known = self._in_float.get(number)
-                    yield (
-                        known[turn] if known else read_sequence(eager, "output", number, turn),
-                        outputs,
-                    )
+                    right = known[turn] if known else read_sequence(eager, "output", number, turn)
+                    yield right, [*map(partial(_amplified, gain), right, outputs)]
 
-            return judge_outputs(
-                self.model, ((it, pairs(it)) for it in self.numbers), self._criteria
-            )
+            return judge_outputs(self.model, ((it, pairs(it)) for it in results), self._criteria)
 
     def run(self, modules: Modules, samples: Iterator[Sample]) -> None:
         for sample in samples:
@@ -188,6 +191,12 @@ def _keep_deciding_floats(module: GraphModule, keep: Callable[[Any], None]) -> l
                 added.append(module.graph.call_function(keep, (node,)))
     module.recompile()
     return added
+
+
+def _amplified(gain: float, right: torch.Tensor, wrong: torch.Tensor) -> torch.Tensor:
+    if gain == 1 or not right.is_floating_point() or right.shape != wrong.shape:
+        return wrong
+    return torch.where(right == wrong, wrong, right + gain * (wrong - right))
 
 
 def _spread(numbers: Sequence[int], most: int) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
-from opgap.artifacts.report.wording import operators_text
+from opgap.artifacts.report.wording import operators_text, short_op
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.lowering_options import NEEDED_OPTIONS
 from opgap.configs.overrides import (
@@ -32,6 +32,7 @@ ONLY_LAYERS = "only_layers"
 """Everything starts in float, and only what other moves name is quantized."""
 SKIP = "skip "
 """Followed by the name of a pass."""
+_MOST_NAMED = 3
 _OPTIONS = {option.name: option for option in NEEDED_OPTIONS}
 _PHRASES = {
     **{name: f"Lower with {option.code}" for name, option in _OPTIONS.items()},
@@ -116,11 +117,20 @@ def describe_moves(
         f"Leave out the pass {way.removeprefix(SKIP)}."
         if way.startswith(SKIP)
         else (_PHRASES.get(way) or target.other_quantizers[way].phrase).format(
-            operators_text([operators[it] for it in handles]) if handles else "every operator"
+            _named([operators[it] for it in handles])
         )
         + "."
         for way, handles in _by_way(moves).items()
     )
+
+
+def _named(rows: Sequence[HandleRow]) -> str:
+    """The lines to paste name every one of many."""
+    computing = [row for row in rows if row.is_compute]
+    if len(computing) <= _MOST_NAMED:
+        return operators_text(rows) if rows else "every operator"
+    kinds = ", ".join(dict.fromkeys(short_op(row.op) for row in computing))
+    return f"{len(computing)} operators ({kinds})"
 
 
 def summarize_moves(moves: Sequence[Move], operators: Mapping[int, HandleRow]) -> str:

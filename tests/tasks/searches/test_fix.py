@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 import opgap
@@ -12,43 +11,12 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.cli.cures import write_cures
 from opgap.cli.terminal import ERRORS
-from opgap.flows.commands.launch import launch_fix
-from opgap.flows.scheduling.observer import Observer
-from opgap.flows.scheduling.starting import Fix
-from tests.helpers import eager_model, opgap_command, shipped_bytes
+from tests.helpers import opgap_command, shipped_bytes
 from tests.models import cases as models
-from tests.models import shapes
+from tests.tasks.searches.fixing import fix, own_script
 
 MOVED = ["fractional_resize/xnnpack-fp32", "clamp_then_relu/xnnpack-fp32"]
 REWRITTEN = "wrapped_index/portable-fp32"
-
-
-def fix(store, run, *cells):
-    return launch_fix(Fix(RunFolder.find(open_store(store), run.id), cells), Observer())
-
-
-def own_script(build, cell, partitioner=None, quantizer=None, calibration=()):
-    """The cell's lines in a user's own export script, and that script's outputs."""
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-    from executorch.exir import to_edge_transform_and_lower
-    from executorch.runtime import Runtime
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-    module, inputs = eager_model(build)
-    scope = {**vars(xnnpack_quantizer), "XnnpackPartitioner": XnnpackPartitioner, "inputs": inputs}
-    scope |= {"program": torch.export.export(module, inputs), "quantizer": quantizer}
-    exec(cell.cure.script_lines, scope)
-    program = scope["program"]
-    if quantizer:
-        prepared = prepare_pt2e(program.module(), scope["quantizer"])
-        for sample in calibration:
-            prepared(sample)
-        program, inputs = torch.export.export(convert_pt2e(prepared), inputs), calibration[:1]
-    partitioner = scope.get("partitioner", partitioner)
-    edge = to_edge_transform_and_lower(program, partitioner=partitioner and [partitioner])
-    method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("forward")
-    return [output.numpy().tobytes() for output in method.execute(list(inputs))]
 
 
 @pytest.fixture(scope="module")
@@ -96,25 +64,6 @@ def test_the_files_hold_the_program_and_a_target_that_passes_when_pasted(
         ("pass", "cached")
     ] * 2
     assert fixed.id not in {change.baseline_run for change in night.report.changes}
-
-
-def test_quantization_is_cured_with_most_weights_in_int8_and_checked_on_unseen_samples(
-    sweep, store, tmp_path
-):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-
-    samples = torch.randn(4, 8, 16, generator=torch.Generator().manual_seed(0))
-    torch.save(samples, tmp_path / "x.pt")
-    model = {"source": "tests.models.shapes:outlier", "inputs": str(tmp_path / "x.pt")}
-    (cell,) = fix(store, sweep([model], ["xnnpack-int8"])).report().cells
-    assert (cell.cure.before.verdict, cell.verdict) == ("gap", "pass")
-    assert (len(cell.cure.unseen_samples), cell.cure.quantized_weight_share) == (2, 1.0)
-    assert cell.cure.unseen_sqnr_db >= 20
-    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
-    outputs = own_script(shapes.outlier, cell, XnnpackPartitioner(), quantizer, list(samples))
-    assert outputs == shipped_bytes(cell)
 
 
 def test_a_buffer_gets_its_initial_value_and_what_has_no_cure_says_so(sweep, store):

@@ -35,8 +35,8 @@ def run(sweep, both_signs):
 def test_it_passes_with_every_operator_measured(run, name, target):
     cell = run.cell(f"{name}/{target}")
     if cell.name == "accumulator/xnnpack-int8":
-        # PT2E drops a write in place to a buffer, so only the first call is right.
-        assert [call.verdict for call in cell.calls[:2]] == ["pass", "gap"]
+        # PT2E drops a write in place to a buffer.
+        assert (cell.verdict, cell.state[0].first_call is None) == ("gap", False)
         return
     assert (cell.verdict, cell.error, cell.taps_faithful) == ("pass", None, True)
     assert cell.operators.measured == cell.operators.total

@@ -5,17 +5,17 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from opgap.configs.overrides import FLOAT, LAYER_WAYS, SMOOTH
 from opgap.tasks.engine.simulating.layers import Layers, Option
 from opgap.tasks.searches.cure.changes import ONLY_LAYERS, Move
 from opgap.tasks.searches.cure.plan import Candidate
-from opgap.tasks.searches.cure.simulated.trials import NARROW_DB, WIDE_DB, Trial, Trials
+from opgap.tasks.searches.cure.simulated.trials import Trial, Trials
 
 Choice = tuple[Option, ...]
 """One for each layer."""
-_CLOSE_ENOUGH = 1.04
+_CLOSE_ENOUGH = 1.06
 _SAFER_DB = (4.0, 10.0)
 _SMALLER = (0.97, 0.9)
 
@@ -43,19 +43,19 @@ class ByLayer:
             return [self._trial(path[max(best, 0)]).candidate, *fallbacks]
         usual = [[it for it in own if self._has_own_bits(it)] for own in options]
         path = [it for at, it in enumerate(upgrades(usual)) if not at or self._size(it) <= most]
-        chosen = path[0] if self._trial(path[0]).has_room(NARROW_DB) else path[-1]
-        if chosen is path[-1] and self._trial(chosen).has_room(NARROW_DB):
-            chosen = self._smallest(path, NARROW_DB)
+        chosen = path[0] if self._trial(path[0]).has_room else path[-1]
+        if chosen is path[-1] and self._trial(chosen).has_room:
+            chosen = self._smallest(path, lambda it: it.has_room)
         safe = chosen
-        if usual != options and self._trial(chosen).has_room(WIDE_DB):
+        if usual != options and self._trial(chosen).has_much_room:
             fewer_bits = (it for it in upgrades(options) if self._size(it) < self._size(safe))
-            chosen = self._smallest([*fewer_bits, safe], WIDE_DB)
+            chosen = self._smallest([*fewer_bits, safe], lambda it: it.has_much_room)
         harms = (_harm(safe) * 10 ** (-it / 10) for it in _SAFER_DB)
         safer = (next((it for it in path if _harm(it) <= harm), path[-1]) for harm in harms)
         others = (it for it in dict.fromkeys([safe, *safer]) if self._size(it) > self._size(chosen))
         return [self._trial(chosen).candidate, *map(self._untried, others)]
 
-    def _smallest(self, path: Sequence[Choice], margin_db: float) -> Choice:
+    def _smallest(self, path: Sequence[Choice], suffices: Callable[[Trial], bool]) -> Choice:
         """The last is known to do. A bisection by size, since most steps are tiny."""
         sizes, too_small, enough = [*map(self._size, path)], -1, len(path) - 1
         while enough - too_small > 1 and self._trials.has_time:
@@ -65,7 +65,7 @@ class ByLayer:
                 break
             middle = 0 if is_close else bisect.bisect(sizes, math.sqrt(low * sizes[enough]))
             middle = min(max(middle, too_small + 1), enough - 1)
-            is_enough = self._trial(path[middle]).has_room(margin_db)
+            is_enough = suffices(self._trial(path[middle]))
             too_small, enough = (too_small, middle) if is_enough else (middle, enough)
         return path[enough]
 

@@ -9,7 +9,7 @@ from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.simulating.calibrated import Calibrated, Rounding
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.plan import Candidate
-from opgap.tasks.searches.cure.simulated.trials import NARROW_DB, Trial, Trials
+from opgap.tasks.searches.cure.simulated.trials import Trial, Trials
 
 Moves = tuple[Move, ...]
 _WORTH_DB = 0.5
@@ -54,7 +54,7 @@ class ByQuantizer:
         ]
 
     def _is_done(self, moves: Moves) -> bool:
-        has_room = self._trial(moves).has_room(NARROW_DB) and not self._trials.brief.max_bytes
+        has_room = self._trial(moves).has_room and not self._trials.brief.max_bytes
         return has_room or not self._trials.has_time
 
     def _better(self, moves: Moves, other: Moves) -> Moves:
@@ -89,7 +89,7 @@ class ByQuantizer:
         too_few, enough, best = 0, len(ranked) + 1, whole
         while enough > max(too_few + 1, too_few * _CLOSE_ENOUGH) and self._trials.has_time:
             middle = min(max(round((max(too_few, 1) * enough) ** 0.5), too_few + 1), enough - 1)
-            if self._trial(fewer := (*moves, *ranked[:middle])).has_room(NARROW_DB):
+            if self._trial(fewer := (*moves, *ranked[:middle])).has_room:
                 enough, best = middle, fewer
             else:
                 too_few = middle

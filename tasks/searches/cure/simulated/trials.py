@@ -4,14 +4,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opgap.configs.precisions import TokenLimits
-from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.simulating.bench import Bench, Modules
+from opgap.tasks.engine.simulating.bench import Bench, Modules, Results
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.plan import Brief, Candidate
 
-NARROW_DB, WIDE_DB = 1.0, 4.0
-"""The second is for fewer bits than the target has, which no one asked for."""
+_SOME_ROOM_DB, _MUCH_ROOM_DB = 1.0, 6.0
 # Above this share of the float size, most weights would not be quantized any more.
 _MOST_OF_FLOAT = 0.625
 _BYTES_PER_OPERATOR = 400
@@ -20,23 +17,9 @@ _BYTES_PER_OPERATOR = 400
 @dataclass(frozen=True)
 class Trial:
     candidate: Candidate
-    verdict: Judgement
-
-    def has_room(self, margin_db: float) -> bool:
-        verdict, old = self.verdict, self.verdict.criteria
-        is_safe = margin_db <= NARROW_DB or all(score.is_safe for score in verdict.scores)
-        if not (self.candidate.passes and is_safe):
-            return False
-        power = 10 ** (-margin_db / 10)
-        # Answers flip in step with the error's amplitude, and KL grows with its power.
-        flips = [
-            1 - (1 - it) * power**0.5 for it in (old.tokens.min_top1_agreement, old.min_agreement)
-        ]
-        tokens = TokenLimits(flips[0], old.tokens.max_kl * power)
-        tighter = replace(
-            old, limit_db=old.limit_db + margin_db, tokens=tokens, min_agreement=flips[1]
-        )
-        return replace(verdict, criteria=tighter).passes
+    has_room: bool
+    has_much_room: bool
+    """As it takes for fewer bits than the target has, which no one asked for."""
 
 
 class Trials:
@@ -55,7 +38,8 @@ class Trials:
         return Candidate((*self.brief.taken, *moves), weight_bytes + self.overhead)
 
     def judge(self, modules: Modules, candidate: Candidate) -> Trial:
-        verdict = self.bench.judge(modules)
+        results = self.bench.outputs(modules)
+        verdict = self.bench.judge(results)
         candidate = replace(
             candidate,
             figure=verdict.figure,
@@ -66,4 +50,18 @@ class Trials:
         )
         self.made.append(candidate)
         print(f"{candidate.size:,} bytes: {candidate.figure}, {candidate.level_db:.1f} dB")
-        return Trial(candidate, verdict)
+        # A metric moves in steps, and a little more error would only make it a lottery.
+        has_room = candidate.passes and (
+            verdict.metrics_excuse or self._bears(results, _SOME_ROOM_DB)
+        )
+        return Trial(candidate, has_room, has_room and self._bears(results, _MUCH_ROOM_DB))
+
+    def _bears(self, results: Results, more_db: float) -> bool:
+        gain = 10 ** (more_db / 20)
+        verdict = self.bench.judge(results, gain)
+        # Integers have no error to make larger, but flip in step with it.
+        most_flips = (1 - verdict.criteria.min_agreement) / gain
+        agree = verdict.metrics_excuse or all(
+            1 - it <= most_flips for it in verdict.agreements.values()
+        )
+        return verdict.passes and agree and all(score.is_safe for score in verdict.scores)

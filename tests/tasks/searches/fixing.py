@@ -1,0 +1,39 @@
+"""Runs a fix, and tries its lines as a user would."""
+
+import torch
+
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.opening import open_store
+from opgap.flows.commands.launch import launch_fix
+from opgap.flows.scheduling.observer import Observer
+from opgap.flows.scheduling.starting import Fix
+from tests.helpers import eager_model
+
+
+def fix(store, run, *cells, max_bytes=None):
+    parent = RunFolder.find(open_store(store), run.id)
+    return launch_fix(Fix(parent, cells, max_bytes=max_bytes), Observer())
+
+
+def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), first=None):
+    """The cell's lines in a user's own export script, and that script's outputs."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.runtime import Runtime
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    module, inputs = eager_model(build)
+    scope = {"XnnpackPartitioner": XnnpackPartitioner, "inputs": inputs, "calibration": calibration}
+    scope |= {"program": torch.export.export(module, inputs), "quantizer": quantizer}
+    exec(cell.cure.script_lines, scope)
+    program = scope["program"]
+    if quantizer:
+        prepared = prepare_pt2e(program.module(), scope["quantizer"])
+        for sample in calibration:
+            prepared(*sample)
+        program = torch.export.export(convert_pt2e(prepared), inputs)
+    partitioner = scope.get("partitioner", partitioner)
+    edge = to_edge_transform_and_lower(program, partitioner=partitioner and [partitioner])
+    content = edge.to_executorch(scope.get("config")).buffer
+    method = Runtime.get().load_program(content).load_method("forward")
+    return [output.numpy().tobytes() for output in method.execute(list(first or inputs))]
