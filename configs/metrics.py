@@ -20,17 +20,18 @@ class BuiltIn(NamedTuple):
     """It lies between 0 and 1."""
     lower_is_better: bool = False
     needs_labels: bool = False
+    takes_labels: bool = False
 
 
 BUILT_IN = {
-    "accuracy": BuiltIn(is_share=True, needs_labels=True),
-    "top_k": BuiltIn(is_share=True, needs_labels=True),
+    "accuracy": BuiltIn(is_share=True, needs_labels=True, takes_labels=True),
+    "top_k": BuiltIn(is_share=True, needs_labels=True, takes_labels=True),
     "top1_agreement": BuiltIn(is_share=True),
-    "mean_iou": BuiltIn(is_share=True),
+    "mean_iou": BuiltIn(is_share=True, takes_labels=True),
     "cosine": BuiltIn(is_share=True),
     "perplexity": BuiltIn(is_share=False, lower_is_better=True),
     "kl": BuiltIn(is_share=False, lower_is_better=True),
-    "wer": BuiltIn(is_share=False, lower_is_better=True),
+    "wer": BuiltIn(is_share=False, lower_is_better=True, takes_labels=True),
 }
 _OTHER_NAMES = {
     "topk": "top_k",

@@ -128,6 +128,10 @@ class Model(Section):
         return self.source.startswith(f"{SourceKind.ETRECORD}:")
 
     @property
+    def uses_labels(self) -> bool:
+        return any(not it.built_in or it.built_in.takes_labels for it in self.metrics.values())
+
+    @property
     def samples_to_tap(self) -> int | None:
         """Besides the worst. None for all."""
         has_table = any(path.suffix.lower() in TABLE_SUFFIXES for path in self.inputs)

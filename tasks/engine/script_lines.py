@@ -28,11 +28,7 @@ _CURES = (
     "rewrite",
     "smooth",
 )
-_INITIALIZING = """\
-from executorch.exir import ExecutorchBackendConfig
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])  # for to_executorch()
-"""
+_INITIALIZING = "from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass"
 
 
 def partitioner_lines(backend: Backend) -> list[str]:
@@ -65,7 +61,7 @@ def script_lines(backend: Backend) -> str:
             names = (it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD)
             lines += _assignment("edge", step, *names)
     lines += _option_lines(target)
-    return "\n".join([*imports, *lines, *_INITIALIZING.splitlines() * target.initialize_buffers])
+    return "\n".join([*imports, *[_INITIALIZING] * target.initialize_buffers, *lines])
 
 
 def _option_lines(target: Target) -> Iterator[str]:
@@ -76,7 +72,11 @@ def _option_lines(target: Target) -> Iterator[str]:
         ("EdgeCompileConfig", "compile_config", target.edge_compile_config),
         ("ExecutorchBackendConfig", "config", target.backend_config.model_copy(update=fuses)),
     ):
-        if given := ", ".join(f"{name}={it!r}" for name, it in options.arguments().items()):
+        words = [f"{name}={it!r}" for name, it in options.arguments().items()]
+        initializes = use == "config" and target.initialize_buffers
+        if given := ", ".join(
+            words + ['passes=[InitializedMutableBufferPass([""])]'] * initializes
+        ):
             where = "to_executorch" if use == "config" else "to_edge_transform_and_lower"
             yield f"from executorch.exir import {kind}"
             yield f"{use} = {kind}({given})  # for {where}(), beside your other options"

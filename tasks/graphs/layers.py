@@ -15,7 +15,7 @@ def layers_of(module: GraphModule) -> Iterator[tuple[Node, str]]:
     for node in [*module.graph.nodes]:
         if node.target in kinds and weight_node(node).op == "get_attr":
             weight = weight_of(module, node)
-            if weight.dim() == 2 and weight.dtype == torch.float32:
+            if weight.dim() == 2 and weight.is_floating_point():
                 yield node, kinds[node.target]
 
 

@@ -1,11 +1,12 @@
 """For a backend without dynamic shapes, tries the other sizes, each with a program of its own."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from opgap.artifacts.report.calls import CallReport
 from opgap.artifacts.report.schema import SizeReport
 from opgap.artifacts.runs.progress import Progress
-from opgap.artifacts.store.results import Exported
+from opgap.artifacts.store.results import Compared, Exported
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.dims import Size, size_text
 from opgap.tasks.searches.locate.diagnosis import diagnose
@@ -62,7 +63,11 @@ def try_other_sizes(work: Work) -> Progress:
         if sample < exported.given_samples
         for call, method in enumerate(exported.calls_of(sample))
     ]
+    scored = max(results, key=_weight_of_metrics)
     update = {
+        "metrics": scored.metrics,
+        "flips": scored.flips,
+        "unseen": scored.unseen,
         "sizes": tuple(sizes),
         "sqnr_db": worst.sqnr_db,
         "outputs": outputs,
@@ -71,9 +76,26 @@ def try_other_sizes(work: Work) -> Progress:
             *unmade,
             *sorted((it for each in results for it in each.calls), key=lambda it: it.sample),
         ),
-        "warnings": (*[_NO_DRIVE] * bool(unmade), *shown.warnings),
+        "warnings": (
+            *[_NO_DRIVE] * bool(unmade),
+            *_partly_scored(exported, scored),
+            *shown.warnings,
+        ),
     }
     return work.progress.model_copy(update={"gap": shown.model_copy(update=update)})
+
+
+def _weight_of_metrics(compared: Compared) -> tuple[bool, int]:
+    return max(((not it.holds, it.samples) for it in compared.metrics), default=(False, 0))
+
+
+def _partly_scored(exported: Exported, scored: Compared) -> Iterator[str]:
+    own = sum(sample < exported.given_samples for sample in scored.by_sample)
+    if scored.metrics and own < exported.given_samples:
+        yield (
+            f"The metrics are of the {own} of {exported.given_samples} samples that the program of"
+            " one size takes. To measure them on all, leave out 'dims'."
+        )
 
 
 def _left_out(exported: Exported) -> list[SizeReport]:

@@ -273,3 +273,30 @@ def test_a_script_brings_its_own_target_and_the_others_are_crossed(load):
 def test_a_mistake_in_ones_own_lowering_is_named(load, old, new, said):
     with pytest.raises(ConfigError, match=said):
         load(OWN.replace(old, new))
+
+
+def with_metrics(text):
+    return f"models:\n  - source: models.py:encoder\n    metrics: {text}\ntargets: xnnpack-int8\n"
+
+
+def test_metrics_go_by_several_names_and_are_stored(load, tmp_path):
+    sweep = load(with_metrics("{Top-5: {min: 0.9}, mIoU:, 'models.py:loss': {max_rise: 1e-2}}"))
+    top, overlap, own = sweep.models[0].metrics.values()
+    assert (top.kind, top.k, overlap.kind, overlap.has_limit) == ("top_k", 5, "mean_iou", False)
+    assert (own.kind, own.lower_is_better) == (f"{tmp_path}/models.py:loss", True)
+    assert Sweep.model_validate_json(sweep.model_dump_json()) == sweep
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("acuracy", "Did you mean 'accuracy'"),
+        ("{accuracy: 0.01}", "max_drop: 0.01"),
+        ("{accuracy: {max_drop: 2}}", "write 0.02"),
+        ("{wer: {min: 0.1}}", "lower is better"),
+        ("{'gone.py:iou': }", "gone.py"),
+    ],
+)
+def test_a_wrong_metric_is_refused_with_its_line(load, text, words):
+    with pytest.raises(ConfigError, match=f"line 3.*{words}"):
+        load(with_metrics(text))

@@ -82,7 +82,7 @@ def test_a_few_calls_are_tapped_and_a_token_stores_one_row_of_each_cache(plain):
 def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, llama, folder):
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.001}}
+    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.001}, "metrics": ["kl", "wer"]}
     small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
     cell, smaller, half = sweep([strict], ["xnnpack-8da4w", small, "xnnpack-bf16"]).cells
     model, _, answers = greedy(folder)
@@ -96,6 +96,8 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, llama, 
     kl = float((right.exp() * (right - logits().log_softmax(-1))).sum(-1).mean())
     found = cell.generation
     assert (cell.verdict, found.diagnosis, found.kl) == ("gap", "noise", pytest.approx(kl, rel=0.1))
+    assert cell.metrics[0].device == pytest.approx(found.kl)
+    assert (cell.metrics[1].device > 0) == (found.device_text != found.reference_text)
     harms = [layer.harm_kl for layer in found.layers]
     assert (len(harms), harms) == (3, sorted(harms, reverse=True))
     assert smaller.program_bytes < cell.program_bytes

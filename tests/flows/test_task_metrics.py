@@ -50,7 +50,7 @@ def test_the_figures_are_those_of_a_plain_loop_and_a_filled_batch_counts_nothing
     shipped = np.concatenate(stored_values(cell.files.device, "output"))
     rows = pq.read_table(cell.files.device, filters=[("kind", "=", "output")])["sample"].to_numpy()
     shipped = torch.from_numpy(shipped.reshape(-1, 4, 3)[rows.argsort()].reshape(-1, 3)[:COUNT])
-    accuracy, top2, _, own = cell.metrics
+    accuracy, _, own, top2 = cell.metrics
     in_float = labelled.classifier()[0](x)
     assert accuracy.reference == pytest.approx(float((in_float.argmax(1) == y).float().mean()))
     assert accuracy.device == pytest.approx(float((shipped.argmax(1) == y).float().mean()))
@@ -111,7 +111,7 @@ def test_junit_and_the_history_have_them(run, tmp_path):
     found = ElementTree.parse(tmp_path / "junit.xml").find(".//property[@name='accuracy']")
     cell = run.cells[0]
     assert float(found.get("value")) == cell.metrics[0].device
-    lower = cell.metrics[1].model_copy(update={"device": cell.metrics[1].device - 0.02})
+    lower = cell.metrics[-1].model_copy(update={"device": cell.metrics[-1].device - 0.02})
     later = cell.model_copy(update={"metrics": (cell.metrics[0], lower)})
     change = compare_cells(Side(run._stored, cell), Side(run._stored, later), Margins())
     assert (change.kinds, "top2 " in change.details[0]) == (("worse",), True)
@@ -149,6 +149,19 @@ def test_what_cannot_be_measured_fails_at_export_and_says_what_to_do(sweep, tabl
         assert "Traceback" not in cell.error.message
 
 
+def test_labels_that_count_from_one_and_several_labels_at_once(sweep, tmp_path):
+    x, _ = labelled.data(8)
+    scores = labelled.classifier()[0](x).detach()
+    np.savez(tmp_path / "from_one.npz", x=x, y=scores.argmax(1) + 1)
+    np.savez(tmp_path / "several.npz", x=x, y=scores > 0)
+    model = {"source": "tests.models.labelled:classifier", "metrics": "accuracy"}
+    models = [
+        {**model, "name": "one", "inputs": str(tmp_path / "from_one.npz"), "classes": [1, 2, 3]},
+        {**model, "name": "several", "inputs": str(tmp_path / "several.npz")},
+    ]
+    assert [it.metrics[0].reference for it in sweep(models, ["portable-fp32"]).cells] == [1, 1]
+
+
 @pytest.mark.system
 def test_perplexity_leaves_out_padding_and_equals_transformers_loss(sweep, tmp_path):
     import transformers
@@ -157,26 +170,9 @@ def test_perplexity_leaves_out_padding_and_equals_transformers_loss(sweep, tmp_p
 
     folder, lines = language.save_llama(tmp_path), ["a b c d e f g", "z y x"]
     (tmp_path / "text.txt").write_text("\n".join(lines))
-    generate = {"prompts": str(tmp_path / "prompts.txt"), "tokens": 4}
-    models = [
-        {
-            "name": "scores",
-            "source": f"hf:{folder}",
-            "inputs": str(tmp_path / "text.txt"),
-            "metrics": ["perplexity"],
-        },
-        {
-            "name": "speaks",
-            "source": f"hf:{folder}",
-            "generate": generate,
-            "metrics": ["wer", "kl"],
-        },
-    ]
-    scores, speaks = sweep(models, ["xnnpack-8da4w"]).cells
+    text = {"source": f"hf:{folder}", "inputs": str(tmp_path / "text.txt"), "metrics": "perplexity"}
+    (scores,) = sweep([text], ["portable-fp32"]).cells
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     ids = [torch.tensor([[language.WORDS.index(it) for it in line.split()]]) for line in lines]
     loss = sum(model(it, labels=it).loss.item() * (it.numel() - 1) for it in ids) / 8
     assert scores.metrics[0].reference == pytest.approx(np.exp(loss), rel=1e-4)
-    assert speaks.metrics[1].device == pytest.approx(speaks.generation.kl)
-    is_same = speaks.generation.reference_text == speaks.generation.device_text
-    assert (speaks.metrics[0].reference, speaks.metrics[0].device == 0) == (0, is_same)

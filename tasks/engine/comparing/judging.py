@@ -3,11 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from opgap.artifacts.facts import Decision
+from opgap.artifacts.facts import Decision, ModelFacts
 from opgap.artifacts.files import EAGER_OUTPUTS
 from opgap.artifacts.records import Replay
 from opgap.artifacts.tables.tensors import TensorReader
@@ -48,25 +49,17 @@ def judge_outputs(
         )
         for number, pairs in samples:
             methods, scored, calls[number] = facts.calls_of(max(number, 0)), [], []
-            for turn, (right, wrong) in enumerate(pairs):
-                is_token = facts.prompts and turn >= facts.prompts.first_calls[number]
-                decisions = (
-                    () if criteria.precision.is_full else facts.interfaces[methods[turn]].decisions
-                )
+            is_scored = bool(scorer) and _is_scored(facts, number)
+            for turn, pair in enumerate(pairs):
+                is_token = bool(facts.prompts and turn >= facts.prompts.first_calls[number])
+                own = facts.interfaces[methods[turn]].decisions * (not criteria.precision.is_full)
+                gap = _compare_call(methods[turn], *pair, own, is_token)
+                is_covered = is_scored and bool(facts.prompts or not turn)
                 calls[number].append(
-                    CallGap(
-                        methods[turn],
-                        [measure(*it) for it in zip(right, wrong, strict=True)],
-                        compare_logits(right[0][:, -1], wrong[0][:, -1]) if is_token else None,
-                        {
-                            it.output: _agreeing(it, right[it.output], wrong[it.output])
-                            for it in decisions
-                        },
-                        is_scored=bool(facts.prompts) or turn == 0,
-                    )
+                    replace(gap, is_scored=is_covered, is_resized=number >= facts.given_samples)
                 )
-                scored += [(right, wrong)] if scorer and (is_token or not turn) else []
-            if scorer and 0 <= number < facts.given_samples:
+                scored += [pair] if is_scored and (is_token or not turn) else []
+            if scorer and is_scored:
                 _score(scorer, model, number, scored, texts.get(number))
         scores, flips = ([*scorer.scores()], scorer.flips) if scorer else ((), ())
     return Judgement(facts, criteria, calls, scores, flips)
@@ -77,12 +70,28 @@ def check_metrics(
 ) -> None:
     """On the float model alone, for the errors that they would raise."""
     with model.read(EAGER_OUTPUTS) as eager, Scorer(model, metrics, path_of) as scorer:
-        for number in range(model.facts.given_samples):
+        for number in (it for it in model.facts.samples_at(None) if _is_scored(model.facts, it)):
             calls = _stored(model, number, eager, eager, None if model.facts.prompts else 1)
             _score(scorer, model, number, [*calls], None)
         for score in scorer.scores():
             if math.isnan(score.reference):
                 raise ModelError(f"{score.name} is NaN for the float model. Check the labels.")
+
+
+def _is_scored(facts: ModelFacts, sample: int) -> bool:
+    """A drive may start with another method than the first."""
+    return 0 <= sample < facts.given_samples and facts.calls_of(sample)[0] == facts.first_method
+
+
+def _compare_call(
+    method: str, right: Outputs, wrong: Outputs, decisions: Sequence[Decision], is_token: bool
+) -> CallGap:
+    return CallGap(
+        method,
+        [measure(*pair) for pair in zip(right, wrong, strict=True)],
+        compare_logits(right[0][:, -1], wrong[0][:, -1]) if is_token else None,
+        {it.output: _agreeing(it, right[it.output], wrong[it.output]) for it in decisions},
+    )
 
 
 def _stored(
@@ -115,6 +124,9 @@ def _score(
 def _agreeing(decision: Decision, right: torch.Tensor, wrong: torch.Tensor) -> tuple[int, int]:
     if right.shape != wrong.shape:
         return 0, right.numel()
+    if right.dtype is torch.bool:
+        # Of a sparse mask, a device that sets nothing would get nearly all right.
+        return int((right & wrong.bool()).sum()), int((right | wrong.bool()).sum())
     if decision.unordered_axis is None or not right.numel():
         return int((right == wrong).sum()), right.numel()
     right, wrong = (it.movedim(decision.unordered_axis, -1) for it in (right, wrong))

@@ -21,7 +21,7 @@ from opgap.tasks.engine.tokens import TokenGap, mean_of
 _MOST_TELLING_SAMPLES = 3
 _GROWTH_DB, _ROUNDING_DB = 3.0, 120.0
 _FALLING_SHARE = 0.75
-_BLAMED_DB = 3.0
+_BLAMED_DB, _RESIZED_DB = 3.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class CallGap:
     """For each output that is a decision, how many of its elements agree, and of how many."""
     is_scored: bool = False
     """The model's metrics speak for it."""
+    is_resized: bool = False
 
     @property
     def worst(self) -> Gap:
@@ -57,7 +58,11 @@ class Judgement:
     def metrics_excuse(self) -> bool:
         """They hold, and what error there is may be the precision's."""
         is_rounded = not self.criteria.precision.is_full and self.facts.diverging_module is None
-        return is_rounded and not self.missed and any(it.metric.has_limit for it in self.scores)
+        return (
+            is_rounded
+            and not self.missed
+            and any(it.metric.has_limit and it.count for it in self.scores)
+        )
 
     @functools.cached_property
     def limit_db(self) -> float:
@@ -160,8 +165,15 @@ class Judgement:
         problems = (self._of_output(call, *it, self.limit_db) for it in enumerate(call.outputs))
         return next(filter(None, problems), None)
 
+    @functools.cached_property
+    def _worst_scored_db(self) -> float:
+        """A sample that was made for another size has no label, and is held to the others."""
+        return worst(it.worst for own in self.calls.values() for it in own if it.is_scored).rank_db
+
     def _of_output(self, call: CallGap, index: int, gap: Gap, limit_db: float) -> str | None:
         is_excused = call.is_scored and self.metrics_excuse
+        if call.is_resized and self.metrics_excuse:
+            limit_db = min(limit_db, self._worst_scored_db - _RESIZED_DB)
         if index not in call.agreements or gap.wrong_shape:
             return gap.problem(-math.inf if is_excused else limit_db)
         share, least = self.agreements[call.method, index], self.criteria.min_agreement
@@ -183,7 +195,7 @@ class Judgement:
             names = self.facts.output_names[self.facts.outputs_of(method)]
             for index, name in enumerate(names if made else ()):
                 gap = worst(call.outputs[index] for call in made)
-                strictest = min(made, key=lambda call: call.is_scored)
+                strictest = min(made, key=lambda call: (call.is_scored, call.is_resized))
                 problem = self._of_output(strictest, index, gap, self.criteria.limit_db)
                 if self.tokens and any(call.token for call in made) and not self.metrics_excuse:
                     problem = self.tokens.problem(self.criteria.tokens)

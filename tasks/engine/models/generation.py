@@ -75,7 +75,7 @@ def load_generator(source: Source, model: Model, settings: Generate) -> LoadedAp
             for item, given in zip(items, prompts, strict=True)
         }
 
-    tests = drives(settings.prompts, has_labels=bool(model.metrics))
+    tests = drives(settings.prompts, has_labels=model.uses_labels)
     calibration = [*drives(model.calibration).values()]
     methods = _methods(module, [*tests.values(), *calibration], settings, tuple(warnings))
     methods = {name: replace(it, tokenizer=tokenizer) for name, it in methods.items()}

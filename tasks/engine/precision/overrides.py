@@ -8,12 +8,13 @@ from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.overrides import CALIBRATIONS, FLOAT, LAYER_WAYS, REWRITES, SMOOTH, Override
+from opgap.configs.rules import Selection
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import Backend, load_backend
-from opgap.tasks.engine.precision.mixed import MixedQuantizer, keep_in_float32
+from opgap.tasks.engine.precision.mixed import Choice, MixedQuantizer, keep_in_float32
 from opgap.tasks.engine.precision.ranges import Recalibrated
 from opgap.tasks.engine.precision.rewrites import rewrite
-from opgap.tasks.graphs.operators import call_nodes
+from opgap.tasks.graphs.operators import base_name, call_nodes
 from opgap.tasks.graphs.partitions.rules import Operators
 from opgap.tasks.graphs.saving import export_again
 
@@ -37,7 +38,7 @@ def quantizer_for(backend: Backend) -> Quantizer:
     target, quantizer = backend.target, backend.run_step("quantizer")
     uses = {override.use for override in target.overrides} & target.other_quantizers.keys()
     others = {use: load_backend(target.using(use)).run_step("quantizer") for use in uses}
-    exceptions = [(chosen_by(it), others.get(it.use)) for it in target.precision_overrides]
+    exceptions = [(taken_by(it), others.get(it.use)) for it in target.precision_overrides]
     quantizer = MixedQuantizer(quantizer, exceptions) if exceptions else quantizer
     method = calibration_of(target)
     return Recalibrated(quantizer, method) if method else quantizer
@@ -69,5 +70,11 @@ def layer_ways_of(target: BackendTarget) -> list[tuple[Operators, str]]:
     return [(chosen_by(it), it.use if it.use in LAYER_WAYS else FLOAT) for it in later]
 
 
-def chosen_by(override: Override) -> Operators:
+def taken_by(override: Override) -> Choice:
+    """A way for one kind of layer leaves the other operators that it selects as they are."""
+    chosen, way = chosen_by(override), LAYER_WAYS.get(override.use)
+    return (lambda node: base_name(node) == way.op and chosen(node)) if way else chosen
+
+
+def chosen_by(override: Selection) -> Operators:
     return Operators(ops=override.ops, modules=override.modules, handles=override.handles)

@@ -15,10 +15,10 @@ from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.recovery import Provenance
 from opgap.tasks.engine.precision.layerwise import quantize_layers, smoothing
 from opgap.tasks.engine.precision.overrides import (
-    chosen_by,
     layer_ways_of,
     quantizer_for,
     smoothed_by,
+    taken_by,
 )
 from opgap.tasks.engine.tracing.eager import agrees, run_eager
 from opgap.tasks.graphs.fusions import is_convolution
@@ -50,7 +50,7 @@ def quantize_methods(
     if smoothed := smoothed_by(target):
         _smooth(modules, lambda node: any(it(node) for it in smoothed), calibration(), state)
     if backend.steps.quantize_weights:
-        kept = [*map(chosen_by, target.precision_overrides)]
+        kept = [*map(taken_by, target.precision_overrides)]
         for module in modules.values():
             backend.run_step(
                 "quantize_weights", module, keeps_float=lambda node: any(it(node) for it in kept)

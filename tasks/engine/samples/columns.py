@@ -25,8 +25,12 @@ def items_in_table(table: Path, chosen: Columns, has_labels: bool) -> Iterator[I
     names = [*dict.fromkeys(name for row in rows.values() for name in row)]
     names = [name for name in names if any(_has(row.get(name)) for row in rows.values())]
     texts, file, label = _roles(table, rows, names, chosen, has_labels)
+    others = [it for it in names if it != label and not _is_counter(it, rows)]
+    if not (inputs := [*texts] or ([file] if file else others)):
+        raise InputError(
+            f"{table.name} has no column for the model's input. It has: {', '.join(names)}."
+        )
     for where, row in rows.items():
-        inputs = [*texts] or ([file] if file else [it for it in names if it != label])
         for name in (*inputs, *[label] * bool(label and has_labels)):
             if not _has(row.get(str(name))):
                 raise InputError(f"{where} has no '{name}'. Fill it in, or remove the row.")
@@ -38,8 +42,7 @@ def items_in_table(table: Path, chosen: Columns, has_labels: bool) -> Iterator[I
             name, path = _file_in(row[file], table.parent, where)
             yield Item(name, answer, file=path, where=where)
         else:
-            values = {it: row[it] for it in inputs if not _is_counter(it, rows)}
-            yield Item(where, answer, file=table, values=values)
+            yield Item(where, answer, file=table, values={it: row[it] for it in inputs})
 
 
 def _roles(
@@ -65,7 +68,8 @@ def _roles(
         return [name for name in among if name.casefold() in usual]
 
     texts = [*map(written, chosen.text)]
-    file, label = (written(it) if it else None for it in (chosen.file, chosen.label))
+    wanted = chosen.label if has_labels or str(chosen.label).casefold() in known else None
+    file, label = (written(it) if it else None for it in (chosen.file, wanted))
     free = [it for it in names if it not in (*texts, file, label) and not _is_counter(it, rows)]
     first = {it: next(row[it] for row in rows.values() if _has(row.get(it))) for it in free}
     if not (texts or file):
@@ -73,10 +77,12 @@ def _roles(
     free = [it for it in free if it != file]
     labels = [label] if label else called(LABEL_NAMES[:2], free) or called(LABEL_NAMES, free)
     if not (texts or file):
-        words = [it for it in free if it not in labels and _is_words(first[it])]
+        words = [it for it in free if it not in labels and _holds_words(it, rows)]
         pairs = (called(pair, words) for pair in _PAIRS)
         # Among several, a column of sentences stands out from one of class names.
-        likely = called(_TEXT_NAMES, words) or [it for it in words if " " in first[it]] or words
+        likely = (
+            called(_TEXT_NAMES, words) or [it for it in words if " " in str(first[it])] or words
+        )
         texts = next((it for it in pairs if len(it) == 2), [])
         texts = texts or [*filter(None, [only("text", likely)])]
     rest = [it for it in free if it not in texts]
@@ -90,8 +96,10 @@ def _has(value: Any) -> bool:
     return value is not None and value != ""
 
 
-def _is_words(value: Any) -> bool:
-    return isinstance(value, str) and as_number(value.replace(",", ".")) is None
+def _holds_words(name: str, rows: Rows) -> bool:
+    """A column of numbers may have a note in it."""
+    texts = [it for row in rows.values() if isinstance(it := row.get(name), str) and it]
+    return 2 * sum(as_number(it.replace(",", "")) is None for it in texts) > len(texts)
 
 
 def _is_counter(name: str, rows: Rows) -> bool:
@@ -111,8 +119,10 @@ def _file_in(value: Any, folder: Path, where: str) -> tuple[str, Path]:
     """Hugging Face's Parquet files hold a picture or a recording itself, beside its name."""
     name = str(value.get("path") or where) if isinstance(value, dict) else str(value)
     if isinstance(value, dict) and (content := value.get("bytes")):
-        is_sound = content[8:12] == b"WAVE"
-        suffix = AUDIO_SUFFIXES[0] if is_sound else IMAGE_SUFFIXES[0]
+        suffix = Path(name).suffix.lower() if value.get("path") else ""
+        suffix = suffix or (AUDIO_SUFFIXES if content[8:12] == b"WAVE" else IMAGE_SUFFIXES)[0]
+        if suffix not in _FILE_SUFFIXES:
+            raise InputError(f"{where}: opgap does not read {suffix} files. Save it as WAV or PNG.")
         with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as copy:
             copy.write(content)
         return name, Path(copy.name)

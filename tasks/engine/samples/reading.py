@@ -39,7 +39,7 @@ def read_samples(
                 yield from read_values(items, signature)
             else:
                 for item in items:
-                    yield from read_tensor_file(item, model, signature, warnings)
+                    yield from read_tensor_file(item, model, signature, warnings, has_labels)
 
     return itertools.islice(every_sample(), model.max_samples)
 

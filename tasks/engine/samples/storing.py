@@ -51,7 +51,7 @@ def store_samples(
         """They are the first method's."""
         method, has_labels = (
             (app.methods[first], signatures[first]),
-            is_test and bool(model.metrics),
+            is_test and model.uses_labels,
         )
         for tensors, own in read_samples(paths, model, *method, warnings, has_labels):
             items.extend([own] * is_test)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from opgap.tasks.engine.errors import InputError
 Rows = dict[str, dict[str, Any]]
 """By where each one is, as in 'dev.tsv, line 3'."""
 _DELIMITERS = "\t,;|"
+_DECIMAL_COMMA = re.compile(r"^(-?\d+),(\d+(?:[eE][-+]?\d+)?)$")
 _LINES_LOOKED_AT = 50
 
 
@@ -68,28 +70,14 @@ def _json_lines(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _delimited(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     text = read_text(file)
-    start = "".join(text.splitlines(keepends=True)[:_LINES_LOOKED_AT])
-    # Sentences are full of commas, so it is the one that gives most rows the same width.
-    delimiter = max(_DELIMITERS, key=lambda it: _evenness(start, it))
-    if delimiter not in start or (
-        file.suffix.lower() == ".tsv" and _evenness(start, delimiter) < 0.9
-    ):
-        delimiter = "\t" if file.suffix.lower() == ".tsv" else ","
-    try:
-        rows = _split(text, delimiter, strict=True)
-    except csv.Error as error:
-        if delimiter != "\t":
-            raise InputError(f"{file} has a stray quote: {error}. Save it as CSV again.") from None
-        # As in GLUE's files, where a quote is a character like any other.
-        rows = _split(text, delimiter, quoting=csv.QUOTE_NONE)
-    if not rows:
+    delimiter = _delimiter(text, "\t" if file.suffix.lower() == ".tsv" else ",")
+    if not (rows := _cells(file, text, delimiter)):
         return
     usual = mode(map(_filled, rows.values()))
     # What stands above the header, such as a title, has fewer cells.
     first = next(line for line, row in rows.items() if _filled(row) >= min(usual, 2))
-    names = [_tidy(name) or f"column {at}" for at, name in enumerate(rows[first], 1)]
-    has_header = not any(as_number(name) is not None for name in names) or not _tidy(rows[first][0])
-    names = names if has_header else [f"column {at}" for at in range(1, len(names) + 1)]
+    has_header = _is_header(rows[first], [row for line, row in rows.items() if line > first])
+    names = [(has_header and _tidy(it)) or f"column {at}" for at, it in enumerate(rows[first], 1)]
     if len({*names}) < len(names):
         raise InputError(f"{file}, line {first} names a column twice. Is the header missing?")
     for line, row in rows.items():
@@ -99,7 +87,38 @@ def _delimited(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                     f"{file}, line {line} has {len(row)} cells, and the header {len(names)}."
                     f" Put a text with {delimiter!r} in it between double quotes."
                 )
-            yield f"line {line}", dict(zip(names, row, strict=False))
+            cells = [_DECIMAL_COMMA.sub(r"\1.\2", it) for it in row] if delimiter == ";" else row
+            yield f"line {line}", dict(zip(names, cells, strict=False))
+
+
+def _delimiter(text: str, usual: str) -> str:
+    """Sentences are full of commas, so it is the one that gives most rows the same width."""
+    start = "".join(text.splitlines(keepends=True)[:_LINES_LOOKED_AT])
+    best = max(_DELIMITERS, key=lambda it: _evenness(start, it))
+    return best if _evenness(start, best) > (0.9 if usual == "\t" else 0) else usual
+
+
+def _cells(file: Path, text: str, delimiter: str) -> dict[int, list[str]]:
+    try:
+        rows = _split(text, delimiter, strict=True)
+        cells = (cell for row in rows.values() for cell in row)
+        # Or else a quote that opens one sentence has swallowed the rows up to the next quote.
+        if delimiter != "\t" or not any("\t" in cell and "\n" in cell for cell in cells):
+            return rows
+    except csv.Error as error:
+        if delimiter != "\t":
+            raise InputError(f"{file} has a stray quote: {error}. Save it as CSV again.") from None
+    # As in GLUE's files, where a quote is a character like any other.
+    return _split(text, delimiter, quoting=csv.QUOTE_NONE)
+
+
+def _is_header(row: list[str], later: list[list[str]]) -> bool:
+    """Data has numbers, or a label that comes again. pandas numbers columns that have no name."""
+    numbers = [cell for cell in row if as_number(cell) is not None]
+    if not _tidy(row[0]) or (len(numbers) > 2 and numbers == [*map(str, range(len(numbers)))]):
+        return True
+    pairs = (pair for other in later if other != row for pair in zip(row, other, strict=False))
+    return not numbers and not any(ours and ours == theirs for ours, theirs in pairs)
 
 
 def _split(text: str, delimiter: str, **options: Any) -> dict[int, list[str]]:

@@ -21,7 +21,7 @@ from opgap.tasks.engine.tracing.signature import Signature, Slot, path_text
 
 
 def read_tensor_file(
-    item: Item, model: Model, signature: Signature, warnings: list[str]
+    item: Item, model: Model, signature: Signature, warnings: list[str], has_labels: bool
 ) -> Iterator[Batch]:
     file, done = item.file, 0
     take = partial(take_labels, name=model.columns.label, signature=signature)
@@ -31,7 +31,14 @@ def read_tensor_file(
         content, labels = take(part) if model.metrics and shared is None else (part, shared)
         if shared is not None and len(parts) > 1:
             labels = shared[at] if at < len(shared) else []
-        given = _by_argument(content, signature, file, warnings)
+        if has_labels and model.columns.label and labels is None and item.label is None:
+            names = [*map(str, content)] if isinstance(content, Mapping) else []
+            hint = suggest(model.columns.label, names) if names else "Save them under that name."
+            raise InputError(f"{file} has no labels '{model.columns.label}'. {hint}")
+        given, labels = (
+            _by_argument(content, signature, file, warnings),
+            labels if has_labels else None,
+        )
         stacks = {
             slot.name: _unstack(given[slot.name], slot)
             for slot in signature.slots

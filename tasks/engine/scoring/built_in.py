@@ -31,6 +31,8 @@ class Answer:
     metric: Metric
     are_probabilities: bool = False
     label: torch.Tensor | None = None
+    is_yes_or_no: bool = False
+    """Each score answers a question of its own."""
     mask: torch.Tensor | None = None
     """Which tokens are no padding."""
     next_tokens: torch.Tensor | None = None
@@ -49,6 +51,7 @@ class Answer:
         if not tensor.is_floating_point():
             raise Unfit("it needs scores, and the output holds integers. Choose another 'output'")
         scores = self.vectors(tensor)
+        scores = scores.reshape(-1, 1) if self.is_yes_or_no else scores
         if scores.shape[1] == 1:
             scores = torch.cat([1 - scores if self.are_probabilities else 0 * scores, scores], 1)
         return scores.clamp(min=1e-12).log() if self.are_probabilities else scores
@@ -69,9 +72,13 @@ class Answer:
         if self.label is None:
             return theirs, torch.ones_like(theirs, dtype=torch.bool)
         count = self.logits(self.reference).shape[1] if self.reference.is_floating_point() else 0
-        is_one_hot = count and self.label.numel() == self.reference.numel() > len(theirs)
-        label = self.vectors(self.label).argmax(1) if is_one_hot else self.label.flatten()
-        if len(label := self.unpadded(label)) != len(theirs):
+        label = self.label
+        if count and label.numel() == self.reference.numel():
+            each = self.vectors(label.reshape(self.reference.shape))
+            label = each.flatten() if each.numel() == len(theirs) else each.argmax(1)
+        label = label.flatten() if label.numel() == len(theirs) else self.unpadded(label.flatten())
+        label = label.long() if label.dtype is torch.bool else label
+        if len(label) != len(theirs):
             raise Unfit(f"the label has {len(label)} value(s), and the output {len(theirs)}")
         is_known = (label >= 0) & (label < (count or math.inf)) & (label == label.long())
         # Among pixels or tokens, these mark the ones that have no label.

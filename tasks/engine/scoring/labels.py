@@ -3,7 +3,7 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class Scorers:
     tokenizer: Any
     classes: Sequence[str]
     are_classes_guessed: bool
+    padding: int | None
+    """The token that fills up a text."""
     format: int = FORMAT
 
     @staticmethod
@@ -51,11 +53,12 @@ def store_labels(
 ) -> None:
     method, items = next(iter(app.methods.values())), [it for own in samples for it in own]
     is_speech = any(it.kind == "wer" for it in model.metrics.values())
-    labelled = [item for item in items if item.label is not None]
+    # Only a table has transcripts. A folder is named after a speaker.
+    labelled = [it for it in items if it.label is not None and (it.where or not is_speech)]
     _require_labels(model, items, labelled)
     classes = [[name] for name in model.classes] or method.classes
     names = [it.label for it in labelled if isinstance(it.label, str) and not is_speech]
-    is_guess = not classes and any(_number(name) is None for name in names)
+    is_guess = not classes and 2 * sum(_number(name) is None for name in names) > len(names)
     # As torchvision's ImageFolder and scikit-learn's LabelEncoder do.
     classes = [[name] for name in sorted({*names})] if is_guess else classes
     numbers = _numbers_by_name(classes)
@@ -75,8 +78,9 @@ def store_labels(
         for it in model.metrics.values()
         if not it.built_in
     }
+    padding = method.tokenizer.pad_token_id if any(item.texts for item in items) else None
     shown = [names[0].partition(",")[0] for names in classes]
-    scorers = Scorers(functions, method.tokenizer if is_speech else None, shown, is_guess)
+    scorers = Scorers(functions, method.tokenizer if is_speech else None, shown, is_guess, padding)
     (folder / SCORERS).write_bytes(freeze_drives(scorers))
 
 
@@ -108,11 +112,13 @@ def _numbers_by_name(classes: Sequence[Sequence[str]]) -> dict[str, list[int]]:
 def _encoded(item: Item, numbers: Mapping[str, Sequence[int]]) -> torch.Tensor:
     label, where = item.label, item.where or item.name
     if isinstance(label, torch.Tensor):
-        return label
+        # Classes may be called by other numbers, as when they count from 1.
+        is_named = label.numel() == 1 and _plain(f"{label.item():g}") in numbers
+        return _encoded(replace(item, label=label.item()), numbers) if is_named else label
     if isinstance(label, list | tuple | np.ndarray):
         parts = [_encoded(Item(item.name, it, where=item.where), numbers) for it in label]
         return torch.stack(parts) if parts else torch.empty(0)
-    found = numbers.get(_plain(label), ()) if isinstance(label, str) else ()
+    found = numbers.get(_plain(f"{label:g}" if isinstance(label, float) else str(label)), ())
     if len(found) > 1:
         raise InputError(f"{where}: '{label}' names the classes {found}. Give its number.")
     number = found[0] if found else _number(label)

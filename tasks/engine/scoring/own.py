@@ -1,5 +1,6 @@
 """Calls the user's own metric, with the outputs and labels of many samples at once."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,9 @@ class OwnFunction:
         try:
             return float(self._function(outputs, given))
         except Exception as error:
+            # It has worked on the float model's outputs, so the device's are at fault.
+            if side:
+                return math.nan
             shapes = [
                 str([*it.shape]) if torch.is_tensor(it) else "a sequence" for it in (outputs, given)
             ]

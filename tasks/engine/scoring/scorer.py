@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from opgap.artifacts.files import EAGER_OUTPUTS, INPUTS, ITEMS, LABELS, SCORERS
+from opgap.artifacts.files import INPUTS, ITEMS, LABELS, SCORERS
 from opgap.artifacts.report.metrics import Flip
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import ItemRow
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.errors import suggest
-from opgap.configs.metrics import Metric
+from opgap.configs.metrics import BUILT_IN, Metric
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.scoring.built_in import FORMULAS, Answer, Formula, Tally, Unfit
 from opgap.tasks.engine.scoring.labels import Scorers
 from opgap.tasks.engine.scoring.own import OwnFunction
+from opgap.tasks.engine.scoring.reading import Reading
 from opgap.tasks.engine.scoring.score import Score
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence
 
 Outputs = Sequence[torch.Tensor]
-_SAMPLES_LOOKED_AT = 64
 
 
 class Scorer(contextlib.ExitStack):
@@ -45,7 +45,7 @@ class Scorer(contextlib.ExitStack):
         method = facts.prompts.decoder if facts.prompts else facts.first_method
         self._names = facts.output_names[facts.outputs_of(method)]
         self._chosen = {name: self._output_of(name, it) for name, it in metrics.items()}
-        self._are_probabilities = _which_are_probabilities(model)
+        self._reading = Reading(model, self._labels, self._stored.padding)
         self._tallies: dict[str, list[list[Sequence[float]]]] = defaultdict(list)
         self._own = {
             name: OwnFunction(name, self._stored.functions[it.kind])
@@ -75,16 +75,13 @@ class Scorer(contextlib.ExitStack):
                         theirs[chosen], ours[chosen], item.transcript if label is None else label
                     )
                     continue
-                answer = Answer(
-                    theirs[at], theirs[at], metric, at in self._are_probabilities, label
-                )
-                answer = self._with_tokens(answer, given)
+                answer = self._reading.answer(metric, at, theirs[at], label, given)
                 pair = [answer, replace(answer, output=ours[at])]
                 pair = self._with_words(pair, item, texts) if metric.kind == "wer" else pair
                 self._tallies[name].append(self._tally(name, item, pair))
                 flips += self._flip(item, *pair)
             self._samples.append(sample)
-            self.flips += flips[:1]
+            self.flips += sorted(flips, key=lambda it: it.label is None)[:1]
 
     def scores(self) -> Iterator[Score]:
         for name, metric in self._metrics.items() if self._samples else ():
@@ -110,7 +107,7 @@ class Scorer(contextlib.ExitStack):
             right = formula.tally(theirs)
             if self._stored.are_classes_guessed and theirs.output.is_floating_point():
                 count = theirs.logits(theirs.output).shape[1]
-                if formula.chooses_class and count != len(classes):
+                if BUILT_IN[theirs.metric.kind].needs_labels and count != len(classes):
                     raise Unfit(
                         f"the labels have {len(classes)} names, and the model {count} classes. List"
                         " their names in 'classes', in the order of the outputs"
@@ -125,7 +122,7 @@ class Scorer(contextlib.ExitStack):
         said: list[str | None] = [theirs.words[0], ours.words[0], item.transcript]
         if FORMULAS[theirs.metric.kind].chooses_class and ours.output.shape == theirs.output.shape:
             chosen = [theirs.classes(theirs.output), ours.classes(ours.output)]
-            chosen += [theirs.truth()[0]] if theirs.label is not None else []
+            chosen += [theirs.truth()[0]] if BUILT_IN[theirs.metric.kind].needs_labels else []
             names = dict(enumerate(self._stored.classes))
             if len(chosen[0]) == 1:
                 said = [*(names.get(int(it), str(int(it))) for it in chosen), None]
@@ -133,23 +130,6 @@ class Scorer(contextlib.ExitStack):
             yield Flip(
                 sample=item.sample, name=item.name, reference=said[0], device=said[1], label=said[2]
             )
-
-    def _with_tokens(self, answer: Answer, inputs: Outputs) -> Answer:
-        if self._facts.prompts:
-            return replace(answer, next_tokens=answer.reference.argmax(-1))
-        names = (it.name.lower() for it in self._facts.arguments if it.dtype)
-        rows = {name: it for name, it in zip(names, inputs, strict=True) if it.dim() == 1}
-        mask = next((it.bool() for name, it in rows.items() if name.endswith("mask")), None)
-        whole = (
-            it for name, it in rows.items() if "mask" not in name and not it.is_floating_point()
-        )
-        ids = next(whole, None)
-        has_tokens = mask is not None and answer.output.shape[:1] == mask.shape
-        # A vector of as many classes as there are tokens is still no sequence.
-        has_tokens &= answer.output.dim() > 1 or not answer.output.is_floating_point()
-        ids = ids[mask] if ids is not None and has_tokens else ids
-        following = None if ids is None or len(ids) < 2 else ids[1:].long()
-        return replace(answer, mask=mask if has_tokens else None, next_tokens=following)
 
     def _with_words(
         self, pair: Sequence[Answer], item: ItemRow, texts: tuple[str, str] | None
@@ -176,14 +156,3 @@ def _figure(formula: Formula, tallies: Tally, items: Any) -> float:
 
 def _row_of(tensor: torch.Tensor, row: int, size: int) -> torch.Tensor:
     return tensor[row] if tensor.dim() and len(tensor) == size else tensor
-
-
-def _which_are_probabilities(model: ModelData) -> set[int]:
-    """The outputs that a softmax or a sigmoid seems to have made."""
-    if model.facts.prompts:
-        return set()
-    with model.read(EAGER_OUTPUTS) as eager:
-        samples = range(min(model.facts.given_samples, _SAMPLES_LOOKED_AT))
-        rows = [row for sample in samples for row in eager.sequence("output", sample)]
-    beyond = {it.output_index for it in rows if (it.min or 0) < 0 or (it.max or 0) > 1}
-    return {it.output_index for it in rows} - beyond

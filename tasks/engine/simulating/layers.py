@@ -1,9 +1,10 @@
 """A model whose linear layers and embeddings can each be switched to any way of quantizing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 from torch.nn import functional
 
 from opgap.configs.overrides import FLOAT, LAYER_WAYS
@@ -100,10 +101,10 @@ class Layer(torch.nn.Module):
 
 
 class Layers:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, stays_float: Callable[[Node], bool]) -> None:
         self.modules, found = bench.float_modules(), dict[Any, Layer]()
         for method, module in self.modules.items():
-            for node, op in layers_of(module):
+            for node, op in (it for it in layers_of(module) if not stays_float(it[0])):
                 key = method, weight_node(node).target, op
                 layer = found.setdefault(key, Layer(op, weight_of(module, node)))
                 layer.handles.append(get_tag(node, HANDLE))

@@ -39,19 +39,33 @@ class Attempt:
     applies: bool = True
     failure: str = ""
     is_too_large: bool = False
-    is_result: bool = False
+    aim: Aim = "verdict"
 
     @property
     def passes(self) -> bool:
-        return self.cell is not None and self.cell.verdict == "pass" and not self.is_too_large
+        if self.cell is None or self.is_too_large:
+            return False
+        unseen = self.cell.cure.unseen if self.cell.cure and self.is_result else None
+        return self.cell.verdict == "pass" and all(
+            it.holds for it in (unseen.metrics if unseen else ())
+        )
 
     @property
-    def rank(self) -> tuple[bool, bool, bool, float]:
+    def is_explained(self) -> bool:
+        return self.aim != "verdict" and bool(self.cell or self.culprits)
+
+    @property
+    def is_result(self) -> bool:
+        return self.aim == "result"
+
+    @property
+    def rank(self) -> tuple[bool, bool, bool, bool, float]:
         cell = self.cell
         sqnr_db = cell.sqnr_db if cell else None
         sqnr_db = cell.generation.level_db if cell and cell.generation else sqnr_db
         level = -math.inf if sqnr_db is None else round(sqnr_db, 1)
-        return self.passes, cell is not None, not self.is_too_large, level
+        is_pass = cell is not None and cell.verdict == "pass"
+        return self.passes, cell is not None, not self.is_too_large, is_pass, level
 
 
 class Attempts:
@@ -60,6 +74,8 @@ class Attempts:
         self.cell = report_cell(work.context.store, work.cell, work.progress)
         self.operators = {row.debug_handle: row for row in work.stored.operators()}
         self.every_sample = frozenset(work.stored.exported.samples_at(None))
+        self.unseen = frozenset[int]()
+        """The samples that are set aside."""
         self.made: dict[tuple[frozenset[Move], frozenset[int], Aim], Attempt] = {}
         self.is_out_of_time = False
         self._deadline = time.monotonic() + work.context.search_seconds
@@ -75,7 +91,9 @@ class Attempts:
     def unchanged(self) -> Attempt:
         error = self.work.progress.error
         ran = self._ran((), self.work) if self.work.progress.gap else Attempt((), None)
-        return replace(ran, culprits=self.cell.culprits, failure=error.message if error else "")
+        return replace(
+            ran, culprits=self.cell.culprits, aim="culprits", failure=error.message if error else ""
+        )
 
     def limit_db(self, unseen: frozenset[int]) -> float:
         is_noise = any(culprit.cause == "quantization" for culprit in self.cell.culprits)
@@ -93,16 +111,20 @@ class Attempts:
             is_calibrated or target.spares_samples
         ) and not exported.inputs.calibration_samples
         seen = exported.calibration(target.spares_samples)[1] if borrows else ()
-        return tuple(sorted(samples.difference(seen)))
+        model = self.work.cell.model
+        is_same = (is_calibrated or target.spares_samples) and {*model.calibration} & {
+            *model.inputs
+        }
+        return () if is_same else tuple(sorted(samples.difference(seen)))
 
-    def make(self, moves: Moves, unseen: frozenset[int], aim: Aim = "verdict") -> Attempt:
-        """A result runs on the `unseen` samples too."""
-        key = frozenset(moves), unseen, aim
+    def make(self, moves: Moves, aim: Aim = "verdict") -> Attempt:
+        """A result runs on the unseen samples too."""
+        key = frozenset(moves), self.unseen, aim
         if key not in self.made:
             self.is_out_of_time = self.seconds_left < 0
             if self.is_out_of_time:
                 raise OutOfTime
-            attempt = self.made[key] = self.lower(moves, unseen, aim)
+            attempt = self.made[key] = self.lower(moves, self.unseen, aim)
             self.work.tell(self._news(attempt, aim))
         return self.made[key]
 
@@ -135,10 +157,8 @@ class Attempts:
         if failure:
             culprits = failure.diagnosis.culprits if failure.diagnosis else ()
             applies = failure.blame is not Blame.SETTING
-            return Attempt(moves, None, None, culprits, applies, failure.message)
-        return replace(
-            self._ran(moves, replace(trial, progress=progress)), is_result=aim == "result"
-        )
+            return Attempt(moves, None, None, culprits, applies, failure.message, aim=aim)
+        return replace(self._ran(moves, replace(trial, progress=progress)), aim=aim)
 
     def _ran(self, moves: Moves, work: Work) -> Attempt:
         cell = report_cell(work.context.store, work.cell, work.progress)

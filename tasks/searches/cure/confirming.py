@@ -23,21 +23,18 @@ _SHARE_OF_TIME = 0.4
 
 
 class Confirming:
-    def __init__(self, attempts: Attempts, unseen: frozenset[int]) -> None:
-        self._attempts, self.unseen = attempts, unseen
+    def __init__(self, attempts: Attempts) -> None:
+        self._attempts = attempts
+        self._half: Candidate | None = None
         self.simulated: Sequence[Candidate] = ()
         self.notes: list[str] = []
         self.has_run = False
 
     def applies_to(self, current: Attempt) -> bool:
-        """Only the precision is at fault, and opgap can quantize the model again."""
-        work = self._attempts.work
-        own, is_noise = (
-            work.stored.exported.own,
-            {it.cause for it in current.culprits} <= {"quantization"},
-        )
-        can_quantize = own.has_quantizer if own else work.stored.quantizes
-        return bool(current.cell and is_noise and can_quantize and not self.has_run)
+        """The precision is among the causes, and opgap can quantize the model again."""
+        stored = self._attempts.work.stored
+        can_quantize = own.has_quantizer if (own := stored.exported.own) else stored.quantizes
+        return can_quantize and not self.has_run and _is_noisy(current)
 
     def run(self, start: Attempt) -> Iterator[Attempt]:
         attempts, work, self.has_run = self._attempts, self._attempts.work, True
@@ -45,7 +42,7 @@ class Confirming:
         brief = Brief(
             taken=start.moves,
             fails=start.cell.verdict != "pass",
-            samples=tuple(sorted(attempts.every_sample - self.unseen)),
+            samples=tuple(sorted(attempts.every_sample - self._attempts.unseen)),
             max_bytes=attempts.max_bytes,
             seconds=_SHARE_OF_TIME * attempts.seconds_left,
             threads=work.context.workers,
@@ -56,14 +53,18 @@ class Confirming:
             self._note(f"It cannot be simulated, so each trial is a lowering. {failure}")
             return
         self.simulated, excess = plan.simulated, 0
+        self._half = next((it for it in plan.to_lower if Move(HALF, ()) in it.moves), None)
         work.tell(f"{len(plan.simulated)} trial(s) in PyTorch. Lowering the choice")
         for candidate in plan.to_lower:
             is_too_large = excess and candidate.size + excess > (attempts.max_bytes or 0)
             if candidate.moves == start.moves or is_too_large:
                 continue
-            if Move(HALF, ()) in candidate.moves:
-                self._note(f"Nothing in {work.cell.target.precision} held, so fp16 was tried.")
-            yield (made := attempts.make(candidate.moves, self.unseen, "result"))
+            yield (made := self._lower(candidate))
+            if made.cell and not (_is_noisy(made) or made.is_too_large):
+                self._note(
+                    "The backend has a fault that no simulation shows, so the search went on there."
+                )
+                return
             if made.is_too_large and made.cell and made.cell.program_bytes:
                 excess = made.cell.program_bytes - candidate.size
             elif attempts.max_bytes and made.cell:
@@ -71,6 +72,16 @@ class Confirming:
                 return
             elif candidate.passes or candidate.figure is None:
                 self._explain(candidate, made)
+
+    def last_resort(self) -> Iterator[Attempt]:
+        if self._half:
+            yield self._lower(self._half)
+
+    def _lower(self, candidate: Candidate) -> Attempt:
+        if candidate is self._half:
+            precision = self._attempts.work.cell.target.precision
+            self._note(f"Nothing in {precision} held, so fp16 was tried.")
+        return self._attempts.make(candidate.moves, "result")
 
     def front(self, lowered: Sequence[Attempt]) -> tuple[FrontPoint, ...]:
         operators, best = self._attempts.operators, float("-inf")
@@ -107,19 +118,26 @@ class Confirming:
         ]
         losses = [ours - (-200 if theirs is None else theirs) for ours, theirs in pairs]
         is_lower = bool(losses) and fmean(losses) > _DISAGREEMENT_DB
-        fails_on_seen = not made.cell.metrics and {*compared.failing_samples} - self.unseen
+        fails_on_seen = (
+            not made.cell.metrics and {*compared.failing_samples} - self._attempts.unseen
+        )
         if candidate.figure is not None and (is_lower or fails_on_seen):
             self._note(
                 f"The backend disagrees with the simulation ({name}: {metric_text(figure)}, against"
                 f" {metric_text(candidate.figure)}), so the search went on on the backend."
             )
-        elif self.unseen and not fails_on_seen:
+        elif self._attempts.unseen and not fails_on_seen:
             self._note(
                 "A program failed on the samples that were set aside, so they joined the search."
             )
-            self.unseen = frozenset()
+            self._attempts.unseen = frozenset()
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
             self._attempts.work.tell(text)
+
+
+def _is_noisy(attempt: Attempt) -> bool:
+    causes = {culprit.cause for culprit in attempt.culprits}
+    return attempt.cell is not None and ("quantization" in causes or not causes)

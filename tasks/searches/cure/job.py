@@ -10,7 +10,7 @@ from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.script_lines import script_lines
 from opgap.tasks.engine.simulating.bench import Bench
-from opgap.tasks.searches.cure.changes import Move
+from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.plan import Brief, Candidate, Plan
 from opgap.tasks.searches.cure.simulated.by_layer import ByLayer
 from opgap.tasks.searches.cure.simulated.by_quantizer import ByQuantizer
@@ -38,12 +38,14 @@ def simulate(stored: StoredCell, brief: Brief) -> Plan:
         mark_by_origin(program, [row for row in rows if row.method == name])
     bench = Bench(programs, model_of(stored), stored.criteria, brief.samples)
     trials = Trials(bench, brief, len(rows), HALF in target.uses)
-    by_layer = ByLayer(trials, target.layer_ways, 8 if target.is_calibrated else 4)
+    operators = {row.debug_handle: row for row in rows}
+    by_layer = ByLayer(trials, amend(target, brief.taken, operators, (), False))
     searches = []
     if target.layer_ways and by_layer.least_bytes < math.inf:
         searches.append(by_layer.search)
     if target.is_calibrated:
-        by_quantizer = ByQuantizer(trials, backend, {row.debug_handle: row for row in rows})
+        backend.target = amend(target, brief.taken, operators, (), False)
+        by_quantizer = ByQuantizer(trials, backend, operators)
         is_first = by_layer.least_bytes - trials.overhead > _MOSTLY_LAYERS * bench.weight_bytes
         searches.insert(0 if is_first else len(searches), by_quantizer.search)
     found: list[list[Candidate]] = []
@@ -59,4 +61,7 @@ def simulate(stored: StoredCell, brief: Brief) -> Plan:
     half = trials.untried([Move(HALF, ())], bench.weight_bytes // 2)
     halves = [half] * (HALF in target.uses and half.size <= (brief.max_bytes or math.inf))
     is_hopeful = chosen and chosen[0].passes
-    return Plan([*chosen, *halves] if is_hopeful else [*halves, *chosen[:1]], trials.made)
+    return Plan(
+        [*chosen, *halves] if is_hopeful else [*halves, *chosen[: None if brief.max_bytes else 1]],
+        trials.made,
+    )

@@ -1,8 +1,7 @@
 """Tries changes until a cell passes on the real backend, then undoes those that it can spare."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 from opgap.artifacts.files import GAPS
 from opgap.artifacts.report.cures import Cure
@@ -22,8 +21,8 @@ _MOST_LAYERS_UNDONE_SINGLY = 6
 class CureSearch:
     def __init__(self, attempts: Attempts) -> None:
         self._attempts, self._work, self._cell = attempts, attempts.work, attempts.cell
-        self._unseen = self._set_aside()
-        self._confirming = Confirming(attempts, self._unseen)
+        attempts.unseen = self._set_aside()
+        self._confirming = Confirming(attempts)
         self._best = attempts.unchanged
 
     def run(self) -> tuple[Attempt, Cure]:
@@ -41,7 +40,7 @@ class CureSearch:
             notes=(*notes, *self._confirming.notes),
             front=self._confirming.front([attempts.unchanged, *lowered]),
             max_bytes=attempts.max_bytes,
-            unseen_samples=attempts.uncalibrated(best.moves, self._unseen) if best.moves else (),
+            unseen_samples=attempts.uncalibrated(best.moves, attempts.unseen) if best.moves else (),
         )
 
     def _out_of_reach(self) -> list[str]:
@@ -56,17 +55,19 @@ class CureSearch:
         with contextlib.suppress(OutOfTime):
             self._climb(self._best)
             self._undo_spare_moves()
+            if not self._best.passes:
+                self._keep_best(self._confirming.last_resort())
         found = self._best
-        if found.is_result or not (found.passes and self._unseen):
+        if found.is_result or not (found.passes and self._attempts.unseen):
             return
         # The same program, so this only runs it.
         if not self._attempts.lower(found.moves, frozenset()).passes:
             self._work.tell(
                 "that fails on the samples that were set aside, so they join the search"
             )
-            self._unseen = self._confirming.unseen = frozenset()
+            self._attempts.unseen = frozenset()
             with contextlib.suppress(OutOfTime):
-                self._best = self._attempts.make(found.moves, self._unseen, "culprits")
+                self._best = self._attempt(found.moves, "culprits")
                 self._climb(self._best)
                 self._undo_spare_moves()
 
@@ -79,33 +80,34 @@ class CureSearch:
 
     def _climb(self, current: Attempt) -> None:
         for _ in range(_MOST_ROUNDS):
-            is_known = current.culprits or (current.cell and not current.moves)
-            if not is_known:
+            if not current.is_explained:
                 current = self._attempt(current.moves, "culprits")
             if current.passes:
                 # As after an error that came by chance.
                 self._best = current
                 return
             is_simulated = self._confirming.applies_to(current)
-            tried = self._simulate(current) if is_simulated else self._propose(current)
+            tried = (
+                self._keep_best(self._confirming.run(current))
+                if is_simulated
+                else self._propose(current)
+            )
             if self._best.passes or (is_simulated and self._attempts.max_bytes):
                 return
             # In fp16 there is nothing left to give more bits to.
             tried = [it for it in tried if it.applies and Move(HALF, ()) not in it.moves]
             if tried := [it for it in tried if it.cell or not is_simulated]:
-                current = replace(max(tried, key=lambda attempt: attempt.rank), culprits=())
+                current = max(tried, key=lambda attempt: attempt.rank)
             elif not is_simulated:
                 return
 
-    def _simulate(self, current: Attempt) -> list[Attempt]:
+    def _keep_best(self, attempts: Iterable[Attempt]) -> list[Attempt]:
         tried = []
-        for attempt in self._confirming.run(current):
+        for attempt in attempts:
             tried.append(attempt)
             self._best = max(self._best, attempt, key=lambda it: it.rank)
-            self._unseen = self._confirming.unseen
             if attempt.passes:
                 break
-        self._unseen = self._confirming.unseen
         return tried
 
     def _propose(self, current: Attempt) -> list[Attempt]:
@@ -144,11 +146,12 @@ class CureSearch:
             attempt.moves,
             attempt.culprits,
             gaps,
-            self._attempts.limit_db(self._unseen),
+            self._attempts.limit_db(self._attempts.unseen),
             attempt.failure,
         )
 
     def _attempt(self, moves: Moves, aim: Aim = "verdict") -> Attempt:
         # A size's verdict can rest on the sizes that ran before it.
-        self._unseen = frozenset() if self._cell.sizes else self._unseen
-        return self._attempts.make(moves, self._unseen, aim)
+        if self._cell.sizes:
+            self._attempts.unseen = frozenset()
+        return self._attempts.make(moves, aim)

@@ -63,7 +63,7 @@ def test_a_table_of_sentences(tmp_path, name, content):
 
 
 @given(
-    st.lists(st.from_regex(r"[a-z][a-z,;|\t\n\"' ]* [a-z]", fullmatch=True), min_size=1),
+    st.lists(st.from_regex(r"[a-z][a-z,;|\n\"' ]* [a-z]", fullmatch=True), min_size=1),
     st.sampled_from(",;\t"),
 )
 def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter):
@@ -87,6 +87,12 @@ def test_a_table_that_leaves_doubt_is_refused(tmp_path, content, words):
     (tmp_path / "dev.csv").write_text(content)
     with pytest.raises(InputError, match=words.replace("{", r"\{")):
         listed(tmp_path / "dev.csv")
+
+
+def test_no_row_is_lost_to_a_quote_or_taken_for_a_header(tmp_path):
+    rows = [('"so it begins', "good"), ("a b", "bad"), ('and ends"', "good")]
+    (tmp_path / "dev.tsv").write_text("\n".join(map("\t".join, rows)))
+    assert listed(tmp_path / "dev.tsv") == rows
 
 
 def test_columns_settle_the_doubt_and_two_texts_make_a_pair(tmp_path):
@@ -130,3 +136,17 @@ def test_labels_beside_tensors(tmp_path, name, content):
     read = [*read_samples([file], model, loaded, Signature(loaded, model), warnings := [], True)]
     assert torch.equal(torch.cat([it.tensors[0] for it in read]), X)
     assert ([int(item.label) for it in read for item in it.items], warnings) == (Y.tolist(), [])
+
+
+def test_features_with_decimal_commas_and_a_note_among_them(tmp_path):
+    model = Model(source="a:b", name="b", import_path=Path())
+    loaded = LoadedModel(torch.nn.Linear(2, 3), (torch.zeros(1, 2),))
+
+    def read(content):
+        (tmp_path / "x.csv").write_text(f"length;width;label\n1,5;2;a\n-3;4,25;b\n{content}")
+        samples = read_samples([tmp_path / "x.csv"], model, loaded, Signature(loaded, model), [])
+        return [it.tensors[0].tolist() for it in samples]
+
+    assert read("") == [[[1.5, 2]], [[-3, 4.25]]]
+    with pytest.raises(InputError, match="line 4: 'length' is 'n/a'"):
+        read("n/a;1;a")

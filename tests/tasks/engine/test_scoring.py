@@ -83,3 +83,13 @@ def test_few_samples_are_too_few_even_if_no_answer_changed(count, lost, holds, i
     report = accuracy(count, lost, max_drop=0.01).report()
     assert (report.holds, report.too_few_samples) == (holds, is_open)
     assert accuracy(count, lost, min=0.99).holds == holds
+
+
+def test_a_binary_mask_is_no_one_hot_label():
+    mask = torch.tensor([[[1, 1, 1, 0], [1, 0, 0, 0]]])
+    scores = mask * 2.0 - 1
+    assert figure("mean_iou", scores, labels=mask, is_yes_or_no=True) == 1
+    scores[0, 0, 1:] = -1
+    assert figure("mean_iou", scores, labels=mask, is_yes_or_no=True) == pytest.approx(
+        (2 / 4 + 4 / 6) / 2
+    )

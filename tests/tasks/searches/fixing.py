@@ -24,7 +24,11 @@ def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), fi
 
     module, inputs = eager_model(build)
     scope = {"XnnpackPartitioner": XnnpackPartitioner, "inputs": inputs, "calibration": calibration}
-    scope |= {"program": torch.export.export(module, inputs), "quantizer": quantizer}
+    scope |= {
+        "program": torch.export.export(module, inputs),
+        "quantizer": quantizer,
+        "torch": torch,
+    }
     exec(cell.cure.script_lines, scope)
     program = scope["program"]
     if quantizer:

@@ -7,7 +7,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from opgap.configs.overrides import FLOAT, LAYER_WAYS, SMOOTH
+from opgap.configs.overrides import EVERY_OPERATOR, FLOAT, LAYER_WAYS, SMOOTH
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.engine.precision.overrides import chosen_by
 from opgap.tasks.engine.simulating.layers import Layers, Option
 from opgap.tasks.searches.cure.changes import ONLY_LAYERS, Move
 from opgap.tasks.searches.cure.plan import Candidate
@@ -21,9 +23,12 @@ _SMALLER = (0.97, 0.9)
 
 
 class ByLayer:
-    def __init__(self, trials: Trials, ways: Sequence[str], own_bits: int) -> None:
-        self._trials, self._ways, self._own_bits = trials, ways, own_bits
-        self._model = Layers(trials.bench)
+    def __init__(self, trials: Trials, target: BackendTarget) -> None:
+        self._trials, self._ways = trials, target.layer_ways
+        self._own_bits = 8 if target.is_calibrated else 4
+        in_float = (it for it in target.overrides if it.use == FLOAT and it.ops != EVERY_OPERATOR)
+        kept = [*map(chosen_by, (*in_float, *target.rules.keep_on_cpu))]
+        self._model = Layers(trials.bench, lambda node: any(it(node) for it in kept))
         self._trial = functools.cache(self._simulate)
 
     @property
