@@ -48,12 +48,14 @@ def _search(
 ) -> dict[int, Remedy]:
     assert start.parent is not None
     cells, context = start.sweep.cells(), RunContext.of(run, start.sweep)
-    futures = {}
+    futures, threads = {}, max(context.workers // (len(start.to_fix or ()) or 1), 1)
     for index, cell in enumerate(cells):
         if cell.name in (start.to_fix or ()) and start.inherited[index].handles:
             progress = start.parent.progress(index)
             work = Work(context.sized_for(progress.export), "gap", (cell,), progress)
-            futures[index] = executor.submit(cure_task, work, None, max_bytes=start.max_bytes)
+            futures[index] = executor.submit(
+                cure_task, work, None, max_bytes=start.max_bytes, threads=threads
+            )
     try:
         outcomes = {index: it.result(raise_on_failure=False) for index, it in futures.items()}
     except BaseException:

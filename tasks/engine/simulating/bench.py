@@ -48,7 +48,8 @@ class Bench:
         with FlopCounterMode(display=False) as counter:
             [*self._outputs(in_float, self._sample(allowed[0]))]
         is_scored = bool(model.scoring)
-        affordable = int(_MOST_FLOPS_PER_TRIAL / (counter.get_total_flops() or 1))
+        self.flops_per_sample = counter.get_total_flops() or 1
+        affordable = int(_MOST_FLOPS_PER_TRIAL / self.flops_per_sample)
         most = max(
             min(affordable, _MOST_SCORED_SAMPLES if is_scored else _MOST_SAMPLES), _FEWEST_SAMPLES
         )

@@ -69,8 +69,8 @@ class Attempt:
 
 
 class Attempts:
-    def __init__(self, work: Work, max_bytes: int | None) -> None:
-        self.work, self.max_bytes = work, max_bytes
+    def __init__(self, work: Work, max_bytes: int | None, threads: int) -> None:
+        self.work, self.max_bytes, self.threads = work, max_bytes, threads
         self.cell = report_cell(work.context.store, work.cell, work.progress)
         self.operators = {row.debug_handle: row for row in work.stored.operators()}
         self.every_sample = frozenset(work.stored.exported.samples_at(None))

@@ -45,7 +45,7 @@ class Confirming:
             samples=tuple(sorted(attempts.every_sample - self._attempts.unseen)),
             max_bytes=attempts.max_bytes,
             seconds=_SHARE_OF_TIME * attempts.seconds_left,
-            threads=work.context.workers,
+            threads=attempts.threads,
         )
         work.tell("searching in PyTorch")
         plan, failure = attempt(lambda: work.run("simulation", job.simulate, brief))

@@ -20,6 +20,8 @@ from opgap.tasks.stages.stored_cell import StoredCell
 
 # With less of its weights in other operators than this, a model is one of linear layers.
 _MOSTLY_LAYERS = 0.3
+# On small operators, threads mostly wait for each other.
+_FLOPS_WORTH_THREADS = 2e9
 
 
 def lines_for_script(stored: StoredCell, target: BackendTarget) -> str:
@@ -31,12 +33,12 @@ def lines_for_script(stored: StoredCell, target: BackendTarget) -> str:
 
 
 def simulate(stored: StoredCell, brief: Brief) -> Plan:
-    torch.set_num_threads(brief.threads)
     backend, programs = backend_of(stored), load_programs(stored, stored.exported)
     target, rows = backend.target, stored.operators()
     for name, program in programs.items():
         mark_by_origin(program, [row for row in rows if row.method == name])
     bench = Bench(programs, model_of(stored), stored.criteria, brief.samples)
+    torch.set_num_threads(brief.threads if bench.flops_per_sample > _FLOPS_WORTH_THREADS else 1)
     trials = Trials(bench, brief, len(rows), HALF in target.uses)
     operators = {row.debug_handle: row for row in rows}
     by_layer = ByLayer(trials, amend(target, brief.taken, operators, (), False))

@@ -1,7 +1,7 @@
 """Tries changes until a cell passes on the real backend, then undoes those that it can spare."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from opgap.artifacts.files import GAPS
 from opgap.artifacts.report.cures import Cure
@@ -21,7 +21,8 @@ _MOST_LAYERS_UNDONE_SINGLY = 6
 class CureSearch:
     def __init__(self, attempts: Attempts) -> None:
         self._attempts, self._work, self._cell = attempts, attempts.work, attempts.cell
-        attempts.unseen = self._set_aside()
+        exported = self._work.stored.exported
+        attempts.unseen = frozenset(range(exported.given_samples)).difference(exported.open_samples)
         self._confirming = Confirming(attempts)
         self._best = attempts.unchanged
 
@@ -71,12 +72,14 @@ class CureSearch:
                 self._climb(self._best)
                 self._undo_spare_moves()
 
-    def _set_aside(self) -> frozenset[int]:
-        """Every second sample, but none that is needed to see a fault."""
-        exported, compared = self._work.stored.exported, self._work.progress.gap
+    def _needed_samples(self) -> Collection[int]:
+        """Those that a search by lowering cannot do without."""
+        # A size's verdict can rest on the sizes that ran before it.
+        if self._cell.sizes:
+            return self._attempts.every_sample
+        compared = self._work.progress.gap
         needed = {it.sample for it in self._cell.culprits if it.cause != "quantization"}
-        needed |= {compared.worst_sample} if compared and needed else set()
-        return frozenset(range(exported.given_samples)).difference(exported.open_samples, needed)
+        return needed | ({compared.worst_sample} if compared else set())
 
     def _climb(self, current: Attempt) -> None:
         for _ in range(_MOST_ROUNDS):
@@ -151,7 +154,5 @@ class CureSearch:
         )
 
     def _attempt(self, moves: Moves, aim: Aim = "verdict") -> Attempt:
-        # A size's verdict can rest on the sizes that ran before it.
-        if self._cell.sizes:
-            self._attempts.unseen = frozenset()
+        self._attempts.unseen = self._attempts.unseen.difference(self._needed_samples())
         return self._attempts.make(moves, aim)

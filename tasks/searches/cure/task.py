@@ -45,11 +45,11 @@ class Remedy:
     cache_policy=NO_CACHE,
     persist_result=False,
 )
-def cure_task(work: Sealed, max_bytes: int | None) -> Any:
+def cure_task(work: Sealed, max_bytes: int | None, threads: int) -> Any:
     """Searches for the cheapest change that makes a cell pass."""
     cell = replace(work.content, context=replace(work.content.context, logger=get_run_logger()))
     try:
-        attempts = Attempts(cell, max_bytes)
+        attempts = Attempts(cell, max_bytes, threads)
         best, cure = CureSearch(attempts).run()
         if best.moves:
             target = attempts.target_with(best.moves)
