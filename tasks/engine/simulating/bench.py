@@ -71,7 +71,8 @@ class Bench:
         modules = {name: it.module(check_guards=False) for name, it in self.programs.items()}
         for module in modules.values():
             module.requires_grad_(False)
-            # They would refuse a whole text in one call.
+            # Its checks would refuse a whole text in one call.
+            vars(module)["validate_inputs"] = False
             for node in module.graph.find_nodes(
                 op="call_function", target=torch.ops.aten._assert_scalar.default
             ):
