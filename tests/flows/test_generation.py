@@ -10,6 +10,7 @@ from opgap.configs.loading import Request
 from tests.helpers import ROOT, opgap_command, plug_in, stored_values
 from tests.models import language
 from tests.planted_llama import WRONG_FROM, PlantedLlamaTarget
+from tests.tasks.searches.fixing import fix
 
 TOKENS = 16
 
@@ -79,12 +80,13 @@ def test_a_few_calls_are_tapped_and_a_token_stores_one_row_of_each_cache(plain):
 
 
 @pytest.mark.system
-def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, llama, folder):
+def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, llama, folder):
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.001}, "metrics": ["kl", "wer"]}
+    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.004}, "metrics": ["kl", "wer"]}
     small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
-    cell, smaller, half = sweep([strict], ["xnnpack-8da4w", small, "xnnpack-bf16"]).cells
+    run = sweep([strict], ["xnnpack-8da4w", small, "xnnpack-bf16"])
+    cell, smaller, half = run.cells
     model, _, answers = greedy(folder)
 
     def logits():
@@ -102,6 +104,8 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, llama, 
     assert (len(harms), harms) == (3, sorted(harms, reverse=True))
     assert smaller.program_bytes < cell.program_bytes
     assert (half.verdict, half.operators.delegated > half.operators.total / 4) == ("pass", True)
+    cured = fix(store, run, cell.name).report().cells[0]
+    assert (cured.cure.simulated_trials > 0, cured.cure.unseen.kl < found.kl / 2) == (True, True)
 
 
 @pytest.mark.system

@@ -22,7 +22,7 @@ from opgap.tasks.engine.tracing.fingerprint import weights
 from opgap.tasks.graphs.operators import results_of
 from opgap.tasks.graphs.samples import Call, ModelData, Sample
 from opgap.tasks.graphs.saving import computed_outputs
-from opgap.tasks.graphs.state import tie_state, values_restored
+from opgap.tasks.graphs.state import buffers_of, tie_state, values_restored
 from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
 Modules = Mapping[str, GraphModule]
@@ -78,6 +78,10 @@ class Bench:
             ):
                 module.graph.erase_node(node)
             module.recompile()
+            # As they are loaded they are views, which cannot be cut off from a gradient.
+            for name in buffers_of(module).keys() & {*self.model.facts.state}:
+                owner, _, own = name.rpartition(".")
+                setattr(module.get_submodule(owner), own, module.get_buffer(name).clone())
         return modules
 
     def outputs(self, modules: Modules) -> Results:

@@ -71,7 +71,10 @@ def test_the_shipped_bytes_are_those_of_a_process_without_opgap(run, store, back
             built = RunFolder.find(open_store(store), run.id).progress(run.cells.index(cell)).lower
             with zipfile.ZipFile(store / built.shipped.entry / built.shipped.runnable) as bundle:
                 shipped = b"".join(bundle.read(it) for it in bundle.namelist() if ".tflite" in it)
-        assert undated(shipped) == undated((tmp_path / cell.target).read_bytes()) != b"", cell.name
+        ours, theirs = undated(shipped), undated((tmp_path / cell.target).read_bytes())
+        differing = sum(a != b for a, b in zip(ours, theirs, strict=True))
+        # Quantized after export, its weights come in another order, which renumbers one input.
+        assert (differing, bool(ours)) == (2 * cell.target.endswith("8da4w"), True), cell.name
 
 
 @pytest.mark.system
