@@ -10,7 +10,14 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from opgap.tasks.graphs.loops import Loop
-from opgap.tasks.graphs.operators import base_name, is_cond, is_loop, results_of, subgraphs
+from opgap.tasks.graphs.operators import (
+    base_name,
+    is_cond,
+    is_dequantize,
+    is_loop,
+    results_of,
+    subgraphs,
+)
 from opgap.tasks.graphs.program import Program, input_name
 
 State = Mapping[str, torch.Tensor]
@@ -19,6 +26,7 @@ Steps = tuple[int, ...]
 """The step of each loop around a node, outermost first."""
 Known = Callable[[Node], Any]
 Adjust = Callable[[Node, Any, Steps], Any]
+_KEPT_WEIGHT_BYTES = 600 << 20
 
 
 def unchanged(node: Node, value: Any, steps: Steps) -> Any:
@@ -168,6 +176,19 @@ class Evaluation:
             return map_arg(self._taken(node), self._values.__getitem__)
         if is_loop(node) and self._steps(node):
             return self._loop_result(node)
+        constants, weights = self._program.constants, self._program.dequantized
+        if is_dequantize(node) and all(
+            self._values[it] is constants.get(it) for it in node.all_input_nodes
+        ):
+            if (
+                node not in weights
+                and sum(it.nbytes for it in weights.values()) < _KEPT_WEIGHT_BYTES
+            ):
+                weights[node] = self._call(node)
+            return weights[node] if node in weights else self._call(node)
+        return self._call(node)
+
+    def _call(self, node: Node) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         assert callable(node.target)
         if base_name(node) == "as_strided":

@@ -20,6 +20,8 @@ class Program:
         self.exported = exported
         self.calls: list[Node] = []
         self.constants: dict[Node, Any] = {}
+        self.dequantized: dict[Node, torch.Tensor] = {}
+        """Weights that have been computed once, and that every call needs again."""
         self.inputs: list[Node] = []
         self.state: dict[Node, str] = {}
         """The placeholders of mutable buffers, with their names."""

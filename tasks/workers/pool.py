@@ -158,6 +158,8 @@ class WorkerPool:
             **os.environ,
             **_QUIET_AND_OFFLINE,
             **_SINGLE_THREADED,
+            # A simulation turns threads on, which must not spin while the machine is busy.
+            "OMP_WAIT_POLICY": "passive",
         }
 
     def _describe_loss(self, owner: str) -> Reply:

@@ -17,7 +17,7 @@ from opgap.tasks.searches.cure.simulated.trials import Trial, Trials
 
 Choice = tuple[Option, ...]
 """One for each layer."""
-_CLOSE_ENOUGH = 1.06
+_CLOSE_ENOUGH, _LONGEST_STRIDE = 1.06, 1.4
 _SAFER_DB = (4.0, 10.0)
 _SMALLER = (0.97, 0.9)
 
@@ -48,9 +48,8 @@ class ByLayer:
             return [self._trial(path[max(best, 0)]).candidate, *fallbacks]
         usual = [[it for it in own if self._has_own_bits(it)] for own in options]
         path = [it for at, it in enumerate(upgrades(usual)) if not at or self._size(it) <= most]
-        chosen = path[0] if self._trial(path[0]).has_room else path[-1]
-        if chosen is path[-1] and self._trial(chosen).has_room:
-            chosen = self._smallest(path, lambda it: it.has_room)
+        is_enough = self._trial(path[0]).has_room
+        chosen = path[0] if is_enough else self._smallest(path, lambda it: it.has_room, too_small=0)
         safe = chosen
         if usual != options and self._trial(chosen).has_much_room:
             fewer_bits = (it for it in upgrades(options) if self._size(it) < self._size(safe))
@@ -60,15 +59,18 @@ class ByLayer:
         others = (it for it in dict.fromkeys([safe, *safer]) if self._size(it) > self._size(chosen))
         return [self._trial(chosen).candidate, *map(self._untried, others)]
 
-    def _smallest(self, path: Sequence[Choice], suffices: Callable[[Trial], bool]) -> Choice:
-        """The last is known to do. A bisection by size, since most steps are tiny."""
-        sizes, too_small, enough = [*map(self._size, path)], -1, len(path) - 1
+    def _smallest(
+        self, path: Sequence[Choice], suffices: Callable[[Trial], bool], too_small: int = -1
+    ) -> Choice:
+        """Or else the last. A bisection by size, which starts low, where the answer mostly is."""
+        sizes, enough = [*map(self._size, path)], len(path) - 1
         while enough - too_small > 1 and self._trials.has_time:
             low = sizes[max(too_small, 0)]
             is_close = sizes[enough] <= low * _CLOSE_ENOUGH
             if is_close and too_small >= 0:
                 break
-            middle = 0 if is_close else bisect.bisect(sizes, math.sqrt(low * sizes[enough]))
+            aim = min(math.sqrt(low * sizes[enough]), low * _LONGEST_STRIDE)
+            middle = 0 if is_close else bisect.bisect(sizes, aim)
             middle = min(max(middle, too_small + 1), enough - 1)
             is_enough = suffices(self._trial(path[middle]))
             too_small, enough = (too_small, middle) if is_enough else (middle, enough)
