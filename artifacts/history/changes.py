@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from opgap.configs.sweep import Margins
 
 # Below this, a timing on a busy machine says nothing.
 _LEAST_SLOWDOWN_MS = 1.0
+_LONGEST_SETTING = 160
 
 
 @dataclass(frozen=True)
@@ -125,4 +127,8 @@ def _differences(old: CellReport, new: CellReport) -> Iterator[tuple[str, str]]:
     for name, then in settings[0].items():
         now = settings[1].get(name)
         if None not in (then, now) and then != now:
-            yield name, f"{then} -> {now}"
+            texts = (
+                textwrap.shorten(str(it), _LONGEST_SETTING, placeholder=" ...")
+                for it in (then, now)
+            )
+            yield name, " -> ".join(texts)

@@ -139,7 +139,7 @@ function sizeAgainstFigure(title, front) {
   const points = front.map(([x, y, passes, isLowered, what]) => ({ x, y, passes, isHollow: !isLowered, title: what }));
   const [least, most] = [front[0][0], front.at(-1)[0]];
   const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => least + share * (most - least)).map((x) => [x, `${short(x / 1e6)} MB`]);
-  const caption = html("figcaption", {}, key("pass", "good"), key("gap", "bad"), "A ring is simulated, and a dot was lowered.");
+  const caption = html("figcaption", {}, key("pass", "good"), key("gap", "bad"), "A ring is simulated, on the search's samples. A dot was lowered, and is of all samples.");
   return html("figure", { id: "front" }, caption, figurePlot(title, points, ticks, null));
 }
 

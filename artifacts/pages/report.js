@@ -41,18 +41,19 @@ function culpritCard(culprit, rank) {
 
 function cureCard(cure) {
   const row = (tag, [name, ...figures]) => html("tr", {}, html("th", {}, name), figures.map((figure) => html(tag, {}, figure)));
+  const front = cure.points.length > 0 && [listing(cure.front), sizeAgainstFigure(cure.front[0], cure.points)];
   const details = cure.changes.length > 0 && [
     html("ul", {}, cure.changes.map((change) => html("li", {}, change))),
     html("table", {}, row("th", ["", "before", "after"]), cure.figures.map((figures) => row("td", figures))),
     html("p", {}, cure.proof),
+    ...(front || []),
     cure.sweep && html("p", {}, "In the sweep file, in place of this target:"),
     cure.sweep && html("pre", {}, cure.sweep),
     html("p", {}, "In your own export script:"),
     html("pre", {}, cure.script),
   ];
   const notes = cure.notes.map((note) => html("p", { class: "note" }, note));
-  const front = cure.points.length > 0 && [listing(cure.front), sizeAgainstFigure(cure.front[0], cure.points)];
-  return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), notes, details, front);
+  return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), notes, details || front);
 }
 
 function listing([title, headings, rows]) {

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 
 import opgap
@@ -16,6 +17,7 @@ from opgap.flows.commands.launch import launch_fix
 from opgap.flows.scheduling.observer import Observer
 from opgap.flows.scheduling.starting import Fix
 from tests.helpers import OPGAP, free_port, printed, running, wait_until, write_sweep
+from tests.models import labelled
 from tests.models.edited import HOSTILE_NAME, model_code
 
 pytestmark = pytest.mark.system
@@ -144,3 +146,19 @@ def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
     expect(page.locator("#by-size circle title")).to_contain_text(
         ["n=2: pass", "n=3: pass", "n=6: pass"]
     )
+
+
+def test_the_report_shows_metrics_with_their_flips_history_and_front(sweep, store, page, tmp_path):
+    torch.save(labelled.data(40), tmp_path / "dev.pt")
+    metrics = {"accuracy": {"max_drop": 0.05}}
+    model = {"source": "tests.models.labelled:with_outlier", "inputs": str(tmp_path / "dev.pt")}
+    run = sweep([{**model, "metrics": metrics}], ["xnnpack-int8"], name="judged")
+    page.goto(Path(run.report.html).as_uri())
+    expect(page.locator("#matrix a")).to_contain_text("gap accuracy 0.")
+    expect(page.locator("[aria-label='Flipped answers'] tbody tr")).to_have_count(
+        len(run.cells[0].flips)
+    )
+    fixed = launch_fix(Fix(RunFolder.find(open_store(store), run.id)), Observer())
+    page.goto(Path(fixed.html_uri).as_uri())
+    expect(page.locator("#front circle")).to_have_count(len(fixed.report().cells[0].cure.front))
+    expect(page.locator(".metric-trend circle")).to_have_count(2)
