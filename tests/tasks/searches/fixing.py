@@ -17,6 +17,7 @@ def fix(store, run, *cells, max_bytes=None):
 
 def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), first=None):
     """The cell's lines in a user's own export script, and that script's outputs."""
+    import executorch.kernels.quantized  # noqa: F401
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
     from executorch.runtime import Runtime
