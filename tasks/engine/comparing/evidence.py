@@ -154,7 +154,11 @@ class CallTensors:
         if group is None:
             return None
         if group.writes:
-            return self.device_state.after(group.writes)
+            target, written = self.evidence.target, self.device_state.after(group.writes)
+            if written is None and target.outside(node) in target.inputs:
+                # The quantizer has dropped the write, so the input stays as it came.
+                return self._target_inputs[target.inputs.index(target.outside(node))]
+            return written
         tap = group.tap
         return self._read(
             self.evidence.device_tensors, tap.kind, tap.debug_handle, tap.output_index

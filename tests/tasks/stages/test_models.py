@@ -35,8 +35,9 @@ def run(sweep, both_signs):
 def test_it_passes_with_every_operator_measured(run, name, target):
     cell = run.cell(f"{name}/{target}")
     if cell.name == "accumulator/xnnpack-int8":
-        # PT2E drops a write in place to a buffer.
-        assert (cell.verdict, cell.state[0].first_call is None) == ("gap", False)
+        # PT2E makes the operator that writes to the input work on a copy.
+        assert (cell.verdict, cell.culprits[0].cause) == ("gap", "quantization")
+        assert "input 0" in cell.culprits[0].finding
         return
     assert (cell.verdict, cell.error, cell.taps_faithful) == ("pass", None, True)
     assert cell.operators.measured == cell.operators.total
