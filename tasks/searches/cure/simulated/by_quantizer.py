@@ -43,8 +43,8 @@ class ByQuantizer:
             has_more_bits = way != FLOAT and target.using(way).precision != target.precision
             if has_more_bits and not self._is_done(whole):
                 # With steps to spare, it is best to clip nothing.
-                others = (it for it in whole if it.way not in CALIBRATIONS)
-                whole = self._better(whole, (*others, Move("min_max", ())))
+                uncalibrated = (it for it in whole if it.way not in CALIBRATIONS)
+                whole = self._better(whole, (*uncalibrated, Move("min_max", ())))
             if self._is_done(whole) and not self._trials.brief.max_bytes:
                 safer.append(whole)
                 moves = self._fewest(moves, self._ranked(moves, way), whole)
