@@ -4,6 +4,7 @@ A classifier with one of torchao's stock recipes on XNNPACK, without opgap. It p
 """
 
 import csv
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -29,8 +30,12 @@ def main(recipe: str, name: str, table: str) -> None:
         logits = [model(**tokenizer(it, return_tensors="pt")).logits for it in texts]
     else:
         linear, _, embedding = recipe.partition("+")
+        # It needs the runtime's library, so it cannot be among the sorted imports.
+        importlib.import_module("executorch.kernels.quantized")
         ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(*RECIPES[linear]))
         if embedding:
+            # ExecuTorch fuses no embedding that has one, and it only matters in training.
+            model.get_input_embeddings().padding_idx = None
             config = ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
             ao.quantize_(model, config, lambda it, _: isinstance(it, torch.nn.Embedding))
         tokens = tokenizer(texts, padding=True, return_tensors="pt")
@@ -40,8 +45,6 @@ def main(recipe: str, name: str, table: str) -> None:
         edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
         fusing = ExecutorchBackendConfig(do_quant_fusion_and_const_prop=bool(embedding))
         content = edge.to_executorch(fusing).buffer
-        import executorch.kernels.quantized  # noqa: F401
-
         method, size = Runtime.get().load_program(content).load_method("forward"), len(content)
         logits = [method.execute(it)[0].clone() for it in samples]
     labels = torch.tensor([int(row["label"]) for row in rows])
