@@ -24,6 +24,7 @@ def build():
 """
 
 
+@pytest.mark.system
 def test_on_its_own_server_a_run_prints_strict_json_and_records_every_task(tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY)
     sweep = write_sweep(

@@ -84,6 +84,7 @@ def test_a_sweep_killed_at_any_stage_resumes_to_the_same_result(
     )
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
 def test_stopping_a_run_leaves_no_worker_and_no_server(tmp_path, number):
     (tmp_path / "slow.py").write_text(HANGING)

@@ -12,6 +12,8 @@ from tests.flows.test_rerun import rerun
 from tests.helpers import ROOT, opgap_command
 from tests.tasks.searches.test_fix import fix
 
+pytestmark = pytest.mark.system
+
 SCRIPTS = ROOT / "tests/scripts"
 INT8, WRONG_PASS, DROPPED, CLIPPED, FOUR_BITS, EXTERNAL, IN_PLACE, LATE_PASS, RAISES = (
     f"many/script{f'-{number}' * (number > 1)}" for number in range(1, 10)
@@ -41,7 +43,6 @@ def test_each_program_is_a_cell_with_the_scripts_bytes_and_no_other_target(run, 
         assert Path(cell.files.program).read_bytes() == (folder / f"out/{number}.pte").read_bytes()
 
 
-@pytest.mark.system
 def test_watching_changes_no_byte(run, folder, tmp_path):
     opgap_command(SCRIPTS / "many.py", tmp_path, command=sys.executable)
     plain, watched = (
@@ -111,7 +112,6 @@ def test_fix_says_what_to_change_in_the_script(run, store):
         assert line in cell.cure.script_lines
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("name", [WRONG_PASS, RAISES])
 def test_a_repro_has_the_scripts_own_steps(run, store, name, tmp_path):
     opgap_command("repro", run.id, name, "--store", store, "--output", tmp_path)
@@ -135,7 +135,6 @@ def test_a_finished_program_is_checked_from_outside_with_its_external_weights(ru
     assert "takes float32 [2, 32] as input 0, and the model float32 [5, 32]" in misfit.error.message
 
 
-@pytest.mark.system
 def test_a_script_that_dies_in_lowering_has_a_culprit_and_its_output_stays_off_json(
     server, tmp_path
 ):
@@ -169,7 +168,6 @@ def test_a_wrong_command_is_refused_before_anything_runs(arguments, said, tmp_pa
     assert (done.returncode, said in done.stderr, [*tmp_path.iterdir()]) == (2, True, [])
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(
     ("module", "arguments", "backend"),
     [
@@ -185,7 +183,6 @@ def test_executorchs_own_scripts_are_checked_unchanged(sweep, tmp_path, module, 
     assert Path(cell.files.program).read_bytes() == next(tmp_path.glob("*.pte")).read_bytes()
 
 
-@pytest.mark.system
 def test_a_trained_script_is_compared_with_its_float_model_in_eval_mode(sweep):
     (cell,) = sweep([{"script": str(SCRIPTS / "trained.py")}], []).cells
     assert (cell.verdict, cell.warnings, cell.taps_faithful) == ("gap", (), True)

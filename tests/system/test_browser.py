@@ -149,8 +149,8 @@ def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
 
 
 def test_the_report_shows_metrics_with_their_flips_history_and_front(sweep, store, page, tmp_path):
-    torch.save(labelled.data(40), tmp_path / "dev.pt")
-    metrics = {"accuracy": {"max_drop": 0.05}}
+    torch.save(labelled.data(200), tmp_path / "dev.pt")
+    metrics = {"accuracy": {"max_drop": 0.01}}
     model = {"source": "tests.models.labelled:with_outlier", "inputs": str(tmp_path / "dev.pt")}
     run = sweep([{**model, "metrics": metrics}], ["xnnpack-int8"], name="judged")
     page.goto(Path(run.report.html).as_uri())

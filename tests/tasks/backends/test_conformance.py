@@ -57,6 +57,7 @@ def test_a_healthy_model_passes_with_every_operator_measured(run, backend):
         assert cell.limit_db < cell.sqnr_db < 200
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_shipped_bytes_are_those_of_a_process_without_opgap(run, store, backend, tmp_path):
     cells = cells_of(run, backend)

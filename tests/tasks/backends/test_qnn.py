@@ -241,6 +241,7 @@ def test_without_qualcomms_libraries_a_cell_is_not_run_until_a_rerun_finds_them(
     assert Path(cell.files.program).is_file()
 
 
+@pytest.mark.system
 def test_doctor_tries_each_backend_and_names_the_mend(tmp_path):
     done = opgap_command("doctor", "--json", QNN_SDK_ROOT=tmp_path, OPGAP_VULKAN_RUNTIME=None)
     found = {backend.pop("backend"): backend for backend in json.loads(done.stdout)["backends"]}
