@@ -16,8 +16,6 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_
     del os.environ[name]
 PREFECT_HOME = tempfile.mkdtemp(prefix="opgap-tests-")
 os.environ.update(PREFECT_HOME=PREFECT_HOME, DO_NOT_TRACK="1", QNN_SDK_ROOT="")
-# Tests share the cores, where torch's idle threads would spin.
-os.environ["OMP_WAIT_POLICY"] = "passive"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

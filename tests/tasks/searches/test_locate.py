@@ -5,6 +5,8 @@ import pytest
 from tests.helpers import plug_in, query
 from tests.planting import PlantedTarget
 
+pytestmark = pytest.mark.system
+
 PLANTS = {
     "two crashes": {"modules": ["middle", "right"], "fault": "segfault"},
     "together": {"modules": ["left", "last"], "fault": "together"},

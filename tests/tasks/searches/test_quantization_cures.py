@@ -15,6 +15,8 @@ from tests.helpers import shipped_bytes
 from tests.models import labelled, uneven
 from tests.tasks.searches.fixing import fix, own_script
 
+pytestmark = pytest.mark.system
+
 
 @given(
     st.lists(

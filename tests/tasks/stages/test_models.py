@@ -10,6 +10,8 @@ import torch
 from tests.helpers import eager_model, plain_recipe, shipped_bytes
 from tests.models import shapes
 
+pytestmark = pytest.mark.system
+
 NAMES = ["arguments", "keywords", "accumulator", "branching", "rotary", "channels_last"]
 TARGETS = ["xnnpack-fp32", "xnnpack-fp16", "xnnpack-int8"]
 
