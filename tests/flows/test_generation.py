@@ -84,8 +84,9 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
     strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.004}, "metrics": ["kl", "wer"]}
-    run = sweep([strict], ["xnnpack-8da4w", "xnnpack-bf16"])
-    cell, half = run.cells
+    small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
+    run = sweep([strict], ["xnnpack-8da4w", small, "xnnpack-bf16"])
+    cell, smaller, half = run.cells
     model, _, answers = greedy(folder)
 
     def logits():
@@ -101,6 +102,7 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
     assert (cell.metrics[1].device > 0) == (found.device_text != found.reference_text)
     harms = [layer.harm_kl for layer in found.layers]
     assert (len(harms), harms) == (3, sorted(harms, reverse=True))
+    assert smaller.program_bytes < cell.program_bytes
     assert (half.verdict, half.operators.delegated > half.operators.total / 4) == ("pass", True)
     cured = fix(store, run, cell.name).report().cells[0]
     assert (cured.cure.simulated_trials > 0, cured.cure.unseen.kl < found.kl / 2) == (True, True)
