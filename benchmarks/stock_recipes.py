@@ -4,7 +4,6 @@ A classifier with one of torchao's stock recipes on XNNPACK, without opgap. It p
 """
 
 import csv
-import importlib
 import json
 import sys
 from pathlib import Path
@@ -29,12 +28,12 @@ def main(recipe: str, name: str, table: str) -> None:
     if recipe == "float":
         logits = [model(**tokenizer(it, return_tensors="pt")).logits for it in texts]
     else:
+        import executorch.kernels.quantized  # noqa: F401
+
         linear, _, embedding = recipe.partition("+")
-        # It needs the runtime's library, so it cannot be among the sorted imports.
-        importlib.import_module("executorch.kernels.quantized")
         ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(*RECIPES[linear]))
         if embedding:
-            # ExecuTorch fuses no embedding that has one, and it only matters in training.
+            # ExecuTorch fuses no embedding with a padding index, which only matters in training.
             model.get_input_embeddings().padding_idx = None
             config = ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
             ao.quantize_(model, config, lambda it, _: isinstance(it, torch.nn.Embedding))
