@@ -1,6 +1,7 @@
 """What exporting a model finds out: its methods, samples, sizes and state."""
 
 import math
+from typing import Self
 
 from pydantic import Field
 
@@ -24,6 +25,8 @@ class Argument(Record):
     dtype: str | None = None
     """None for a constant."""
     channels_last: bool = False
+    dim_order: tuple[int, ...] | None = None
+    """Its axes in memory, outermost first, where that is neither of the usual two layouts."""
     constant: Scalar = None
     extents: dict[int, Extent] = Field(default={})
     """The dynamic axes."""
@@ -87,6 +90,8 @@ class Interface(Record):
     traced: Size = Field(default={})
     """Where export saw it."""
     decisions: tuple[Decision, ...] = ()
+    nesting: tuple[str, str] | None = None
+    """Of its arguments and of its result, as a program declares them."""
 
 
 class Prompts(Record):
@@ -138,6 +143,14 @@ class ModelFacts(Record):
         traced = self.sizing.traced if self.sizing else {}
         only = Interface(arguments=self.arguments, outputs=len(self.output_names), traced=traced)
         return {FORWARD: only}
+
+    def with_contiguous_inputs(self) -> Self:
+        def plain(interface: Interface) -> Interface:
+            arguments = (it.model_copy(update={"dim_order": None}) for it in interface.arguments)
+            return interface.model_copy(update={"arguments": tuple(arguments)})
+
+        methods = {name: plain(it) for name, it in self.interfaces.items()}
+        return self.model_copy(update={"methods": methods})
 
     @property
     def first_method(self) -> str:

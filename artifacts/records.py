@@ -111,6 +111,7 @@ class Replay(Record):
     cut_short: dict[int, int] = Field(default={})
     """How many calls were made, of the samples in which the device refused one."""
     free_runs: tuple[FreeRun, ...] = ()
+    kernels: dict[str, tuple[str, ...]] | None = None
 
     def samples_of(self, model: ModelFacts) -> tuple[int, ...]:
         return model.samples_at(None) if self.samples is None else self.samples

@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import executorch.kernels.quantized  # noqa: F401
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
@@ -36,6 +35,10 @@ from opgap.tasks.engine.models.sources import load_model
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence
+
+# After the runtime, or XNNPACK takes other kernels.
+# isort: split
+import executorch.kernels.quantized  # noqa: F401
 
 Tensors = Sequence[torch.Tensor]
 
@@ -98,24 +101,26 @@ def _maker(node: Node) -> str:
 def check_culprits(
     cell: CellReport, observed: GraphModule, names: Sequence[str], samples: Sequence[Tensors]
 ) -> dict[str, Any]:
-    """Each culprit's SQNR alone, and its rank among all operators on their worst sample."""
+    """Each culprit's SQNR alone, its rank by that, and the SQNR with only it left in float."""
     observers = observers_by_operator(observed)
     alone: dict[str, float] = defaultdict(lambda: math.inf)
+    origins = {
+        row.debug_handle: row.origin for row in read_rows(Path(str(cell.files.handles)), HandleRow)
+    }
+    accused = [[names[origins[handle]] for handle in it.handles] for it in cell.culprits]
+    spared = [math.inf] * len(accused)
     for sample in {culprit.sample for culprit in cell.culprits}:
         partly = Partly(observed, samples[sample])
         for name, nodes in observers.items():
             alone[name] = min(alone[name], partly.sqnr_with(nodes))
-    origins = {
-        row.debug_handle: row.origin for row in read_rows(Path(str(cell.files.handles)), HandleRow)
-    }
-    figures = [
-        min(alone.get(names[origins[handle]], math.inf) for handle in it.handles)
-        for it in cell.culprits
-    ]
+        for at, own in enumerate(accused):
+            others = {it for name, nodes in observers.items() if name not in own for it in nodes}
+            spared[at] = min(spared[at], partly.sqnr_with(others))
+    figures = [min(alone.get(name, math.inf) for name in own) for own in accused]
     ranks = [1 + sum(other < figure for other in alone.values()) for figure in figures]
     worst = sorted(alone.items(), key=lambda pair: pair[1])[: len(figures)]
     return {
-        "culprits": list(zip(figures, ranks, strict=True)),
+        "culprits": list(zip(figures, ranks, spared, strict=True)),
         "scanned": len(observers),
         "worst": worst,
     }

@@ -26,7 +26,7 @@ def main(location: str | None = None) -> None:
         (_verdict_row(*pair) for pair in checked),
     )
     print_table(
-        ["cell", "culprit", "effect", "fake-quantized alone", "rank there"],
+        ["cell", "culprit", "effect", "fake-quantized alone", "rank there", "left in float"],
         (row for pair in checked for row in _culprit_rows(*pair)),
     )
     print_table(
@@ -53,8 +53,11 @@ def _culprit_rows(cell: CellReport, found: dict[str, Any]) -> list[list[object]]
             f"{culprit.effect_sqnr_db:.1f} dB",
             f"{alone_db:.1f} dB",
             f"{rank} of {found['scanned']}",
+            f"{spared_db:.1f} dB",
         ]
-        for culprit, (alone_db, rank) in zip(cell.culprits, found["culprits"], strict=False)
+        for culprit, (alone_db, rank, spared_db) in zip(
+            cell.culprits, found["culprits"], strict=False
+        )
     ]
 
 

@@ -46,10 +46,14 @@ _TAP_MEGABYTES = 2048.0
 _TAP_SAMPLES = 4
 _TAP_SHARE_OF_MEMORY = 0.25
 EVERY_TARGET = "*"
-TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+RAW_SUFFIX = ".raw"
+TENSOR_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", RAW_SUFFIX)
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif",
+    ".avif", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"
+)  # fmt: skip
 TEXT_SUFFIXES = (".txt",)
-AUDIO_SUFFIXES = (".wav",)
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES + TABLE_SUFFIXES
 

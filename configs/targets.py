@@ -47,6 +47,7 @@ CHANGES = (
     "rules",
     "overrides",
     "initialize_buffers",
+    "contiguous_inputs",
     "edge_compile_config",
     "backend_config",
     "skip_passes",
@@ -60,9 +61,8 @@ class Target(Section):
     precisions: ClassVar[tuple[Precision, ...]]
     """The first is the default."""
     title: ClassVar[str] = "The delegate"
-    cpu_title: ClassVar[str] = "ExecuTorch's portable kernel"
-    """Who is at fault for an operator that is not delegated."""
-    how_to_keep_in_float: ClassVar[str] = "Calibrate on more typical samples, or run 'opgap fix'."
+    cpu_title: ClassVar[str] = "{}"
+    """Who is at fault for an operator that is not delegated, with {} for its kernel."""
     device_options: ClassVar[tuple[str, ...]] = ("device", "tap_memory_mb")
     """They say how a program is run. A rerun reads them again from the sweep file."""
     report_options: ClassVar[tuple[str, ...]] = ("name", "min_sqnr_db", "devtools")
@@ -74,6 +74,7 @@ class Target(Section):
     min_sqnr_db: Decibels | None = None
     tap_memory_mb: Megabytes | None = None
     initialize_buffers: bool = False
+    contiguous_inputs: bool = False
     rules: Rules = Rules()
     overrides: Annotated[tuple[Override, ...], BeforeValidator(as_list)] = ()
     devtools: bool = False
@@ -139,6 +140,10 @@ class Target(Section):
     def captures(self) -> tuple[Capture, ...]:
         """The ways in which its intermediate tensors may be read."""
         return ("taps",)
+
+    @property
+    def how_to_keep_in_float(self) -> str:
+        return "Calibrate on more typical samples, or run 'opgap fix'."
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         return "keep it on the CPU with opgap.partitioning"

@@ -4,6 +4,7 @@ from collections.abc import Generator
 
 from opgap.configs.targets import ImportedDump
 from opgap.tasks.searches.fixed_sizes import has_other_sizes, sizes_task
+from opgap.tasks.searches.locate.alone import alone_task, has_suspects
 from opgap.tasks.searches.locate.diagnosis import crash_task, has_crashed
 from opgap.tasks.searches.locate.steps import has_own_steps, steps_task
 from opgap.tasks.searches.locate.taps import lacks_tensors, tensors_task
@@ -42,5 +43,7 @@ def cell_flow(work: Work) -> Generator[CellTask, Work, None]:
         work = yield steps_task
     if has_other_sizes(work):
         work = yield sizes_task
+    if has_suspects(work):
+        work = yield alone_task
     if has_crashed(work):
         yield crash_task

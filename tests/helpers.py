@@ -155,25 +155,33 @@ def eager_model(function):
     return function()
 
 
-def plain_recipe(module, args, kwargs, target, calibration=None):
-    """The outputs of ExecuTorch's documented steps, with nothing of opgap in between."""
+def stock_runtime():
     from executorch.runtime import Runtime
 
+    # Second, or XNNPACK takes other kernels.
+    # isort: split
+    import executorch.kernels.quantized  # noqa: F401
+
+    return Runtime.get()
+
+
+def plain_recipe(module, args, kwargs, target, calibration=None):
+    """The outputs of ExecuTorch's documented steps, with nothing of opgap in between."""
     if target.endswith("fp16"):
         module, args = module.half(), tuple(value.half() for value in args)
     program = stock_program(module, args, kwargs, target, calibration)
-    method = Runtime.get().load_program(program).load_method("forward")
+    method = stock_runtime().load_program(program).load_method("forward")
     return method.execute([*args, *kwargs.values()])
 
 
 def stock_program(module, args, kwargs, target, calibration=None):
-    import executorch.kernels.quantized  # noqa: F401
     import torch
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
     from executorch.exir import to_edge_transform_and_lower
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+    stock_runtime()
     torch.set_num_threads(1)
     program = torch.export.export(module, args, kwargs)
     if target.endswith("int8"):

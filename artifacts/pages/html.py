@@ -63,7 +63,9 @@ def _cell_data(
         "verdictText": wording.verdict_text(cell),
         "tone": wording.tone(cell),
         "limit": cell.limit_db,
-        "problem": "" if cell.error else wording.problem_text(cell),
+        "problem": wording.whose_text(cell.error).rstrip(".")
+        if cell.error
+        else wording.problem_text(cell),
         "error": cell.error.model_dump() if cell.error else None,
         "facts": wording.facts_text(cell) if cell.files.gaps else "",
         "cure": cell.cure

@@ -21,6 +21,7 @@ Cause = Literal["backend", "interaction", "quantization", "overflow", "export", 
 ChangeKind = Literal[
     "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
 ]
+Party = Literal["model", "backend", "machine", "opgap"]
 RanOn = Literal["host", "emulator", "ir", "device"]
 
 
@@ -49,6 +50,19 @@ class Culprit(ReportPart):
     method: str = FORWARD
     first_call: int = 0
     """The first call of its sample whose outputs it makes wrong."""
+    kernels: tuple[str, ...] = ()
+    """The libraries that ran what no delegate took of it, as far as that is known."""
+    is_rounding: bool = False
+    """Its kernel is right, and its precision does the harm."""
+    fails_alone: bool | None = None
+    """Cut out of the model and run on the backend. None if that was not tried."""
+    misreads_strides: bool = False
+    """It is right once the model's inputs are contiguous."""
+
+    @property
+    def blames_a_kernel(self) -> bool:
+        is_excused = self.is_rounding or self.reads_unset_buffer or not self.handles
+        return self.cause in ("backend", "interaction") and not is_excused
 
 
 class StepGap(ReportPart):
@@ -103,6 +117,7 @@ class InputSummary(ReportPart):
 class Failure(ReportPart):
     stage: Stage
     message: str
+    whose: Party | None = None
     log: str | None = None
 
 
@@ -181,6 +196,8 @@ class CellReport(ReportPart):
     warnings: tuple[str, ...] = ()
     device: str | None = None
     driver: str | None = None
+    kernels: dict[str, tuple[str, ...]] | None = None
+    """By library, the operators outside the delegates. None if it is not known what ran them."""
     latency_ms: float | None = None
     repeats_differ: bool | None = None
     program_bytes: int | None = None

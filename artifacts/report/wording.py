@@ -2,16 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opgap.artifacts.report.metrics import MetricReport
-from opgap.artifacts.report.schema import CellReport, Change, Culprit, MovedOperator, Report
+from opgap.artifacts.report.schema import (
+    CellReport,
+    Change,
+    Culprit,
+    Failure,
+    MovedOperator,
+    Report,
+)
 from opgap.artifacts.tables.rows import GapRow, HandleRow, PlanRow
 from opgap.configs.dims import Size, size_text
 
 _MOST_LISTED = 6
 _MOST_SIZES_LISTED = 16
+_PARTIES = {
+    "model": "The model, its samples or its settings are at fault.",
+    "backend": "ExecuTorch or its backend is at fault.",
+    "machine": "The machine or a limit on it is at fault, which says nothing about the model.",
+    "opgap": "opgap is at fault, and not the model. Please report it, with the log.",
+}
+_NOT_TRIED = " It was not tried outside the model."
 
 
 def decibels(value: float | None) -> str:
@@ -89,7 +103,17 @@ def facts_text(cell: CellReport) -> str:
         f"{counts.total} compute operators: {inside if cell.files.plan else 'none measured'}."
         f" {samples} sample(s) on {cell.ran_on}: {cell.device}."
         + (f" Shipped program: {', '.join(costs)}." if costs else "")
+        + (f" CPU kernels: {kernels_text(cell.kernels)}." if cell.kernels else "")
     )
+
+
+def kernels_text(kernels: Mapping[str, Sequence[str]]) -> str:
+    """As in 'optimized for add, mm; portable for relu'."""
+    names = {
+        library: [*dict.fromkeys(short_op(it.replace("::", ".")) for it in operators)]
+        for library, operators in kernels.items()
+    }
+    return "; ".join(f"{library} for {_listed(each, ', ')}" for library, each in names.items())
 
 
 def change_lines(change: Change) -> list[str]:
@@ -129,10 +153,15 @@ def count_text(report: Report) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
 
 
+def whose_text(error: Failure) -> str:
+    """Empty for a run from before errors had a party."""
+    return _PARTIES.get(error.whose or "", "")
+
+
 def problem_text(cell: CellReport) -> str:
     """Why the cell is no pass."""
     if cell.error:
-        return cell.error.message
+        return f"{cell.error.message}\n{whose_text(cell.error)}".rstrip()
     if cell.not_run_reason:
         return cell.not_run_reason
     if missed := [it for it in cell.metrics if not it.holds]:
@@ -219,6 +248,8 @@ def finding_text(cell: CellReport, culprit: Culprit) -> str:
     elif culprit.sizes:
         where = f" It fails at {sizes_text(culprit.sizes)}."
     effect = "" if culprit.is_cut_out else f" {_effect_text(culprit)}"
+    if culprit.cause == "backend" and culprit.blames_a_kernel and not culprit.is_cut_out:
+        effect += " It is wrong outside the model too." if culprit.fails_alone else _NOT_TRIED
     if cell.has_sequences and culprit.cause != "crash":
         has_methods = len({call.method for call in cell.calls}) > 1
         where += f" It is in the method {culprit.method}." * has_methods

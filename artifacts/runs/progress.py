@@ -150,7 +150,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     if progress.lower and progress.lower.shipped:
         fields.update(program_bytes=progress.lower.shipped.size_bytes)
     if executed := progress.execute:
-        shown = ("ran_on", "device", "driver", "latency_ms", "repeats_differ", "free_runs")
+        shown = "ran_on device driver kernels latency_ms repeats_differ free_runs".split()  # noqa: SIM905
         fields.update({name: getattr(executed.shipped, name) for name in shown})
         passes = executed.tapped.passes if executed.tapped else None
         # Another fixed size may have been tapped.
@@ -232,7 +232,7 @@ def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
         yield "Every piece of the model fails, so no operator is at fault. Try 'opgap doctor'."
     elif not search.is_complete:
         yield "The search for the failure's cause ran out of time. Raise 'search_s', and rerun."
-    elif not search.culprits:
+    elif not diagnosis.culprits:
         yield (
             "Cut out of the model, its operators do not fail this way. Look at what that leaves"
             " behind: the model's arguments and outputs, and the device."

@@ -35,9 +35,12 @@ class Diagnosis(Record):
     search: Searched | None = None
     breakdown: str | None = None
     """Why there is no search, if one was started."""
+    without_kernel: tuple[Culprit, ...] = ()
 
     @property
     def culprits(self) -> tuple[Culprit, ...]:
         failing = tuple(size.dims for size in self.sizes if size.verdict == "error")
         found = self.search.culprits if self.search else ()
+        named = {handle for culprit in found for handle in culprit.handles}
+        found += tuple(it for it in self.without_kernel if named.isdisjoint(it.handles))
         return tuple(culprit.model_copy(update={"sizes": failing}) for culprit in found)

@@ -14,6 +14,8 @@ class Placement:
     is_delegated: bool = False
     """All of its arithmetic is in a delegate."""
     et_debug_handles: tuple[int, ...] = ()
+    cpu_ops: tuple[str, ...] = ()
+    """The edge operators that do its work outside a delegate."""
 
 
 def place_operators(
@@ -44,7 +46,7 @@ def decomposed_nodes(plan: Sequence[PlanRow]) -> list[PlanRow]:
 
 def _merge(placed: dict[int, Placement], handle: int, into: int) -> None:
     if handle not in placed and into in placed:
-        placed[handle] = replace(placed[into], et_debug_handles=())
+        placed[handle] = replace(placed[into], et_debug_handles=(), cpu_ops=())
 
 
 def _place(rows: list[PlanRow]) -> Placement:
@@ -56,4 +58,5 @@ def _place(rows: list[PlanRow]) -> Placement:
         et_debug_handles=tuple(
             sorted({row.et_debug_handle for row in rows if row.et_debug_handle})
         ),
+        cpu_ops=tuple(row.op for row in deciding if row.partition is None and row.is_own),
     )

@@ -28,6 +28,7 @@ from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.stages.prefect_task import CellTask
 from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.workers.failures import blame_for
 from opgap.tasks.workers.messages import Blame
 
 CellFlow = Callable[[Work], Generator[CellTask, Work, None]]
@@ -199,7 +200,9 @@ def _after(run: _TaskRun, outcome: object) -> Work:
     if isinstance(outcome, Outcome):
         return run.work.after(outcome)
     if not isinstance(outcome, StageFailed):
-        outcome = StageFailed(f"{type(outcome).__name__}: {outcome}", blame=Blame.MACHINE)
+        is_own = isinstance(outcome, Exception) and blame_for(outcome) is Blame.OWN
+        blame = Blame.OWN if is_own else Blame.MACHINE
+        outcome = StageFailed(f"{type(outcome).__name__}: {outcome}", blame=blame)
     # A search that breaks down must not take the stage's own failure with it.
     work = run.work.after(run.work.failure or outcome)
     return replace(work, progress=work.progress.costing(work.stage, time.monotonic() - run.started))

@@ -75,8 +75,11 @@ def to_executorch(
 
 
 def load(edge: Any, write_program: Callable[[], Any]) -> Any:
-    import executorch.kernels.quantized  # noqa: F401
     from executorch.runtime import Runtime
+
+    # Second, or XNNPACK finds no CPU features and takes other kernels.
+    # isort: split
+    import executorch.kernels.quantized  # noqa: F401
 
     return Runtime.get().load_program(write_program()).load_method(FORWARD).execute
 

@@ -17,7 +17,7 @@ class Hints:
     """What a device that starts a process for each call, and gets only bytes back, has to know."""
 
     executions: int = 1
-    """It may run the call this many times, to time it."""
+    """Which repeat of the call this is, counted from 1. A new process has to make them all."""
     shape_of: Callable[[int], Sequence[int] | None] = lambda position: None
     """An output's right shape, by its place from the end."""
     earlier: Sequence["Call"] = ()
@@ -34,8 +34,6 @@ class Execution:
     outputs: Sequence[Any]
     """Valid until the session's next call."""
     seconds: float | None
-    is_best_of_several: bool = False
-    """The device has repeated the call by itself, as `Hints.executions` allows."""
 
 
 class Refused(Unavailable):

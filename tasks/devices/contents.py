@@ -1,11 +1,14 @@
 """What a .pte says of its own methods."""
 
+import mmap
 from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
 
 from opgap.tasks.devices.board_runner import Table, read_methods
 
 # Slots of ExecuTorch's program.fbs.
-_INPUTS, _OPERATORS, _DELEGATES, _COMPILE_SPECS = 3, 6, 7, 2
+_NAME, _OVERLOAD, _INPUTS, _OPERATORS, _DELEGATES, _COMPILE_SPECS = 0, 1, 3, 6, 7, 2
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,21 @@ def read_contents(content: bytes) -> dict[str, MethodContents]:
     return {
         name: MethodContents(
             bool(plan.numbers(_INPUTS, "i")),
-            [operator.text(0).decode() for operator in plan.tables(_OPERATORS)],
+            [
+                f"{it.text(_NAME).decode()}.{it.text(_OVERLOAD).decode()}"
+                for it in plan.tables(_OPERATORS)
+            ],
             [(it.text(0).decode(), specs(it)) for it in plan.tables(_DELEGATES)],
         )
         for name, plan in read_methods(content).items()
     }
+
+
+def operators_in(program: Path) -> list[str]:
+    """Those outside its delegates."""
+    with (
+        program.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        methods = read_contents(cast(bytes, content)).values()
+    return [name for method in methods for name in method.operators]

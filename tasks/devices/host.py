@@ -9,9 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import executorch.kernels.quantized  # noqa: F401  Registers the quantize and dequantize kernels.
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
+
+# The quantized kernels come second. Loaded first, they bind the runtime to torch's copy of cpuinfo,
+# which finds no CPU features, so XNNPACK takes slower kernels that round differently.
+# isort: split
+import executorch.kernels.quantized  # noqa: F401
 
 from opgap.artifacts.report.schema import RanOn
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session

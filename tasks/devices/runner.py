@@ -95,7 +95,7 @@ class _RunnerSession:
             ports = self._ports(method)[1]
             shapes = [hints.shape_of(index - len(ports)) for index in range(len(ports))]
             outputs = self._read(scratch / "output", ports, shapes)
-            return Execution(outputs, _seconds(answer.text), is_best_of_several=True)
+            return Execution(outputs, _seconds(answer.text))
 
     def reset(self) -> None:
         self._made_ahead.clear()

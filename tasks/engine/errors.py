@@ -2,6 +2,9 @@
 
 from opgap.configs.errors import OpgapError
 
+AT = "At "
+"""Starts the note with which an exception names a line of the model's code."""
+
 
 class ModelError(OpgapError):
     """The model cannot be loaded, or does not run in PyTorch."""

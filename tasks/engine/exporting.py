@@ -20,6 +20,7 @@ from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.precision.casting import cast_module
 from opgap.tasks.engine.samples.storing import StoredSamples, store_samples, with_more_calls
+from opgap.tasks.engine.samples.telling import Variety
 from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.decisions import find_decisions
 from opgap.tasks.engine.tracing.driving import Drives
@@ -34,6 +35,8 @@ from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
 from opgap.tasks.engine.tracing.signature import Signature
 from opgap.tasks.engine.tracing.trace import simplify_interface, trace
 from opgap.tasks.engine.tracing.writes import find_writes, name_shared_state, rename_buffers
+from opgap.tasks.graphs.layouts import lay_out
+from opgap.tasks.graphs.nesting import nesting_of
 from opgap.tasks.graphs.operators import (
     call_nodes,
     first_tensor,
@@ -43,10 +46,11 @@ from opgap.tasks.graphs.operators import (
 )
 from opgap.tasks.graphs.samples import Call, ModelData, Schedule, read_sample
 from opgap.tasks.graphs.saving import computed_outputs
-from opgap.tasks.graphs.tensors import as_tensor, dtype_name, lay_out, read_sequence, write_sequence
+from opgap.tasks.graphs.tensors import dtype_name, read_sequence, write_sequence
 
-_CONSTANT = (
-    "The model returns one and the same value everywhere, so a pass says little. Check its weights."
+_UNNAMED_CLASS = (
+    "The model takes or returns a class that ExecuTorch cannot declare, so opgap's program has flat"
+    " tuples. For your own export, register it with a serialized_type_name."
 )
 
 
@@ -87,7 +91,7 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
     torch.backends.mha.set_fastpath_enabled(False)
     eager = _eager_methods(app, model)
     warnings = [it for loaded in app.methods.values() for it in loaded.warnings]
-    warnings += (it for method in eager.values() for it in method.signature.dynamism.warnings)
+    warnings += (it for method in eager.values() for it in method.signature.warnings)
     samples = store_samples(folder, model, app, eager, warnings)
     with TensorReader(folder / INPUTS) as reader:
         made = {
@@ -106,8 +110,7 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
         samples = with_more_calls(folder, samples, model.calls)
     if samples.drives:
         samples.drives.compared.update((name, it.compared) for name, it in made.items())
-    if not _store_eager_outputs(folder, eager, made, samples.schedule):
-        warnings.append(_CONSTANT)
+    warnings += _store_eager_outputs(folder, eager, made, samples)
     calls = [node for program in programs.values() for node in call_nodes(program.graph_module)]
     is_plain = len(made) == 1 and all(len(it) == 1 for it in samples.schedule)
     facts = ModelFacts(
@@ -186,6 +189,9 @@ def _export_method(
     else:
         program, source = trace(loaded.model, signature), loaded.model
     provenance.stamp_origins(program, source)
+    nesting = nesting_of(program)
+    if nesting is None:
+        warnings.append(_UNNAMED_CLASS)
     program = simplify_interface(program, signature, warnings)
     compared = computed_outputs(program)
     example = lay_out(signature.program_arguments, first)
@@ -201,27 +207,28 @@ def _export_method(
         written_inputs=tuple(written),
         traced=signature.traced_size,
         decisions=tuple(find_decisions(program)),
+        nesting=nesting,
     )
     return _Method(program, interface, names, compared, buffers)
 
 
 def _store_eager_outputs(
-    folder: Path, eager: Eager, made: Mapping[str, _Method], schedule: Schedule
-) -> bool:
-    """Whether they hold more than one value, or no more than one element."""
-    values, count = set[complex](), 0
+    folder: Path, eager: Eager, made: Mapping[str, _Method], samples: StoredSamples
+) -> Iterator[str]:
+    """Returns what keeps the samples from telling right from wrong."""
+    variety, given = Variety(), samples.summary.samples - samples.summary.resized_samples
     with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
-        for number, methods in enumerate(schedule):
-            results = run_sample(eager, read_sample(reader, number, methods), number)
-            for call, (returned, inputs) in enumerate(results):
+        for number, methods in enumerate(samples.schedule):
+            sample = read_sample(reader, number, methods)
+            for call, (returned, inputs) in enumerate(run_sample(eager, sample, number)):
                 own = made[methods[call]]
                 outputs = [returned[at][1] for at in own.compared]
                 outputs += (inputs[at] for at in own.interface.written_inputs)
                 write_sequence(writer, "output", number, outputs, call, methods[call])
-                for output in (as_tensor(it).flatten() for it in outputs if len(values) < 2):
-                    values.update(output[:1].tolist(), output[output != output[:1]][:1].tolist())
-                    count = max(count, len(output))
-    return len(values) > 1 or count < 2
+                if number < given:
+                    names = [f"{methods[call]}.{it}" if len(made) > 1 else it for it in own.names]
+                    variety.add(number, sample[call], outputs, names)
+    return variety.doubts()
 
 
 def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:

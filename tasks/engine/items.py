@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ class Item:
     values: Mapping[str, Any] | None = None
     where: str = ""
     """For an error, if the name does not say."""
+    parts: Mapping[str | int, Path] = field(default_factory=dict)
+    """Of a line in an input list, each argument's file, by its name or its position."""
 
 
 class Batch(NamedTuple):

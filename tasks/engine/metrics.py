@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,8 @@ from opgap.tasks.graphs.tensors import as_tensor
 EXACT_DB = 200.0
 # Small enough that the float64 copies stay in the processor's cache.
 _CHUNK_ELEMENTS = 1 << 16
-# A score that was added to a mask may move it a little, in fp16.
-_MASK_SHARE = 0.99
+# Swin's is the mildest mask in common use, at -100.
+_MILDEST_MASK, _MASK_RATIO = -90.0, 20.0
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,35 @@ class Gap:
 def measure(reference: Any, actual: Any, step: float | None = None) -> Gap:
     """NaNs and infinities are compared by position and kind, and are left out of the sums.
 
-    So is an attention mask of the dtype's least value, where both tensors have it.
+    As signal, a mask would drown any error beside it, so the rest is measured on its own too.
     """
     reference, actual = as_tensor(reference), as_tensor(actual)
     if reference.shape != actual.shape:
         return Gap(wrong_shape=f"shape {list(actual.shape)} should be {list(reference.shape)}")
     if reference.is_complex() and actual.is_complex():
         reference, actual = torch.view_as_real(reference), torch.view_as_real(actual)
-    is_float = reference.is_floating_point()
-    sums = _Sums(_MASK_SHARE * torch.finfo(reference.dtype).min if is_float else -math.inf)
+    whole = _measure_all(reference, actual, step)
+    if whole.sqnr_db is None or (kept := _unmasked(reference)) is None:
+        return whole
+    rest = measure(reference[kept], actual[kept], step)
+    both = worst([whole, rest])
+    return replace(both, cosine=rest.cosine, nonfinite_mismatches=whole.nonfinite_mismatches)
+
+
+def _unmasked(reference: torch.Tensor) -> torch.Tensor | None:
+    """A mask is negative, about level, and far beyond all else. None if there is none."""
+    if not (reference.is_floating_point() and reference.numel()) or reference.min() > _MILDEST_MASK:
+        return None
+    finite = reference.nan_to_num(0, 0, 0)
+    level = float(finite.min())
+    # Masks for padding and for causality add up.
+    kept = finite > level / 4
+    largest = float((finite * kept).abs().max())
+    return kept if level <= _MILDEST_MASK and 0 < largest * _MASK_RATIO <= -level else None
+
+
+def _measure_all(reference: torch.Tensor, actual: torch.Tensor, step: float | None) -> Gap:
+    is_float, sums = reference.is_floating_point(), _Sums()
     chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in (reference, actual))
     for wanted, got in zip(*chunks, strict=True):
         sums.add(wanted.double(), got.double())
@@ -103,7 +123,6 @@ def worst(gaps: Iterable[Gap]) -> Gap:
 
 @dataclass
 class _Sums:
-    masked_below: float
     count: int = 0
     signal: float = 0.0
     energy: float = 0.0
@@ -124,17 +143,11 @@ class _Sums:
             self.new_nonfinite += int((differs & ~got.isfinite()).sum())
             wanted, got, difference = wanted[finite], got[finite], difference[finite]
             noise = float(difference @ difference)
-        signal = float(wanted @ wanted)
-        # As signal, one masked element would drown any error in the others.
-        if math.sqrt(signal) >= -self.masked_below:
-            kept = (wanted > self.masked_below) | (difference != 0)
-            wanted, got, difference = wanted[kept], got[kept], difference[kept]
-            signal = float(wanted @ wanted)
         if not difference.numel():
             return
         difference.abs_()
         self.count += difference.numel()
-        self.signal += signal
+        self.signal += float(wanted @ wanted)
         self.energy += float(got @ got)
         self.product += float(wanted @ got)
         self.noise += noise

@@ -20,7 +20,7 @@ def plan_warnings(backend: Backend, plan: Plan, sizing: Sizing | None) -> Iterat
         yield _fixed_sizes_note(backend, sizing)
     yield from (f"keep_on_cpu: no operator matches {text}." for text in plan.unmatched)
     if backend.target.delegates and all(row.partition is None for row in plan.rows):
-        yield f"Nothing was delegated, so portable kernels ran it all.{_main_reasons(plan.rows)}"
+        yield f"Nothing was delegated, so CPU kernels ran it all.{_main_reasons(plan.rows)}"
 
 
 def _fixed_sizes_note(backend: Backend, sizing: Sizing) -> str:

@@ -19,6 +19,10 @@ from opgap.tasks.engine.precision.overrides import (
 )
 
 _MARK = "mark_handles(program)  # right after torch.export.export()"
+_CONTIGUOUS = (
+    "inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)"
+    "  # before export, and before every call"
+)
 _CURES = (
     "MixedQuantizer",
     "Operators",
@@ -52,6 +56,8 @@ def script_lines(backend: Backend) -> str:
     if any(override.handles for override in target.overrides):
         used, lines = sorted([*used, "mark_handles"]), [_MARK, *lines]
     imports = [f"from opgap.cures import {', '.join(used)}"] if used else []
+    if target.contiguous_inputs:
+        lines = [_CONTIGUOUS, *lines]
     if target.rules != Rules():
         first, *marking, wrapping = partitioner_lines(backend)
         imports.append(first)

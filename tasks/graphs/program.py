@@ -49,6 +49,11 @@ class Program:
         results = zip(results_of(self.exported.graph), specs, strict=True)
         return [value for value, spec in results if spec.kind is OutputKind.USER_OUTPUT]
 
+    def trains(self, node: Node) -> bool:
+        """A weight that requires gradients. Some operators decompose otherwise without that."""
+        name = self.exported.graph_signature.inputs_to_parameters.get(node.name)
+        return name is not None and self.exported.state_dict[name].requires_grad
+
     def sources(self, node: Node) -> list[Node]:
         """The nodes that a node reads, seen through the border of a branch."""
         return [self.outside(source) for source in node.all_input_nodes]

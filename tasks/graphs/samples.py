@@ -9,8 +9,9 @@ from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import INPUTS
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
+from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.sizes import resize
-from opgap.tasks.graphs.tensors import lay_out, read_sequence, write_sequence
+from opgap.tasks.graphs.tensors import read_sequence, write_sequence
 
 
 class Call(NamedTuple):

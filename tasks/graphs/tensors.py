@@ -1,11 +1,10 @@
 """Converts between torch's tensors and the rows that store them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from opgap.artifacts.facts import Argument
 from opgap.artifacts.tables.tensors import (
     TensorKey,
     TensorKind,
@@ -84,30 +83,6 @@ def read_sequence(
     reader: TensorReader, kind: TensorKind, sample: int, call: int = 0
 ) -> list[torch.Tensor]:
     return [from_row(row) for row in reader.sequence(kind, sample, call)]
-
-
-def is_channels_last(tensor: torch.Tensor) -> bool:
-    # By its strides: with one channel, both layouts hold the same bytes but export differently.
-    return tensor.dim() in (4, 5) and tensor.dim_order()[-1] == 1
-
-
-def lay_out(
-    arguments: Sequence[Argument], tensors: Iterable[torch.Tensor], cast_to: str | None = None
-) -> tuple[Any, ...]:
-    """A program's flat inputs: fresh tensors in the layout that it expects, and its constants."""
-    remaining = iter(tensors)
-    values: list[Any] = []
-    for argument in arguments:
-        if argument.dtype is None:
-            values.append(argument.constant)
-            continue
-        tensor = next(remaining)
-        layout = torch.contiguous_format
-        if argument.channels_last:
-            layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-        dtype = getattr(torch, cast_to) if cast_to and tensor.is_floating_point() else tensor.dtype
-        values.append(torch.empty(tensor.shape, dtype=dtype, memory_format=layout).copy_(tensor))
-    return tuple(values)
 
 
 def _statistics(tensor: torch.Tensor) -> tuple[float | None, float | None, int]:

@@ -3,12 +3,25 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from opgap.artifacts.report.schema import Party, Stage
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.errors import OpgapError
 from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import Blame
 
 ResultT = TypeVar("ResultT")
+_PARTIES: dict[Blame, Party] = {
+    Blame.SETTING: "model",
+    Blame.OWN: "opgap",
+}
+_AT_WORK_IN: dict[Stage, Party] = {
+    "export": "model",
+    "handles": "model",
+    "partition": "backend",
+    "lower": "backend",
+    "execute": "backend",
+    "gap": "opgap",
+}
 RUNTIME_SAYS = "\nThe failure itself:\n"
 
 
@@ -46,12 +59,17 @@ class StageFailed(OpgapError):
     @property
     def is_environmental(self) -> bool:
         """It says nothing about the program that the job was given."""
-        return self.blame not in (Blame.JOB, Blame.LIMIT, Blame.SETTING)
+        return self.blame not in (Blame.JOB, Blame.LIMIT, Blame.SETTING, Blame.OWN)
 
     @property
     def is_the_programs(self) -> bool:
         """The backend raised or died, which a smaller program may show too."""
         return self.blame is Blame.JOB
+
+    def whose(self, stage: Stage) -> Party:
+        if self.blame is Blame.JOB:
+            return _AT_WORK_IN[stage]
+        return _PARTIES.get(self.blame, "machine")
 
 
 def as_stage_failure(error: Exception) -> StageFailed:

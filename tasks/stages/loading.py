@@ -28,7 +28,9 @@ from opgap.tasks.stages.stored_cell import StoredCell
 def model_of(stored: StoredCell) -> ModelData:
     entry = stored.exported.scoring
     scoring = partial(stored.store.path, entry) if entry else None
-    return ModelData(stored.exported, stored.model_file, scoring)
+    is_contiguous = stored.cell.target.contiguous_inputs
+    facts = stored.exported.with_contiguous_inputs() if is_contiguous else stored.exported
+    return ModelData(facts, stored.model_file, scoring)
 
 
 def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:

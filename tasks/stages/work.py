@@ -130,7 +130,9 @@ class Work:
         """With the stage or search done."""
         stage, progress = self.stage, self.progress
         if isinstance(outcome, StageFailed):
-            failure = Failure(stage=stage, message=outcome.message, log=outcome.log)
+            # The search for other sizes repeats the backend's stages, after the last one.
+            whose = outcome.whose("lower" if outcome.diagnosis else stage)
+            failure = Failure(stage=stage, message=outcome.message, whose=whose, log=outcome.log)
             progress = progress.after(stage, "failed", failure)
             progress = progress.model_copy(update={"diagnosis": outcome.diagnosis})
             return replace(self, progress=progress, failure=outcome, paused=None)

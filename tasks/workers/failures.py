@@ -1,12 +1,20 @@
-"""Puts an exception into words, and says whether another try can help."""
+"""Puts an exception into words, and says whose it is."""
 
 import errno
 import os
+import sys
+import traceback
 
 from opgap.configs.errors import OpgapError, SettingError, Unavailable
+from opgap.tasks.engine.errors import AT, InputError, ModelError
 from opgap.tasks.workers.messages import Blame
 
+DISK_FULL = "The disk is full. Free some space, as with 'opgap gc', then 'opgap rerun'."
 _LONGEST_MESSAGE = 1500
+_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PLUMBING = {*sys.stdlib_module_names, "networkx", "numpy", "pyarrow", "pydantic"}
+_LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__")
+_CALL_NATIVE_CODE = ("opgap.tasks.backends", "opgap.tasks.devices", "opgap.tasks.graphs.shortcuts")
 _PASSING_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
 # By name, as HTTP clients define their own, unrelated to the built-in ones.
 _PASSING_ERRORS = {"ConnectionError", "TimeoutError", "NetworkError", "TimeoutException"}
@@ -16,28 +24,56 @@ _PASSING_S3_ERRORS = ("NETWORK_CONNECTION", "SLOW_DOWN", "SERVICE_UNAVAILABLE", 
 
 def describe(error: BaseException) -> str:
     causes = _causes(error)
+    lines = [it for it in getattr(error, "__notes__", ()) if it.startswith(AT)]
+    if _is_disk_full(error):
+        return f"{DISK_FULL} ({_shorten(str(error))})"
     if isinstance(error, OpgapError):
-        return str(error)
-    if any(map(_is_disk_full, causes)):
-        return (
-            f"The disk is full. Free some space, as with 'opgap gc', then 'opgap rerun'. ({error})"
-        )
+        return "\n".join([str(error), *lines])
     # ExecuTorch wraps a pass's error in one that only names the pass.
     shown = [error] if causes[-1] is error else [error, causes[-1]]
-    return "\nCaused by ".join(
-        f"{type(cause).__name__}: {_shorten(str(cause).strip())}" for cause in shown
-    )
+    said = (f"{type(cause).__name__}: {_shorten(str(cause).strip())}" for cause in shown)
+    return "\n".join(["\nCaused by ".join(said), *lines])
 
 
 def blame_for(error: BaseException) -> Blame:
     causes = _causes(error)
+    if isinstance(known := getattr(error, "blame", None), Blame):
+        return known
     if isinstance(error, Unavailable):
         return Blame.SET_UP
+    if _is_disk_full(error):
+        return Blame.MACHINE
     if isinstance(error, SettingError):
         return Blame.SETTING
-    if any(map(_is_disk_full, causes)):
-        return Blame.MACHINE
-    return Blame.CHANCE if any(map(_may_pass, causes)) else Blame.JOB
+    if any(map(_may_pass, causes)):
+        return Blame.CHANCE
+    if isinstance(error, ModelError | InputError):
+        return Blame.SETTING
+    if isinstance(causes[-1], MemoryError):
+        return Blame.LIMIT
+    if not _is_raised_by_opgap(causes[-1]):
+        return Blame.JOB
+    return Blame.MACHINE if isinstance(causes[-1], OSError) else Blame.OWN
+
+
+def tells_of_a_full_disk(text: str) -> bool:
+    # By its text, since torch, Arrow and compilers each report it in a way of their own.
+    return any(os.strerror(number) in text for number in _FULL_ERRNOS)
+
+
+def _is_raised_by_opgap(error: BaseException) -> bool:
+    """By accident: in its own code, or in plumbing that this has called wrongly."""
+    # The last two come from the user's code, before any frame of that has run.
+    if isinstance(error, OpgapError | SyntaxError | ImportError):
+        return False
+    for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package == "opgap":
+            return not (isinstance(error, RuntimeError) and module.startswith(_CALL_NATIVE_CODE))
+        if package not in _PLUMBING and frame.f_code.co_name not in _LOOKUPS:
+            return False
+    return False
 
 
 def _causes(error: BaseException) -> list[BaseException]:
@@ -51,9 +87,13 @@ def _shorten(message: str) -> str:
     return message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]} [...]"
 
 
-def _is_disk_full(error: BaseException) -> bool:
-    # By its text, since torch and Arrow report it in exceptions of their own.
-    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+def _is_disk_full(error: BaseException | None) -> bool:
+    """A failed write is often hidden by a later error, in closing the file."""
+    seen = []
+    while error and error not in seen:
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return any(tells_of_a_full_disk(str(it)) for it in seen)
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -12,7 +12,9 @@ class Blame(Enum):
     LIMIT = auto()
     """It ran out of time or memory, and so would any search for the cause."""
     SETTING = auto()
-    """A user's rule or device is at fault, and no operator."""
+    """A user's model, samples, rule or device is at fault, and no operator."""
+    OWN = auto()
+    """opgap's own code has raised."""
     CHANCE = auto()
     """A lost connection, or a kill from outside. It may pass by itself."""
     MACHINE = auto()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import multiprocessing
 import os
 import pickle
@@ -15,11 +16,13 @@ from pathlib import Path
 import psutil
 
 from opgap.tasks.workers import worker
+from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
 from opgap.tasks.workers.messages import Blame, Reply, Request
 from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
 
 _CHECK_SECONDS = 0.05
 _MOST_OUTPUT_BYTES = 1 << 20
+_FULL_BELOW_BYTES = 4 << 20
 _STACK_LINES = 4
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -37,7 +40,8 @@ def supervise(channel: Connection) -> None:
     theirs.close()
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
-    stopped_for = _watch(pid, link, channel, request)
+    disks = _Disks(request)
+    stopped_for = _watch(pid, link, channel, request, disks)
     # The whole group, so that a compiler that the backend started goes too.
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
@@ -47,18 +51,43 @@ def supervise(channel: Connection) -> None:
         output=_read_end(folder / worker.OUTPUT),
         peak_bytes=usage.ru_maxrss * _MAXRSS_UNIT,
     )
+    if reply.result is None and reply.blame in (Blame.JOB, Blame.OWN):
+        reply = disks.reconsider(reply)
     _remove_drafts(folder)
     shutil.rmtree(folder, ignore_errors=True)
     channel.send(reply)
 
 
-def _watch(pid: int, link: Connection, channel: Connection, request: Request) -> str | None:
+class _Disks:
+    """A compiler that cannot write may say nothing of why, and its files are gone afterwards."""
+
+    def __init__(self, request: Request) -> None:
+        self._scratch, self._least_free = Path(request.folder), math.inf
+
+    def look(self) -> None:
+        drafts = _read_end(self._scratch / worker.DRAFTS).splitlines()
+        for folder in (self._scratch, *(Path(it).parent for it in drafts[-1:])):
+            with contextlib.suppress(OSError):
+                self._least_free = min(self._least_free, shutil.disk_usage(folder).free)
+
+    def reconsider(self, reply: Reply) -> Reply:
+        self.look()
+        if self._least_free > _FULL_BELOW_BYTES and not tells_of_a_full_disk(reply.output):
+            return reply
+        failure = f"{DISK_FULL} That is the likely cause of this:\n{reply.failure}"
+        return dataclasses.replace(reply, failure=failure, blame=Blame.MACHINE)
+
+
+def _watch(
+    pid: int, link: Connection, channel: Connection, request: Request, disks: _Disks
+) -> str | None:
     """Returns when the worker has ended, or with the reason to end it."""
     process, limits = psutil.Process(pid), request.limits
     most_bytes = limits.memory_bytes or default_memory_limit()
     deadline = time.monotonic() + limits.seconds
     while process.status() != psutil.STATUS_ZOMBIE:
         ready = wait([channel, link], _CHECK_SECONDS)
+        disks.look()
         if channel in ready:
             return "The job was cancelled."
         if ready and _wait_out_pause(link, channel, Path(request.folder)):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import RUNNER, eager_model, opgap_command, stored_values
+from tests.helpers import RUNNER, eager_model, opgap_command, stock_runtime, stored_values
 from tests.models import stateful
 
 MODELS = "tests.models.stateful"
@@ -57,11 +57,8 @@ def test_state_is_stored_after_every_call_on_both_sides(leaking, frames):
 
 
 def test_each_calls_figure_is_what_the_shipped_program_gives_by_hand(leaking, frames):
-    import executorch.kernels.quantized  # noqa: F401
-    from executorch.runtime import Runtime
-
     cell, (module, _) = leaking.cells[1], eager_model(stateful.leaky)
-    method = Runtime.get().load_program(Path(cell.files.program)).load_method("forward")
+    method = stock_runtime().load_program(Path(cell.files.program)).load_method("forward")
     for call, index in zip(cell.calls, (0, 1, 2, 0), strict=False):
         x = torch.from_numpy(np.load(frames)[index])
         right, (wrong,) = module(x).detach(), method.execute([x])

@@ -100,7 +100,7 @@ def print_cell(
         )
     console.print(headline)
     if cell.error:
-        _print_error(console, cell.error, has_culprits=bool(cell.culprits))
+        _print_error(console, cell, cell.error)
     _print_sizes(console, cell)
     if cell.steps:
         _indented(console, plain("Steps: ", "bold") + plain(wording.steps_text(cell)), 2)
@@ -137,10 +137,11 @@ def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culpr
     _indented(console, plain(wording.finding_text(cell, culprit)), 5)
 
 
-def _print_error(console: Console, error: Failure, has_culprits: bool) -> None:
-    for line in error.message.splitlines():
+def _print_error(console: Console, cell: CellReport, error: Failure) -> None:
+    for line in filter(None, [wording.whose_text(error), *error.message.splitlines()]):
         console.print(plain(f"  {line}"), soft_wrap=True)
-    if not has_culprits and (advice := _ERROR_ADVICE.get(error.stage)):
+    advice = _ERROR_ADVICE.get(error.stage) if error.whose in ("backend", None) else None
+    if advice and not cell.culprits and cell.target not in advice:
         _indented(console, plain("Next: ", "bold") + plain(advice), 2)
     if error.log:
         console.print(

@@ -10,7 +10,7 @@ from opgap.tasks.backends.nxp.sdk import describe_target_without_sdk
 
 class NxpTarget(BackendTarget):
     title = "NXP's IR"
-    cpu_title = "An edge pass of NXP's, or else ExecuTorch's portable kernel,"
+    cpu_title = "An edge pass of NXP's, or else {},"
     adapter = "opgap.tasks.backends.nxp.adapter:Neutron"
     set_up = describe_target_without_sdk
     precisions = (INT8,)
@@ -19,12 +19,15 @@ class NxpTarget(BackendTarget):
     packages = ("eiq-neutron-sdk", "ai-edge-litert")
     has_dynamic_shapes = False
     without_etdump = "NXP's IR runs outside ExecuTorch, so it has no ETDump."
-    how_to_keep_in_float = (
-        "Calibrate on more typical samples, bring the values into the range that NeutronQuantizer"
-        " fixes for this operator, or write it with other operators."
-    )
 
     soc: Annotated[Literal["imxrt700"], one_of("imxrt700")] = "imxrt700"
+
+    @property
+    def how_to_keep_in_float(self) -> str:
+        return (
+            "Calibrate on more typical samples, bring the values into the range that"
+            " NeutronQuantizer fixes for this operator, or write it with other operators."
+        )
 
     def how_to_exclude(self, model: str, handle: int) -> str:
         return f"{super().how_to_exclude(model, handle)}, unless one of NXP's passes is at fault"

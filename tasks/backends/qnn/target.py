@@ -21,7 +21,7 @@ SOCS = """
 
 class QnnTarget(BackendTarget):
     title = "QNN"
-    cpu_title = "An edge pass of QNN's, or else ExecuTorch's portable kernel,"
+    cpu_title = "An edge pass of QNN's, or else {},"
     adapter = "opgap.tasks.backends.qnn.adapter:Qnn"
     set_up = load_libraries
     precisions = (FP16, *(replace(INT8, name=name) for name in ("8a8w", "16a8w", "16a4w")))
@@ -37,10 +37,6 @@ class QnnTarget(BackendTarget):
     report_options = (*BackendTarget.report_options, "capture")
     float_needs_cpu = True
     has_dynamic_shapes = False
-    how_to_keep_in_float = (
-        "Try qnn-16a8w, calibrate on more typical samples, or give the worst layers more bits with"
-        " QnnQuantizer.set_submodule_qconfig_list()."
-    )
 
     soc: Annotated[str, one_of(*SOCS)] = "SM8650"
     per_channel: bool = True
@@ -55,6 +51,15 @@ class QnnTarget(BackendTarget):
         if self.capture != "auto":
             return (self.capture,)
         return ("taps",) if self.device or self.lowered_by else ("taps", "dump")
+
+    @property
+    def how_to_keep_in_float(self) -> str:
+        if not self.finer:
+            return "Calibrate on more typical samples, or let 'opgap fix' leave layers in float."
+        return (
+            "Try qnn-16a8w, calibrate on more typical samples, or give the worst layers more bits"
+            " with QnnQuantizer.set_submodule_qconfig_list()."
+        )
 
     @property
     def finer(self) -> dict[str, Finer]:

@@ -20,10 +20,6 @@ class XnnpackTarget(BackendTarget):
     precisions = (FP32, FP16, BF16, INT8, FOUR_BITS)
     partitioner_class = "XnnpackPartitioner"
     delegate_id = "XnnpackBackend"
-    how_to_keep_in_float = (
-        "Calibrate on more typical samples, or let 'opgap fix' choose layers to quantize"
-        " dynamically or to leave in float."
-    )
 
     per_channel: bool = True
     activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"
@@ -40,6 +36,15 @@ class XnnpackTarget(BackendTarget):
     def lowering_options(self) -> dict[str, Any]:
         unused = () if self.numerics == FOUR_BITS else _OPTIONS[FOUR_BITS.name]
         return {key: it for key, it in super().lowering_options().items() if key not in unused}
+
+    @property
+    def how_to_keep_in_float(self) -> str:
+        if self.activations == "dynamic":
+            return "Let 'opgap fix' choose layers to smooth or to leave in float."
+        return (
+            "Calibrate on more typical samples, or let 'opgap fix' choose layers to quantize"
+            " dynamically or to leave in float."
+        )
 
     @property
     def finer(self) -> dict[str, Finer]:

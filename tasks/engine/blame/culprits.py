@@ -10,6 +10,7 @@ from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.targets import Target
+from opgap.tasks.devices.kernels import kernel_text, libraries_behind
 from opgap.tasks.engine.blame.biases import clipped_channels
 from opgap.tasks.engine.blame.effects import Finding
 from opgap.tasks.engine.blame.naming import culprit_of
@@ -25,6 +26,7 @@ _ONE_SCALE = (
     "Give this layer's weights one scale with the override 'per_tensor', as 'opgap fix' does, or"
     " prune the channel."
 )
+_PRUNE = "Prune that channel, or add its bias outside the layer. More bits would make it worse."
 _IN_PLACE = (
     "Compute the new state without in-place operators, and store it with copy_() in each method"
     " that reads it. Calibrate on sequences of calls."
@@ -73,10 +75,12 @@ class Narrator:
         return culprit.model_copy(
             update={
                 "overflow_value": overflow,
+                "kernels": self._kernels(group),
                 "reads_unset_buffer": is_unset,
                 "first_call": finding.first_call,
                 "effect_kl": finding.kl,
                 "saturates": saturation is not None,
+                "is_rounding": not finding.suspect.is_fault,
             }
         )
 
@@ -89,6 +93,9 @@ class Narrator:
         )
         advice = "Look at its inputs' layout and conditioning, with 'opgap show --handle'."
         return _culprit(self._members(group), "interaction", observed.sqnr_db, sample, what, advice)
+
+    def _kernels(self, group: Group) -> tuple[str, ...]:
+        return libraries_behind(self.target, self.placements, group.handles)
 
     def _members(self, group: Group) -> list[HandleRow]:
         rows = [self.operators[handle] for handle in group.handles]
@@ -147,7 +154,9 @@ class Narrator:
             self.placements.get(handle, Placement()).partition is not None
             for handle in group.handles
         )
-        who = self.target.title if is_delegated else self.target.cpu_title
+        who = self.target.title
+        if not is_delegated:
+            who = self.target.cpu_title.format(kernel_text(self._kernels(group)))
         what = f"{who} disagrees with PyTorch on the same inputs: {_describe(local)}."
         if group.is_random:
             advice = (
@@ -194,9 +203,11 @@ class Narrator:
         group, measured = finding.suspect.group, finding.suspect.measurement
         own = measured.quantization
         if own is None or own.is_exact:
+            is_float = own is None and measured.local.max_steps is None
             return (
-                "backend" if own is None and measured.local.max_steps is None else "quantization",
-                f"Its error is only rounding ({_describe(measured.local)}), but it counts here.",
+                "interaction" if is_float else "quantization",
+                f"Its error is only rounding ({_describe(measured.local)}), which the operators"
+                " after it let through or magnify.",
                 "Make the later operators less sensitive to it, or lower min_sqnr_db.",
             )
         if self.target.is_quantized:
@@ -211,7 +222,8 @@ class Narrator:
                     f" The bias of channel {channels[0]}{more} overflows its 32 bits: it shares the"
                     " scale of that channel's weights, which are nearly zero."
                 )
-                return "quantization", what, _ONE_SCALE
+                can_share = "per_tensor" in getattr(self.target, "granularities", ())
+                return "overflow", what, _ONE_SCALE if can_share else _PRUNE
             if group.writes and not group.quantizers:
                 what += " The quantizer has made an in-place operator work on a copy."
                 return "quantization", what, _IN_PLACE

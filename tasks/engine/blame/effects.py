@@ -48,6 +48,8 @@ class Suspect:
     is_fault: bool
     calls: tuple[int, ...]
     """Those in which it is tried."""
+    has_float_inputs: bool = False
+    """Or else they are rounded as its producers round them."""
 
 
 @dataclass(frozen=True)
@@ -78,18 +80,7 @@ def investigate(
     """Faults are tried where they show. Rounding is tried in the calls that lead up to a gap."""
     # A language model's forward pass takes longer than most.
     most_trials = _FEW_TRIALS if course.facts.prompts else _MOST_TRIALS
-
-    def try_out(suspects: Sequence[Suspect]) -> Finding:
-        found = []
-        for call, gaps, kl in _effects(course, suspects):
-            fails = any(gap.problem(verdict.limit_db) for gap in gaps)
-            if kl is not None:
-                fails = kl > verdict.criteria.tokens.max_kl or (fails and suspects[0].is_fault)
-            found.append(Finding(suspects[0], worst(gaps or [Gap(EXACT_DB)]), fails, call, kl))
-            if fails:
-                break
-        return min(found, key=lambda it: it.rank)
-
+    try_out = partial(try_suspects, course, verdict)
     windows = [_leading_up_to(course, call) for call in failing_calls]
     faults = _suspects_in(course, measured, True, {it for calls in windows for it in calls})
     findings = _try_each(faults, try_out, most_trials)
@@ -100,6 +91,19 @@ def investigate(
                 _suspects_in(course, measured, False, window), try_out, most_trials
             )
     return findings
+
+
+def try_suspects(course: Course, verdict: Judgement, suspects: Sequence[Suspect]) -> Finding:
+    """Together. The finding is the first one's."""
+    found = []
+    for call, gaps, kl in _effects(course, suspects):
+        fails = any(gap.problem(verdict.limit_db) for gap in gaps)
+        if kl is not None:
+            fails = kl > verdict.criteria.tokens.max_kl or (fails and suspects[0].is_fault)
+        found.append(Finding(suspects[0], worst(gaps or [Gap(EXACT_DB)]), fails, call, kl))
+        if fails:
+            break
+    return min(found, key=lambda it: it.rank)
 
 
 def _suspects_in(
@@ -220,6 +224,8 @@ def _try_each(
 def changes_of(tensors: CallTensors, suspect: Suspect) -> list[Change]:
     if suspect.is_fault:
         return [tensors.local(suspect.group)]
+    if suspect.has_float_inputs:
+        return [tensors.quantized_alone(suspect.group)]
     local = tensors.local(suspect.group) if _local_is_rounding(suspect.measurement) else None
     return [change for change in (tensors.quantization(suspect.group), local) if change]
 

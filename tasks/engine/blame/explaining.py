@@ -25,6 +25,7 @@ from opgap.tasks.engine.blame.accusation import name_culprits
 from opgap.tasks.engine.blame.culprits import Narrator
 from opgap.tasks.engine.blame.effects import Finding
 from opgap.tasks.engine.blame.layers import diagnose, rank_layers
+from opgap.tasks.engine.blame.neighbours import retry_neighbours
 from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.blame.table import build_table
 from opgap.tasks.engine.comparing.choosing import usual_calls
@@ -194,7 +195,8 @@ def _explain(case: Case, folder: Path) -> _Explanation:
                 survey.add(course_of(number))
         # What unfaithful taps show cannot overrule the shipped program's pass.
         counts = verdict.failing_samples or (case.capture and case.capture.is_faithful)
-        totals, findings = survey.totals, survey.findings if counts else []
+        totals = survey.totals
+        findings = retry_neighbours(course_of, survey.findings if counts else [], verdict)
         layers = rank_layers(course_of, verdict, totals, operators) if facts.prompts else []
         culprits, pictures = name_culprits(course_of, verdict, totals, findings, layers, narrator)
     doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]

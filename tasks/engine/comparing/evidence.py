@@ -24,11 +24,18 @@ from opgap.tasks.graphs.evaluation import (
     besides,
     unchanged,
 )
-from opgap.tasks.graphs.operators import is_loop, is_static_quantize, producer, yields_tensor
+from opgap.tasks.graphs.layouts import lay_out
+from opgap.tasks.graphs.operators import (
+    is_dequantize,
+    is_loop,
+    is_static_quantize,
+    producer,
+    yields_tensor,
+)
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.graphs.tensors import as_tensor, from_row, lay_out
+from opgap.tasks.graphs.tensors import as_tensor, from_row
 
 _RECENT_TENSORS = 16
 _SATURATION_SHARE = 0.1
@@ -206,6 +213,22 @@ class CallTensors:
         right = self.in_reference(besides(last, rounded)).value(last)
         wrong = self._in_precision(group).value(group.node)
         return Change(as_tensor(right), group.dequantize(as_tensor(wrong)))
+
+    def quantized_alone(self, group: Group) -> Change:
+        """With its producers left in float, against the float model."""
+        evidence = self.evidence
+
+        def unrounded(node: Node) -> Any:
+            source = evidence.groups.get(node.all_input_nodes[0]) if is_dequantize(node) else None
+            if source is None:
+                return self._represented(node)
+            return self.reference_value(source.reference_node)
+
+        known, state = besides(group.node, unrounded), self.reference_state.before
+        wrong = Evaluation(evidence.target, self._target_inputs, known, state=state).value(
+            group.node
+        )
+        return Change(self.reference_value(group.reference_node), group.dequantize(wrong))
 
     def saturation(self, group: Group) -> tuple[float, float] | None:
         """A value far beyond the range of one of its quantizers, and where that range ends."""

@@ -8,7 +8,7 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
-from opgap.artifacts.files import DUMP_LAYOUT, ETRECORD, PTE
+from opgap.artifacts.files import ATEN_PROGRAM, DUMP_LAYOUT, ETRECORD, PTE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.tasks.backends.base import Backend
@@ -48,13 +48,22 @@ def build_recorded(
         record.update_representative_inputs(inputs)
         record.save(folder / ETRECORD)
     if backend.natives and decomposed_nodes(plan.rows):
-        save_program(as_aten(final_edge_program(record)), folder)
+        _save_edge_program(record, folder)
     return Binary(
         size_bytes=len(lowered.buffer),
         is_delegated=is_delegated,
         is_stateful=bool(program.state),
         output_positions=positions,
     )
+
+
+def _save_edge_program(record: Any, folder: Path) -> None:
+    """For the gaps inside an operator. The dump has the operators' own tensors without it."""
+    try:
+        save_program(as_aten(final_edge_program(record)), folder)
+    except KeyError as error:
+        print(f"The backend's passes have left a graph that torch cannot save, at node {error}.")
+        (folder / ATEN_PROGRAM).unlink()
 
 
 def _buffer_bytes(plan: schema.ExecutionPlan, natives: Sequence[NativeTensor]) -> int:

@@ -25,6 +25,7 @@ from opgap.tasks.engine.lowering.tap_budget import divide, planned_bytes
 from opgap.tasks.engine.lowering.taps import choose_taps
 from opgap.tasks.engine.partitioning.plan import Plan, Planners, follow
 from opgap.tasks.graphs.fusions import Fusions
+from opgap.tasks.graphs.nesting import declare_nesting
 from opgap.tasks.graphs.operators import has_delegates
 from opgap.tasks.graphs.program import Methods, Program, input_name
 from opgap.tasks.graphs.scalars import as_scalar_tensor
@@ -119,6 +120,8 @@ def lower_method(
     tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps])
     count = len(program.returned())
     manager = backend.to_edge(program.exported, partitioner)
+    if interface.nesting and backend.purpose == "shipped":
+        declare_nesting(only_program(manager), interface.nesting)
     buffers = return_buffers(only_program(manager), (str(row.writes) for row in writes))
     count += len(buffers)
     positions = [position and position + own - count for position in positions]

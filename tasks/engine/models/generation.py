@@ -21,6 +21,7 @@ from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.models import hubs
 from opgap.tasks.engine.samples.audio import read_wave
 from opgap.tasks.engine.samples.files import list_items
+from opgap.tasks.engine.samples.text import unknown_words
 from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
 
 ENCODER, DECODER = "encoder", "decoder"
@@ -68,7 +69,8 @@ def load_generator(source: Source, model: Model, settings: Generate) -> LoadedAp
     tokenizer = hubs.load_tokenizer(model.tokenizer or source.location)
 
     def drives(paths: Sequence[Path], has_labels: bool = False) -> dict[Item, Greedy]:
-        items = [*itertools.islice(list_items(paths, model.columns, has_labels), model.max_samples)]
+        listed = list_items(paths, model.columns, warnings, has_labels)
+        items = [*itertools.islice(listed, model.max_samples)]
         prompts = _read_prompts(items, source, module, tokenizer, settings, warnings)
         return {
             item: _greedy(module, given, tokenizer, settings)
@@ -106,6 +108,7 @@ def _read_prompts(
                 warnings.append("Recordings were cut to the length that the model takes.")
             yield extractor(wave, sampling_rate=rate, return_tensors="pt")[module.main_input_name]
         return
+    warnings += unknown_words(items, tokenizer) if items else ()
     for line in (" ".join(item.texts) for item in items):
         if settings.chat_template and tokenizer.chat_template:
             chat = [{"role": "user", "content": line}]

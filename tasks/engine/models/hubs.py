@@ -1,9 +1,11 @@
 """Models from timm, torchvision and Hugging Face, each with its own preprocessing."""
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
+from PIL import Image
 
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source
@@ -15,7 +17,12 @@ from opgap.tasks.engine.tracing.loaded import LoadedModel
 _NO_CODE = {"trust_remote_code": False}
 _RANDOM_TEXT_LENGTH = 16
 _DEFAULT_IMAGE_SIZE = 224
+_FEWEST_WORDS = 3
 _RANDOM_WEIGHTS = "The weights are random, so the figures say little about the trained model."
+
+
+class NoTokenizer(ModelError, ValueError):
+    pass
 
 
 def require(module: str, extra: str) -> Any:
@@ -66,8 +73,12 @@ def load_torchvision(source: Source, model: Model) -> LoadedModel:
         )
     weights = models.get_model_weights(name).DEFAULT
     transform = weights.transforms()
-    size = getattr(transform, "crop_size", [_DEFAULT_IMAGE_SIZE])[0]
-    example = torch.randn(1, 3, size, size)
+    try:
+        example = torch.randn(1, *transform(_blank_picture()).shape)
+    except (TypeError, AttributeError, ValueError):
+        raise ModelError(
+            f"torchvision's {name} takes no single picture. Use a file.py:function source."
+        ) from None
     module, warning = None, _RANDOM_WEIGHTS
     if model.pretrained is not False:
         try:
@@ -79,18 +90,28 @@ def load_torchvision(source: Source, model: Model) -> LoadedModel:
                 f"torchvision's weights could not be downloaded. {_RANDOM_WEIGHTS}"
                 " Set 'pretrained: true' to make this an error."
             )
+    # Without weights of its own, a model with a backbone would still download that one's.
+    options = inspect.signature(models.get_model_builder(name)).parameters
+    bare = {"weights_backbone": None} if "weights_backbone" in options else {}
     return LoadedModel(
-        _with_fitted_batch_norms(models.get_model(name), example) if module is None else module,
+        module or _with_fitted_batch_norms(models.get_model(name, **bare), example),
         (example,),
         example_is_random=True,
-        prepare_image=transform if hasattr(transform, "crop_size") else None,
+        prepare_image=transform,
         warnings=(warning,) if module is None else (),
         classes=[[name] for name in weights.meta.get("categories", ())],
     )
 
 
 def load_tokenizer(name: str) -> Any:
-    return require("transformers", extra="hf").AutoTokenizer.from_pretrained(name, **_NO_CODE)
+    tokenizer = require("transformers", extra="hf").AutoTokenizer.from_pretrained(name, **_NO_CODE)
+    # Without its files, transformers makes one that has little more than its special tokens.
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_WORDS:
+        raise NoTokenizer(
+            f"{name} has no tokenizer files, so every word would become the unknown token. Save"
+            " them with tokenizer.save_pretrained(), or set 'tokenizer'."
+        )
+    return tokenizer
 
 
 def load_feature_extractor(name: str) -> Any:
@@ -103,7 +124,7 @@ def load_pretrained(repository: str, model: Model, uses_cache: bool) -> tuple[An
     """With what the user should know of it."""
     transformers, warnings = require("transformers", extra="hf"), []
     config = transformers.AutoConfig.from_pretrained(repository, **_NO_CODE)
-    config.use_cache = uses_cache
+    config.use_cache = config.get_text_config(decoder=True).use_cache = uses_cache
     architecture = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
     architecture = architecture or transformers.AutoModel
     if model.pretrained is False:
@@ -117,20 +138,29 @@ def load_pretrained(repository: str, model: Model, uses_cache: bool) -> tuple[An
 
 
 def load_hf(source: Source, model: Model) -> LoadedModel:
-    transformers, repository = require("transformers", extra="hf"), source.location
+    repository = source.location
     # A key-value cache is an object, which an exported program cannot return.
     module, warnings = load_pretrained(repository, model, uses_cache=False)
     config, main_input = module.config, module.main_input_name
-    if config.is_encoder_decoder:
+    # DETR's decoder asks its own questions, so it runs whole.
+    if config.is_encoder_decoder and _needs_decoder_input(module):
         module = module.get_encoder()
         warnings.append("Only the encoder is swept. For the decoder too, give it 'generate'.")
     tokenizer = prepare_image = extractor = None
     if main_input == "input_ids":
         if model.tokenizer or model.inputs or model.calibration:
             tokenizer = _tokenizer_if_needed(model, repository)
-        kwargs = _text_example(model, config, tokenizer)
+        kwargs = _text_example(model, getattr(config, "text_config", config), tokenizer)
+        others = [it for it in ("vision", "audio") if getattr(config, f"{it}_config", None)]
+        if others == ["vision"] and not module.can_generate():
+            pixels, prepare_image = _image_example(repository, config.vision_config, warnings)
+            kwargs |= pixels
+        elif others:
+            warnings.append(
+                f"Only its text model is checked, and not its {' or '.join(others)} part."
+            )
     elif main_input == "pixel_values":
-        kwargs, prepare_image = _image_example(transformers, repository)
+        kwargs, prepare_image = _image_example(repository, config, warnings)
     else:
         kwargs, extractor = _audio_example(repository, main_input)
         tokenizer = _tokenizer_if_needed(model, repository) if model.metrics else None
@@ -149,6 +179,10 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
         # What transformers makes up for a model that names none.
         classes=() if ["LABEL_0"] in named else named,
     )
+
+
+def _needs_decoder_input(module: Any) -> bool:
+    return "decoder_input_ids" in inspect.signature(module.forward).parameters
 
 
 def _tokenizer_if_needed(model: Model, repository: str) -> Any:
@@ -170,14 +204,26 @@ def _text_example(model: Model, config: Any, tokenizer: Any) -> dict[str, torch.
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def _image_example(transformers: Any, repository: str) -> tuple[dict[str, torch.Tensor], Any]:
-    processor = transformers.AutoImageProcessor.from_pretrained(repository, **_NO_CODE)
+def _image_example(
+    repository: str, config: Any, warnings: list[str]
+) -> tuple[dict[str, torch.Tensor], Any]:
+    try:
+        processors = require("transformers", extra="hf").AutoImageProcessor
+        processor = processors.from_pretrained(repository, **_NO_CODE)
+    except OSError:
+        warnings.append("It has no preprocessor_config.json, so its configuration gave the size.")
+        size = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
+        shape = getattr(config, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        return {"pixel_values": torch.randn(1, *shape)}, None
 
     def prepare_image(image: Any) -> Any:
         return processor(images=image, return_tensors="pt")["pixel_values"][0]
 
-    blank = require("PIL.Image", extra="hf").new("RGB", (_DEFAULT_IMAGE_SIZE,) * 2)
-    return {"pixel_values": torch.randn(1, *prepare_image(blank).shape)}, prepare_image
+    return {"pixel_values": torch.randn(1, *prepare_image(_blank_picture()).shape)}, prepare_image
+
+
+def _blank_picture() -> Image.Image:
+    return Image.new("RGB", (_DEFAULT_IMAGE_SIZE,) * 2)
 
 
 def _audio_example(repository: str, name: str) -> tuple[dict[str, torch.Tensor], Any]:

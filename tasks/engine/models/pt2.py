@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from opgap.configs.sources import Source
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.tracing.loaded import LoadedModel
+from opgap.tasks.graphs.nesting import stand_in_for_classes
 from opgap.tasks.graphs.operators import call_nodes, is_training
 from opgap.tasks.graphs.saving import input_values, load_saved, size_bounds
 
@@ -28,8 +28,7 @@ def load_pt2(source: Source, model: Model) -> LoadedModel:
     if not zipfile.is_zipfile(path):
         raise ModelError(f"{path.name} is damaged or no .pt2. Save it with torch.export.save().")
     try:
-        for name in set(_container_types(path)) - set(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE):
-            _register_stand_in(name)
+        stand_in_for_classes(_nestings(path))
         with path.open("rb") as file:
             program = load_saved(file)
     except Exception as error:
@@ -50,8 +49,7 @@ def as_loaded(program: ExportedProgram) -> LoadedModel:
     return LoadedModel(program, args, kwargs, example_is_random=True, warnings=warnings)
 
 
-def _container_types(path: Path) -> Iterator[str]:
-    """The names of the classes in which the program nests its inputs and outputs."""
+def _nestings(path: Path) -> list[str]:
     with zipfile.ZipFile(path) as archive:
         graphs = [
             json.loads(archive.read(name))
@@ -61,43 +59,7 @@ def _container_types(path: Path) -> Iterator[str]:
     signatures = (
         call["signature"] for graph in graphs for call in graph["graph_module"]["module_call_graph"]
     )
-    pending = [
-        json.loads(found[side])[1]
-        for found in signatures
-        if found
-        for side in ("in_spec", "out_spec")
-    ]
-    while pending:
-        spec = pending.pop()
-        pending += spec["children_spec"]
-        if spec["type"]:
-            yield spec["type"]
-
-
-def _register_stand_in(name: str) -> None:
-    """Only the field names of an output's class matter, so the class itself need not be at hand."""
-
-    class StandIn:
-        def __init__(self, values: Any, context: Any) -> None:
-            self.values, self.context = list(values), context
-
-        def with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-            # A dataclass saves its fields and those that are None. A ModelOutput saves its keys.
-            fields = (
-                self.context[0]
-                if self.context and isinstance(self.context[0], list)
-                else self.context
-            )
-            keys = map(pytree.GetAttrKey, fields or map(str, range(len(self.values))))
-            return list(zip(keys, self.values, strict=False)), self.context
-
-    pytree.register_pytree_node(
-        StandIn,
-        lambda instance: (instance.values, instance.context),
-        StandIn,
-        serialized_type_name=name,
-        flatten_with_keys_fn=StandIn.with_keys,
-    )
+    return [found[side] for found in signatures if found for side in ("in_spec", "out_spec")]
 
 
 def _random_like(program: ExportedProgram, value: Any) -> Any:

@@ -44,8 +44,14 @@ def load_model(model: Model) -> LoadedApp:
     if loader := loaders.get(source.kind):
         app = LoadedApp.of(ready_to_ship(loader(source, model)))
     else:
-        built = function_in(import_source(model.source, str(model.import_path)), source)()
-        app = as_app(built, f"{source.function}() returned")
+        function = function_in(import_source(model.source, str(model.import_path)), source)
+        try:
+            inspect.signature(function).bind()
+        except TypeError as error:
+            raise ModelError(
+                f"opgap calls {source.function}() with no arguments: {error}."
+            ) from None
+        app = as_app(function(), f"{source.function}() returned")
     (name, first), *_ = app.methods.items()
     if model.tokenizer and first.tokenizer is None:
         app.methods[name] = replace(first, tokenizer=hubs.load_tokenizer(model.tokenizer))

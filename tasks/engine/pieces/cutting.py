@@ -63,7 +63,9 @@ def cut(
             )
             copies[source] = graph.get_attr(name)
         else:
-            copies[source] = _hold(root, graph, source, constants.value(source))
+            copies[source] = _hold(
+                root, graph, source, constants.value(source), program.trains(source)
+            )
     for node in members:
         copies[node] = graph.node_copy(node, lambda source: copies[program.outside(source)])
         copies[node].meta.pop("val", None)
@@ -129,11 +131,11 @@ def _all_nodes(module: GraphModule) -> list[Node]:
     return [node for part in parts for node in part.graph.nodes]
 
 
-def _hold(root: torch.nn.Module, graph: Graph, source: Node, value: object) -> Node:
+def _hold(root: torch.nn.Module, graph: Graph, source: Node, value: object, trains: bool) -> Node:
     """A weight, a tensor that is made of weights alone, or a cond's branch."""
     name = f"held{len(graph.nodes)}"
     if isinstance(value, torch.Tensor) and source.name.startswith("p_"):
-        root.register_parameter(name, torch.nn.Parameter(value.clone(), requires_grad=False))
+        root.register_parameter(name, torch.nn.Parameter(value.clone(), trains))
     elif isinstance(value, torch.Tensor):
         root.register_buffer(name, value.clone())
     else:

@@ -77,9 +77,10 @@ def _steps(
     has_state: bool,
 ) -> Iterator[str]:
     target, steps, call = backend.target, backend.steps, source.call
+    yield from ["torch.set_grad_enabled(False)"] * has_state
     yield 'model, samples = Model().eval(), saved["samples"]'
     yield "eager = Model().eval()"
-    yield "expected = [[output.clone() for output in eager(*inputs)] for inputs in samples]"
+    yield "expected = [[it.detach().clone() for it in eager(*inputs)] for inputs in samples]"
     if dtype := target.casts_to:
         cast = f"tuple(x.to(torch.{dtype}) if x.is_floating_point() else x for x in inputs)"
         yield f"model, samples = model.to(torch.{dtype}), [{cast} for inputs in samples]"

@@ -30,7 +30,7 @@ def weight_names(program: Program) -> dict[Node, str]:
 def module_source(program: Program, weights: Mapping[Node, str]) -> str:
     parameters = program.exported.graph_signature.inputs_to_parameters
     holding = [
-        f'self.{name} = torch.nn.Parameter(weights["{name}"], requires_grad=False)'
+        f'self.{name} = torch.nn.Parameter(weights["{name}"], requires_grad={program.trains(node)})'
         if node.name in parameters
         else f'self.register_buffer("{name}", weights["{name}"].clone())'
         for node, name in weights.items()

@@ -23,12 +23,13 @@ from opgap.tasks.engine.pieces.cutting import Piece, cut, written_in
 from opgap.tasks.engine.tracing.eager import afresh
 from opgap.tasks.engine.tracing.state import seed_everything
 from opgap.tasks.graphs.evaluation import Evaluation, State
+from opgap.tasks.graphs.layouts import lay_out, layout_of
 from opgap.tasks.graphs.operators import is_loop
 from opgap.tasks.graphs.program import Methods, Program
 from opgap.tasks.graphs.samples import Call, ModelData, Sample, first_of_each_method, write_samples
 from opgap.tasks.graphs.saving import varying_axes
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.graphs.tensors import dtype_name, is_channels_last, lay_out, write_sequence
+from opgap.tasks.graphs.tensors import dtype_name, write_sequence
 
 _MOST_CALIBRATION_SAMPLES = 16
 _MOST_STEPS = 64
@@ -44,7 +45,10 @@ def export_piece(
     pieces, state = _cut_each(whole, operators, part.handles)
     # Alone, a method is lowered under the usual name, as a repro script has it.
     names = {name: name if len(pieces) > 1 else FORWARD for name in pieces}
-    arguments = {name: _arguments(piece, part.keeps_layouts) for name, piece in pieces.items()}
+    arguments = {
+        name: _arguments(piece, model.facts.interfaces[name], part.keeps_layouts)
+        for name, piece in pieces.items()
+    }
 
     def at_its_border(sample: Sample) -> Sample:
         sample = (
@@ -112,15 +116,15 @@ def _cut_each(
     return {name: piece for name, piece in pieces if piece}, state
 
 
-def _arguments(piece: Piece, keeps_layouts: bool) -> tuple[Argument, ...]:
-    return tuple(
-        Argument(
-            name=f"x{index}",
-            dtype=dtype_name(node.meta["val"].dtype),
-            channels_last=keeps_layouts and is_channels_last(node.meta["val"]),
-        )
-        for index, node in enumerate(piece.inputs)
-    )
+def _arguments(piece: Piece, whole: Interface, keeps_layouts: bool) -> tuple[Argument, ...]:
+    def describe(index: int, value: torch.Tensor) -> Argument:
+        layout = layout_of(value) if keeps_layouts else {}
+        # In a program, only an input hands on odd strides. A transpose there makes a copy.
+        if layout.get("dim_order") not in (it.dim_order for it in whole.arguments):
+            layout["dim_order"] = None
+        return Argument(name=f"x{index}", dtype=dtype_name(value.dtype), **layout)
+
+    return tuple(describe(index, node.meta["val"]) for index, node in enumerate(piece.inputs))
 
 
 def _borders(

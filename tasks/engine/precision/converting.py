@@ -22,6 +22,7 @@ from opgap.tasks.engine.precision.specialize import specialize
 from opgap.tasks.graphs.operators import base_name, is_compute
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.saving import export_again
 from opgap.tasks.graphs.scalars import is_symbolic, return_numbers_as_tensors
 from opgap.tasks.graphs.tags import INSERTED, ROLE, get_tag
 
@@ -38,7 +39,7 @@ class Conversion:
 
 def needs_conversion(target: BackendTarget, quantizes: bool, fixed_size: Size | None) -> bool:
     """If not, the target lowers the reference program itself."""
-    return bool(quantizes or target.casts_to or target.overrides or fixed_size)
+    return any((quantizes, target.casts_to, target.overrides, target.contiguous_inputs, fixed_size))
 
 
 def convert(
@@ -95,6 +96,8 @@ def _in_float(
     dtype: str | None,
 ) -> ExportedProgram:
     """What comes before quantization. With arguments `to_fix`, at the example's size alone."""
+    if target.contiguous_inputs:
+        program = export_again(program.module(check_guards=False), program, example)
     program = program if to_fix is None else specialize(program, to_fix, example)
     return overridden(cast_graph(program, dtype, example) if dtype else program, target, example)
 

@@ -19,8 +19,9 @@ from opgap.tasks.engine.tracing.driving import Drives, Result
 from opgap.tasks.engine.tracing.eager import agrees
 from opgap.tasks.engine.tracing.signature import with_dataclasses_registered
 from opgap.tasks.engine.tracing.state import seed_everything
+from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.samples import Call
-from opgap.tasks.graphs.tensors import as_tensor, lay_out
+from opgap.tasks.graphs.tensors import as_tensor
 
 # A loop that waits for a token which never comes has to end too.
 _MOST_TIMES_LONGER, _SPARE_CALLS = 4, 64

@@ -5,66 +5,91 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from opgap.artifacts.files import EAGER_OUTPUTS
 from opgap.artifacts.records import Replay
 from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import Refused
+from opgap.tasks.engine.metrics import measure
 from opgap.tasks.engine.running.on_device import OnDevice
-from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, write_sequence
+from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, read_sequence, write_sequence
 
+Outputs = list[torch.Tensor]
 _TIMINGS = 5
 _TIMING_SECONDS = 1.0
 
 
 def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Replay:
     made: dict[int, int] = {}
-    first: list[list[bytes]] = []
-    refusal, facts = None, program.model.facts
+    device, facts, refusal = program.device, program.model.facts, None
+    # The time on an emulator or another interpreter says nothing about the hardware.
+    repeats = _Repeats(program) if device.ran_on in ("host", "device") else None
     with TensorWriter(table) as writer:
         for number, sample in program.samples(samples):
+            first: list[Outputs] = []
             try:
                 for call, execution in enumerate(program.run(number, sample)):
                     outputs = program.model_outputs(sample[call], execution)
-                    write_sequence(writer, "output", number, outputs, call, sample[call].method)
                     made[number] = call + 1
-                    first += [_bits(outputs)] if len(made) == 1 else []
+                    if repeats and len(made) == 1:
+                        first.append(_copied(outputs))
+                    else:
+                        write_sequence(writer, "output", number, outputs, call, sample[call].method)
             except Refused as error:
                 refusal = str(error)
+            for call, outputs in enumerate(repeats.worst_of(number, first) if repeats else ()):
+                write_sequence(writer, "output", number, outputs, call, sample[call].method)
     cut_short = {it: count for it, count in made.items() if count < len(facts.calls_of(it))}
     if not made or (refusal and facts.prompts):
         raise Unavailable(str(refusal))
-    device = program.device
-    # The time on an emulator or another interpreter says nothing about the hardware.
-    is_timed = device.ran_on in ("host", "device")
-    seconds, differ = _repeat(program, next(iter(made)), first) if is_timed else ({}, None)
+    seconds = repeats.seconds if repeats else {}
     return Replay(
         ran_on=device.ran_on,
         device=device.describe(),
         driver=device.driver,
         latency_ms=round(sum(map(min, seconds.values())) * 1000, 3) if seconds else None,
-        repeats_differ=differ,
+        repeats_differ=repeats.differ if repeats else None,
         samples=tuple(made),
         left_out=refusal,
         cut_short=cut_short,
     )
 
 
-def _repeat(
-    program: OnDevice, number: int, first: list[list[bytes]]
-) -> tuple[dict[str, list[float]], bool]:
-    """Each method's timings, and whether outputs ever differed. A first call is mostly set-up."""
-    seconds: dict[str, list[float]] = defaultdict(list)
-    differ, executions = False, 1 if program.binary.is_stateful else _TIMINGS
-    for _, whole in program.samples([number] * _TIMINGS):
-        sample = whole[: len(first)]
-        runs = program.run(number, sample, executions)
-        for call, execution, bits in zip(sample, runs, first, strict=True):
-            differ |= _bits(program.model_outputs(call, execution)) != bits
-            if execution.seconds is not None:
-                seconds[call.method].append(execution.seconds)
-        if execution.is_best_of_several or sum(map(sum, seconds.values())) >= _TIMING_SECONDS:
-            break
-    return seconds, differ
+class _Repeats:
+    """Runs the first sample again, to time it. A first call is mostly set-up."""
+
+    def __init__(self, program: OnDevice) -> None:
+        self._program, self.differ = program, False
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def worst_of(self, number: int, first: Sequence[Outputs]) -> list[Outputs]:
+        """For each call. A program that is right only now and then must not pass."""
+        program, kept = self._program, [*first]
+        wholes = program.samples([number] * _TIMINGS * bool(first))
+        for count, (_, whole) in enumerate(wholes, 2):
+            sample = whole[: len(first)]
+            runs = program.run(number, sample, 1 if program.binary.is_stateful else count)
+            for turn, (call, execution) in enumerate(zip(sample, runs, strict=True)):
+                outputs = program.model_outputs(call, execution)
+                if _bits(outputs) != _bits(first[turn]):
+                    self.differ = True
+                    kept[turn] = self._worse(number, turn, kept[turn], _copied(outputs))
+                if execution.seconds is not None:
+                    self.seconds[call.method].append(execution.seconds)
+            if sum(map(sum, self.seconds.values())) >= _TIMING_SECONDS:
+                break
+        return kept
+
+    def _worse(self, number: int, turn: int, *both: Outputs) -> Outputs:
+        with self._program.model.read(EAGER_OUTPUTS) as reader:
+            eager = read_sequence(reader, "output", number, turn)
+        return min(both, key=lambda own: min(it.rank_db for it in map(measure, eager, own)))
+
+
+def _copied(outputs: Sequence[Any]) -> Outputs:
+    return [as_tensor(output).clone() for output in outputs]
 
 
 def _bits(outputs: Sequence[Any]) -> list[bytes]:

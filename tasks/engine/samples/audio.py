@@ -27,6 +27,7 @@ def read_recordings(
             " Save your model's own features as .npy instead."
         )
     slot, rate = signature.slots[0], extractor.sampling_rate
+    warnings += signature.taken_from_the_example([slot.name])
     for full, own in batches(items, len(slot.example)):
         waves = [read_wave(item.file, rate) for item in full]
         features = [extractor(wave, sampling_rate=rate)[slot.name][0] for wave in waves]
@@ -49,25 +50,22 @@ def _padded_or_cut(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 def read_wave(file: Path, wanted_rate: int) -> npt.NDArray[np.float32]:
     """In one channel, from -1 to 1."""
     # Only now, since SciPy takes a second to import.
-    from scipy.io import wavfile
+    import soundfile
     from scipy.signal import resample_poly
 
     try:
         with file.open("rb") as stream:
             header = stream.read(_RIFF_HEADER_BYTES)
-        # SciPy would return the part that is there.
+        # libsndfile would return the part that is there.
         promised = int.from_bytes(header[4:], "little") if header[:4] == b"RIFF" else 0
         if file.stat().st_size < promised < _UNKNOWN_LENGTH or len(header) < _RIFF_HEADER_BYTES:
             raise ValueError("it is empty or cut short")
-        rate, stored = wavfile.read(file)
+        stored, rate = soundfile.read(file, always_2d=True)
         if not stored.size or rate not in _RATES:
             raise ValueError(f"it holds {len(stored)} samples at {rate} Hz")
     except Exception as error:
+        reason = getattr(error, "error_string", str(error)).rstrip(".")
         raise InputError(
-            f"{file} cannot be read: {str(error).rstrip('.')}. Save it again, as PCM or float WAV."
+            f"{file} cannot be read: {reason}. Save it again, as WAV or FLAC."
         ) from None
-    wave = stored.astype(np.float64).reshape(len(stored), -1).mean(axis=1)
-    if stored.dtype.kind in "iu":
-        half_range = 2.0 ** (8 * stored.itemsize - 1)
-        wave = wave / half_range - (stored.dtype.kind == "u")
-    return np.asarray(resample_poly(wave, wanted_rate, rate), dtype=np.float32)
+    return np.asarray(resample_poly(stored.mean(axis=1), wanted_rate, rate), dtype=np.float32)

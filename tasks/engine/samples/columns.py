@@ -120,7 +120,8 @@ def _file_in(value: Any, folder: Path, where: str) -> tuple[str, Path]:
     name = str(value.get("path") or where) if isinstance(value, dict) else str(value)
     if isinstance(value, dict) and (content := value.get("bytes")):
         suffix = Path(name).suffix.lower() if value.get("path") else ""
-        suffix = suffix or (AUDIO_SUFFIXES if content[8:12] == b"WAVE" else IMAGE_SUFFIXES)[0]
+        is_sound = content[8:12] == b"WAVE" or content.startswith((b"fLaC", b"OggS", b"ID3"))
+        suffix = suffix or (AUDIO_SUFFIXES if is_sound else IMAGE_SUFFIXES)[0]
         if suffix not in _FILE_SUFFIXES:
             raise InputError(f"{where}: opgap does not read {suffix} files. Save it as WAV or PNG.")
         with tempfile.NamedTemporaryFile(suffix=suffix, delete=False) as copy:

@@ -5,19 +5,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError
 from opgap.tasks.engine.items import Batch, Item, batches
+from opgap.tasks.engine.samples.pixels import Pictures
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 from opgap.tasks.engine.tracing.signature import Signature, Slot
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-# Pillow goes by content and not by name, and would hand PostScript to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 # Preprocessing scales the short side up first, which takes gigabytes for a mere strip.
 _MOST_ASPECT_RATIO = 200
+
+Prepare = Callable[[Image.Image], torch.Tensor]
 
 
 def read_images(
@@ -57,20 +58,33 @@ def read_images(
             pixels = (pixels / 255 - mean) / deviation
         return pixels.permute(2, 0, 1)
 
+    pictures = Pictures([item.file for item in items], _MODES[channels], warnings)
+    warnings += signature.taken_from_the_example([slot.name])
     for full, own in batches(items, len(slot.example)):
         batch = [item.file for item in full]
-        images = [_open(file, _MODES[channels]) for file in batch]
+        images = [pictures.open(file) for file in batch]
         tensors = [
-            _prepared(prepare, image, file) if prepare else fit(image, images[0])
+            _prepared_to_fit(prepare, image, file, slot, rows) if prepare else fit(image, images[0])
             for image, file in zip(images, batch, strict=True)
         ]
         stacked = torch.stack(tensors).movedim(1, axis)
         yield Batch(signature.complete({slot.name: stacked}, str(batch[0])), own)
 
 
-def _prepared(
-    prepare: Callable[[Image.Image], torch.Tensor], image: Image.Image, file: Path
+def _prepared_to_fit(
+    prepare: Prepare, image: Image.Image, file: Path, slot: Slot, rows: int
 ) -> torch.Tensor:
+    """Some preprocessing keeps a picture's proportions, and the program has its own."""
+    tensor = _prepared(prepare, image, file)
+    size = [slot.nearest(at, length) for at, length in enumerate(tensor.shape[1:], rows)]
+    height, width = slot.example.shape[rows : rows + 2]
+    is_alone_and_fits = len(slot.example) == 1 and size == [*tensor.shape[1:]]
+    if is_alone_and_fits or tensor.shape[1:] == (height, width):
+        return tensor
+    return _prepared(prepare, ImageOps.fit(image, (width, height)), file)
+
+
+def _prepared(prepare: Prepare, image: Image.Image, file: Path) -> torch.Tensor:
     try:
         if max(image.size) > _MOST_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is more than {_MOST_ASPECT_RATIO} times the other")
@@ -85,26 +99,6 @@ def _prepared(
 def _channel_axis(slot: Slot) -> int | None:
     shape = slot.example.shape
     return next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in _MODES), None)
-
-
-def _open(file: Path, mode: str) -> Image.Image:
-    try:
-        with Image.open(file, formats=_FORMATS) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):
-                # Pillow's own conversion clips 16-bit pixels at 255.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.mode in ("I", "F"):
-                raise ValueError("its 32-bit pixels have no known range")
-            return image.convert(mode)
-    except Exception as error:
-        reason = str(error)
-        if isinstance(error, UnidentifiedImageError):
-            known = f"it is damaged, or none of {', '.join(_FORMATS)}"
-            reason = known if file.stat().st_size else "it is empty"
-        raise InputError(
-            f"{file} cannot be read as an image: {reason}. Remove it, or save it as PNG or JPEG."
-        ) from None
 
 
 def _per_channel(values: tuple[float, ...], channels: int, field: str) -> torch.Tensor:

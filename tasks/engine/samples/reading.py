@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, Model
+from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIX, Model
 from opgap.tasks.engine.items import Batch, Item
 from opgap.tasks.engine.samples.audio import read_recordings
 from opgap.tasks.engine.samples.files import list_items
 from opgap.tasks.engine.samples.images import read_images
+from opgap.tasks.engine.samples.raw import read_raw
 from opgap.tasks.engine.samples.tensor_files import read_tensor_file
 from opgap.tasks.engine.samples.text import read_sentences
 from opgap.tasks.engine.samples.values import read_values
@@ -27,7 +28,8 @@ def read_samples(
     """Checked samples, one at a time. What the user should know is added to `warnings`."""
 
     def every_sample() -> Iterator[Batch]:
-        for kind, group in itertools.groupby(list_items(paths, model.columns, has_labels), _kind):
+        listed = list_items(paths, model.columns, warnings, has_labels)
+        for kind, group in itertools.groupby(listed, _kind):
             items = list(group)
             if kind == "image":
                 yield from read_images(items, model, loaded, signature, warnings)
@@ -37,6 +39,8 @@ def read_samples(
                 yield from read_recordings(items, loaded.feature_extractor, signature, warnings)
             elif kind == "values":
                 yield from read_values(items, signature)
+            elif kind == "raw":
+                yield from (read_raw(item, signature, warnings) for item in items)
             else:
                 for item in items:
                     yield from read_tensor_file(item, model, signature, warnings, has_labels)
@@ -47,6 +51,6 @@ def read_samples(
 def _kind(item: Item) -> str:
     if item.texts or item.values is not None:
         return "text" if item.texts else "values"
-    kinds = {"image": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES}
-    suffix = item.file.suffix.lower()
+    kinds = {"image": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES, "raw": [RAW_SUFFIX]}
+    suffix = RAW_SUFFIX if item.parts else item.file.suffix.lower()
     return next((kind for kind, known in kinds.items() if suffix in known), "tensors")

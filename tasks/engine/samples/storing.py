@@ -66,7 +66,9 @@ def store_samples(
             )
         drives = Drives(_frozen(app.drives, warnings), signatures)
         given = _driven(app.drives, methods, drives, examples, warnings)
-        calibration = (record_drive(it, methods, Drives(b"", {})) for it in app.calibration_drives)
+        calibration = (
+            record_drive(it, methods, Drives(b"", {}), []) for it in app.calibration_drives
+        )
     elif not model.calibration:
         calibration = _of_a_script(app, signatures)
     # An import's samples are those that its dump was made from, and a prompt's size is its own.
@@ -157,7 +159,7 @@ def _driven(
 ) -> Iterator[Sample]:
     called: set[str] = set()
     for drive in drives:
-        sample = record_drive(drive, methods, notes)
+        sample = record_drive(drive, methods, notes, warnings)
         called.update(call.method for call in sample)
         yield sample
     if idle := [call for call in examples if call.method not in called]:

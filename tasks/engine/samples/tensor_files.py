@@ -18,6 +18,10 @@ from opgap.tasks.engine.errors import InputError
 from opgap.tasks.engine.items import Batch, Item
 from opgap.tasks.engine.samples.tensor_labels import items_of, take_labels
 from opgap.tasks.engine.tracing.signature import Signature, Slot, path_text
+from opgap.tasks.graphs.layouts import misplaced
+from opgap.tasks.graphs.tensors import dtype_name
+
+_OBJECTS = object()
 
 
 def read_tensor_file(
@@ -29,6 +33,8 @@ def read_tensor_file(
     parts = _split_list(whole, signature)
     for at, part in enumerate(parts):
         content, labels = take(part) if model.metrics and shared is None else (part, shared)
+        if labels is _OBJECTS:
+            raise InputError(f"{file} has its labels as objects. Save them with .astype(str).")
         if shared is not None and len(parts) > 1:
             labels = shared[at] if at < len(shared) else []
         if has_labels and model.columns.label and labels is None and item.label is None:
@@ -71,7 +77,9 @@ def _load(file: Path) -> Any:
         if isinstance(stored, np.ndarray):
             return _from_numpy(stored)
         with stored:
-            arrays = {name: _from_numpy(stored[name]) for name in stored.files}
+            arrays = {name: _member(stored, name) for name in stored.files}
+        if not any(isinstance(it, torch.Tensor) for it in arrays.values()):
+            raise ValueError("it has no array of numbers")
         # np.savez(file, a, b) stores its arrays as arr_0 and arr_1.
         is_positional = all(re.fullmatch(r"arr_\d+", name) for name in arrays)
         return tuple(arrays.values()) if is_positional else arrays
@@ -82,6 +90,16 @@ def _load(file: Path) -> Any:
     raise InputError(
         f"{file} cannot be read: {reason}. Save it again, with plain tensors or arrays."
     )
+
+
+def _member(stored: Any, name: str) -> Any:
+    """pandas saves strings as objects, which only running code could restore."""
+    try:
+        return _from_numpy(stored[name])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        return _OBJECTS
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Any:
@@ -116,7 +134,10 @@ def _by_argument(
     tensors = [leaf for leaf in leaves.values() if isinstance(leaf, torch.Tensor)]
     names = [argument.name for argument in signature.arguments]
     slot_names = [slot.name for slot in signature.slots]
-    if isinstance(content, Mapping) and not len(leaves) == len(slot_names) == 1:
+    is_plain = len(tensors) == len(slot_names) == 1 and leaves.keys().isdisjoint(names)
+    if isinstance(content, Mapping) and is_plain:
+        given = {slot_names[0]: tensors[0]}
+    elif isinstance(content, Mapping):
         unknown = [name for name in leaves if name not in names]
         # Labels and the like may ride along, once every argument is there.
         if unknown and not set(slot_names) <= set(leaves):
@@ -137,6 +158,13 @@ def _by_argument(
             f"{file} holds {len(leaves)} value(s), but the model takes: {', '.join(names)}."
             " Save one array per argument, under its name, in a .npz file."
         )
+    taken = {*map(id, given.values())}
+    unused = [name for name, leaf in leaves.items() if id(leaf) not in taken]
+    if unused and isinstance(content, Mapping):
+        warnings.append(f"These arrays are no arguments, and were skipped: {', '.join(unused)}.")
+    for name in slot_names:
+        if given.get(name) is _OBJECTS or isinstance(given.get(name), np.ndarray):
+            raise InputError(f"{file} cannot be read: '{name}' holds no numbers. Save it again.")
     _check_constants(given, signature, file)
     return given
 
@@ -170,12 +198,19 @@ def _unstack(value: Any, slot: Slot) -> list[torch.Tensor]:
 
 
 def _doubts(given: dict[str, Any], signature: Signature, file: Path) -> Iterator[str]:
-    for slot in signature.slots:
-        if slot.name not in given:
-            yield f"The input files have no '{slot.name}', so the example's was used."
-            continue
-        tensor = torch.as_tensor(given[slot.name])
-        if slot.example.is_floating_point() and tensor.dtype == torch.uint8:
-            yield f"'{slot.name}' is stored as uint8, and was cast to float without scaling."
+    yield from signature.taken_from_the_example(given)
+    arguments = {argument.name: argument for argument in signature.arguments}
+    for slot in (it for it in signature.slots if it.name in given):
+        tensor, wanted = torch.as_tensor(given[slot.name]), slot.example.dtype
+        if isinstance(given[slot.name], torch.Tensor) and tensor.dtype != wanted:
+            scaling = " without scaling" * (
+                wanted.is_floating_point and tensor.dtype == torch.uint8
+            )
+            yield (
+                f"'{slot.name}' is stored as {dtype_name(tensor.dtype)}, and was cast to"
+                f" {dtype_name(wanted)}{scaling}."
+            )
+        if slot.fits(tensor.shape):
+            yield from misplaced(arguments[slot.name], tensor)
         if tensor.is_floating_point() and tensor.isnan().any():
             yield f"'{slot.name}' in {file.name} holds NaN."

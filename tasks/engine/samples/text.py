@@ -9,12 +9,13 @@ from opgap.tasks.engine.items import Batch, Item, batches
 from opgap.tasks.engine.samples.files import list_items
 from opgap.tasks.engine.tracing.signature import Signature
 
+_LINES_LOOKED_AT = 256
 _TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def longest_line(model: Model, tokenizer: Any) -> int:
     """In tokens, over the model's test and calibration text. 0 if it has none."""
-    items = list_items([*model.inputs, *model.calibration], model.columns)
+    items = list_items([*model.inputs, *model.calibration], model.columns, [])
     return max((len(tokenizer(*it.texts)["input_ids"]) for it in items if it.texts), default=0)
 
 
@@ -23,13 +24,15 @@ def read_sentences(
 ) -> Iterator[Batch]:
     if tokenizer is None:
         raise InputError(
-            f"{items[0].file.name} is text, which needs a tokenizer. Set 'tokenizer' to a Hugging"
-            " Face repository or folder."
+            f"{items[0].file.name} is text, which needs a tokenizer. The model has no tokenizer"
+            " files of its own. Set 'tokenizer' to a Hugging Face repository or folder."
         )
     fields = _fields_by_argument(signature)
     ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    warnings += signature.taken_from_the_example(fields)
+    warnings += unknown_words(items, tokenizer)
     for full, own in batches(items, len(ids.example)):
         batch = [*map(list, zip(*(item.texts for item in full), strict=False))]
         longest = max(map(len, tokenizer(*batch)["input_ids"]))
@@ -47,6 +50,16 @@ def read_sentences(
         )
         given = {name: tokens[field] for name, field in fields.items()}
         yield Batch(signature.complete(given, own[0].file.name), own)
+
+
+def unknown_words(items: Sequence[Item], tokenizer: Any) -> Iterator[str]:
+    lines = [text for item in items[:_LINES_LOOKED_AT] for text in item.texts]
+    tokens = [it for ids in tokenizer(lines, add_special_tokens=False)["input_ids"] for it in ids]
+    if 2 * (unknown := tokens.count(tokenizer.unk_token_id)) > len(tokens):
+        yield (
+            f"{unknown / len(tokens):.0%} of the text becomes the unknown token, so a pass says"
+            " little. Check that the tokenizer is this model's, and knows the language."
+        )
 
 
 def _fields_by_argument(signature: Signature) -> dict[str, str]:

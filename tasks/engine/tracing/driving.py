@@ -18,6 +18,7 @@ from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.tracing.eager import Eager, afresh, named_leaves
 from opgap.tasks.engine.tracing.signature import Signature, with_dataclasses_registered
 from opgap.tasks.engine.user_code import own_modules
+from opgap.tasks.graphs.layouts import misplaced
 from opgap.tasks.graphs.samples import Call, Sample
 
 MOST_DRIVEN_CALLS = 10_000
@@ -65,7 +66,7 @@ def freeze_drives(value: Any) -> bytes:
         return frozen
 
 
-def record_drive(drive: Drive, methods: Eager, notes: Drives) -> Sample:
+def record_drive(drive: Drive, methods: Eager, notes: Drives, warnings: list[str]) -> Sample:
     calls: list[Call] = []
 
     def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +75,8 @@ def record_drive(drive: Drive, methods: Eager, notes: Drives) -> Sample:
             raise ModelError(f"The drive made {len(calls):,} calls without ending. Shorten it.")
         leaves = method.signature.leaves(args, kwargs, where)
         calls.append(Call(name, method.signature.flatten(leaves, where.rstrip(","))))
+        for argument, leaf in zip(method.signature.arguments, leaves, strict=True):
+            warnings.extend(misplaced(argument, leaf) if isinstance(leaf, torch.Tensor) else ())
         result = with_dataclasses_registered(method.module(*args, **kwargs))
         notes.returns.setdefault(name, pytree.tree_map_only(torch.Tensor, _empty, result))
         # A program's outputs are never its own state, which the next call would change.

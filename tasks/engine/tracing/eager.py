@@ -20,9 +20,9 @@ from opgap.tasks.engine.tracing.signature import (
     with_dataclasses_registered,
 )
 from opgap.tasks.engine.tracing.state import seed_everything, state_restored
+from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.operators import module_path
 from opgap.tasks.graphs.samples import Sample
-from opgap.tasks.graphs.tensors import lay_out
 
 Outputs = list[tuple[str, Any]]
 """Each leaf of what the model returns, with its name."""

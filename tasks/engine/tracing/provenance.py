@@ -116,13 +116,21 @@ def copy_origins(original: ExportedProgram, variant: ExportedProgram) -> None:
 
 
 def _best_line(node: Node, module: torch.nn.Module | None) -> str:
-    frames = [
+    return str(best_of(lines_in(node.meta.get("stack_trace") or ""), module) or "")
+
+
+def lines_in(stack_trace: str) -> list[Line]:
+    return [
         Line(file, int(number), code.strip())
-        for file, number, code in _FRAME.findall(node.meta.get("stack_trace") or "")
+        for file, number, code in _FRAME.findall(stack_trace)
         if not file.startswith("<")
     ]
+
+
+def best_of(frames: list[Line], module: torch.nn.Module | None) -> Line | None:
+    """`frames` lead from the outermost to an operator of `module`."""
     if not frames:
-        return ""
+        return None
     best = max(reversed(frames), key=lambda frame: frame.rank)
     built_at = vars(module).get(_BUILT_AT) if module is not None else None
     deeper = frames[frames.index(best) + 1 :]
@@ -131,4 +139,4 @@ def _best_line(node: Node, module: torch.nn.Module | None) -> str:
         file, number = built_at
         built = Line(file, number, linecache.getline(file, number).strip())
         best = built if built.rank >= max(best.rank, 1) else best
-    return str(best)
+    return best

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,10 @@ from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError, ModelError
 from opgap.tasks.engine.tracing.dynamic import NUMBER, as_declared, as_exported
 from opgap.tasks.engine.tracing.loaded import LoadedModel
+from opgap.tasks.graphs.layouts import is_dense, lay_out, layout_of
 from opgap.tasks.graphs.saving import input_values
 from opgap.tasks.graphs.sizes import extremes, resize
-from opgap.tasks.graphs.tensors import as_tensor, dtype_name, is_channels_last, lay_out
+from opgap.tasks.graphs.tensors import as_tensor, dtype_name
 
 Tensors = Sequence[torch.Tensor]
 """One call's: a tensor for each tensor argument."""
@@ -99,6 +100,7 @@ class Signature:
             for argument in self.arguments
         )
         """As the exported program takes them: with None for each string."""
+        self.warnings = [*self.dynamism.warnings, *_doubts(self.arguments, leaves)]
         self._tensors = [argument for argument in self.arguments if argument.dtype]
         example = [as_tensor(leaves[argument.name]).clone() for argument in self._tensors]
         if loaded.example_is_random or model.inputs:
@@ -189,6 +191,11 @@ class Signature:
         ]
         self.size_of(sample, where)
         return sample
+
+    def taken_from_the_example(self, given: Collection[str]) -> list[str]:
+        """A warning for each other argument."""
+        lacking = (slot.name for slot in self.slots if slot.name not in given)
+        return [f"The input files have no '{name}', so the example's was used." for name in lacking]
 
     def size_of(self, sample: Tensors, where: str) -> Size:
         size = self._measure(sample)
@@ -290,10 +297,34 @@ def _describe(name: str, leaf: Any, traced: Any, extents: dict[int, Extent]) -> 
         return Argument(
             name=name,
             dtype=dtype_name(leaf.dtype),
-            channels_last=is_channels_last(traced),
             extents=extents,
+            **layout_of(traced),
         )
     if leaf is None or type(leaf) in (bool, int, float, str):
         return Argument(name=name, constant=leaf)
     hint = "Make it a plain dict." if isinstance(leaf, Mapping) else "Make it a tensor."
     raise ModelError(f"Export cannot take the {type(leaf).__name__} in argument '{name}'. {hint}")
+
+
+def _doubts(arguments: Sequence[Argument], leaves: Mapping[str, Any]) -> Iterator[str]:
+    """Where the example would serve the user's own export or call worse than it looks."""
+    first_with: dict[int, str] = {}
+    for argument in arguments:
+        if not isinstance(leaf := leaves[argument.name], torch.Tensor):
+            continue
+        if (other := first_with.setdefault(id(leaf), argument.name)) != argument.name:
+            yield (
+                f"The example has one tensor for both '{other}' and '{argument.name}', from which"
+                " torch.export makes a program that reads only one. opgap gave each a copy, and so"
+                " must your export."
+            )
+        if not is_dense(leaf):
+            yield (
+                f"The example of '{argument.name}' is a slice or an expansion, which ExecuTorch"
+                " refuses as an input. opgap passed a dense copy. Call .contiguous() on it."
+            )
+        elif argument.dim_order:
+            yield (
+                f"The example of '{argument.name}' has the strides {list(leaf.stride())}, which"
+                " ExecuTorch may misread or refuse. opgap kept them, as your own export would."
+            )

@@ -6,21 +6,30 @@ import torch
 from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
-from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+from torch.fx.experimental.symbolic_shapes import (
+    ConstraintViolationError,
+    GuardOnDataDependentSymNode,
+)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.dynamic import export_spec
+from opgap.tasks.engine.tracing.failing import note_line, noting_restrictions
 from opgap.tasks.engine.tracing.scalars import take_numbers_as_tensors
 from opgap.tasks.engine.tracing.signature import Signature
 from opgap.tasks.engine.tracing.state import state_restored
+from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.saving import flatten_signature, input_values, size_bounds
 from opgap.tasks.graphs.scalars import return_numbers_as_tensors
-from opgap.tasks.graphs.tensors import lay_out
 
 _REFUSALS = (UserError, ConstraintViolationError, ValueError)
 _MOST_COMPLAINTS = 6
+_DEPENDS_ON_DATA = (
+    "The model decides something by a value or a size that depends on its data, which export cannot"
+    " follow. Use torch.where or torch.cond, keep a mask at full size, or tell export what holds"
+    " with torch._check(). Export says:"
+)
 
 
 def trace(
@@ -39,11 +48,15 @@ def trace(
             return torch.export.export(module, args, kwargs, dynamic_shapes=spec)
 
     try:
-        return export(is_strict=True)
+        with noting_restrictions() as restrictions:
+            return export(is_strict=True)
+    except GuardOnDataDependentSymNode as error:
+        raise ModelError(f"{_DEPENDS_ON_DATA}\n{str(error).splitlines()[0]}") from error
     except _REFUSALS as error:
         if not signature.dims or "Constraints violated" not in str(error):
             raise
         refusal = ModelError(_complaint(error))
+        note_line(refusal, next(iter(restrictions), None))
         # Export cannot prove some things that are true. Every size is checked against eager.
         try:
             program = export(is_strict=False)

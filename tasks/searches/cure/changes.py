@@ -28,6 +28,7 @@ from opgap.configs.targets import SCRIPT, BackendTarget, Target
 
 CPU = "cpu"
 INITIALIZE = "initialize_buffers"
+CONTIGUOUS = "contiguous_inputs"
 ONLY_LAYERS = "only_layers"
 """Everything starts in float, and only what other moves name is quantized."""
 SKIP = "skip "
@@ -37,6 +38,7 @@ _OPTIONS = {option.name: option for option in NEEDED_OPTIONS}
 _PHRASES = {
     **{name: f"Lower with {option.code}" for name, option in _OPTIONS.items()},
     INITIALIZE: "Store the initial values of mutable buffers",
+    CONTIGUOUS: "Call .contiguous() on the model's inputs, for export and for every call",
     HALF: "Lower the whole model in fp16",
     ONLY_LAYERS: "Leave everything in float32, but for these layers",
     "min_max": "Calibrate each range to its least and greatest value",
@@ -107,7 +109,7 @@ def _setting(target: Target, way: str) -> dict[str, Any]:
     if option := _OPTIONS.get(way):
         section = getattr(target, option.section)
         return {option.section: section.model_copy(update={way.lstrip("_"): option.value})}
-    return {INITIALIZE: True} if way == INITIALIZE else {}
+    return {way: True} if way in (INITIALIZE, CONTIGUOUS) else {}
 
 
 def describe_moves(
@@ -165,7 +167,7 @@ def _by_way(moves: Sequence[Move]) -> dict[str, list[int]]:
         handles[move.way].update(move.handles)
     everywhere = {move.way for move in moves if not move.handles}
     finer = [way for way in handles if way not in _PHRASES]
-    first = (*_OPTIONS, INITIALIZE, *REWRITES, HALF, *CALIBRATIONS, ONLY_LAYERS, SMOOTH)
+    first = (*_OPTIONS, INITIALIZE, CONTIGUOUS, *REWRITES, HALF, *CALIBRATIONS, ONLY_LAYERS, SMOOTH)
     order = [way for way in (*first, *finer, *LAYER_WAYS, FLOAT, CPU) if way in handles]
     return {way: [] if way in everywhere else sorted(handles[way]) for way in order}
 

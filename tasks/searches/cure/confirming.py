@@ -140,4 +140,5 @@ class Confirming:
 
 def _is_noisy(attempt: Attempt) -> bool:
     causes = {culprit.cause for culprit in attempt.culprits}
-    return attempt.cell is not None and ("quantization" in causes or not causes)
+    is_bias = any(it.cause == "overflow" and not it.overflow_value for it in attempt.culprits)
+    return attempt.cell is not None and ("quantization" in causes or is_bias or not causes)

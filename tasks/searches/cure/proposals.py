@@ -12,7 +12,7 @@ from opgap.artifacts.tables.rows import GapRow, HandleRow
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.overrides import FLOAT, REWRITES
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.searches.cure.changes import CPU, INITIALIZE, ONLY_LAYERS, SKIP, Move
+from opgap.tasks.searches.cure.changes import CONTIGUOUS, CPU, INITIALIZE, ONLY_LAYERS, SKIP, Move
 
 _FAULTS = ("backend", "interaction", "crash")
 # Errors do not quite add up as independent noise, so some room is left.
@@ -59,6 +59,8 @@ class Situation:
     def _ways_round(self, fault: Culprit) -> list[list[Move]]:
         if fault.reads_unset_buffer:
             return [[Move(INITIALIZE, ())]]
+        if fault.misreads_strides:
+            return [[Move(CONTIGUOUS, ())]]
         if all(self.operators[handle].writes for handle in fault.handles):
             return []
         used = {move.way for move in self.taken if set(move.handles) & set(fault.handles)}

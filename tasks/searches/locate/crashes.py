@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.store.searches import Searched
-from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.pieces import Pieces
 from opgap.tasks.searches.subsets import Found, OutOfTime, smallest_subset
 from opgap.tasks.stages.failure import StageFailed
@@ -52,7 +51,7 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
     is_complete = False
     with contextlib.suppress(OutOfTime):
         for found, cause in _each_fault(pieces, failure):
-            culprits.append(_describe(pieces, found, cause, sample))
+            culprits.append(_describe(pieces, found, cause))
             if len(culprits) >= _ENOUGH_TO_DOUBT and not pieces.has_one_that_works:
                 return Searched(
                     entry=entry,
@@ -88,21 +87,12 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
     return failure is not None and signature(failure) == signature(original)
 
 
-def _describe(pieces: Pieces, found: Found, failure: StageFailed, sample: int | None) -> Culprit:
-    piece = pieces.run(found.items).piece
+def _describe(pieces: Pieces, found: Found, failure: StageFailed) -> Culprit:
     cause = failure.headlines[-1].removeprefix("Caused by ")
     said = textwrap.shorten(cause, _LONGEST_QUOTE).rstrip('.":!')
     who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
     if not found.is_minimal:
         who = "Time ran out, and the cause is among these"
-    finding, advice = (
-        f"{who}: {said}.",
-        "Run 'opgap fix' for a way round it, and 'opgap repro' to report it.",
-    )
-    with contextlib.suppress(OutOfTime):
-        has_layout = piece and any(argument.channels_last for argument in piece.export.arguments)
-        if has_layout and not pieces.run(found.items, keeps_layouts=False).failure:
-            finding += " Its input's layout is channels_last. With a contiguous input it works."
-            advice = f"Export with a contiguous example input. Or run{advice.removeprefix('Run')}"
-    culprit = culprit_of(pieces.operators, found.items, "crash", finding, advice, sample or 0)
-    return culprit.model_copy(update={"is_cut_out": True})
+    advice = "Run 'opgap fix' for a way round it, and 'opgap repro' to report it."
+    culprit = pieces.culprit(found.items, "crash", f"{who}: {said}.", advice)
+    return pieces.with_layout(culprit, found.items)

@@ -3,13 +3,14 @@
 import re
 
 from opgap.artifacts.report.parts import Verdict
-from opgap.artifacts.report.schema import SizeReport
+from opgap.artifacts.report.schema import Culprit, SizeReport
 from opgap.artifacts.report.wording import sizes_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.dims import Size
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.targets import BackendTarget
+from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.crashes import locate_crash
 from opgap.tasks.stages.execute.task import run_shipped
 from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
@@ -38,9 +39,10 @@ def diagnose(work: Work) -> StageFailed:
     assert failure is not None
     if not has_crashed(work):
         return failure
+    is_script = work.cell.model.is_script
     try:
         if _MISSING_BACKEND.search(failure.message):
-            return _explained(failure, diagnosis, work.cell.model.is_script)
+            return _explained(failure, diagnosis, is_script)
         diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
         own = work.stored.exported.own
         if work.context.search_seconds and not (own and own.no_replay):
@@ -49,7 +51,9 @@ def diagnose(work: Work) -> StageFailed:
     except StageFailed as breakdown:
         # It must not take the failure's own message with it.
         diagnosis = diagnosis.model_copy(update={"breakdown": breakdown.summary})
-    return _explained(failure, diagnosis, work.cell.model.is_script)
+    diagnosis = diagnosis.model_copy(update={"without_kernel": _without_kernel(work, failure)})
+    has_delegates = bool(work.progress.partition and work.progress.partition.partitions)
+    return _explained(failure, diagnosis, is_script, has_delegates)
 
 
 def _try_each_size(work: Work) -> tuple[SizeReport, ...]:
@@ -76,15 +80,38 @@ def _failing_sample(work: Work, diagnosis: Diagnosis) -> int | None:
     return next((size.samples[0] for size in diagnosis.sizes if size.verdict == "error"), None)
 
 
-def _explained(failure: StageFailed, diagnosis: Diagnosis, is_script: bool = False) -> StageFailed:
+def _without_kernel(work: Work, failure: StageFailed) -> tuple[Culprit, ...]:
+    """The runtime names the kernel, and the plan has the operators that need it."""
+    lacking = {_stem(name): name for name in _MISSING_OPERATOR.findall(failure.message)}
+    placements = work.stored.placements() if lacking and work.progress.partition else {}
+    operators = {row.debug_handle: row for row in work.stored.operators()} if placements else {}
+    advice = "Run 'opgap fix' to try other operators in its place, or build a runtime that has it."
+    found = (
+        culprit_of(operators, [handle], "crash", f"The runtime has no kernel {name}.", advice, 0)
+        for handle, place in sorted(placements.items())
+        for stem, name in lacking.items()
+        if stem in map(_stem, place.cpu_ops)
+    )
+    return tuple(it.model_copy(update={"is_cut_out": True}) for it in found)
+
+
+def _stem(operator: str) -> tuple[str, ...]:
+    return (*re.split(r"::|\.", operator)[:2],)
+
+
+def _explained(
+    failure: StageFailed, diagnosis: Diagnosis, is_script: bool = False, has_delegates: bool = False
+) -> StageFailed:
     leads = []
     for option in needed_options(failure.message):
         setting = f", which a target sets with '{option.setting}'" * (not is_script)
         leads.append(f"This model needs {option.code}{setting}. 'opgap fix' tries that.")
+    is_delegated = has_delegates and not diagnosis.without_kernel
+    way_round = "keep it off the delegate" if is_delegated else "write it with other operators"
     if missing := dict.fromkeys(_MISSING_OPERATOR.findall(failure.message)):
         leads.append(
             f"The runtime lacks the operator {', '.join(missing)}. Use a runtime that was built"
-            " from this ExecuTorch release with that operator, or keep it off the delegate."
+            f" from this ExecuTorch release with that operator, or {way_round}."
         )
     if backend := _MISSING_BACKEND.search(failure.message):
         leads.append(f"The runtime was built without {backend[1]}. Use one that links it.")

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.report.schema import Cause, Culprit
+from opgap.artifacts.report.wording import short_source
 from opgap.artifacts.store.results import Compared
-from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.pieces import Pieces
 from opgap.tasks.searches.subsets import Found, OutOfTime, smallest_subset
 from opgap.tasks.stages.work import Work
 
-_ADVICE = "Run 'opgap fix' to part them, and 'opgap repro' to report them."
+_ADVICE = "Run 'opgap fix' for a way round it, and 'opgap repro' to report it."
 
 
 def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
@@ -23,12 +23,11 @@ def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
         return compared
     work.tell("taps hide the fault, so pieces of the model are tried without them")
     pieces = Pieces(work, compared.worst_sample)
-    units, found = pieces.units(), []
+    units, found = pieces.units(), list[Culprit]()
     spans = [(min(it.handles), max(it.handles)) for it in vague]
     with contextlib.suppress(OutOfTime):
         for low, high in [(units[0], units[-1])] if is_blind else spans:
-            for fault in _each_fault(pieces, [unit for unit in units if low <= unit <= high]):
-                found.append(_describe(pieces, fault, compared))
+            found.extend(each_fault(pieces, [it for it in units if low <= it <= high], compared))
     update: dict[str, object] = {"trials": tuple(pieces.trials)}
     if pieces.is_out_of_time:
         note = "The search for what taps hide ran out of time. Raise 'search_s'."
@@ -40,26 +39,27 @@ def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
     return compared.model_copy(update=update)
 
 
-def _each_fault(pieces: Pieces, units: Sequence[int]) -> Iterator[Found]:
-    while found := smallest_subset(units, lambda handles: pieces.run(handles).is_gap):
-        yield found
+def each_fault(pieces: Pieces, units: Sequence[int], compared: Compared) -> Iterator[Culprit]:
+    while found := smallest_subset(units, lambda handles: pieces.run(handles).has_fault):
+        yield _describe(pieces, found, compared)
         units = [unit for unit in units if unit not in found.items]
-        if not (units and pieces.run(units).is_gap):
+        if not (units and pieces.run(units).has_fault):
             return
 
 
 def _describe(pieces: Pieces, found: Found, compared: Compared) -> Culprit:
     progress = pieces.run(found.items).progress
     assert progress and progress.gap  # noqa: PT018
-    problem = next(output.problem for output in progress.gap.outputs if output.problem)
+    problems = (output.problem for output in progress.gap.outputs if output.problem)
     is_alone = len(found.items) == 1
     who = "It is wrong on its own" if is_alone else "They are wrong only together"
     if not found.is_minimal:
         who = "Time ran out, and the fault is among these"
-    finding = f"{who}, cut out of the model and run without taps: {problem}."
+    finding = f"{who}, cut out of the model: {next(problems, 'the error is more than rounding')}."
     cause: Cause = "backend" if is_alone else "interaction"
-    culprit = culprit_of(
-        pieces.operators, found.items, cause, finding, _ADVICE, compared.worst_sample
-    )
+    first, last = (pieces.operators[found.items[end]] for end in (0, -1))
+    if last.source not in ("", first.source):
+        finding += f" The last of them is at {short_source(last.source)}"
     failing = tuple(size.dims for size in compared.sizes if size.verdict == "gap")
-    return culprit.model_copy(update={"sizes": failing, "is_cut_out": True})
+    culprit = pieces.culprit(found.items, cause, finding, _ADVICE)
+    return culprit.model_copy(update={"sizes": failing})

@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from opgap.artifacts.files import GAPS
 from opgap.artifacts.records import Part
-from opgap.artifacts.report.schema import Stage, Trial
+from opgap.artifacts.report.schema import Cause, Culprit, Stage, Trial
 from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.results import Compared
 from opgap.artifacts.store.searches import CutOut
+from opgap.artifacts.tables.parquet import read_rows
+from opgap.artifacts.tables.rows import GapRow
+from opgap.tasks.devices.kernels import libraries_behind
+from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.subsets import OutOfTime
 from opgap.tasks.searches.trials import run_stages
 from opgap.tasks.stages.failure import StageFailed, attempt
@@ -31,15 +37,16 @@ class Result:
     """None if torch cannot export the piece, which then says nothing about the backend."""
     failure: StageFailed | None = None
     progress: Progress | None = None
-
-    @property
-    def is_gap(self) -> bool:
-        return self.progress is not None and self.progress.verdict == "gap"
+    has_fault: bool = False
+    """Without taps, its outputs miss the limit. With them, an error is more than rounding."""
 
 
 class Pieces:
-    def __init__(self, work: Work, sample: int | None, until: Stage = "gap") -> None:
-        """`sample` is one that fails, if that is known."""
+    def __init__(
+        self, work: Work, sample: int | None, until: Stage = "gap", with_taps: bool = False
+    ) -> None:
+        """`sample` is one that fails, if that is known. Taps tell a fault from a low precision."""
+        self._with_taps, self._sample = with_taps, sample or 0
         self._work, self._until, self._exported = work, until, work.stored.exported
         self._deadline = time.monotonic() + work.context.search_seconds
         self._results: dict[str, Result] = {}
@@ -75,6 +82,36 @@ class Pieces:
             lambda: self._work.build_once("piece", entry, CutOut, job.cut_out, part).result
         )[0]
 
+    def culprit(self, handles: Sequence[int], cause: Cause, finding: str, advice: str) -> Culprit:
+        """Of a piece that has failed."""
+        work = self._work
+        placements = work.stored.placements() if work.progress.lower else {}
+        found = culprit_of(self.operators, handles, cause, finding, advice, self._sample)
+        kernels = libraries_behind(work.cell.target, placements, handles)
+        return found.model_copy(
+            update={"is_cut_out": True, "fails_alone": True, "kernels": kernels}
+        )
+
+    def with_layout(self, culprit: Culprit, handles: Sequence[int]) -> Culprit:
+        """Says so if the piece, which has failed, works on contiguous inputs."""
+        piece = self.run(handles).piece
+        given = piece.export.arguments if piece else ()
+        is_odd = any(it.dim_order for it in given)
+        try:
+            is_tried = is_odd or any(it.channels_last for it in given)
+            plain = self.run(handles, keeps_layouts=False) if is_tried else None
+        except OutOfTime:
+            plain = None
+        if plain is None or plain.progress is None or plain.has_fault:
+            return culprit
+        what = "strides are those of a transposed tensor" if is_odd else "layout is channels_last"
+        update = {
+            "finding": f"{culprit.finding} Its input's {what}. With a contiguous input it works.",
+            "advice": "Call .contiguous() on that input, for export and for every call.",
+            "misreads_strides": is_odd,
+        }
+        return culprit.model_copy(update=update)
+
     def _describe(self, handles: Sequence[int], keeps_layouts: bool) -> tuple[str, Part]:
         part = self._part.model_copy(
             update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
@@ -85,9 +122,22 @@ class Pieces:
         if piece is None:
             return Result(None)
         start = piece_progress(piece)
-        trial = replace(self._work, progress=start, wants_taps=False, fixed_size=None, samples=None)
+        trial = replace(
+            self._work, progress=start, wants_taps=self._with_taps, fixed_size=None, samples=None
+        )
         done = run_stages(trial, self._until)
-        return Result(piece, done.failure, None if done.failure else done.progress)
+        if done.failure:
+            return Result(piece, done.failure)
+        return Result(piece, None, done.progress, self._has_fault(done.progress.gap))
+
+    def _has_fault(self, compared: Compared | None) -> bool:
+        if compared is None or not self._with_taps:
+            return compared is not None and compared.verdict == "gap"
+        rows = read_rows(self._work.context.store.path(compared, GAPS), GapRow)
+        is_noise = any(culprit.is_rounding for culprit in compared.culprits[:1])
+        return any(row.beyond_rounding for row in rows) or (
+            compared.verdict == "gap" and not is_noise
+        )
 
     def _whole_part(self, sample: int | None) -> Part:
         sizing, target = self._exported.sizing, self._work.cell.backend
@@ -123,4 +173,4 @@ def _outcome(result: Result) -> str:
         return "fails"
     if result.progress is None:
         return "cannot be exported"
-    return "is wrong" if result.is_gap else "works"
+    return "is wrong" if result.has_fault else "works"

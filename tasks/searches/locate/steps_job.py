@@ -24,6 +24,11 @@ from opgap.tasks.stages.loading import (
 from opgap.tasks.stages.stored_cell import StoredCell
 
 _CHANGED_GRAPH = "a change before to_edge"
+_STEPS_BY_CAUSE = {
+    "export": ["export"],
+    "quantization": ["quantization"],
+    "overflow": ["quantization", "backend"],
+}
 
 
 def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
@@ -47,7 +52,7 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
         (culprit, picture)
         for culprit, picture in zip(compared.culprits, drawn.by_culprit, strict=False)
         if blamed.isdisjoint(culprit.handles)
-        and (culprit.cause if culprit.cause in ("export", "quantization") else "backend") in lost
+        and not lost.isdisjoint(_STEPS_BY_CAUSE.get(culprit.cause, ["backend"]))
     ]
     with stored.store.draft() as draft:
         for name in (GAPS, *[REFERENCE] * compared.has_reference):
@@ -80,7 +85,7 @@ def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> S
         trail = next(it for it in trail_of(stored).methods if it.method == method)
         steps.add_edge_steps(backend, lowered.exported, trail, plan)
     with TensorReader(stored.store.path(stored.executed.shipped, DEVICE)) as device:
-        name = target.title if stored.partitioned.partitions else "the portable kernels"
+        name = target.title if stored.partitioned.partitions else "the CPU kernels"
         steps.add_device(name, [*read_sequence(device, "output", sample, call)])
     return steps
 

@@ -9,8 +9,10 @@ from opgap.artifacts.pages.markdown import text
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.store.searches import ScriptRun
+from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.targets import Target
+from opgap.tasks.devices.kernels import kernel_text, libraries_behind
 
 _MOST_LINES = 25
 _NOISE = re.compile(r"^[WI]\d{4} |^\[(INFO|WARNING)\b|LIBNATIVE|^INFO: |cpuinfo|option 66|^\s*$")
@@ -30,6 +32,7 @@ def write_bug_report(
     cell: CellReport,
     target: Target,
     operators: Sequence[HandleRow],
+    placements: Mapping[int, Placement],
     ran: ScriptRun,
     versions: Mapping[str, str],
     is_confirmed: bool,
@@ -64,7 +67,9 @@ def write_bug_report(
         f"# {text(names)} {what} on {target.backend} in {target.precision}",
         f"{doubt}`repro.py` holds {len(computing)} operator(s), and reads `tensors.pt`. {origin}",
         "\n".join(
-            f"- `{row.op}`, which returns {row.dtype} {text(row.shape)}" for row in operators
+            f"- `{row.op}`, which returns {row.dtype} {text(row.shape)}"
+            + _where(target, placements, row.debug_handle)
+            for row in operators
         ),
         "## To reproduce",
         f"It needs torch and ExecuTorch{f', and {ran.needs}' if ran.needs else ''}.",
@@ -77,3 +82,10 @@ def write_bug_report(
         "\n".join(f"- {text(name)}: {text(it)}" for name, it in {**versions, **system}.items()),
     ]
     (folder / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _where(target: Target, placements: Mapping[int, Placement], handle: int) -> str:
+    place = placements.get(handle, Placement())
+    if place.cpu_ops:
+        return f". It ran on {kernel_text(libraries_behind(target, placements, [handle]))}"
+    return f". It ran in the delegate of {text(target.backend)}" * place.is_delegated

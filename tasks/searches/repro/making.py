@@ -69,7 +69,8 @@ def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bo
             )
         operators = [pieces.operators[handle] for handle in handles]
         versions = {**library_versions(), **vendor_versions(target)}
-        facts = cell, target, operators, ran, versions, is_confirmed, is_private
+        placements = work.stored.placements() if work.progress.lower else {}
+        facts = cell, target, operators, placements, ran, versions, is_confirmed, is_private
         write_bug_report(Path(scratch), *facts)
         folder.mkdir(parents=True, exist_ok=True)
         for file in filter(Path.is_file, Path(scratch).iterdir()):
@@ -109,7 +110,7 @@ def _smallest_piece(
 
 
 def _is_gap(pieces: Pieces, handles: Sequence[int]) -> bool:
-    return pieces.run(handles).is_gap
+    return pieces.run(handles).has_fault
 
 
 def _shows(ran: ScriptRun, failure: StageFailed | None) -> bool:

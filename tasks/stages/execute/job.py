@@ -11,7 +11,9 @@ from opgap.artifacts.records import TensorCapture
 from opgap.artifacts.store.results import Built, Captured, Ran
 from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.contents import operators_in
 from opgap.tasks.devices.host import Host
+from opgap.tasks.devices.kernels import by_library
 from opgap.tasks.devices.runner import Runner
 from opgap.tasks.engine.running import replay, tapped
 from opgap.tasks.engine.running.fidelity import Fidelity
@@ -32,6 +34,9 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
                 program, drives, {*(ran.samples or ())} - {*ran.cut_short}, stored.limit_db
             )
             ran = ran.model_copy(update={"free_runs": tuple(free_runs)})
+        if not stored.cell.target.device and stored.lowered.shipped.runnable == PTE:
+            operators = operators_in(stored.store.path(stored.lowered.shipped, PTE))
+            ran = ran.model_copy(update={"kernels": by_library(operators)})
         entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver)}"
         return stored.commit(draft, Ran, entry, ran)
 

@@ -20,6 +20,7 @@ from opgap.tasks.engine.models.sources import load_model
 from opgap.tasks.engine.scoring.labels import store_labels
 from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.driving import Drives, freeze_drives
+from opgap.tasks.engine.tracing.failing import naming_the_line
 from opgap.tasks.engine.tracing.loaded import LoadedApp
 from opgap.tasks.engine.tracing.rehearsal import rehearse
 from opgap.tasks.engine.user_code import save_user_code
@@ -31,6 +32,7 @@ from opgap.tasks.stages.toolchain import library_versions, toolchain_digest
 
 
 @running_users_code()
+@naming_the_line()
 def export(stored: StoredCell, dtypes: Sequence[str], needs_fixed_shapes: bool = False) -> Exported:
     model = stored.cell.model
     if needs_fixed_shapes and model.generate and not model.generate.prefill:

@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 from opgap.configs.errors import ConfigError
 from opgap.configs.methods import Model
 from opgap.tasks.engine.models.sources import as_app
+from opgap.tasks.engine.tracing.failing import naming_the_line
 from opgap.tasks.stages.export.job import store_export
-from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.failure import as_stage_failure
 from opgap.tasks.stages.work import Outcome, Work
-from opgap.tasks.workers.failures import describe
 
 
 def export_live(work: Work, module: Any, inputs: Any) -> Outcome:
@@ -26,11 +26,12 @@ def export_live(work: Work, module: Any, inputs: Any) -> Outcome:
     if not isinstance(module, Model):
         built = module.module() if isinstance(module, ExportedProgram) else module, inputs
     try:
-        with _left_as_found(built.methods.values() if isinstance(built, Model) else [built]):
+        methods = built.methods.values() if isinstance(built, Model) else [built]
+        with _left_as_found(methods), naming_the_line():
             app = as_app(built, "It is")
             return Outcome(store_export(work.stored, app, dtypes, is_live=True)[0])
     except Exception as error:
-        raise StageFailed(describe(error)) from error
+        raise as_stage_failure(error) from error
 
 
 @contextlib.contextmanager

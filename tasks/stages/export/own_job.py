@@ -25,6 +25,7 @@ from opgap.tasks.devices.contents import read_contents
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.models.sources import load_model
 from opgap.tasks.engine.tracing import provenance
+from opgap.tasks.engine.tracing.failing import naming_the_line
 from opgap.tasks.engine.watching import programs
 from opgap.tasks.engine.watching.exports import Exports
 from opgap.tasks.engine.watching.journal import Journal, Trail
@@ -73,7 +74,7 @@ def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported
 
 @running_users_code()
 def run_recipe(stored: StoredCell) -> Exported:
-    with provenance.noting_where_modules_are_built():
+    with provenance.noting_where_modules_are_built(), naming_the_line():
         exported, made = job.store_export(stored, load_model(stored.cell.model))
     if [*made.programs] != [FORWARD]:
         raise SettingError(
@@ -136,8 +137,8 @@ def _collect(
 
     def result(trail: Trail, program: list[Path], failure: str | None) -> Exported | StageFailed:
         start = journal.folder_of("start", trail.start)
-        if isinstance(recording := wait_for(start), str):
-            return StageFailed(recording)
+        if isinstance(recording := wait_for(start), StageFailed):
+            return recording
         return _store_own(stored, recording, trail, [start, *program], failure)
 
     results = [
@@ -150,8 +151,8 @@ def _collect(
         results.append(StageFailed(f"After it had made {len(results)} program(s): {ending}"))
     if not results:
         raise LoweringFailed(ending if status else f"{who} {_NO_PROGRAM}")
-    if all(isinstance(it, StageFailed) for it in results):
-        raise ModelError(str(results[0]))
+    if all(failures := [it if isinstance(it, StageFailed) else None for it in results]):
+        raise next(filter(None, failures))
     return results
 
 

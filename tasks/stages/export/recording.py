@@ -24,7 +24,8 @@ from opgap.tasks.engine.watching.lowerings import Beginning, Lowerings
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code, shortcuts
-from opgap.tasks.workers.failures import describe
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.workers.failures import blame_for, describe
 
 if TYPE_CHECKING:
     from opgap.tasks.engine.exporting import Export
@@ -101,10 +102,10 @@ def in_a_fork(
         try:
             # It would hang in the thread pool that its parent has used.
             torch.set_num_threads(1)
-            result: Recording | str = record(beginnings, folder)
+            result: Recording | StageFailed = record(beginnings, folder)
         except BaseException as error:
             traceback.print_exc()
-            result = describe(error)
+            result = StageFailed(describe(error), None, blame_for(error))
         try:
             (folder / _RESULT).write_bytes(pickle.dumps(result))
             sys.stdout.flush()
@@ -112,11 +113,10 @@ def in_a_fork(
             os._exit(0)
 
 
-def wait_for(folder: Path) -> Recording | str:
-    """Or else why there is none."""
+def wait_for(folder: Path) -> Recording | StageFailed:
     with (folder / _LOCK).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
     if not (folder / _RESULT).exists():
-        return "The process died that ran the float model in PyTorch. The log may say why."
-    result: Recording | str = pickle.loads((folder / _RESULT).read_bytes())
+        return StageFailed("The process died that ran the float model. The log may say why.")
+    result: Recording | StageFailed = pickle.loads((folder / _RESULT).read_bytes())
     return result

@@ -48,6 +48,10 @@ def noting_the_end(journal: Journal) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        # Only now, since it imports torch.
+        from opgap.tasks.engine.tracing.failing import line_of, note_line
+
+        note_line(error, line_of(error))
         journal.ending = describe(error)
         journal.save()
         raise

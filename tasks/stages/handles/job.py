@@ -6,11 +6,13 @@ from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import output_keys, record_reference
+from opgap.tasks.engine.tracing.failing import naming_the_line
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.loading import load_programs, model_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
+@naming_the_line()
 def resolve_handles(stored: StoredCell, entry: str) -> Handled:
     methods, table = number_methods(load_programs(stored, stored.exported))
     with stored.store.draft() as draft:

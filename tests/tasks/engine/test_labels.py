@@ -27,7 +27,7 @@ X, Y = torch.arange(24.0).reshape(6, 4), torch.tensor([0, 1, 2, 2, 1, 0])
 
 
 def listed(path, **columns):
-    items = list_items([path], Columns(**columns), has_labels=True)
+    items = list_items([path], Columns(**columns), [], has_labels=True)
     return [(item.name, str(item.label)) for item in items]
 
 
@@ -112,7 +112,7 @@ def test_pictures_by_folder_by_table_and_inside_parquet(tmp_path):
     pq.write_table(pa.table({"image": images, "label": ["bee", "cat"]}), tmp_path / "hub.parquet")
     for path in (tmp_path, tmp_path / "labels.csv", tmp_path / "hub.parquet"):
         assert listed(path) == names
-        assert all(Image.open(it.file).size == (4, 4) for it in list_items([path], Columns()))
+        assert all(Image.open(it.file).size == (4, 4) for it in list_items([path], Columns(), []))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from opgap.artifacts.store.opening import open_store
 from opgap.flows.commands.launch import launch_fix
 from opgap.flows.scheduling.observer import Observer
 from opgap.flows.scheduling.starting import Fix
-from tests.helpers import eager_model
+from tests.helpers import eager_model, stock_runtime
 
 
 def fix(store, run, *cells, max_bytes=None):
@@ -17,13 +17,11 @@ def fix(store, run, *cells, max_bytes=None):
 
 def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), first=None):
     """The cell's lines in a user's own export script, and that script's outputs."""
-    import executorch.kernels.quantized  # noqa: F401
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
-    from executorch.runtime import Runtime
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    module, inputs = eager_model(build)
+    runtime, (module, inputs) = stock_runtime(), eager_model(build)
     scope = {"XnnpackPartitioner": XnnpackPartitioner, "inputs": inputs, "calibration": calibration}
     scope |= {
         "program": torch.export.export(module, inputs),
@@ -40,5 +38,5 @@ def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), fi
     partitioner = scope.get("partitioner", partitioner)
     edge = to_edge_transform_and_lower(program, partitioner=partitioner and [partitioner])
     content = edge.to_executorch(scope.get("config")).buffer
-    method = Runtime.get().load_program(content).load_method("forward")
+    method = runtime.load_program(content).load_method("forward")
     return [output.numpy().tobytes() for output in method.execute(list(first or inputs))]

@@ -1,0 +1,104 @@
+"""Runs each operator that taps accuse on its own. One that is right there is only a victim."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+from opgap.artifacts.report.schema import Culprit
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.targets import BackendTarget
+from opgap.tasks.searches.locate.hidden import each_fault
+from opgap.tasks.searches.locate.pieces import Pieces
+from opgap.tasks.searches.subsets import OutOfTime
+from opgap.tasks.stages.prefect_task import search_task
+from opgap.tasks.stages.work import Work
+
+_RIGHT_ALONE = "Cut out of the model it is right, and what makes it wrong here was not located."
+_ADVICE = "Run 'opgap repro' to look for the operators that it needs to go wrong."
+
+
+def has_suspects(work: Work) -> bool:
+    compared = work.progress.gap
+    can_cut = isinstance(work.cell.target, BackendTarget) and work.context.search_seconds
+    return bool(compared and can_cut and any(map(_is_suspect, compared.culprits)))
+
+
+def _is_suspect(culprit: Culprit) -> bool:
+    return culprit.blames_a_kernel and culprit.fails_alone is None
+
+
+def try_alone(work: Work) -> Progress:
+    compared, inquiry = work.stored.compared, _Inquiry(work)
+    culprits = [inquiry.tried(it) if _is_suspect(it) else it for it in compared.culprits]
+    victims = [it for it in culprits if it.fails_alone is False]
+    if victims and (found := inquiry.accomplices(victims[0], culprits)):
+        at = culprits.index(victims[0])
+        culprits = [*culprits[:at], *found, *(it for it in culprits[at:] if it not in victims)]
+        compared = compared.model_copy(update={"has_pictures": False})
+    if any(pieces.is_out_of_time for pieces in inquiry.pieces.values()):
+        compared = compared.warning("Time ran out for trying the culprits alone. Raise 'search_s'.")
+    trials = (*compared.trials, *(it for each in inquiry.pieces.values() for it in each.trials))
+    compared = compared.model_copy(update={"culprits": tuple(culprits), "trials": trials})
+    return work.progress.model_copy(update={"gap": compared})
+
+
+class _Inquiry:
+    def __init__(self, work: Work) -> None:
+        self._work, self._deadline = work, time.monotonic() + work.context.search_seconds
+        self.pieces: dict[tuple[int, bool], Pieces] = {}
+
+    def tried(self, culprit: Culprit) -> Culprit:
+        pieces = self._pieces(culprit.sample, with_taps=True)
+        # A culprit leaves out the views between its operators.
+        between = range(min(culprit.handles), max(culprit.handles) + 1)
+        handles = [
+            handle
+            for handle, row in pieces.operators.items()
+            if handle in culprit.handles or (handle in between and _is_a_view(row))
+        ]
+        try:
+            result = pieces.run(handles)
+        except OutOfTime:
+            return culprit
+        if result.progress is None:
+            return culprit
+        if result.has_fault:
+            return pieces.with_layout(culprit.model_copy(update={"fails_alone": True}), handles)
+        update = {
+            "cause": "interaction",
+            "fails_alone": False,
+            "finding": f"{culprit.finding} {_RIGHT_ALONE}",
+            "advice": _ADVICE,
+        }
+        return culprit.model_copy(update=update)
+
+    def accomplices(self, victim: Culprit, culprits: list[Culprit]) -> list[Culprit]:
+        """The fewest operators that are wrong together, of those that are not wrong alone."""
+        work, found = self._work, list[Culprit]()
+        work.tell("a culprit is right alone, so larger pieces of the model are tried")
+        precision = work.stored.criteria.precision
+        pieces = self._pieces(victim.sample, with_taps=not precision.is_full)
+        guilty = {handle for it in culprits if it.fails_alone for handle in it.handles}
+        units = [unit for unit in pieces.units() if unit not in guilty]
+        with contextlib.suppress(OutOfTime):
+            found.extend(each_fault(pieces, units, work.stored.compared))
+        return [it.model_copy(update={"first_call": victim.first_call}) for it in found]
+
+    def _pieces(self, sample: int, with_taps: bool) -> Pieces:
+        if (sample, with_taps) not in self.pieces:
+            left = self._deadline - time.monotonic()
+            work = replace(
+                self._work, context=replace(self._work.context, search_seconds=left, taps="all")
+            )
+            self.pieces[sample, with_taps] = Pieces(work, sample, with_taps=with_taps)
+        return self.pieces[sample, with_taps]
+
+
+def _is_a_view(row: HandleRow) -> bool:
+    return not (
+        row.is_compute or row.writes or row.expression or "higher_order" in row.op
+    ) and bool(row.dtype)
+
+
+alone_task = search_task("alone", try_alone)
