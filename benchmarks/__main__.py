@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import checking, comparison, curing, generating, reading, scaling
+from benchmarks.faults import trials
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
@@ -16,6 +17,7 @@ PARTS = {
     "live": checking.check_live,
     "generation": generating.check_generation,
     "cure": curing.cure_classifier,
+    "faults": trials.rate_random_graphs,
     "commands": reading.time_commands,
     "tensor": reading.time_one_tensor,
     "samples": scaling.scale_samples,

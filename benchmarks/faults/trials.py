@@ -1,0 +1,120 @@
+"""Sweeps the random graphs, and checks each cell against what was planted and what really ran."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint
+from pathlib import Path
+from unittest import mock
+
+import yaml
+
+import opgap
+from benchmarks.faults import graphs, planting
+from benchmarks.measuring import HERE, print_table, require_verdicts
+from opgap.artifacts.report.schema import CellReport
+from opgap.configs.backends import ENTRY_POINTS, entry_points
+from opgap.configs.precisions import FP32, INT8
+from opgap.tasks.devices.host import Runtime
+
+TARGETS = [(backend, it) for backend in ("portable", "xnnpack") for it in (FP32, INT8)]
+_CLASSES = {"portable": "PlantedOnCpuTarget", "xnnpack": "PlantedTarget"}
+_GRAPHS = 300
+_HEALTHY_ONE_IN = 3
+_BELOW_THE_LIMIT_DB = 6
+
+
+@dataclass(frozen=True)
+class Trial:
+    cell: CellReport
+    plant: planting.Plant | None
+    is_wrong: bool
+    """The shipped program misses the limit when it is run and compared outside opgap."""
+
+    @property
+    def is_false_pass(self) -> bool:
+        return self.is_wrong and self.cell.verdict == "pass"
+
+    @property
+    def is_false_alarm(self) -> bool:
+        """A gap where the outputs are right, or a sound kernel under suspicion."""
+        accused = [it for it in self.cell.culprits if it.blames_a_kernel]
+        if self.plant:
+            accused = [it for it in accused if self.plant[0] not in it.modules]
+        doubts = [it for it in self.cell.warnings if "beyond rounding" in it and not self.plant]
+        return bool(accused or doubts) or (self.cell.verdict == "gap" and not self.is_wrong)
+
+    @property
+    def names_the_plant_first(self) -> bool:
+        first = self.cell.culprits[:1]
+        layer = self.plant and self.plant[0]
+        return any(layer in it.modules and it.cause == "backend" for it in first)
+
+    @property
+    def is_right(self) -> bool:
+        is_missed = self.plant and self.is_wrong and not self.names_the_plant_first
+        return not (is_missed or self.is_false_pass or self.is_false_alarm)
+
+    def __str__(self) -> str:
+        named = [(it.modules, it.cause) for it in self.cell.culprits]
+        return (
+            f"{self.cell.name} with {self.plant}: {self.cell.verdict} {named} {self.cell.warnings}"
+        )
+
+
+def run_trials(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
+    """A seed decides the graph, its target, and its fault."""
+    for at, (backend, precision) in enumerate(TARGETS):
+        level_db = precision.limit_db - _BELOW_THE_LIMIT_DB
+        plants = {
+            seed: planting.choose_plant(seed, level_db) if seed % _HEALTHY_ONE_IN else None
+            for seed in seeds
+            if seed % len(TARGETS) == at
+        }
+        target = {"name": f"{backend}-{precision.name}", "precision": precision.name}
+        models = [
+            {"source": f"{graphs.__name__}:graph_{seed}", "import_path": str(HERE.parent)}
+            for seed in plants
+        ]
+        planted = {**target, "backend": "planted", "plants": dict(filter(None, plants.values()))}
+        file = folder / f"{target['name']}.yaml"
+        file.write_text(yaml.safe_dump({"models": models, "targets": [planted]}))
+        entry = EntryPoint("planted", f"{planting.__name__}:{_CLASSES[backend]}", ENTRY_POINTS)
+        with mock.patch.dict(entry_points(), planted=entry):
+            run = opgap.run_sweep(file, store=folder / "store")
+        require_verdicts(run.report)
+        for (seed, plant), cell in zip(plants.items(), run.cells, strict=True):
+            yield Trial(cell, plant, _sqnr_db_outside(cell, seed) < precision.limit_db)
+
+
+def _sqnr_db_outside(cell: CellReport, seed: int) -> float:
+    graph, inputs = graphs.build(seed)
+    method = Runtime.get().load_program(Path(str(cell.files.program))).load_method("forward")
+    return planting.least_sqnr_db(graph(*inputs), method.execute(inputs))
+
+
+def rate_random_graphs(folder: Path) -> None:
+    from opgap.flows.servers.server import prefect_server
+
+    with prefect_server():
+        trials = [*run_trials(folder, range(_GRAPHS))]
+    names = dict.fromkeys(it.cell.target for it in trials)
+    groups = {name: [it for it in trials if it.cell.target == name] for name in names}
+    print_table(
+        ["target", "graphs", "gaps", "false passes", "false alarms", "first culprit right"],
+        (_row(name, own) for name, own in {**groups, "all": trials}.items()),
+    )
+    masked = [it for it in trials if it.plant and not it.is_wrong]
+    print(f"Planted, with outputs that still pass: {len(masked)}")
+    print(*(it for it in trials if not it.is_right), sep="\n")
+
+
+def _row(name: str, trials: Sequence[Trial]) -> list[object]:
+    shown = [it for it in trials if it.plant and it.is_wrong]
+    return [
+        name,
+        len(trials),
+        sum(it.cell.verdict == "gap" for it in trials),
+        sum(it.is_false_pass for it in trials),
+        sum(it.is_false_alarm for it in trials),
+        f"{sum(it.names_the_plant_first for it in shown)} of {len(shown)}",
+    ]
