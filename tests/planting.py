@@ -3,6 +3,7 @@
 import ctypes
 import operator
 import os
+import subprocess
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +15,12 @@ from opgap.tasks.backends.xnnpack.target import XnnpackTarget
 from opgap.tasks.devices.base import Execution
 from opgap.tasks.devices.host import Host, HostSession
 from opgap.tasks.graphs.operators import is_compute, module_path
+
+_BREAKDOWNS = {
+    "segfault": lambda: ctypes.string_at(0),
+    "full_disk": lambda: subprocess.run(["sh", "-c", "ls / >/dev/full"], check=True),
+    "misuses_opgap": lambda: module_path(None),
+}
 
 
 class PlantedTarget(XnnpackTarget):
@@ -32,6 +39,8 @@ class PlantedTarget(XnnpackTarget):
         "unruly",
         "segfault",
         "together",
+        "full_disk",
+        "misuses_opgap",
     ] = "scale"
 
 
@@ -51,8 +60,8 @@ class Planted(Xnnpack):
             is_tapped = graph.output_node() in node.users
             if fault == "abort_if_tapped" and is_tapped:
                 os.abort()
-            elif fault == "segfault":
-                ctypes.string_at(0)
+            elif fault in _BREAKDOWNS:
+                _BREAKDOWNS[fault]()
             elif fault == "together" and self._is_last_of_all(graph, node):
                 _multiply(program, node, 1.25)
             elif fault == "odd_sizes":

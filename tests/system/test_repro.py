@@ -57,6 +57,7 @@ def test_a_private_model_leaves_neither_its_tensors_nor_its_name(cases, store, t
     texts = [(tmp_path / name).read_text() for name in ("report.md", "repro.py")]
     assert not any("fractional_resize" in text or str(tmp_path) in text for text in texts)
     assert ": expected " in texts[0]
+    assert "It ran in the delegate of xnnpack" in texts[0]
 
 
 @pytest.mark.parametrize(
@@ -79,3 +80,8 @@ def test_a_fault_that_the_script_does_not_show_is_not_called_confirmed(
     made = repro(tmp_path / "store", run, "forked/planted-fp32", tmp_path / "out")
     assert (made.is_confirmed, made.ran.status) == (False, 0)
     assert "did not show the fault" in (tmp_path / "out/report.md").read_text()
+
+
+def test_a_bug_report_names_the_kernel_library(cases, store, tmp_path):
+    assert repro(store, cases, "wrapped_index/portable-fp32", tmp_path).is_confirmed
+    assert "It ran on ExecuTorch's portable kernel" in (tmp_path / "report.md").read_text()

@@ -1,6 +1,7 @@
 """Lowers `model` by each backend's documented steps, in a process that never imports opgap.
 
-Usage: stock.py FOLDER TARGET... It writes each program to FOLDER/TARGET.
+Usage: stock.py FOLDER TARGET... It writes each program to FOLDER/TARGET, and the output of one that
+runs in the wheel to FOLDER/TARGET.out.
 """
 
 import copy
@@ -16,6 +17,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 class Net(nn.Module):
     def __init__(self):
@@ -24,7 +27,7 @@ class Net(nn.Module):
         self.side, self.head = nn.Conv2d(8, 8, 1), nn.Linear(128, 8)
 
     def forward(self, x):
-        return (self.head((self.stem(x) + self.side(x)).flatten(1)),)
+        return self.head((self.stem(x) + self.side(x)).flatten(1))
 
 
 def model():
@@ -41,7 +44,7 @@ def exported(precision, quantizer=None):
         groups = quantization.PerGroup(32)
         config = quantization.Int8DynamicActivationIntxWeightConfig(torch.int4, groups)
         quantization.quantize_(module, config)
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+    dtype = DTYPES.get(precision, torch.float32)
     program = torch.export.export(module.to(dtype), (x.to(dtype),))
     if quantizer is None:
         return program
@@ -66,9 +69,10 @@ def xnnpack(precision, **options):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 
-    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+    is_dynamic = precision == "dynamic"
+    config = xnnpack_quantizer.get_symmetric_quantization_config(True, is_dynamic=is_dynamic)
     quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
-    program = exported(precision, quantizer if precision == "int8" else None)
+    program = exported(precision, quantizer if precision in ("int8", "dynamic") else None)
     return lower(program, XnnpackPartitioner(**{"enable_bf16": precision == "bf16", **options}))
 
 
@@ -144,9 +148,23 @@ def nxp(precision):
     return b"".join(converted)
 
 
+def run(program, x):
+    from executorch.runtime import Runtime
+
+    # isort: split
+    import executorch.kernels.quantized  # noqa: F401
+
+    (output,) = Runtime.get().load_program(program).load_method("forward").execute([x])
+    return output.view(torch.uint8).numpy().tobytes()
+
+
 def write(target):
     backend, precision = target.split("-")
-    Path(sys.argv[1], target).write_bytes(globals()[backend](precision))
+    program = globals()[backend](precision)
+    Path(sys.argv[1], target).write_bytes(program)
+    if backend not in ("nxp", "vulkan"):
+        dtype = DTYPES.get(precision, torch.float32) if backend != "qnn" else torch.float32
+        Path(sys.argv[1], f"{target}.out").write_bytes(run(program, model()[1][0].to(dtype)))
     assert "opgap" not in sys.modules
 
 

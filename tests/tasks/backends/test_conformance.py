@@ -14,10 +14,11 @@ from opgap.configs.backends import entry_points, find_backend, target_names, tar
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.work import Work
-from tests.helpers import opgap_command
+from tests.helpers import opgap_command, shipped_bytes
 from tests.tasks.backends import stock
 
 BACKENDS = sorted({*entry_points(), "perop"})
+pytestmark = pytest.mark.system
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +58,10 @@ def test_a_healthy_model_passes_with_every_operator_measured(run, backend):
         assert cell.limit_db < cell.sqnr_db < 200
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_shipped_bytes_are_those_of_a_process_without_opgap(run, store, backend, tmp_path):
+def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
+    run, store, backend, tmp_path
+):
     cells = cells_of(run, backend)
     done = opgap_command(
         stock.__file__, tmp_path, *(it.target for it in cells), command=sys.executable
@@ -76,9 +78,19 @@ def test_the_shipped_bytes_are_those_of_a_process_without_opgap(run, store, back
         differing = sum(a != b for a, b in zip(ours, theirs, strict=True))
         # Quantized after export, its weights come in another order, which renumbers one input.
         assert (differing, bool(ours)) == (2 * cell.target.endswith("8da4w"), True), cell.name
+        if backend not in ("nxp", "vulkan"):
+            assert shipped_bytes(cell) == [(tmp_path / f"{cell.target}.out").read_bytes()]
 
 
-@pytest.mark.system
+def test_so_are_they_with_dynamic_quantization(sweep, tmp_path):
+    target = {"backend": "xnnpack", "precision": "int8", "activations": "dynamic"}
+    (cell,) = sweep(["tests.tasks.backends.stock:model"], [target], taps="failing").cells
+    done = opgap_command(stock.__file__, tmp_path, "xnnpack-dynamic", command=sys.executable)
+    assert done.returncode == 0, done.stderr
+    assert Path(cell.files.program).read_bytes() == (tmp_path / "xnnpack-dynamic").read_bytes()
+    assert shipped_bytes(cell) == [(tmp_path / "xnnpack-dynamic.out").read_bytes()]
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_script_of_its_steps_gives_the_same_verdict_without_opgap(run, store, backend, tmp_path):
     cell, folder = cells_of(run, backend)[-1], RunFolder.find(open_store(store), run.id)

@@ -2,8 +2,14 @@
 
 import pyarrow.parquet as pq
 import pytest
+import torch
+from executorch.exir import to_edge
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from tests.helpers import opgap_command
+from opgap.tasks.backends.nxp.sdk import describe_target_without_sdk
+from opgap.tasks.engine.metrics import measure
+from tests.helpers import eager_model, opgap_command, stored_values
+from tests.models import misleading
 
 IDLE = "only_views", "only_unit_pool", "only_inverse_permutes"
 
@@ -12,7 +18,8 @@ IDLE = "only_views", "only_unit_pool", "only_inverse_permutes"
 def neutron(sweep):
     cases = [f"tests.models.cases:{name}" for name in (*IDLE, "gated_product", "healthy")]
     shapes = [f"tests.models.shapes:{name}" for name in ("idle_between_convs", "rewritten_by_nxp")]
-    return sweep([*cases, *shapes], ["nxp-int8"], name="neutron")
+    clipped = "tests.models.misleading:linear_then_tanh"
+    return sweep([*cases, *shapes, clipped], ["nxp-int8"], name="neutron")
 
 
 @pytest.mark.parametrize("model", IDLE)
@@ -76,6 +83,28 @@ def test_a_sigmoid_whose_input_gets_its_output_range_is_a_backend_fault(neutron)
     assert [(culprit.modules, culprit.cause) for culprit in cell.culprits] == [
         (("0", "1"), "backend")
     ]
+
+
+def test_a_tanh_after_a_linear_is_clipped_by_nxps_own_edge_pass(neutron):
+    cell = neutron.cell("linear_then_tanh/nxp-int8")
+    assert [(it.modules, it.cause) for it in cell.culprits] == [(("0", "1"), "backend")]
+    (linear, _), (x,) = eager_model(misleading.linear_then_tanh)
+    (on_ir,) = torch.tensor(stored_values(cell.files.device, "output"))
+    assert measure(linear(x).clamp(-1, 1).tanh(), on_ir).sqnr_db > 35
+
+    describe_target_without_sdk()
+    from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
+
+    from opgap.tasks.backends.nxp.steps import make_quantizer
+
+    module = torch.export.export(torch.nn.Sequential(linear, torch.nn.Tanh()), (x,)).module()
+    observed = prepare_pt2e(module, make_quantizer("imxrt700"))
+    observed(x)
+    edge = to_edge(torch.export.export(convert_pt2e(observed), (x,)))
+    before = edge.exported_program().module()(x)
+    after = edge.transform(NeutronEdgePassManager()).exported_program().module()(x)
+    assert measure(linear(x).tanh(), before).sqnr_db > 35
+    assert (after - on_ir).abs().max() <= 1 / 128
 
 
 def test_show_prints_the_plan(neutron, store):

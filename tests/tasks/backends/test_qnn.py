@@ -15,6 +15,7 @@ from executorch.runtime import Runtime
 
 import opgap
 from opgap.tasks.backends.qnn.sdk import load_libraries
+from opgap.tasks.backends.qnn.target import QnnTarget
 from tests.helpers import (
     eager_model,
     import_dump,
@@ -37,7 +38,8 @@ def rows_of(path):
 @pytest.fixture(scope="module")
 def half(sweep):
     cases = [f"tests.models.cases:{name}" for name in ("healthy", "ceil_mode_pool")]
-    return sweep([*cases, f"{SHAPES}:overflowing_unseen", f"{SHAPES}:attending"], ["qnn-fp16"])
+    shapes = [f"{SHAPES}:{name}" for name in ("overflowing_unseen", "attending")]
+    return sweep([*cases, *shapes, "tests.models.misleading:volume_pool"], ["qnn-fp16"])
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +113,18 @@ def test_the_pool_in_ceil_mode_is_blamed(half):
     cell = half.cell("ceil_mode_pool/qnn-fp16")
     assert (cell.verdict, round(cell.sqnr_db, 1)) == ("gap", 2.2)
     assert [(culprit.modules, culprit.cause) for culprit in cell.culprits] == [(("3",), "backend")]
+
+
+def test_a_wrong_shape_is_a_gap_with_no_talk_of_a_missing_dump(half):
+    cell = half.cell("volume_pool/qnn-fp16")
+    assert (cell.verdict, "should be [1, 2, 2, 3, 4]" in cell.outputs[0].problem) == ("gap", True)
+    assert "KeyError" not in " ".join(cell.warnings)
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "16a8w"])
+def test_only_a_coarser_precision_is_told_to_try_16a8w(precision):
+    advice = QnnTarget(backend="qnn", name="qnn", precision=precision).how_to_keep_in_float
+    assert ("qnn-16a8w" in advice) == (precision == "8a8w")
 
 
 def test_an_overflow_is_named_with_its_value_though_the_outputs_stay_finite(half):

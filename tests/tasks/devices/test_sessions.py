@@ -53,3 +53,12 @@ def test_a_runner_starts_afresh_unless_it_is_told_of_the_earlier_calls(program, 
     assert first(session, "squash") == pytest.approx(0.7616, abs=1e-4)
     assert ([first(session, "count") for _ in "ab"], runner.keeps_state) == ([1, 1], True)
     assert session.call(*count, Hints(earlier=[count] * 2)).outputs[0][0] == 3
+
+
+def test_a_runner_that_is_wrong_in_only_one_repeat_does_not_pass(sweep):
+    # The real runner, with the first value of its output overwritten after three executions.
+    spoil = "f=$(ls out/output*); printf AAAA | dd of=$f conv=notrunc 2>/dev/null"
+    script = f'{RUNNER} "$@" && case "$*" in *executions=3*) {spoil};; esac'
+    target = {"backend": "portable", "device": {"runner": ["sh", "-c", script, "runner"]}}
+    (cell,) = sweep(["tests.models.shapes:tiny"], [target], taps="failing").cells
+    assert (cell.verdict, cell.repeats_differ) == ("gap", True)

@@ -149,3 +149,15 @@ def test_booleans_fail_by_their_mismatches_alone(pairs):
     gap = measure(*(t([pair[side] for pair in pairs], dtype=torch.bool) for side in (0, 1)))
     assert gap.mismatches == sum(a != b for a, b in pairs)
     assert (gap.problem(-200) is None) == (gap.problem(200) is None) == (gap.mismatches == 0)
+
+
+@given(st.integers(0, 999), st.sampled_from([-100.0, -1e4, -1e9]), st.booleans())
+def test_a_milder_mask_is_no_signal_either(seed, mask, is_added):
+    right, noise, draws = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    masked, wrong = draws > 0, right + noise
+
+    def hidden(scores):
+        return scores + masked * mask if is_added else scores.masked_fill(masked, mask)
+
+    alone = measure(right[~masked], wrong[~masked])
+    assert measure(hidden(right), hidden(wrong)).sqnr_db == pytest.approx(alone.sqnr_db)

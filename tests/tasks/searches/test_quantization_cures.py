@@ -141,7 +141,9 @@ def test_where_nothing_quantized_holds_it_goes_to_fp16_for_that_model_alone(swee
 
 def test_a_bias_that_overflows_is_named_and_cured_inside_the_delegate(sweep, store):
     run = sweep(["tests.models.labelled:dead_channel"], ["qnn-8a8w"])
-    assert "bias of channel 3" in run.cells[0].culprits[0].finding
+    culprit = run.cells[0].culprits[0]
+    assert (culprit.cause, "bias of channel 3" in culprit.finding) == ("overflow", True)
+    assert "16a8w" not in culprit.advice
     (cell,) = fix(store, run).report().cells
     assert (cell.verdict, cell.operators.delegated) == ("pass", cell.operators.total)
     assert [it["use"] for it in cell.options["overrides"]] == ["per_tensor"]

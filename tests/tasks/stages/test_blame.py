@@ -1,8 +1,13 @@
 """Faults planted in the real backend, so that blame stays tested when upstream mends its own."""
 
 import pytest
+import torch
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from tests.helpers import plug_in
+from opgap.tasks.engine.metrics import measure
+from tests.helpers import eager_model, plug_in
+from tests.models import misleading
 from tests.planting import PlantedTarget
 
 POSITIONS = ["first", "middle", "left", "right", "last"]
@@ -77,6 +82,21 @@ def test_an_outlier_is_blamed_on_quantization_and_not_on_the_backend(sweep):
     assert blamed(cell)[0] == (("1",), "quantization")
     assert {culprit.cause for culprit in cell.culprits} == {"quantization"}
     assert not any(run.gaps(cell.name)["beyond_rounding"].to_pylist())
+
+
+def test_residual_adds_are_ranked_by_their_harm_with_all_others_left_in_float(sweep):
+    (cell,) = sweep(["tests.models.misleading:residual_stream"], ["xnnpack-int8"]).cells
+    module, (x,) = eager_model(misleading.residual_stream)
+
+    def with_only(layer):
+        config = xnnpack_quantizer.get_symmetric_quantization_config()
+        quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_module_name(layer, config)
+        observed = prepare_pt2e(torch.export.export(module, (x,)).module(), quantizer)
+        observed(x)
+        return measure(module(x), convert_pt2e(observed)(x)).sqnr_db
+
+    layers = [f"blocks.{at}" for at in range(4)]
+    assert [it.modules[0] for it in cell.culprits] == sorted(layers, key=with_only)
 
 
 def test_dynamic_quantization_is_not_mistaken_for_a_fault(sweep):
