@@ -117,6 +117,8 @@ def _read_prompts(
             )
         else:
             tokens = tokenizer(line, return_tensors="pt")
+        if not tokens["input_ids"].numel():
+            raise InputError(f"The tokenizer makes no token of {line!r}. Is it this model's?")
         yield tokens["input_ids"]
 
 
