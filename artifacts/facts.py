@@ -146,7 +146,8 @@ class ModelFacts(Record):
 
     def with_contiguous_inputs(self) -> Self:
         def plain(interface: Interface) -> Interface:
-            arguments = (it.model_copy(update={"dim_order": None}) for it in interface.arguments)
+            layout = {"dim_order": None, "channels_last": False}
+            arguments = (it.model_copy(update=layout) for it in interface.arguments)
             return interface.model_copy(update={"arguments": tuple(arguments)})
 
         methods = {name: plain(it) for name, it in self.interfaces.items()}

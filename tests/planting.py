@@ -40,6 +40,7 @@ class PlantedTarget(XnnpackTarget):
         "segfault",
         "together",
         "full_disk",
+        "full_disk_if_alone",
         "misuses_opgap",
     ] = "scale"
 
@@ -52,9 +53,10 @@ class Planted(Xnnpack):
 
     def to_edge(self, program, partitioner):
         graph, fault = program.graph, self.target.fault
-        for node in list(graph.nodes):
-            if node.op != "call_function" or not is_compute(node):
-                continue
+        operators = [it for it in graph.nodes if it.op == "call_function" and is_compute(it)]
+        if fault == "full_disk_if_alone":
+            fault = "scale" if len(operators) > 1 else "full_disk"
+        for node in operators:
             if module_path(node) not in self.target.modules:
                 continue
             is_tapped = graph.output_node() in node.users

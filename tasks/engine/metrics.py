@@ -14,6 +14,7 @@ EXACT_DB = 200.0
 _CHUNK_ELEMENTS = 1 << 16
 # Swin's is the mildest mask in common use, at -100.
 _MILDEST_MASK, _MASK_RATIO = -90.0, 20.0
+_SURELY_A_MASK = -9000.0
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,10 @@ def measure(reference: Any, actual: Any, step: float | None = None) -> Gap:
     whole = _measure_all(reference, actual, step)
     if whole.sqnr_db is None or (kept := _unmasked(reference)) is None:
         return whole
-    rest = measure(reference[kept], actual[kept], step)
+    wanted, got = reference[kept].double(), actual[kept].double()
+    # A bare mask has no other signal. It is added to scores, whose scale is 1.
+    offset = 0 if wanted.nan_to_num(0, 0, 0).any() else 1
+    rest = measure(wanted + offset, got + offset, step)
     both = worst([whole, rest])
     return replace(both, cosine=rest.cosine, nonfinite_mismatches=whole.nonfinite_mismatches)
 
@@ -80,7 +84,10 @@ def _unmasked(reference: torch.Tensor) -> torch.Tensor | None:
     # Masks for padding and for causality add up.
     kept = finite > level / 4
     largest = float((finite * kept).abs().max())
-    return kept if level <= _MILDEST_MASK and 0 < largest * _MASK_RATIO <= -level else None
+    if level > _MILDEST_MASK or largest * _MASK_RATIO > -level or not kept.any():
+        return None
+    # One value that far out may as well be a log-probability.
+    return kept if level <= _SURELY_A_MASK or (finite <= level + 2 * largest).sum() > 1 else None
 
 
 def _measure_all(reference: torch.Tensor, actual: torch.Tensor, step: float | None) -> Gap:

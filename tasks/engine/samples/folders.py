@@ -1,5 +1,6 @@
 """Which files of a folder are samples. The others are named."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -16,7 +17,9 @@ from opgap.tasks.engine.errors import InputError
 from opgap.tasks.engine.samples.raw import is_input_list, items_in_list
 
 _NOTES = re.compile(
-    r"(licen[cs]e|copying|notice|read_?me|credits|authors|changelog|requirements)\b", re.IGNORECASE
+    r"(?<![a-z])(licen[cs]es?|copying|notice|read_?me|credits|authors|changelog|requirements)"
+    r"(?![a-z])",
+    re.IGNORECASE,
 )
 _MOST_NAMED = 8
 
@@ -25,14 +28,14 @@ def search(folder: Path, warnings: list[str]) -> list[Path]:
     """In natural order."""
     found = sorted(_walk(folder, {folder.resolve()}), key=_natural_order)
     files = [it for it in found if _is_readable(it)]
-    lists = [*filter(is_input_list, files)]
-    listed = {file for it in lists for item in items_in_list(it) for file in item.parts.values()}
-    if lists:
-        files = [it for it in files if it in lists or it.suffix.lower() != RAW_SUFFIX]
-    samples = _without_notes([it for it in files if it not in listed], lists)
+    samples = _without_notes(files) or (files if files == found else [])
+    listed = {file for it in filter(is_input_list, samples) for file in _listed(it)}
     if not samples:
-        raise InputError(f"{folder} holds no samples. opgap reads {', '.join(INPUT_SUFFIXES)}.")
-    used = {*samples, *listed}
+        others = f", only {_named([it.relative_to(folder) for it in found])}" * bool(found)
+        raise InputError(
+            f"{folder} holds no samples{others}. opgap reads {', '.join(INPUT_SUFFIXES)}."
+        )
+    used = {*samples, *(it for it in found if Path(os.path.normpath(it)) in listed)}
     if skipped := [it.relative_to(folder) for it in found if it not in used]:
         print(f"Skipped in {folder}:", *skipped, sep="\n  ")
         warnings.append(f"These files in {folder.name or folder} were skipped: {_named(skipped)}.")
@@ -56,18 +59,27 @@ def _is_readable(path: Path) -> bool:
     return path.suffix.lower() in INPUT_SUFFIXES and path.is_file() and not _is_hidden(path)
 
 
-def _without_notes(files: Sequence[Path], lists: Collection[Path]) -> list[Path]:
-    """Beside other samples, tables and text are notes, and sound is what they were made from."""
+def _without_notes(files: Sequence[Path]) -> list[Path]:
+    """Beside other samples, tables and text are notes, and .raw files and sound are copies."""
+    lists = [*filter(is_input_list, files)]
 
-    def having(suffixes: Collection[str]) -> list[Path]:
+    def having(*suffixes: str) -> list[Path]:
         return [it for it in files if it.suffix.lower() in suffixes and it not in lists]
 
-    texts = [it for it in having(TEXT_SUFFIXES) if not _NOTES.match(it.name)]
-    others = having({*INPUT_SUFFIXES} - {*TEXT_SUFFIXES, *TABLE_SUFFIXES, *AUDIO_SUFFIXES})
-    written = max(
-        texts, having(TABLE_SUFFIXES), key=lambda own: sum(it.stat().st_size for it in own)
+    lesser = {*TEXT_SUFFIXES, *TABLE_SUFFIXES, *AUDIO_SUFFIXES, RAW_SUFFIX}
+    texts = [it for it in having(*TEXT_SUFFIXES) if not _NOTES.search(it.name)]
+    return (
+        having(*{*INPUT_SUFFIXES} - lesser)
+        # The same list often comes twice, with the host's paths and with the phone's.
+        or [*{_listed(it): it for it in lists}.values()]
+        or having(RAW_SUFFIX)
+        or having(*AUDIO_SUFFIXES)
+        or max(texts, having(*TABLE_SUFFIXES), key=lambda own: sum(it.stat().st_size for it in own))
     )
-    return [*lists, *others] or having(AUDIO_SUFFIXES) or written
+
+
+def _listed(file: Path) -> frozenset[Path]:
+    return frozenset(part for item in items_in_list(file) for part in item.parts.values())
 
 
 def _named(files: Sequence[Path]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ pi_heif.register_heif_opener()
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
 _DEPTHS = (8, 10, 12, 16)
 _NEARLY_WHITE = 230
+_MOST_IN_16_BITS = 65535
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B"}
 
 
@@ -42,7 +44,8 @@ class Pictures:
         for file in self._files:
             with _opened(file) as image:
                 wide = _wide_pixels(image, file)
-            colours = wide if wide is None or wide.ndim < 3 else wide[..., :3]
+            has_alpha = wide is not None and wide.ndim == 3 and wide.shape[-1] in (2, 4)
+            colours = wide[..., :-1] if wide is not None and has_alpha else wide
             needed = max(needed, 0 if colours is None else int(colours.max()).bit_length())
             if needed > _DEPTHS[-2]:
                 return _DEPTHS[-1]
@@ -89,6 +92,12 @@ def _wide_pixels(image: ImageFile.ImageFile, file: Path) -> npt.NDArray[Any] | N
         return np.asarray(image)
     layouts = [it.args if isinstance(it.args, str) else (it.args or [""])[0] for it in image.tile]
     channels, _, order = str(next(iter(layouts), "")).partition(";")
+    if image.format == "PPM" and image.tile[0].codec_name == "ppm":
+        return _wide_ppm(image, file)
+    if (channels, order) == ("LA", "16B"):
+        # Pillow has no mode for it, but its four bytes pass for a colour.
+        image.tile = [it._replace(args="RGBA") for it in image.tile]
+        return np.asarray(image).view(">u2")
     if order not in _OTHER_BYTE or channels not in ("RGB", "RGBA"):
         return None
     # In colour, Pillow keeps only the high bytes. Told the other byte order, it gives the low ones.
@@ -101,3 +110,11 @@ def _wide_pixels(image: ImageFile.ImageFile, file: Path) -> npt.NDArray[Any] | N
             for it in low.tile
         ]
         return np.asarray(np.asarray(image, np.uint16) << 8 | np.asarray(low))
+
+
+def _wide_ppm(image: ImageFile.ImageFile, file: Path) -> npt.NDArray[Any] | None:
+    """Pillow scales by the declared maximum, which is right unless that is just the type's."""
+    tile, shape = image.tile[0], (image.height, image.width, 3)
+    if tile.args != ("RGB", _MOST_IN_16_BITS):
+        return None
+    return np.fromfile(file, ">u2", math.prod(shape), offset=tile.offset).reshape(shape)

@@ -35,8 +35,10 @@ class Variety:
     def add(self, sample: int, call: Call, outputs: Sequence[Any], names: Sequence[str]) -> None:
         self._inputs[sample].append(digest(map(raw_bytes, call.inputs)))
         # Later arguments are often masks and blank states, which are meant to be constant.
-        if leading := [tensor for tensor in call.inputs[:1] if tensor.numel() > 1]:
-            self._is_level[sample] = self._is_level.get(sample, True) and _is_level(leading[0])
+        watched = [*call.inputs[:1], *filter(_is_a_picture, call.inputs[1:])]
+        if leading := [tensor for tensor in watched if tensor.numel() > 1]:
+            is_level = any(map(_is_level, leading))
+            self._is_level[sample] = self._is_level.get(sample, True) and is_level
         for name, tensor in zip(names, map(as_tensor, outputs), strict=True):
             seen, flat = self._outputs[name], tensor.flatten()
             seen.first = flat[:1].clone() if seen.first is None else seen.first
@@ -67,6 +69,10 @@ class Variety:
             yield f"Every sample gives the same outputs, {_SAYS_LITTLE}. Check the model."
         elif names := [name for name, it in outputs.items() if it.is_level and it.is_float]:
             yield f"The output '{names[0]}' is constant, {_SAYS_LITTLE} about it."
+
+
+def _is_a_picture(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dim() == 4 and tensor.shape[1] == 3
 
 
 def _is_level(tensor: torch.Tensor) -> bool:

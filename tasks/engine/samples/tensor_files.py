@@ -16,6 +16,7 @@ from opgap.configs.errors import suggest
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError
 from opgap.tasks.engine.items import Batch, Item
+from opgap.tasks.engine.samples.columns import LABEL_NAMES
 from opgap.tasks.engine.samples.tensor_labels import items_of, take_labels
 from opgap.tasks.engine.tracing.signature import Signature, Slot, path_text
 from opgap.tasks.graphs.layouts import misplaced
@@ -56,7 +57,7 @@ def read_tensor_file(
                 f"{file}: every argument needs the same number of samples, and at least one."
                 f" Found: {counts or 'no tensors'}."
             )
-        warnings.extend(_doubts(given, signature, file))
+        warnings.extend(_doubts(given, stacks, signature, file))
         samples = [
             signature.complete({name: stack[index] for name, stack in stacks.items()}, str(file))
             for index in range(max(counts.values()))
@@ -78,8 +79,9 @@ def _load(file: Path) -> Any:
             return _from_numpy(stored)
         with stored:
             arrays = {name: _member(stored, name) for name in stored.files}
-        if not any(isinstance(it, torch.Tensor) for it in arrays.values()):
-            raise ValueError("it has no array of numbers")
+        inputs = [it for name, it in arrays.items() if name.lower() not in LABEL_NAMES[:2]]
+        if not any(isinstance(it, torch.Tensor) for it in inputs or arrays.values()):
+            raise ValueError("it has no array of numbers to take as input")
         # np.savez(file, a, b) stores its arrays as arr_0 and arr_1.
         is_positional = all(re.fullmatch(r"arr_\d+", name) for name in arrays)
         return tuple(arrays.values()) if is_positional else arrays
@@ -104,7 +106,7 @@ def _member(stored: Any, name: str) -> Any:
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Any:
     if array.dtype.kind in "US":
-        return array.astype(str)
+        return np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
@@ -197,20 +199,25 @@ def _unstack(value: Any, slot: Slot) -> list[torch.Tensor]:
     return [tensor[None] if slot.fits((1, *shape)) else tensor]
 
 
-def _doubts(given: dict[str, Any], signature: Signature, file: Path) -> Iterator[str]:
+def cast_warning(slot: Slot, stored: torch.dtype) -> str:
+    wanted = slot.example.dtype
+    scaling = " without scaling" * (wanted.is_floating_point and stored == torch.uint8)
+    return (
+        f"'{slot.name}' is stored as {dtype_name(stored)}, and was cast to"
+        f" {dtype_name(wanted)}{scaling}."
+    )
+
+
+def _doubts(
+    given: dict[str, Any], stacks: dict[str, list[torch.Tensor]], signature: Signature, file: Path
+) -> Iterator[str]:
     yield from signature.taken_from_the_example(given)
     arguments = {argument.name: argument for argument in signature.arguments}
     for slot in (it for it in signature.slots if it.name in given):
-        tensor, wanted = torch.as_tensor(given[slot.name]), slot.example.dtype
-        if isinstance(given[slot.name], torch.Tensor) and tensor.dtype != wanted:
-            scaling = " without scaling" * (
-                wanted.is_floating_point and tensor.dtype == torch.uint8
-            )
-            yield (
-                f"'{slot.name}' is stored as {dtype_name(tensor.dtype)}, and was cast to"
-                f" {dtype_name(wanted)}{scaling}."
-            )
-        if slot.fits(tensor.shape):
-            yield from misplaced(arguments[slot.name], tensor)
+        tensor, first = torch.as_tensor(given[slot.name]), stacks[slot.name][0]
+        if isinstance(given[slot.name], torch.Tensor) and tensor.dtype != slot.example.dtype:
+            yield cast_warning(slot, tensor.dtype)
+        if slot.fits(first.shape):
+            yield from misplaced(arguments[slot.name], first)
         if tensor.is_floating_point() and tensor.isnan().any():
             yield f"'{slot.name}' in {file.name} holds NaN."

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.results import Compared
 from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.locate.hidden import each_fault
 from opgap.tasks.searches.locate.pieces import Pieces
 from opgap.tasks.searches.subsets import OutOfTime
+from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
 
@@ -29,6 +32,16 @@ def _is_suspect(culprit: Culprit) -> bool:
 
 
 def try_alone(work: Work) -> Progress:
+    try:
+        compared = _with_culprits_tried(work)
+    except (StageFailed, Unavailable, OSError) as error:
+        # The verdict stands without it.
+        why = as_stage_failure(error).summary
+        compared = work.stored.compared.warning(f"The culprits could not be tried alone: {why}")
+    return work.progress.model_copy(update={"gap": compared})
+
+
+def _with_culprits_tried(work: Work) -> Compared:
     compared, inquiry = work.stored.compared, _Inquiry(work)
     culprits = [inquiry.tried(it) if _is_suspect(it) else it for it in compared.culprits]
     victims = [it for it in culprits if it.fails_alone is False]
@@ -39,8 +52,7 @@ def try_alone(work: Work) -> Progress:
     if any(pieces.is_out_of_time for pieces in inquiry.pieces.values()):
         compared = compared.warning("Time ran out for trying the culprits alone. Raise 'search_s'.")
     trials = (*compared.trials, *(it for each in inquiry.pieces.values() for it in each.trials))
-    compared = compared.model_copy(update={"culprits": tuple(culprits), "trials": trials})
-    return work.progress.model_copy(update={"gap": compared})
+    return compared.model_copy(update={"culprits": tuple(culprits), "trials": trials})
 
 
 class _Inquiry:

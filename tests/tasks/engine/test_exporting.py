@@ -36,6 +36,14 @@ def test_samples_that_cannot_tell_right_from_wrong_are_doubted(tmp_path, functio
     assert words in warnings_of(tmp_path, Apply(function), torch.randn(1, 4), samples=samples)
 
 
+def test_so_is_a_blank_picture_after_other_arguments(tmp_path):
+    words, blank = torch.randn(1, 3, 2, 4), torch.zeros(1, 3, 2, 4)
+    np.savez(tmp_path / "pair.npz", words, blank)
+    model = Model(source="a:b", name="b", import_path=tmp_path, inputs=[tmp_path / "pair.npz"])
+    loaded = LoadedApp.of(LoadedModel(nn.Bilinear(4, 4, 2).eval(), (words, words + 1)))
+    assert "input is constant" in export_model(loaded, model, tmp_path).data.facts.warnings[0]
+
+
 def test_varied_samples_are_not(tmp_path):
     assert warnings_of(tmp_path, nn.Tanh(), torch.randn(1, 4), samples=VARIED) == ""
 

@@ -161,3 +161,13 @@ def test_a_milder_mask_is_no_signal_either(seed, mask, is_added):
 
     alone = measure(right[~masked], wrong[~masked])
     assert measure(hidden(right), hidden(wrong)).sqnr_db == pytest.approx(alone.sqnr_db)
+
+
+@pytest.mark.parametrize("mask", [-100.0, -1e4, torch.finfo().min])
+def test_a_bare_mask_is_judged_on_the_scale_of_scores(mask):
+    gap = measure(t([0, 0, mask, mask]), t([0.1, -0.1, mask, mask]))
+    assert gap.sqnr_db == pytest.approx(20, abs=1e-3)
+
+
+def test_a_low_log_probability_is_no_mask():
+    assert measure(t([-1.19e-7, -120.0, -130.0]), t([0, -120.0, -130.0])).sqnr_db > 150

@@ -51,3 +51,11 @@ def test_neither_a_full_disk_nor_opgaps_own_crash_is_blamed_on_others(sweep, mon
     assert "The disk is full" in full.error.message
     assert "opgap is at fault" in problem_text(own)
     assert [(cell.culprits, cell.trials) for cell in (full, own)] == [((), ())] * 2
+
+
+def test_a_gap_stands_if_the_disk_fills_while_its_culprit_is_tried(sweep, monkeypatch, tmp_path):
+    plug_in(monkeypatch, "planted", PlantedTarget)
+    target = {"backend": "planted", "fault": "full_disk_if_alone", "modules": ["left"]}
+    (cell,) = sweep(["tests.planting:forked"], [target], store=tmp_path, search_s=600).cells
+    assert (cell.verdict, cell.culprits[0].modules) == ("gap", ("left",))
+    assert any("could not be tried alone: The disk is full" in it for it in cell.warnings)
