@@ -123,7 +123,7 @@ def test_a_repro_has_the_scripts_own_steps(run, store, name, tmp_path):
 def test_a_finished_program_is_checked_from_outside_with_its_external_weights(run, sweep, folder):
     (folder / "model.py").write_text(
         (SCRIPTS / "many.py").read_text().partition("print(")[0].replace("from passes", "#")
-        + "def build():\n    return net(), (torch.ones(2, 32),)\n"
+        + "def build():\n    return net(), (torch.randn(2, 32),)\n"
         + "def other():\n    return net(), (torch.ones(5, 32),)\n"
     )
     targets = [{"name": f"p{it}", "program": str(folder / f"out/{it}.pte")} for it in (1, 2, 6)]
