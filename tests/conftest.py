@@ -16,6 +16,8 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_
     del os.environ[name]
 PREFECT_HOME = tempfile.mkdtemp(prefix="opgap-tests-")
 os.environ.update(PREFECT_HOME=PREFECT_HOME, DO_NOT_TRACK="1", QNN_SDK_ROOT="")
+# Two pytest processes fill the cores, so torch's idle threads must not spin.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -24,6 +26,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # Otherwise each full collection walks all of torch and ExecuTorch, during every lowering.
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_unconfigure():

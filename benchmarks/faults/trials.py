@@ -10,7 +10,8 @@ import yaml
 
 import opgap
 from benchmarks.faults import graphs, planting
-from benchmarks.measuring import HERE, print_table, require_verdicts
+from benchmarks.measuring import HERE, print_table
+from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import CellReport
 from opgap.configs.backends import ENTRY_POINTS, entry_points
 from opgap.configs.precisions import FP32, INT8
@@ -27,21 +28,29 @@ _BELOW_THE_LIMIT_DB = 6
 class Trial:
     cell: CellReport
     plant: planting.Plant | None
-    is_wrong: bool
-    """The shipped program misses the limit when it is run and compared outside opgap."""
+    outside: Verdict
+    """Of the shipped program, when it is run and compared outside opgap."""
+
+    @property
+    def shows_its_plant(self) -> bool:
+        return bool(self.plant) and self.outside == "gap"
 
     @property
     def is_false_pass(self) -> bool:
-        return self.is_wrong and self.cell.verdict == "pass"
+        return self.outside != "pass" and self.cell.verdict == "pass"
 
     @property
     def is_false_alarm(self) -> bool:
-        """A gap where the outputs are right, or a sound kernel under suspicion."""
+        """A failure that the program does not have, or a sound kernel under suspicion."""
+        if self.cell.verdict not in ("pass", self.outside):
+            return True
+        if self.outside == "error":
+            return False
         accused = [it for it in self.cell.culprits if it.blames_a_kernel]
         if self.plant:
             accused = [it for it in accused if self.plant[0] not in it.modules]
         doubts = [it for it in self.cell.warnings if "beyond rounding" in it and not self.plant]
-        return bool(accused or doubts) or (self.cell.verdict == "gap" and not self.is_wrong)
+        return bool(accused or doubts)
 
     @property
     def names_the_plant_first(self) -> bool:
@@ -51,7 +60,7 @@ class Trial:
 
     @property
     def is_right(self) -> bool:
-        is_missed = self.plant and self.is_wrong and not self.names_the_plant_first
+        is_missed = self.shows_its_plant and not self.names_the_plant_first
         return not (is_missed or self.is_false_pass or self.is_false_alarm)
 
     def __str__(self) -> str:
@@ -81,15 +90,20 @@ def run_trials(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
         entry = EntryPoint("planted", f"{planting.__name__}:{_CLASSES[backend]}", ENTRY_POINTS)
         with mock.patch.dict(entry_points(), planted=entry):
             run = opgap.run_sweep(file, store=folder / "store")
-        require_verdicts(run.report)
         for (seed, plant), cell in zip(plants.items(), run.cells, strict=True):
-            yield Trial(cell, plant, _sqnr_db_outside(cell, seed) < precision.limit_db)
+            yield Trial(cell, plant, _verdict_outside(cell, seed, precision.limit_db))
 
 
-def _sqnr_db_outside(cell: CellReport, seed: int) -> float:
+def _verdict_outside(cell: CellReport, seed: int, limit_db: float) -> Verdict:
+    if not cell.files.program:
+        return "not_run"
     graph, inputs = graphs.build(seed)
-    method = Runtime.get().load_program(Path(str(cell.files.program))).load_method("forward")
-    return planting.least_sqnr_db(graph(*inputs), method.execute(inputs))
+    method = Runtime.get().load_program(Path(cell.files.program)).load_method("forward")
+    try:
+        outputs = method.execute(inputs)
+    except RuntimeError:
+        return "error"
+    return "gap" if planting.least_sqnr_db(graph(*inputs), outputs) < limit_db else "pass"
 
 
 def rate_random_graphs(folder: Path) -> None:
@@ -100,20 +114,29 @@ def rate_random_graphs(folder: Path) -> None:
     names = dict.fromkeys(it.cell.target for it in trials)
     groups = {name: [it for it in trials if it.cell.target == name] for name in names}
     print_table(
-        ["target", "graphs", "gaps", "false passes", "false alarms", "first culprit right"],
+        [
+            "target",
+            "graphs",
+            "gaps",
+            "errors",
+            "false passes",
+            "false alarms",
+            "first culprit right",
+        ],
         (_row(name, own) for name, own in {**groups, "all": trials}.items()),
     )
-    masked = [it for it in trials if it.plant and not it.is_wrong]
+    masked = [it for it in trials if it.plant and it.outside == "pass"]
     print(f"Planted, with outputs that still pass: {len(masked)}")
-    print(*(it for it in trials if not it.is_right), sep="\n")
+    print(*(it for it in trials if not it.is_right or it.cell.error), sep="\n")
 
 
 def _row(name: str, trials: Sequence[Trial]) -> list[object]:
-    shown = [it for it in trials if it.plant and it.is_wrong]
+    shown = [it for it in trials if it.shows_its_plant]
     return [
         name,
         len(trials),
         sum(it.cell.verdict == "gap" for it in trials),
+        sum(it.cell.verdict == "error" for it in trials),
         sum(it.is_false_pass for it in trials),
         sum(it.is_false_alarm for it in trials),
         f"{sum(it.names_the_plant_first for it in shown)} of {len(shown)}",

@@ -85,8 +85,11 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
 
     strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.004}, "metrics": ["kl", "wer"]}
     small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
-    run = sweep([strict], ["xnnpack-8da4w", small, "xnnpack-bf16"])
-    cell, smaller, half = run.cells
+    # Cells that pass are spared their tapped lowering, which is the longest.
+    lenient = {**llama, "generate": {**llama["generate"], "max_kl": 1, "min_top1_agreement": 0}}
+    (smaller,) = sweep([lenient], [small], taps="failing").cells
+    run = sweep([strict], ["xnnpack-8da4w", "xnnpack-bf16"], taps="failing")
+    cell, half = run.cells
     model, _, answers = greedy(folder)
 
     def logits():

@@ -6,6 +6,7 @@ runs in the wheel to FOLDER/TARGET.out.
 
 import copy
 import ctypes
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -169,6 +170,7 @@ def write(target):
 
 
 if __name__ == "__main__":
+    gc.disable()
     importlib.import_module("executorch.exir")
     torch.set_num_threads(1)
     for target in sys.argv[2:]:

@@ -11,7 +11,8 @@ def trials(server, tmp_path_factory):
 
 
 def test_each_target_meets_sound_and_faulty_graphs(trials):
-    assert len({(it.cell.target, it.is_wrong) for it in trials}) == 2 * len(TARGETS)
+    assert {it.outside for it in trials} == {"pass", "gap"}
+    assert len({(it.cell.target, it.outside) for it in trials}) == 2 * len(TARGETS)
 
 
 def test_the_verdict_and_the_first_culprit_are_right(trials):
