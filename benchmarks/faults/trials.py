@@ -6,7 +6,10 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 from unittest import mock
 
+import torch
 import yaml
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
 
 import opgap
 from benchmarks.faults import graphs, planting
@@ -30,6 +33,8 @@ class Trial:
     plant: planting.Plant | None
     outside: Verdict
     """Of the shipped program, when it is run and compared outside opgap."""
+    has_own_fault: bool
+    """The backend gets the graph wrong with nothing planted, so other culprits are in order."""
 
     @property
     def shows_its_plant(self) -> bool:
@@ -44,7 +49,7 @@ class Trial:
         """A failure that the program does not have, or a sound kernel under suspicion."""
         if self.cell.verdict not in ("pass", self.outside):
             return True
-        if self.outside == "error":
+        if self.outside == "error" or self.has_own_fault:
             return False
         accused = [it for it in self.cell.culprits if it.blames_a_kernel]
         if self.plant:
@@ -53,14 +58,17 @@ class Trial:
         return bool(accused or doubts)
 
     @property
-    def names_the_plant_first(self) -> bool:
-        first = self.cell.culprits[:1]
-        layer = self.plant and self.plant[0]
-        return any(layer in it.modules and it.cause == "backend" for it in first)
+    def place_of_the_plant(self) -> int | None:
+        """Among the culprits, from 1."""
+        layer, culprits = self.plant and self.plant[0], enumerate(self.cell.culprits, 1)
+        return next(
+            (at for at, it in culprits if layer in it.modules and it.cause == "backend"), None
+        )
 
     @property
     def is_right(self) -> bool:
-        is_missed = self.shows_its_plant and not self.names_the_plant_first
+        places = (1, 2) if self.has_own_fault else (1,)
+        is_missed = self.shows_its_plant and self.place_of_the_plant not in places
         return not (is_missed or self.is_false_pass or self.is_false_alarm)
 
     def __str__(self) -> str:
@@ -91,14 +99,21 @@ def run_trials(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
         with mock.patch.dict(entry_points(), planted=entry):
             run = opgap.run_sweep(file, store=folder / "store")
         for (seed, plant), cell in zip(plants.items(), run.cells, strict=True):
-            yield Trial(cell, plant, _verdict_outside(cell, seed, precision.limit_db))
+            program = cell.files.program and Path(cell.files.program).read_bytes()
+            outside = _verdict_of(program, seed, precision.limit_db) if program else "not_run"
+            yield Trial(cell, plant, outside, backend == "xnnpack" and _has_own_fault(seed))
 
 
-def _verdict_outside(cell: CellReport, seed: int, limit_db: float) -> Verdict:
-    if not cell.files.program:
-        return "not_run"
+def _has_own_fault(seed: int) -> bool:
+    """By ExecuTorch's documented steps, in fp32."""
+    exported = torch.export.export(*graphs.build(seed))
+    edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
+    return _verdict_of(edge.to_executorch().buffer, seed, FP32.limit_db) != "pass"
+
+
+def _verdict_of(program: bytes, seed: int, limit_db: float) -> Verdict:
     graph, inputs = graphs.build(seed)
-    method = Runtime.get().load_program(Path(cell.files.program)).load_method("forward")
+    method = Runtime.get().load_program(program).load_method("forward")
     try:
         outputs = method.execute(inputs)
     except RuntimeError:
@@ -113,25 +128,24 @@ def rate_random_graphs(folder: Path) -> None:
         trials = [*run_trials(folder, range(_GRAPHS))]
     names = dict.fromkeys(it.cell.target for it in trials)
     groups = {name: [it for it in trials if it.cell.target == name] for name in names}
+    counts = "graphs", "gaps", "errors", "false passes", "false alarms"
     print_table(
-        [
-            "target",
-            "graphs",
-            "gaps",
-            "errors",
-            "false passes",
-            "false alarms",
-            "first culprit right",
-        ],
+        ["target", *counts, "one fault: named first", "two faults: named first, or second"],
         (_row(name, own) for name, own in {**groups, "all": trials}.items()),
     )
     masked = [it for it in trials if it.plant and it.outside == "pass"]
     print(f"Planted, with outputs that still pass: {len(masked)}")
-    print(*(it for it in trials if not it.is_right or it.cell.error), sep="\n")
+    print("Wrong:", *(it for it in trials if not it.is_right), sep="\n  ")
+    own = (it for it in trials if it.has_own_fault or it.outside == "error")
+    print("With a fault of the backend's own:", *own, sep="\n  ")
 
 
 def _row(name: str, trials: Sequence[Trial]) -> list[object]:
     shown = [it for it in trials if it.shows_its_plant]
+    one, two = (
+        [it.place_of_the_plant for it in shown if it.has_own_fault == has_two]
+        for has_two in (False, True)
+    )
     return [
         name,
         len(trials),
@@ -139,5 +153,6 @@ def _row(name: str, trials: Sequence[Trial]) -> list[object]:
         sum(it.cell.verdict == "error" for it in trials),
         sum(it.is_false_pass for it in trials),
         sum(it.is_false_alarm for it in trials),
-        f"{sum(it.names_the_plant_first for it in shown)} of {len(shown)}",
+        f"{one.count(1)} of {len(one)}",
+        f"{two.count(1)}, or {two.count(2)}, of {len(two)}",
     ]
