@@ -12,6 +12,11 @@ def transposed_example():
     return nn.Sequential(nn.Conv1d(6, 3, 3), nn.ReLU()), (torch.randn(1, 12, 6).mT,)
 
 
+@seeded
+def decoded_picture():
+    return nn.Conv2d(3, 2, 3), (torch.randn(8, 8, 3).permute(2, 0, 1)[None],)
+
+
 def _two_decisions(x):
     level = torch.cond(x.mean() > 0, lambda t: t.amax(0).clone(), lambda t: t.amin(0).clone(), (x,))
 

@@ -1,10 +1,12 @@
 """No pass for what a user's own call gets wrong, and no blame for an operator that is right."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from opgap.artifacts.report.wording import finding_text
-from tests.helpers import eager_model, plain_recipe, shipped_bytes
+from tests.helpers import eager_model, plain_recipe, shipped_bytes, stock_program
 from tests.models import misleading
 from tests.tasks.searches.fixing import fix
 
@@ -33,6 +35,14 @@ def test_contiguous_inputs_are_the_cure(transposed, store):
     for cell in fix(store, transposed).report().cells:
         assert (cell.verdict, cell.options["contiguous_inputs"]) == ("pass", True)
         assert "contiguous" in cell.cure.script_lines
+
+
+def test_they_give_the_program_of_a_plain_script_also_from_a_channels_last_example(sweep):
+    target = {"backend": "xnnpack", "precision": "fp32", "contiguous_inputs": True}
+    (cell,) = sweep([f"{MODELS}:decoded_picture"], [target], taps="failing").cells
+    module, (picture,) = eager_model(misleading.decoded_picture)
+    stock = stock_program(module, (picture.contiguous(),), {}, "xnnpack-fp32")
+    assert (cell.verdict, Path(cell.files.program).read_bytes() == stock) == ("pass", True)
 
 
 def test_a_result_that_a_later_cond_overwrites_is_no_culprit(sweep):
