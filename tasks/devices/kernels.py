@@ -17,9 +17,14 @@ _CORE = ("aten", "dim_order_ops")
 _WITHOUT_KERNEL = ("executorch_prim", "et_copy", "higher_order")
 
 
+def stem_of(operator: str) -> tuple[str, ...]:
+    """Its namespace and name, the same for 'aten.add.Tensor' and 'aten::add.out'."""
+    return (*re.split(r"::|\.", operator)[:2],)
+
+
 def library_of(operator: str) -> str | None:
-    """Of 'aten.add.Tensor' or 'aten::add.out'. None for what the runtime does itself."""
-    space, *rest = re.split(r"::|\.", operator)
+    """None for what the runtime does itself."""
+    space, *rest = stem_of(operator)
     if not rest or space in _WITHOUT_KERNEL or rest[0].startswith("sym_"):
         return None
     if space not in _CORE:

@@ -72,7 +72,7 @@ class StageFailed(OpgapError):
         return _PARTIES.get(self.blame, "machine")
 
 
-def as_stage_failure(error: Exception) -> StageFailed:
+def as_stage_failure(error: BaseException) -> StageFailed:
     return (
         error
         if isinstance(error, StageFailed)

@@ -10,6 +10,7 @@ from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.dims import Size
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.targets import BackendTarget
+from opgap.tasks.devices.kernels import stem_of
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.crashes import locate_crash
 from opgap.tasks.stages.execute.task import run_shipped
@@ -82,7 +83,7 @@ def _failing_sample(work: Work, diagnosis: Diagnosis) -> int | None:
 
 def _without_kernel(work: Work, failure: StageFailed) -> tuple[Culprit, ...]:
     """The runtime names the kernel, and the plan has the operators that need it."""
-    lacking = {_stem(name): name for name in _MISSING_OPERATOR.findall(failure.message)}
+    lacking = {stem_of(name): name for name in _MISSING_OPERATOR.findall(failure.message)}
     placements = work.stored.placements() if lacking and work.progress.partition else {}
     operators = {row.debug_handle: row for row in work.stored.operators()} if placements else {}
     advice = "Run 'opgap fix' to try other operators in its place, or build a runtime that has it."
@@ -90,13 +91,9 @@ def _without_kernel(work: Work, failure: StageFailed) -> tuple[Culprit, ...]:
         culprit_of(operators, [handle], "crash", f"The runtime has no kernel {name}.", advice, 0)
         for handle, place in sorted(placements.items())
         for stem, name in lacking.items()
-        if stem in map(_stem, place.cpu_ops)
+        if stem in map(stem_of, place.cpu_ops)
     )
     return tuple(it.model_copy(update={"is_cut_out": True}) for it in found)
-
-
-def _stem(operator: str) -> tuple[str, ...]:
-    return (*re.split(r"::|\.", operator)[:2],)
 
 
 def _explained(

@@ -151,8 +151,9 @@ def _collect(
         results.append(StageFailed(f"After it had made {len(results)} program(s): {ending}"))
     if not results:
         raise LoweringFailed(ending if status else f"{who} {_NO_PROGRAM}")
-    if all(failures := [it if isinstance(it, StageFailed) else None for it in results]):
-        raise next(filter(None, failures))
+    failures = [it for it in results if isinstance(it, StageFailed)]
+    if len(failures) == len(results):
+        raise failures[0]
     return results
 
 

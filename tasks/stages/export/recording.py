@@ -24,8 +24,7 @@ from opgap.tasks.engine.watching.lowerings import Beginning, Lowerings
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code, shortcuts
-from opgap.tasks.stages.failure import StageFailed
-from opgap.tasks.workers.failures import blame_for, describe
+from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 
 if TYPE_CHECKING:
     from opgap.tasks.engine.exporting import Export
@@ -105,7 +104,7 @@ def in_a_fork(
             result: Recording | StageFailed = record(beginnings, folder)
         except BaseException as error:
             traceback.print_exc()
-            result = StageFailed(describe(error), None, blame_for(error))
+            result = as_stage_failure(error)
         try:
             (folder / _RESULT).write_bytes(pickle.dumps(result))
             sys.stdout.flush()
