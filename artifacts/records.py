@@ -14,6 +14,7 @@ from opgap.artifacts.report.cures import Unseen
 from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.schema import (
     Culprit,
+    Estimates,
     OperatorCounts,
     OutputGap,
     RanOn,
@@ -84,6 +85,7 @@ class Binary(Record):
     """Its weights are in a file of their own."""
     method: str | None = None
     """What it calls the samples' method, if that differs."""
+    estimates: Estimates | None = None
 
     def model_outputs(
         self, model: ModelFacts, method: str, inputs: Sequence[Any], returned: Sequence[Any]

@@ -148,6 +148,10 @@ class Target(Section):
     def how_to_exclude(self, model: str, handle: int) -> str:
         return "keep it on the CPU with opgap.partitioning"
 
+    def known_fault(self, ops: Sequence[str]) -> str | None:
+        """Advice for wrong delegated operators, where the backend is known to get such wrong."""
+        return None
+
     def as_stock(self) -> Self:
         """The backend's own steps, on this machine."""
         return self.model_copy(update={"rules": Rules(), "overrides": (), "device": None})
@@ -185,6 +189,8 @@ class BackendTarget(Target):
     """Its subclass of `Backend`, as module:class. Only workers import it."""
     partitioner_class: ClassVar[str] = ""
     """Empty for a backend without a delegate."""
+    quantizer_class: ClassVar[str] = ""
+    """Only of a quantizer that its adapter has to drive, to leave operators out."""
     delegate_id: ClassVar[str] = ""
     """As a program names the delegate."""
     dumped_names: ClassVar[str] = ""
@@ -193,11 +199,15 @@ class BackendTarget(Target):
     """When a user's script first imports this, `set_up` runs."""
     entry_points: ClassVar[tuple[str, ...]] = ()
     """Its own wrappers of to_edge_transform_and_lower, as module:function."""
+    needs: ClassVar[Mapping[str, str]] = {}
+    """The modules without which it cannot lower, and what pip has to install for each."""
     packages: ClassVar[tuple[str, ...]] = ()
     """The vendor's own, whose versions can change a result."""
     default_environment: ClassVar[Mapping[str, str]] = {}
     """Variables that every worker gets, unless the user has set them."""
     has_dynamic_shapes: ClassVar[bool] = True
+    runs_as_ir: ClassVar[bool] = False
+    """Only a lowering that opgap has made or repeated can be run without a device."""
     without_etdump: ClassVar[str] = ""
     """Why its programs give no ETDump, if they do not."""
     float_needs_cpu: ClassVar[bool] = False
@@ -267,8 +277,13 @@ class BackendTarget(Target):
         return {name: Finer({"per_channel": not per_channel}, phrase)}
 
     @property
+    def workarounds(self) -> dict[str, Finer]:
+        """Quantizers that avoid its `known_fault`."""
+        return {}
+
+    @property
     def other_quantizers(self) -> dict[str, Finer]:
-        return self.finer | self.granularities
+        return self.finer | self.granularities | self.workarounds
 
     @property
     def layer_ways(self) -> tuple[str, ...]:
@@ -282,6 +297,7 @@ class BackendTarget(Target):
         return (
             *self.finer_ways,
             *self.granularities,
+            *self.workarounds,
             *self.layer_ways,
             *[SMOOTH] * bool(self.layer_ways),
             *CALIBRATIONS * self.is_calibrated,

@@ -155,6 +155,16 @@ class Fingerprint(ReportPart):
     versions: dict[str, str]
 
 
+class Estimates(ReportPart):
+    """What a compiler expects the delegates to cost on the hardware. Nothing was measured."""
+
+    by: str
+    system: str
+    cycles: int
+    milliseconds: float
+    memory_bytes: dict[str, int]
+
+
 class CellReport(ReportPart):
     model: str
     target: str
@@ -201,6 +211,7 @@ class CellReport(ReportPart):
     latency_ms: float | None = None
     repeats_differ: bool | None = None
     program_bytes: int | None = None
+    estimates: Estimates | None = None
     seconds: dict[Stage, float]
     peak_mb: dict[Stage, int] = Field(default={})
     fingerprint: Fingerprint | None = None

@@ -147,8 +147,8 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
             departure=partitioned.departure,
         )
         warnings += partitioned.warnings
-    if progress.lower and progress.lower.shipped:
-        fields.update(program_bytes=progress.lower.shipped.size_bytes)
+    if shipped := progress.lower and progress.lower.shipped:
+        fields.update(program_bytes=shipped.size_bytes, estimates=shipped.estimates)
     if executed := progress.execute:
         shown = "ran_on device driver kernels latency_ms repeats_differ free_runs".split()  # noqa: SIM905
         fields.update({name: getattr(executed.shipped, name) for name in shown})

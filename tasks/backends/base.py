@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import pkgutil
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from opgap.artifacts.files import PTD, PTE
+from opgap.artifacts.report.schema import Estimates
+from opgap.configs.backends import installed_backends
 from opgap.configs.errors import Unavailable
 from opgap.configs.precisions import FP32, Precision
 from opgap.configs.targets import FORWARD, BackendTarget
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
     from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
     from executorch.exir.backend.partitioner import Partitioner
     from torch.export import ExportedProgram
-    from torch.fx import Node
+    from torch.fx import GraphModule, Node
 
     from opgap.tasks.graphs.encoding import NativeTensor
     from opgap.tasks.graphs.fusions import Fusions
@@ -42,6 +46,7 @@ class Written:
     """The file that the backend's device runs."""
     deployable: str | None = PTE
     has_data: bool = False
+    estimates: Estimates | None = None
 
 
 class Backend:
@@ -49,6 +54,8 @@ class Backend:
 
     has_int64: ClassVar[bool] = True
     """If not, an int64 tensor inside the delegate is tapped as the int32 that it really is."""
+    returns_quantized: ClassVar[bool] = True
+    """If not, a tap after a quantize gets a dequantize of its own."""
     script_needs: ClassVar[str] = ""
     """What a repro script needs besides torch and ExecuTorch."""
     with_own_partitioner: ClassVar[Step | None] = None
@@ -81,6 +88,19 @@ class Backend:
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits | None:
         return None
+
+    @staticmethod
+    def annotate(quantizer: Any, model: GraphModule, others: Collection[Node]) -> None:
+        """Lets its quantizer annotate all but some nodes. Most pass over what is annotated."""
+        from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+        from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+        hidden = [node for node in others if Q_ANNOTATION_KEY not in node.meta]
+        for node in hidden:
+            node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(_annotated=True)
+        quantizer.annotate(model)
+        for node in hidden:
+            node.meta.pop(Q_ANNOTATION_KEY, None)
 
     @staticmethod
     def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
@@ -164,6 +184,9 @@ def write_program(lowered: ExecutorchProgramManager, folder: Path) -> int:
 
 
 def load_adapter(kind: type[BackendTarget]) -> type[Backend]:
+    for module, package in kind.needs.items():
+        if importlib.util.find_spec(module) is None:
+            raise Unavailable(f"The module {module} is missing. Run: pip install '{package}'")
     try:
         if kind.set_up:
             kind.set_up()
@@ -177,3 +200,10 @@ def load_backend(
     target: BackendTarget, purpose: Purpose = "shipped", is_dynamic: bool = False
 ) -> Backend:
     return load_adapter(type(target))(target, purpose, is_dynamic)
+
+
+def adapters_for(value: object, attribute: str) -> Iterator[type[Backend]]:
+    """Of the backends whose `attribute` names its class, or else the nearest base class."""
+    backends = installed_backends().values()
+    for kind in type(value).__mro__:
+        yield from (load_adapter(it) for it in backends if getattr(it, attribute) == kind.__name__)

@@ -84,6 +84,25 @@ def load(edge: Any, write_program: Callable[[], Any]) -> Any:
     return Runtime.get().load_program(write_program()).load_method(FORWARD).execute
 
 
+def interpret_delegates(edge: Any, write_program: Callable[[], Any], run: Any) -> Any:
+    """Each delegate's outputs come from `run(delegate, inputs)`, and the rest from PyTorch."""
+    import torch
+    from executorch.exir.delegate import executorch_call_delegate
+
+    class Interpreter(torch.fx.Interpreter):
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            if target is executorch_call_delegate:
+                return run(args[0], args[1:])
+            return super().call_function(target, args, kwargs)
+
+    if not edge.exported_program().graph.find_nodes(
+        op="call_function", target=executorch_call_delegate
+    ):
+        return load(edge, write_program)
+    module = edge.exported_program().module(check_guards=False)
+    return lambda inputs: Interpreter(module).run(*inputs)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lowering:
     """A backend's steps, in their order. The first four are only for a quantized precision."""

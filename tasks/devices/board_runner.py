@@ -49,7 +49,10 @@ class Table:
         self._start = pointer + self._at("<I", pointer)
 
     def byte(self, slot: int) -> int:
-        return self._at("B", place) if (place := self._place(slot)) else 0
+        return self.number(slot, "B")
+
+    def number(self, slot: int, code: str) -> int:
+        return self._at(f"<{code}", place) if (place := self._place(slot)) else 0
 
     def table(self, slot: int) -> "Table":
         return Table(self._content, self._place(slot))
@@ -59,7 +62,8 @@ class Table:
         return struct.unpack_from(f"<{count}{code}", self._content, first)
 
     def text(self, slot: int) -> bytes:
-        return bytes(self.numbers(slot, "B"))
+        first, count = self._vector(slot)
+        return self._content[first : first + count]
 
     def tables(self, slot: int) -> list["Table"]:
         first, count = self._vector(slot)

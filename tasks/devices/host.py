@@ -18,6 +18,7 @@ from executorch.runtime import Runtime
 import executorch.kernels.quantized  # noqa: F401
 
 from opgap.artifacts.report.schema import RanOn
+from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
 from opgap.tasks.devices.board_runner import Loaded
 
@@ -57,3 +58,12 @@ class HostSession:
         # First, or both would hold the packed weights.
         del self.loaded
         self.loaded = self._open()
+
+
+def has_backend(delegate_id: str) -> bool:
+    return delegate_id in Runtime.get().backend_registry.registered_backend_names
+
+
+def require_backend(delegate_id: str, remedy: str) -> None:
+    if not has_backend(delegate_id):
+        raise Unavailable(f"This machine's ExecuTorch runtime has no {delegate_id}. {remedy}")

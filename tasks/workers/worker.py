@@ -24,6 +24,7 @@ STACK = "stack.log"
 REPLY = "reply.pickle"
 DRAFTS = "drafts.txt"
 
+_INHERITED = frozenset(os.environ)
 
 _supervisor: Connection
 
@@ -62,8 +63,10 @@ def _move_in(request: Request, folder: Path) -> None:
     with contextlib.suppress(OSError):
         # If memory runs out, Linux should kill this process and not the flow's.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # What the imports have set, such as where OpenVINO is, they will not set again.
+    imported = {name: os.environ[name] for name in os.environ.keys() - _INHERITED}
     os.environ.clear()
-    os.environ.update(request.environment)
+    os.environ.update(imported | request.environment)
     os.chdir(request.working_folder)
     sys.path.extend(entry for entry in request.import_path if entry not in sys.path)
     tempfile.tempdir = str(folder)

@@ -1,38 +1,31 @@
 """The Neutron delegate's lowering, rules, fusions and reasons."""
 
 import contextlib
-import copy
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from executorch.backends.nxp.neutron_partitioner import (
     NeutronPartitioner,
     supported_ops,
 )
-from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition as FxPartition
 
-from opgap.artifacts.files import IR_BUNDLE, PTE
-from opgap.configs.errors import Unavailable
-from opgap.configs.targets import FORWARD
-from opgap.tasks.backends.base import Backend, Written
-from opgap.tasks.backends.lowering import Lowering, Step
+from opgap.tasks.backends.bundling import IrBackend
+from opgap.tasks.backends.lowering import Lowering, Step, to_executorch
 from opgap.tasks.backends.nxp import steps
-from opgap.tasks.backends.nxp.ir import cut_out_delegates, write_bundle
 from opgap.tasks.backends.nxp.litert import LiteRt
 from opgap.tasks.backends.nxp.reasons import collect_refusals, weights_of
 from opgap.tasks.backends.nxp.sdk import has_sdk
 from opgap.tasks.backends.nxp.target import NxpTarget
-from opgap.tasks.devices.base import Device
 from opgap.tasks.graphs.fusions import Fusions
-from opgap.tasks.graphs.operators import base_name, has_delegates
+from opgap.tasks.graphs.operators import base_name
 from opgap.tasks.graphs.partitions.no_ops import EVERY_NO_OP
 from opgap.tasks.graphs.partitions.partition import Partition
 from opgap.tasks.graphs.partitions.rules import NeedsCompute
@@ -41,7 +34,8 @@ from opgap.tasks.graphs.partitions.traits import Traits
 _FUSED = ("relu", "hardtanh", "clamp", "sigmoid", "tanh")
 
 
-class Neutron(Backend):
+class Neutron(IrBackend):
+    interpreter = LiteRt
     script_needs = "ai-edge-litert"
     target: NxpTarget
 
@@ -58,25 +52,21 @@ class Neutron(Backend):
         return "NeutronPartitioner(...)"
 
     def lowering(self) -> Lowering:
-        if self.method != FORWARD:
-            raise Unavailable("NXP's IR runs only for a program whose one method is forward.")
         return Lowering(
             quantizer=partial(steps.make_quantizer, soc=self.target.soc),
             prepare=steps.prepare,
             partitioner=partial(steps.make_partitioner, soc=self.target.soc),
-            to_edge=partial(steps.lower_to_neutron, compiles=self._compiles),
+            to_edge=partial(steps.lower_to_neutron, compiles=self.makes_program),
             passes=(steps.remove_added_conversions,),
+            to_executorch=partial(to_executorch, extract_delegate_segments=False),
         )
 
-    def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
-        if not has_delegates(edge.exported_program().graph_module):
-            return super().write(edge, folder)
-        if self._compiles:
-            # From a copy, since to_executorch() changes the program that it is given.
-            super().write(copy.deepcopy(edge), folder, extract_delegate_segments=False)
-        wiring, models = cut_out_delegates(edge, self.target.soc)
-        write_bundle(folder / IR_BUNDLE, wiring, models, self.to_executorch(edge).buffer)
-        return Written(IR_BUNDLE, PTE if self._compiles else None)
+    @property
+    def makes_program(self) -> bool:
+        return has_sdk() and super().makes_program
+
+    def ir_of(self, delegate: LoweredBackendModule) -> tuple[bytes, Collection[str]]:
+        return steps.convert_to_ir(delegate.original_module, self.target.soc)
 
     def script_loader(self) -> Step:
         return partial(steps.interpret, soc=self.target.soc)
@@ -93,13 +83,6 @@ class Neutron(Backend):
         self, partitioner: Partitioner, program: ExportedProgram
     ) -> contextlib.AbstractContextManager[dict[Node, str]]:
         return collect_refusals(partitioner, program)
-
-    def device(self) -> Device:
-        return LiteRt()
-
-    @property
-    def _compiles(self) -> bool:
-        return has_sdk() and self.purpose == "shipped"
 
 
 class _ConvertersAccept:

@@ -1,58 +1,19 @@
-"""NXP's IR on LiteRT, with the operators between its partitions on ExecuTorch's runtime.
-
-The runtime cannot call out to LiteRT. So the bundle's .pte returns what each partition reads and
-takes what it writes, and is run again after each wave of partitions until all of those are known.
-"""
+"""NXP's IR on LiteRT."""
 
 import importlib.util
-import itertools
-import time
-import zipfile
 from collections.abc import Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from opgap.artifacts.formats import FORMAT, Record
-from opgap.artifacts.report.schema import RanOn
 from opgap.configs.errors import Unavailable
-from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
-from opgap.tasks.devices.host import Host, HostSession
-
-WIRING = "wiring.json"
-CPU_PROGRAM = "cpu.pte"
+from opgap.tasks.devices.bundles import Interpreted, IrDevice, IrPartition
+from opgap.tasks.devices.host import Host
 
 
-class Port(Record):
-    name: str
-    shape: tuple[int, ...]
-    dim_order: tuple[int, ...]
-    dtype: str
-    is_channels_last: bool
-    """The IR has axis 1 last."""
-
-    def blank(self) -> torch.Tensor:
-        dtype = getattr(torch, self.dtype)
-        return torch.empty_permuted(self.shape, self.dim_order, dtype=dtype).zero_()
-
-
-class IrPartition(Record):
-    wave: int
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
-
-
-class Wiring(Record):
-    format: int = FORMAT
-    partitions: tuple[IrPartition, ...]
-
-
-class LiteRt:
-    ran_on: RanOn = "ir"
-    driver: str | None = None
-    keeps_state = False
+class LiteRt(IrDevice):
+    suffix = ".tflite"
 
     def __init__(self) -> None:
         if importlib.util.find_spec("ai_edge_litert") is None:
@@ -64,39 +25,11 @@ class LiteRt:
         version = metadata.version("ai-edge-litert")
         return f"NXP's IR on LiteRT {version}'s reference kernels, {Host().describe()}"
 
-    def open(self, program: Path, data: Path | None = None) -> Session:
-        return _LiteRtSession(program)
-
-
-class _LiteRtSession:
-    def __init__(self, program: Path) -> None:
-        with zipfile.ZipFile(program) as bundle:
-            self._partitions = Wiring.model_validate_json(bundle.read(WIRING)).partitions
-            numbers = range(len(self._partitions))
-            self._models = [load_ir(bundle.read(f"{number}.tflite")) for number in numbers]
-            self._cpu = HostSession(bundle.read(CPU_PROGRAM))
-
-    def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        start, partitions = time.perf_counter(), self._partitions
-        written = [[port.blank() for port in part.outputs] for part in partitions]
-        for wave in range(max(part.wave for part in partitions) + 2):
-            self.reset()
-            # Copies, since a program may write into its inputs.
-            fresh = [it.clone() if isinstance(it, torch.Tensor) else it for it in inputs]
-            outputs = [*self._cpu.call(method, [*fresh, *itertools.chain(*written)]).outputs]
-            for number, part in reversed([*enumerate(partitions)]):
-                read = {port.name: outputs.pop() for port in reversed(part.inputs)}
-                if part.wave == wave:
-                    last = {it.name for it in (*part.inputs, *part.outputs) if it.is_channels_last}
-                    results = invoke(
-                        self._models[number], read, [it.name for it in part.outputs], last
-                    )
-                    for blank, result in zip(written[number], results, strict=True):
-                        blank.copy_(result.reshape(blank.shape))
-        return Execution(outputs, time.perf_counter() - start)
-
-    def reset(self) -> None:
-        self._cpu.reset()
+    def load(self, model: bytes, partition: IrPartition) -> Interpreted:
+        loaded, sides = load_ir(model), (partition.inputs, partition.outputs)
+        inputs, outputs = ([port.name for port in side] for side in sides)
+        last = {port.name for side in sides for port in side if port.is_channels_last}
+        return lambda given: invoke(loaded, dict(zip(inputs, given, strict=True)), outputs, last)
 
 
 def load_ir(model: bytes) -> Any:

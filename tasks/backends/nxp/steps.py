@@ -5,7 +5,6 @@ import copy
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from executorch.backends.nxp import nxp_backend
 from executorch.backends.nxp.backend.edge_program_converter import EdgeProgramToIRConverter
 from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
@@ -19,13 +18,12 @@ from executorch.backends.nxp.quantizer.utils import _replace_histogram_observers
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
-from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from opgap.tasks.backends.lowering import to_edge
+from opgap.tasks.backends.lowering import interpret_delegates, to_edge
 from opgap.tasks.backends.nxp.litert import invoke, load_ir
 
 
@@ -78,14 +76,10 @@ def convert_to_ir(partition: ExportedProgram, soc: str) -> tuple[bytes, set[str]
 def interpret(edge: EdgeProgramManager, write_program: Any, soc: str) -> Any:
     """Runs each delegate as NXP's IR on LiteRT's reference kernels, and the rest in PyTorch."""
 
-    class OnLiteRt(torch.fx.Interpreter):
-        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-            if target is not executorch_call_delegate:
-                return super().call_function(target, args, kwargs)
-            model, channels_last = convert_to_ir(args[0].original_module, soc)
-            names = args[0].original_module.graph_signature
-            inputs = dict(zip(names.user_inputs, args[1:], strict=True))
-            return invoke(load_ir(model), inputs, names.user_outputs, channels_last)
+    def run(delegate: Any, inputs: Any) -> Any:
+        model, channels_last = convert_to_ir(delegate.original_module, soc)
+        names = delegate.original_module.graph_signature
+        named = dict(zip(names.user_inputs, inputs, strict=True))
+        return invoke(load_ir(model), named, names.user_outputs, channels_last)
 
-    module = edge.exported_program().module(check_guards=False)
-    return lambda inputs: OnLiteRt(module).run(*inputs)
+    return interpret_delegates(edge, write_program, run)

@@ -18,6 +18,7 @@ class NxpTarget(BackendTarget):
     delegate_id = "NeutronBackend"
     packages = ("eiq-neutron-sdk", "ai-edge-litert")
     has_dynamic_shapes = False
+    runs_as_ir = True
     without_etdump = "NXP's IR runs outside ExecuTorch, so it has no ETDump."
 
     soc: Annotated[Literal["imxrt700"], one_of("imxrt700")] = "imxrt700"

@@ -24,11 +24,11 @@ from torch.fx import Node
 from opgap.configs.precisions import FP16, FP32, Precision
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering, Step, load
-from opgap.tasks.backends.vulkan.drivers import find_manifests
 from opgap.tasks.backends.vulkan.readback import check_delegates
 from opgap.tasks.backends.vulkan.runtime import VulkanHost
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
 from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.drivers import find_manifests, use_driver
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm
 from opgap.tasks.graphs.partitions.partition import Partition
@@ -47,8 +47,7 @@ def make_partitioner(program: ExportedProgram, options: dict[str, bool]) -> Part
 def load_on_vulkan(edge: Any, write_program: Callable[[], Path], driver: str | None) -> Any:
     """ExecuTorch's wheel has no Vulkan runtime, so this loads one that was built against it."""
     program = write_program()
-    if driver:
-        os.environ.setdefault("VK_DRIVER_FILES", driver)
+    use_driver(driver)
     ctypes.CDLL(os.environ[RUNTIME_VARIABLE])
     return load(edge, lambda: program)
 

@@ -1,25 +1,19 @@
 """The host's runtime, with a Vulkan delegate library loaded into it."""
 
 import ctypes
-import os
-
-from executorch.runtime import Runtime
 
 from opgap.configs.errors import Unavailable
-from opgap.tasks.backends.vulkan.drivers import find_manifests
-from opgap.tasks.backends.vulkan.gpu import find_gpu
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
-from opgap.tasks.devices.host import Host
+from opgap.tasks.devices.drivers import find_manifests, use_driver
+from opgap.tasks.devices.gpu import find_gpu
+from opgap.tasks.devices.host import Host, has_backend
 
 _BACKEND = "VulkanBackend"
 
 
 class VulkanHost(Host):
     def __init__(self, target: VulkanTarget) -> None:
-        if target.driver:
-            manifests = find_manifests(target.driver)
-            # Older loaders know only the second name.
-            os.environ.update(VK_DRIVER_FILES=manifests, VK_ICD_FILENAMES=manifests)
+        use_driver(target.driver and find_manifests(target.driver))
         _load_delegate(target)
         self._gpu = find_gpu()
         self.driver = self._gpu.driver
@@ -30,7 +24,7 @@ class VulkanHost(Host):
 
 def _load_delegate(target: VulkanTarget) -> None:
     library = target.runtime_files().get(RUNTIME_VARIABLE)
-    if _is_registered():
+    if has_backend(_BACKEND):
         return
     if library is None:
         raise Unavailable(
@@ -45,12 +39,8 @@ def _load_delegate(target: VulkanTarget) -> None:
             f"The Vulkan runtime does not load: {error}. Name a shared library that was built"
             " against this ExecuTorch wheel."
         ) from None
-    if not _is_registered():
+    if not has_backend(_BACKEND):
         raise Unavailable(
             f"{library} loads, but registers no {_BACKEND}. Link the whole backend into it, against"
             " the wheel's libexecutorch.so."
         )
-
-
-def _is_registered() -> bool:
-    return _BACKEND in Runtime.get().backend_registry.registered_backend_names

@@ -178,7 +178,8 @@ class Narrator:
         advice = f"Write it with other operators. {_REPORT_IT}"
         if is_delegated:
             how = self.target.how_to_exclude(self.model, self._members(group)[-1].debug_handle)
-            advice = f"Rewrite it, or {how}. {_REPORT_IT}"
+            known = self.target.known_fault([row.op for row in self._members(group)])
+            advice = known or f"Rewrite it, or {how}. {_REPORT_IT}"
         if any(handle in self.hiding_handles for handle in group.handles):
             return (
                 "interaction",

@@ -18,6 +18,7 @@ from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.engine.lowering.instrument import (
     add_outputs,
     as_int32,
+    dequantized,
     output_positions,
     return_buffers,
 )
@@ -117,7 +118,7 @@ def lower_method(
 ) -> Edge:
     positions, own = output_positions(program, interface.written_inputs), len(program.returned())
     tap_bytes = sum(planned_bytes(program, node) for node, _ in taps)
-    tap_positions = add_outputs(program, [_as_output(program, *pair) for pair in taps])
+    tap_positions = add_outputs(program, [_as_output(backend, program, *pair) for pair in taps])
     count = len(program.returned())
     manager = backend.to_edge(program.exported, partitioner)
     if interface.nesting and backend.purpose == "shipped":
@@ -166,10 +167,13 @@ def finish(backend: Backend, edges: Mapping[str, Edge], folder: Path) -> Binary:
         tap_positions=tuple(position for _, position in taps),
         tap_bytes=sum(edge.tap_bytes for edge in edges.values()),
         has_data=written.has_data,
+        estimates=written.estimates,
     )
 
 
-def _as_output(program: Program, node: Node, tap: Tap) -> Node:
+def _as_output(backend: Backend, program: Program, node: Node, tap: Tap) -> Node:
     if tap.is_symbolic and node not in program.returned():
         return as_scalar_tensor(node)
+    if tap.scale is not None and not backend.returns_quantized:
+        return dequantized(node)
     return as_int32(node) if tap.is_narrowed else node

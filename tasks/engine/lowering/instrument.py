@@ -39,6 +39,14 @@ def as_int32(node: Node) -> Node:
     return cast
 
 
+def dequantized(quantize: Node) -> Node:
+    target = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+    with quantize.graph.inserting_after(quantize):
+        added = quantize.graph.call_function(target, (quantize, *quantize.args[1:]))
+    added.meta["val"] = quantize.meta["val"].float()
+    return added
+
+
 def output_positions(program: Program, written_inputs: Sequence[int] = ()) -> list[int | None]:
     """Where the outputs that the program computes are, counted back from its last output."""
     returned = program.returned()

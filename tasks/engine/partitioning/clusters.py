@@ -20,12 +20,13 @@ _FUSED_ACTIVATIONS = ("relu", "hardtanh", "clamp")
 
 
 def find_clusters(
-    nodes: Sequence[Node], constants: Constants, given: Iterable[Iterable[Node]]
+    nodes: Sequence[Node], constants: Constants, given: Iterable[Iterable[Node]], are_paired: bool
 ) -> dict[Node, tuple[Node, ...]]:
     """Each node's cluster within one partition. `given` are the backend's own."""
     members = set(nodes)
     joined = UnionFind(nodes)
-    for group in (*given, *(pair for node in nodes for pair in _ties(node, members, constants))):
+    ties = (pair for node in nodes for pair in _ties(node, members, constants, are_paired))
+    for group in (*given, *ties):
         joined.union(*members.intersection(group))
     clusters: dict[Node, list[Node]] = {}
     for node in nodes:
@@ -33,10 +34,14 @@ def find_clusters(
     return {node: cluster for cluster in map(tuple, clusters.values()) for node in cluster}
 
 
-def _ties(node: Node, members: set[Node], constants: Constants) -> Iterator[tuple[Node, ...]]:
+def _ties(
+    node: Node, members: set[Node], constants: Constants, are_paired: bool
+) -> Iterator[tuple[Node, ...]]:
     source = next(iter(node.all_input_nodes), None)
     if is_getitem(node):
         yield node, producer(node)[0]
+    elif are_paired and is_quantization(node):
+        yield node, *(node.users if is_quantize(node) else ())
     elif is_dequantize(node) and not members.isdisjoint(node.users):
         yield node, *node.users
     elif is_quantization(node) and _is_dynamic(node):

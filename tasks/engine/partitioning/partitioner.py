@@ -14,8 +14,7 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.configs.backends import installed_backends
-from opgap.tasks.backends.base import load_adapter
+from opgap.tasks.backends.base import adapters_for
 from opgap.tasks.engine.partitioning.rounds import Negotiation, Withdrawal
 from opgap.tasks.engine.partitioning.tagging import retag
 from opgap.tasks.graphs.operators import call_nodes, is_helper, module_path, op_name
@@ -98,6 +97,7 @@ class ContextPartitioner(Partitioner):
             lambda nodes: Partition(nodes, program, constants, self._traits.free),
             functools.cache(lambda: list(self._traits.clusters(program))),
             self._decided(program),
+            self._traits.pairs_quantizers,
         )
         self.partitions, self.withdrawals = [], {}
         changed: dict[str, Sequence[Partition]] = {}
@@ -164,6 +164,5 @@ class _Rehearsal(Partitioner):
 
 
 def _traits_of(partitioner: Partitioner) -> Traits:
-    names = {kind.__name__ for kind in type(partitioner).__mro__}
-    owners = (kind for kind in installed_backends().values() if kind.partitioner_class in names)
-    return next(filter(None, (load_adapter(it).traits(partitioner) for it in owners)), Traits())
+    owners = adapters_for(partitioner, "partitioner_class")
+    return next(filter(None, (it.traits(partitioner) for it in owners)), Traits())

@@ -30,6 +30,7 @@ class Negotiation:
     backend_clusters: Callable[[], Iterable[Iterable[Node]]]
     decided: Mapping[Node, Withdrawal]
     """Withdrawals from an earlier lowering, each repeated in its round."""
+    pairs_quantizers: bool = False
 
     def settle(self, proposal: Sequence[Node]) -> tuple[list[Partition], dict[Node, Withdrawal]]:
         """What is left of one proposed partition.
@@ -54,7 +55,9 @@ class Negotiation:
                 break
             if not rejected:
                 continue
-            clusters = clusters or find_clusters(proposal, self.constants, self.backend_clusters())
+            clusters = clusters or find_clusters(
+                proposal, self.constants, self.backend_clusters(), self.pairs_quantizers
+            )
             withdrawn.update(rejected)
             for node, cause in rejected.items():
                 _follow(clusters[node], withdrawn, cause, f"it belongs with {node.name}")

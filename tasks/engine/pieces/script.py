@@ -91,7 +91,8 @@ def _steps(
         yield f"module = program.module()\n{call(steps.quantize_weights, 'module')}"
         yield f"program = torch.export.export(module, samples[0]{dynamic})"
     elif quantizes and steps.quantizer:
-        yield f"prepared = {call(steps.prepare, 'program.module()', call(steps.quantizer))}"
+        yield "module = program.module(check_guards=False)"
+        yield f"prepared = {call(steps.prepare, 'module', call(steps.quantizer))}"
         yield 'for inputs in saved["calibration"]:\n    prepared(*inputs)'
         yield from [_RESET] * has_state
         converted = call(steps.convert, "prepared")

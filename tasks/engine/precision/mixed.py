@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantizer
-from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.tasks.backends.base import Backend, adapters_for
 from opgap.tasks.graphs.operators import is_getitem, producer
 
 Choice = Callable[[Node], bool]
@@ -33,14 +33,8 @@ class MixedQuantizer(Quantizer):
         calls = [node for node in model.graph.nodes if node.op == "call_function"]
         owners = {node: self._owner(producer(node)[0]) for node in calls}
         for quantizer in filter(None, dict.fromkeys(owners.values())):
-            # Every quantizer leaves alone what is already annotated.
-            hidden = [node for node in calls if owners[node] is not quantizer]
-            hidden = [node for node in hidden if Q_ANNOTATION_KEY not in node.meta]
-            for node in hidden:
-                node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(_annotated=True)
-            quantizer.annotate(model)
-            for node in hidden:
-                node.meta.pop(Q_ANNOTATION_KEY, None)
+            adapter = next(adapters_for(quantizer, "quantizer_class"), Backend)
+            adapter.annotate(quantizer, model, [it for it in calls if owners[it] is not quantizer])
         return model
 
     def validate(self, model: GraphModule) -> None:

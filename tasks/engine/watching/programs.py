@@ -35,12 +35,22 @@ def methods_for(contents: Mapping[str, MethodContents], wanted: Sequence[str]) -
 
 
 def backend_name(delegates: Collection[str], partitioner_classes: Collection[str]) -> str:
+    """`partitioner_classes` has each class before its bases."""
     installed = installed_backends()
     found = [name for name, it in installed.items() if it.delegate_id in delegates] or [
-        name for name, it in installed.items() if it.partitioner_class in partitioner_classes
+        name
+        for kind in partitioner_classes
+        for name, it in installed.items()
+        if it.partitioner_class == kind
     ]
+
+    def is_plain(name: str) -> tuple[bool, bool]:
+        return not (installed[name].set_up or installed[name].needs), not installed[
+            name
+        ].delegate_id
+
     # Of two, the one that needs more than the plain runtime has.
-    found.sort(key=lambda name: (not installed[name].set_up, not installed[name].delegate_id))
+    found.sort(key=is_plain)
     return next(iter(found), min(delegates, default="other" if partitioner_classes else "portable"))
 
 

@@ -18,5 +18,7 @@ class Traits:
     """Those that the backend needs to be correct."""
     clusters: Callable[[ExportedProgram], Iterable[Iterable[Node]]] = lambda program: ()
     """Nodes that it only takes together, beyond an operator's quantizes and constants."""
+    pairs_quantizers: bool = False
+    """A quantize belongs with its dequantize, and neither with an operator. Borders are float."""
     edge_options: Callable[[ExportedProgram], dict[str, Any]] = lambda program: {}
     """Its other arguments to `to_edge_transform_and_lower`."""

@@ -74,7 +74,14 @@ class Situation:
             ways += (way for way in others if way not in used)
         # The heavy ones last, where they are the first to be undone.
         handles = sorted(fault.handles, key=lambda it: bool(_HEAVY.search(self.operators[it].op)))
-        return [[Move(way, (handle,)) for handle in handles] for way in ways]
+        is_known = is_delegated and self.target.known_fault(
+            [self.operators[it].op for it in handles]
+        )
+        known = [Move(way, ()) for way in self.target.workarounds if is_known]
+        return [
+            *([move] for move in known if move not in self.taken),
+            *([Move(way, (handle,)) for handle in handles] for way in ways),
+        ]
 
     def _more_precision(self) -> Iterator[list[Move]]:
         ladder = self.target.finer_ways or ((CPU,) if self.target.computes_in else ())

@@ -1,11 +1,14 @@
 """The lower stage's work."""
 
+import operator
+import shutil
 from collections.abc import Sequence
 
-from opgap.artifacts.files import PTE
+from opgap.artifacts.files import PTD, PTE
 from opgap.artifacts.records import Tap
 from opgap.artifacts.store.results import Built
 from opgap.configs.targets import FORWARD
+from opgap.tasks.devices.contents import compiled_delegates
 from opgap.tasks.engine.lowering import building
 from opgap.tasks.engine.watching.programs import adopt
 from opgap.tasks.stages.loading import backend_of, methods_to_lower, model_of, only_method, plan_of
@@ -25,6 +28,21 @@ def adopt_shipped(stored: StoredCell) -> Built:
     content = stored.store.path(own, PTE).read_bytes()
     binary = adopt(content, own.method, methods_to_lower(stored), model_of(stored))
     return Built(entry=own.entry, **dict(binary) | {"has_data": own.has_data})
+
+
+def adopt_with_ir(stored: StoredCell, entry: str, repeated: Built) -> Built:
+    """The user's program, with the IR of a repeated lowering if that gave the same delegates."""
+    own, path = adopt_shipped(stored), stored.store.path
+    both = (compiled_delegates(path(it, PTE).read_bytes()) for it in (own, repeated))
+    if repeated.size_bytes is None or not operator.eq(*both):
+        return own
+    with stored.store.draft() as draft:
+        for file in (path(repeated, repeated.runnable), path(own, PTE)):
+            shutil.copy(file, draft)
+        if own.has_data:
+            shutil.copy(path(own, PTD), draft)
+        update = {"entry": entry, "size_bytes": own.size_bytes, "has_data": own.has_data}
+        return stored.store.commit(draft, repeated.model_copy(update=update))
 
 
 def build_tapped(

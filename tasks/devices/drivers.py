@@ -1,5 +1,6 @@
-"""Finds a Vulkan driver's manifest from its path or its name."""
+"""Finds a Vulkan driver's manifest from its path or its name, and makes the loader use it."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -30,3 +31,16 @@ def find_manifests(driver: str) -> str:
             " Debian's mesa-vulkan-drivers has lavapipe."
         )
     return os.pathsep.join(map(str, installed[name]))
+
+
+def use_driver(manifests: str | None) -> None:
+    """None leaves the choice to VK_DRIVER_FILES, or to the loader. A missing file does too."""
+    chosen = manifests or os.environ.get("VK_DRIVER_FILES", "")
+    if not Path(first := chosen.partition(os.pathsep)[0]).is_file():
+        return
+    # Older loaders know only the second name.
+    os.environ.update(VK_DRIVER_FILES=chosen, VK_ICD_FILENAMES=chosen)
+    # A conda environment has its own loader, which is on no search path.
+    for prefix in Path(first).absolute().parents[3:4]:
+        if (loader := prefix / "lib/libvulkan.so.1").is_file():
+            ctypes.CDLL(str(loader))

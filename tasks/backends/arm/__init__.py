@@ -1,0 +1,1 @@
+"""Arm: TOSA, and VGF and Ethos-U, which are compiled from it."""

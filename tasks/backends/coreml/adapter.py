@@ -1,0 +1,77 @@
+"""The Core ML delegate's lowering and reasons. Only a Mac's runtime has it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+from executorch.backends.apple.coreml.compiler import CoreMLBackend
+from executorch.backends.apple.coreml.partition import CoreMLPartitioner, coreml_partitioner
+from executorch.exir import EdgeCompileConfig
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from opgap.configs.precisions import FP16, FP32, Precision
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import Lowering, to_edge
+from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.host import Host, require_backend
+from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
+from opgap.tasks.graphs.partitions.traits import Traits
+
+_CHECKER = coreml_partitioner._OperatorsSupportedForCoreMLBackend
+
+
+def make_partitioner(program: ExportedProgram) -> Partitioner:
+    """By default Core ML computes in fp16, on whichever processor it chooses."""
+    return CoreMLPartitioner(compile_specs=CoreMLBackend.generate_compile_specs())
+
+
+def own_options(program: ExportedProgram) -> dict[str, Any]:
+    return {"compile_config": EdgeCompileConfig(_check_ir_validity=False)}
+
+
+def lower_to_core_ml(program: Any, partitioner: Any, **options: Any) -> Any:
+    return to_edge(program, partitioner, **options, **own_options(program))
+
+
+class CoreMl(Backend):
+    has_int64 = False
+    script_needs = "a Mac to run the program"
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        return Traits(edge_options=own_options)
+
+    @staticmethod
+    def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
+        return FP32 if compile_specs.get("model_compute_precision") == b"float32" else FP16
+
+    def lowering(self) -> Lowering:
+        return Lowering(partitioner=make_partitioner, to_edge=lower_to_core_ml)
+
+    def fusions(self) -> Fusions:
+        return NORMS_AND_CLAMPS
+
+    @contextlib.contextmanager
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[dict[Node, str]]:
+        """Its log does not name the nodes, so each reason is caught as its node is asked about."""
+        reasons: dict[Node, str] = {}
+        is_supported = _CHECKER.is_node_supported
+
+        def ask(checker: Any, modules: Any, node: Node) -> bool:
+            def note(reason: str) -> None:
+                reasons.setdefault(node, f"Core ML's partitioner says: {' '.join(reason.split())}")
+
+            with patch.object(checker, "log_once", note):
+                return bool(is_supported(checker, modules, node))
+
+        with patch.object(_CHECKER, "is_node_supported", ask):
+            yield reasons
+
+    def device(self) -> Device:
+        require_backend(self.target.delegate_id, "Core ML only runs on a Mac. Run opgap on one.")
+        return Host()

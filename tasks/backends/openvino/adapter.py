@@ -1,0 +1,129 @@
+"""The OpenVINO delegate's lowering, fusions and reasons."""
+
+import contextlib
+import dataclasses
+import io
+from collections.abc import Collection, Iterator
+from functools import partial
+from importlib import metadata
+from typing import Any
+from unittest.mock import patch
+
+from executorch.backends.openvino.partitioner import OpenvinoOperatorsSupport, OpenvinoPartitioner
+from executorch.backends.openvino.quantizer.quantizer import OpenVINOQuantizer, QuantizationMode
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import Lowering
+from opgap.tasks.backends.openvino.target import OpenVinoTarget
+from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.host import Host, require_backend
+from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
+from opgap.tasks.graphs.operators import base_name
+from opgap.tasks.graphs.partitions.partition import Partition
+from opgap.tasks.graphs.partitions.traits import Traits
+
+_COPIES = ("alias", "clone", "_clone_dim_order")
+
+
+class SevenBitQuantizer(OpenVINOQuantizer):
+    """Two products of such weights with 8-bit activations always fit 16 bits."""
+
+    def _get_torch_ao_qspec_from_nncf_config_for_ptq(self, point: Any) -> Any:
+        spec = super()._get_torch_ao_qspec_from_nncf_config_for_ptq(point)
+        if point.is_weight_quantization_point():
+            return dataclasses.replace(spec, quant_min=-64, quant_max=63)
+        return spec
+
+
+def make_quantizer(mode: str, weight_bits: int) -> Quantizer:
+    kind = SevenBitQuantizer if weight_bits == 7 else OpenVINOQuantizer
+    return kind(mode=QuantizationMode(mode))
+
+
+def convert(prepared: GraphModule) -> Any:
+    """OpenVINO's converter only knows a weight by its quantize."""
+    return convert_pt2e(prepared, fold_quantize=False)
+
+
+def make_partitioner(program: ExportedProgram) -> Partitioner:
+    return OpenvinoPartitioner([CompileSpec("device", b"CPU")])
+
+
+class OpenVino(Backend):
+    # It makes one operator of a quantize and its dequantize, which gives floats.
+    returns_quantized = False
+    script_needs = "openvino and nncf"
+    target: OpenVinoTarget
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        return Traits(rules=(copies_no_input,), pairs_quantizers=True)
+
+    @staticmethod
+    def annotate(quantizer: Any, model: GraphModule, others: Collection[Node]) -> None:
+        """It places quantizers by the whole graph, and refuses one that has annotations."""
+        own = quantizer._algo._ignored_scope
+        names = [*own.names, *(node.name for node in others)]
+        wider = dataclasses.replace(own, names=names, validate=False)
+        with patch.object(quantizer._algo, "_ignored_scope", wider):
+            quantizer.annotate(model)
+
+    def partitioner_code(self) -> str:
+        return "OpenvinoPartitioner(compile_spec)"
+
+    def lowering(self) -> Lowering:
+        return Lowering(
+            quantizer=partial(
+                make_quantizer, **self.target.model_dump(include={"mode", "weight_bits"})
+            ),
+            convert=convert,
+            partitioner=make_partitioner,
+        )
+
+    def fusions(self) -> Fusions:
+        return NORMS_AND_CLAMPS
+
+    @contextlib.contextmanager
+    def refusals(
+        self, partitioner: Partitioner, program: ExportedProgram
+    ) -> Iterator[dict[Node, str]]:
+        """It prints its reasons, without the nodes."""
+        reasons: dict[Node, str] = {}
+        is_supported = OpenvinoOperatorsSupport.is_node_supported
+
+        def ask(checker: Any, modules: Any, node: Node) -> bool:
+            with contextlib.redirect_stdout(io.StringIO()) as said:
+                is_taken: bool = is_supported(checker, modules, node)
+            if not is_taken:
+                reasons[node] = f"OpenVINO's partitioner says: {' '.join(said.getvalue().split())}"
+            return is_taken
+
+        with patch.object(OpenvinoOperatorsSupport, "is_node_supported", ask):
+            yield reasons
+
+    def device(self) -> Device:
+        return _OnOpenVino(self.target)
+
+
+class _OnOpenVino(Host):
+    def __init__(self, target: OpenVinoTarget) -> None:
+        require_backend(target.delegate_id, "Give the target a 'device' whose runner has it.")
+
+    def describe(self) -> str:
+        return f"OpenVINO {metadata.version('openvino')}, {super().describe()}"
+
+
+def copies_no_input(node: Node, partition: Partition) -> str | None:
+    """OpenVINO's partitioner checks this of its own partitions. It has to hold for pieces too."""
+    source = node
+    while base_name(source) in _COPIES and source in partition:
+        source = source.all_input_nodes[0]
+    if source in partition.inputs and node in partition.outputs:
+        return "OpenVINO drops a copy, and its partition would return its own input"
+    return None
