@@ -187,6 +187,8 @@ class BackendTarget(Target):
 
     adapter: ClassVar[str] = "opgap.tasks.backends.base:Backend"
     """Its subclass of `Backend`, as module:class. Only workers import it."""
+    runner_class: ClassVar[str] = "opgap.tasks.devices.runner:Runner"
+    """What drives its `device`, as module:class."""
     partitioner_class: ClassVar[str] = ""
     """Empty for a backend without a delegate."""
     quantizer_class: ClassVar[str] = ""

@@ -10,6 +10,7 @@ from opgap.artifacts.report.schema import (
     CellReport,
     Change,
     Culprit,
+    Estimates,
     Failure,
     MovedOperator,
     Report,
@@ -103,7 +104,16 @@ def facts_text(cell: CellReport) -> str:
         f"{counts.total} compute operators: {inside if cell.files.plan else 'none measured'}."
         f" {samples} sample(s) on {cell.ran_on}: {cell.device}."
         + (f" Shipped program: {', '.join(costs)}." if costs else "")
+        + (f" {estimates_text(cell.estimates)}" if cell.estimates else "")
         + (f" CPU kernels: {kernels_text(cell.kernels)}." if cell.kernels else "")
+    )
+
+
+def estimates_text(estimates: Estimates) -> str:
+    memory = "".join(f", {size:,} bytes of {name}" for name, size in estimates.memory_bytes.items())
+    return (
+        f"{estimates.by} estimates the delegates at {estimates.cycles:,} cycles"
+        f" ({estimates.milliseconds:.3g} ms){memory}, on {estimates.system}."
     )
 
 

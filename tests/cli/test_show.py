@@ -35,12 +35,23 @@ def test_a_tensor_shows_both_sides(show):
     assert "reference: float32 [1, 8, 15, 15]" in output
 
 
+def test_a_model_shows_one_operator_on_every_target(show):
+    lines = show("fractional_resize", "--handle", 4).stdout.splitlines()
+    assert lines[0] == "Handle 4: aten.upsample_bilinear2d.vec in 3"
+    rows = {line.split()[0]: line.split()[1:] for line in lines[4:6]}
+    assert (rows["portable-fp32"][:2], rows["xnnpack-fp32"][-1]) == (["pass", "cpu"], "backend")
+    # XNNPACK fuses the batch norm, so there it has its group's figures.
+    alone, fused = json.loads(show("healthy", "--handle", 4, "--json").stdout)["targets"]
+    assert [it["measured"]["handles"] for it in (alone, fused)] == [[4], [3, 4, 5]]
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
         (["fractional_resize/xnnpack"], f"Did you mean '{RESIZE}'?"),
         ([RESIZE, "--handle", 99], "handles are 1 to 5"),
         ([RESIZE, "--handle", 1, "--sample", 4], "samples are 0 to 0"),
+        (["fractional_resize", "--handle", 99], "handles 1 to 5"),
         (["--handle", 1], "needs a cell"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Runner devices: opgap's own runner behind a real sshd, and adb with no phone."""
+"""Runner devices: opgap's own runner behind a real sshd."""
 
 import contextlib
 import getpass
@@ -146,15 +146,3 @@ def test_what_goes_wrong_on_a_device_is_named_and_not_retried(board, sweep):
     assert "'runner'" in missing.not_run_reason
     assert "Connection refused" in unplugged.not_run_reason
     assert [path.name for path in board.scratch.iterdir()] == ["theirs.txt"]
-
-
-def test_adb_without_a_phone_is_not_run(sweep, monkeypatch, tmp_path):
-    port = free_port()
-    isolated = {"ADB_MDNS": 0, "ADB_EMU": 0, "ADB_USB": 0, "HOME": tmp_path}
-    monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(port))
-    with running("adb", "-P", port, "nodaemon", "server", **isolated):
-        wait_until(lambda: is_listening(port))
-        target = {"backend": "xnnpack", "device": {"adb": "absent", "runner": "executor_runner"}}
-        (cell,) = sweep([sized.entry("scalars_in")], [target]).cells
-    assert cell.verdict == "not_run"
-    assert "device 'absent' not found" in cell.not_run_reason

@@ -21,11 +21,11 @@ from opgap.cli.summary import print_cell
 from opgap.cli.terminal import listing, plain, print_json
 from opgap.configs.errors import NotFoundError
 
-_GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
-_LEGEND = (
+GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
+LEGEND = (
     "SQNR in dB, the worst over the samples and their tapped calls. local: the backend's own error."
     " quant.: the cost of this group's precision. accum.: against the float model. effect: the"
-    " outputs with this error alone. 'in N': fused, and measured at handle N."
+    " outputs with this error alone."
 )
 _LARGEST_DIFFERENCES = 5
 
@@ -54,7 +54,7 @@ def print_operators(
         ]
         console.print(_operator_table(listed, blamed))
         _print_unmeasured(console, listed)
-        console.print(plain(_LEGEND, "dim"))
+        console.print(plain(f"{LEGEND} 'in N': fused, and measured at handle N.", "dim"))
         console.print()
         console.print(plain(wording.facts_text(cell)))
         if opened := sorted({row.debug_handle or 0 for row in run.node_rows(name)}):
@@ -148,30 +148,36 @@ def _rank(row: GapRow, gap: str) -> float:
 def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
     shown = [
         gap
-        for gap in _GAPS
+        for gap in GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
     has_methods = len({row.method for row in rows}) > 1
-    table = listing(">handle", "operator", "module", "=runs in", *(f">{_GAPS[it]}" for it in shown))
+    table = listing(">handle", "operator", "module", "=runs in", *(f">{GAPS[it]}" for it in shown))
     for row in rows:
         is_blamed = row.debug_handle in blamed
         handle = (
             f"{'* ' * is_blamed}{row.debug_handle}{f'.{row.output_index}' * bool(row.output_index)}"
         )
-        place = (
-            "cpu"
-            if row.partition is None
-            else f"{'delegate' if row.delegated else 'partly'} {row.partition}"
-        )
-        figures = [_figure(row, gap) for gap in shown]
+        figures = [figure(row, gap) for gap in shown]
         if row.status != "measured":
             figures = [plain(f"in {row.group_handle}" if row.status == "fused" else "none", "dim")]
-        columns = handle, wording.operator_name(row), wording.module_name(row, has_methods), place
+        columns = (
+            handle,
+            wording.operator_name(row),
+            wording.module_name(row, has_methods),
+            place(row),
+        )
         table.add_row(*map(plain, columns), *figures, style="bold red" if is_blamed else None)
     return table
 
 
-def _figure(row: GapRow, gap: str) -> Text:
+def place(row: GapRow) -> str:
+    if row.partition is None:
+        return "cpu"
+    return f"{'delegate' if row.delegated else 'partly'} {row.partition}"
+
+
+def figure(row: GapRow, gap: str) -> Text:
     if _rank(row, gap) == -math.inf:
         return plain("NaN/Inf")
     return plain(wording.decibels(getattr(row, f"{gap}_sqnr_db")))

@@ -2,7 +2,7 @@
 
 import atexit
 import gc
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -10,14 +10,25 @@ from opgap.cli.options import JsonOption, RunArgument, StoreOption
 from opgap.cli.terminal import RESULTS, print_json
 from opgap.configs.errors import ConfigError
 
+if TYPE_CHECKING:
+    from opgap.artifacts.report.schema import Report
+    from opgap.artifacts.store.local import Store
+
 
 def show(
     run: RunArgument = None,
     cell: Annotated[
-        str | None, typer.Argument(metavar="[CELL]", help="MODEL/TARGET: print its operators.")
+        str | None,
+        typer.Argument(
+            metavar="[CELL]", help="MODEL/TARGET: print its operators. Or MODEL, with --handle."
+        ),
     ] = None,
     handle: Annotated[
-        int | None, typer.Option(metavar="N", help="Print this operator's tensor.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Print this operator's tensor, or for a MODEL its gaps on every target.",
+        ),
     ] = None,
     sample: Annotated[int, typer.Option(metavar="N", help="The tensor's sample.")] = 0,
     call: Annotated[int, typer.Option(metavar="N", help="Which of that sample's calls.")] = 0,
@@ -50,9 +61,10 @@ def show(
     from opgap.artifacts.store.opening import open_store
     from opgap.cli.summary import print_summary
 
-    if cell is None and run is not None and "/" in run:
+    opened = open_store(store)
+    if cell is None and run and ("/" in run or (handle is not None and _is_a_model(opened, run))):
         run, cell = None, run
-    folder = RunFolder.find(open_store(store), run)
+    folder = RunFolder.find(opened, run)
     views = {
         "--plan": plan,
         f"--handle {handle}": handle is not None,
@@ -71,20 +83,39 @@ def show(
     # Only now, since Arrow takes a third of the time.
     from opgap.artifacts.runs.reading import StoredRun
     from opgap.cli import details
+    from opgap.cli.across import print_across_targets
     from opgap.cli.nodes import print_nodes
     from opgap.cli.plan import print_plan
 
     stored = StoredRun(folder)
-    if cell is None:
-        if len(stored.report.cells) > 1:
-            example = f"opgap show {stored.report.cells[0].name} {asked[0]}"
-            raise ConfigError(f"{asked[0].split()[0]} needs a cell, as in: {example}")
-        cell = stored.report.cells[0].name
+    cell = cell or _only_choice(stored.report, asked[0])
+    models = {it.model.lower() for it in stored.report.cells}
     if plan:
         print_plan(RESULTS, stored, cell, every_row, as_json)
     elif nodes is not None:
         print_nodes(RESULTS, stored, cell, nodes, as_json)
     elif handle is None:
         details.print_operators(RESULTS, stored, cell, sort, every_row, as_json)
+    elif cell.lower() in models:
+        print_across_targets(RESULTS, stored, cell, handle, output_index, as_json)
     else:
         details.print_tensor(RESULTS, stored, cell, handle, sample, output_index, call, as_json)
+
+
+def _is_a_model(store: "Store", name: str) -> bool:
+    """Of the latest run."""
+    from opgap.artifacts.runs.folder import RunFolder
+
+    return any(it.model.lower() == name.lower() for it in RunFolder.find(store).report().cells)
+
+
+def _only_choice(report: "Report", option: str) -> str:
+    first, *others = report.cells
+    if not others:
+        return first.name
+    flag = option.split()[0]
+    if flag == "--handle" and all(it.model == first.model for it in others):
+        return first.model
+    also = f". For every target, give a model: opgap show {first.model} {option}"
+    example = f"opgap show {first.name} {option}{also * (flag == '--handle')}"
+    raise ConfigError(f"{flag} needs a cell, as in: {example}")

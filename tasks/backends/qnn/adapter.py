@@ -13,6 +13,7 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatb
 from executorch.backends.qualcomm.utils import qnn_sdk_setup
 from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
 from executorch.backends.qualcomm.utils.constants import QCOM_QNN_COMPILE_SPEC
+from executorch.backends.qualcomm.utils.utils import get_qnn_context_binary_alignment
 from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
@@ -21,7 +22,7 @@ from torch.fx import Node
 from opgap.artifacts.report.schema import RanOn
 from opgap.configs.precisions import FP16, INT8, Precision
 from opgap.tasks.backends.base import Backend, Purpose
-from opgap.tasks.backends.lowering import Lowering
+from opgap.tasks.backends.lowering import Lowering, to_executorch
 from opgap.tasks.backends.qnn import steps
 from opgap.tasks.backends.qnn.native import noting_native_tensors
 from opgap.tasks.backends.qnn.target import QnnTarget
@@ -86,6 +87,10 @@ class Qnn(Backend):
             ),
             partitioner=partial(steps.make_partitioner, htp=htp),
             to_edge=partial(steps.lower_to_htp, htp=htp),
+            # As in Qualcomm's own scripts, so that each context binary is aligned in the file.
+            to_executorch=partial(
+                to_executorch, segment_alignment=get_qnn_context_binary_alignment()
+            ),
         )
 
     def to_edge(

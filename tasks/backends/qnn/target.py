@@ -23,6 +23,7 @@ class QnnTarget(BackendTarget):
     title = "QNN"
     cpu_title = "An edge pass of QNN's, or else {},"
     adapter = "opgap.tasks.backends.qnn.adapter:Qnn"
+    runner_class = "opgap.tasks.backends.qnn.runner:QnnRunner"
     set_up = load_libraries
     precisions = (FP16, *(replace(INT8, name=name) for name in ("8a8w", "16a8w", "16a4w")))
     partitioner_class = "QnnPartitioner"

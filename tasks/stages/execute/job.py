@@ -1,6 +1,7 @@
 """The execute stage's work. `folder` is the job's own on a runner's device."""
 
 import pickle
+import pkgutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -98,4 +99,5 @@ def _open_device(stored: StoredCell, folder: str | None, built: Built) -> Device
     if built.size_bytes is None:
         raise Unavailable("Without the vendor's SDK there is no .pte for the device to run.")
     assert folder is not None
-    return Runner(stored.cell.target.device, folder)
+    runner: type[Runner] = pkgutil.resolve_name(stored.cell.backend.runner_class)
+    return runner(stored.cell.target.device, folder)

@@ -100,6 +100,7 @@ def qnn(precision):
     from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
     from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
     from executorch.backends.qualcomm.utils import utils
+    from executorch.exir import ExecutorchBackendConfig
 
     quantizer = None
     if precision != "fp16":
@@ -108,7 +109,8 @@ def qnn(precision):
     options = utils.generate_htp_compiler_spec(use_fp16=precision == "fp16")
     specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
     edge = utils.to_edge_transform_and_lower_to_qnn(exported("fp32", quantizer), None, specs)
-    return edge.to_executorch().buffer
+    alignment = utils.get_qnn_context_binary_alignment()
+    return edge.to_executorch(ExecutorchBackendConfig(segment_alignment=alignment)).buffer
 
 
 def nxp(precision):
