@@ -15,6 +15,7 @@ from opgap.tasks.backends.xnnpack.target import XnnpackTarget
 from opgap.tasks.devices.base import Execution
 from opgap.tasks.devices.host import Host, HostSession
 from opgap.tasks.graphs.operators import is_compute, module_path
+from tests.planted_weights import negate_weights
 
 _BREAKDOWNS = {
     "segfault": lambda: ctypes.string_at(0),
@@ -69,7 +70,7 @@ class Planted(Xnnpack):
             elif fault == "odd_sizes":
                 _multiply_at_odd_lengths(program, node)
             elif fault == "weights":
-                _negate_weights(program, node)
+                negate_weights(program, node)
             elif fault in ("scale", "nan") or (fault == "unless_tapped" and not is_tapped):
                 _multiply(program, node, float("nan") if fault == "nan" else 1.25)
         program.graph_module.recompile()
@@ -124,12 +125,6 @@ def _multiply(program, node, factor):
     product.meta["val"] = node.meta["val"]
     node.replace_all_uses_with(product, lambda user: user is not product)
     program.graph_signature.replace_all_uses(node.name, product.name)
-
-
-def _negate_weights(program, node):
-    quantized = node.args[1].args[0]
-    name = program.graph_signature.inputs_to_buffers[quantized.name]
-    program.state_dict[name] = -program.state_dict[name]
 
 
 class Forked(nn.Module):

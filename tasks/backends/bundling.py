@@ -8,6 +8,7 @@ from typing import Any, ClassVar, cast
 import torch
 from executorch.exir import EdgeProgramManager
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.dialects._ops import ops as edge_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
@@ -43,11 +44,13 @@ class IrBackend(Backend):
 
     def obstacles(self, program: ExportedProgram) -> Iterator[str]:
         for call, _ in self.delegates_in(program):
-            values = (node.meta.get("val") for node in (*_arguments(call)[1:], *call.users))
+            values = [node.meta.get("val") for node in (*_arguments(call)[1:], *call.users)]
             if call.graph is not program.graph:
                 yield "one of them is inside a cond or a loop"
             elif not all(map(_has_fixed_shape, values)):
                 yield "one of them has a size that is only known at run time"
+            elif any(it is not None and it.dtype == torch.bfloat16 for it in values):
+                yield "one of them takes or returns bfloat16"
 
     def delegates_in(self, program: ExportedProgram) -> list[tuple[Node, LoweredBackendModule]]:
         calls = (
@@ -99,6 +102,9 @@ class IrBackend(Backend):
                 outputs=_ports(names.user_outputs, getitems, channels_last),
             )
             cut.append((partition, model))
+            # The call may go on to write to a buffer or an input that a delegate has read.
+            if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
+                inputs = [_copy_before(call, node) for node in inputs]
             graph.output_node().args = ((*results_of(graph), *inputs),)
             signature.output_specs.extend(
                 OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(it.name), None) for it in inputs
@@ -145,6 +151,13 @@ def _ports(
         )
         for index, node in nodes.items()
     ]
+
+
+def _copy_before(call: Node, node: Node) -> Node:
+    with call.graph.inserting_before(call):
+        copied = call.graph.call_function(edge_ops.edge.aten.clone.default, (node,))
+    copied.meta["val"] = node.meta["val"].clone()
+    return copied
 
 
 def _make_input(program: ExportedProgram, node: Node) -> None:

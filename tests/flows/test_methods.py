@@ -100,10 +100,10 @@ def test_a_scripts_methods_are_checked_each_with_its_own_steps(sweep):
 
 
 @pytest.mark.system
-def test_qnn_knows_each_method_by_its_name_and_nxp_says_that_it_cannot(sweep):
+def test_qnn_and_a_bundle_of_ir_know_each_method_by_its_name(sweep):
     qnn, nxp = sweep([f"{MODELS}:two_layers"], ["qnn-fp16", "nxp-int8"]).cells
     assert (qnn.verdict, qnn.operators.delegated, qnn.free_runs[0].matches) == ("pass", 2, True)
-    assert (nxp.verdict, "one method is forward" in nxp.not_run_reason) == ("not_run", True)
+    assert (nxp.verdict, nxp.ran_on, nxp.operators.delegated) == ("pass", "ir", 2)
 
 
 @pytest.mark.system

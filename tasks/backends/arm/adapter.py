@@ -83,7 +83,9 @@ class Arm(Backend):
         reasons: dict[Node, str] = {}
 
         def note(reporter: Any, node: Node, reason: str) -> None:
-            reasons.setdefault(node, f"Arm's partitioner says: {' '.join(reason.split())}")
+            reasons.setdefault(
+                node, f"Arm's partitioner says: {' '.join(reason.split()).rstrip('.')}"
+            )
 
         with patch.object(WhyNoPartitionReporter, "report_reject", note):
             yield reasons

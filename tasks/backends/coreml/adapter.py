@@ -64,7 +64,9 @@ class CoreMl(Backend):
 
         def ask(checker: Any, modules: Any, node: Node) -> bool:
             def note(reason: str) -> None:
-                reasons.setdefault(node, f"Core ML's partitioner says: {' '.join(reason.split())}")
+                reasons.setdefault(
+                    node, f"Core ML's partitioner says: {' '.join(reason.split()).rstrip('.')}"
+                )
 
             with patch.object(checker, "log_once", note):
                 return bool(is_supported(checker, modules, node))

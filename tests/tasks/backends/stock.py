@@ -19,6 +19,8 @@ import torch
 from torch import nn
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+PROFILES = {"fp32": "TOSA-1.0+FP", "int8": "TOSA-1.0+INT"}
+OUTSIDE_THE_WHEEL = "nxp", "vulkan", "tosa", "ethosu", "coreml"
 
 
 class Net(nn.Module):
@@ -36,7 +38,7 @@ def model():
     return Net().eval(), (torch.randn(1, 8, 4, 4),)
 
 
-def exported(precision, quantizer=None):
+def exported(precision, quantizer=None, **converting):
     from torchao import quantization
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -49,17 +51,20 @@ def exported(precision, quantizer=None):
     program = torch.export.export(module.to(dtype), (x.to(dtype),))
     if quantizer is None:
         return program
-    prepared = prepare_pt2e(program.module(), quantizer)
+    prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
     prepared(x)
-    return torch.export.export(convert_pt2e(prepared), (x,))
+    return torch.export.export(convert_pt2e(prepared, **converting), (x,))
 
 
 @torch.no_grad()
-def lower(program, *partitioners):
-    from executorch.exir import to_edge_transform_and_lower
+def lower(program, *partitioners, is_checked=True, **config):
+    from executorch import exir
 
-    edge = to_edge_transform_and_lower(program, partitioner=[*partitioners])
-    return edge.to_executorch().buffer
+    checks = exir.EdgeCompileConfig(_check_ir_validity=is_checked)
+    edge = exir.to_edge_transform_and_lower(
+        program, partitioner=[*partitioners], compile_config=checks
+    )
+    return edge.to_executorch(exir.ExecutorchBackendConfig(**config)).buffer
 
 
 def portable(precision):
@@ -151,6 +156,51 @@ def nxp(precision):
     return b"".join(converted)
 
 
+def arm(precision, spec):
+    from executorch.backends.arm.quantizer import get_symmetric_quantization_config
+    from executorch.backends.arm.util._factory import create_partitioner, create_quantizer
+
+    config = get_symmetric_quantization_config(is_per_channel=True)
+    quantizer = create_quantizer(spec).set_global(config) if precision == "int8" else None
+    program, partitioner = exported(precision, quantizer), create_partitioner(spec)
+    return lower(program, partitioner, is_checked=False, extract_delegate_segments=False)
+
+
+def tosa(precision):
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+
+    return arm(precision, TosaCompileSpec(PROFILES[precision]))
+
+
+def vgf(precision):
+    from executorch.backends.arm.vgf import VgfCompileSpec
+
+    return arm(precision, VgfCompileSpec(PROFILES[precision]))
+
+
+def ethosu(precision):
+    from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+    return arm(precision, EthosUCompileSpec("ethos-u55-128"))
+
+
+def openvino(precision):
+    from executorch.backends.openvino import OpenvinoPartitioner, OpenVINOQuantizer
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+    quantizer = OpenVINOQuantizer() if precision == "int8" else None
+    program = exported(precision, quantizer, fold_quantize=False)
+    return lower(program, OpenvinoPartitioner([CompileSpec("device", b"CPU")]))
+
+
+def coreml(precision):
+    from executorch.backends.apple.coreml.compiler import CoreMLBackend
+    from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+
+    partitioner = CoreMLPartitioner(compile_specs=CoreMLBackend.generate_compile_specs())
+    return lower(exported("fp32"), partitioner, is_checked=False)
+
+
 def run(program, x):
     from executorch.runtime import Runtime
 
@@ -165,7 +215,7 @@ def write(target):
     backend, precision = target.split("-")
     program = globals()[backend](precision)
     Path(sys.argv[1], target).write_bytes(program)
-    if backend not in ("nxp", "vulkan"):
+    if backend not in OUTSIDE_THE_WHEEL:
         dtype = DTYPES.get(precision, torch.float32) if backend != "qnn" else torch.float32
         Path(sys.argv[1], f"{target}.out").write_bytes(run(program, model()[1][0].to(dtype)))
     assert "opgap" not in sys.modules

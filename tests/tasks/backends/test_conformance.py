@@ -1,5 +1,7 @@
 """What holds of every backend, the one that a package outside opgap brings included."""
 
+import importlib.util
+import os
 import re
 import sys
 import zipfile
@@ -14,10 +16,12 @@ from opgap.configs.backends import entry_points, find_backend, target_names, tar
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.work import Work
-from tests.helpers import opgap_command, shipped_bytes
+from tests.helpers import opgap_command, plug_in, shipped_bytes
+from tests.planted_weights import TARGETS
 from tests.tasks.backends import stock
 
 BACKENDS = sorted({*entry_points(), "perop"})
+NEEDS = {"vulkan": "OPGAP_VULKAN_RUNTIME", "coreml": "Mac"}
 pytestmark = pytest.mark.system
 
 
@@ -37,6 +41,17 @@ def undated(program):
     return re.sub(rb"(?s)(?<=\xcd\xabxV).{8}", b"", program)
 
 
+def emulation_layer():
+    """The variables that Arm's guide has a user set."""
+    layer = Path(importlib.util.find_spec("emulation_layer").origin).parent / "deploy"
+    drivers = os.environ.get("VK_DRIVER_FILES", "").partition("/share/")[0]
+    return {
+        "LD_LIBRARY_PATH": f"{layer}/lib:{drivers}/lib",
+        "VK_LAYER_PATH": layer / "share/vulkan/explicit_layer.d",
+        "VK_INSTANCE_LAYERS": "VK_LAYER_ML_Graph_Emulation:VK_LAYER_ML_Tensor_Emulation",
+    }
+
+
 def test_no_description_imports_torch(plugin):
     script = (
         "import sys; from opgap.configs.backends import installed_backends;"
@@ -50,8 +65,8 @@ def test_no_description_imports_torch(plugin):
 def test_a_healthy_model_passes_with_every_operator_measured(run, backend):
     for cell in cells_of(run, backend):
         assert (cell.error, cell.undelegated) == (None, not target_of(backend).delegates)
-        if cell.verdict == "not_run" and backend == "vulkan":
-            assert "OPGAP_VULKAN_RUNTIME" in cell.not_run_reason
+        if cell.verdict == "not_run" and backend in NEEDS:
+            assert (NEEDS[backend] in cell.not_run_reason, cell.partitions) == (True, 1)
             continue
         assert (cell.verdict, cell.taps_faithful, cell.warnings) == ("pass", True, ()), cell.name
         assert cell.operators.measured == cell.operators.total == 6
@@ -63,9 +78,8 @@ def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
     run, store, backend, tmp_path
 ):
     cells = cells_of(run, backend)
-    done = opgap_command(
-        stock.__file__, tmp_path, *(it.target for it in cells), command=sys.executable
-    )
+    names, variables = [it.target for it in cells], emulation_layer() if backend == "vgf" else {}
+    done = opgap_command(stock.__file__, tmp_path, *names, command=sys.executable, **variables)
     assert done.returncode == 0, done.stderr
     for cell in cells:
         if cell.files.program:
@@ -78,7 +92,7 @@ def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
         differing = sum(a != b for a, b in zip(ours, theirs, strict=True))
         # Quantized after export, its weights come in another order, which renumbers one input.
         assert (differing, bool(ours)) == (2 * cell.target.endswith("8da4w"), True), cell.name
-        if backend not in ("nxp", "vulkan"):
+        if backend not in stock.OUTSIDE_THE_WHEEL:
             assert shipped_bytes(cell) == [(tmp_path / f"{cell.target}.out").read_bytes()]
 
 
@@ -106,4 +120,17 @@ def test_a_script_of_its_steps_gives_the_same_verdict_without_opgap(run, store, 
     if cell.verdict == "pass":
         assert (ran.status, "agrees with PyTorch" in ran.output) == (0, True), ran.output
     else:
-        assert ((tmp_path / "model.pte").exists(), "OPGAP_VULKAN" in ran.output) == (True, True)
+        said = {"vulkan": "OPGAP_VULKAN", "coreml": "CoreMLBackend is not registered"}[backend]
+        assert ((tmp_path / "model.pte").exists(), said in ran.output) == (True, True), ran.output
+
+
+def test_a_planted_fault_is_the_only_culprit(sweep, monkeypatch):
+    targets = []
+    for name, kind in TARGETS.items():
+        plug_in(monkeypatch, f"planted{name}", kind)
+        targets += [{"backend": f"planted{name}", "precision": it.name} for it in kind.precisions]
+    # On a CPU without VNNI, 8-bit weights would be a second fault.
+    targets[-1]["weight_bits"] = 7
+    for cell in sweep(["tests.tasks.backends.stock:model"], targets).cells:
+        blamed = [(it.modules, it.cause) for it in cell.culprits]
+        assert (cell.verdict, blamed) == ("gap", [(("side",), "backend")]), cell.name

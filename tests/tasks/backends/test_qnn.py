@@ -265,6 +265,11 @@ def test_doctor_tries_each_backend_and_names_the_mend(tmp_path):
         "qnn": None,
         "nxp": "ir",
         "vulkan": None,
+        "tosa": "ir",
+        "ethosu": "ir",
+        "vgf": "emulator",
+        "openvino": "host",
+        "coreml": None,
     }
     assert not found["qnn"]["can_lower"]
     assert "pip install 'opgap[qnn]'" in found["qnn"]["mend"]
