@@ -15,15 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-from executorch.exir import to_edge_transform_and_lower
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
-from executorch.runtime import Runtime
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from benchmarks.plain_routes import ROUTES, Xnnpack
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
@@ -35,10 +32,6 @@ from opgap.tasks.engine.models.sources import load_model
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence
-
-# After the runtime, or XNNPACK takes other kernels.
-# isort: split
-import executorch.kernels.quantized  # noqa: F401
 
 Tensors = Sequence[torch.Tensor]
 
@@ -151,18 +144,24 @@ def check(run: StoredRun, name: str) -> dict[str, Any]:
     expected = [call(model, sample) for sample in samples]
     program = torch.export.export(model, *nested(samples[0]))
     found: dict[str, Any] = {"culprits": []}
+    route = ROUTES[cell.target.backend](cell.target.is_quantized)
     if cell.target.is_quantized:
         names = [node.name for node in call_nodes(program.graph_module)]
-        config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
-        quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
-        observed = prepare_pt2e(program.module(), quantizer)
+        observed = prepare_pt2e(program.module(check_guards=False), route.quantizer())
         for sample in calibration:
             call(observed, sample)
-        found = check_culprits(run.cell(name), observed, names, samples)
-        program = torch.export.export(convert_pt2e(observed), *nested(samples[0]))
-    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
-    method = Runtime.get().load_program(lowered.to_executorch().buffer).load_method("forward")
-    actual = [method.execute(sample) for sample in samples]
+        # Other quantizers' passes rename the nodes.
+        if isinstance(route, Xnnpack):
+            found = check_culprits(run.cell(name), observed, names, samples)
+        converted = convert_pt2e(observed, fold_quantize=route.folds_weights)
+        simulated = [call(converted, sample) for sample in samples]
+        found["simulated_db"] = min(map(sqnr_db, expected, simulated))
+        program = torch.export.export(converted, *nested(samples[0]))
+    execute = route.lower(program)
+    found |= route.facts
+    if execute is None:
+        return found
+    actual = [execute(sample) for sample in samples]
     with TensorReader(run.file(name, "device")) as reader:
         stored = [read_sequence(reader, "output", number) for number in range(len(samples))]
     is_identical = all(map(torch.equal, tree_leaves(actual), tree_leaves(stored)))

@@ -1,14 +1,16 @@
-"""Checks the latest run's XNNPACK cells by another route, and prints the zoo's table.
+"""Checks the latest run's cells by another route, and prints the zoo's table.
 
 python -m benchmarks.zoo [STORE]
 """
 
 import json
+import os
 import sys
 from typing import Any
 
 import opgap
 from benchmarks.measuring import measure, print_table
+from benchmarks.plain_routes import environment
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import culprit_text, verdict_text
 from opgap.artifacts.store.opening import open_store
@@ -18,11 +20,12 @@ from opgap.tasks.workers.resources import default_worker_count
 def main(location: str | None = None) -> None:
     store = open_store(location).location
     run = opgap.open_run(store=store)
+    os.environ.update(environment())
     check = [sys.executable, "-m", "benchmarks.second_route", store, run.id]
     outputs = measure([[*check, cell.name] for cell in run.cells], default_worker_count()).outputs
     checked = list(zip(run.cells, map(json.loads, outputs), strict=True))
     print_table(
-        ["cell", "verdict", "operators measured", "stock script", "same outputs"],
+        ["cell", "verdict", "operators measured", "stock script", "same outputs", "its facts"],
         (_verdict_row(*pair) for pair in checked),
     )
     print_table(
@@ -34,15 +37,19 @@ def main(location: str | None = None) -> None:
         (
             [cell.name, ", ".join(f"{name} {sqnr:.1f} dB" for name, sqnr in found["worst"])]
             for cell, found in checked
-            if cell.culprits
+            if found.get("worst")
         ),
     )
 
 
 def _verdict_row(cell: CellReport, found: dict[str, Any]) -> list[object]:
     counts = f"{cell.operators.measured} of {cell.operators.total}"
-    same = "to the bit" if found["is_identical"] else "NO"
-    return [cell.name, verdict_text(cell), counts, f"{found['sqnr_db']:.1f} dB", same]
+    same = {True: "to the bit", False: "NO", None: ""}[found.get("is_identical")]
+    stock = f"{found['sqnr_db']:.1f} dB" if same else "lowers"
+    facts = (
+        f"{it} {found[it]:,.6g}" for it in ("partitions", "cycles", "simulated_db") if it in found
+    )
+    return [cell.name, verdict_text(cell), counts, stock, same, ", ".join(facts)]
 
 
 def _culprit_rows(cell: CellReport, found: dict[str, Any]) -> list[list[object]]:

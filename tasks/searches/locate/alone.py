@@ -7,6 +7,7 @@ from dataclasses import replace
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Compared
+from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
@@ -77,6 +78,11 @@ class _Inquiry:
             return culprit
         if result.has_fault:
             return pieces.with_layout(culprit.model_copy(update={"fails_alone": True}), handles)
+        if result.progress.partition and result.progress.partition.partitions:
+            # A partitioner may take alone what it leaves inside a loop. That is another kernel.
+            places = self._work.stored.placements()
+            if all(places.get(it, Placement()).partition is None for it in handles):
+                return culprit
         update = {
             "cause": "interaction",
             "fails_alone": False,

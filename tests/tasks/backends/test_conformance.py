@@ -1,7 +1,5 @@
 """What holds of every backend, the one that a package outside opgap brings included."""
 
-import importlib.util
-import os
 import re
 import sys
 import zipfile
@@ -10,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.plain_routes import environment
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.backends import entry_points, find_backend, target_names, target_of
@@ -41,17 +40,6 @@ def undated(program):
     return re.sub(rb"(?s)(?<=\xcd\xabxV).{8}", b"", program)
 
 
-def emulation_layer():
-    """The variables that Arm's guide has a user set."""
-    layer = Path(importlib.util.find_spec("emulation_layer").origin).parent / "deploy"
-    drivers = os.environ.get("VK_DRIVER_FILES", "").partition("/share/")[0]
-    return {
-        "LD_LIBRARY_PATH": f"{layer}/lib:{drivers}/lib",
-        "VK_LAYER_PATH": layer / "share/vulkan/explicit_layer.d",
-        "VK_INSTANCE_LAYERS": "VK_LAYER_ML_Graph_Emulation:VK_LAYER_ML_Tensor_Emulation",
-    }
-
-
 def test_no_description_imports_torch(plugin):
     script = (
         "import sys; from opgap.configs.backends import installed_backends;"
@@ -78,7 +66,7 @@ def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
     run, store, backend, tmp_path
 ):
     cells = cells_of(run, backend)
-    names, variables = [it.target for it in cells], emulation_layer() if backend == "vgf" else {}
+    names, variables = [it.target for it in cells], environment() if backend == "vgf" else {}
     done = opgap_command(stock.__file__, tmp_path, *names, command=sys.executable, **variables)
     assert done.returncode == 0, done.stderr
     for cell in cells:
