@@ -14,7 +14,10 @@ from opgap.tasks.backends.lowering import to_edge
 
 
 def compile_spec(kind: str, options: dict[str, Any]) -> Any:
-    return pkgutil.resolve_name(f"executorch.backends.arm.{kind}")(**options)
+    spec = pkgutil.resolve_name(f"executorch.backends.arm.{kind}")(**options)
+    # A spec that a quantizer has used has this too, and the program keeps it.
+    spec.set_pass_pipeline_config(spec._get_pass_pipeline_config())
+    return spec
 
 
 def make_quantizer(spec: dict[str, Any], per_channel: bool, activations: str) -> Quantizer:

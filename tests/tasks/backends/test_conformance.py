@@ -12,6 +12,7 @@ from benchmarks.plain_routes import environment
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.backends import entry_points, find_backend, target_names, target_of
+from opgap.tasks.backends.openvino.target import saturates
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.work import Work
@@ -35,9 +36,21 @@ def cells_of(run, backend):
     return cells
 
 
-def undated(program):
-    """Two runs of QNN's compiler differ in the time, which follows its magic number."""
+def without_chance(program):
+    """Two runs of QNN's compiler differ in the time, which follows its magic number.
+
+    Two of Core ML's differ in their ids and in the order of each map, so it only counts bytes.
+    """
+    if b"CoreMLBackend" in program:
+        return sorted(
+            re.sub(rb"[0-9a-f]{8}(-[0-9a-f]{4}){4}[0-9a-f]{8}|\d{4}-\d\d-\d\d", b"", program)
+        )
     return re.sub(rb"(?s)(?<=\xcd\xabxV).{8}", b"", program)
+
+
+def is_known_gap(cell):
+    """Stock int8 really is wrong there. OpenVINO's own tests pass it with 7-bit weights."""
+    return cell.target == "openvino-int8" and saturates()
 
 
 def test_no_description_imports_torch(plugin):
@@ -56,9 +69,12 @@ def test_a_healthy_model_passes_with_every_operator_measured(run, backend):
         if cell.verdict == "not_run" and backend in NEEDS:
             assert (NEEDS[backend] in cell.not_run_reason, cell.partitions) == (True, 1)
             continue
-        assert (cell.verdict, cell.taps_faithful, cell.warnings) == ("pass", True, ()), cell.name
+        assert (cell.taps_faithful, cell.warnings) == (True, ()), cell.name
         assert cell.operators.measured == cell.operators.total == 6
-        assert cell.limit_db < cell.sqnr_db < 200
+        if is_known_gap(cell):
+            assert (cell.verdict, "no VNNI" in cell.culprits[0].advice) == ("gap", True)
+        else:
+            assert (cell.verdict, cell.limit_db < cell.sqnr_db < 200) == ("pass", True), cell.name
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -76,7 +92,10 @@ def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
             built = RunFolder.find(open_store(store), run.id).progress(run.cells.index(cell)).lower
             with zipfile.ZipFile(store / built.shipped.entry / built.shipped.runnable) as bundle:
                 shipped = b"".join(bundle.read(it) for it in bundle.namelist() if ".tflite" in it)
-        ours, theirs = undated(shipped), undated((tmp_path / cell.target).read_bytes())
+        ours, theirs = (
+            without_chance(shipped),
+            without_chance((tmp_path / cell.target).read_bytes()),
+        )
         differing = sum(a != b for a, b in zip(ours, theirs, strict=True))
         # Quantized after export, its weights come in another order, which renumbers one input.
         assert (differing, bool(ours)) == (2 * cell.target.endswith("8da4w"), True), cell.name
@@ -107,6 +126,8 @@ def test_a_script_of_its_steps_gives_the_same_verdict_without_opgap(run, store, 
     assert not re.search(r"(from|import) opgap", (tmp_path / "repro.py").read_text())
     if cell.verdict == "pass":
         assert (ran.status, "agrees with PyTorch" in ran.output) == (0, True), ran.output
+    elif is_known_gap(cell):
+        assert (ran.status, "WRONG" in ran.output) == (1, True), ran.output
     else:
         said = {"vulkan": "OPGAP_VULKAN", "coreml": "CoreMLBackend is not registered"}[backend]
         assert ((tmp_path / "model.pte").exists(), said in ran.output) == (True, True), ran.output
