@@ -4,11 +4,21 @@ import re
 import shlex
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from opgap.configs.errors import Unavailable
 from opgap.configs.schema import ExistingPath, Name, Section, find_path, folder_of, problem
 
 ONLY_PHONE = "any"
+_STARS = str(SecretStr("hidden"))
+_SHORTEST_SECRET = 6
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
@@ -28,7 +38,8 @@ class RunnerDevice(Section):
     ssh_config: ExistingPath | None = None
     adb: Name | None = None
     folder: Name | None = None
-    env: dict[str, str] = Field(default={})
+    env: dict[str, SecretStr] = Field(default={})
+    """Its values may be tokens, so a stored sweep has only stars."""
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 300.0
 
     @classmethod
@@ -56,7 +67,7 @@ class RunnerDevice(Section):
 
     @field_validator("env")
     @classmethod
-    def _has_plain_names(cls, variables: dict[str, str]) -> dict[str, str]:
+    def _has_plain_names(cls, variables: dict[str, SecretStr]) -> dict[str, SecretStr]:
         for name in variables:
             if not _VARIABLE.fullmatch(name):
                 raise problem(f"'{name}' is no name for an environment variable.", name)
@@ -70,6 +81,22 @@ class RunnerDevice(Section):
             if getattr(self, option) and not self.ssh:
                 raise problem(f"'{option}' only applies with 'ssh'.", option)
         return self
+
+    def variables(self) -> dict[str, str]:
+        values = {name: it.get_secret_value() for name, it in self.env.items()}
+        if lost := [name for name, value in values.items() if value == _STARS]:
+            raise Unavailable(
+                f"The store does not keep the value of {lost[0]} in the device's 'env', and the"
+                " sweep file no longer gives it. Mend that file, or run the sweep again."
+            )
+        return values
+
+    def without_secrets(self, text: str) -> str:
+        """A path or a short word is no secret, and a log would be hard to read without it."""
+        for value in sorted(self.variables().values(), key=len, reverse=True):
+            if len(value) >= _SHORTEST_SECRET and not value.startswith(("/", "~/", "./")):
+                text = text.replace(value, _STARS)
+        return text
 
     @property
     def is_remote(self) -> bool:

@@ -61,6 +61,7 @@ def _search(
     except BaseException:
         POOL.cancel(run.id)
         raise
+    context.require_going_on()
     for index, outcome in outcomes.items():
         if not isinstance(outcome, Remedy):
             observer.warned(f"{cells[index].name}: the search for a cure broke off. {outcome}")

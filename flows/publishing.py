@@ -4,70 +4,56 @@ import contextlib
 import re
 from uuid import UUID
 
-import httpx
 from prefect.artifacts import (
     create_link_artifact,
     create_markdown_artifact,
-    create_progress_artifact,
-    update_progress_artifact,
 )
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.pages import markdown
 from opgap.artifacts.report import wording
-from opgap.artifacts.report.schema import Report, Stage
-from opgap.artifacts.runs.folder import RunFolder
-from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.report.schema import Report
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
-from opgap.configs.sweep import Cell, Sweep
-from opgap.flows.scheduling.observer import Observer
 from opgap.flows.servers.report_server import report_link
 
 _LONGEST_SLUG = 100
 
 
-class ProgressArtifact(Observer):
-    def run_started(self, run: RunFolder, sweep: Sweep) -> None:
-        super().run_started(run, sweep)
-        self._shown = self.percent
-        created = create_progress_artifact(self._shown, description="Stages done", _sync=True)  # type: ignore[call-arg]
-        assert isinstance(created, UUID)
-        self._id = created
-
-    def stage_ended(
-        self, subject: str, cells: tuple[Cell, ...], stage: Stage, progress: Progress
-    ) -> None:
-        super().stage_ended(subject, cells, stage, progress)
-        if self.percent != self._shown:
-            self._shown = self.percent
-            # The stages need no server, so an outage must not stop them.
-            with contextlib.suppress(httpx.HTTPError):
-                update_progress_artifact(self._id, self._shown)
+def withdraw_artifacts(flow_run_id: UUID) -> None:
+    """Those of an earlier attempt, which the run's page would mix with the new ones."""
+    own = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
+    with get_client(sync_client=True) as client:
+        while artifacts := client.read_artifacts(flow_run_filter=own):
+            for artifact in artifacts:
+                client.delete_artifact(artifact.id)
 
 
 def publish(run: StoredRun, report: Report) -> None:
     """Each artifact has a key, under which Prefect lists its versions from run to run."""
-    link = report_link(report)
+    # A fix is no version of the night.
+    link, sweep = report_link(report), [report.sweep, *["fix"] * report.is_fix]
     for cell in report.cells:
         rows = []
         with contextlib.suppress(NotFoundError, StoreError):
             rows = run.gap_rows(cell.name)
         create_markdown_artifact(
             markdown.render_cell(report, cell, rows, f"{link}#cell-{run.index_of(cell.name)}"),
-            key=artifact_key(report.sweep, cell.model, cell.target),
+            key=artifact_key(*sweep, cell.model, cell.target),
             description=markdown.text(f"{cell.name}: {wording.verdict_text(cell)}"),
         )
     create_link_artifact(
         link,
         link_text="Open the full report",
-        key=artifact_key(report.sweep, "report"),
+        key=artifact_key(*sweep, "report"),
         description=markdown.text(f"Served while 'opgap ui' runs. The file is {report.html}"),
     )
     create_markdown_artifact(
         markdown.render_run(report, link),
-        key=artifact_key(report.sweep, "matrix"),
+        key=artifact_key(*sweep, "matrix"),
         description=markdown.text(f"Models × targets: {wording.count_text(report)}"),
     )
 

@@ -1,6 +1,7 @@
 """The sweep flow."""
 
 import logging
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID
@@ -9,14 +10,14 @@ from prefect import flow, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
-from prefect.states import Completed, Failed
+from prefect.states import Cancelled, Completed, Failed
 
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.pages.html import render_html
 from opgap.artifacts.pages.junit import write_junit
 from opgap.artifacts.report import wording
 from opgap.artifacts.report.schema import Report, Stage
-from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.folder import RUN_ID, RunFolder
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.opening import open_store
@@ -25,7 +26,8 @@ from opgap.configs.loading import Request
 from opgap.configs.sweep import TapPolicy
 from opgap.flows.cell import cell_flow
 from opgap.flows.fixing import apply_cures
-from opgap.flows.publishing import ProgressArtifact, publish
+from opgap.flows.liaison import Liaison
+from opgap.flows.publishing import publish, withdraw_artifacts
 from opgap.flows.scheduling.executors import open_executors
 from opgap.flows.scheduling.observer import OBSERVER, Observer
 from opgap.flows.scheduling.scheduler import Scheduler
@@ -33,11 +35,16 @@ from opgap.flows.scheduling.starting import Fix, Rerun, Start, start_afresh
 from opgap.flows.servers.recording import (
     close_if_abandoned,
     crash_unfinished_task_runs,
+    is_answering,
     wait_for_task_runs,
 )
+from opgap.tasks.stages.context import RunCancelled
 from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
+_FLAG = re.compile(
+    r"(?<![\w-])--(model|target|cell|inputs|calibration|prompts|tokens|devtools|store)\b"
+)
 
 
 def _is_unexplained(record: logging.LogRecord) -> bool:
@@ -134,7 +141,7 @@ def sweep_flow(
         chosen_store.prepare()
         with chosen_store.locked():
             if retried := _earlier_attempt(chosen_store, context.flow_run):
-                start = Rerun(retried).start()
+                start = Rerun(retried, checks_gaps=not retried.header().is_fix).start()
             elif fix:
                 start = Fix(
                     RunFolder.find(chosen_store, fix), cells or (), search_s, max_bytes
@@ -148,19 +155,27 @@ def sweep_flow(
             else:
                 start = start_afresh(chosen_store, request)
             run = start.create_run(chosen_store, str(context.flow_run.id))
-        try:
-            context.client.update_flow_run(context.flow_run.id, name=f"{start.sweep.name} {run.id}")
-            _run_cells(run, start, context.flow_run.id)
+        with run.being_worked_on():
+            _name_flow_run(context, run, start)
+            scheduler = _run_cells(run, start, context.flow_run.id)
             report = _finish(run)
-        finally:
-            run.mark_ended()
         if junit:
             write_junit(Path(folder, junit), report, strict)
-        publish(StoredRun(run), report)
+        _settle_task_runs(scheduler, context.flow_run.id)
+        if is_answering():
+            publish(StoredRun(run), report)
+    except RunCancelled as error:
+        return Cancelled(message=str(error))
     except (OpgapError, OSError) as error:
         # As a state: raised, Prefect would log a traceback for what the message already explains.
-        return Failed(message=str(error), data=error)
+        said = str(error) if OBSERVER.get() else _FLAG.sub(_as_parameter, str(error))
+        return Failed(message=said, data=error)
     return _final_state(report, strict)
+
+
+def _as_parameter(flag: re.Match[str]) -> str:
+    """Whoever starts a run in the UI has no flags."""
+    return f"'{flag[1]}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
 
 
 def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
@@ -171,14 +186,26 @@ def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
     return next((run for run in runs if run.header().flow_run_id == str(flow_run.id)), None)
 
 
-def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
-    observers = [OBSERVER.get() or Observer(), ProgressArtifact()]
+def _name_flow_run(context: FlowRunContext, run: RunFolder, start: Start) -> None:
+    """It ends with the run's id. One that was started in the UI keeps its name from there."""
+    flow_run = context.flow_run
+    assert flow_run is not None
+    name = f"{start.sweep.name}{' fix' * run.header().is_fix}"
+    if flow_run.run_count > 1 or not (OBSERVER.get() or flow_run.auto_scheduled):
+        name = RUN_ID.sub("", flow_run.name).strip() if flow_run.deployment_id else name
+    context.client.update_flow_run(flow_run.id, name=f"{name} {run.id}")
+    if flow_run.run_count > 1:
+        withdraw_artifacts(flow_run.id)
+
+
+def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> Scheduler:
+    observers = OBSERVER.get() or Observer(), Liaison(flow_run_id)
     for observer in observers:
         observer.run_started(run, start.sweep)
     if start.warning:
         get_run_logger().warning("%s", start.warning)
         observers[0].warned(start.warning)
-    with open_executors(start.sweep) as executors:
+    with observers[1].working(), open_executors(start.sweep) as executors:
         if start.to_fix:
             # On this machine, where the terminal can follow it and the user's own rules are.
             start = apply_cures(run, start, executors["export"], observers[0])
@@ -187,11 +214,19 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
         scheduler = Scheduler(run, executors, observers)
         try:
             scheduler.run(cell_flow, start)
-        finally:
-            if not wait_for_task_runs(scheduler.concluded):
-                get_run_logger().warning("The server has not recorded the end of every task run.")
-            elif scheduler.submitted > len(scheduler.concluded):
-                crash_unfinished_task_runs(flow_run_id, "The run was stopped, or lost the worker.")
+        except BaseException:
+            _settle_task_runs(scheduler, flow_run_id)
+            raise
+    return scheduler
+
+
+def _settle_task_runs(scheduler: Scheduler, flow_run_id: UUID) -> None:
+    if not is_answering():
+        return
+    if not wait_for_task_runs(scheduler.concluded):
+        get_run_logger().warning("The server has not recorded the end of every task run.")
+    elif scheduler.submitted > len(scheduler.concluded):
+        crash_unfinished_task_runs(flow_run_id, "The run was stopped, or lost the worker.")
 
 
 def _finish(run: RunFolder) -> Report:
@@ -206,7 +241,7 @@ def _final_state(report: Report, strict: bool) -> State[None]:
     summary = f"Run {report.run}: {wording.count_text(report)}."
     failing = report.failing_cells(strict)
     if not failing:
-        return Completed(message=summary)
+        return Completed(name="Fixed" if report.is_fix else "Completed", message=summary)
     new = {change.name for change in report.changes if "newly_failing" in change.kinds}
     named = "; ".join(
         f"{cell.name}{' (new)' * (cell.name in new)}: {wording.first_culprit_text(cell)}"

@@ -10,6 +10,11 @@ from opgap.artifacts.tables.rows import GapRow
 
 _WORST_OPERATORS = 10
 _MARKS = {"good": "✓", "known": "•", "bad": "✗", "idle": "?"}
+_LEGEND = (
+    "✓ passes · ✗ an unexpected gap or error · • an expected one · ? did not run. dB is the"
+    " outputs' SQNR against PyTorch, and higher is better. NaN/Inf: they have one that PyTorch's"
+    " lack."
+)
 # What acts anywhere; an underscore, except inside a word; and what starts a list or a rule.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?!\d)|(?<=\d)[.)](?= |$)")
 
@@ -30,6 +35,7 @@ def render_run(report: Report, link: str) -> str:
         f"## {text(report.sweep)}: {text(wording.count_text(report))}",
         f"Run {text(report.run)}. [Full report]({link})",
         _table(["model", *targets], rows),
+        _LEGEND,
     ]
     if changes := [change for change in report.changes if change.kinds]:
         parts += [
@@ -98,12 +104,11 @@ def _change(change: Change, prefix: str) -> str:
 
 
 def _operator(row: GapRow) -> list[object]:
-    figures = row.local_sqnr_db, row.quantization_sqnr_db, row.accumulated_sqnr_db
     return [
         row.debug_handle,
         wording.operator_name(row),
         row.module,
-        *map(wording.decibels, figures),
+        *(wording.gap_text(row, gap) for gap in ("local", "quantization", "accumulated")),
     ]
 
 

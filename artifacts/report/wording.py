@@ -33,6 +33,13 @@ def decibels(value: float | None) -> str:
     return "-" if value is None else "exact" if value >= 200 else f"{value:.1f}"
 
 
+def gap_text(row: GapRow, gap: str) -> str:
+    """`gap` is local, quantization, accumulated or effect."""
+    value = getattr(row, f"{gap}_sqnr_db")
+    is_broken = value is None and getattr(row, f"{gap}_nonfinite_mismatches", None)
+    return "NaN/Inf" if is_broken else decibels(value)
+
+
 def kl_text(value: float | None) -> str:
     return "NaN/Inf" if value is None or math.isinf(value) else f"{value:.3g}"
 
@@ -69,6 +76,8 @@ def verdict_text(cell: CellReport) -> str:
         detail = f" {cell.generation.top1_agreement:.0%} top-1, KL {kl_text(cell.generation.kl)}"
     elif cell.sqnr_db is not None:
         detail = " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
+    elif any("NaN" in (output.problem or "") for output in cell.outputs):
+        detail = " NaN/Inf"
     if made := cell.is_incomplete and sum(call.verdict != "not_run" for call in cell.calls):
         detail += f" in {made} of {len(cell.calls)} calls"
     expected = " (expected)" if cell.verdict == cell.expected != "pass" else ""

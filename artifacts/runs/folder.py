@@ -2,20 +2,20 @@
 
 import contextlib
 import json
-import os
 import re
 import secrets
-import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import TypeVar
 
-import psutil
 from pydantic import Field
 
 from opgap.artifacts.formats import FORMAT, Record, StoreError, require_known_format
+from opgap.artifacts.keys import content_key
 from opgap.artifacts.report.schema import Report
+from opgap.artifacts.runs import leases
+from opgap.artifacts.runs.leases import Owner
 from opgap.artifacts.runs.progress import Progress, report_cell
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import NotFoundError, suggest
@@ -27,42 +27,16 @@ LATEST = "latest"
 _HEADER = "run.json"
 _REPORT = "report.json"
 _ENDED = "ended"
+_LEASE = "lease"
+_DIGEST = "digest"
 HTML_REPORT = "report.html"
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 _LONGEST_LOG_NAME = 120
-_CLOCK_SLACK_SECONDS = 60
-_LONGEST_RUN = timedelta(hours=24)
 RecordT = TypeVar("RecordT", bound=Record)
 
 
 class DamagedRecord(StoreError):
     """One of a run's JSON files cannot be read."""
-
-
-class Owner(Record):
-    """The process that a run's flow ran in."""
-
-    host: str
-    pid: int
-    created: float
-
-    @classmethod
-    def this_process(cls) -> "Owner":
-        return cls(
-            host=socket.gethostname(), pid=os.getpid(), created=psutil.Process().create_time()
-        )
-
-    def is_alive(self) -> bool | None:
-        """None for a process on another machine."""
-        if self.host != socket.gethostname():
-            return None
-        try:
-            process = psutil.Process(self.pid)
-            # A process id is used again, and a corrected clock shifts every creation time.
-            is_same = abs(process.create_time() - self.created) < _CLOCK_SLACK_SECONDS
-            return is_same and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
 
 
 class Header(Record):
@@ -93,6 +67,7 @@ class RunFolder:
         # Ids sort by time, also within one second.
         suffix = f"{started.microsecond >> 12:02x}{secrets.token_hex(2)}"
         run = cls(store, f"{started:%Y%m%d-%H%M%S}-{suffix}")
+        leases.renew(store, f"{run.folder}/{_LEASE}")
         for index, progress in enumerate(inherited):
             run.save_progress(index, progress)
         # Last, as it makes the run exist: a rerun killed before this leaves its parent the latest.
@@ -141,13 +116,30 @@ class RunFolder:
             raise NotFoundError(f"Run {self.id} stopped before it stored anything.")
         return header
 
-    def is_live(self) -> bool:
-        """Whether it is still being worked on. One on another machine is given a day."""
-        if self.has_ended() or not self.exists():
+    @property
+    def started(self) -> datetime:
+        """To the second, also of a run whose header is damaged."""
+        return datetime.strptime(self.id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+
+    def is_live(self) -> bool | None:
+        """Whether it is still being worked on. None for another machine's run without a lease."""
+        if self.has_ended():
             return False
-        header = self.header()
-        is_alive = header.owner.is_alive()
-        return datetime.now(UTC) - header.started < _LONGEST_RUN if is_alive is None else is_alive
+        # What can be seen of its process is quicker than waiting for the lease to run out.
+        with contextlib.suppress(DamagedRecord, NotFoundError):
+            if (is_alive := self.header().owner.is_alive()) is not None:
+                return is_alive
+        return leases.is_held(self.store, f"{self.folder}/{_LEASE}")
+
+    @contextlib.contextmanager
+    def being_worked_on(self) -> Iterator[None]:
+        try:
+            with leases.holding(self.store, f"{self.folder}/{_LEASE}"):
+                yield
+        finally:
+            # On a full disk this must not hide the error that ended the run.
+            with contextlib.suppress(OSError):
+                self.store.write(f"{self.folder}/{_ENDED}", b"")
 
     def is_finished(self) -> bool:
         """Every cell has its verdict, and the report is written."""
@@ -156,11 +148,6 @@ class RunFolder:
     def has_ended(self) -> bool:
         """Its flow has returned, or raised. A run that was killed never ends."""
         return self.store.read(f"{self.folder}/{_ENDED}") is not None
-
-    def mark_ended(self) -> None:
-        # On a full disk this must not hide the error that ended the run.
-        with contextlib.suppress(OSError):
-            self.store.write(f"{self.folder}/{_ENDED}", b"")
 
     def earlier(self, sweep: str) -> Iterator[tuple["RunFolder", Report]]:
         """The sweep's finished runs before this one, the latest first."""
@@ -176,7 +163,13 @@ class RunFolder:
         return self._load(f"cells/{cell_index}.json", Progress) or Progress()
 
     def save_progress(self, cell_index: int, progress: Progress) -> None:
-        self._save(f"cells/{cell_index}.json", progress)
+        fields = json.loads(progress.model_dump_json())
+        content = json.dumps({**fields, _DIGEST: content_key(fields)}, indent=1)
+        self.store.write(f"{self.folder}/cells/{cell_index}.json", content.encode())
+
+    def stored_cells(self) -> list[int]:
+        stems = (name.removesuffix(".json") for name in self.store.names(f"{self.folder}/cells"))
+        return sorted(map(int, filter(str.isdecimal, stems)))
 
     def amend(self, sweep: Sweep, progress: Sequence[Progress]) -> None:
         """The cells first, so that a run that is cut short takes no old result for a new one."""
@@ -227,6 +220,9 @@ class RunFolder:
         try:
             fields = json.loads(content)
             require_known_format(fields["format"], self.store.uri(relative))
+            # Only cells have one, and not in the first release.
+            if _DIGEST in fields and fields.pop(_DIGEST) != content_key(fields):
+                raise ValueError("its digest differs")
             return kind.model_validate(fields)
         except (ValueError, KeyError, TypeError):
             raise DamagedRecord(

@@ -48,6 +48,9 @@ from opgap.configs.precisions import FP32
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import OwnTarget
 
+_LOG_DEPTH = 4
+"""As in runs/RUN/logs/NAME."""
+
 
 class Progress(Record):
     """The result of each stage that is done, under the stage's name."""
@@ -195,7 +198,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},
         seconds=progress.seconds,
         peak_mb=progress.peak_mb,
-        error=progress.error,
+        error=progress.error and _with_its_log_in(store, progress.error),
         cure=_verified(progress),
         not_run_reason=progress.not_run.reason if progress.not_run else None,
         files=Files(
@@ -207,6 +210,12 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings=tuple(warnings),
         **fields,
     )
+
+
+def _with_its_log_in(store: Store, error: Failure) -> Failure:
+    """The store may have moved since."""
+    log = error.log and store.uri("/".join(error.log.split("/")[-_LOG_DEPTH:]))
+    return error.model_copy(update={"log": log})
 
 
 def _verified(progress: Progress) -> Cure | None:

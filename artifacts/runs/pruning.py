@@ -15,9 +15,10 @@ from opgap.configs.errors import ConfigError, NotFoundError
 _OWN_FOLDER = re.compile(
     r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
     r"|(export|own|half|handles|partition|shipped"
-    r"|tapped|recorded|outputs|tensors|gaps|piece|search)"
+    r"|tapped|recorded|outputs|tensors|gaps|piece|search|scoring|drives|adopted)"
     r"/[0-9a-f]{24})(?=/)"
 )
+_LONGEST_RUN = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -41,32 +42,36 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
     for path, size in store.file_sizes().items():
         if own := _OWN_FOLDER.match(path):
             sizes[own[1]] += size
-    headers = {run: run.header() for run in RunFolder.all(store) if run.exists()}
-    needs = {run: {run.folder, *_entries(run, header)} for run, header in headers.items()}
-    live = [run for run in headers if run.is_live()]
+    runs = RunFolder.all(store)
+    live = [run for run in runs if _may_be_live(run)]
+    needs = {run: {run.folder, *_entries(run)} for run in runs if run in live or run.exists()}
+    headers = {run: header for run in needs if (header := _readable_header(run))}
     protected = {*live, *_latest_of_each_sweep(headers)}
     pins = {run: _find(store, header.sweep.baseline) for run, header in headers.items()}
-    protected |= {pin for run in protected if (pin := _pinned_in_file(store, headers[run]))}
+    protected |= {
+        pin for run in protected & headers.keys() if (pin := _pinned_in_file(store, headers[run]))
+    }
     users = Counter(folder for folders in needs.values() for folder in folders)
-    kept, kept_bytes = dict(headers), sum(sizes[folder] for folder in users)
+    kept = {run: headers[run].started if run in headers else run.started for run in needs}
+    kept_bytes = sum(sizes[folder] for folder in users)
     now = datetime.now(UTC)
     # Oldest first, and again from the start once a removal has released a pinned run.
     while True:
-        pinned = {pins[run] for run in kept}
+        pinned = {pins.get(run) for run in kept}
         too_large = most_bytes is not None and kept_bytes > most_bytes
         doomed = (
             run
-            for run, header in kept.items()
+            for run, started in kept.items()
             if run not in protected
             and run not in pinned
-            and (too_large or (older_than is not None and now - header.started > older_than))
+            and (too_large or (older_than is not None and now - started > older_than))
         )
         if (run := next(doomed, None)) is None:
             break
         del kept[run]
         users.subtract(needs[run])
         kept_bytes -= sum(sizes[folder] for folder in needs[run] if not users[folder])
-    removed = [run for run in headers if run not in kept]
+    removed = [run for run in needs if run not in kept]
     folders = dict.fromkeys(run.folder for run in removed)
     if not live:
         folders |= dict.fromkeys(sorted(folder for folder in sizes if not users[folder]))
@@ -75,9 +80,22 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
     return Pruning(ids[0], list(folders), freed, sizes.total() - freed, len(kept), ids[1])
 
 
-def _entries(run: RunFolder, header: Header) -> set[str]:
+def _may_be_live(run: RunFolder) -> bool:
+    is_live = run.is_live()
+    is_recent = datetime.now(UTC) - run.started < _LONGEST_RUN
+    return is_recent and run.exists() if is_live is None else is_live
+
+
+def _readable_header(run: RunFolder) -> Header | None:
+    try:
+        return run.header()
+    except (DamagedRecord, NotFoundError):
+        return None
+
+
+def _entries(run: RunFolder) -> set[str]:
     entries: set[str] = set()
-    for index in range(len(header.sweep.cells())):
+    for index in run.stored_cells():
         # A cell whose record is damaged can use none of its entries. One from a later release can.
         with contextlib.suppress(DamagedRecord):
             entries.update(stored.entry for stored in entries_in(run.progress(index)))

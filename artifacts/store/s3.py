@@ -19,6 +19,7 @@ from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum
 from opgap.configs.errors import ConfigError
 
 _CHUNK_BYTES = 8 << 20
+_ATTEMPTS = 6
 
 
 class DamagedEntry(StoreError):
@@ -166,7 +167,12 @@ class S3Store(Store):
 @functools.cache
 def _connect(bucket: str, endpoint: str | None, region: str | None) -> Any:
     region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
-    return fs.S3FileSystem(endpoint_override=endpoint, region=region, allow_delayed_open=True)
+    return fs.S3FileSystem(
+        endpoint_override=endpoint,
+        region=region,
+        allow_delayed_open=True,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=_ATTEMPTS),
+    )
 
 
 def _object_name(name: str, known_checksum: str) -> str:

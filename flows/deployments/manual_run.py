@@ -13,9 +13,11 @@ from prefect.settings import get_current_settings
 from prefect.states import Pending
 
 from opgap.flows.deployments.definitions import manual_deployment
+from opgap.flows.scheduling.observer import OBSERVER
 from opgap.flows.servers.recording import wait_for_automations
 from opgap.flows.servers.server import ServerError, prefect_server
 from opgap.flows.sweep import sweep_flow
+from opgap.tasks.stages.context import RunCancelled
 
 
 def run_here(parameters: dict[str, Any]) -> None:
@@ -32,9 +34,14 @@ def run_here(parameters: dict[str, Any]) -> None:
         outcome = getattr(state.data, "result", state.data)
         if isinstance(outcome, BaseException):
             raise outcome
+        if state.is_cancelled():
+            raise RunCancelled(state.message)
         if not (state.is_completed() or state.is_failed()):
             raise ServerError(f"Prefect ended the run as {state.name}: {state.message}")
     except httpx.HTTPError as error:
+        if (observer := OBSERVER.get()) and observer.run and observer.run.is_finished():
+            observer.warned("The Prefect server was lost, so it lacks this run's end.")
+            return
         reason = str(error).partition("\n")[0]
         raise ServerError(
             f"The Prefect server failed: {reason}. Check that it runs and its disk is not full."

@@ -2,9 +2,16 @@
 
 import asyncio
 import contextlib
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from uuid import UUID
 
+import httpx
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import FlowFilter, FlowFilterName
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
@@ -18,6 +25,7 @@ from opgap.flows.deployments.definitions import (
 from opgap.flows.servers.recording import close_if_abandoned
 from opgap.flows.servers.report_server import serving_reports
 from opgap.flows.servers.server import prefect_server
+from opgap.flows.sweep import sweep_flow
 from opgap.tasks.workers.lifetime import bind_descendants
 
 DEFAULT_PORT = 4200
@@ -43,14 +51,15 @@ def serve(
     has_pool = bool(nightly and nightly.work_pool)
     will_wait = not (has_pool and get_current_settings().api.url)
     with prefect_server((DEFAULT_PORT, 0) if port is None else (port,), with_ui=True):
-        runner = Runner(name="opgap", query_seconds=_POLL_SECONDS, limit=None)
+        runner = Runner(
+            name="opgap", query_seconds=_POLL_SECONDS, limit=None, pause_on_shutdown=False
+        )
         if deployment:
             refuse_to_replace_another(deployment)
         if nightly and deployment and has_pool:
             nightly.require_work_pool()
             deployment.apply()
-        elif deployment:
-            runner.add_deployment(deployment)
+        own: list[Any] = [runner.add_deployment(deployment)] if deployment and not has_pool else []
         settings = get_current_settings()
         ui_url = str(settings.ui_url or settings.api.url).removesuffix("/api")
         serving = Serving(ui_url, str(settings.api.url), will_wait)
@@ -66,4 +75,39 @@ def serve(
             contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError),
         ):
             on_ready(serving)
-            asyncio.run(runner.start())
+            try:
+                asyncio.run(_run(runner))
+            finally:
+                with get_client(sync_client=True) as client:
+                    for deployment_id in own:
+                        client.pause_deployment(deployment_id)
+
+
+async def _run(runner: Runner) -> None:
+    # Prefect's runner stops in good order on SIGTERM alone.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
+    minding = asyncio.create_task(_mind_stopped_schedules(runner))
+    try:
+        await runner.start()
+    finally:
+        minding.cancel()
+
+
+async def _mind_stopped_schedules(runner: Runner) -> None:
+    """Nothing else would take a Retry of one of their nights."""
+    served: set[UUID] = runner._deployment_registry._deployment_ids
+    own, ours = {*served}, FlowFilter(name=FlowFilterName(any_=[sweep_flow.name]))
+    async with get_client() as client:
+        while True:
+            with contextlib.suppress(httpx.HTTPError):
+                found = await client.read_deployments(flow_filter=ours)
+                stopped = (it for it in found if it.paused and not it.work_pool_name)
+                here = {
+                    it.id
+                    for it in stopped
+                    if (folder := it.parameters.get("folder")) and Path(folder).is_dir()
+                }
+                served.intersection_update(own)
+                served.update(here)
+            await asyncio.sleep(_POLL_SECONDS)

@@ -31,8 +31,25 @@ class Executor:
         # By id, which draws the edge in Prefect's graph also from one task runner to another.
         edges: dict[str, set[RunInput]] = {"work": {TaskRunResult(id=after)}} if after else {}
         given = {"work": Sealed(work), **more}
-        future: PrefectFuture[Any] = self._runner.submit(task, given, dependencies=edges)
+        with self._reserving(work.context.job_bytes):
+            future: PrefectFuture[Any] = self._runner.submit(task, given, dependencies=edges)
         return future
+
+    def _reserving(self, job_bytes: int) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+
+class _OnRay(Executor):
+    def _reserving(self, job_bytes: int) -> contextlib.AbstractContextManager[object]:
+        """No more than the largest node has, or the task would wait for ever."""
+        from prefect_ray.context import remote_options
+
+        nodes = (node["Resources"] for node in require_ray().nodes() if node["Alive"])
+        most = max((it.get("memory", 0) for it in nodes if it.get("CPU")), default=0)
+        options: contextlib.AbstractContextManager[object] = remote_options(
+            memory=int(min(job_bytes, most))
+        )
+        return options
 
 
 @contextlib.contextmanager
@@ -63,4 +80,4 @@ def _ray_executor(address: str, workers: int | None) -> Iterator[Executor]:
         check_cluster(ray.nodes())
         capacity = workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
         # Ray gives each task one CPU.
-        yield Executor(stack.enter_context(RayTaskRunner()), capacity, jobs_per_process=1)
+        yield _OnRay(stack.enter_context(RayTaskRunner()), capacity, jobs_per_process=1)

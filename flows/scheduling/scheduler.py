@@ -80,6 +80,7 @@ class Scheduler:
     def run(self, flow: CellFlow, start: Start) -> None:
         self._flow, self._sweep = flow, start.sweep
         self._cells, context = start.sweep.cells(), RunContext.of(self._run, start.sweep)
+        self._context = context
         is_selective = start.sweep.taps == "failing"
         self._floors = History(StoredRun(self._run)).worse_below_db() if is_selective else {}
         inherited, first = start.inherited or [Progress()] * len(self._cells), []
@@ -120,9 +121,9 @@ class Scheduler:
                 work.is_forced,
                 export and export.model_dump_json(),
             )
-            # A user's own rules are files on this machine, and a search in any stage needs them.
-            has_own_rules = not is_shared and work.cell.target.rules.custom
-            executor = self._executors["export" if has_own_rules else work.stage]
+            # A user's rules and device are at this machine, and a search in any stage needs them.
+            is_tied = not is_shared and (work.cell.target.rules.custom or work.cell.target.device)
+            executor = self._executors["export" if is_tied else work.stage]
             fresh = _TaskRun(task, [], work, executor, upstream)
             sharing.setdefault(model if is_shared else index, fresh).indices.append(index)
         for run in sharing.values():
@@ -155,6 +156,8 @@ class Scheduler:
     def _collect(self, run: _TaskRun, future: PrefectFuture[Any]) -> None:
         self._running[run.executor] -= 1
         future.wait()
+        # Its jobs were ended from outside, so what it says is no result.
+        self._context.require_going_on()
         if not future.state.is_crashed():
             self.concluded.append(future.task_run_id)
         outcome = future.result(raise_on_failure=False)

@@ -67,13 +67,16 @@ class Rerun:
     cells: Sequence[str] = ()
     runs_own_code: bool = True
     """A script or a recipe whose cell failed runs again, since the user may have mended it."""
+    checks_gaps: bool = False
+    """So does any model with a gap or an error. What has not changed comes from the store."""
 
     def forced_cells(self) -> frozenset[str]:
         """Also the quick check that the rerun can start."""
         header = self.parent.header()
-        if not self.parent.has_ended() and header.owner.is_alive():
+        if self.parent.is_live():
             raise ConfigError(
-                f"Run {self.parent.id} is still going, in process {header.owner.pid}."
+                f"Run {self.parent.id} is still going, in process {header.owner.pid} on"
+                f" {header.owner.host}. One that was killed there counts as ended after 2 minutes."
             )
         cells = header.sweep.cells()
         models = _named(self.models, [cell.model.name for cell in cells], "model")
@@ -114,6 +117,8 @@ class Rerun:
     ) -> Progress:
         limits = [progress.first_missing_stage]
         if self.runs_own_code and progress.error and progress.export and progress.export.own:
+            limits.append("export")
+        if self.checks_gaps and progress.verdict in ("gap", "error"):
             limits.append("export")
         if is_forced:
             limits.append(self.from_stage or _FORCED_BY_DEFAULT)

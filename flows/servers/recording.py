@@ -11,9 +11,10 @@ from prefect.client.schemas.objects import TERMINAL_STATES, StateType
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Crashed
 
-from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.folder import DamagedRecord, RunFolder
 
 _PATIENCE_SECONDS = 20.0
 _AUTOMATION_SECONDS = 8.0
@@ -28,6 +29,15 @@ def flush_clients() -> None:
     """Sends the queued events and logs. Left until exit, they would find the server gone."""
     EventsWorker.drain_all(timeout=_PATIENCE_SECONDS, at_exit=False)
     APILogWorker.drain_all(timeout=_PATIENCE_SECONDS, at_exit=False)
+
+
+def is_answering() -> bool:
+    """Asked once. Prefect's own client would try a server that is gone for a minute."""
+    with (
+        get_client(sync_client=True) as client,
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+    ):
+        return client.api_healthcheck() is None
 
 
 def wait_for_task_runs(ids: Sequence[UUID]) -> bool:
@@ -66,8 +76,11 @@ def close_if_abandoned(run: RunFolder) -> None:
     """A flow run whose process was killed would stay Running for ever, and could not be retried."""
     if run.is_finished() or not run.exists():
         return
-    header = run.header()
-    if header.flow_run_id is None or header.owner.is_alive() is not False:
+    try:
+        header = run.header()
+    except DamagedRecord:
+        return
+    if header.flow_run_id is None or run.is_live() is not False:
         return
     message = "The process that ran it was killed."
     with get_client(sync_client=True) as client:

@@ -19,9 +19,10 @@ from opgap.artifacts.runs.folder import HTML_REPORT, RUN_ID, RUNS
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import OpgapError
-from opgap.flows.servers.server import is_loopback
+from opgap.flows.servers.loopback import is_loopback
 
 _DEFAULT_URL = "http://127.0.0.1:4210"
+_STAND_BY_SECONDS = 1.0
 _REPORT_PATH = re.compile(rf".*/({RUNS}/{RUN_ID.pattern}/{re.escape(HTML_REPORT)})")
 
 
@@ -37,24 +38,38 @@ def report_link(report: Report) -> str:
 @contextlib.contextmanager
 def serving_reports(store: Store, warn: Callable[[str], None]) -> Iterator[None]:
     """Does nothing if the reports are published on another host."""
-    place = urlsplit(base_url())
-    with contextlib.ExitStack() as stack:
-        if is_loopback(place.hostname):
-            client = stack.enter_context(get_client(sync_client=True))
-            try:
-                server = ThreadingHTTPServer(
-                    (str(place.hostname), place.port or 80), _handler(store, client)
-                )
-            except OSError as error:
-                warn(
-                    f"Cannot serve reports at {base_url()}: {error.strerror}. Unless another opgap"
-                    " does, set OPGAP_REPORT_URL to a free port."
-                )
-            else:
-                stack.enter_context(server)
-                threading.Thread(target=server.serve_forever, daemon=True).start()
-                stack.callback(server.shutdown)
+    place, has_ended = urlsplit(base_url()), threading.Event()
+    if not is_loopback(place.hostname):
         yield
+        return
+
+    def try_to_serve() -> OSError | None:
+        try:
+            server = ThreadingHTTPServer((str(place.hostname), place.port or 80), handler)
+        except OSError as error:
+            return error
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        stack.enter_context(server)
+        stack.callback(server.shutdown)
+        return None
+
+    def stand_by() -> None:
+        """Another opgap serves the reports of every store, but only until it is stopped."""
+        while not has_ended.wait(_STAND_BY_SECONDS) and try_to_serve():
+            pass
+
+    with contextlib.ExitStack() as stack:
+        handler = _handler(store, stack.enter_context(get_client(sync_client=True)))
+        if error := try_to_serve():
+            warn(
+                f"Cannot serve reports at {base_url()} for now: {error.strerror}. Unless another"
+                " opgap does, set OPGAP_REPORT_URL to a free port."
+            )
+            threading.Thread(target=stand_by, daemon=True).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
 
 
 def _handler(default_store: Store, client: SyncPrefectClient) -> type[BaseHTTPRequestHandler]:

@@ -1,15 +1,17 @@
 """The Prefect server that a sweep reports to: the configured one, or else opgap's own."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import IO
 
+import httpx
 from filelock import FileLock
 from prefect.client.orchestration import get_client
 from prefect.settings import (
@@ -20,10 +22,11 @@ from prefect.settings import (
 )
 
 from opgap.configs.errors import OpgapError
+from opgap.flows.servers import server_process
+from opgap.flows.servers.loopback import LOOPBACK
 from opgap.flows.servers.recording import flush_clients
 
-LOOPBACK = "127.0.0.1"
-_STOP_SECONDS = 15.0
+_STOP_SECONDS = 5.0
 _LOG_END_LINES = 6
 _SERVER_SETTINGS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -49,6 +52,7 @@ def prefect_server(ports: Sequence[int] = (0,), with_ui: bool = False) -> Iterat
     """Points Prefect's clients at a working server. Its own takes the first free port."""
     if url := get_current_settings().api.url:
         _require_healthy(url)
+        _require_access(url)
         yield
         return
     with (
@@ -56,16 +60,10 @@ def prefect_server(ports: Sequence[int] = (0,), with_ui: bool = False) -> Iterat
         temporary_settings({PREFECT_API_URL: f"{origin}/api", PREFECT_UI_URL: origin}),
     ):
         try:
+            _require_access(origin)
             yield
         finally:
             flush_clients()
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def _listen(ports: Sequence[int]) -> socket.socket:
@@ -85,6 +83,19 @@ def _require_healthy(url: str) -> None:
         )
 
 
+def _require_access(url: str) -> None:
+    """Its health is open to anyone."""
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_flows(limit=1)
+    except httpx.HTTPStatusError as error:
+        if error.response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            raise ServerError(
+                f"The Prefect server at {url} refuses your credentials. Set PREFECT_API_AUTH_STRING"
+                " to its user:password, or for Prefect Cloud set PREFECT_API_KEY."
+            ) from None
+
+
 @contextlib.contextmanager
 def _embedded_server(ports: Sequence[int], with_ui: bool) -> Iterator[str]:
     """Not Prefect's temporary server, which drops task runs and gives up on a busy machine."""
@@ -97,36 +108,64 @@ def _embedded_server(ports: Sequence[int], with_ui: bool) -> Iterator[str]:
         except OSError as error:
             raise ServerError(f"Cannot start a Prefect server: {error}") from None
         origin = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
-        log = stack.enter_context(tempfile.TemporaryFile())
-        lifeline, theirs = socket.socketpair()
-        stack.enter_context(lifeline)
-        # Two servers that migrate one new database at once both fail.
-        with FileLock(home / "opgap-server.lock"):
-            with theirs, listener:
-                process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "opgap.flows.servers.server_process",
-                        str(listener.fileno()),
-                    ],
-                    stdin=theirs.fileno(),
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    pass_fds=[listener.fileno()],
-                    env=_server_environment(origin, with_ui),
-                    # Ctrl-C must not reach it before the run's last states have.
-                    start_new_session=True,
-                )
-            stack.callback(process.wait)
-            stack.callback(process.kill)
-            if not lifeline.recv(1):
-                raise ServerError(
-                    f"Prefect's server did not start, with PREFECT_HOME={home}:\n{_end_of(log)}"
-                )
-        stack.callback(_stop, process)
+        server = _Process(listener, _server_environment(origin, with_ui), home)
+        stack.callback(server.stop)
+        server.start()
+        threading.Thread(target=server.keep_going, daemon=True).start()
         yield origin
+
+
+class _Process:
+    """If it dies, another takes over its socket, and clients only have to wait."""
+
+    def __init__(self, listener: socket.socket, environment: dict[str, str], home: Path) -> None:
+        self._listener, self._environment, self._home = listener, environment, home
+        self._lock, self._is_stopped = threading.Lock(), False
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        # Two servers that migrate one new database at once both fail.
+        with FileLock(self._home / "opgap-server.lock"), tempfile.TemporaryFile() as log:
+            with self._lock:
+                if self._is_stopped:
+                    return
+                self._lifeline, theirs = socket.socketpair()
+                number = self._listener.fileno()
+                with theirs:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-P", "-m", server_process.__name__, str(number)],
+                        stdin=theirs.fileno(),
+                        stdout=log,
+                        stderr=subprocess.STDOUT,
+                        pass_fds=[number],
+                        env=self._environment,
+                        # Ctrl-C must not reach it before the run's last states have.
+                        start_new_session=True,
+                    )
+            if not self._lifeline.recv(1):
+                raise ServerError(
+                    f"Prefect's server did not start, with PREFECT_HOME={self._home}:\n"
+                    f"{_end_of(log)}"
+                )
+
+    def keep_going(self) -> None:
+        with contextlib.suppress(ServerError, OSError):
+            while self._process and not self._is_stopped:
+                self._process.wait()
+                self._lifeline.close()
+                self.start()
+        # Clients are then refused, and do not wait.
+        self._listener.close()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+        if self._process:
+            self._process.send_signal(server_process.STOP)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
+            self._process.kill()
+            self._process.wait()
 
 
 def _server_environment(origin: str, with_ui: bool) -> dict[str, str]:
@@ -147,12 +186,6 @@ def _bypass_proxies() -> None:
         exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
         if LOOPBACK not in exempt.split(","):
             os.environ["no_proxy"] = f"{exempt},{LOOPBACK}".lstrip(",")
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_STOP_SECONDS)
 
 
 def _end_of(log: IO[bytes]) -> str:

@@ -78,7 +78,10 @@ class Runner:
         retrying(functools.partial(self.link.push, files, self.folder))
 
     def exports(self) -> list[str]:
-        return [f"export {name}={quote_path(value)}" for name, value in self.settings.env.items()]
+        return [
+            f"export {name}={quote_path(value)}"
+            for name, value in self.settings.variables().items()
+        ]
 
     def failure(self, answer: Answer) -> Exception:
         where = f"{self.name} on {self.settings.address}"
@@ -167,6 +170,7 @@ class RunnerSession:
         flags = [f"--model_path={self.program.name}", *flags, *self._data_flag]
         start = time.monotonic()
         answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
+        answer = Answer(answer.status, self._device.without_secrets(answer.text).encode(), "")
         # BusyBox's timeout passes on the status of the process that it ended.
         if answer.status == KILLED + signal.SIGTERM and time.monotonic() - start >= limit:
             answer = replace(answer, status=_TIMED_OUT)

@@ -5,11 +5,13 @@ import logging
 import pickle
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.results import Exported
+from opgap.configs.errors import OpgapError
 from opgap.configs.sweep import Sweep, TapPolicy
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import POOL
@@ -24,6 +26,10 @@ _ROUTINE = re.compile(r"Resetting threadpool")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
+class RunCancelled(OpgapError):
+    """Someone has cancelled it in Prefect."""
+
+
 @dataclass(frozen=True)
 class RunContext:
     run: RunFolder
@@ -31,6 +37,8 @@ class RunContext:
     workers: int
     search_seconds: float = 0.0
     taps: TapPolicy = "all"
+    working_folder: Path | None = None
+    """Where the sweep was first started, since a model's code may use relative paths."""
     warms_up: bool = False
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
@@ -41,7 +49,12 @@ class RunContext:
     def of(cls, run: RunFolder, sweep: Sweep) -> "RunContext":
         memory = int(sweep.memory_gb * GIGABYTE) if sweep.memory_gb else None
         workers = sweep.workers or default_worker_count()
-        return cls(run, Limits(sweep.timeout_s, memory), workers, sweep.search_s, sweep.taps)
+        limits, folder = Limits(sweep.timeout_s, memory), run.header().request.folder
+        return cls(run, limits, workers, sweep.search_s, sweep.taps, folder)
+
+    def require_going_on(self) -> None:
+        if POOL.is_cancelled(self.run.id):
+            raise RunCancelled(f"The run was cancelled. To finish it: opgap rerun {self.run.id}")
 
     def sized_for(self, exported: Exported | None) -> "RunContext":
         weight_bytes = exported.weight_bytes if exported else None
@@ -54,7 +67,9 @@ class RunContext:
     def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
         """Calls a function in a worker. Also returns the job, if it has only paused."""
         with _slots(self.workers).hold(self.job_bytes):
-            reply, job = POOL.run(function, arguments, self.limits, self.run.id, self.warms_up)
+            reply, job = POOL.run(
+                function, arguments, self.limits, self.run.id, self.warms_up, self.working_folder
+            )
         return self._result(title, reply), job if job.is_paused else None
 
     def resume(self, title: str, job: Job, message: object) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -48,3 +49,6 @@ def die_with_server() -> None:
 
     if pid == os.getppid():
         threading.Thread(target=watch, daemon=True).start()
+        # The terminal's signals reach the server too, which then stops this process in good order.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)

@@ -105,6 +105,7 @@ class WorkerPool:
         limits: Limits,
         owner: str = "",
         warms_up: bool = False,
+        folder: Path | None = None,
     ) -> tuple[Reply, Job]:
         """Waits for the job. `owner` names a group of jobs that can be cancelled together.
 
@@ -124,7 +125,7 @@ class WorkerPool:
             arguments=pickle.dumps(arguments),
             limits=limits,
             folder=job.folder,
-            working_folder=str(Path.cwd()),
+            working_folder=str(folder if folder and folder.is_dir() else Path.cwd()),
             environment=self._environment(),
             import_path=[entry for entry in sys.path if entry],
         )
@@ -137,6 +138,9 @@ class WorkerPool:
             for job in [job for job in self._jobs if job.owner == owner]:
                 with contextlib.suppress(OSError):
                     job.socket.shutdown(socket.SHUT_RDWR)
+
+    def is_cancelled(self, owner: str) -> bool:
+        return owner in self._cancelled
 
     def close(self) -> None:
         with self._lock:

@@ -29,3 +29,11 @@ def test_artifact_keys_are_valid_and_distinct():
     keys = [artifact_key("nightly", name) for name in ("a_b", "a.b", "模型", "")]
     assert len(set(keys)) == 4
     assert all(set(key) <= set("abcdefghijklmnopqrstuvwxyz0123456789-") for key in keys)
+
+
+def test_the_matrix_names_nan_and_explains_its_marks(cases):
+    cell = cases.cell("fractional_resize/xnnpack-fp32")
+    output = cell.outputs[0].model_copy(update={"problem": "NaN or Inf differs in 1 element(s)"})
+    cell = cell.model_copy(update={"sqnr_db": None, "outputs": (output,)})
+    page = markdown.render_run(cases.report.model_copy(update={"cells": (cell,)}), "")
+    assert ("| ✗ gap NaN/Inf |" in page, "✗ an unexpected gap or error" in page) == (True, True)

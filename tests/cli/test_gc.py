@@ -1,16 +1,18 @@
 import json
 import shutil
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import opgap
+from opgap.artifacts.runs import leases
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import entries_in
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request
 from opgap.flows.scheduling.starting import start_afresh
-from tests.helpers import opgap_command
+from tests.helpers import opgap_command, wait_until
 
 
 @pytest.fixture
@@ -81,6 +83,45 @@ def test_entries_stay_while_a_run_is_going(copy):
     start_afresh(open_store(copy), Request(file="demo")).create_run(open_store(copy), None)
     assert "still going" in gc(copy, "--older-than", "0d")
     assert len(list((copy / "export").iterdir())) == 2
+
+
+@pytest.mark.parametrize(("age", "is_live"), [(timedelta(0), True), (timedelta(minutes=3), False)])
+def test_a_run_in_another_container_is_going_for_as_long_as_it_renews_its_lease(copy, age, is_live):
+    run = start_afresh(open_store(copy), Request(file="demo")).create_run(open_store(copy), None)
+
+    def elsewhere(header):
+        header["owner"].update(namespace="another", created=0)
+        header.update(started="2020-01-01T00:00:00Z")
+
+    edit_header(copy, run, elsewhere)
+    (copy / run.folder / "lease").write_text((datetime.now(UTC) - age).isoformat())
+    assert ("still going" in gc(copy, "--older-than", "0d")) == is_live
+
+
+def test_a_run_renews_its_lease(copy, monkeypatch):
+    monkeypatch.setattr(leases, "_RENEW_SECONDS", 0.01)
+    run = start_afresh(open_store(copy), Request(file="demo")).create_run(open_store(copy), None)
+    first = (copy / run.folder / "lease").read_text()
+    with run.being_worked_on():
+        wait_until(lambda: (copy / run.folder / "lease").read_text() > first)
+    assert run.is_live() is False
+
+
+def test_a_damaged_header_keeps_its_runs_entries_until_that_is_too_old(nights, copy):
+    (copy / "runs" / nights.runs[1].id / "run.json").write_text("{damaged")
+    (copy / "lock").unlink()
+    assert "Would remove 0 run(s) and 0 stored" in gc(copy, "--dry-run")
+    # It has written nothing, so it would work on a store that is read-only.
+    assert not (copy / "lock").exists()
+    gc(copy, "--older-than", "0d")
+    assert remaining(copy) == [nights.runs[2].id]
+
+
+def test_a_flipped_bit_in_a_cells_record_is_noticed(nights, copy):
+    record = copy / "runs" / nights.runs[2].id / "cells/0.json"
+    record.write_text(record.read_text().replace('"pass"', '"gap"'))
+    with pytest.raises(opgap.OpgapError, match=r"0\.json is damaged"):
+        opgap.open_run(store=copy)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from opgap.artifacts.report.schema import STAGES
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
 from tests.flows.test_rerun import rerun
-from tests.helpers import OPGAP, essence, is_alive, printed, running, wait_until, write_sweep
+from tests.helpers import OPGAP, essence, is_alive, post, printed, running, wait_until, write_sweep
 
 CELL = ["tests.models.cases:fractional_resize"], ["xnnpack-fp32"]
 HANGING = """\
@@ -85,7 +85,9 @@ def test_a_sweep_killed_at_any_stage_resumes_to_the_same_result(
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda it: it.name
+)
 def test_stopping_a_run_leaves_no_worker_and_no_server(tmp_path, number):
     (tmp_path / "slow.py").write_text(HANGING)
     own_server = {"PREFECT_API_URL": None, "PREFECT_HOME": tmp_path / "home"}
@@ -94,13 +96,15 @@ def test_stopping_a_run_leaves_no_worker_and_no_server(tmp_path, number):
         with pytest.raises(opgap.ConfigError, match="still going"):
             rerun(tmp_path / ".opgap")
         started = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(number)
+        # systemd sends it to every process of a service.
+        for each in [process, *started * (number == signal.SIGTERM)]:
+            each.send_signal(number)
         process.wait(60)
     assert len(started) == 4
     wait_until(lambda: not any(map(is_alive, started)), seconds=20)
     assert "Traceback" not in "".join(process.lines)
-    if number == signal.SIGINT:
-        assert (process.returncode, "opgap rerun" in process.lines[-1]) == (130, True)
+    if number != signal.SIGKILL:
+        assert (process.returncode, "opgap rerun" in process.lines[-1]) == (128 + number, True)
         with sqlite3.connect(tmp_path / "home/prefect.db") as database:
             states = database.execute(
                 "select state_type from task_run union select state_type from flow_run"
@@ -108,11 +112,34 @@ def test_stopping_a_run_leaves_no_worker_and_no_server(tmp_path, number):
             assert {state for (state,) in states} <= {"CRASHED", "FAILED"}
 
 
+def test_cancelling_in_prefect_stops_a_run_that_was_started_by_hand(server, tmp_path):
+    (tmp_path / "slow.py").write_text(HANGING)
+    file, store = write_sweep(tmp_path, ["slow.py:build"], ["portable-fp32"]), tmp_path / "store"
+
+    def cancel():
+        wait_until((tmp_path / "started").exists)
+        address = f"{server}/flow_runs/{opgap.open_run(store=store).report.flow_run_id}"
+        post(f"{address}/set_state", json={"state": {"type": "CANCELLING"}})
+        return address
+
+    with ThreadPoolExecutor(1) as beside:
+        cancelling = beside.submit(cancel)
+        with pytest.raises(opgap.OpgapError, match="To finish it: opgap rerun"):
+            opgap.run_sweep(file, store=store)
+    assert httpx.get(cancelling.result()).json()["state_type"] == "CANCELLED"
+    assert opgap.open_run(store=store).cells[0].verdict == "not_run"
+    (tmp_path / "slow.py").write_text("from tests.models.shapes import tiny as build")
+    assert rerun(store).ok
+
+
 @pytest.mark.system
-def test_two_runs_share_a_store_and_a_prefect_home(cases, tmp_path):
+def test_two_runs_share_a_store_and_a_prefect_home_and_one_loses_its_server(cases, tmp_path):
     command = OPGAP, "run", write_sweep(tmp_path, *CELL), "--store", tmp_path / "store"
     own_server = {"PREFECT_API_URL": None, "PREFECT_HOME": tmp_path / "home"}
     with running(*command, **own_server) as first, running(*command, **own_server) as second:
+        printed(first, "export: ran")
+        children = psutil.Process(first.pid).children()
+        next(it for it in children if "server_process" in " ".join(it.cmdline())).kill()
         assert (first.wait(300), second.wait(300)) == (1, 1)
     for process in (first, second):
         (cell,) = opgap.open_run(

@@ -109,3 +109,9 @@ def test_a_passing_fault_is_retried_and_a_deterministic_one_waits_for_a_rerun(se
     report = json.loads(result.stdout)
     assert (result.returncode, report["parent"]) == (0, run.id)
     assert [(tmp_path / name).read_text() for name in ("dropped", "wrong")] == ["xx", "x"]
+
+
+def test_a_log_is_found_after_its_store_has_moved(crashes, store, tmp_path):
+    shutil.copytree(store / "runs" / crashes.id, tmp_path / "runs" / crashes.id)
+    log = Path(opgap.open_run(store=tmp_path).cells[0].error.log)
+    assert (log.is_relative_to(tmp_path), log.is_file()) == (True, True)

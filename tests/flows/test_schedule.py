@@ -2,6 +2,7 @@
 
 import queue
 import re
+import signal
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -103,7 +104,7 @@ def test_the_ui_links_to_a_report_that_is_served_to_this_machine_only(night):
 
 @pytest.mark.system
 def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night):
-    body = {"parameters": {"targets": ["portable-fp32"]}}
+    body = {"name": "my try", "parameters": {"targets": ["portable-fp32"]}}
     retry = opgap_command(
         "flow-run", "retry", night.flow_run["id"], command=PREFECT, PREFECT_API_URL=night.api
     )
@@ -117,9 +118,11 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
         for found in flow_runs
     )
     assert retried.parent == night.run.id
+    assert flow_runs[1]["name"] == f"my try {chosen.run}"
+    # The failed cell's model is read again, in case it has been mended.
     assert [list(cell.stages.values()) for cell in retried.cells] == [
         ["cached"] * 6,
-        ["cached"] * 4 + ["failed", "skipped"],
+        ["ran"] + ["cached"] * 3 + ["failed", "skipped"],
     ]
     assert [cell.target for cell in chosen.cells] == ["portable-fp32"]
     first, second = sorted((retried, chosen), key=lambda report: report.started)
@@ -215,3 +218,13 @@ def test_a_killed_schedule_leaves_nothing_behind_and_does_not_block_the_next_nig
             "CRASHED",
             "COMPLETED",
         ]
+        with running(OPGAP, "ui", "--port", 0, cwd=tmp_path, **settings) as ui:
+            api = printed(ui, r"UI: (\S+)")[1] + "/api"
+            printed(ui, "Cannot serve reports")
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(60) == 0
+            assert httpx.get(f"{api}/deployments/name/opgap-sweep/sweep").json()["paused"]
+            # The second server takes over the reports, and the stopped schedule's retries.
+            post(f"{api}/flow_runs/{killed}/set_state", json={"state": {"type": "SCHEDULED"}})
+            run = ended(api, killed, attempts=2)["name"].split()[-1]
+            assert run in httpx.get(f"{settings['OPGAP_REPORT_URL']}/runs/{run}/report.html").text

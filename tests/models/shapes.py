@@ -251,3 +251,10 @@ def overflowing_unseen():
     """The square passes 65,504, and the outputs are small and finite either way."""
     steps = Apply(lambda x: x * x), Apply(lambda x: x / 1e4), Apply(lambda x: x.clamp(max=50))
     return nn.Sequential(*steps).eval(), (torch.linspace(100, 600, 32).reshape(2, 16),)
+
+
+def two_branches():
+    def choose(x):
+        return torch.cond(x.sum() > 0.5, lambda a: a.sin() * 2, lambda a: a.cos() - 1, (x,))
+
+    return Apply(choose).eval(), (torch.randn(1, 4),)

@@ -16,7 +16,8 @@ from opgap.artifacts.store.opening import open_store
 from opgap.flows.commands.launch import launch_fix
 from opgap.flows.scheduling.observer import Observer
 from opgap.flows.scheduling.starting import Fix
-from tests.helpers import OPGAP, free_port, printed, running, wait_until, write_sweep
+from tests.flows.test_schedule import ended
+from tests.helpers import OPGAP, free_port, printed, query, running, wait_until, write_sweep
 from tests.models import labelled
 from tests.models.edited import HOSTILE_NAME, model_code
 
@@ -93,6 +94,7 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
     (tmp_path / "model.py").write_text(
         model_code('nn.Upsample(scale_factor=1.7, mode="bilinear"),')
     )
+    (tmp_path / "elsewhere").mkdir()
     models = [
         {"name": HOSTILE_NAME, "source": "model.py:build"},
         "tests.models.shapes:failing_to_load",
@@ -103,10 +105,12 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
         "PREFECT_HOME": tmp_path / "home",
         "OPGAP_REPORT_URL": f"http://127.0.0.1:{free_port()}",
     }
-    with running(OPGAP, "run", file, "--store", tmp_path / "store", **settings) as sweep:
+    with running(
+        OPGAP, "run", file, "--store", tmp_path / "store", cwd=tmp_path, **settings
+    ) as sweep:
         assert sweep.wait(300) == 1
     run = opgap.open_run(store=tmp_path / "store")
-    with running(OPGAP, "ui", "--port", 0, cwd=tmp_path, **settings) as ui:
+    with running(OPGAP, "ui", "--port", 0, cwd=tmp_path / "elsewhere", **settings) as ui:
         page.goto(printed(ui, r"UI: (\S+)")[1])
         page.get_by_role("link", name="Runs", exact=True).click()
         page.get_by_role("link", name=f"morning {run.id}").first.click()
@@ -116,9 +120,12 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
         page.get_by_text("morning-matrix").click()
         expect(page.get_by_role("cell", name=HOSTILE_NAME, exact=True)).to_be_visible()
         expect(page.get_by_role("cell", name=CULPRIT)).to_be_visible()
+        expect(page.get_by_text("an unexpected gap or error")).to_be_visible()
         page.goto(page.get_by_role("link", name="Full report").get_attribute("href"))
         expect(page.locator(".culprit")).to_contain_text(CULPRIT)
 
+        # Mended, and it reads a file by its relative path.
+        (tmp_path / "model.py").write_text(f"{model_code('')}\nopen('sweep.yaml').close()\n")
         page.goto(run_page)
         page.locator("main button[aria-haspopup=menu]").first.click()
         page.get_by_role("menuitem", name="Retry").click()
@@ -128,8 +135,15 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
             latest = opgap.open_run(store=tmp_path / "store").report
             return latest if latest.parent == run.id and latest.finished else None
 
-        stages = [set(cell.stages.values()) for cell in wait_until(retried, pause=0.5).cells]
-    assert stages == [{"cached"}, {"failed", "skipped"}]
+        again = wait_until(retried, pause=0.5)
+        api = printed(ui, r"UI: (\S+)")[1] + "/api"
+        ended(api, again.flow_run_id, attempts=2)
+        shown = query(api, "artifacts", again.flow_run_id)
+    assert [cell.verdict for cell in again.cells] == ["pass", "error"]
+    assert [change.kinds for change in again.changes if change.model == HOSTILE_NAME] == [
+        ("fixed",)
+    ]
+    assert (len(shown), any(run.id in str(it["data"]) for it in shown)) == (5, False)
 
 
 def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):

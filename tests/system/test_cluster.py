@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import os
 import secrets
 import shutil
 import sys
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx
@@ -154,6 +157,35 @@ def test_an_s3_store_is_reused_mended_and_pruned(sweep, bucket):
     assert "Removed 3 run(s)" in opgap_command("gc", "--older-than", "0d", "--store", store).stdout
     assert open_store(store).names("runs") == [mended.run]
     assert open_store(store).find("/".join(program.split("/")[-3:-1]), Stored)
+
+
+@pytest.mark.parametrize("status", [429, 500, 503, None])
+def test_s3_is_asked_again_when_it_is_busy_or_hangs_up(bucket, monkeypatch, status):
+    real, asked = os.environ["AWS_ENDPOINT_URL"], []
+    open_store("s3://sweeps/busy").write("note", b"kept")
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.command)
+            if len(asked) > 3:
+                answer = httpx.request(self.command, real + self.path, headers=dict(self.headers))
+                self.send_response_only(answer.status_code)
+                for header in answer.headers.items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(answer.content)
+            elif status:
+                self.send_error(status)
+
+        do_HEAD = do_GET  # noqa: N815
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+        try:
+            assert open_store("s3://sweeps/busy").read("note") == b"kept"
+        finally:
+            proxy.shutdown()
 
 
 def test_a_missing_bucket_or_cluster_is_named(server, bucket, tmp_path):

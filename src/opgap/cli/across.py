@@ -8,7 +8,7 @@ from opgap.artifacts.report import wording
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow
-from opgap.cli.details import GAPS, LEGEND, figure, place
+from opgap.cli.details import GAPS, LEGEND, place
 from opgap.cli.terminal import listing, plain, print_json
 from opgap.configs.errors import NotFoundError
 
@@ -79,7 +79,7 @@ def _print_table(console: Console, found: list[OnTarget]) -> None:
         columns = it.target, it.verdict, place(it.operator) if it.operator else "", group
         table.add_row(
             *map(plain, columns),
-            *(figure(it.measured, gap) if it.measured else plain("") for gap in GAPS),
+            *(plain(wording.gap_text(it.measured, gap) if it.measured else "") for gap in GAPS),
             plain(it.cause or ""),
             style="bold red" if it.cause else None,
         )

@@ -9,7 +9,6 @@ import numpy as np
 import numpy.typing as npt
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from opgap.artifacts.report import wording
 from opgap.artifacts.report.schema import CellReport
@@ -158,7 +157,7 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
         handle = (
             f"{'* ' * is_blamed}{row.debug_handle}{f'.{row.output_index}' * bool(row.output_index)}"
         )
-        figures = [figure(row, gap) for gap in shown]
+        figures = [plain(wording.gap_text(row, gap)) for gap in shown]
         if row.status != "measured":
             figures = [plain(f"in {row.group_handle}" if row.status == "fused" else "none", "dim")]
         columns = (
@@ -175,12 +174,6 @@ def place(row: GapRow) -> str:
     if row.partition is None:
         return "cpu"
     return f"{'delegate' if row.delegated else 'partly'} {row.partition}"
-
-
-def figure(row: GapRow, gap: str) -> Text:
-    if _rank(row, gap) == -math.inf:
-        return plain("NaN/Inf")
-    return plain(wording.decibels(getattr(row, f"{gap}_sqnr_db")))
 
 
 def _tensor_facts(row: TensorRow) -> str:

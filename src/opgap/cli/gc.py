@@ -1,5 +1,6 @@
 """`opgap gc`."""
 
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Annotated
 
@@ -41,7 +42,7 @@ def gc(
     size = None if max_size is None else max_bytes(max_size, "20GB")
     chosen = open_store(store)
     RunFolder.find(chosen)
-    with chosen.locked():
+    with nullcontext() if dry_run else chosen.locked():
         pruning = plan_pruning(chosen, age, size)
         if not dry_run:
             pruning.carry_out(chosen)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from opgap.cli import check, diff, doctor, fix, gc, importing, repro, rerun, run, serve, show
+from opgap.cli.signals import stop_on_signals
 from opgap.cli.terminal import ERRORS, plain
 from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
 from opgap.tasks.workers.failures import describe
@@ -50,6 +51,7 @@ def _options(
 
 
 def main() -> None:
+    stop_on_signals()
     try:
         app(prog_name="opgap")
     except (OpgapError, OSError) as error:

@@ -119,7 +119,7 @@ def follow(
     try:
         with display:
             made = start(display)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as signal:
         kept = (
             f" To finish it: {command_text('rerun', display.run.id, store=store)}"
             if display.run
@@ -128,7 +128,7 @@ def follow(
         if display.run and (header := display.run.header()).is_fix and header.parent:
             kept = f" To search again: {command_text('fix', header.parent, store=store)}"
         ERRORS.print(plain(f"Stopped.{kept}"), soft_wrap=True)
-        raise typer.Exit(EXIT_INTERRUPTED) from None
+        raise typer.Exit(getattr(signal, "status", EXIT_INTERRUPTED)) from None
     report = made.report()
     print_summary(ERRORS if as_json else RESULTS, report, store)
     then(made)

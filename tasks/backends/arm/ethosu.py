@@ -12,12 +12,15 @@ from unittest.mock import patch
 from executorch.backends.arm.arm_vela import VelaCompileResult
 from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec
 from executorch.exir import EdgeProgramManager
+from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from opgap.artifacts.report.schema import Estimates
 from opgap.tasks.backends.arm.adapter import Tosa
 from opgap.tasks.backends.base import Written
+from opgap.tasks.graphs.partitions.rules import NeedsCompute
+from opgap.tasks.graphs.partitions.traits import Traits
 
 _MEMORIES = {"sram": "SRAM", "dram": "DRAM", "on_chip_flash": "flash", "off_chip_flash": "flash"}
 
@@ -35,6 +38,12 @@ _COMPILED: dict[bytes, _Compiled] = {}
 class EthosU(Tosa):
     script_needs = "tosa-tools and ethos-u-vela"
     compile_spec_class = "ethosu:EthosUCompileSpec"
+
+    @staticmethod
+    def traits(partitioner: Partitioner) -> Traits:
+        """Vela refuses a graph whose operators have cancelled each other."""
+        shared = Tosa.traits(partitioner)
+        return replace(shared, rules=(*shared.rules, NeedsCompute()))
 
     def to_edge(self, program: ExportedProgram, partitioner: Any) -> EdgeProgramManager:
         run_vela = EthosUBackend._compile_tosa_flatbuffer

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import coremltools
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner, coreml_partitioner
 from executorch.exir import EdgeCompileConfig
@@ -14,6 +16,7 @@ from torch.fx import Node
 
 from opgap.configs.precisions import FP16, FP32, Precision
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.coreml.target import CoreMlTarget
 from opgap.tasks.backends.lowering import Lowering, to_edge
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host, require_backend
@@ -23,9 +26,11 @@ from opgap.tasks.graphs.partitions.traits import Traits
 _CHECKER = coreml_partitioner._OperatorsSupportedForCoreMLBackend
 
 
-def make_partitioner(program: ExportedProgram) -> Partitioner:
+def make_partitioner(program: ExportedProgram, release: str | None) -> Partitioner:
     """By default Core ML computes in fp16, on whichever processor it chooses."""
-    return CoreMLPartitioner(compile_specs=CoreMLBackend.generate_compile_specs())
+    oldest = release and coremltools.target[release]
+    specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=oldest)
+    return CoreMLPartitioner(compile_specs=specs)
 
 
 def own_options(program: ExportedProgram) -> dict[str, Any]:
@@ -39,6 +44,7 @@ def lower_to_core_ml(program: Any, partitioner: Any, **options: Any) -> Any:
 class CoreMl(Backend):
     has_int64 = False
     script_needs = "a Mac to run the program"
+    target: CoreMlTarget
 
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:
@@ -49,7 +55,10 @@ class CoreMl(Backend):
         return FP32 if compile_specs.get("model_compute_precision") == b"float32" else FP16
 
     def lowering(self) -> Lowering:
-        return Lowering(partitioner=make_partitioner, to_edge=lower_to_core_ml)
+        return Lowering(
+            partitioner=partial(make_partitioner, release=self.target.deployment_target),
+            to_edge=lower_to_core_ml,
+        )
 
     def fusions(self) -> Fusions:
         return NORMS_AND_CLAMPS

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -57,24 +58,26 @@ def read_tensor_file(
                 f"{file}: every argument needs the same number of samples, and at least one."
                 f" Found: {counts or 'no tensors'}."
             )
-        warnings.extend(_doubts(given, stacks, signature, file))
-        samples = [
-            signature.complete({name: stack[index] for name, stack in stacks.items()}, str(file))
-            for index in range(max(counts.values()))
-        ]
-        for tensors, items in zip(samples, items_of(item, samples, labels, done), strict=True):
+        used = {name: stack[: model.max_samples] for name, stack in stacks.items()}
+        warnings.extend(_doubts(given, used, signature, file))
+        every = [*zip(*stacks.values(), strict=True)]
+        for values, items in zip(every, items_of(item, every, labels, done), strict=True):
+            tensors = signature.complete(dict(zip(stacks, values, strict=True)), str(file))
             done += len(items)
             yield Batch(tensors, items)
 
 
 def _load(file: Path) -> Any:
+    """Mapped where the format allows it, so that only the samples that are used are read."""
     suffix = file.suffix.lower()
     try:
         if suffix == ".safetensors":
             return safetensors.torch.load_file(file)
         if suffix in (".pt", ".pth"):
-            return torch.load(file, map_location="cpu", weights_only=True)
-        stored = np.load(file, allow_pickle=False)
+            return torch.load(
+                file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file)
+            )
+        stored = np.load(file, mmap_mode="c", allow_pickle=False)
         if isinstance(stored, np.ndarray):
             return _from_numpy(stored)
         with stored:
@@ -219,5 +222,5 @@ def _doubts(
             yield cast_warning(slot, tensor.dtype)
         if slot.fits(first.shape):
             yield from misplaced(arguments[slot.name], first)
-        if tensor.is_floating_point() and tensor.isnan().any():
+        if tensor.is_floating_point() and any(it.isnan().any() for it in stacks[slot.name]):
             yield f"'{slot.name}' in {file.name} holds NaN."

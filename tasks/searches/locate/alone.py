@@ -78,6 +78,8 @@ class _Inquiry:
             return culprit
         if result.has_fault:
             return pieces.with_layout(culprit.model_copy(update={"fails_alone": True}), handles)
+        if self._work.cell.target.known_fault(culprit.ops):
+            return culprit
         if result.progress.partition and result.progress.partition.partitions:
             # A partitioner may take alone what it leaves inside a loop. That is another kernel.
             places = self._work.stored.placements()

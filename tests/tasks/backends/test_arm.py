@@ -52,6 +52,13 @@ def test_no_float_tensor_crosses_the_border_of_an_integer_partition(run):
     assert (cell.verdict, cell.partitions, on_cpu) == ("pass", 2, {3, 5})
 
 
+def test_permutes_that_cancel_are_kept_from_vela(sweep):
+    (cell,) = sweep(
+        ["tests.models.cases:only_inverse_permutes"], ["ethosu-int8"], taps="failing"
+    ).cells
+    assert (cell.verdict, cell.undelegated, cell.differs_from_stock) == ("pass", True, True)
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(
@@ -64,7 +71,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 @pytest.mark.system
 def test_state_carries_over_and_a_delegate_in_a_cond_is_not_run(sweep):
     leaky = {"source": "tests.models.stateful:leaky", "calls": 3}
-    stateful, branching = sweep([leaky, "tests.models.shapes:branching"], ["tosa-fp32"]).cells
+    stateful, branching = sweep([leaky, "tests.models.shapes:two_branches"], ["tosa-fp32"]).cells
     assert [(it.call, it.verdict) for it in stateful.calls] == [(it, "pass") for it in range(3)]
     assert (stateful.ran_on, stateful.operators.measured) == ("ir", stateful.operators.total)
     assert (branching.verdict, "inside a cond" in branching.not_run_reason) == ("not_run", True)

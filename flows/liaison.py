@@ -1,0 +1,69 @@
+"""Talks to the Prefect server beside a run, so that no stage ever waits for it."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.objects import StateType
+from prefect.exceptions import ObjectNotFound
+
+from opgap.flows.scheduling.observer import Observer
+from opgap.tasks.stages.pool import POOL
+
+_EVERY_SECONDS = 2.0
+_PATIENCE_SECONDS = 5.0
+_CANCELLED = StateType.CANCELLING, StateType.CANCELLED
+
+
+class Liaison(Observer):
+    """Shows the run's progress, and ends its jobs once someone has cancelled it."""
+
+    def __init__(self, flow_run_id: UUID) -> None:
+        super().__init__()
+        self._flow_run_id, self._has_ended = flow_run_id, threading.Event()
+        self._artifact_id: UUID | None = None
+        self._shown: int | None = None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        # Without the flow's settings, Prefect would start a server of its own for the thread.
+        context = contextvars.copy_context()
+        thread = threading.Thread(target=context.run, args=[self._work], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._has_ended.set()
+            thread.join(_PATIENCE_SECONDS)
+
+    def _work(self) -> None:
+        with (
+            contextlib.suppress(httpx.HTTPError, RuntimeError),
+            get_client(sync_client=True) as client,
+        ):
+            is_last = False
+            while not is_last:
+                is_last = self._has_ended.wait(0 if self._shown is None else _EVERY_SECONDS)
+                with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
+                    self._show_progress(client)
+                    state = client.read_flow_run(self._flow_run_id).state_type
+                    if state in _CANCELLED and self.run:
+                        POOL.cancel(self.run.id)
+
+    def _show_progress(self, client: SyncPrefectClient) -> None:
+        before, self._shown = self._shown, self.percent
+        if self._artifact_id is None:
+            artifact = ArtifactCreate(
+                type="progress",
+                data=self._shown,
+                description="Stages done",
+                flow_run_id=self._flow_run_id,
+            )
+            self._artifact_id = client.create_artifact(artifact).id
+        elif self._shown != before:
+            client.update_artifact(self._artifact_id, ArtifactUpdate(data=self._shown))
