@@ -9,11 +9,12 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
-from opgap.configs.errors import Unavailable
+from opgap.configs.errors import SettingError
 from opgap.configs.schema import ExistingPath, Name, Section, find_path, folder_of, problem
 
 ONLY_PHONE = "any"
@@ -29,6 +30,10 @@ def _as_words(value: Any) -> Any:
         raise problem("a quote is not closed. Write the command as a list of words.") from None
 
 
+def _may_be_secret(value: str) -> bool:
+    return len(value) >= _SHORTEST_SECRET and not value.startswith(("/", "~/", "./"))
+
+
 class RunnerDevice(Section):
     shorthand_key = "runner"
 
@@ -39,7 +44,7 @@ class RunnerDevice(Section):
     adb: Name | None = None
     folder: Name | None = None
     env: dict[str, SecretStr] = Field(default={})
-    """Its values may be tokens, so a stored sweep has only stars."""
+    """Its values may be tokens, so a stored sweep has stars for all but paths and short words."""
     timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 300.0
 
     @classmethod
@@ -67,8 +72,12 @@ class RunnerDevice(Section):
 
     @field_validator("env")
     @classmethod
-    def _has_plain_names(cls, variables: dict[str, SecretStr]) -> dict[str, SecretStr]:
-        for name in variables:
+    def _has_plain_names(
+        cls, variables: dict[str, SecretStr], info: ValidationInfo
+    ) -> dict[str, SecretStr]:
+        for name, value in variables.items():
+            if folder_of(info) and value.get_secret_value() == _STARS:
+                raise problem("put its own value back in the place of the stars.", name)
             if not _VARIABLE.fullmatch(name):
                 raise problem(f"'{name}' is no name for an environment variable.", name)
         return variables
@@ -82,20 +91,23 @@ class RunnerDevice(Section):
                 raise problem(f"'{option}' only applies with 'ssh'.", option)
         return self
 
+    @field_serializer("env", when_used="json")
+    def _without_its_secrets(self, env: dict[str, SecretStr]) -> dict[str, str]:
+        values = {name: it.get_secret_value() for name, it in env.items()}
+        return {name: _STARS if _may_be_secret(it) else it for name, it in values.items()}
+
     def variables(self) -> dict[str, str]:
         values = {name: it.get_secret_value() for name, it in self.env.items()}
         if lost := [name for name, value in values.items() if value == _STARS]:
-            raise Unavailable(
+            raise SettingError(
                 f"The store does not keep the value of {lost[0]} in the device's 'env', and the"
                 " sweep file no longer gives it. Mend that file, or run the sweep again."
             )
         return values
 
     def without_secrets(self, text: str) -> str:
-        """A path or a short word is no secret, and a log would be hard to read without it."""
-        for value in sorted(self.variables().values(), key=len, reverse=True):
-            if len(value) >= _SHORTEST_SECRET and not value.startswith(("/", "~/", "./")):
-                text = text.replace(value, _STARS)
+        for value in sorted(filter(_may_be_secret, self.variables().values()), key=len)[::-1]:
+            text = text.replace(value, _STARS)
         return text
 
     @property

@@ -30,6 +30,7 @@ from opgap.tasks.workers.lifetime import bind_descendants
 
 DEFAULT_PORT = 4200
 _POLL_SECONDS = 2.0
+_STOP_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -75,23 +76,25 @@ def serve(
             contextlib.suppress(KeyboardInterrupt, asyncio.CancelledError),
         ):
             on_ready(serving)
-            try:
-                asyncio.run(_run(runner))
-            finally:
-                with get_client(sync_client=True) as client:
-                    for deployment_id in own:
-                        client.pause_deployment(deployment_id)
+            asyncio.run(_run(runner, own))
 
 
-async def _run(runner: Runner) -> None:
+async def _run(runner: Runner, scheduled: list[UUID]) -> None:
     # Prefect's runner stops in good order on SIGTERM alone.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
     minding = asyncio.create_task(_mind_stopped_schedules(runner))
+    running = asyncio.create_task(runner.start())
     try:
-        await runner.start()
+        while not (runner.stopping or running.done()):
+            await asyncio.sleep(_STOP_POLL_SECONDS)
     finally:
+        # First, since a night that is going may take longer to stop than this process has.
+        async with get_client() as client:
+            for deployment_id in scheduled:
+                await client.pause_deployment(deployment_id)
         minding.cancel()
+    await running
 
 
 async def _mind_stopped_schedules(runner: Runner) -> None:

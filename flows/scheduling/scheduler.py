@@ -92,7 +92,7 @@ class Scheduler:
         self._plan(first, None)
         try:
             while self._submit_ready():
-                self._collect(*self._ended.get())
+                self._collect(*self._next_ended())
         except BaseException:
             POOL.cancel(self._run.id)
             raise
@@ -152,6 +152,13 @@ class Scheduler:
         self._running[run.executor] += 1
         self.submitted += 1
         future.add_done_callback(lambda done: self._ended.put((run, done)))
+
+    def _next_ended(self) -> tuple[_TaskRun, PrefectFuture[Any]]:
+        """Cancelling ends only the jobs on this machine, so it does not wait for the others."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._ended.get(timeout=1)
+            self._context.require_going_on()
 
     def _collect(self, run: _TaskRun, future: PrefectFuture[Any]) -> None:
         self._running[run.executor] -= 1

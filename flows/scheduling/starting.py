@@ -96,9 +96,13 @@ class Rerun:
         cells = header.sweep.cells()
         # A model's cells share entries, and checking one reads all of it.
         is_intact = functools.cache(lambda entry: bool(self.parent.store.find(entry, Stored)))
+        before = [(cell, self.parent.progress(index)) for index, cell in enumerate(cells)]
+        bad = {cell.model.name for cell, it in before if it.verdict in ("gap", "error")}
         inherited = [
-            self._inherit(self.parent.progress(i), cell.name in forced, is_intact)
-            for i, cell in enumerate(cells)
+            Progress()
+            if self.checks_gaps and cell.model.name in bad
+            else self._inherit(progress, cell.name in forced, is_intact)
+            for cell, progress in before
         ]
         exported_again = [
             cell for cell, progress in zip(cells, inherited, strict=True) if progress.export is None
@@ -117,8 +121,6 @@ class Rerun:
     ) -> Progress:
         limits = [progress.first_missing_stage]
         if self.runs_own_code and progress.error and progress.export and progress.export.own:
-            limits.append("export")
-        if self.checks_gaps and progress.verdict in ("gap", "error"):
             limits.append("export")
         if is_forced:
             limits.append(self.from_stage or _FORCED_BY_DEFAULT)

@@ -9,8 +9,6 @@ from opgap.tasks.devices.board_runner import Table, read_methods
 
 # Slots of ExecuTorch's program.fbs.
 _NAME, _OVERLOAD, _INPUTS, _OPERATORS, _DELEGATES, _COMPILE_SPECS = 0, 1, 3, 6, 7, 2
-_INLINE_DATA, _SEGMENTS, _PROCESSED, _IS_IN_A_SEGMENT = 3, 4, 1, 0
-_SEGMENT_BASE = slice(24, 32)
 
 
 @dataclass(frozen=True)
@@ -37,20 +35,6 @@ def read_contents(content: bytes) -> dict[str, MethodContents]:
         )
         for name, plan in read_methods(content).items()
     }
-
-
-def compiled_delegates(content: bytes) -> set[bytes]:
-    program, base = Table(content, 0), int.from_bytes(content[_SEGMENT_BASE], "little")
-
-    def read(place: Table) -> bytes:
-        if not place.byte(_IS_IN_A_SEGMENT):
-            return program.tables(_INLINE_DATA)[place.number(1, "I")].text(0)
-        segment = program.tables(_SEGMENTS)[place.number(1, "I")]
-        start = base + segment.number(0, "Q")
-        return content[start : start + segment.number(1, "Q")]
-
-    plans = read_methods(content).values()
-    return {read(it.table(_PROCESSED)) for plan in plans for it in plan.tables(_DELEGATES)}
 
 
 def operators_in(program: Path) -> list[str]:

@@ -170,7 +170,9 @@ class RunnerSession:
         flags = [f"--model_path={self.program.name}", *flags, *self._data_flag]
         start = time.monotonic()
         answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
-        answer = Answer(answer.status, self._device.without_secrets(answer.text).encode(), "")
+        said = (answer.output.decode(errors="replace"), answer.errors)
+        log, errors = map(self._device.without_secrets, said)
+        answer = Answer(answer.status, log.encode(), errors)
         # BusyBox's timeout passes on the status of the process that it ended.
         if answer.status == KILLED + signal.SIGTERM and time.monotonic() - start >= limit:
             answer = replace(answer, status=_TIMED_OUT)

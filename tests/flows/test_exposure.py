@@ -39,7 +39,7 @@ def test_a_devices_variables_reach_its_runner_and_nothing_that_is_kept(server, t
     (tmp_path / "mended").touch()
     assert rerun(store).ok
     file.unlink()
-    assert "does not keep the value of TOKEN" in rerun(store, failed.id).cells[0].not_run_reason
+    assert "does not keep the value of TOKEN" in rerun(store, failed.id).cells[0].error.message
     flow_run = failed.report.flow_run_id
     told = [query(server, what, flow_run) for what in ("logs", "artifacts", "flow_runs")]
     assert TOKEN not in str(told)

@@ -119,9 +119,9 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
     )
     assert retried.parent == night.run.id
     assert flow_runs[1]["name"] == f"my try {chosen.run}"
-    # The failed cell's model is read again, in case it has been mended.
+    # The model is read again, in case it has been mended.
     assert [list(cell.stages.values()) for cell in retried.cells] == [
-        ["cached"] * 6,
+        ["ran"] + ["cached"] * 3 + ["ran", "cached"],
         ["ran"] + ["cached"] * 3 + ["failed", "skipped"],
     ]
     assert [cell.target for cell in chosen.cells] == ["portable-fp32"]
@@ -225,6 +225,6 @@ def test_a_killed_schedule_leaves_nothing_behind_and_does_not_block_the_next_nig
             assert process.wait(60) == 0
             assert httpx.get(f"{api}/deployments/name/opgap-sweep/sweep").json()["paused"]
             # The second server takes over the reports, and the stopped schedule's retries.
-            post(f"{api}/flow_runs/{killed}/set_state", json={"state": {"type": "SCHEDULED"}})
-            run = ended(api, killed, attempts=2)["name"].split()[-1]
+            post(f"{api}/flow_runs/{following}/set_state", json={"state": {"type": "SCHEDULED"}})
+            run = ended(api, following, attempts=2)["name"].split()[-1]
             assert run in httpx.get(f"{settings['OPGAP_REPORT_URL']}/runs/{run}/report.html").text

@@ -8,7 +8,7 @@ import typer
 
 from opgap.cli.options import JsonOption, RunArgument, StoreOption
 from opgap.cli.terminal import RESULTS, print_json
-from opgap.configs.errors import ConfigError
+from opgap.configs.errors import ConfigError, OpgapError
 
 if TYPE_CHECKING:
     from opgap.artifacts.report.schema import Report
@@ -106,7 +106,11 @@ def _is_a_model(store: "Store", name: str) -> bool:
     """Of the latest run."""
     from opgap.artifacts.runs.folder import RunFolder
 
-    return any(it.model.lower() == name.lower() for it in RunFolder.find(store).report().cells)
+    try:
+        models = RunFolder.find(store).header().sweep.models
+    except OpgapError:
+        return False
+    return any(it.name.lower() == name.lower() for it in models)
 
 
 def _only_choice(report: "Report", option: str) -> str:

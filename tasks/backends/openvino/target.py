@@ -14,7 +14,7 @@ from opgap.configs.targets import BackendTarget
 
 MODES = ("int8_sym", "int8_mixed", "int8_transformer")
 SEVEN_BITS = "seven_bits"
-_PRODUCTS = re.compile(r"conv|linear|addmm")
+_PRODUCTS = re.compile(r"\.(conv(\d|_|olution)|linear|addmm)")
 
 
 def saturates() -> bool:

@@ -1,14 +1,12 @@
 """The lower stage's work."""
 
-import operator
-import shutil
+import filecmp
 from collections.abc import Sequence
 
 from opgap.artifacts.files import PTD, PTE
 from opgap.artifacts.records import Tap
 from opgap.artifacts.store.results import Built
 from opgap.configs.targets import FORWARD
-from opgap.tasks.devices.contents import compiled_delegates
 from opgap.tasks.engine.lowering import building
 from opgap.tasks.engine.watching.programs import adopt
 from opgap.tasks.stages.loading import backend_of, methods_to_lower, model_of, only_method, plan_of
@@ -30,19 +28,14 @@ def adopt_shipped(stored: StoredCell) -> Built:
     return Built(entry=own.entry, **dict(binary) | {"has_data": own.has_data})
 
 
-def adopt_with_ir(stored: StoredCell, entry: str, repeated: Built) -> Built:
-    """The user's program, with the IR of a repeated lowering if that gave the same delegates."""
+def adopt_with_ir(stored: StoredCell, repeated: Built) -> Built:
+    """A repeated lowering has the IR. It stands for the user's program only if it is the same."""
     own, path = adopt_shipped(stored), stored.store.path
-    both = (compiled_delegates(path(it, PTE).read_bytes()) for it in (own, repeated))
-    if repeated.size_bytes is None or not operator.eq(*both):
-        return own
-    with stored.store.draft() as draft:
-        for file in (path(repeated, repeated.runnable), path(own, PTE)):
-            shutil.copy(file, draft)
-        if own.has_data:
-            shutil.copy(path(own, PTD), draft)
-        update = {"entry": entry, "size_bytes": own.size_bytes, "has_data": own.has_data}
-        return stored.store.commit(draft, repeated.model_copy(update=update))
+    names = (PTE, *[PTD] * own.has_data)
+    is_alike = repeated.size_bytes is not None and repeated.has_data == own.has_data
+    if is_alike and all(filecmp.cmp(path(own, it), path(repeated, it), False) for it in names):
+        return repeated
+    return own
 
 
 def build_tapped(

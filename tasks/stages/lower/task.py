@@ -45,8 +45,8 @@ def _build_shipped(work: Work) -> Found[Built]:
         target, has_plan = work.cell.backend, not work.stored.partitioned.no_plan
         if not (target.runs_as_ir and own.delegates and has_plan) or target.device:
             return Found(work.run("shipped", job.adopt_shipped), False, None)
-        entry, repeated = _entry(work, "adopted"), _build_afresh(work).result
-        return work.build_once("adopted", entry, Built, job.adopt_with_ir, repeated)
+        repeated = _build_afresh(work).result
+        return Found(work.run("shipped", job.adopt_with_ir, repeated), False, None)
     if not work.stored.partitioned.no_plan:
         # Failing in a worker, it leaves a log, and a message that pieces can be compared with.
         _build_afresh(work)

@@ -3,6 +3,7 @@
 import pytest
 
 import opgap
+from opgap.configs.backends import target_of
 from opgap.tasks.backends.openvino.target import saturates
 from tests.tasks.searches.fixing import fix
 
@@ -37,3 +38,9 @@ def test_without_vnni_the_saturation_is_named_and_fix_takes_a_bit_off_the_weight
             ("Give every operator 7-bit weights.",),
         )
         assert cured.operators.delegated == cured.operators.total
+
+
+def test_only_products_are_suspected_of_saturating(monkeypatch):
+    monkeypatch.setattr("opgap.tasks.backends.openvino.target.saturates", lambda: True)
+    ops = "aten.conv2d.default", "aten.linear.default", "aten.upsample_bilinear2d.vec"
+    assert [bool(target_of(**INT8).known_fault([op])) for op in ops] == [True, True, False]
