@@ -4,9 +4,9 @@ opgap only loads the model and the samples. The verdict comes from ExecuTorch's 
 For the culprits, each operator in turn is fake-quantized alone, with the quantizer's own observers.
 """
 
-import contextlib
 import json
 import math
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -171,9 +171,10 @@ def check(run: StoredRun, name: str) -> dict[str, Any]:
 def main(store: str, run: str, name: str) -> None:
     torch.set_num_threads(1)
     _unsafe_reset_threadpool(1)
-    with contextlib.redirect_stdout(sys.stderr):
-        found = check(StoredRun(RunFolder.find(open_store(store), run)), name)
-    print(json.dumps(found))
+    # Vela and the emulation layer print from native code too.
+    with os.fdopen(os.dup(1), "w") as results:
+        os.dup2(2, 1)
+        json.dump(check(StoredRun(RunFolder.find(open_store(store), run)), name), results)
 
 
 if __name__ == "__main__":
