@@ -121,7 +121,7 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
     assert flow_runs[1]["name"] == f"my try {chosen.run}"
     # The model is read again, in case it has been mended.
     assert [list(cell.stages.values()) for cell in retried.cells] == [
-        ["ran"] + ["cached"] * 3 + ["ran", "cached"],
+        ["ran"] + ["cached"] * 3 + ["ran", "ran"],
         ["ran"] + ["cached"] * 3 + ["failed", "skipped"],
     ]
     assert [cell.target for cell in chosen.cells] == ["portable-fp32"]

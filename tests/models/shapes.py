@@ -255,6 +255,6 @@ def overflowing_unseen():
 
 def two_branches():
     def choose(x):
-        return torch.cond(x.sum() > 0.5, lambda a: a.sin() * 2, lambda a: a.cos() - 1, (x,))
+        return torch.cond(x.sum() > 0.5, lambda a: a.sin(), lambda a: a.cos(), (x,))
 
     return Apply(choose).eval(), (torch.randn(1, 4),)
