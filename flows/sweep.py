@@ -168,14 +168,17 @@ def sweep_flow(
         return Cancelled(message=str(error))
     except (OpgapError, OSError) as error:
         # As a state: raised, Prefect would log a traceback for what the message already explains.
-        said = str(error) if OBSERVER.get() else _FLAG.sub(_as_parameter, str(error))
-        return Failed(message=said, data=error)
+        return Failed(message=_for_whoever_started_it(str(error)), data=error)
     return _final_state(report, strict)
 
 
-def _as_parameter(flag: re.Match[str]) -> str:
-    """Whoever starts a run in the UI has no flags."""
-    return f"'{flag[1]}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
+def _for_whoever_started_it(message: str) -> str:
+    """The UI has parameters, and no flags. Ray cannot pickle a flow that names OBSERVER itself."""
+
+    def parameter(flag: re.Match[str]) -> str:
+        return f"'{flag[1]}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
+
+    return message if OBSERVER.get() else _FLAG.sub(parameter, message)
 
 
 def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:

@@ -120,7 +120,7 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
         page.get_by_text("morning-matrix").click()
         expect(page.get_by_role("cell", name=HOSTILE_NAME, exact=True)).to_be_visible()
         expect(page.get_by_role("cell", name=CULPRIT)).to_be_visible()
-        expect(page.get_by_text("an unexpected gap or error")).to_be_visible()
+        expect(page.get_by_text("an unexpected gap or error").first).to_be_visible()
         page.goto(page.get_by_role("link", name="Full report").get_attribute("href"))
         expect(page.locator(".culprit")).to_contain_text(CULPRIT)
 
@@ -143,7 +143,8 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
     assert [change.kinds for change in again.changes if change.model == HOSTILE_NAME] == [
         ("fixed",)
     ]
-    assert (len(shown), any(run.id in str(it["data"]) for it in shown)) == (5, False)
+    assert [again.run in it["data"] for it in shown if it["type"] != "progress"] == [True] * 4
+    assert len(shown) == 5
 
 
 def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
