@@ -53,6 +53,17 @@ def to_edge(
     return to_edge_transform_and_lower({method: program}, partitioner=partitioners, **options)
 
 
+def unchecked_options(program: Any) -> dict[str, Any]:
+    """For a backend that keeps operators which are not core ATen."""
+    from executorch.exir import EdgeCompileConfig
+
+    return {"compile_config": EdgeCompileConfig(_check_ir_validity=False)}
+
+
+def to_edge_unchecked(program: Any, partitioner: Any, **options: Any) -> Any:
+    return to_edge(program, partitioner, **options, **unchecked_options(program))
+
+
 def to_executorch(
     edge: Any,
     initialize_buffers: bool = False,

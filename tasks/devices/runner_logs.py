@@ -17,7 +17,7 @@ _ERROR_PREFIXES = (
     "opgap-runner:",
 )
 _ERROR = re.compile(rf"^(?:{'|'.join(_ERROR_PREFIXES)}) (.+?)\r?$", re.MULTILINE)
-_NO_BACKEND = re.compile(r"Backend (\w+) is not registered")
+MISSING_BACKEND = re.compile(r"Backend (\w+) is not registered")
 _NO_LIBRARY = re.compile(r"CANNOT LINK EXECUTABLE|error while loading shared libraries")
 _LOG_END_LINES = 6
 
@@ -45,7 +45,7 @@ def failure_in(answer: Answer, where: str) -> Exception:
         return Unavailable(
             f"Cannot start {where}. Set the device's 'runner' to its full path there.\n{end}"
         )
-    if lacking := _NO_BACKEND.search(answer.text):
+    if lacking := MISSING_BACKEND.search(answer.text):
         return Unavailable(f"{where} was built without {lacking[1]}. Build it with that backend.")
     death = answer.status - KILLED if answer.status - KILLED in set(signal.Signals) else None
     how = f"died of {signal.Signals(death).name}" if death else f"ended with status {answer.status}"

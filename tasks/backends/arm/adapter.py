@@ -22,7 +22,13 @@ from opgap.tasks.backends.arm import reference, steps
 from opgap.tasks.backends.arm.targets import ArmTarget
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.bundling import IrBackend
-from opgap.tasks.backends.lowering import Lowering, Step, to_executorch
+from opgap.tasks.backends.lowering import (
+    Lowering,
+    Step,
+    to_edge_unchecked,
+    to_executorch,
+    unchecked_options,
+)
 from opgap.tasks.graphs.fusions import Fusions, is_convolution
 from opgap.tasks.graphs.operators import call_nodes, is_batch_norm, is_quantization, op_name
 from opgap.tasks.graphs.partitions.partition import Partition
@@ -42,7 +48,7 @@ class Arm(Backend):
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:
         borders = () if partitioner.tosa_spec.support_float() else (has_integer_borders,)
-        return Traits(rules=(survives_lowering, *borders), edge_options=steps.own_options)
+        return Traits(rules=(survives_lowering, *borders), edge_options=unchecked_options)
 
     @staticmethod
     def annotate(quantizer: Any, model: GraphModule, others: Collection[Node]) -> None:
@@ -68,7 +74,7 @@ class Arm(Backend):
         return Lowering(
             quantizer=partial(steps.make_quantizer, spec=spec, **options),
             partitioner=partial(steps.make_partitioner, spec=spec),
-            to_edge=steps.lower_to_arm,
+            to_edge=to_edge_unchecked,
             # Arm's runtimes read a delegate from the program itself.
             to_executorch=partial(to_executorch, extract_delegate_segments=False),
         )

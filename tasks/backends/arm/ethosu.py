@@ -82,12 +82,11 @@ class EthosU(Tosa):
 
 def _estimates(summaries: list[dict[str, str]]) -> Estimates:
     """Partitions run in turn and share their working memory. Their weights are all kept."""
-    memory: dict[str, int] = {}
+    first, memory = summaries[0], dict[str, int]()
+    of_weights = first["weights_storage_area"].lower().replace("-", "_").replace(" ", "_")
     for column, name in _MEMORIES.items():
         sizes = [round(float(it[f"{column}_memory_used"]) * 1024) for it in summaries]
-        is_shared = summaries[0]["weights_storage_area"].lower().replace("-", "_").replace(" ", "_")
-        memory[name] = memory.get(name, 0) + (sum if is_shared == column else max)(sizes)
-    first = summaries[0]
+        memory[name] = memory.get(name, 0) + (sum if column == of_weights else max)(sizes)
     return Estimates(
         by="Vela",
         system=", ".join(

@@ -5,12 +5,9 @@ from typing import Any
 
 from executorch.backends.arm import quantizer as quantizers
 from executorch.backends.arm.util._factory import create_partitioner, create_quantizer
-from executorch.exir import EdgeCompileConfig
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantizer import Quantizer
-
-from opgap.tasks.backends.lowering import to_edge
 
 
 def compile_spec(kind: str, options: dict[str, Any]) -> Any:
@@ -31,11 +28,3 @@ def make_quantizer(spec: dict[str, Any], per_channel: bool, activations: str) ->
 
 def make_partitioner(program: ExportedProgram, spec: dict[str, Any]) -> Partitioner:
     return create_partitioner(compile_spec(**spec))
-
-
-def own_options(program: ExportedProgram) -> dict[str, Any]:
-    return {"compile_config": EdgeCompileConfig(_check_ir_validity=False)}
-
-
-def lower_to_arm(program: Any, partitioner: Any, **options: Any) -> Any:
-    return to_edge(program, partitioner, **options, **own_options(program))

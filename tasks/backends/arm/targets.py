@@ -10,6 +10,7 @@ from opgap.configs.precisions import FP32, INT8
 from opgap.configs.schema import one_of, problem
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.driven import DrivenTarget
+from opgap.tasks.backends.options import require_precision
 
 ACCELERATORS = [
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
@@ -52,10 +53,7 @@ class ArmTarget(BackendTarget):
 
     @model_validator(mode="after")
     def _options_suit_the_precision(self) -> Self:
-        for option in ("per_channel", "activations"):
-            is_set = getattr(self, option) != ArmTarget.model_fields[option].default
-            if is_set and not self.is_quantized:
-                raise problem(f"'{option}' only applies to precision int8.", option)
+        require_precision(self, INT8.name, "per_channel", "activations")
         return self
 
 

@@ -9,7 +9,6 @@ from unittest.mock import patch
 import coremltools
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from executorch.backends.apple.coreml.partition import CoreMLPartitioner, coreml_partitioner
-from executorch.exir import EdgeCompileConfig
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -17,7 +16,7 @@ from torch.fx import Node
 from opgap.configs.precisions import FP16, FP32, Precision
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.coreml.target import CoreMlTarget
-from opgap.tasks.backends.lowering import Lowering, to_edge
+from opgap.tasks.backends.lowering import Lowering, to_edge_unchecked, unchecked_options
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host, require_backend
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
@@ -33,14 +32,6 @@ def make_partitioner(program: ExportedProgram, release: str | None) -> Partition
     return CoreMLPartitioner(compile_specs=specs)
 
 
-def own_options(program: ExportedProgram) -> dict[str, Any]:
-    return {"compile_config": EdgeCompileConfig(_check_ir_validity=False)}
-
-
-def lower_to_core_ml(program: Any, partitioner: Any, **options: Any) -> Any:
-    return to_edge(program, partitioner, **options, **own_options(program))
-
-
 class CoreMl(Backend):
     has_int64 = False
     script_needs = "a Mac to run the program"
@@ -48,7 +39,7 @@ class CoreMl(Backend):
 
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:
-        return Traits(edge_options=own_options)
+        return Traits(edge_options=unchecked_options)
 
     @staticmethod
     def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
@@ -57,7 +48,7 @@ class CoreMl(Backend):
     def lowering(self) -> Lowering:
         return Lowering(
             partitioner=partial(make_partitioner, release=self.target.deployment_target),
-            to_edge=lower_to_core_ml,
+            to_edge=to_edge_unchecked,
         )
 
     def fusions(self) -> Fusions:

@@ -9,8 +9,9 @@ from pydantic import Field, model_validator
 
 from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP32, INT8
-from opgap.configs.schema import one_of, problem
+from opgap.configs.schema import one_of
 from opgap.configs.targets import BackendTarget
+from opgap.tasks.backends.options import require_precision
 
 MODES = ("int8_sym", "int8_mixed", "int8_transformer")
 SEVEN_BITS = "seven_bits"
@@ -67,8 +68,5 @@ class OpenVinoTarget(BackendTarget):
 
     @model_validator(mode="after")
     def _options_suit_the_precision(self) -> Self:
-        for option in ("mode", "weight_bits"):
-            is_set = getattr(self, option) != OpenVinoTarget.model_fields[option].default
-            if is_set and not self.is_quantized:
-                raise problem(f"'{option}' only applies to precision int8.", option)
+        require_precision(self, INT8.name, "mode", "weight_bits")
         return self

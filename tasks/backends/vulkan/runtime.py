@@ -8,8 +8,6 @@ from opgap.tasks.devices.drivers import find_manifests, use_driver
 from opgap.tasks.devices.gpu import find_gpu
 from opgap.tasks.devices.host import Host, has_backend
 
-_BACKEND = "VulkanBackend"
-
 
 class VulkanHost(Host):
     def __init__(self, target: VulkanTarget) -> None:
@@ -24,7 +22,7 @@ class VulkanHost(Host):
 
 def _load_delegate(target: VulkanTarget) -> None:
     library = target.runtime_files().get(RUNTIME_VARIABLE)
-    if has_backend(_BACKEND):
+    if has_backend(target.delegate_id):
         return
     if library is None:
         raise Unavailable(
@@ -39,8 +37,8 @@ def _load_delegate(target: VulkanTarget) -> None:
             f"The Vulkan runtime does not load: {error}. Name a shared library that was built"
             " against this ExecuTorch wheel."
         ) from None
-    if not has_backend(_BACKEND):
+    if not has_backend(target.delegate_id):
         raise Unavailable(
-            f"{library} loads, but registers no {_BACKEND}. Link the whole backend into it, against"
-            " the wheel's libexecutorch.so."
+            f"{library} loads, but registers no {target.delegate_id}. Link the whole backend into"
+            " it, against the wheel's libexecutorch.so."
         )

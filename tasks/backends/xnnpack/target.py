@@ -7,8 +7,9 @@ from pydantic import Field, model_validator
 
 from opgap.configs.overrides import LAYER_WAYS, Finer
 from opgap.configs.precisions import BF16, FP16, FP32, INT8
-from opgap.configs.schema import Count, one_of, problem
+from opgap.configs.schema import Count, one_of
 from opgap.configs.targets import BackendTarget
+from opgap.tasks.backends.options import require_precision
 
 FOUR_BITS = replace(INT8, name="8da4w")
 _OPTIONS = {INT8.name: ("per_channel", "activations"), FOUR_BITS.name: ("group_size", "embedding")}
@@ -58,8 +59,5 @@ class XnnpackTarget(BackendTarget):
     @model_validator(mode="after")
     def _options_suit_the_precision(self) -> Self:
         for precision, options in _OPTIONS.items():
-            for option in options:
-                changed = getattr(self, option) != XnnpackTarget.model_fields[option].default
-                if changed and self.precision != precision:
-                    raise problem(f"'{option}' only applies to precision {precision}.", option)
+            require_precision(self, precision, *options)
         return self

@@ -11,6 +11,7 @@ from opgap.configs.dims import Size
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.devices.kernels import stem_of
+from opgap.tasks.devices.runner_logs import MISSING_BACKEND
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.crashes import locate_crash
 from opgap.tasks.stages.execute.task import run_shipped
@@ -21,7 +22,6 @@ from opgap.tasks.stages.work import Work
 
 _SEARCHED_STAGES = ("partition", "lower", "execute")
 _MISSING_OPERATOR = re.compile(r"Missing operator: (?:\[\d+\] )?([\w.:]+\w)")
-_MISSING_BACKEND = re.compile(r"Backend (\w+) is not registered")
 
 
 def has_crashed(work: Work) -> bool:
@@ -42,7 +42,7 @@ def diagnose(work: Work) -> StageFailed:
         return failure
     is_script = work.cell.model.is_script
     try:
-        if _MISSING_BACKEND.search(failure.message):
+        if MISSING_BACKEND.search(failure.message):
             return _explained(failure, diagnosis, is_script)
         diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
         own = work.stored.exported.own
@@ -110,7 +110,7 @@ def _explained(
             f"The runtime lacks the operator {', '.join(missing)}. Use a runtime that was built"
             f" from this ExecuTorch release with that operator, or {way_round}."
         )
-    if backend := _MISSING_BACKEND.search(failure.message):
+    if backend := MISSING_BACKEND.search(failure.message):
         leads.append(f"The runtime was built without {backend[1]}. Use one that links it.")
     failing = [size.dims for size in diagnosis.sizes if size.verdict == "error"]
     if diagnosis.sizes and all(size.verdict in ("pass", "gap") for size in diagnosis.sizes):
