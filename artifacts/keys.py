@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 _KEY_LENGTH = 24
 
@@ -24,4 +25,8 @@ def digest(chunks: Iterable[bytes | memoryview]) -> str:
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:_KEY_LENGTH]
+        return stream_digest(file)
+
+
+def stream_digest(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:_KEY_LENGTH]

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, comparison, curing, generating, reading, scaling
+from benchmarks import checking, comparison, curing, generating, growth, reading, scaling, soak
 from benchmarks.faults import trials
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
@@ -24,6 +24,8 @@ PARTS = {
     "operators": scaling.scale_operators,
     "cells": scaling.scale_cells,
     "passes": scaling.shrink_tap_budget,
+    "store": growth.grow_store,
+    "soak": soak.soak,
 }
 
 

@@ -6,7 +6,7 @@ from torch import nn
 Built = tuple[nn.Module, tuple[torch.Tensor]]
 
 
-def _chain(operators: int, width: int = 32, rows: int = 8) -> Built:
+def chain(operators: int, width: int = 32, rows: int = 8) -> Built:
     pairs = ((nn.Linear(width, width), nn.Tanh()) for _ in range(operators // 2))
     layers = [layer for pair in pairs for layer in pair]
     for linear in layers[::2]:
@@ -16,22 +16,22 @@ def _chain(operators: int, width: int = 32, rows: int = 8) -> Built:
 
 
 def tiny() -> Built:
-    return _chain(2)
+    return chain(2)
 
 
 def operators_100() -> Built:
-    return _chain(100)
+    return chain(100)
 
 
 def operators_1000() -> Built:
-    return _chain(1000)
+    return chain(1000)
 
 
 def small_tensors() -> Built:
     """64 tensors of 160 KB. Small ones give a file the most row groups."""
-    return _chain(64, width=64, rows=640)
+    return chain(64, width=64, rows=640)
 
 
 def large_tensors() -> Built:
     """64 tensors of 16 MB."""
-    return _chain(64, width=64, rows=65536)
+    return chain(64, width=64, rows=65536)

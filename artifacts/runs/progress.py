@@ -203,7 +203,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         not_run_reason=progress.not_run.reason if progress.not_run else None,
         files=Files(
             **{
-                field: store.uri(f"{stored.entry}/{name}")
+                field: store.file_uri(stored, name)
                 for field, (stored, name) in cell_files(progress).items()
             }
         ),

@@ -1,6 +1,7 @@
 """Decides what `opgap gc` removes."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -8,14 +9,14 @@ from datetime import UTC, datetime, timedelta
 
 from opgap.artifacts.runs.folder import DamagedRecord, Header, RunFolder
 from opgap.artifacts.runs.progress import entries_in
-from opgap.artifacts.store.local import Store
+from opgap.artifacts.store.local import Store, folder_of
 from opgap.configs.errors import ConfigError, NotFoundError
 
 # Only what opgap itself names: a store may be a folder that holds other things too.
 _OWN_FOLDER = re.compile(
     r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
     r"|(export|own|half|handles|partition|shipped"
-    r"|tapped|recorded|outputs|tensors|gaps|piece|search|scoring|drives)"
+    r"|tapped|recorded|outputs|tensors|gaps|piece|search|scoring|drives|blobs)"
     r"/[0-9a-f]{24})(?=/)"
 )
 _LONGEST_RUN = timedelta(hours=24)
@@ -25,7 +26,7 @@ _LONGEST_RUN = timedelta(hours=24)
 class Pruning:
     runs: list[str]
     folders: list[str]
-    """Those runs' folders, then the entries and drafts that no other run needs."""
+    """Those runs' folders, then the entries, blobs and drafts that no other run needs."""
     freed_bytes: int
     kept_bytes: int
     kept_runs: int
@@ -44,7 +45,12 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
             sizes[own[1]] += size
     runs = RunFolder.all(store)
     live = [run for run in runs if _may_be_live(run)]
-    needs = {run: {run.folder, *_entries(run)} for run in runs if run in live or run.exists()}
+    folders_of = functools.cache(functools.partial(_with_its_blobs, store))
+    needs = {
+        run: {run.folder}.union(*map(folders_of, _entries(run)))
+        for run in runs
+        if run in live or run.exists()
+    }
     headers = {run: header for run in needs if (header := _readable_header(run))}
     protected = {*live, *_latest_of_each_sweep(headers)}
     pins = {run: _find(store, header.sweep.baseline) for run, header in headers.items()}
@@ -100,6 +106,11 @@ def _entries(run: RunFolder) -> set[str]:
         with contextlib.suppress(DamagedRecord):
             entries.update(stored.entry for stored in entries_in(run.progress(index)))
     return entries
+
+
+def _with_its_blobs(store: Store, entry: str) -> set[str]:
+    manifest = store.manifest(entry)
+    return {entry, *map(folder_of, manifest.blobs_of() if manifest else ())}
 
 
 def _latest_of_each_sweep(headers: dict[RunFolder, Header]) -> set[RunFolder]:

@@ -3,18 +3,26 @@
 import contextlib
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import IO, Any, ClassVar, TypeVar
 
 from filelock import FileLock
 
 from opgap.artifacts.formats import Record, StoreError
-from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum
+from opgap.artifacts.keys import file_digest, stream_digest
+from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
+from opgap.artifacts.store.parts import Part, read_part, split_archive, split_like
 
 DRAFTS = "drafts"
+_LEAST_BLOB_BYTES = 128 << 10
+
+
+class DamagedEntry(StoreError):
+    """An entry's files do not match its manifest."""
 
 
 class Stored(Record):
@@ -54,11 +62,26 @@ class Store:
 
     def path(self, stored: Stored, name: str) -> Path:
         """One of an entry's files, on this machine."""
-        return self.root / stored.entry / name
+        own = self.root / stored.entry / name
+        if own.exists() or not (manifest := self.manifest(stored.entry)):
+            return own
+        if name in manifest.parts:
+            return self._copy(stored, name)
+        return self.root / self._place(stored.entry, name, manifest)
 
     def source(self, stored: Stored, name: str) -> Any:
         """What pyarrow can read part of the file from: a path, or an open file."""
         return self.path(stored, name)
+
+    def file_uri(self, stored: Stored, name: str) -> str:
+        """Where users find one of an entry's files."""
+        return self.uri(self._place(stored.entry, name, self.manifest(stored.entry)))
+
+    def manifest(self, entry: str) -> Manifest | None:
+        """None if it is missing or damaged."""
+        with contextlib.suppress(IsADirectoryError):
+            return Manifest.parse(self.read(f"{entry}/{MANIFEST}") or b"")
+        return None
 
     def uri(self, relative: str) -> str:
         """Where users find a file of the store."""
@@ -73,9 +96,11 @@ class Store:
         with contextlib.suppress(
             FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError
         ):
-            manifest = Manifest.parse((folder / MANIFEST).read_bytes())
-            if manifest and all(
-                checksum(folder / name) == it for name, it in manifest.files.items()
+            manifest = self.manifest(entry)
+            if (
+                manifest
+                and all(checksum(folder / name) == it for name, it in manifest.own_files.items())
+                and all(map(self._is_intact, manifest.blobs_of()))
             ):
                 return kind.model_validate(manifest.result)
         self.remove(entry)
@@ -94,18 +119,24 @@ class Store:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def commit(self, draft: Path, stored: StoredT) -> StoredT:
+    def commit(self, draft: Path, stored: StoredT, like: Stored | None = None) -> StoredT:
+        """A file that the entry `like` has too is stored as what differs from it."""
         if self.find(stored.entry, type(stored)) is not None:
             return stored
-        (draft / MANIFEST).write_bytes(Manifest.of(draft, stored).encode())
-        folder = self.root / stored.entry
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.rename(folder)
-        except OSError:
-            # Another run may have just stored the same content.
-            if not (folder / MANIFEST).exists():
-                raise
+        manifest, base = Manifest.of(draft, stored), self.manifest(like.entry) if like else None
+        blobs, parts = dict[str, str](), dict[str, list[Part]]()
+        for name, known in manifest.files.items():
+            if size_in(known) < _LEAST_BLOB_BYTES:
+                continue
+            if name.endswith(".pt2"):
+                parts[name] = split_archive(draft / name, self._keep)
+            elif base and name in base.blobs:
+                with self._open(base.blobs[name]) as other:
+                    parts[name] = split_like(draft / name, other, base.blobs[name], self._keep)
+            else:
+                blobs[name] = self._keep(draft / name)
+            (draft / name).unlink(missing_ok=True)
+        self._publish(draft, stored.entry, manifest.sharing(blobs, parts))
         return stored
 
     def remove(self, relative: str) -> None:
@@ -154,3 +185,80 @@ class Store:
     def locked(self) -> contextlib.AbstractContextManager[object]:
         """Keeps a run from starting while entries are pruned."""
         return FileLock(self.root / "lock")
+
+    def _publish(self, draft: Path, entry: str, manifest: Manifest) -> None:
+        (draft / MANIFEST).write_bytes(manifest.encode())
+        folder = self.root / entry
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.rename(folder)
+        except OSError:
+            # Another run may have just stored the same content.
+            if not (folder / MANIFEST).exists():
+                raise
+
+    def _keep(self, file: Path) -> str:
+        blob = f"blobs/{file_digest(file)}/{file.name}"
+        if not self._has(blob, file.stat().st_size):
+            self._put(file, blob)
+        return blob
+
+    def _has(self, blob: str, size: int) -> bool:
+        return self._is_intact(blob)
+
+    def _is_intact(self, blob: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), self._open(blob) as file:
+            return stream_digest(file) == blob.split("/")[1]
+        return False
+
+    def _put(self, file: Path, relative: str) -> None:
+        (self.root / relative).parent.mkdir(parents=True, exist_ok=True)
+        file.replace(self.root / relative)
+
+    def _open(self, relative: str) -> IO[bytes]:
+        return (self.root / relative).open("rb")
+
+    def _place(self, entry: str, name: str, manifest: Manifest | None) -> str:
+        """Of a file that is stored in one piece."""
+        return (manifest and manifest.blobs.get(name)) or f"{entry}/{name}"
+
+    def _copy(self, stored: Stored, name: str) -> Path:
+        """A checked copy in the temporary folder, which a worker loses when its job ends."""
+        copy = Path(tempfile.gettempdir(), "opgap-copies", stored.entry, name)
+        if copy.exists():
+            return copy
+        if (manifest := self.manifest(stored.entry)) and name in manifest.files:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            unchecked = copy.with_name(uuid.uuid4().hex)
+            if self._fetch(stored.entry, name, manifest, unchecked):
+                return unchecked.rename(copy)
+        self.remove(stored.entry)
+        raise DamagedEntry(f"{self.uri(stored.entry)} was damaged. 'opgap rerun' builds it again.")
+
+    def _fetch(self, entry: str, name: str, manifest: Manifest, copy: Path) -> bool:
+        """Whether the file was intact."""
+        whole = Part(self._place(entry, name, manifest), 0, size_in(manifest.files[name]))
+        try:
+            with copy.open("wb") as file:
+                for part in manifest.parts.get(name, [whole]):
+                    with self._open(part.blob) as blob:
+                        file.writelines(read_part(blob, part))
+        except OSError as error:
+            # A damaged part does not decompress.
+            if not (self._remove_damaged(manifest, name) or isinstance(error, FileNotFoundError)):
+                raise
+            return False
+        is_intact = checksum(copy) == manifest.files[name]
+        if not is_intact:
+            self._remove_damaged(manifest, name)
+        return is_intact
+
+    def _remove_damaged(self, manifest: Manifest, name: str) -> list[str]:
+        damaged = [blob for blob in manifest.blobs_of(name) if not self._is_intact(blob)]
+        for blob in damaged:
+            self.remove(folder_of(blob))
+        return damaged
+
+
+def folder_of(blob: str) -> str:
+    return blob.rpartition("/")[0]

@@ -2,15 +2,17 @@
 
 import json
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.keys import content_key
+from opgap.artifacts.store.parts import Part
 
 MANIFEST = "manifest.json"
 _READ_BYTES = 1 << 20
+_FORMAT_WITH_BLOBS = 2
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Manifest:
     files: dict[str, str]
     """The checksum of each."""
     result: dict[str, Any]
+    blobs: dict[str, str] = field(default_factory=dict)
+    """By name, where the store has each file that entries may share."""
+    parts: dict[str, list[Part]] = field(default_factory=dict)
+    """By name, what each file consists of that is not stored in one piece."""
 
     @classmethod
     def of(cls, draft: Path, result: Record) -> Self:
@@ -30,7 +36,14 @@ class Manifest:
         """None if it is damaged."""
         try:
             fields = json.loads(content)
-            manifest = cls(fields["format"], dict(fields["files"]), dict(fields["result"]))
+            parts = dict(fields.get("parts", {})).items()
+            manifest = cls(
+                fields["format"],
+                dict(fields["files"]),
+                dict(fields["result"]),
+                dict(fields.get("blobs", {})),
+                {name: [Part(*it) for it in own] for name, own in parts},
+            )
         except (ValueError, KeyError, TypeError):
             return None
         # A manifest may have no digest of its own.
@@ -39,11 +52,31 @@ class Manifest:
         )
         return manifest if is_whole else None
 
+    def sharing(self, blobs: dict[str, str], parts: dict[str, list[Part]]) -> Self:
+        version = _FORMAT_WITH_BLOBS if blobs or parts else self.format
+        return type(self)(version, self.files, self.result, blobs, parts)
+
+    @property
+    def own_files(self) -> dict[str, str]:
+        """Those in the entry's own folder."""
+        shared = {*self.blobs, *self.parts}
+        return {name: it for name, it in self.files.items() if name not in shared}
+
+    def blobs_of(self, *names: str) -> set[str]:
+        """Those that these files need, or with no name all."""
+        names = names or (*self.files,)
+        whole = {self.blobs[name] for name in names if name in self.blobs}
+        return whole | {part.blob for name in names for part in self.parts.get(name, ())}
+
     def encode(self) -> bytes:
-        return json.dumps({**asdict(self), "digest": self._digest()}, indent=1).encode()
+        return json.dumps({**self._fields(), "digest": self._digest()}).encode()
+
+    def _fields(self) -> dict[str, Any]:
+        fields = asdict(self)
+        return {name: it for name, it in fields.items() if it or name not in ("blobs", "parts")}
 
     def _digest(self) -> str:
-        return content_key(self.format, self.files, self.result)
+        return content_key(*self._fields().values())
 
 
 def checksum(path: Path) -> str:
@@ -52,3 +85,7 @@ def checksum(path: Path) -> str:
         while chunk := file.read(_READ_BYTES):
             size, crc = size + len(chunk), zlib.crc32(chunk, crc)
     return f"{size}:{crc:08x}"
+
+
+def size_in(known_checksum: str) -> int:
+    return int(known_checksum.partition(":")[0])

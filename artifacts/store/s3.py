@@ -9,21 +9,17 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pyarrow import fs
 
 from opgap.artifacts.formats import StoreError
-from opgap.artifacts.store.local import Store, Stored, StoredT
-from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum
+from opgap.artifacts.store.local import DamagedEntry, Store, Stored, StoredT
+from opgap.artifacts.store.manifests import MANIFEST, Manifest, size_in
 from opgap.configs.errors import ConfigError
 
 _CHUNK_BYTES = 8 << 20
 _ATTEMPTS = 6
-
-
-class DamagedEntry(StoreError):
-    """An entry's files do not match its manifest."""
 
 
 @dataclass(frozen=True)
@@ -56,28 +52,11 @@ class S3Store(Store):
             ) from None
 
     def path(self, stored: Stored, name: str) -> Path:
-        """A checked copy in the temporary folder, which a worker loses when its job ends."""
-        copy = Path(tempfile.gettempdir(), "opgap-downloads", stored.entry, name)
-        if copy.exists():
-            return copy
-        manifest = self._manifest(stored.entry)
-        known = manifest.files.get(name) if manifest else None
-        with self.draft() as draft, contextlib.suppress(FileNotFoundError):
-            key = self._key(f"{stored.entry}/{_object_name(name, known or '')}")
-            with (
-                self._files.open_input_stream(key, None) as remote,
-                (draft / name).open("wb") as local,
-            ):
-                shutil.copyfileobj(remote, local, _CHUNK_BYTES)
-            if checksum(draft / name) == known:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                return (draft / name).rename(copy)
-        self.remove(stored.entry)
-        raise DamagedEntry(f"{self.uri(stored.entry)} was damaged. 'opgap rerun' builds it again.")
+        return self._copy(stored, name)
 
     def source(self, stored: Stored, name: str) -> Any:
         try:
-            return self._files.open_input_file(self._key(f"{stored.entry}/{name}"))
+            return self._open(self._place(stored.entry, name, self.manifest(stored.entry)))
         except FileNotFoundError:
             raise DamagedEntry(
                 f"{self.uri(stored.entry)}/{name} is missing. Run the sweep again."
@@ -88,34 +67,23 @@ class S3Store(Store):
 
     def find(self, entry: str, kind: type[StoredT]) -> StoredT | None:
         """Checks sizes only. The checksums are checked as the files are fetched."""
-        manifest = self._manifest(entry)
+        manifest = self.manifest(entry)
         if manifest is None:
             return None
-        sizes = {info.base_name: str(info.size) for info in self._list(entry)}
-        files = manifest.files.items()
-        if all(
-            sizes.get(_object_name(name, known)) == known.split(":")[0] for name, known in files
-        ):
-            return kind.model_validate(manifest.result)
-        return None
+        sizes = {
+            self._place(entry, name, manifest): size_in(known)
+            for name, known in manifest.files.items()
+            if name not in manifest.parts
+        }
+        found = self._sizes({*sizes, *manifest.blobs_of()})
+        if None in found.values() or any(found[place] != size for place, size in sizes.items()):
+            return None
+        return kind.model_validate(manifest.result)
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="opgap-draft-") as folder:
             yield Path(folder)
-
-    def commit(self, draft: Path, stored: StoredT) -> StoredT:
-        if self.find(stored.entry, type(stored)) is None:
-            manifest = Manifest.of(draft, stored)
-            for name, known in manifest.files.items():
-                key = self._key(f"{stored.entry}/{_object_name(name, known)}")
-                with (
-                    (draft / name).open("rb") as local,
-                    self._files.open_output_stream(key, None) as remote,
-                ):
-                    shutil.copyfileobj(local, remote, _CHUNK_BYTES)
-            self.write(f"{stored.entry}/{MANIFEST}", manifest.encode())
-        return stored
 
     def remove(self, relative: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -160,8 +128,34 @@ class S3Store(Store):
         selector = fs.FileSelector(self._key(relative), allow_not_found=True, recursive=recursive)
         return list(self._files.get_file_info(selector))
 
-    def _manifest(self, entry: str) -> Manifest | None:
-        return Manifest.parse(self.read(f"{entry}/{MANIFEST}") or b"")
+    def _sizes(self, relatives: set[str]) -> dict[str, int | None]:
+        infos = self._files.get_file_info([*map(self._key, relatives)])
+        return {relative: info.size for relative, info in zip(relatives, infos, strict=True)}
+
+    def _publish(self, draft: Path, entry: str, manifest: Manifest) -> None:
+        for file in draft.iterdir():
+            self._put(file, self._place(entry, file.name, manifest))
+        self.write(f"{entry}/{MANIFEST}", manifest.encode())
+
+    def _has(self, blob: str, size: int) -> bool:
+        """By its size only. Other damage is found as it is fetched, and it is removed then."""
+        return self._sizes({blob})[blob] == size
+
+    def _put(self, file: Path, relative: str) -> None:
+        with (
+            file.open("rb") as local,
+            self._files.open_output_stream(self._key(relative), None) as remote,
+        ):
+            shutil.copyfileobj(local, remote, _CHUNK_BYTES)
+
+    def _open(self, relative: str) -> IO[bytes]:
+        return self._files.open_input_file(self._key(relative))  # type: ignore[no-any-return]
+
+    def _place(self, entry: str, name: str, manifest: Manifest | None) -> str:
+        """Two saves of one program differ in their bytes, and two runs may upload both at once."""
+        if manifest and name.endswith(".pt2"):
+            name = f"{manifest.files[name].replace(':', '-')}.{name}"
+        return super()._place(entry, name, manifest)
 
 
 @functools.cache
@@ -173,8 +167,3 @@ def _connect(bucket: str, endpoint: str | None, region: str | None) -> Any:
         allow_delayed_open=True,
         retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=_ATTEMPTS),
     )
-
-
-def _object_name(name: str, known_checksum: str) -> str:
-    """Two saves of one program differ in their bytes, and two runs may upload both at once."""
-    return f"{known_checksum.replace(':', '-')}.{name}" if name.endswith(".pt2") else name

@@ -76,17 +76,17 @@ class TensorRow:
         return values.reshape(self.shape)
 
 
-def _open_writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+def _open_writer(path: Path, schema: pa.Schema, codec: str) -> pq.ParquetWriter:
     options = {"use_dictionary": False, "write_statistics": ["debug_handle", "sample"]}
-    return pq.ParquetWriter(path, schema, compression="lz4", write_page_checksum=True, **options)
+    return pq.ParquetWriter(path, schema, compression=codec, write_page_checksum=True, **options)
 
 
 def values_digest(path: Path) -> str:
-    """Of the file without the columns that it has gained, so that an upgrade is no change."""
+    """Of the file as the first release wrote it, so that an upgrade is no change."""
     schema = schema_of(TensorRow)
     schema = pa.schema([it for it in schema if it.name not in _LATER_COLUMNS], schema.metadata)
     with open_parquet(path) as file, tempfile.NamedTemporaryFile() as bare:
-        with _open_writer(Path(bare.name), schema) as writer:
+        with _open_writer(Path(bare.name), schema, "lz4") as writer:
             for group in range(file.num_row_groups):
                 writer.write_table(
                     file.read_row_group(group, schema.names, use_threads=False).cast(schema)
@@ -97,7 +97,7 @@ def values_digest(path: Path) -> str:
 class TensorWriter(contextlib.ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._writer = self.enter_context(_open_writer(path, schema_of(TensorRow)))
+        self._writer = self.enter_context(_open_writer(path, schema_of(TensorRow), "zstd"))
         self.callback(self._flush)
         self._pending: list[TensorRow] = []
         self._pending_bytes = self._total_bytes = 0

@@ -1,8 +1,10 @@
 """Saves and loads ATen programs, with flat inputs and outputs."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
+from unittest.mock import patch
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the operators of a quantized .pt2.
@@ -48,6 +50,23 @@ def save_program(program: ExportedProgram, folder: Path, name: str = ATEN_PROGRA
     flatten_signature(program)
     with (folder / name).open("wb") as file:
         torch.export.save(program, file)
+
+
+@contextlib.contextmanager
+def without_unread_values(programs: Iterable[ExportedProgram]) -> Iterator[None]:
+    """Quantization leaves the float weights behind, which a lowering drops before all else."""
+    with contextlib.ExitStack() as undoing:
+        for program in programs:
+            names = program.graph_signature.inputs_to_parameters
+            inputs = program.graph.find_nodes(op="placeholder")
+            unread = {names[it.name] for it in inputs if it.name in names and not it.users}
+            hollow = {
+                name: torch.nn.Parameter(torch.zeros((), dtype=it.dtype).expand(it.shape), False)
+                for name, it in program.state_dict.items()
+                if name in unread and type(it) is torch.nn.Parameter
+            }
+            undoing.enter_context(patch.dict(program.state_dict, hollow))
+        yield
 
 
 def read_program(path: Path) -> ExportedProgram:

@@ -117,14 +117,19 @@ class Work:
         **none: Parameters.kwargs,
     ) -> "Found[StoredT]":
         """The entry from the store, or else from the job, whose second argument is its name."""
-        if known := self.context.store.find(entry, kind):
-            self.context.logger.info("%s: reused %s", self.title(part), entry)
-            return Found(known, True, None)
-        POOL.warm_up()
+        if known := self.reuse(part, entry, kind):
+            return known
         made, paused = self.context.run_job(
             self.title(part), str(job), self.stored, entry, *arguments
         )
         return Found(made, False, paused)
+
+    def reuse(self, part: str, entry: str, kind: type[StoredT]) -> "Found[StoredT] | None":
+        if known := self.context.store.find(entry, kind):
+            self.context.logger.info("%s: reused %s", self.title(part), entry)
+            return Found(known, True, None)
+        POOL.warm_up()
+        return None
 
     def after(self, outcome: Outcome | StageFailed) -> "Work":
         """With the stage or search done."""

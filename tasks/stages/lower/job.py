@@ -2,9 +2,10 @@
 
 import filecmp
 from collections.abc import Sequence
+from pathlib import Path
 
 from opgap.artifacts.files import PTD, PTE
-from opgap.artifacts.records import Tap
+from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.lowering import building
@@ -39,8 +40,8 @@ def adopt_with_ir(stored: StoredCell, repeated: Built) -> Built:
 
 
 def build_tapped(
-    stored: StoredCell, entry: str, only: Sequence[str] | None, budget: int, number: int
-) -> Built:
+    stored: StoredCell, folder: Path, only: Sequence[str] | None, budget: int, number: int
+) -> Binary:
     backend, methods, wanted = (
         backend_of(stored, "tapped"),
         methods_to_lower(stored),
@@ -49,14 +50,12 @@ def build_tapped(
     taps = building.all_taps(backend, methods, stored.placements())
     taps = {node: tap for node, tap in taps.items() if only is None or tap.name in wanted}
     tables = stored.operators(), plan_of(stored)
-    with stored.store.draft() as draft:
-        binary = building.build_tapped(
-            backend, methods, stored.exported, *tables, taps, draft, budget, number
-        )
-        return stored.commit(draft, Built, entry, binary)
+    return building.build_tapped(
+        backend, methods, stored.exported, *tables, taps, folder, budget, number
+    )
 
 
-def build_recorded(stored: StoredCell, entry: str) -> Built:
+def build_recorded(stored: StoredCell, folder: Path) -> Binary:
     # Only now, since ExecuTorch's devtools take a second to import.
     from opgap.tasks.engine.dumps import recording
 
@@ -64,11 +63,9 @@ def build_recorded(stored: StoredCell, entry: str) -> Built:
     first = stored.exported.samples_at(stored.partitioned.fixed_size)[0]
     ((call, *_),) = model_of(stored).samples([first], backend.target.casts_to)
     written = stored.exported.interfaces[FORWARD].written_inputs
-    with stored.store.draft() as draft:
-        binary = recording.build_recorded(
-            backend, program, plan_of(stored), tuple(call.inputs), written, draft
-        )
-        return stored.commit(draft, Built, entry, binary)
+    return recording.build_recorded(
+        backend, program, plan_of(stored), tuple(call.inputs), written, folder
+    )
 
 
 def list_taps(stored: StoredCell) -> list[Tap]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from opgap.artifacts.records import Tap
+from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built, Instrumented, Lowered
 from opgap.tasks.stages.failure import ResultT, StageFailed, attempt
 from opgap.tasks.stages.pool import InWorker
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 else:
     job = InWorker("opgap.tasks.stages.lower.job")
 
+_Coming = Future[Built | None] | None
+"""The shipped program, while it is being built."""
+
 
 @stage_task("lower")
 def lower_task(work: Work) -> Outcome:
@@ -29,9 +32,12 @@ def lower_task(work: Work) -> Outcome:
     is_deferred = wants_taps and work.context.taps == "failing" and can_wait
     # Separate jobs, side by side. A tap that crashes the backend then costs the cell no verdict.
     with ThreadPoolExecutor(1) as beside:
-        is_wanted = wants_taps and not is_deferred
-        others = _start(beside, build_instrumented, work) if is_wanted else None
-        shipped, is_cached, _ = _build_shipped(work)
+        is_wanted, coming, shipped = wants_taps and not is_deferred, Future[Built | None](), None
+        others = _start(beside, build_instrumented, work, coming) if is_wanted else None
+        try:
+            shipped, is_cached, _ = _build_shipped(work)
+        finally:
+            coming.set_result(shipped)
     instrumented, were_cached = others.result() if others else (Instrumented(), True)
     lowered = Lowered(shipped=shipped, is_deferred=is_deferred, **dict(instrumented))
     return Outcome(lowered, is_cached and were_cached)
@@ -60,12 +66,14 @@ def _build_afresh(work: Work) -> Found[Built]:
     return work.build_once("shipped", entry, Built, job.build_shipped)
 
 
-def build_instrumented(work: Work) -> tuple[Instrumented, bool]:
+def build_instrumented(work: Work, shipped: _Coming = None) -> tuple[Instrumented, bool]:
     """The tapped and recorded programs that the cell needs, and whether the store had all."""
     with ThreadPoolExecutor(1) as beside:
-        recording = _start(beside, build_recorded, work) if _needs_recording(work) else None
+        recording = (
+            _start(beside, build_recorded, work, shipped) if _needs_recording(work) else None
+        )
         has_taps = "taps" in work.cell.target.captures
-        passes, tap_failure = attempt(lambda: build_tapped(work) if has_taps else [])
+        passes, tap_failure = attempt(lambda: build_tapped(work, None, shipped) if has_taps else [])
     recorded, dump_failure = attempt(recording.result) if recording else (None, None)
     tapped = [found.result for found in passes or ()]
     instrumented = Instrumented(
@@ -79,14 +87,12 @@ def build_instrumented(work: Work) -> tuple[Instrumented, bool]:
     return instrumented, is_cached and not (tap_failure or dump_failure)
 
 
-def build_tapped(work: Work, only: list[str] | None = None) -> list[Found[Built]]:
+def build_tapped(work: Work, only: list[str] | None, shipped: _Coming = None) -> list[Found[Built]]:
     """A program for each pass, with every tap, or with `only` those at the given nodes."""
 
     def build(number: int) -> Found[Built]:
         variant = only, work.cell.tap_bytes, number
-        return work.build_once(
-            "tapped", _entry(work, "tapped", variant), Built, job.build_tapped, *variant
-        )
+        return _build_variant(work, "tapped", variant, shipped, job.build_tapped, *variant)
 
     first = build(0)
     with ThreadPoolExecutor(work.context.workers) as beside:
@@ -94,9 +100,26 @@ def build_tapped(work: Work, only: list[str] | None = None) -> list[Found[Built]
     return [first, *(future.result() for future in later)]
 
 
-def build_recorded(work: Work) -> Found[Built]:
-    entry = _entry(work, "recorded", work.cell.target.devtools)
-    return work.build_once("recorded", entry, Built, job.build_recorded)
+def build_recorded(work: Work, shipped: _Coming = None) -> Found[Built]:
+    return _build_variant(work, "recorded", work.cell.target.devtools, shipped, job.build_recorded)
+
+
+def _build_variant(
+    work: Work,
+    kind: str,
+    variant: object,
+    shipped: _Coming,
+    build: Callable[..., Binary],
+    *arguments: Any,
+) -> Found[Built]:
+    """Its weights are the shipped program's, so it is stored only once that one is."""
+    store, entry = work.context.store, _entry(work, kind, variant)
+    if known := work.reuse(kind, entry, Built):
+        return known
+    with store.draft() as draft:
+        built = Built(entry=entry, **dict(work.run(kind, build, draft, *arguments)))
+        like = shipped.result() if shipped else work.stored.lowered.shipped
+        return Found(store.commit(draft, built, like), False, None)
 
 
 def list_taps(work: Work) -> list[Tap]:

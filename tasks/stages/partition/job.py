@@ -22,7 +22,7 @@ from opgap.tasks.engine.precision.converting import (
     suit_runner,
 )
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.saving import file_of, read_program, save_methods
+from opgap.tasks.graphs.saving import file_of, read_program, save_methods, without_unread_values
 from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.workers.worker import pause
@@ -84,7 +84,8 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
 
     with store.draft() as draft:
         if made.is_new:
-            save_methods(made.programs, draft)
+            with without_unread_values(made.programs.values()):
+                save_methods(made.programs, draft)
         try:
             edges = {method: lower(index, method) for index, method in enumerate(made.programs)}
         except Stopped as stopped:
