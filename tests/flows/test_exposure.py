@@ -1,15 +1,36 @@
 """What must not get out of opgap, or into it."""
 
 import shlex
+from pathlib import Path
 
 import httpx
 import pytest
 
 import opgap
 from tests.flows.test_rerun import rerun
-from tests.helpers import RUNNER, opgap_command, query, write_sweep
+from tests.helpers import (
+    OPGAP,
+    RUNNER,
+    free_port,
+    opgap_command,
+    printed,
+    query,
+    running,
+    wait_until,
+    write_sweep,
+)
 
 TOKEN = "hunter2-s3cret"
+WAITING = """\
+import pathlib, time
+from tests.models.shapes import tiny
+def build():
+    started = pathlib.Path(__file__).with_name("started")
+    started.touch()
+    while started.exists():
+        time.sleep(0.1)
+    return tiny()
+"""
 
 
 @pytest.mark.parametrize(
@@ -47,10 +68,23 @@ def test_a_devices_variables_reach_its_runner_and_nothing_that_is_kept(server, t
 
 
 @pytest.mark.system
-def test_a_server_that_needs_a_password_says_where_to_give_it(tmp_path):
+def test_a_server_needs_its_password_and_a_sweep_outlives_it(tmp_path):
+    (tmp_path / "waits.py").write_text(WAITING)
+    file = write_sweep(tmp_path, ["waits.py:build"], ["portable-fp32"])
     own = {"PREFECT_API_URL": None, "PREFECT_HOME": tmp_path / "home"}
-    done = opgap_command(
-        "ui", "--port", 0, cwd=tmp_path, PREFECT_SERVER_API_AUTH_STRING="a:b", **own
-    )
-    assert (done.returncode, "Set PREFECT_API_AUTH_STRING" in done.stderr) == (1, True), done.stderr
-    assert "Traceback" not in done.stderr
+    own |= {"PREFECT_SERVER_API_AUTH_STRING": "a:b", "PREFECT_API_AUTH_STRING": "a:b"}
+    own |= {"OPGAP_REPORT_URL": f"http://127.0.0.1:{free_port()}"}
+    with running(OPGAP, "ui", "--port", 0, cwd=tmp_path, **own) as server:
+        api = {"PREFECT_API_URL": printed(server, r"UI: (\S+)")[1] + "/api"}
+        refused = opgap_command("run", file, cwd=tmp_path, PREFECT_API_AUTH_STRING="a:c", **api)
+        assert (refused.returncode, "Set PREFECT_API_AUTH_STRING" in refused.stderr) == (1, True)
+        assert "Traceback" not in refused.stderr
+        with running(OPGAP, "run", file, cwd=tmp_path, PREFECT_API_AUTH_STRING="a:b", **api) as run:
+            wait_until((tmp_path / "started").exists)
+            recorded = httpx.post(f"{api['PREFECT_API_URL']}/flow_runs/count", auth=("a", "b"))
+            server.kill()
+            (tmp_path / "started").unlink()
+            assert (recorded.json(), run.wait(300)) == (1, 0), "".join(run.lines)
+    said, finished = "".join(run.lines), opgap.open_run(store=tmp_path / ".opgap")
+    assert ("The Prefect server was lost" in said, "Traceback" in said) == (True, False)
+    assert (finished.ok, Path(finished.report.html).exists()) == (True, True)

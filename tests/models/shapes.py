@@ -12,6 +12,12 @@ def tiny():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), (torch.randn(1, 4),)
 
 
+def heavy():
+    """Its weights, 4 MB, are nearly all that is stored of it."""
+    layers = (it for _ in range(4) for it in (nn.Linear(512, 512), nn.Tanh()))
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 512),)
+
+
 @dataclass
 class Detections:
     boxes: torch.Tensor

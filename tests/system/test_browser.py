@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
@@ -16,6 +17,7 @@ from opgap.artifacts.store.opening import open_store
 from opgap.flows.commands.launch import launch_fix
 from opgap.flows.scheduling.observer import Observer
 from opgap.flows.scheduling.starting import Fix
+from tests.flows.test_interruption import HANGING
 from tests.flows.test_schedule import ended
 from tests.helpers import OPGAP, free_port, printed, query, running, wait_until, write_sweep
 from tests.models import labelled
@@ -145,6 +147,47 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
     ]
     assert [again.run in it["data"] for it in shown if it["type"] != "progress"] == [True] * 4
     assert len(shown) == 5
+
+
+def test_the_ui_cancels_a_run_and_a_custom_one_keeps_its_name_and_speaks_of_parameters(
+    server, page, tmp_path
+):
+    (tmp_path / "slow.py").write_text(HANGING)
+    write_sweep(tmp_path, ["slow.py:build"], ["portable-fp32"], name="buttons")
+    ui, reports = server.removesuffix("/api"), f"http://127.0.0.1:{free_port()}"
+    schedule = OPGAP, "schedule", "sweep.yaml", "--cron", "0 2 1 1 *"
+    with running(*schedule, cwd=tmp_path, OPGAP_REPORT_URL=reports) as scheduler:
+        with running(OPGAP, "run", "sweep.yaml", cwd=tmp_path) as by_hand:
+            wait_until((tmp_path / "started").exists)
+            flow_run = opgap.open_run(store=tmp_path / ".opgap").report.flow_run_id
+            page.goto(f"{ui}/v2/runs/flow-run/{flow_run}")
+            page.locator("main button[aria-haspopup=menu]").first.click()
+            page.get_by_role("menuitem", name="Cancel").click()
+            page.get_by_role("button", name="Cancel Flow Run").click()
+            assert by_hand.wait(60) == 1
+        assert "To finish it: opgap rerun" in "".join(by_hand.lines)
+        assert httpx.get(f"{server}/flow_runs/{flow_run}").json()["state_type"] == "CANCELLED"
+
+        printed(scheduler, "Scheduled")
+        (tmp_path / "started").unlink()
+        deployment = httpx.get(f"{server}/deployments/name/opgap-sweep/buttons").json()["id"]
+        for name, file in (("wrong file", "slow.py"), ("my try", "sweep.yaml")):
+            page.goto(f"{ui}/v2/deployments/deployment/{deployment}/run")
+            page.get_by_role("textbox", name="Run Name").fill(name)
+            page.get_by_role("tabpanel", name="Form").get_by_role("textbox").first.fill(file)
+            with page.expect_response("**/create_flow_run") as created:
+                page.get_by_role("button", name="Submit").click()
+            flow_run = created.value.json()["id"]
+            if file == "slow.py":
+                assert "Give a model with 'models'" in ended(server, flow_run)["state"]["message"]
+        wait_until((tmp_path / "started").exists)
+        page.goto(f"{ui}/v2/runs/flow-run/{flow_run}")
+        run = opgap.open_run(store=tmp_path / ".opgap")
+        expect(page.get_by_text(f"my try {run.id}").first).to_be_visible()
+    # Ctrl-C has come in the middle of that run.
+    assert (scheduler.returncode, "Traceback" in "".join(scheduler.lines)) == (0, False)
+    assert not RunFolder.find(open_store(tmp_path / ".opgap"), run.id).is_live()
+    assert httpx.get(f"{server}/flow_runs/{flow_run}").json()["state_type"] != "RUNNING"
 
 
 def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):

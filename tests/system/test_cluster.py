@@ -19,10 +19,12 @@ from pyarrow import fs
 
 import opgap
 from opgap.artifacts.report.schema import Report
-from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
+from opgap.flows.servers.report_server import report_link, serving_reports
+from opgap.tasks.workers.resources import expected_job_bytes
 from tests.helpers import (
     OPGAP,
+    RUNNER,
     essence,
     free_port,
     opgap_command,
@@ -76,7 +78,7 @@ def bucket(tmp_path_factory):
 
 @pytest.fixture
 def cluster(bucket, monkeypatch):
-    """The head's address, and the second node's process."""
+    """The head's address, the second node's process, and the one that started both."""
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     # This keeps Ray on loopback.
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
@@ -88,7 +90,7 @@ def cluster(bucket, monkeypatch):
         script = Path(__file__).with_name("two_nodes.py")
         with running(sys.executable, script, cwd=folder, RAY_TMPDIR=folder, HOME=folder) as nodes:
             address, raylet = printed(nodes, r"ready at (\S+) with raylet (\d+)\.").groups()
-            yield address, psutil.Process(int(raylet))
+            yield address, psutil.Process(int(raylet)), nodes
 
 
 def fork_servers(node):
@@ -104,19 +106,21 @@ def fork_servers(node):
 def test_a_sweep_on_ray_and_s3_matches_a_local_one_and_survives_losing_a_node(
     server, cases, bucket, cluster, tmp_path
 ):
-    address, node = cluster
+    address, node, nodes = cluster
     (tmp_path / "own.py").write_text(OWN_OPERATOR)
+    # As a phone would be, it is only at hand where the sweep was started.
+    runner = ["sh", "-c", f'[ -z "$RAY_RAYLET_PID" ] && exec {RUNNER} "$@"', "runner"]
+    phone = {"name": "phone", "backend": "portable", "device": {"runner": runner}}
     models = [
-        "own.py:build",
-        *(
-            f"tests.models.cases:{name}"
-            for name in ("healthy", "fractional_resize", "wrapped_index")
-        ),
+        {"source": "own.py:build", "targets": ["portable-fp32"]},
+        {"source": "tests.models.shapes:tiny", "targets": [phone]},
+        *(f"tests.models.cases:{name}" for name in ("healthy", "fractional_resize")),
     ]
     file = write_sweep(tmp_path, models, ["portable-fp32", "xnnpack-fp32"], ray=address)
     with running(OPGAP, "run", file, "--store", "s3://sweeps/nightly") as sweep:
         printed(sweep, "build export: ran")
         (tmp_path / "own.py").unlink()
+        assert int(printed(nodes, r"(\d+) bytes are reserved")[1]) >= expected_job_bytes(0)
         printed(sweep, "lower: ran")
         wait_until(lambda: len(fork_servers(node)) >= 3)
         for process in [node, *node.children(recursive=True)]:
@@ -137,18 +141,20 @@ def test_a_sweep_on_ray_and_s3_matches_a_local_one_and_survives_losing_a_node(
     assert (run.tensor(cell.name, 4) == cases.tensor(cell.name, 4)).all()
 
 
-def test_an_s3_store_is_reused_mended_and_pruned(sweep, bucket):
+def test_an_s3_store_is_reused_mended_pruned_and_its_reports_are_served(sweep, bucket, monkeypatch):
     store = "s3://sweeps/local runs"
 
     def run():
-        (cell,) = sweep(["tests.models.shapes:tiny"], ["portable-fp32"], store=store).cells
+        (cell,) = sweep(["tests.models.shapes:heavy"], ["portable-fp32"], store=store).cells
         return cell
 
     program = run().files.program.removeprefix("s3://")
     assert list(run().stages.values()).count("cached") == 3
-    size = bucket.get_file_info(program).size
+    with bucket.open_input_stream(program) as stored:
+        whole = stored.read()
+    assert sum(open_store(store).file_sizes().values()) < 2.5 * len(whole)
     with bucket.open_output_stream(program) as damaged:
-        damaged.write(b"\0" * size)
+        damaged.write(b"\0" * len(whole))
     assert "was damaged" in run().error.message
     mended = Report.model_validate(
         json.loads(opgap_command("rerun", "--json", "--store", store).stdout)
@@ -156,11 +162,15 @@ def test_an_s3_store_is_reused_mended_and_pruned(sweep, bucket):
     assert (mended.cells[0].verdict, mended.cells[0].stages["lower"]) == ("pass", "ran")
     assert "Removed 3 run(s)" in opgap_command("gc", "--older-than", "0d", "--store", store).stdout
     assert open_store(store).names("runs") == [mended.run]
-    assert open_store(store).find("/".join(program.split("/")[-3:-1]), Stored)
+    with bucket.open_input_stream(program) as stored:
+        assert stored.read() == whole
+    monkeypatch.setenv("OPGAP_REPORT_URL", f"http://127.0.0.1:{free_port()}")
+    with serving_reports(open_store(store), pytest.fail):
+        assert mended.run in httpx.get(report_link(mended)).text
 
 
-@pytest.mark.parametrize("status", [429, 500, 503, None])
-def test_s3_is_asked_again_when_it_is_busy_or_hangs_up(bucket, monkeypatch, status):
+@pytest.mark.parametrize("status", [429, 500, 503, "hangs up", "stalls"])
+def test_s3_is_asked_again_when_it_is_busy_hangs_up_or_stalls(bucket, monkeypatch, status):
     real, asked = os.environ["AWS_ENDPOINT_URL"], []
     open_store("s3://sweeps/busy").write("note", b"kept")
 
@@ -174,8 +184,11 @@ def test_s3_is_asked_again_when_it_is_busy_or_hangs_up(bucket, monkeypatch, stat
                     self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(answer.content)
-            elif status:
+            elif isinstance(status, int):
                 self.send_error(status)
+            elif status == "stalls" and len(asked) == 1:
+                # Until the client gives up.
+                self.rfile.read()
 
         do_HEAD = do_GET  # noqa: N815
 

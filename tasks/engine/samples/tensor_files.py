@@ -60,7 +60,9 @@ def read_tensor_file(
             )
         used = {name: stack[: model.max_samples] for name, stack in stacks.items()}
         warnings.extend(_doubts(given, used, signature, file))
-        every = [*zip(*stacks.values(), strict=True)]
+        # Labels are counted against all samples. With one to spare, even a first is numbered.
+        most = model.max_samples + 1 if model.max_samples and labels is None else None
+        every = [*zip(*(stack[:most] for stack in stacks.values()), strict=True)]
         for values, items in zip(every, items_of(item, every, labels, done), strict=True):
             tensors = signature.complete(dict(zip(stacks, values, strict=True)), str(file))
             done += len(items)
@@ -186,20 +188,20 @@ def _check_constants(given: dict[str, Any], signature: Signature, file: Path) ->
             )
 
 
-def _unstack(value: Any, slot: Slot) -> list[torch.Tensor]:
+def _unstack(value: Any, slot: Slot) -> torch.Tensor:
     """One sample, a stack of samples, a longer batch, or one item without its batch axis."""
     tensor = torch.as_tensor(value).detach()
     shape = tuple(tensor.shape)
     if slot.fits(shape):
-        return [tensor]
+        return tensor[None]
     if shape and slot.fits(shape[1:]):
-        return list(tensor)
+        return tensor
     # A first axis that varies may be a length, which cannot be cut into batches.
     is_batch = slot.example.dim() and (len(slot.lengths[0]) == 1 or len(slot.example) == 1)
     batch_size = len(slot.example) if is_batch else 0
     if shape and batch_size and shape[0] % batch_size == 0 and slot.fits((batch_size, *shape[1:])):
-        return list(tensor.split(batch_size)) if shape[0] else []
-    return [tensor[None] if slot.fits((1, *shape)) else tensor]
+        return tensor.unflatten(0, (shape[0] // batch_size, batch_size))
+    return (tensor[None] if slot.fits((1, *shape)) else tensor)[None]
 
 
 def cast_warning(slot: Slot, stored: torch.dtype) -> str:
@@ -212,7 +214,7 @@ def cast_warning(slot: Slot, stored: torch.dtype) -> str:
 
 
 def _doubts(
-    given: dict[str, Any], stacks: dict[str, list[torch.Tensor]], signature: Signature, file: Path
+    given: dict[str, Any], stacks: dict[str, torch.Tensor], signature: Signature, file: Path
 ) -> Iterator[str]:
     yield from signature.taken_from_the_example(given)
     arguments = {argument.name: argument for argument in signature.arguments}

@@ -4,6 +4,7 @@ import codecs
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -269,3 +270,14 @@ def test_a_cut_recording_is_refused(tmp_path, kept):
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(InputError, match="empty or cut short"):
         read_sound(file)
+
+
+def test_of_a_large_file_only_the_samples_that_are_used_are_read(tmp_path):
+    # A sparse file of 2 GB, which takes no room on the disk.
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2_000_000, 256))[1] = 7
+    model = Model(source="a:b", name="b", import_path=Path(), max_samples=2)
+    loaded, process = LoadedModel(Takes(), (torch.zeros(1, 256),)), psutil.Process()
+    before = process.memory_info().rss
+    samples = read_samples([tmp_path / "x.npy"], model, loaded, Signature(loaded, model), [])
+    assert [next(samples).tensors[0].max().item() for _ in range(2)] == [0, 7]
+    assert process.memory_info().rss - before < 200 << 20

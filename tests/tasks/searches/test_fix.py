@@ -11,7 +11,7 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.cli.cures import write_cures
 from opgap.cli.terminal import ERRORS
-from tests.helpers import opgap_command, shipped_bytes
+from tests.helpers import opgap_command, query, shipped_bytes
 from tests.models import cases as models
 from tests.tasks.searches.fixing import fix, own_script
 
@@ -43,6 +43,17 @@ def test_it_is_a_run_of_its_own_in_which_other_cells_stay_as_they_were(fixed, ca
     assert [cell.name for cell in fixed.cells] == [cell.name for cell in cases.cells]
     left = fixed.cell("wrapped_index/xnnpack-fp32")
     assert (left.verdict, left.cure, set(left.stages.values())) == ("gap", None, {"cached"})
+
+
+def test_in_prefect_it_is_neither_a_green_night_nor_a_version_of_one(server, fixed, cases):
+    night, own = (
+        {it["key"] for it in query(server, "artifacts", run.report.flow_run_id) if it["key"]}
+        for run in (cases, fixed)
+    )
+    assert (len(own), night & own) == (len(night), set())
+    (flow_run,) = query(server, "flow_runs", fixed.report.flow_run_id)
+    assert flow_run["name"] == f"cases fix {fixed.id}"
+    assert flow_run["state_name"] == "Fixed"
 
 
 def test_the_lines_give_the_same_program_in_a_users_script(fixed):
