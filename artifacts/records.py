@@ -20,6 +20,7 @@ from opgap.artifacts.report.schema import (
     RanOn,
     SizeReport,
     StepGap,
+    Timing,
     Trial,
 )
 from opgap.configs.dims import Size
@@ -103,7 +104,12 @@ class Replay(Record):
 
     ran_on: RanOn
     device: str
-    latency_ms: float | None
+    latency_ms: float | None = None
+    timing: Timing | None = None
+    why_untimed: str | None = None
+    rough_ms: float | None = None
+    """Of a call while other jobs ran. None if there is no latency to be had."""
+    planned_bytes: int | None = None
     driver: str | None = None
     repeats_differ: bool | None = None
     samples: tuple[int, ...] | None = None

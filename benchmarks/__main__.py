@@ -5,7 +5,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, comparison, curing, generating, growth, reading, scaling, soak
+from benchmarks import (
+    checking,
+    comparison,
+    curing,
+    generating,
+    growth,
+    latency,
+    reading,
+    scaling,
+    soak,
+)
 from benchmarks.faults import trials
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
@@ -24,6 +34,7 @@ PARTS = {
     "operators": scaling.scale_operators,
     "cells": scaling.scale_cells,
     "passes": scaling.shrink_tap_budget,
+    "latency": latency.compare_latencies,
     "store": growth.grow_store,
     "soak": soak.soak,
 }

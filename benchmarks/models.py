@@ -35,3 +35,8 @@ def small_tensors() -> Built:
 def large_tensors() -> Built:
     """64 tensors of 16 MB."""
     return chain(64, width=64, rows=65536)
+
+
+def with_group_norm() -> Built:
+    layers = nn.Conv2d(3, 32, 3), nn.GroupNorm(8, 32), nn.ReLU(), nn.Conv2d(32, 32, 3)
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 3, 96, 96),)

@@ -32,7 +32,7 @@ _TARGETS = [
     for limit in limits
 ]
 _FINISHED = re.compile(r"%\] (.+ \w+): (?:ran|cached)")
-_OF_THE_OCCASION = {"stages", "seconds", "peak_mb", "latency_ms", "files"}
+_OF_THE_OCCASION = {"stages", "seconds", "peak_mb", "latency_ms", "timing", "files"}
 _GC_PAUSE_SECONDS = 10
 
 

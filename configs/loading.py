@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from opgap.configs.backends import DEFAULT_TARGET
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
+from opgap.configs.gates import names_a_file, read_gates
 from opgap.configs.schema import Section, find_path
 from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, ImportedDump, OwnTarget, Target
@@ -36,6 +37,7 @@ class Request(BaseModel):
     prompts: tuple[str, ...] = ()
     tokens: int | None = None
     baseline: str | None = None
+    fail_on: tuple[str, ...] = ()
     devtools: bool = False
     taps: TapPolicy | None = None
     imported: tuple[str, ...] = ()
@@ -82,7 +84,8 @@ class Request(BaseModel):
         changed = {
             "models": [self._with_flags(model, overrides) for model in models],
             "targets": targets,
-            "baseline": self.baseline or base.baseline,
+            "baseline": self._baseline() or base.baseline,
+            "fail_on": read_gates(self.fail_on) or base.fail_on,
             "taps": self.taps or base.taps,
         }
         try:
@@ -92,8 +95,13 @@ class Request(BaseModel):
             raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
         return _with_devtools(sweep) if self.devtools else sweep
 
+    def _baseline(self) -> str | None:
+        if self.baseline and names_a_file(self.baseline, self.folder):
+            return str(*self._existing([self.baseline]))
+        return self.baseline
+
     def _load_imported(self) -> Sweep:
-        etrecord, etdump, debug_buffer = files = self._existing(self.imported)
+        etrecord, etdump, *debug_buffer = files = self._existing(self.imported)
         for file in files:
             if not file.is_file() or not file.stat().st_size:
                 raise ConfigError(f"'{file.name}' is empty or no file. Capture it again.")
@@ -107,9 +115,9 @@ class Request(BaseModel):
             precision=precision,
             etrecord=etrecord,
             etdump=etdump,
-            debug_buffer=debug_buffer,
+            debug_buffer=next(iter(debug_buffer), None),
         )
-        base = Sweep(name="imported", baseline=self.baseline)
+        base = Sweep(name="imported", baseline=self._baseline())
         model = self._model(f"etrecord:{etrecord}", base, {"inputs": self._existing(self.inputs)})
         return base.model_copy(update={"models": (model,), "targets": (target,)})
 

@@ -19,6 +19,7 @@ from pydantic import (
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.errors import Unavailable
+from opgap.configs.gates import Baseline, Gates, Margin, Margins
 from opgap.configs.generation import Generate
 from opgap.configs.metrics import MIN_AGREEMENT, Columns, Criteria, Metrics
 from opgap.configs.precisions import FP32, Precision, TokenLimits, lowest
@@ -64,7 +65,6 @@ def _by_target(value: Any) -> Any:
 
 Expectation = Annotated[Literal["pass", "gap", "error"], one_of("pass", "gap", "error")]
 TapPolicy = Literal["all", "failing"]
-Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Limits = Annotated[dict[str, Decibels], BeforeValidator(_by_target)]
 InputPaths = Annotated[tuple[ExistingPath, ...], BeforeValidator(as_list)]
 Channels = Annotated[
@@ -249,16 +249,6 @@ def script_target(number: int = 1) -> OwnTarget:
     return OwnTarget(name=f"{SCRIPT}-{number}" if number > 1 else SCRIPT, lowered_by="script")
 
 
-class Margins(Section):
-    """How much a cell has to change from one run to the next to be reported."""
-
-    sqnr_db: Margin = 3.0
-    metric: Margin = 0.005
-    """Of a figure above 1, that share of it."""
-    latency_percent: Margin = 50.0
-    size_percent: Margin = 5.0
-
-
 class Sweep(Section):
     name: Name
     models: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
@@ -274,9 +264,14 @@ class Sweep(Section):
     taps: Annotated[TapPolicy, one_of("all", "failing")] = "all"
     tap_memory_mb: Megabytes | None = None
     ray: Name | None = None
-    baseline: str | None = None
+    baseline: Baseline | None = None
+    fail_on: Gates = ()
     margins: Margins = Margins()
     script_targets: tuple[ScriptTarget, ...] = ()
+
+    @property
+    def baseline_file(self) -> Path | None:
+        return Path(self.baseline) if self.baseline and Path(self.baseline).is_absolute() else None
 
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:

@@ -197,6 +197,10 @@ class BackendTarget(Target):
     """As a program names the delegate."""
     dumped_names: ClassVar[str] = ""
     """A pattern that finds the node and the output index in a name from the delegate's dump."""
+    profiled_kernels: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For a pattern of the names in its profile, the edge operators that become such kernels."""
+    converting_kernels: ClassVar[str] = ""
+    """A pattern of those that only change a tensor's layout or dtype."""
     package_to_set_up: ClassVar[str] = ""
     """When a user's script first imports this, `set_up` runs."""
     entry_points: ClassVar[tuple[str, ...]] = ()
@@ -378,7 +382,7 @@ class ImportedDump(Target):
 
     etrecord: Path
     etdump: Path
-    debug_buffer: Path
+    debug_buffer: Path | None = None
 
     @property
     def computes_in(self) -> str | None:

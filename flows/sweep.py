@@ -13,6 +13,7 @@ from prefect.exceptions import FailedRun
 from prefect.states import Cancelled, Completed, Failed
 
 from opgap.artifacts.history.baselines import History
+from opgap.artifacts.history.saved import operator_tables
 from opgap.artifacts.pages.html import render_html
 from opgap.artifacts.pages.junit import write_junit
 from opgap.artifacts.report import wording
@@ -38,12 +39,13 @@ from opgap.flows.servers.recording import (
     is_answering,
     wait_for_task_runs,
 )
+from opgap.flows.timing import time_programs
 from opgap.tasks.stages.context import RunCancelled
 from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
 _FLAG = re.compile(
-    r"(?<![\w-])--(model|target|cell|inputs|calibration|prompts|tokens|devtools|store)\b"
+    r"(?<![\w-])--(model|target|cell|inputs|calibration|prompts|tokens|devtools|store|fail-on)\b"
 )
 
 
@@ -83,6 +85,7 @@ def sweep_flow(
     prompts: list[str] | None = None,
     tokens: int | None = None,
     max_bytes: int | None = None,
+    fail_on: list[str] | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -92,7 +95,7 @@ def sweep_flow(
         targets: Only these targets.
         inputs: Test samples for every model, instead of the file's.
         calibration: Calibration samples for every model, instead of the file's.
-        baseline: The run to compare with, instead of the previous one.
+        baseline: The run, or the file of its JSON, to compare with instead of the previous one.
         strict: Fail the run also for a cell that could not run.
         junit: Where to write the results as JUnit XML.
         store: Where results are kept.
@@ -111,6 +114,7 @@ def sweep_flow(
         prompts: What every model generates from, instead of the file's.
         tokens: How many it generates for each prompt.
         max_bytes: In a fix, search for the best program of at most this size.
+        fail_on: Fail the run also for these changes: worse, slower, larger, less-delegated.
     """
     context = FlowRunContext.get()
     assert context is not None
@@ -122,6 +126,7 @@ def sweep_flow(
         inputs=tuple(inputs or ()),
         calibration=tuple(calibration or ()),
         baseline=baseline,
+        fail_on=tuple(fail_on or ()),
         devtools=devtools,
         taps=taps,
         script=tuple(script or ()),
@@ -157,11 +162,10 @@ def sweep_flow(
             run = start.create_run(chosen_store, str(context.flow_run.id))
         with run.being_worked_on():
             _name_flow_run(context, run, start)
-            scheduler = _run_cells(run, start, context.flow_run.id)
+            _run_cells(run, start, context.flow_run.id)
             report = _finish(run)
         if junit:
-            write_junit(Path(folder, junit), report, strict)
-        _settle_task_runs(scheduler, context.flow_run.id)
+            write_junit(Path(folder, junit), report, report.failing_cells(strict))
         if is_answering():
             publish(StoredRun(run), report)
     except RunCancelled as error:
@@ -176,7 +180,7 @@ def _for_whoever_started_it(message: str) -> str:
     """The UI has parameters, and no flags. Ray cannot pickle a flow that names OBSERVER itself."""
 
     def parameter(flag: re.Match[str]) -> str:
-        return f"'{flag[1]}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
+        return f"'{flag[1].replace('-', '_')}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
 
     return message if OBSERVER.get() else _FLAG.sub(parameter, message)
 
@@ -201,7 +205,7 @@ def _name_flow_run(context: FlowRunContext, run: RunFolder, start: Start) -> Non
         withdraw_artifacts(flow_run.id)
 
 
-def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> Scheduler:
+def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
     observers = OBSERVER.get() or Observer(), Liaison(flow_run_id)
     for observer in observers:
         observer.run_started(run, start.sweep)
@@ -217,10 +221,9 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> Scheduler:
         scheduler = Scheduler(run, executors, observers)
         try:
             scheduler.run(cell_flow, start)
-        except BaseException:
+        finally:
             _settle_task_runs(scheduler, flow_run_id)
-            raise
-    return scheduler
+        time_programs(run)
 
 
 def _settle_task_runs(scheduler: Scheduler, flow_run_id: UUID) -> None:
@@ -235,7 +238,8 @@ def _settle_task_runs(scheduler: Scheduler, flow_run_id: UUID) -> None:
 def _finish(run: RunFolder) -> Report:
     history = History(StoredRun(run))
     update = {"finished": datetime.now(UTC), "changes": tuple(history.changes())}
-    report = history.run.report.model_copy(update=update | {"html": run.html_uri})
+    update |= {"html": run.html_uri, "operator_tables": operator_tables(history.run)}
+    report = history.run.report.model_copy(update=update)
     run.finish(report, render_html(report, history))
     return report
 
@@ -246,8 +250,11 @@ def _final_state(report: Report, strict: bool) -> State[None]:
     if not failing:
         return Completed(name="Fixed" if report.is_fix else "Completed", message=summary)
     new = {change.name for change in report.changes if "newly_failing" in change.kinds}
+    gated = {it.name: wording.change_lines(it)[0] for it in report.failing_changes()}
+    gated = {it.name: gated[it.name] for it in failing if it.name in gated and not it.culprits}
     named = "; ".join(
-        f"{cell.name}{' (new)' * (cell.name in new)}: {wording.first_culprit_text(cell)}"
+        f"{cell.name}{' (new)' * (cell.name in new)}:"
+        f" {gated.get(cell.name) or wording.first_culprit_text(cell)}"
         for cell in sorted(failing, key=lambda cell: cell.name not in new)[:_MOST_CELLS_NAMED]
     )
     more = (

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.changes import Side, compare_cells
+from opgap.artifacts.history.saved import Results, SavedReport
 from opgap.artifacts.report.schema import CellReport, Change, Report
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError, suggest
-from opgap.configs.sweep import Margins
+from opgap.configs.gates import Margins
 
 _MOST_EARLIER_RUNS = 60
 
@@ -21,7 +22,8 @@ _MOST_EARLIER_RUNS = 60
 class _Past:
     """A cell as an earlier run had it."""
 
-    folder: RunFolder
+    folder: RunFolder | None
+    """None for a file."""
     report: Report
     cell: CellReport
 
@@ -47,7 +49,8 @@ class History:
             for then in self._baselines(cell):
                 # One damaged run must not fail every night after it.
                 with contextlib.suppress(StoreError, NotFoundError):
-                    before = Side(opened(then.folder), then.cell)
+                    earlier = opened(then.folder) if then.folder else SavedReport(then.report)
+                    before = Side(earlier, then.cell)
                     changes.append(compare_cells(before, Side(self.run, cell), self._sweep.margins))
                     break
         return changes
@@ -70,17 +73,21 @@ class History:
         return [*reversed(earlier), (self.run.report.run, cell)]
 
     def _same(self, cell: CellReport, past: dict[str, list[_Past]]) -> list[_Past]:
-        # Without a sweep file, two unrelated models may both be called "build".
+        # Without a sweep file, two unrelated models may both be called "build". A file of results
+        # was chosen by hand, and may come from a checkout in another folder.
         return [
             then
             for then in past.get(cell.name, [])
-            if not self._is_adhoc or then.cell.source == cell.source
+            if not (self._is_adhoc and then.folder) or then.cell.source == cell.source
         ]
 
     @functools.cached_property
     def _candidates(self) -> dict[str, list[_Past]]:
         if not self._sweep.baseline:
             return self._past
+        if file := self._sweep.baseline_file:
+            saved = SavedReport.parse(self.run.folder.baseline() or b"", f"The copy of {file}")
+            return _by_cell([(None, saved.report)])
         pinned = RunFolder.find(self.run.folder.store, self._sweep.baseline)
         return _by_cell([(pinned, pinned.report())])
 
@@ -96,7 +103,7 @@ class History:
         return sorted(self._same(cell, self._candidates), key=hides_news)
 
 
-def _by_cell(runs: Sequence[tuple[RunFolder, Report]]) -> dict[str, list[_Past]]:
+def _by_cell(runs: Sequence[tuple[RunFolder | None, Report]]) -> dict[str, list[_Past]]:
     past: dict[str, list[_Past]] = {}
     for folder, report in runs:
         for cell in report.cells:
@@ -106,7 +113,7 @@ def _by_cell(runs: Sequence[tuple[RunFolder, Report]]) -> dict[str, list[_Past]]
 
 
 def compare_runs(
-    before: StoredRun, after: StoredRun, margins: Margins, targets: tuple[str, str] | None = None
+    before: Results, after: Results, margins: Margins, targets: tuple[str, str] | None = None
 ) -> list[Change]:
     """The cells that both runs have; or each model on one of `targets` against the other."""
     sides = (
@@ -119,11 +126,11 @@ def compare_runs(
     ]
 
 
-def _cells(run: StoredRun, target: str | None) -> Iterator[tuple[str, Side]]:
+def _cells(run: Results, target: str | None) -> Iterator[tuple[str, Side]]:
     known = dict.fromkeys(cell.target for cell in run.report.cells)
     if target and target.lower() not in (name.lower() for name in known):
         raise NotFoundError(
-            f"Run {run.folder.id} has no target '{target}'. {suggest(target, known)}"
+            f"Run {run.report.run} has no target '{target}'. {suggest(target, known)}"
         )
     for cell in run.report.cells:
         if cell.verdict != "not_run" and (target or cell.target).lower() == cell.target.lower():

@@ -3,32 +3,36 @@
 import contextlib
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.operators import OperatorHistory
+from opgap.artifacts.history.saved import Results
 from opgap.artifacts.report.schema import CellReport, Change, ChangeKind
 from opgap.artifacts.report.wording import decibels, leading_metric, metric_text, verdict_text
-from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
-from opgap.configs.sweep import Margins
+from opgap.configs.gates import Margins
 
-# Below this, a timing on a busy machine says nothing.
+# Below this, other programs on the machine may be the cause.
 _LEAST_SLOWDOWN_MS = 1.0
 _LONGEST_SETTING = 160
 
 
 @dataclass(frozen=True)
 class Side:
-    run: StoredRun
+    run: Results
     cell: CellReport
 
 
 def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
     """A change with no `kinds` means that nothing passed its margin."""
     old, new = before.cell, after.cell
-    found = [*_accuracy(old, new, margins), *_cost(old, new, margins)]
+    moved = [*_moved_metrics(old, new, margins.metric)]
+    figures = _figures(old, new, moved)
+    found = [*((it, figures) for it in _accuracy(old, new, moved, margins))]
+    found += _cost(old, new, margins)
     kinds = tuple(kind for kind, _ in found)
     differences = dict(_differences(old, new))
     history = None
@@ -42,45 +46,52 @@ def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
     return Change(
         model=new.model,
         target=new.target,
-        baseline_run=before.run.folder.id,
+        baseline_run=before.run.report.run,
         baseline_target=old.target,
         kinds=kinds,
         details=tuple(detail for _, detail in found),
         operators=tuple(history.moved(old, new, kinds, margins.sqnr_db)) if history else (),
         differences=tuple(f"{what} ({how})" if how else what for what, how in differences.items()),
+        figures=figures,
+        renamed=tuple(history.renamed()) if history else (),
     )
 
 
-def _accuracy(
-    old: CellReport, new: CellReport, margins: Margins
-) -> Iterator[tuple[ChangeKind, str]]:
-    if "not_run" in (old.verdict, new.verdict):
-        return
+class _Moved(NamedTuple):
+    name: str
+    is_worse: bool
+    figures: str
+
+
+def _figures(old: CellReport, new: CellReport, moved: Sequence[_Moved]) -> str:
     texts = (verdict_text(cell).removesuffix(" (expected)") for cell in (old, new))
-    moved = [*_moved_metrics(old, new, margins.metric)]
     shown = {it.name for it in map(leading_metric, (old, new)) if it}
-    others = [text for name, _, text in moved if {name} != shown]
-    detail = ", ".join([" -> ".join(texts), *others])
+    detail = ", ".join([" -> ".join(texts), *(it.figures for it in moved if {it.name} != shown)])
     if shown and None not in (old.sqnr_db, new.sqnr_db):
         detail += f", {decibels(old.sqnr_db)} -> {decibels(new.sqnr_db)} dB"
+    return detail
+
+
+def _accuracy(
+    old: CellReport, new: CellReport, moved: Sequence[_Moved], margins: Margins
+) -> Iterator[ChangeKind]:
+    if "not_run" in (old.verdict, new.verdict):
+        return
     if (old.verdict == "pass") != (new.verdict == "pass"):
-        yield "fixed" if new.verdict == "pass" else "newly_failing", detail
-    elif any(it[1] for it in moved) or _standing(new) < _standing(old) - margins.sqnr_db:
-        yield "worse", detail
+        yield "fixed" if new.verdict == "pass" else "newly_failing"
+    elif any(it.is_worse for it in moved) or _standing(new) < _standing(old) - margins.sqnr_db:
+        yield "worse"
     elif moved or _standing(new) > _standing(old) + margins.sqnr_db:
-        yield "better", detail
+        yield "better"
 
 
-def _moved_metrics(
-    old: CellReport, new: CellReport, margin: float
-) -> Iterator[tuple[str, bool, str]]:
-    """Each one's name, whether it got worse, and its figures."""
+def _moved_metrics(old: CellReport, new: CellReport, margin: float) -> Iterator[_Moved]:
     earlier = {metric.name: metric.device for metric in old.metrics}
     for metric in new.metrics:
         then, now = earlier.get(metric.name), metric.device
         if then is not None and now is not None and abs(now - then) > margin * max(abs(then), 1):
             text = f"{metric.name} {metric_text(then)} -> {metric_text(now)}"
-            yield metric.name, (now > then) == metric.lower_is_better, text
+            yield _Moved(metric.name, (now > then) == metric.lower_is_better, text)
 
 
 def _standing(cell: CellReport) -> float:
@@ -99,14 +110,37 @@ def _cost(old: CellReport, new: CellReport, margins: Margins) -> Iterator[tuple[
                 "less_delegated",
                 f"{then.delegated} of {then.total} -> {now.delegated} of {now.total} operators",
             )
-    if old.latency_ms and new.latency_ms:
-        allowed = max(old.latency_ms * margins.latency_percent / 100, _LEAST_SLOWDOWN_MS)
-        if new.latency_ms - old.latency_ms > allowed:
+    if old.latency_ms and new.latency_ms and _are_comparable(old, new):
+        # Other programs on the machine only ever add time, so the fastest call has to agree.
+        pairs = [(old.latency_ms, new.latency_ms)]
+        pairs += (
+            [(old.timing.fastest_ms, new.timing.fastest_ms)] if old.timing and new.timing else []
+        )
+        share = margins.latency_percent / 100
+        if all(now - then > max(then * share, _LEAST_SLOWDOWN_MS) for then, now in pairs):
             yield "slower", f"{old.latency_ms:.1f} -> {new.latency_ms:.1f} ms"
     if old.program_bytes and (new.program_bytes or 0) > old.program_bytes * (
         1 + margins.size_percent / 100
     ):
         yield "larger", f"{old.program_bytes:,} -> {new.program_bytes:,} bytes"
+
+
+def _are_comparable(old: CellReport, new: CellReport) -> bool:
+    """They were timed alike, and are not one program on one runtime."""
+    then, now = old.timing, new.timing
+    is_same = old.fingerprint is not None and all(
+        getattr(old, it) == getattr(new, it) for it in ("fingerprint", "options", "program_bytes")
+    )
+    if not (then and now):
+        return then == now and not is_same
+    if old.target == new.target and (then.device, then.threads) != (now.device, now.threads):
+        return False
+    runtimes = {
+        (it.fingerprint and it.fingerprint.versions.get("executorch"), timing.device)
+        for it, timing in ((old, then), (new, now))
+    }
+    is_same = bool(then.program) and (is_same or then.program == now.program) and len(runtimes) == 1
+    return not is_same
 
 
 def _differences(old: CellReport, new: CellReport) -> Iterator[tuple[str, str]]:

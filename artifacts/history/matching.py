@@ -15,6 +15,14 @@ def match_operators(before: Sequence[GapRow], after: Sequence[GapRow]) -> dict[i
     earlier, later = (
         [*{row.debug_handle: row for row in rows}.values()] for rows in (before, after)
     )
+    is_same_graph = [*map(_by_operator, earlier)] == [*map(_by_operator, later)]
+    if is_same_graph and {it.module for it in earlier} != {it.module for it in later}:
+        return {new.debug_handle: old.debug_handle for old, new in zip(earlier, later, strict=True)}
+    pairs = _by_names(earlier, later)
+    return pairs | _by_place(earlier, later, pairs)
+
+
+def _by_names(earlier: list[GapRow], later: list[GapRow]) -> dict[int, int]:
     # A layer inserted into an nn.Sequential takes its neighbour's path and renumbers the rest.
     # Then only the order, and the line that made each layer, can be trusted.
     keys: list[_Key] = [_by_line, _by_kind]
@@ -31,6 +39,19 @@ def match_operators(before: Sequence[GapRow], after: Sequence[GapRow]) -> dict[i
     return pairs
 
 
+def _by_place(earlier: list[GapRow], later: list[GapRow], pairs: dict[int, int]) -> dict[int, int]:
+    """What was renamed or moved lies between the same neighbours as before."""
+    anchors = {id(row): pairs[row.debug_handle] for row in later if row.debug_handle in pairs}
+    taken = {*pairs.values()}
+    anchors |= {id(row): row.debug_handle for row in earlier if row.debug_handle in taken}
+    aligned = _align(earlier, later, lambda row: anchors.get(id(row), _by_operator(row)))
+    return {new.debug_handle: old.debug_handle for old, new in aligned}
+
+
+def _by_operator(row: GapRow) -> Hashable:
+    return row.method, row.op
+
+
 def _by_path(row: GapRow) -> Hashable:
     return row.module, _by_line(row)
 
@@ -40,7 +61,11 @@ def _by_line(row: GapRow) -> Hashable:
 
 
 def _by_kind(row: GapRow) -> Hashable:
-    return row.method, row.op, _INDEX.sub("#", row.module)
+    return _by_operator(row), unnumbered(row.module)
+
+
+def unnumbered(module: str) -> str:
+    return _INDEX.sub("#", module)
 
 
 def _renumbered(earlier: list[GapRow], later: list[GapRow]) -> bool:

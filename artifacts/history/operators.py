@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from opgap.artifacts.history.matching import match_operators
+from opgap.artifacts.history.matching import match_operators, unnumbered
 from opgap.artifacts.report.schema import CellReport, ChangeKind, MovedOperator
 from opgap.artifacts.report.wording import decibels
 from opgap.artifacts.tables.rows import GapRow
@@ -25,20 +25,32 @@ class OperatorHistory:
         named: list[MovedOperator] = []
         if after.error:
             # Nothing was measured, so the best lead is what the edit brought in.
-            added = [row for handle, row in self._after.items() if handle not in self._earlier]
-            added.sort(key=lambda row: not row.is_compute)
-            return [_moved([row], "a new operator") for row in added[:_MOST_NAMED]]
+            return self._added()
         if "newly_failing" in kinds or "worse" in kinds:
-            named += [*self._new_culprits(before, after, margin_db)][:_MOST_NAMED] or self._shifted(
-                margin_db, -1
-            )
+            culprits = [*self._new_culprits(before, after, margin_db)][:_MOST_NAMED]
+            named += culprits or self._shifted(margin_db, -1) or self._steepest_fall()
         if ("fixed" in kinds or "better" in kinds) and not before.error:
             named += [*self._cleared_culprits(before, after)][:_MOST_NAMED] or self._shifted(
                 margin_db, 1
             )
         if "less_delegated" in kinds:
             named += [*self._left_on_the_cpu()][:_MOST_NAMED]
+        if not named and ("slower" in kinds or "larger" in kinds):
+            return self._added()
         return named
+
+    def renamed(self) -> list[tuple[str, str]]:
+        """Without the ends that both paths share. An insertion that renumbers renames nothing."""
+        paths = ((self._before[old], self._after[new]) for new, old in self._earlier.items())
+        is_whole = len(self._earlier) == len(self._before) == len(self._after)
+        key = str if is_whole else unnumbered
+        pairs = (_stems(a.module, b.module) for a, b in paths if key(a.module) != key(b.module))
+        return [*dict.fromkeys(pairs)]
+
+    def _added(self) -> list[MovedOperator]:
+        added = [row for handle, row in self._after.items() if handle not in self._earlier]
+        added.sort(key=lambda row: not row.is_compute)
+        return [_moved([row], "a new operator") for row in added[:_MOST_NAMED]]
 
     def edits(self) -> str:
         """As in '1 operator(s) added, 0 removed'."""
@@ -49,7 +61,7 @@ class OperatorHistory:
             row.is_compute for handle, row in self._before.items() if handle not in self._later
         )
         if not (added or removed):
-            return "arguments, shapes or order"
+            return "names" if self.renamed() else "arguments, shapes or order"
         return f"{added} operator(s) added, {removed} removed"
 
     def _new_culprits(
@@ -66,8 +78,7 @@ class OperatorHistory:
                 and _rank(earlier.effect_sqnr_db) - _rank(culprit.effect_sqnr_db) <= margin_db
             ):
                 continue
-            is_new = any(handle not in self._earlier for handle in culprit.handles)
-            history = "a new operator" if is_new else self._own_error_text(last)
+            history = self._own_error_text(last, culprit.handles)
             rows = [self._after[handle] for handle in culprit.handles]
             yield _moved(rows, f"now a culprit ({culprit.cause}); {history}")
 
@@ -76,9 +87,9 @@ class OperatorHistory:
         for culprit in (it for it in before.culprits if it.handles):
             later = [self._later[handle] for handle in culprit.handles if handle in self._later]
             if len(later) < len(culprit.handles):
-                yield _moved(
-                    [self._before[handle] for handle in culprit.handles], "the culprit was removed"
-                )
+                then = _error_text(_own_error(self._before, culprit.handles[-1]))
+                rows = [self._before[handle] for handle in culprit.handles]
+                yield _moved(rows, f"the culprit was removed; its own error was {then}")
             elif blamed.isdisjoint(later):
                 what = f"no longer a culprit; {self._own_error_text(later[-1])}"
                 yield _moved([self._after[handle] for handle in later], what)
@@ -97,14 +108,37 @@ class OperatorHistory:
             )
             if (
                 (now - then) * direction > margin_db
-                and (row.is_compute or row.beyond_rounding)
+                and (self._group(handle)[0].is_compute or row.beyond_rounding)
                 and min(now, then) < 200
             ):
                 shifted.append((min(now, then), handle))
         return [
-            _moved([self._after[handle]], self._own_error_text(handle))
+            _moved(self._group(handle), self._own_error_text(handle))
             for _, handle in sorted(shifted)[:_MOST_NAMED]
         ]
+
+    def _steepest_fall(self) -> list[MovedOperator]:
+        """No operator's own error moved by much. This is where most of the difference arises."""
+        steps, reached = [], 0.0
+        for handle, row in self._after.items():
+            earlier = self._before.get(self._earlier.get(handle, 0))
+            then, now = earlier and earlier.accumulated_sqnr_db, row.accumulated_sqnr_db
+            if isinstance(then, float | int) and now is not None and then - now > reached:
+                steps.append((then - now - reached, handle, then, now))
+                reached = then - now
+        return [
+            _moved(
+                self._group(handle),
+                f"the error up to here went from {_error_text(then)} to {_error_text(now)}, its"
+                f" steepest fall; {self._own_error_text(handle)}",
+            )
+            for _, handle, then, now in sorted(steps)[-1:]
+        ]
+
+    def _group(self, last: int) -> list[GapRow]:
+        """As a culprit lists it."""
+        rows = [it for it in self._after.values() if last in (it.group_handle, it.debug_handle)]
+        return [row for row in rows if row.is_compute or row.writes] or [self._after[last]]
 
     def _left_on_the_cpu(self) -> Iterator[MovedOperator]:
         for handle, row in self._after.items():
@@ -114,14 +148,22 @@ class OperatorHistory:
                 elif self._before[self._earlier[handle]].delegated:
                     yield _moved([row], "no longer delegated")
 
-    def _own_error_text(self, handle: int) -> str:
+    def _own_error_text(self, handle: int, group: Sequence[int] = ()) -> str:
         now = _error_text(_own_error(self._after, handle))
-        if handle not in self._earlier:
+        if any(it not in self._earlier for it in (handle, *group)):
             return f"a new operator, whose own error is {now}"
         then = _own_error(self._before, self._earlier[handle])
         if then == math.inf:
             return f"its own error is {now}. It was not measured before, so it may not have moved"
         return f"its own error went from {_error_text(then)} to {now}"
+
+
+def _stems(old: str, new: str) -> tuple[str, str]:
+    """'stem.0' and 'body.first.0' give 'stem' and 'body.first'."""
+    one, other = old.split("."), new.split(".")
+    while min(len(one), len(other)) > 1 and one[-1] == other[-1]:
+        del one[-1], other[-1]
+    return ".".join(one) or "(root)", ".".join(other) or "(root)"
 
 
 def _by_handle(rows: Sequence[GapRow]) -> dict[int, GapRow]:

@@ -11,15 +11,17 @@ import jinja2
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
-from opgap.artifacts.report import call_wording, cure_wording, details, wording
+from opgap.artifacts.report import call_wording, cost_wording, cure_wording, details, wording
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Report
+from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
 from opgap.configs.errors import NotFoundError
 
 _FOLDER = Path(__file__).parent
 _BROKEN = "NaN"
+_MOST_COSTS = 10
 
 
 def render_html(report: Report, history: History) -> str:
@@ -35,6 +37,7 @@ def render_page(report: Report, data: dict[str, Any]) -> str:
     return environment.from_string(_asset("report.html")).render(
         report=report,
         wording=wording,
+        costs_text=cost_wording.costs_text,
         models=dict.fromkeys(cell.model for cell in report.cells),
         targets=dict.fromkeys(cell.target for cell in report.cells),
         index_of={(cell.model, cell.target): i for i, cell in enumerate(report.cells)},
@@ -84,6 +87,7 @@ def _cell_data(
             "sweep": cell.cure.sweep_lines,
             "script": cell.cure.script_lines,
         },
+        "costs": _cost_data(history.run, cell),
         "notes": list(wording.notes(cell)),
         "culprits": [
             {
@@ -117,6 +121,17 @@ def _cell_data(
             if row.is_compute or row.status == "measured"
         ],
     }
+
+
+def _cost_data(run: StoredRun, cell: CellReport) -> dict[str, Any] | None:
+    with contextlib.suppress(NotFoundError, StoreError):
+        costs, operators = run.costs(cell.name), run.operator_rows(cell.name)
+        ranked = costs.fallbacks[:_MOST_COSTS]
+        return {
+            "fallbacks": [cost_wording.fallback_lines(it, costs) for it in ranked],
+            "listings": [*cost_wording.listings(costs, operators, _MOST_COSTS)],
+        }
+    return None
 
 
 def _metric_data(metric: MetricReport, trend: Sequence[tuple[str, CellReport]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A run as JUnit XML: a test case for each cell."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,16 +11,15 @@ from opgap.artifacts.report.schema import CellReport, Report
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def write_junit(path: Path, report: Report, strict: bool) -> None:
+def write_junit(path: Path, report: Report, failing: Iterable[CellReport]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(_render(report, strict), encoding="utf-8")
+    path.write_text(_render(report, {cell.name for cell in failing}), encoding="utf-8")
 
 
-def _render(report: Report, strict: bool) -> str:
+def _render(report: Report, failing: set[str]) -> str:
     root = ElementTree.Element("testsuites", name="opgap")
     suite = ElementTree.SubElement(root, "testsuite", name=report.sweep, id=report.run)
     suite.set("timestamp", report.started.strftime("%Y-%m-%dT%H:%M:%S"))
-    failing = {cell.name for cell in report.failing_cells(strict)}
     for cell in report.cells:
         seconds = f"{sum(cell.seconds.values()):.2f}"
         case = ElementTree.SubElement(
@@ -27,19 +27,18 @@ def _render(report: Report, strict: bool) -> str:
         )
         if cell.metrics:
             _add_metrics(ElementTree.SubElement(case, "properties"), cell)
+        change = report.change_of(cell)
+        news = wording.change_lines(change) if change and change.is_news else []
+        notes = [*map(": ".join, metric_wording.lines(cell)), *wording.notes(cell)]
         if cell.verdict != "pass" or cell.name in failing:
-            tag = (
-                "skipped"
-                if cell.name not in failing
-                else "failure"
-                if cell.verdict == "gap"
-                else "error"
-            )
-            ElementTree.SubElement(case, tag, message=wording.verdict_text(cell)).text = _explain(
-                cell
-            )
-        if notes := "\n".join([*map(": ".join, metric_wording.lines(cell)), *wording.notes(cell)]):
-            ElementTree.SubElement(case, "system-out").text = notes
+            is_gated = bool(change and change.trips(report.fail_on))
+            is_failure = cell.verdict == "gap" or (is_gated and cell.verdict == "pass")
+            tag = "skipped" if cell.name not in failing else "failure" if is_failure else "error"
+            message = ". ".join(news[:-1][:2]) if is_gated else wording.verdict_text(cell)
+            lines = filter(None, [*news * is_gated, _explain(cell)])
+            ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
+        if news or notes:
+            ElementTree.SubElement(case, "system-out").text = "\n".join([*news, *notes])
     for element in (root, suite):
         element.set("tests", str(len(report.cells)))
         for attribute, tag in (

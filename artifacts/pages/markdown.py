@@ -1,14 +1,17 @@
-"""A run and its cells as Markdown, for Prefect's artifacts."""
+"""A run and its cells as Markdown, for Prefect's artifacts and for a pull request."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-from opgap.artifacts.report import cure_wording, details, wording
+from opgap.artifacts.report import cost_wording, cure_wording, details, wording
 from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport, Change, Report
 from opgap.artifacts.tables.rows import GapRow
 
 _WORST_OPERATORS = 10
+# A pull request's comment has room for 65,536 characters.
+_MOST_IN_SUMMARY, _LONGEST_SUMMARY = 20, 60_000
 _MARKS = {"good": "✓", "known": "•", "bad": "✗", "idle": "?"}
 _LEGEND = (
     "✓ passes · ✗ an unexpected gap or error · • an expected one · ? did not run. dB is the"
@@ -25,32 +28,65 @@ def text(value: object) -> str:
 
 
 def render_run(report: Report, link: str) -> str:
-    cells = {(cell.model, cell.target): cell for cell in report.cells}
-    targets = list(dict.fromkeys(cell.target for cell in report.cells))
-    rows = (
-        [model, *(_verdict(cells.get((model, target))) for target in targets)]
-        for model in dict.fromkeys(cell.model for cell in report.cells)
-    )
     parts = [
         f"## {text(report.sweep)}: {text(wording.count_text(report))}",
         f"Run {text(report.run)}. [Full report]({link})",
-        _table(["model", *targets], rows),
+        _matrix(report.cells, with_costs=False),
         _LEGEND,
     ]
-    if changes := [change for change in report.changes if change.kinds]:
-        parts += [
-            "### Changes",
-            "\n".join(_change(change, f"**{text(change.name)}** ") for change in changes),
-        ]
+    return "\n\n".join([*parts, *_news(report, None)])
+
+
+def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> None:
+    """What fails comes first, so that it is never what is cut."""
+    outcome = f"✗ {len(failing)} of {len(report.cells)} cell(s) fail" if failing else "✓ passes"
+    models = [*dict.fromkeys(cell.model for cell in (*failing, *report.cells))]
+    shown = [it for it in report.cells if it.model in models[:_MOST_IN_SUMMARY]]
+    places = sorted({f"{it.ran_on} ({it.device})" for it in report.cells if it.ran_on})
+    parts = [
+        f"## opgap, {text(report.sweep)}: {outcome}",
+        text(wording.gate_text(report)),
+        *_news(report, _MOST_IN_SUMMARY),
+        "### Results",
+        _matrix(shown, with_costs=True),
+        _more(models, _MOST_IN_SUMMARY, "model"),
+        text(f"Run {report.run}: {wording.count_text(report)}."),
+        text(f"Ran on: {', '.join(places) or 'nothing'}.") + "\n",
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n\n".join(filter(None, parts))[:_LONGEST_SUMMARY], encoding="utf-8")
+
+
+def _matrix(cells: Sequence[CellReport], with_costs: bool) -> str:
+    def entry(cell: CellReport | None) -> str:
+        costs = cost_wording.costs_text(cell) if cell and with_costs else ""
+        return " · ".join(filter(None, [_verdict(cell), costs]))
+
+    by_place = {(cell.model, cell.target): cell for cell in cells}
+    targets = list(dict.fromkeys(cell.target for cell in cells))
+    rows = (
+        [model, *(entry(by_place.get((model, target))) for target in targets)]
+        for model in dict.fromkeys(cell.model for cell in cells)
+    )
+    return _table(["model", *targets], rows)
+
+
+def _news(report: Report, most: int | None) -> Iterator[str]:
+    changes = [change for change in report.changes if change.is_news]
+    changes.sort(key=lambda change: not change.trips(report.fail_on))
+    if changes:
+        yield "### Changes"
+        yield "\n".join(_change(it, f"**{text(it.name)}** ") for it in changes[:most])
+        yield from filter(None, [_more(changes, most, "change")])
     if bad := [cell for cell in report.cells if cell.culprits or cell.error]:
-        parts += [
-            "### What is wrong",
-            _table(
-                ["cell", "first culprit"],
-                ([cell.name, wording.first_culprit_text(cell)] for cell in bad),
-            ),
-        ]
-    return "\n\n".join(parts)
+        yield "### What is wrong"
+        rows = ([cell.name, wording.first_culprit_text(cell)] for cell in bad[:most])
+        yield _table(["cell", "first culprit"], rows)
+        yield from filter(None, [_more(bad, most, "cell")])
+
+
+def _more(items: Sequence[object], most: int | None, noun: str) -> str:
+    return f"And {len(items) - most} more {noun}(s)." if most and len(items) > most else ""
 
 
 def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: str) -> str:
@@ -65,7 +101,7 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
         *(
             _change(change, "")
             for change in report.changes
-            if change.name == cell.name and change.kinds
+            if change.name == cell.name and change.is_news
         ),
     ]
     if cure := cell.cure:

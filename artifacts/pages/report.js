@@ -109,6 +109,14 @@ function operatorTable(operators, blamed) {
   return html("div", {}, search, count, html("div", { class: "scroll" }, table), more);
 }
 
+function costSection({ fallbacks, listings }) {
+  const items = fallbacks.map(([what, ...rest]) => html("li", {}, html("strong", {}, what), rest.map((line) => html("div", {}, line))));
+  return [
+    items.length > 0 && [html("h3", {}, "Left on the CPU, the dearest first"), html("ol", { class: "fallbacks" }, items)],
+    html("div", { class: "listings" }, listings.map(listing)),
+  ];
+}
+
 function chosenCell() {
   const asked = Number(/^#cell-(\d+)$/.exec(location.hash)?.[1]);
   if (data.cells[asked]) return asked;
@@ -141,6 +149,7 @@ function showCell() {
     isMeasured && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
     cell.trend.length > 1 && [html("h3", {}, "Trend"), trendOverRuns(cell.trend, cell.limit)],
     cell.metrics.filter((metric) => metric.runs.length > 1).map(metricOverRuns),
+    cell.costs && costSection(cell.costs),
     operators.length > 0 && [
       html("h3", {}, "Operators"),
       !isMeasured && html("p", { class: "quiet" }, `None was measured: ${operators[0].reason}.`),

@@ -1,5 +1,6 @@
 """The report of a run. docs/data.md describes each field."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal
 
@@ -11,6 +12,7 @@ from opgap.artifacts.report.cures import Cure, Standing
 from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.parts import ReportPart, Verdict
 from opgap.configs.dims import Size
+from opgap.configs.gates import Gate, Margins
 from opgap.configs.targets import FORWARD, Capture
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
@@ -21,6 +23,7 @@ Cause = Literal["backend", "interaction", "quantization", "overflow", "export", 
 ChangeKind = Literal[
     "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
 ]
+_GATE_OF = {"newly_failing": "worse", "less_delegated": "less-delegated"}
 Party = Literal["model", "backend", "machine", "opgap"]
 RanOn = Literal["host", "emulator", "ir", "device"]
 
@@ -138,6 +141,7 @@ class Files(ReportPart):
     gaps: str | None = None
     handles: str | None = None
     plan: str | None = None
+    times: str | None = None
     inputs: str | None = None
     nodes: str | None = None
     node_tensors: str | None = None
@@ -163,6 +167,19 @@ class Estimates(ReportPart):
     cycles: int
     milliseconds: float
     memory_bytes: dict[str, int]
+
+
+class Timing(ReportPart):
+    """How a latency was measured. Half of the calls took between `low_ms` and `high_ms`."""
+
+    fastest_ms: float
+    low_ms: float
+    high_ms: float
+    repeats: int
+    device: str
+    threads: int | None = None
+    program: str | None = None
+    """A digest of its bytes."""
 
 
 class CellReport(ReportPart):
@@ -209,8 +226,10 @@ class CellReport(ReportPart):
     kernels: dict[str, tuple[str, ...]] | None = None
     """By library, the operators outside the delegates. None if it is not known what ran them."""
     latency_ms: float | None = None
+    timing: Timing | None = None
     repeats_differ: bool | None = None
     program_bytes: int | None = None
+    planned_bytes: int | None = None
     estimates: Estimates | None = None
     seconds: dict[Stage, float]
     peak_mb: dict[Stage, int] = Field(default={})
@@ -277,10 +296,29 @@ class Change(ReportPart):
     operators: tuple[MovedOperator, ...]
     differences: tuple[str, ...]
     """What else changed: weights, graph, inputs, versions, device or options."""
+    figures: str = ""
+    """The cell's result before and after, whether or not that passed a margin."""
+    renamed: tuple[tuple[str, str], ...] = ()
+    """The earlier and the later path of each module that has kept its place in the graph."""
 
     @property
     def name(self) -> str:
         return f"{self.model}/{self.target}"
+
+    @property
+    def is_news(self) -> bool:
+        return bool(self.kinds or self.renamed)
+
+    def trips(self, gates: Collection[Gate]) -> bool:
+        return any(_GATE_OF.get(kind, kind) in gates for kind in self.kinds)
+
+
+class OperatorTable(ReportPart):
+    """What a comparison needs of a cell's gap table."""
+
+    sources: tuple[str, ...]
+    lines: tuple[str, ...]
+    """CSV, with its headings first."""
 
 
 class Report(ReportPart):
@@ -298,6 +336,9 @@ class Report(ReportPart):
     cells: tuple[CellReport, ...] = ()
     changes: tuple[Change, ...] = ()
     html: str | None = None
+    fail_on: tuple[Gate, ...] = ()
+    margins: Margins = Margins()
+    operator_tables: dict[str, OperatorTable] = Field(default={})
 
     @property
     def night(self) -> str:
@@ -306,6 +347,15 @@ class Report(ReportPart):
 
     def failing_cells(self, strict: bool = False) -> list[CellReport]:
         """The cells that fail the run. With `strict`, so do those that could not run."""
+        stopped = {change.name for change in self.failing_changes()}
         return [
-            cell for cell in self.cells if cell.is_unexpected or (strict and cell.is_incomplete)
+            cell
+            for cell in self.cells
+            if cell.is_unexpected or cell.name in stopped or (strict and cell.is_incomplete)
         ]
+
+    def failing_changes(self) -> list[Change]:
+        return [change for change in self.changes if change.trips(self.fail_on)]
+
+    def change_of(self, cell: CellReport) -> Change | None:
+        return next((change for change in self.changes if change.name == cell.name), None)

@@ -102,20 +102,34 @@ def facts_text(cell: CellReport) -> str:
     samples = sum(len(size.samples) for size in cell.sizes) or (
         cell.inputs.samples if cell.inputs else 0
     )
-    costs = [
-        *([f"{cell.latency_ms:.3g} ms"] if cell.latency_ms is not None else []),
-        *([f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []),
-    ]
     inside = (
         f"{counts.measured} measured, {counts.delegated} delegated{partitions}. {method} {taps}"
     )
     return (
         f"{counts.total} compute operators: {inside if cell.files.plan else 'none measured'}."
         f" {samples} sample(s) on {cell.ran_on}: {cell.device}."
-        + (f" Shipped program: {', '.join(costs)}." if costs else "")
+        + (f" {program_text(cell)}" if program_text(cell) else "")
         + (f" {estimates_text(cell.estimates)}" if cell.estimates else "")
         + (f" CPU kernels: {kernels_text(cell.kernels)}." if cell.kernels else "")
     )
+
+
+def ms_text(ms: float) -> str:
+    return f"{ms:.0f}" if ms >= 100 else f"{ms:.3g}" if ms >= 0.01 else f"{ms:.3f}"
+
+
+def program_text(cell: CellReport) -> str:
+    """Its latency, its size and its memory."""
+    parts = [f"{ms_text(cell.latency_ms)} ms"] if cell.latency_ms is not None else []
+    if timing := cell.timing:
+        threads = f" on {timing.threads} thread(s)" if timing.threads else ""
+        parts[0] += (
+            f"{threads} (half of {timing.repeats} calls took {ms_text(timing.low_ms)} to"
+            f" {ms_text(timing.high_ms)})"
+        )
+    parts += [f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []
+    parts += [f"{cell.planned_bytes:,} bytes of planned memory"] if cell.planned_bytes else []
+    return f"Shipped program: {', '.join(parts)}." if parts else ""
 
 
 def estimates_text(estimates: Estimates) -> str:
@@ -132,13 +146,18 @@ def kernels_text(kernels: Mapping[str, Sequence[str]]) -> str:
         library: [*dict.fromkeys(short_op(it.replace("::", ".")) for it in operators)]
         for library, operators in kernels.items()
     }
-    return "; ".join(f"{library} for {_listed(each, ', ')}" for library, each in names.items())
+    return "; ".join(f"{library} for {listed(each, ', ')}" for library, each in names.items())
 
 
 def change_lines(change: Change) -> list[str]:
     """A headline, then the operators that moved, then what else is different."""
     pairs = zip(change.kinds, change.details, strict=True)
-    headline = "; ".join(f"{kind.replace('_', ' ')}: {detail}" for kind, detail in pairs)
+    parts = [f"{kind.replace('_', ' ')}: {detail}" for kind, detail in pairs]
+    if change.renamed:
+        parts.append(f"renamed: {listed([' -> '.join(it) for it in change.renamed], ', ')}")
+    if change.figures and change.figures not in change.details:
+        parts.append(f"{'accuracy ' * bool(change.kinds)}within the margins: {change.figures}")
+    headline = "; ".join(parts) or "within the margins"
     baseline = (
         f"run {change.baseline_run}"
         if change.baseline_target == change.target
@@ -146,10 +165,23 @@ def change_lines(change: Change) -> list[str]:
     )
     different = ", ".join(change.differences) or "nothing that opgap records"
     return [
-        headline or "within the margins",
+        headline,
         *(f"{culprit_text(operator)}: {operator.what}" for operator in change.operators),
         f"Different from {baseline}: {different}",
     ]
+
+
+def gate_text(report: Report) -> str:
+    """What --fail-on has found, and what it could not judge. Empty without it."""
+    if not report.fail_on:
+        return ""
+    failing = [change.name for change in report.failing_changes()]
+    compared = {change.name for change in report.changes}
+    alone = [it.name for it in report.cells if it.name not in compared or it.verdict == "not_run"]
+    outcome = f"fails for {listed(failing, ', ')}" if failing else "holds"
+    outcome = outcome if len(alone) < len(report.cells) else "judged nothing"
+    unjudged = f" There is nothing to compare for {listed(alone, ', ')}." * bool(alone)
+    return f"The gate ({', '.join(report.fail_on)}) {outcome}.{unjudged}"
 
 
 def no_changes_text(changes: Sequence[Change]) -> str:
@@ -195,7 +227,7 @@ def problem_text(cell: CellReport) -> str:
         return f"the {what} meet their limits, but an operator is wrong beyond rounding"
     if len(cell.outputs) == 1 and failing:
         return str(failing[0].problem)
-    return _listed([f"output {output.name}: {output.problem}" for output in failing], "; ")
+    return listed([f"output {output.name}: {output.problem}" for output in failing], "; ")
 
 
 def culprit_text(culprit: Culprit | MovedOperator) -> str:
@@ -231,7 +263,7 @@ def operators_text(rows: Sequence[HandleRow]) -> str:
 def _placed(ops: Sequence[str], modules: Sequence[str], handles: Sequence[int]) -> str:
     names = _counted("module", [module or "(root)" for module in modules])
     numbers = _counted("handle", [str(handle) for handle in handles])
-    return f"{_listed([short_op(op) for op in ops], ' + ')} in {names} ({numbers})"
+    return f"{listed([short_op(op) for op in ops], ' + ')} in {names} ({numbers})"
 
 
 def first_culprit_text(cell: CellReport) -> str:
@@ -254,8 +286,8 @@ def sizes_text(sizes: Sequence[Size]) -> str:
     """As in 'length=3, 5, 7'."""
     if all(len(size) == 1 for size in sizes):
         values = [str(value) for size in sizes for value in size.values()]
-        return f"{next(iter(sizes[0]))}={_listed(values, ', ', _MOST_SIZES_LISTED)}"
-    return _listed([size_text(size) for size in sizes], "; ")
+        return f"{next(iter(sizes[0]))}={listed(values, ', ', _MOST_SIZES_LISTED)}"
+    return listed([size_text(size) for size in sizes], "; ")
 
 
 def finding_text(cell: CellReport, culprit: Culprit) -> str:
@@ -330,9 +362,9 @@ def notes(cell: CellReport) -> Iterator[str]:
 
 
 def _counted(noun: str, items: list[str]) -> str:
-    return f"{noun}{'s' * (len(items) > 1)} {_listed(items, ', ')}"
+    return f"{noun}{'s' * (len(items) > 1)} {listed(items, ', ')}"
 
 
-def _listed(items: list[str], separator: str, most: int = _MOST_LISTED) -> str:
+def listed(items: list[str], separator: str, most: int = _MOST_LISTED) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return separator.join(items[:most]) + more

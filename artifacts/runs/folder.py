@@ -26,6 +26,7 @@ RUNS = "runs"
 LATEST = "latest"
 _HEADER = "run.json"
 _REPORT = "report.json"
+_BASELINE = "baseline.json"
 _ENDED = "ended"
 _LEASE = "lease"
 _DIGEST = "digest"
@@ -61,7 +62,11 @@ class RunFolder:
 
     @classmethod
     def create(
-        cls, store: Store, header: Header, inherited: Sequence[Progress] = ()
+        cls,
+        store: Store,
+        header: Header,
+        inherited: Sequence[Progress] = (),
+        baseline: bytes | None = None,
     ) -> "RunFolder":
         started = header.started
         # Ids sort by time, also within one second.
@@ -70,6 +75,8 @@ class RunFolder:
         leases.renew(store, f"{run.folder}/{_LEASE}")
         for index, progress in enumerate(inherited):
             run.save_progress(index, progress)
+        if baseline:
+            store.write(f"{run.folder}/{_BASELINE}", baseline)
         # Last, as it makes the run exist: a rerun killed before this leaves its parent the latest.
         run._save(_HEADER, header)
         return run
@@ -159,6 +166,10 @@ class RunFolder:
             if report and report.sweep == sweep and not report.is_fix:
                 yield run, report
 
+    def baseline(self) -> bytes | None:
+        """The file that it is compared with, as that was when the sweep started."""
+        return self.store.read(f"{self.folder}/{_BASELINE}")
+
     def progress(self, cell_index: int) -> Progress:
         return self._load(f"cells/{cell_index}.json", Progress) or Progress()
 
@@ -199,6 +210,9 @@ class RunFolder:
             finished=stored.finished if stored else None,
             changes=stored.changes if stored else (),
             html=self.html_uri if stored else None,
+            fail_on=() if header.is_fix else header.sweep.fail_on,
+            margins=header.sweep.margins,
+            operator_tables=stored.operator_tables if stored else {},
             cells=tuple(
                 report_cell(self.store, cell, self.progress(index))
                 for index, cell in enumerate(header.sweep.cells())

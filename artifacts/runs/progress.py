@@ -19,6 +19,7 @@ from opgap.artifacts.files import (
     PTD,
     PTE,
     REFERENCE,
+    TIMES,
 )
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.cures import Cure
@@ -153,7 +154,8 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     if shipped := progress.lower and progress.lower.shipped:
         fields.update(program_bytes=shipped.size_bytes, estimates=shipped.estimates)
     if executed := progress.execute:
-        shown = "ran_on device driver kernels latency_ms repeats_differ free_runs".split()  # noqa: SIM905
+        shown = ["ran_on", "device", "driver", "kernels", "repeats_differ", "free_runs"]
+        shown += ["latency_ms", "timing", "planned_bytes"]
         fields.update({name: getattr(executed.shipped, name) for name in shown})
         passes = executed.tapped.passes if executed.tapped else None
         # Another fixed size may have been tapped.
@@ -254,6 +256,8 @@ def _execution_warnings(executed: Executed) -> Iterator[str]:
     if executed.shipped.left_out:
         what = "Later calls" if executed.shipped.cut_short else "Some sizes"
         yield f"{what} were not run. {executed.shipped.left_out}"
+    if executed.shipped.why_untimed:
+        yield f"It could not be timed: {executed.shipped.why_untimed}"
     if executed.dump_failure:
         yield f"There is no ETDump: {executed.dump_failure}"
 
@@ -261,7 +265,7 @@ def _execution_warnings(executed: Executed) -> Iterator[str]:
 def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
     """The entry and file name behind each of the report's `files` that the cell has."""
     device: Stored | None = progress.gap.tensors if progress.gap else None
-    if device is None and progress.execute:
+    if device is None and progress.execute and progress.execute.shipped.samples != ():
         device = progress.execute.tapped or progress.execute.shipped
     compared, shipped = progress.gap, progress.lower.shipped if progress.lower else None
     dumped = progress.execute.dumped if progress.execute else None
@@ -279,6 +283,7 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
             None if progress.partition and progress.partition.no_plan else progress.partition,
             PLAN,
         ),
+        "times": (progress.execute.shipped.times if progress.execute else None, TIMES),
         "inputs": (progress.export, INPUTS),
         "nodes": (with_nodes, NODES),
         "node_tensors": (with_nodes, DEVICE),

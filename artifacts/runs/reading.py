@@ -4,11 +4,12 @@ from typing import Any
 
 from opgap.artifacts.files import PICTURES
 from opgap.artifacts.records import Picture, Pictures
+from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import cell_files
 from opgap.artifacts.tables.parquet import read_rows
-from opgap.artifacts.tables.rows import GapRow, HandleRow, NodeRow, PlanRow
+from opgap.artifacts.tables.rows import GapRow, HandleRow, NodeRow, PlanRow, TimeRow
 from opgap.artifacts.tables.state import whole
 from opgap.artifacts.tables.tensors import TensorReader, TensorRow, read_tensor
 from opgap.configs.errors import NotFoundError, suggest
@@ -46,6 +47,14 @@ class StoredRun:
 
     def plan_rows(self, name: str) -> list[PlanRow]:
         return read_rows(self.file(name, "plan"), PlanRow)
+
+    def time_rows(self, name: str) -> list[TimeRow]:
+        return read_rows(self.file(name, "times"), TimeRow) if self.cell(name).files.times else []
+
+    def costs(self, name: str) -> Costs:
+        cell = self.cell(name)
+        plan = self.plan_rows(name) if cell.files.plan else []
+        return Costs.of(plan, self.operator_rows(name), self.time_rows(name), cell.program_bytes)
 
     def node_rows(self, name: str) -> list[NodeRow]:
         return read_rows(self.file(name, "nodes"), NodeRow) if self.cell(name).files.nodes else []

@@ -105,7 +105,7 @@ class Lowered(Instrumented):
 
 
 class Ran(Replay, Stored):
-    pass
+    times: Stored | None = None
 
 
 class Captured(TensorCapture, Stored):

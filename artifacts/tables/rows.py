@@ -1,4 +1,4 @@
-"""The rows of the handle table, the plan and the gap table. docs/data.md describes each column."""
+"""The rows of the tables without tensors. docs/data.md describes each column."""
 
 import math
 from dataclasses import dataclass
@@ -50,11 +50,29 @@ class PlanRow:
     inputs: tuple[str, ...] = ()
     symbolic_border: tuple[str, ...] = ()
     method: str = FORWARD
+    output_bytes: int = 0
+    weight_bytes: int = 0
+    """Of the constants that it is the first to read."""
 
     @property
     def is_own(self) -> bool:
         """It does its operator's work: it is no getitem, and no pass inserted it."""
         return not self.inserted and self.op != "getitem"
+
+
+@dataclass(frozen=True)
+class TimeRow:
+    """What one call of a method spends on a partition, a CPU operator or a delegate's kernel."""
+
+    method: str
+    instruction: int
+    kind: Literal["partition", "operator", "inside", "border"]
+    """The last two are parts of the first. A border converts a tensor's layout or dtype."""
+    name: str
+    ms: float
+    partition: int | None = None
+    debug_handle: int | None = None
+    node_id: str | None = None
 
 
 @dataclass(frozen=True)

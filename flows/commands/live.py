@@ -28,6 +28,7 @@ def check_live(
     POOL.start()
     # Only now, so that these imports overlap the workers'.
     from opgap.flows.cell import cell_flow
+    from opgap.tasks.stages.execute.timing import timed
     from opgap.tasks.stages.export.live import export_live
     from opgap.tasks.stages.prefect_task import outcome_of
     from opgap.tasks.stages.work import Work
@@ -46,7 +47,7 @@ def check_live(
                 work = work.after(outcome_of(task.function, work))
             task = tasks.send(work)
     except StopIteration:
-        return report_cell(store, work.cell, work.progress)
+        return report_cell(store, work.cell, timed(work))
     finally:
         POOL.cancel(run.id)
 

@@ -4,7 +4,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from opgap.artifacts.history.saved import SavedReport
 from opgap.artifacts.report.schema import STAGES, Stage
 from opgap.artifacts.runs.folder import Header, RunFolder
 from opgap.artifacts.runs.progress import Progress, entries_in
@@ -30,6 +32,8 @@ class Start:
     to_fix: frozenset[str] | None = None
     """The cells to search cures for. None unless this is a fix."""
     max_bytes: int | None = None
+    baseline: bytes | None = None
+    """The content of the file that it is compared with."""
 
     def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
         parent = self.parent
@@ -42,11 +46,13 @@ class Start:
             forced=tuple(sorted(self.forced)),
             is_fix=self.to_fix is not None or bool(parent and parent.header().is_fix),
         )
-        return RunFolder.create(store, header, self.inherited)
+        return RunFolder.create(store, header, self.inherited, self.baseline)
 
 
 def start_afresh(store: Store, request: Request) -> Start:
     sweep = request.load()
+    if file := sweep.baseline_file:
+        return Start(request, sweep, baseline=_read_baseline(file, sweep))
     if sweep.baseline:
         try:
             pinned = RunFolder.find(store, sweep.baseline)
@@ -54,6 +60,21 @@ def start_afresh(store: Store, request: Request) -> Start:
             raise ConfigError(f"baseline: {error}") from None
         sweep = sweep.model_copy(update={"baseline": pinned.id})
     return Start(request, sweep)
+
+
+def _read_baseline(file: Path, sweep: Sweep) -> bytes:
+    if not file.is_file():
+        raise ConfigError(f"baseline: {file} is no plain file. Save the report in one.")
+    content = file.read_bytes()
+    cells = SavedReport.parse(content, str(file)).report.cells
+    known = [cell.name for cell in cells if cell.verdict != "not_run"]
+    if {*known}.isdisjoint(cell.name for cell in sweep.cells()):
+        wanted = sweep.cells()[0].name
+        raise ConfigError(
+            f"baseline: {file} has a result for none of these cells, such as {wanted}."
+            f" {suggest(wanted, known)} Give the models the names that they have there."
+        )
+    return content
 
 
 @dataclass(frozen=True)
@@ -114,7 +135,8 @@ class Rerun:
             warning = f"The sweep no longer loads, so it is used as it was stored. {error}"
         # What a killed rerun was forced to repeat has still to be repeated.
         forced |= set() if self.parent.is_finished() else set(header.forced)
-        return Start(header.request, sweep, self.parent, inherited, forced, warning)
+        start = Start(header.request, sweep, self.parent, inherited, forced, warning)
+        return replace(start, baseline=self.parent.baseline())
 
     def _inherit(
         self, progress: Progress, is_forced: bool, is_intact: Callable[[str], bool]
@@ -160,7 +182,9 @@ class Fix:
         start = Rerun(self.parent, runs_own_code=False).start()
         seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
         sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
-        return replace(start, sweep=sweep, to_fix=self.bad_cells(), max_bytes=self.max_bytes)
+        return replace(
+            start, sweep=sweep, to_fix=self.bad_cells(), max_bytes=self.max_bytes, baseline=None
+        )
 
 
 def require_own_lowering(run: RunFolder) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import json
 import pkgutil
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from opgap.artifacts.files import PTD, PTE
+from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE
 from opgap.artifacts.report.schema import Estimates
 from opgap.configs.backends import installed_backends
 from opgap.configs.errors import Unavailable
@@ -175,6 +176,13 @@ def write_program(lowered: ExecutorchProgramManager, folder: Path) -> int:
     """Returns how many files of external weights it has. The runtime can take one."""
     with (folder / PTE).open("wb") as file:
         lowered.write_to_file(file)
+    handles = {
+        method: {
+            at: [*filter(None, it if isinstance(it, list) else [it])] for at, it in own.items()
+        }
+        for method, own in lowered.debug_handle_map.items()
+    }
+    (folder / INSTRUCTIONS).write_text(json.dumps(handles))
     # Its own way to write them names the files itself.
     data = list(lowered._tensor_data.values())
     if len(data) == 1:

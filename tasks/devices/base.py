@@ -34,6 +34,9 @@ class Execution:
     outputs: Sequence[Any]
     """Valid until the session's next call."""
     seconds: float | None
+    earlier_seconds: Sequence[float] = ()
+    """Of the executions that a runner made before this one."""
+    etdump: bytes = b""
 
 
 class Refused(Unavailable):

@@ -48,6 +48,9 @@ class Table:
         self._content = content
         self._start = pointer + self._at("<I", pointer)
 
+    def has(self, slot: int) -> bool:
+        return bool(self._place(slot))
+
     def byte(self, slot: int) -> int:
         return self.number(slot, "B")
 
@@ -102,10 +105,13 @@ class Loaded:
             for name in names:
                 self.program.load_method(name)
 
+    def owner(self, method: str) -> Any:
+        if method not in self._owners:
+            self._owners[method] = self._load() if self._owners else self.program
+        return self._owners[method]
+
     def method(self, name: str) -> Any:
-        if name not in self._owners:
-            self._owners[name] = self._load() if self._owners else self.program
-        return self._owners[name].load_method(name)
+        return self.owner(name).load_method(name)
 
 
 def read_interface(content: bytes, method: str) -> tuple[list[Declared], list[Declared]]:

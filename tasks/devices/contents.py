@@ -9,6 +9,7 @@ from opgap.tasks.devices.board_runner import Table, read_methods
 
 # Slots of ExecuTorch's program.fbs.
 _NAME, _OVERLOAD, _INPUTS, _OPERATORS, _DELEGATES, _COMPILE_SPECS = 0, 1, 3, 6, 7, 2
+_ARENAS = 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class MethodContents:
     operators: list[str]
     delegates: list[tuple[str, dict[str, bytes]]]
     """The id and the compile specs of each."""
+    planned_bytes: int
 
 
 def read_contents(content: bytes) -> dict[str, MethodContents]:
@@ -32,16 +34,15 @@ def read_contents(content: bytes) -> dict[str, MethodContents]:
                 for it in plan.tables(_OPERATORS)
             ],
             [(it.text(0).decode(), specs(it)) for it in plan.tables(_DELEGATES)],
+            sum(plan.numbers(_ARENAS, "q")[1:]),
         )
         for name, plan in read_methods(content).items()
     }
 
 
-def operators_in(program: Path) -> list[str]:
-    """Those outside its delegates."""
+def methods_in(program: Path) -> list[MethodContents]:
     with (
         program.open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
     ):
-        methods = read_contents(cast(bytes, content)).values()
-    return [name for method in methods for name in method.operators]
+        return [*read_contents(cast(bytes, content)).values()]

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import platform
 import re
+import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,9 @@ class Host:
     ran_on: RanOn = "host"
     driver: str | None = None
     keeps_state = True
+    threads = 1
+    """Cells run side by side, one to a core."""
+    profiles = False
 
     def describe(self) -> str:
         name = platform.processor()
@@ -36,13 +41,13 @@ class Host:
         return f"{name} ({platform.system()} {platform.machine()})".strip()
 
     def open(self, program: Path, data: Path | None = None) -> Session:
-        return HostSession(program, data_path=data)
+        kind = _ProfiledSession if self.profiles else HostSession
+        return kind(program, self.threads, data_path=data)
 
 
 class HostSession:
-    def __init__(self, program: Path | bytes, **options: Any) -> None:
-        # Cells run side by side, one to a core.
-        _unsafe_reset_threadpool(1)
+    def __init__(self, program: Path | bytes, threads: int = 1, **options: Any) -> None:
+        _unsafe_reset_threadpool(threads)
         load = functools.partial(Runtime.get().load_program, program, **options)
         read = program.read_bytes if isinstance(program, Path) else lambda: program
         self._open = functools.partial(Loaded, load, read)
@@ -58,6 +63,18 @@ class HostSession:
         # First, or both would hold the packed weights.
         del self.loaded
         self.loaded = self._open()
+
+
+class _ProfiledSession(HostSession):
+    def __init__(self, program: Path, threads: int, **options: Any) -> None:
+        super().__init__(program, threads, enable_etdump=True, debug_buffer_size=0, **options)
+
+    def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
+        execution = super().call(method, inputs, hints)
+        with tempfile.TemporaryDirectory() as folder:
+            etdump = Path(folder, "etdump")
+            self.loaded.owner(method).write_etdump_result_to_file(str(etdump), f"{folder}/unused")
+            return replace(execution, etdump=etdump.read_bytes() if etdump.exists() else b"")
 
 
 def has_backend(delegate_id: str) -> bool:

@@ -119,7 +119,8 @@ class RunnerSession:
             ports = self.ports(method)[1]
             shapes = [hints.shape_of(index - len(ports)) for index in range(len(ports))]
             outputs = self.read(f"{scratch}/output-{{}}.bin", ports, shapes)
-            return Execution(outputs, seconds_in(answer.text))
+            seconds = seconds_in(answer.text)
+            return Execution(outputs, seconds[-1] if seconds else None, seconds[:-1])
 
     def reset(self) -> None:
         self.made_ahead.clear()

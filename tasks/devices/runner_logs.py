@@ -26,11 +26,11 @@ class RunnerFailed(OpgapError):
     """The runner refused the program, or died of it."""
 
 
-def seconds_in(log: str) -> float | None:
-    """None from a runner that was built without logging."""
+def seconds_in(log: str) -> list[float]:
+    """Of each execution, or their mean. A runner that was built without logging has none."""
     times = [float(each) for each in _ITERATION.findall(log)]
     times = times or [float(total) / int(count) for count, total in _TOTAL.findall(log)]
-    return min(times) / 1000 if times else None
+    return [it / 1000 for it in times]
 
 
 def failure_in(answer: Answer, where: str) -> Exception:

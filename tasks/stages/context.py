@@ -40,6 +40,8 @@ class RunContext:
     working_folder: Path | None = None
     """Where the sweep was first started, since a model's code may use relative paths."""
     warms_up: bool = False
+    is_alone: bool = False
+    """Its jobs wait until no other runs, and none starts beside them."""
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
     """The peak resident memory of each job so far."""
@@ -66,7 +68,7 @@ class RunContext:
 
     def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
         """Calls a function in a worker. Also returns the job, if it has only paused."""
-        with _slots(self.workers).hold(self.job_bytes):
+        with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             reply, job = POOL.run(
                 function, arguments, self.limits, self.run.id, self.warms_up, self.working_folder
             )

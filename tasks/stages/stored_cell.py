@@ -1,13 +1,15 @@
 """What a job is given: a cell, and the results that the store has of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opgap.artifacts.files import HANDLES, PLAN, REFERENCE
+from opgap.artifacts.files import HANDLES, PLAN, REFERENCE, TIMES
 from opgap.artifacts.formats import Record
+from opgap.artifacts.keys import file_digest
 from opgap.artifacts.runs.progress import Progress
-from opgap.artifacts.store.local import Store, StoredT
+from opgap.artifacts.store.local import Store, Stored, StoredT
 from opgap.artifacts.store.results import (
     Compared,
     Executed,
@@ -16,9 +18,9 @@ from opgap.artifacts.store.results import (
     Lowered,
     Partitioned,
 )
-from opgap.artifacts.tables.parquet import read_rows
+from opgap.artifacts.tables.parquet import read_rows, write_rows
 from opgap.artifacts.tables.placement import Placement, place_operators
-from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.artifacts.tables.rows import HandleRow, PlanRow, TimeRow
 from opgap.configs.metrics import Criteria
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import Capture
@@ -116,6 +118,13 @@ class StoredCell:
     ) -> StoredT:
         """Stores what the engine found, and the files that it wrote."""
         return self.store.commit(draft, kind(entry=entry, **dict(found), **more))
+
+    def commit_times(self, rows: Sequence[TimeRow]) -> Stored | None:
+        if not rows:
+            return None
+        with self.store.draft() as draft:
+            write_rows(draft / TIMES, TimeRow, rows)
+            return self.store.commit(draft, Stored(entry=f"times/{file_digest(draft / TIMES)}"))
 
 
 def _done(result: ResultT | None) -> ResultT:

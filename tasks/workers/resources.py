@@ -24,7 +24,7 @@ _IN_USE = re.compile(r"^(?:anon|total_rss) (\d+)$", re.MULTILINE)
 
 
 def default_worker_count() -> int:
-    return max(1, min(_cores(), free_memory() // _LEAST_JOB_BYTES))
+    return max(1, min(usable_cores(), free_memory() // _LEAST_JOB_BYTES))
 
 
 def expected_job_bytes(weight_bytes: int | None) -> int:
@@ -53,7 +53,7 @@ def _container_memory() -> list[tuple[int, int]]:
     return found
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # A container sees all of its host's cores, and may use only its quota.
     with contextlib.suppress(OSError, ValueError):

@@ -1,7 +1,7 @@
 """Pairing operators across an edit, and the margins of a change."""
 
 from dataclasses import replace
-from types import SimpleNamespace
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given
@@ -9,9 +9,17 @@ from hypothesis import strategies as st
 
 from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.history.matching import match_operators
-from opgap.artifacts.report.schema import CellReport, Files, Fingerprint, OperatorCounts
+from opgap.artifacts.history.saved import SavedReport, pack
+from opgap.artifacts.report.schema import (
+    CellReport,
+    Files,
+    Fingerprint,
+    OperatorCounts,
+    Report,
+    Timing,
+)
 from opgap.artifacts.tables.rows import GapRow
-from opgap.configs.sweep import Margins
+from opgap.configs.gates import Margins
 
 layers = st.lists(st.sampled_from(["conv", "relu", "norm"]), min_size=1, max_size=30)
 
@@ -46,8 +54,27 @@ def test_named_layers_are_told_apart_by_their_paths():
     assert pairs == {1: 1, 3: 2}
 
 
+@given(layers, st.data())
+def test_a_renamed_module_keeps_its_place_also_beside_a_new_layer(ops, data):
+    names = [f"layer_{chr(97 + at)}" for at in range(len(ops))]
+    at, new = (data.draw(st.integers(0, len(ops) - 1)) for _ in "ab")
+    moved = [f"block.{name}" if index >= at else name for index, name in enumerate(names)]
+    assert match_operators(table(ops, names), table(ops, moved)) == {
+        handle: handle for handle in range(1, len(ops) + 1)
+    }
+    later = table([*ops[:new], "resize", *ops[new:]], [*moved[:new], "up", *moved[new:]])
+    pairs = match_operators(table(ops, names), later)
+    assert pairs == {handle + (handle > new): handle for handle in range(1, len(ops) + 1)}
+
+
+def test_a_layer_that_went_is_not_taken_for_a_new_one_elsewhere():
+    before = table(["conv", "relu", "norm"], ["a", "b", "c"])
+    assert match_operators(before, table(["relu", "norm", "conv"], ["b", "c", "d"])) == {1: 2, 2: 3}
+
+
 ROWS = table(["conv", "relu"])
 MARKS = Fingerprint(graph="g", weights="w", inputs="i", versions={"executorch": "1.6.0"})
+TIMING = Timing(fastest_ms=9, low_ms=9, high_ms=11, repeats=20, device="one", program="old")
 CELL = CellReport(
     model="m",
     target="t",
@@ -59,6 +86,7 @@ CELL = CellReport(
     seconds={},
     operators=OperatorCounts(total=2, measured=2, delegated=2),
     latency_ms=10,
+    timing=TIMING,
     program_bytes=1000,
     device="one",
     files=Files(plan="plan", gaps="gaps.parquet"),
@@ -66,24 +94,36 @@ CELL = CellReport(
 )
 
 
-def change(rows=ROWS, **fields):
-    def side(cell, rows):
-        return Side(
-            SimpleNamespace(folder=SimpleNamespace(id="run"), operator_rows=lambda name: rows), cell
-        )
+def saved(rows):
+    tables = {CELL.name: pack(rows)}
+    report = Report(run="run", sweep="s", started=datetime.now(UTC), operator_tables=tables)
+    return SavedReport.parse(report.model_dump_json().encode(), "file")
 
-    return compare_cells(side(CELL, ROWS), side(CELL.model_copy(update=fields), rows), Margins())
+
+def change(rows=ROWS, before=ROWS, **fields):
+    after = Side(saved(rows), CELL.model_copy(update=fields))
+    return compare_cells(Side(saved(before), CELL), after, Margins())
+
+
+def timed(latency_ms, fastest_ms, **changes):
+    timing = TIMING.model_copy(update={"fastest_ms": fastest_ms, "program": "new", **changes})
+    marks = MARKS.model_copy(update={"weights": "new"})
+    return {"latency_ms": latency_ms, "timing": timing, "fingerprint": marks}
 
 
 @pytest.mark.parametrize(
     ("fields", "kinds"),
     [
-        ({"sqnr_db": 37.1, "latency_ms": 14.9, "program_bytes": 1049}, ()),
+        ({"sqnr_db": 37.1, **timed(14.9, 14), "program_bytes": 1049}, ()),
         ({"sqnr_db": 36.9}, ("worse",)),
         ({"sqnr_db": 43.1}, ("better",)),
         ({"verdict": "gap", "sqnr_db": None}, ("newly_failing",)),
         ({"verdict": "not_run", "sqnr_db": None}, ()),
-        ({"latency_ms": 15.1, "program_bytes": 1051}, ("slower", "larger")),
+        ({**timed(15.1, 14), "program_bytes": 1051}, ("slower", "larger")),
+        (timed(30, 9), ()),
+        (timed(30, 30, program="old"), ()),
+        (timed(30, 30, device="two"), ()),
+        (timed(30, 30) | {"timing": None}, ()),
     ],
 )
 def test_margins(fields, kinds):
@@ -93,6 +133,25 @@ def test_margins(fields, kinds):
 def test_a_worse_pass_names_the_operator_whose_own_error_grew():
     (moved,) = change([ROWS[0], replace(ROWS[1], local_sqnr_db=35)], sqnr_db=30).operators
     assert (moved.handles, moved.what) == ((2,), "its own error went from 130.0 dB to 35.0 dB")
+
+
+def test_where_no_own_error_grew_the_steepest_fall_is_named():
+    def rows(*figures):
+        each = zip(table(["a", "b", "c"]), figures, strict=True)
+        return [replace(row, accumulated_sqnr_db=it) for row, it in each]
+
+    (moved,) = change(rows(49.5, 36, 35), rows(50, 41, 40), sqnr_db=35).operators
+    assert (moved.handles, "from 41.0 dB to 36.0 dB" in moved.what) == ((2,), True)
+
+
+def test_a_change_has_its_figures_even_within_the_margins():
+    assert change(sqnr_db=39).figures == "pass 40.0 dB -> pass 39.0 dB"
+
+
+@given(st.lists(st.text(), min_size=1, max_size=5))
+def test_any_module_name_comes_back_from_a_file(modules):
+    rows = saved(table(["conv"] * len(modules), modules)).operator_rows(CELL.name)
+    assert [row.module for row in rows] == modules
 
 
 def test_less_delegation_names_the_operator_that_left():

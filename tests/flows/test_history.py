@@ -103,7 +103,8 @@ def test_junit_has_a_case_per_cell_and_excuses_only_what_is_expected(nights, tmp
         gap.model_copy(update={"target": "known\x00", "expected": "gap"}),
         nights.runs[0].cells[0].model_copy(update={"target": "fine"}),
     )
-    write_junit(tmp_path / "a.xml", report.model_copy(update={"cells": cells}), strict=False)
+    report = report.model_copy(update={"cells": cells, "changes": ()})
+    write_junit(tmp_path / "a.xml", report, report.failing_cells())
     found = ElementTree.parse(tmp_path / "a.xml").findall(".//testcase")
     assert [[child.tag for child in case] for case in found] == [["failure"], ["skipped"], []]
     assert (found[0].get("classname"), "upsample" in found[0][0].text) == (HOSTILE_NAME, True)

@@ -107,7 +107,7 @@ def test_the_flipped_answers_are_listed_by_name(run):
 
 
 def test_junit_and_the_history_have_them(run, tmp_path):
-    write_junit(tmp_path / "junit.xml", run.report, strict=False)
+    write_junit(tmp_path / "junit.xml", run.report, run.report.failing_cells())
     found = ElementTree.parse(tmp_path / "junit.xml").find(".//property[@name='accuracy']")
     cell = run.cells[0]
     assert float(found.get("value")) == cell.metrics[0].device

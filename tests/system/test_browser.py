@@ -190,7 +190,7 @@ def test_the_ui_cancels_a_run_and_a_custom_one_keeps_its_name_and_speaks_of_para
     assert httpx.get(f"{server}/flow_runs/{flow_run}").json()["state_type"] != "RUNNING"
 
 
-def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
+def test_the_report_plots_error_by_size_and_shows_a_cure(server, sweep, store, page):
     shapes = {"dims": {"n": [2, 6]}, "shapes": {"input": ["n", 12]}, "sizes": [3, 6]}
     run = sweep([{"source": "tests.models.cases:wrapped_index", **shapes}], ["portable-fp32"])
     page.goto(Path(run.report.html).as_uri())
@@ -201,6 +201,7 @@ def test_the_report_plots_error_by_size_and_shows_a_cure(sweep, store, page):
     fixed = launch_fix(Fix(RunFolder.find(open_store(store), run.id)), Observer())
     page.goto(Path(fixed.html_uri).as_uri())
     expect(page.locator("#cure")).to_contain_text("use: identity")
+    assert query(server, "flow_runs", fixed.report().flow_run_id)[0]["state_name"] == "Fixed"
     expect(page.locator("#by-size circle title")).to_contain_text(
         ["n=2: pass", "n=3: pass", "n=6: pass"]
     )

@@ -111,12 +111,8 @@ def test_a_sweep_on_ray_and_s3_matches_a_local_one_and_survives_losing_a_node(
     # As a phone would be, it is only at hand where the sweep was started.
     runner = ["sh", "-c", f'[ -z "$RAY_RAYLET_PID" ] && exec {RUNNER} "$@"', "runner"]
     phone = {"name": "phone", "backend": "portable", "device": {"runner": runner}}
-    models = [
-        {"source": "own.py:build", "targets": ["portable-fp32"]},
-        {"source": "tests.models.shapes:tiny", "targets": [phone]},
-        *(f"tests.models.cases:{name}" for name in ("healthy", "fractional_resize")),
-    ]
-    file = write_sweep(tmp_path, models, ["portable-fp32", "xnnpack-fp32"], ray=address)
+    models = ["own.py:build", "tests.models.cases:fractional_resize"]
+    file = write_sweep(tmp_path, models, ["portable-fp32", "xnnpack-fp32", phone], ray=address)
     with running(OPGAP, "run", file, "--store", "s3://sweeps/nightly") as sweep:
         printed(sweep, "build export: ran")
         (tmp_path / "own.py").unlink()
@@ -128,9 +124,10 @@ def test_a_sweep_on_ray_and_s3_matches_a_local_one_and_survives_losing_a_node(
                 process.kill()
         assert sweep.wait(600) == 1
     run = opgap.open_run(store="s3://sweeps/nightly")
-    assert [cell.verdict for cell in run.cells[:2]] == ["pass", "pass"], "".join(sweep.lines)
-    assert [essence(cell) for cell in run.cells[2:]] == [
-        essence(cases.cell(cell.name)) for cell in run.cells[2:]
+    verdicts = ["pass"] * 4 + ["gap", "pass"]
+    assert [cell.verdict for cell in run.cells] == verdicts, "".join(sweep.lines)
+    assert [essence(cell) for cell in run.cells[3:5]] == [
+        essence(cases.cell(cell.name)) for cell in run.cells[3:5]
     ]
     assert {task["state_type"] for task in query(server, "task_runs", run.report.flow_run_id)} == {
         "COMPLETED"

@@ -1,18 +1,21 @@
 """`opgap diff`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opgap.cli.options import JsonOption, StoreOption
-from opgap.cli.terminal import RESULTS, plain, print_json
+from opgap.cli.folders import output_file
+from opgap.cli.options import FailOnOption, JsonOption, JunitOption, StoreOption, SummaryOption
+from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 
 if TYPE_CHECKING:
-    from opgap.artifacts.runs.reading import StoredRun
+    from opgap.artifacts.history.saved import Results
+    from opgap.artifacts.report.schema import Change, Report
     from opgap.artifacts.store.local import Store
 
-_SIDE_HELP = "RUN, TARGET (of the latest run) or RUN/TARGET."
+_SIDE_HELP = "RUN, TARGET (of the latest run), RUN/TARGET, or a file that --json printed."
 
 
 def diff(
@@ -24,41 +27,83 @@ def diff(
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    fail_on: FailOnOption = None,
+    junit: JunitOption = None,
+    summary: SummaryOption = None,
 ) -> None:
     """Say what changed between two runs or two targets, and which operator moved."""
-    from opgap.artifacts.history.baselines import History, compare_runs
+    from opgap.artifacts.pages.junit import write_junit
+    from opgap.artifacts.pages.markdown import write_summary
     from opgap.artifacts.store.opening import open_store
+    from opgap.cli.summary import print_gate
+    from opgap.configs.gates import read_gates
+
+    gates = read_gates(fail_on)
+    later, changes = _compare(open_store(store), before, after or "latest")
+    if gates and not changes:
+        raise ConfigError(
+            f"No cell of run {later.run} has a counterpart, so --fail-on has nothing to judge."
+            " Name two runs or files that have a model and a target in common."
+        )
+    report = later.model_copy(update={"changes": tuple(changes), "fail_on": gates})
+    gated = {change.name for change in report.failing_changes()}
+    failing = [cell for cell in report.cells if cell.name in gated]
+    if file := output_file(junit, "--junit"):
+        write_junit(file, report, failing)
+    if file := output_file(summary, "--summary"):
+        write_summary(file, report, failing)
+    if as_json:
+        print_json({"format": report.format, "run": report.run, "changes": changes})
+    else:
+        _print_changes(report)
+    print_gate(ERRORS if as_json else RESULTS, report)
+    raise typer.Exit(1 if failing else 0)
+
+
+def _print_changes(report: "Report") -> None:
     from opgap.cli.summary import print_change
 
-    chosen = open_store(store)
-    later, later_target = _side(chosen, after or "latest")
-    if before is None:
-        changes = History(later).changes()
-    else:
-        earlier, earlier_target = _side(chosen, before)
-        one = earlier_target or later_target
-        targets = (earlier_target or one, later_target or one) if one else None
-        if earlier.folder == later.folder and (not targets or targets[0] == targets[1]):
-            raise ConfigError(
-                f"Both sides are run {later.folder.id}. Name two runs or two targets."
-            )
-        changes = compare_runs(earlier, later, later.folder.header().sweep.margins, targets)
-    if as_json:
-        print_json({"format": later.report.format, "run": later.folder.id, "changes": changes})
-        return
+    changes = report.changes
     shown = [change for change in changes if change.kinds or change.differences]
     for change in shown:
         print_change(RESULTS, change)
     if not changes:
-        RESULTS.print(plain(f"No cell of run {later.folder.id} has a counterpart to compare with."))
+        RESULTS.print(plain(f"No cell of run {report.run} has a counterpart to compare with."))
     elif len(shown) < len(changes):
         RESULTS.print(plain(f"{len(changes) - len(shown)} cell(s) did not change."))
 
 
-def _side(store: "Store", text: str) -> "tuple[StoredRun, str | None]":
-    from opgap.artifacts.runs.folder import RunFolder
+def _compare(store: "Store", before: str | None, after: str) -> "tuple[Report, list[Change]]":
+    from opgap.artifacts.history.baselines import History, compare_runs
     from opgap.artifacts.runs.reading import StoredRun
 
+    later, later_target = _side(store, after)
+    if before is None:
+        assert isinstance(later, StoredRun)
+        return later.report, History(later).changes()
+    earlier, earlier_target = _side(store, before)
+    one = earlier_target or later_target
+    targets = (earlier_target or one, later_target or one) if one else None
+    is_one_run = isinstance(earlier, StoredRun) and isinstance(later, StoredRun)
+    is_one_run = is_one_run and earlier.report.run == later.report.run
+    if is_one_run and (not targets or targets[0] == targets[1]):
+        raise ConfigError(f"Both sides are run {later.report.run}. Name two runs or two targets.")
+    return later.report, compare_runs(earlier, later, later.report.margins, targets)
+
+
+def _side(store: "Store", text: str) -> "tuple[Results, str | None]":
+    from opgap.artifacts.history.saved import SavedReport
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.runs.reading import StoredRun
+    from opgap.configs.gates import names_a_file
+    from opgap.configs.paths import resolve_written
+
+    if names_a_file(text, Path.cwd()) or Path(text).is_fifo():
+        try:
+            content = resolve_written(text, Path.cwd()).read_bytes()
+        except (ValueError, IsADirectoryError) as error:
+            raise ConfigError(str(error)) from None
+        return SavedReport.parse(content, text), None
     latest = StoredRun(RunFolder.find(store))
     targets = {cell.target.lower(): cell.target for cell in latest.report.cells}
     if text.lower() in targets:

@@ -21,3 +21,15 @@ def new_folder(given: Path | None, default: str) -> Path:
     if given.exists() and (not given.is_dir() or any(given.iterdir())):
         raise ConfigError(f"--output: '{given}' is in use. Give a new or empty folder.")
     return given
+
+
+def output_file(name: str | None, option: str) -> Path | None:
+    """Emptied now, so that an earlier run's results cannot pass for those of one that fails."""
+    if name is None:
+        return None
+    try:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(b"")
+    except OSError as error:
+        raise ConfigError(f"{option}: cannot write '{name}': {error.strerror}.") from None
+    return Path(name)

@@ -34,7 +34,28 @@ CalibrationOption = Annotated[
     typer.Option(metavar="PATH", help="Calibration samples. Default: the test samples."),
 ]
 BaselineOption = Annotated[
-    str | None, typer.Option(metavar="RUN", help="Compare with this run, not the previous one.")
+    str | None,
+    typer.Option(
+        metavar="RUN|FILE",
+        help="Compare with this run, or with a file that --json printed, and not with the"
+        " previous run.",
+    ),
+]
+FailOnOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CHANGES",
+        help="Fail also for these changes, with commas between them: worse, slower, larger,"
+        " less-delegated.",
+    ),
+]
+SummaryOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Also write short Markdown, as for a pull request."),
+]
+CostsOption = Annotated[
+    bool,
+    typer.Option("--costs", help="Give latency, size and the delegated share beside each verdict."),
 ]
 DevtoolsOption = Annotated[
     bool, typer.Option("--devtools", help="Also write each cell's ETRecord and ETDump.")

@@ -4,7 +4,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from opgap.cli.options import JsonOption, JunitOption, RunArgument, StoreOption, StrictOption
+from opgap.cli.options import (
+    JsonOption,
+    JunitOption,
+    RunArgument,
+    StoreOption,
+    StrictOption,
+    SummaryOption,
+)
 from opgap.cli.run import follow
 
 
@@ -31,6 +38,7 @@ def rerun(
     as_json: JsonOption = False,
     strict: StrictOption = False,
     junit: JunitOption = None,
+    summary: SummaryOption = None,
 ) -> None:
     """Repeat a run's failed and unfinished stages, as a new run."""
     from opgap.artifacts.runs.folder import RunFolder
@@ -41,4 +49,10 @@ def rerun(
     wanted = Rerun(
         RunFolder.find(open_store(store), run), from_stage, model or (), target or (), cell or ()
     )
-    follow(lambda observer: launch_rerun(wanted, observer, strict, junit), store, as_json, strict)
+    follow(
+        lambda observer: launch_rerun(wanted, observer, strict, junit),
+        store,
+        as_json,
+        strict,
+        summary=summary,
+    )

@@ -5,16 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from opgap.cli.folders import output_file
 from opgap.cli.options import (
     BaselineOption,
     CalibrationOption,
     CallsOption,
+    CostsOption,
     DevtoolsOption,
+    FailOnOption,
     InputsOption,
     JsonOption,
     JunitOption,
     StoreOption,
     StrictOption,
+    SummaryOption,
     TapsOption,
 )
 from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
@@ -58,6 +62,9 @@ def run(
     strict: StrictOption = False,
     junit: JunitOption = None,
     baseline: BaselineOption = None,
+    fail_on: FailOnOption = None,
+    summary: SummaryOption = None,
+    costs: CostsOption = False,
     devtools: DevtoolsOption = False,
     taps: TapsOption = None,
     calls: CallsOption = None,
@@ -89,6 +96,7 @@ def run(
         inputs=tuple(inputs or ()),
         calibration=tuple(calibration or ()),
         baseline=baseline,
+        fail_on=tuple(fail_on or ()),
         devtools=devtools,
         taps=taps,
         calls=calls,
@@ -101,6 +109,8 @@ def run(
         store,
         as_json,
         strict,
+        summary=summary,
+        costs=costs,
     )
 
 
@@ -110,11 +120,15 @@ def follow(
     as_json: bool,
     strict: bool,
     then: Callable[["RunFolder"], None] = lambda run: None,
+    summary: str | None = None,
+    costs: bool = False,
 ) -> None:
     """Shows a run's progress and its results, and exits with its status."""
+    from opgap.artifacts.pages.markdown import write_summary
     from opgap.cli.progress import progress_display
     from opgap.cli.summary import command_text, print_summary
 
+    summary_file = output_file(summary, "--summary")
     display = progress_display(ERRORS)
     try:
         with display:
@@ -130,8 +144,11 @@ def follow(
         ERRORS.print(plain(f"Stopped.{kept}"), soft_wrap=True)
         raise typer.Exit(getattr(signal, "status", EXIT_INTERRUPTED)) from None
     report = made.report()
-    print_summary(ERRORS if as_json else RESULTS, report, store)
+    print_summary(ERRORS if as_json else RESULTS, report, store, costs)
     then(made)
+    failing = report.failing_cells(strict)
+    if summary_file:
+        write_summary(summary_file, report, failing)
     if as_json:
         print_json(report)
-    raise typer.Exit(1 if report.failing_cells(strict) else 0)
+    raise typer.Exit(1 if failing else 0)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from opgap.cli.options import JsonOption, RunArgument, StoreOption
+from opgap.cli.options import CostsOption, JsonOption, RunArgument, StoreOption
 from opgap.cli.terminal import RESULTS, print_json
 from opgap.configs.errors import ConfigError, OpgapError
 
@@ -43,7 +43,7 @@ def show(
     plan: Annotated[
         bool,
         typer.Option(
-            "--plan", help="Print the cell's partitions, and why each other node is on the CPU."
+            "--plan", help="Print the cell's partitions, what is left on the CPU, and their costs."
         ),
     ] = False,
     nodes: Annotated[
@@ -52,6 +52,7 @@ def show(
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    costs: CostsOption = False,
 ) -> None:
     """Print a run's results, a cell's operator table or plan, or one tensor."""
     # All that it imports lives until it exits, a moment from now.
@@ -78,7 +79,7 @@ def show(
         if as_json:
             print_json(report)
         else:
-            print_summary(RESULTS, report, store)
+            print_summary(RESULTS, report, store, costs)
         return
     # Only now, since Arrow takes a third of the time.
     from opgap.artifacts.runs.reading import StoredRun

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opgap.artifacts.report import details, wording
+from opgap.artifacts.report import cost_wording, details, wording
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, Failure, Report
 from opgap.cli.cures import print_cures
-from opgap.cli.terminal import plain, print_listing
+from opgap.cli.terminal import plain, print_indented, print_listing
 
 _CULPRITS_IN_SUMMARY = 3
 _MOST_CELLS_NAMED = 3
@@ -22,9 +22,9 @@ _ERROR_ADVICE = {
 }
 
 
-def print_summary(console: Console, report: Report, store: str | None) -> None:
+def print_summary(console: Console, report: Report, store: str | None, costs: bool = False) -> None:
     console.print()
-    console.print(_matrix(report))
+    console.print(_matrix(report, costs))
     for cell in report.cells:
         if cell.verdict in ("gap", "error") or cell.not_run_reason or _has_more(cell):
             console.print()
@@ -34,7 +34,7 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
                 console.print(plain("  More: ", "bold") + plain(command), soft_wrap=True)
     print_cures(console, report)
     # A cure's own table has its changes.
-    changes = [change for change in report.changes if change.kinds and not report.is_fix]
+    changes = [change for change in report.changes if change.is_news and not report.is_fix]
     if changes:
         console.print()
         console.print(plain("Changes", "bold underline"))
@@ -48,7 +48,13 @@ def print_summary(console: Console, report: Report, store: str | None) -> None:
     )
     if report.changes and not (changes or report.is_fix):
         console.print(plain(wording.no_changes_text(report.changes)))
+    print_gate(console, report)
     _print_next_steps(console, report, store)
+
+
+def print_gate(console: Console, report: Report) -> None:
+    if said := wording.gate_text(report):
+        console.print(plain(said, "bold red" if report.failing_changes() else "bold"))
 
 
 def _has_more(cell: CellReport) -> bool:
@@ -84,7 +90,7 @@ def print_change(console: Console, change: Change) -> None:
         plain(f"{change.name}: ", "bold") + plain(headline, "green" if is_good else "red")
     )
     for line in rest:
-        _indented(console, plain(line), 2)
+        print_indented(console, plain(line), 2)
 
 
 def print_cell(
@@ -103,25 +109,27 @@ def print_cell(
         _print_error(console, cell, cell.error)
     _print_sizes(console, cell)
     if cell.steps:
-        _indented(console, plain("Steps: ", "bold") + plain(wording.steps_text(cell)), 2)
+        print_indented(console, plain("Steps: ", "bold") + plain(wording.steps_text(cell)), 2)
     _print_calls(console, cell, in_full)
     shown = cell.culprits[:most_culprits]
     for rank, culprit in enumerate(shown, 1):
         _print_culprit(console, rank, cell, culprit)
     if len(cell.culprits) > len(shown):
-        _indented(console, plain(f"and {len(cell.culprits) - len(shown)} more", "dim"), 2)
+        print_indented(console, plain(f"and {len(cell.culprits) - len(shown)} more", "dim"), 2)
     for advice in dict.fromkeys(culprit.advice for culprit in shown):
-        _indented(console, plain("Next: ", "bold") + plain(advice), 2)
+        print_indented(console, plain("Next: ", "bold") + plain(advice), 2)
 
 
 def _print_sizes(console: Console, cell: CellReport) -> None:
     if cell.sizes:
-        _indented(console, plain("Sizes: ", "bold") + plain(wording.size_verdicts_text(cell)), 2)
+        print_indented(
+            console, plain("Sizes: ", "bold") + plain(wording.size_verdicts_text(cell)), 2
+        )
 
 
 def _print_calls(console: Console, cell: CellReport, in_full: bool) -> None:
     for label, text in details.lines(cell):
-        _indented(console, plain(f"{label}: ", "bold") + plain(text), 2)
+        print_indented(console, plain(f"{label}: ", "bold") + plain(text), 2)
     listings = [*details.listings(cell, in_full)]
     for _, headings, rows in listings:
         print_listing(console, headings, rows)
@@ -131,10 +139,10 @@ def _print_calls(console: Console, cell: CellReport, in_full: bool) -> None:
 
 def _print_culprit(console: Console, rank: int, cell: CellReport, culprit: Culprit) -> None:
     name = plain(f"{rank}. ") + plain(wording.culprit_text(culprit), "bold")
-    _indented(console, name + plain(f", {wording.cause_text(culprit)}"), 2)
+    print_indented(console, name + plain(f", {wording.cause_text(culprit)}"), 2)
     if culprit.source:
         console.print(plain(f"     {wording.short_source(culprit.source)}", "cyan"), soft_wrap=True)
-    _indented(console, plain(wording.finding_text(cell, culprit)), 5)
+    print_indented(console, plain(wording.finding_text(cell, culprit)), 5)
 
 
 def _print_error(console: Console, cell: CellReport, error: Failure) -> None:
@@ -142,7 +150,7 @@ def _print_error(console: Console, cell: CellReport, error: Failure) -> None:
         console.print(plain(f"  {line}"), soft_wrap=True)
     advice = _ERROR_ADVICE.get(error.stage) if error.whose in ("backend", None) else None
     if advice and not cell.culprits and cell.target not in advice:
-        _indented(console, plain("Next: ", "bold") + plain(advice), 2)
+        print_indented(console, plain("Next: ", "bold") + plain(advice), 2)
     if error.log:
         console.print(
             plain("  Log: ", "bold") + plain(wording.short_source(error.log)), soft_wrap=True
@@ -177,14 +185,18 @@ def _name_cells(cells: list[CellReport], report: Report) -> str:
     return ", ".join(names[:_MOST_CELLS_NAMED]) + more
 
 
-def _matrix(report: Report) -> Table:
+def _matrix(report: Report, with_costs: bool) -> Table:
     cells = {(cell.model, cell.target): cell for cell in report.cells}
     targets = dict.fromkeys(cell.target for cell in report.cells)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("model", *targets):
         table.add_column(plain(heading), overflow="fold")
     for model in dict.fromkeys(cell.model for cell in report.cells):
-        table.add_row(plain(model), *(_verdict(cells.get((model, target))) for target in targets))
+        row = [cells.get((model, target)) for target in targets]
+        table.add_row(plain(model), *map(_verdict, row))
+        if with_costs:
+            costs = (cost_wording.costs_text(it, "\n") if it else "" for it in row)
+            table.add_row("", *(plain(it, "dim") for it in costs), end_section=True)
     return table
 
 
@@ -194,9 +206,3 @@ def _verdict(cell: CellReport | None) -> Text:
 
 def _style(cell: CellReport) -> str:
     return {"good": "green", "bad": "bold red"}.get(wording.tone(cell), "yellow")
-
-
-def _indented(console: Console, text: Text, columns: int) -> None:
-    for line in text.wrap(console, console.width - columns):
-        line.rstrip()
-        console.print(plain(" " * columns) + line, soft_wrap=True)

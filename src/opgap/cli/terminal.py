@@ -66,3 +66,9 @@ def print_listing(console: Console, headings: Sequence[str], rows: Iterable[Sequ
         table.add_row(*map(plain, row))
     console.print()
     console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+
+def print_indented(console: Console, text: Text, columns: int) -> None:
+    for line in text.wrap(console, console.width - columns):
+        line.rstrip()
+        console.print(plain(" " * columns) + line, soft_wrap=True)

@@ -13,6 +13,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
 )
+from executorch.exir.backend.canonical_partitioners.config_partitioner import format_target_name
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.backend.utils import WhyNoPartition
 from torch.export import ExportedProgram
@@ -30,8 +31,17 @@ from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
 from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
-from opgap.tasks.graphs.operators import base_name, is_batch_norm, is_dequantize
+from opgap.tasks.graphs.operators import (
+    base_name,
+    call_nodes,
+    first_tensor,
+    is_batch_norm,
+    is_dequantize,
+    is_getitem,
+    is_quantization,
+)
 from opgap.tasks.graphs.partitions.traits import Traits
+from opgap.tasks.graphs.tensors import dtype_name
 
 _CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
 # Each delegate starts with this, and the offset of its graph. The numbers are from its schema.fbs.
@@ -127,6 +137,22 @@ class Xnnpack(Backend):
                 logger.setLevel(logging.DEBUG)
                 logger.addFilter(note)
             yield reasons
+        known = getattr(partitioner, "target_partitioner_configs", None)
+        for node in call_nodes(program.graph_module):
+            if reasons.get(node) == "invalid dtype":
+                reasons[node] = (
+                    f"XNNPACK's {base_name(node)} takes other dtypes than {_dtypes(node)}"
+                )
+            elif known and not (is_getitem(node) or is_quantization(node)):
+                name = format_target_name(getattr(node.target, "__name__", ""))
+                if name not in known:
+                    lacking = name.removesuffix(".default")
+                    reasons.setdefault(node, f"XNNPACK's delegate has no operator for {lacking}")
+
+
+def _dtypes(node: Node) -> str:
+    tensors = map(first_tensor, (*node.all_input_nodes, node))
+    return ", ".join(dict.fromkeys(dtype_name(it.dtype) for it in tensors if it is not None))
 
 
 def _clusters(partitioner: XnnpackPartitioner, program: ExportedProgram) -> Iterator[list[Node]]:

@@ -14,6 +14,33 @@ from opgap.tasks.backends.options import require_precision
 FOUR_BITS = replace(INT8, name="8da4w")
 _OPTIONS = {INT8.name: ("per_channel", "activations"), FOUR_BITS.name: ("group_size", "embedding")}
 
+# A convolution of 1 × 1 may become a product, so those are one kind.
+_KERNELS = {
+    "(Dec|C)onvolution|(Dynamic )?Fully Connected|Batch Matrix": (
+        "convolution",
+        "linear",
+        "addmm",
+        "mm",
+        "bmm",
+    ),
+    "Max Pooling": ("max_pool2d", "max_pool2d_with_indices"),
+    "Average Pooling": ("avg_pool2d",),
+    "Mean|Global Average": ("mean",),
+    "Resize Bilinear": ("upsample_bilinear2d",),
+    "Constant Pad": ("constant_pad_nd",),
+    "Transpose": ("permute_copy",),
+    "HardSwish": ("hardswish",),
+    "Softmax": ("_softmax",),
+    "Sigmoid": ("sigmoid",),
+    "Tanh": ("tanh",),
+    "(Approx)?GELU": ("gelu",),
+    "Clamp": ("clamp", "relu", "hardtanh"),
+    "Add": ("add",),
+    "Subtract": ("sub",),
+    "Multiply": ("mul",),
+    "Divide": ("div",),
+}
+
 
 class XnnpackTarget(BackendTarget):
     title = "XNNPACK"
@@ -21,6 +48,8 @@ class XnnpackTarget(BackendTarget):
     precisions = (FP32, FP16, BF16, INT8, FOUR_BITS)
     partitioner_class = "XnnpackPartitioner"
     delegate_id = "XnnpackBackend"
+    profiled_kernels = _KERNELS
+    converting_kernels = "Transpose|Convert|Copy|Pack LH"
 
     per_channel: bool = True
     activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"

@@ -1,5 +1,6 @@
-"""Reads a model, a plan and tensors from an ETRecord and an ETDump that were made elsewhere."""
+"""Reads a model, a plan, tensors and times from an ETRecord and an ETDump made elsewhere."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from opgap.artifacts.records import Replay, TensorCapture
-from opgap.artifacts.tables.rows import HandleRow, PlanRow
+from opgap.artifacts.tables.rows import HandleRow, PlanRow, TimeRow
 from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.sources import Source
 from opgap.configs.sweep import Model
-from opgap.configs.targets import ImportedDump
+from opgap.configs.targets import FORWARD, ImportedDump
 from opgap.tasks.engine.dumps.capture import DumpCapture
 from opgap.tasks.engine.dumps.etdump import DumpError, read_etdump
 from opgap.tasks.engine.dumps.layout import DumpLayout
@@ -25,6 +26,9 @@ from opgap.tasks.engine.dumps.records import (
     read_etrecord,
 )
 from opgap.tasks.engine.handles.resolution import adopt_orphans, main_handle, rows_by_origin
+from opgap.tasks.engine.timing.attribution import MethodMap, attribute
+from opgap.tasks.engine.timing.events import read_times
+from opgap.tasks.engine.timing.latency import summarize, warmed_up
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 from opgap.tasks.graphs.operators import (
     ancestors,
@@ -35,6 +39,7 @@ from opgap.tasks.graphs.operators import (
     op_name,
     producer,
 )
+from opgap.tasks.graphs.partitions.costs import bytes_of, weight_bytes
 from opgap.tasks.graphs.saving import flatten_signature, input_values
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag, set_tag
 from opgap.tasks.graphs.tensors import write_sequence
@@ -79,7 +84,7 @@ def plan_from_record(
     _tag_with_handles(record, list(ids), operators)
     calls = [instruction for instruction in layout.instructions.values() if instruction.backend]
     homes = {handle: n for n, call in enumerate(calls) for handle in call.et_debug_handles}
-    rows = []
+    rows, weights = [], weight_bytes(final_edge_program(record))
     for node, node_id in ids.items():
         operator = producer(node)[0]
         partition = homes.get(operator.meta.get("debug_handle", 0))
@@ -93,6 +98,8 @@ def plan_from_record(
                 et_debug_handle=operator.meta.get("debug_handle"),
                 partition=partition,
                 reason="the ETRecord does not say why" if partition is None else None,
+                output_bytes=bytes_of(node),
+                weight_bytes=weights[node],
                 inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
             )
         )
@@ -117,9 +124,8 @@ def _tag_with_handles(record: Any, edge_nodes: Sequence[Node], table: Sequence[H
     adopt_orphans(edge_nodes)
 
 
-def read_imported(
-    target: ImportedDump, capture: DumpCapture, table: Path
-) -> tuple[Replay, TensorCapture]:
+def read_imported(target: ImportedDump, capture: DumpCapture, table: Path) -> TensorCapture:
+    assert target.debug_buffer is not None
     executions, returned = read_etdump(target.etdump, target.debug_buffer), capture.returned
     samples = capture.model.facts.inputs.samples
     _check(executions, target, samples, len(returned))
@@ -129,17 +135,39 @@ def read_imported(
             pairs = zip(returned, logged.outputs[-len(returned) :], strict=True)
             outputs = (value for node, value in pairs if isinstance(node, Node))
             write_sequence(writer, "output", sample, outputs)
-    backends = {call.backend for call in capture.layout.instructions.values() if call.backend}
-    device = f"whatever wrote the ETDump, with {', '.join(sorted(backends)) or 'no delegate'}"
-    replay = Replay(ran_on="device", device=device, latency_ms=None)
-    return replay, TensorCapture(method="dump", taps=capture.taps, is_faithful=True)
+    return TensorCapture(method="dump", taps=capture.taps, is_faithful=True)
+
+
+def read_profile(
+    etdump: Path, plan: Sequence[PlanRow], layout: DumpLayout
+) -> tuple[Replay, list[TimeRow]]:
+    """The latency is that of the instructions, without the time that logging tensors takes."""
+    try:
+        executions = warmed_up(read_times(etdump.read_bytes()))
+    except (struct.error, ValueError) as error:
+        raise DumpError(f"{etdump.name} is damaged or no ETDump.") from error
+    if not {it.instruction for each in executions for it in each} <= layout.instructions.keys():
+        raise DumpError(
+            f"{etdump.name} has instructions that the ETRecord lacks. Give the two of one program."
+        )
+    backends = sorted({call.backend for call in layout.instructions.values() if call.backend})
+    device = f"whatever wrote the ETDump, with {', '.join(backends) or 'no delegate'}"
+    handles = {number: it.et_debug_handles for number, it in layout.instructions.items()}
+    named = {it.name: it.et_debug_handle for it in layout.natives}
+    rows = [*attribute(MethodMap(FORWARD, plan, handles, backends, named), executions)]
+    if not executions:
+        return Replay(ran_on="device", device=device), rows
+    totals = [sum(ms for it, ms in each.items() if not it.is_inside) for each in executions]
+    latency, timing = summarize({FORWARD: totals}, device=device)
+    return Replay(ran_on="device", device=device, latency_ms=latency, timing=timing), rows
 
 
 def _check(executions: Sequence[Any], target: ImportedDump, samples: int, outputs: int) -> None:
     if not executions or not executions[0].outputs:
         raise DumpError(
             f"{target.etdump.name} has no tensors. Capture it with a debug buffer, and with the"
-            " event tracer's debug level set to intermediate outputs."
+            " event tracer's debug level set to intermediate outputs. For its times alone, leave"
+            " out DEBUG_BUFFER."
         )
     if len(executions) < samples:
         raise DumpError(

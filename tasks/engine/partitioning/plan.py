@@ -4,12 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.artifacts.report.costs import NO_DELEGATE, WITH_ITS_OPERATOR
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.rows import HandleRow, PlanRow
 from opgap.configs.rules import Rules
@@ -32,7 +33,7 @@ from opgap.tasks.graphs.operators import (
     producer,
 )
 from opgap.tasks.graphs.partitions.borders import symbol_names, symbolic_borders
-from opgap.tasks.graphs.partitions.costs import bytes_of, operations_of
+from opgap.tasks.graphs.partitions.costs import bytes_of, operations_of, weight_bytes
 from opgap.tasks.graphs.partitions.partition import Partition, Rule
 from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, MODULE, OP, ROLE, get_tag, set_tag
@@ -93,7 +94,7 @@ class Planner(ContextPartitioner):
         with self._backend.refusals(self._inner, exported_program) as refusals:
             result = super().partition(exported_program)
         ids = node_ids(result.tagged_exported_program.graph_module)
-        rows = self._rows(ids, refusals, symbol_names(result.tagged_exported_program))
+        rows = self._rows(ids, refusals, result.tagged_exported_program)
         self._on_plan(
             Plan(rows, sorted(self._decomposed), unmatched_selectors(self._rules, [*ids]))
         )
@@ -122,8 +123,9 @@ class Planner(ContextPartitioner):
         return {**super()._decided(program), **decided}
 
     def _rows(
-        self, ids: Mapping[Node, str], refusals: Mapping[Node, str], names: Mapping[Any, Any]
+        self, ids: Mapping[Node, str], refusals: Mapping[Node, str], program: ExportedProgram
     ) -> list[PlanRow]:
+        names, weights = symbol_names(program), weight_bytes(program)
         homes = {node: piece for piece in self.partitions for node in piece.nodes}
         in_order = dict.fromkeys(homes[node] for node in ids if node in homes)
         numbers = {piece: number for number, piece in enumerate(in_order)}
@@ -152,6 +154,8 @@ class Planner(ContextPartitioner):
                     no_op=home.no_ops.get(node) if home else None,
                     operations=operations_of(node) if node in busy else 0,
                     border_bytes=crossing.get(node, 0),
+                    output_bytes=bytes_of(node),
+                    weight_bytes=weights[node],
                     symbolic_border=tuple(borders.get(node, ())),
                     inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
                 )
@@ -160,9 +164,9 @@ class Planner(ContextPartitioner):
 
     def _reason(self, node: Node, refusals: Mapping[Node, str]) -> str:
         if not self._backend.target.delegates:
-            return "this target has no delegate"
+            return NO_DELEGATE
         if is_getitem(node) or (is_quantization(node) and node not in refusals):
-            return "it stays with its operator"
+            return WITH_ITS_OPERATOR
         return refusals.get(node, f"{self._backend.target.title}'s partitioner did not take it")
 
 

@@ -17,8 +17,8 @@ from opgap.tasks.engine.running.on_device import OnDevice
 from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, read_sequence, write_sequence
 
 Outputs = list[torch.Tensor]
-_TIMINGS = 5
-_TIMING_SECONDS = 1.0
+_REPEATS = 5
+_REPEAT_SECONDS = 1.0
 
 
 def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Replay:
@@ -49,7 +49,7 @@ def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Repla
         ran_on=device.ran_on,
         device=device.describe(),
         driver=device.driver,
-        latency_ms=round(sum(map(min, seconds.values())) * 1000, 3) if seconds else None,
+        rough_ms=sum(map(min, seconds.values())) * 1000 if seconds else None,
         repeats_differ=repeats.differ if repeats else None,
         samples=tuple(made),
         left_out=refusal,
@@ -58,7 +58,7 @@ def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Repla
 
 
 class _Repeats:
-    """Runs the first sample again, to time it. A first call is mostly set-up."""
+    """Runs the first sample again, to see whether it gives the same."""
 
     def __init__(self, program: OnDevice) -> None:
         self._program, self.differ = program, False
@@ -67,7 +67,7 @@ class _Repeats:
     def worst_of(self, number: int, first: Sequence[Outputs]) -> list[Outputs]:
         """For each call. A program that is right only now and then must not pass."""
         program, kept = self._program, [*first]
-        wholes = program.samples([number] * _TIMINGS * bool(first))
+        wholes = program.samples([number] * _REPEATS * bool(first))
         for count, (_, whole) in enumerate(wholes, 2):
             sample = whole[: len(first)]
             runs = program.run(number, sample, 1 if program.binary.is_stateful else count)
@@ -78,7 +78,7 @@ class _Repeats:
                     kept[turn] = self._worse(number, turn, kept[turn], _copied(outputs))
                 if execution.seconds is not None:
                     self.seconds[call.method].append(execution.seconds)
-            if sum(map(sum, self.seconds.values())) >= _TIMING_SECONDS:
+            if sum(map(sum, self.seconds.values())) >= _REPEAT_SECONDS:
                 break
         return kept
 

@@ -200,7 +200,7 @@ def _unstack(value: Any, slot: Slot) -> torch.Tensor:
     is_batch = slot.example.dim() and (len(slot.lengths[0]) == 1 or len(slot.example) == 1)
     batch_size = len(slot.example) if is_batch else 0
     if shape and batch_size and shape[0] % batch_size == 0 and slot.fits((batch_size, *shape[1:])):
-        return tensor.unflatten(0, (shape[0] // batch_size, batch_size))
+        return torch.unflatten(tensor, 0, (shape[0] // batch_size, batch_size))
     return (tensor[None] if slot.fits((1, *shape)) else tensor)[None]
 
 

@@ -1,12 +1,15 @@
 """Estimates of a node's arithmetic and of its tensor's bytes, from shapes alone."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from opgap.tasks.graphs.operators import arguments, base_name, first_tensor
+from opgap.tasks.graphs.operators import arguments, base_name, first_tensor, is_dequantize
 
 # Which argument's last axis is summed over.
 _PRODUCTS = {"linear": 0, "mm": 0, "bmm": 0, "matmul": 0, "addmm": 1, "baddbmm": 1}
@@ -24,6 +27,26 @@ def shape_of(node: Node) -> list[int] | None:
 def bytes_of(node: Node) -> int:
     tensor = first_tensor(node)
     return 0 if tensor is None else _elements(node) * tensor.element_size()
+
+
+def weight_bytes(program: ExportedProgram) -> Counter[Node]:
+    """Each constant's bytes go to its first reader. State is no part of a program's bytes."""
+    signature, sizes = program.graph_signature, Counter[Node]()
+    mutated = {*signature.buffers_to_mutate.values()}
+    for node, spec in zip(
+        program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+    ):
+        if node.users and spec.kind is not InputKind.USER_INPUT and spec.target not in mutated:
+            reader = min(node.users)
+            sizes[reader] += bytes_of(node) // (2 if _has_four_bits(node, reader) else 1)
+    return sizes
+
+
+def _has_four_bits(weight: Node, reader: Node) -> bool:
+    """Such a weight takes a byte for each value until it is packed."""
+    given = arguments(reader) if is_dequantize(reader) and reader.args[0] is weight else {}
+    low, high = given.get("quant_min"), given.get("quant_max")
+    return isinstance(low, int) and isinstance(high, int) and high - low < 16
 
 
 def operations_of(node: Node) -> int:

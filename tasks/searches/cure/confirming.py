@@ -10,6 +10,7 @@ from opgap.configs.overrides import HALF
 from opgap.tasks.searches.cure.attempts import Attempt, Attempts
 from opgap.tasks.searches.cure.changes import Move, summarize_moves
 from opgap.tasks.searches.cure.plan import Brief, Candidate
+from opgap.tasks.stages.execute.timing import timed
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
 
@@ -84,18 +85,20 @@ class Confirming:
         return self._attempts.make(candidate.moves, "result")
 
     def front(self, lowered: Sequence[Attempt]) -> tuple[FrontPoint, ...]:
+        if not self.simulated:
+            return ()
         operators, best = self._attempts.operators, float("-inf")
-        cells = {frozenset(it.moves): (it.moves, it.cell) for it in lowered if it.cell}
+        cells = {frozenset(it.moves): (it, it.cell) for it in lowered if it.cell}
         points = [
             FrontPoint(
                 program_bytes=cell.program_bytes,
                 figure=cell.figure[1],
                 passes=cell.verdict == "pass",
                 is_lowered=True,
-                latency_ms=cell.latency_ms,
-                what=summarize_moves(moves, operators),
+                latency_ms=_latency_ms(made),
+                what=summarize_moves(made.moves, operators),
             )
-            for moves, cell in cells.values()
+            for made, cell in cells.values()
             if cell.program_bytes
         ]
         for it in sorted(self.simulated, key=lambda it: (it.size, -it.level_db)):
@@ -103,7 +106,7 @@ class Confirming:
                 best, what = it.level_db, summarize_moves(it.moves, operators)
                 point = {"program_bytes": it.size, "figure": it.figure, "passes": it.passes}
                 points.append(FrontPoint(**point, is_lowered=False, what=what))
-        return tuple(sorted(points, key=lambda it: it.program_bytes)) if self.simulated else ()
+        return tuple(sorted(points, key=lambda it: it.program_bytes))
 
     def _explain(self, candidate: Candidate, made: Attempt) -> None:
         """Why the backend does not bear out a candidate."""
@@ -136,6 +139,11 @@ class Confirming:
         if text not in self.notes:
             self.notes.append(text)
             self._attempts.work.tell(text)
+
+
+def _latency_ms(attempt: Attempt) -> float | None:
+    executed = timed(attempt.work).execute if attempt.work else None
+    return executed.shipped.latency_ms if executed else None
 
 
 def _is_noisy(attempt: Attempt) -> bool:

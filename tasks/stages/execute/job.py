@@ -12,7 +12,7 @@ from opgap.artifacts.records import TensorCapture
 from opgap.artifacts.store.results import Built, Captured, Ran
 from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import Device
-from opgap.tasks.devices.contents import operators_in
+from opgap.tasks.devices.contents import methods_in
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.kernels import by_library
 from opgap.tasks.devices.runner import Runner
@@ -35,9 +35,15 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
                 program, drives, {*(ran.samples or ())} - {*ran.cut_short}, stored.limit_db
             )
             ran = ran.model_copy(update={"free_runs": tuple(free_runs)})
-        if not stored.cell.target.device and stored.lowered.shipped.runnable == PTE:
-            operators = operators_in(stored.store.path(stored.lowered.shipped, PTE))
-            ran = ran.model_copy(update={"kernels": by_library(operators)})
+        if stored.lowered.shipped.size_bytes:
+            methods = methods_in(stored.store.path(stored.lowered.shipped, PTE))
+            is_in_wheel = not stored.cell.target.device and stored.lowered.shipped.runnable == PTE
+            operators = [name for method in methods for name in method.operators]
+            facts = {
+                "kernels": by_library(operators) if is_in_wheel else None,
+                "planned_bytes": sum(method.planned_bytes for method in methods),
+            }
+            ran = ran.model_copy(update=facts)
         entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver)}"
         return stored.commit(draft, Ran, entry, ran)
 
@@ -56,7 +62,7 @@ def run_recorded(stored: StoredCell, built: Built, shipped: Ran) -> Captured:
     from opgap.tasks.engine.dumps import capture, dumping, layout
 
     # This loads the delegate's libraries.
-    _open_device(stored, None, built)
+    open_device(stored, None, built)
     path_of, verdict = partial(stored.store.path, built), verdict_of(stored, shipped)
     known = layout.DumpLayout.model_validate_json(path_of(DUMP_LAYOUT).read_bytes())
     tables = stored.plan_rows(), stored.operators()
@@ -83,13 +89,17 @@ def _fidelity(stored: StoredCell, shipped: Ran) -> Fidelity:
 
 
 def _load(stored: StoredCell, folder: str | None, built: Built) -> OnDevice:
-    device, target = _open_device(stored, folder, built), stored.cell.target
+    return load_on(open_device(stored, folder, built), stored, built)
+
+
+def load_on(device: Device, stored: StoredCell, built: Built) -> OnDevice:
+    target = stored.cell.target
     file = stored.store.path(built, PTE if target.device else built.runnable)
     data = stored.store.path(built, PTD) if built.has_data else None
     return OnDevice(device, file, built, model_of(stored), target.casts_to, data)
 
 
-def _open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
+def open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
     if stored.cell.target.device is None:
         backend = backend_of(stored)
         load_operators(stored)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opgap.artifacts.files import PTD, PTE, WATCHED_PROGRAM, WATCHED_STEPS
+from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE, WATCHED_PROGRAM, WATCHED_STEPS
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.store.results import Exported, OwnLowering
 from opgap.configs.errors import SettingError
@@ -166,7 +166,7 @@ def _store_own(
 ) -> Exported:
     with stored.store.draft() as draft:
         graphs = [file_of(index, WATCHED_PROGRAM) for index in range(len(trail.methods))]
-        for folder, name in itertools.product(folders, (PTE, PTD, *graphs)):
+        for folder, name in itertools.product(folders, (PTE, PTD, INSTRUCTIONS, *graphs)):
             if (folder / name).exists():
                 shutil.copy(folder / name, draft)
         write_trail(draft / WATCHED_STEPS, trail)

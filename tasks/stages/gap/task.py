@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.report.schema import SizeReport
 from opgap.artifacts.store.results import Captured, Compared, Ran
 from opgap.configs.dims import Size
+from opgap.configs.errors import Unavailable
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
@@ -19,6 +20,11 @@ else:
 @stage_task("gap")
 def gap_task(work: Work) -> Outcome:
     """Compares the device with the float model, ranks the culprits, and gives the verdict."""
+    if work.stored.executed.shipped.samples == ():
+        raise Unavailable(
+            "Without its debug buffer, an ETDump gives times and no verdict. To see them:"
+            " opgap show --plan"
+        )
     return Outcome(compare_best(work))
 
 

@@ -8,7 +8,8 @@ from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.targets import ImportedDump
 from opgap.tasks.engine.dumps.capture import DumpCapture
-from opgap.tasks.engine.dumps.importing import plan_from_record, read_imported
+from opgap.tasks.engine.dumps.etdump import DumpError
+from opgap.tasks.engine.dumps.importing import plan_from_record, read_imported, read_profile
 from opgap.tasks.engine.dumps.layout import DumpLayout
 from opgap.tasks.stages.loading import model_of, only_method
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -38,9 +39,16 @@ def read_dump(stored: StoredCell, target: ImportedDump) -> Executed:
     layout = DumpLayout.model_validate_json(
         store.path(stored.partitioned, DUMP_LAYOUT).read_bytes()
     )
+    replay, times = read_profile(target.etdump, tables[0], layout)
+    measured = {**dict(replay), "times": stored.commit_times(times)}
+    if target.debug_buffer is None:
+        if not times:
+            raise DumpError(f"{target.etdump.name} has no times. Give its debug buffer too.")
+        ran = Ran(entry=stored.partitioned.entry, **measured | {"samples": ()})
+        return Executed(shipped=ran, tapped=None)
     capture = DumpCapture(only_method(stored), *tables, layout, model_of(stored))
     with store.draft() as draft:
-        replay, found = read_imported(target, capture, draft / DEVICE)
+        found = read_imported(target, capture, draft / DEVICE)
         entry = f"tensors/{content_key(stored.partitioned.entry, file_digest(draft / DEVICE))}"
         dumped = stored.commit(draft, Captured, entry, found)
-    return Executed(shipped=Ran(entry=entry, **dict(replay)), tapped=None, dumped=dumped)
+    return Executed(shipped=Ran(entry=entry, **measured), tapped=None, dumped=dumped)

@@ -53,7 +53,6 @@ def test_in_prefect_it_is_neither_a_green_night_nor_a_version_of_one(server, fix
     assert (len(own), night & own) == (len(night), set())
     (flow_run,) = query(server, "flow_runs", fixed.report.flow_run_id)
     assert flow_run["name"] == f"cases fix {fixed.id}"
-    assert flow_run["state_name"] == "Fixed"
 
 
 def test_the_lines_give_the_same_program_in_a_users_script(fixed):

@@ -99,3 +99,20 @@ def test_jobs_at_once_follow_the_cores_and_the_free_memory(cores, free, needs, m
         finally:
             release.set()
     assert (max(counts), len(counts)) == (most, len(needs))
+
+
+def test_a_job_that_is_timed_waits_for_the_others_and_they_for_it():
+    slots, events = Slots(2, lambda: 100), []
+
+    def job(name, alone):
+        with slots.hold(1, alone):
+            events.append(name)
+            wait_until(lambda: name != "timed" or slots._waiting)
+            events.append(f"{name} ends")
+
+    with ThreadPoolExecutor(2) as threads, slots.hold(1):
+        for count, (name, alone) in enumerate([("timed", True), ("later", False)], 1):
+            threads.submit(job, name, alone)
+            wait_until(lambda count=count: len(slots._waiting) == count)
+        events.append("first ends")
+    assert events == ["first ends", "timed", "timed ends", "later", "later ends"]

@@ -1,0 +1,1 @@
+"""Times a program, and says where the time goes."""

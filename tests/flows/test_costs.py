@@ -1,0 +1,129 @@
+"""Latency, and where a program's time and bytes go."""
+
+import json
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.devtools import Inspector
+from executorch.exir import to_edge_transform_and_lower
+
+import opgap
+from opgap.tasks.engine.timing.events import read_times
+from tests.flows.test_rerun import rerun
+from tests.helpers import eager_model, opgap_command, query, stock_runtime
+from tests.models import costly
+
+NORM = "with_group_norm/xnnpack-fp32"
+
+
+@pytest.fixture(scope="module")
+def run(sweep):
+    twin = {"name": "twin", "backend": "xnnpack", "min_sqnr_db": 61}
+    return sweep(["tests.models.costly:with_group_norm"], ["xnnpack-fp32", twin], name="costs")
+
+
+def show(run, store, *arguments):
+    done = opgap_command("show", run.id, *arguments, "--store", store)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def places(times):
+    return [(it["kind"], it["partition"], it["debug_handle"]) for it in times]
+
+
+def test_programs_are_timed_after_all_else_with_their_spread_and_once_each(server, run, store):
+    cell, twin = run.cell(NORM), run.cell("with_group_norm/twin")
+    timing = cell.timing
+    assert 0 < timing.fastest_ms <= timing.low_ms <= cell.latency_ms <= timing.high_ms
+    assert (timing.repeats >= 3, twin.timing, twin.latency_ms) == (True, timing, cell.latency_ms)
+    logs = sorted(query(server, "logs", run.report.flow_run_id), key=lambda it: it["timestamp"])
+    jobs = ["(timed)" in it["message"] for it in logs if "peak memory" in it["message"]]
+    assert jobs == [False] * (len(jobs) - 1) + [True]
+    assert rerun(store, run.id).cell(NORM).timing == timing
+
+
+def test_time_is_stored_by_partition_and_by_handle_also_inside_the_delegate(run):
+    times = pq.read_table(run.cell(NORM).files.times).to_pylist()
+    assert [it for it in places(times) if it[0] != "border"] == [
+        ("partition", 0, None),
+        ("inside", 0, 1),
+        ("operator", None, 2),
+        ("partition", 1, None),
+        ("inside", 1, 3),
+        ("inside", 1, 4),
+    ]
+    assert {it["name"].split()[0] for it in times if it["kind"] == "border"} == {"Transpose"}
+    assert [it["name"] for it in times if it["kind"] == "operator"] == ["native_group_norm.out"]
+
+
+def test_the_plan_gives_the_norms_share_of_the_time_and_why_it_was_left(run, store):
+    costs = json.loads(show(run, store, NORM, "--plan", "--json"))["costs"]
+    (norm,) = costs["fallbacks"]
+    assert (norm["handles"], norm["border_bytes"]) == ([2], 2 * 32 * 30 * 30 * 4)
+    share = (norm["ms"] + norm["border_ms"]) / costs["total_ms"]
+    assert (min(norm["ms"], norm["border_ms"]) > 0, share < 1) == (True, True)
+    text = show(run, store, NORM, "--plan")
+    assert f"{share:.0%} of the time" in text
+    assert "Why: XNNPACK's delegate has no operator for native_group_norm." in text
+    assert "Next: A batch norm" in text
+
+
+def test_the_bytes_are_given_by_module_with_the_planned_memory(run, store):
+    module, inputs = eager_model(costly.with_group_norm)
+    weights = {
+        name: sum(it.nbytes for it in own.parameters()) for name, own in module.named_children()
+    }
+    costs = json.loads(show(run, store, NORM, "--plan", "--json"))["costs"]
+    assert costs["module_bytes"] == {name: size for name, size in weights.items() if size}
+    cell = run.cell(NORM)
+    declared = stock_runtime().load_program(Path(cell.files.program)).metadata("forward")
+    buffers = range(declared.num_memory_planned_buffers())
+    assert cell.planned_bytes == sum(map(declared.memory_planned_buffer_size, buffers))
+    assert cell.planned_bytes > inputs[0].nbytes
+
+
+def test_casts_that_split_a_delegated_model_are_not_hidden(sweep, store):
+    run = sweep(["tests.models.costly:with_gates"], ["xnnpack-fp16"], taps="failing")
+    text = show(run, store, "--plan")
+    assert "(100%), 4 other node(s) on the CPU" in text
+    assert "4 × cast for hardsigmoid in modules 1, 3" in text
+    assert "Why: dtype conversion from torch.float16 to torch.float32 is not supported" in text
+
+
+def test_the_matrix_can_show_the_costs(run, store):
+    cell, text = run.cell(NORM), show(run, store, "--costs")
+    assert "delegated" not in show(run, store)
+    assert all(it in text for it in (f"{cell.program_bytes / 1000:.1f} kB", "75% delegated", " ms"))
+
+
+def test_an_etdump_without_tensors_is_imported_for_its_times(server, tmp_path):
+    module, inputs = eager_model(costly.with_group_norm)
+    program = to_edge_transform_and_lower(
+        torch.export.export(module, inputs),
+        partitioner=[XnnpackPartitioner()],
+        generate_etrecord=True,
+    ).to_executorch()
+    program.get_etrecord().save(tmp_path / "model.etrecord")
+    loaded = stock_runtime().load_program(program.buffer, enable_etdump=True, debug_buffer_size=0)
+    for _ in range(2):
+        loaded.load_method("forward").execute(inputs)
+    etdump = tmp_path / "phone.etdp"
+    loaded.write_etdump_result_to_file(str(etdump), str(tmp_path / "unused"))
+    (block,) = [it for it in Inspector(str(etdump)).event_blocks if it.name == "Execute"]
+    calls = [it for it in block.events if it.name in ("DELEGATE_CALL", "OPERATOR_CALL")]
+    theirs = [it.perf_data.raw[-1] for it in calls]
+    ours = read_times(etdump.read_bytes())[-1]
+    assert [ms for event, ms in ours.items() if not event.is_inside] == pytest.approx(theirs)
+
+    done = opgap_command("import", "model.etrecord", etdump, cwd=tmp_path)
+    (cell,) = opgap.open_run(store=tmp_path / ".opgap").cells
+    assert (done.returncode, cell.verdict, cell.ran_on) == (0, "not_run", "device"), done.stdout
+    assert cell.latency_ms == pytest.approx(sum(theirs), abs=1e-3)
+    assert {("operator", None, 2), ("inside", 1, 4)} <= {
+        *places(pq.read_table(cell.files.times).to_pylist())
+    }
+    assert "1 × group_norm" in opgap_command("show", "--plan", cwd=tmp_path).stdout

@@ -1,0 +1,16 @@
+"""Models that XNNPACK takes only in part."""
+
+import torch
+from torch import nn
+
+
+def with_group_norm():
+    """The last convolution has 24 times the arithmetic of the first, and the most weights."""
+    layers = nn.Conv2d(3, 32, 3), nn.GroupNorm(8, 32), nn.ReLU(), nn.Conv2d(32, 32, 5)
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 3, 32, 32),)
+
+
+def with_gates():
+    """In fp16, each hard sigmoid is computed in float32."""
+    layers = (it for _ in range(2) for it in (nn.Conv2d(4, 4, 1), nn.Hardsigmoid()))
+    return nn.Sequential(*layers, nn.Conv2d(4, 4, 1)).eval(), (torch.randn(1, 4, 8, 8),)
