@@ -37,6 +37,7 @@ from opgap.flows.servers.recording import (
     close_if_abandoned,
     crash_unfinished_task_runs,
     is_answering,
+    stop_retrying,
     wait_for_task_runs,
 )
 from opgap.flows.timing import time_programs
@@ -57,6 +58,10 @@ def _is_unexplained(record: logging.LogRecord) -> bool:
 # A deployment's process would follow every failed run with a traceback, as if opgap had crashed.
 for _logger in ("prefect.engine", "prefect.flow_runs"):
     logging.getLogger(_logger).addFilter(_is_unexplained)
+# With the server lost, Prefect would print every event that it cannot send, whole.
+logging.getLogger("prefect._internal.concurrency").addFilter(
+    lambda record: "failed to process item" not in str(record.msg)
+)
 
 
 @flow(name="opgap-sweep", persist_result=False)
@@ -168,12 +173,20 @@ def sweep_flow(
             write_junit(Path(folder, junit), report, report.failing_cells(strict))
         if is_answering():
             publish(StoredRun(run), report)
+        else:
+            _give_up_on_the_server()
     except RunCancelled as error:
         return Cancelled(message=str(error))
     except (OpgapError, OSError) as error:
         # As a state: raised, Prefect would log a traceback for what the message already explains.
         return Failed(message=_for_whoever_started_it(str(error)), data=error)
     return _final_state(report, strict)
+
+
+def _give_up_on_the_server() -> None:
+    """Someone who has started the run by hand is waiting for its results."""
+    if OBSERVER.get():
+        stop_retrying()
 
 
 def _for_whoever_started_it(message: str) -> str:

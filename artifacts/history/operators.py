@@ -1,5 +1,6 @@
 """Names the operators behind a change."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -119,21 +120,32 @@ class OperatorHistory:
 
     def _steepest_fall(self) -> list[MovedOperator]:
         """No operator's own error moved by much. This is where most of the difference arises."""
-        steps, reached = [], 0.0
-        for handle, row in self._after.items():
-            earlier = self._before.get(self._earlier.get(handle, 0))
-            then, now = earlier and earlier.accumulated_sqnr_db, row.accumulated_sqnr_db
-            if isinstance(then, float | int) and now is not None and then - now > reached:
-                steps.append((then - now - reached, handle, then, now))
-                reached = then - now
-        return [
-            _moved(
-                self._group(handle),
-                f"the error up to here went from {_error_text(then)} to {_error_text(now)}, its"
-                f" steepest fall; {self._own_error_text(handle)}",
-            )
-            for _, handle, then, now in sorted(steps)[-1:]
+        pairs = [
+            (old, new)
+            for handle, new in self._after.items()
+            if (old := self._before.get(self._earlier.get(handle, 0)))
+            if None not in (old.accumulated_sqnr_db, new.accumulated_sqnr_db)
         ]
+        falls = [
+            _rank(old.accumulated_sqnr_db) - _rank(new.accumulated_sqnr_db) for old, new in pairs
+        ]
+        reached = itertools.accumulate(falls, max, initial=0.0)
+        steps = [fall - before for fall, before in zip(falls, reached, strict=False)]
+        if max(steps, default=0) <= 0:
+            return []
+        first = last = steps.index(max(steps))
+        # An outlier raises a tensor's noise and its signal alike, so the loss shows only later.
+        while first and _noise_rise_db(*pairs[first - 1]) >= steps[last] / 2:
+            first -= 1
+        (old, new), origin = pairs[last], pairs[first][1].debug_handle
+        then, now = (_error_text(_rank(it.accumulated_sqnr_db)) for it in (old, new))
+        what = f"the error up to here went from {then} to {now}, its steepest fall"
+        if first != last:
+            what = (
+                f"the noise in its output grew by {_noise_rise_db(*pairs[first]):.1f} dB, and so"
+                f" the error at handle {new.debug_handle} went from {then} to {now}"
+            )
+        return [_moved(self._group(origin), f"{what}; {self._own_error_text(origin)}")]
 
     def _group(self, last: int) -> list[GapRow]:
         """As a culprit lists it."""
@@ -179,6 +191,11 @@ def _by_handle(rows: Sequence[GapRow]) -> dict[int, GapRow]:
 def _own_error(rows: dict[int, GapRow], handle: int) -> float:
     """In dB, for the operator's group. Infinite if it was not measured."""
     return rows[rows[handle].group_handle or handle].own_sqnr_db
+
+
+def _noise_rise_db(old: GapRow, new: GapRow) -> float:
+    then, now = old.accumulated_mse, new.accumulated_mse
+    return 10 * math.log10(now / then) if then and now and math.isfinite(then + now) else 0.0
 
 
 def _rank(sqnr_db: float | None) -> float:

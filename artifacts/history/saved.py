@@ -15,7 +15,7 @@ from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.errors import ConfigError, NotFoundError
 
 # A line for each operator keeps the file small, and its changes readable in a pull request.
-_COLUMNS = "handle,op,module,source,method,flags,group,own_db,accumulated_db"
+_COLUMNS = "handle,op,module,source,method,flags,group,own_db,accumulated_db,accumulated_mse"
 _BROKEN = "nan"
 
 
@@ -80,6 +80,7 @@ def pack(rows: Sequence[GapRow]) -> OperatorTable:
             row.group_handle,
             _figure(row.own_sqnr_db) if is_measured else None,
             _figure(row.accumulated_sqnr_db) if is_measured else None,
+            f"{row.accumulated_mse:.3g}" if row.accumulated_mse else None,
         )
         csv.writer(line := io.StringIO()).writerow(fields)
         lines.append(line.getvalue().removesuffix("\r\n"))
@@ -91,9 +92,8 @@ def _figure(value: float | None) -> str:
 
 
 def _unpacked(row: dict[str, str], sources: Sequence[str]) -> GapRow:
-    own, accumulated = (
-        None if row[it] in ("", _BROKEN) else float(row[it]) for it in ("own_db", "accumulated_db")
-    )
+    figures = (row[it] for it in ("own_db", "accumulated_db", "accumulated_mse"))
+    own, accumulated, mse = (None if it in ("", _BROKEN) else float(it) for it in figures)
     return GapRow(
         debug_handle=int(row["handle"]),
         output_index=0,
@@ -110,4 +110,5 @@ def _unpacked(row: dict[str, str], sources: Sequence[str]) -> GapRow:
         status="measured" if row["own_db"] else "fused" if row["group"] else "unmeasured",
         local_sqnr_db=own,
         accumulated_sqnr_db=accumulated,
+        accumulated_mse=mse,
     )

@@ -170,11 +170,10 @@ class Estimates(ReportPart):
 
 
 class Timing(ReportPart):
-    """How a latency was measured. Half of the calls took between `low_ms` and `high_ms`."""
+    """How a latency was measured. Nine calls in ten took no longer than `p90_ms`."""
 
     fastest_ms: float
-    low_ms: float
-    high_ms: float
+    p90_ms: float
     repeats: int
     device: str
     threads: int | None = None

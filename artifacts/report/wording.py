@@ -124,8 +124,8 @@ def program_text(cell: CellReport) -> str:
     if timing := cell.timing:
         threads = f" on {timing.threads} thread(s)" if timing.threads else ""
         parts[0] += (
-            f"{threads} (half of {timing.repeats} calls took {ms_text(timing.low_ms)} to"
-            f" {ms_text(timing.high_ms)})"
+            f"{threads} (90% of {timing.repeats} calls took {ms_text(timing.fastest_ms)} to"
+            f" {ms_text(timing.p90_ms)})"
         )
     parts += [f"{cell.program_bytes:,} bytes"] if cell.program_bytes else []
     parts += [f"{cell.planned_bytes:,} bytes of planned memory"] if cell.planned_bytes else []

@@ -9,7 +9,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.deployments.runner import DeploymentApplyError
 from prefect.exceptions import PrefectHTTPStatusError
 from prefect.flow_engine import run_flow
-from prefect.settings import get_current_settings
+from prefect.settings import get_current_settings, temporary_settings
 from prefect.states import Pending
 
 from opgap.flows.deployments.definitions import manual_deployment
@@ -24,7 +24,8 @@ def run_here(parameters: dict[str, Any]) -> None:
     """Raises what kept the flow from its report. A gap or an error in a cell is not that."""
     is_embedded, started = not get_current_settings().api.url, datetime.now(UTC)
     try:
-        with prefect_server():
+        # On a copy of the settings, which the run may change.
+        with prefect_server(), temporary_settings():
             state = run_flow(
                 sweep_flow, _create_flow_run(parameters), parameters, return_type="state"
             )
@@ -40,6 +41,7 @@ def run_here(parameters: dict[str, Any]) -> None:
             raise ServerError(f"Prefect ended the run as {state.name}: {state.message}")
     except httpx.HTTPError as error:
         if (observer := OBSERVER.get()) and observer.run and observer.run.is_finished():
+            observer.has_lost_server = True
             observer.warned("The Prefect server was lost, so it lacks this run's end.")
             return
         reason = str(error).partition("\n")[0]

@@ -13,6 +13,7 @@ class Observer:
 
     def __init__(self) -> None:
         self.run: RunFolder | None = None
+        self.has_lost_server = False
         self.stages_left: dict[str, int] = {}
 
     @property

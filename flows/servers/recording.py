@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import TERMINAL_STATES, StateType
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 from prefect.states import Crashed
 
 from opgap.artifacts.runs.folder import DamagedRecord, RunFolder
@@ -38,6 +38,11 @@ def is_answering() -> bool:
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
     ):
         return client.api_healthcheck() is None
+
+
+def stop_retrying() -> None:
+    """Or each of the run's last states would wait a minute for a server that is lost."""
+    get_current_settings().client.max_retries = 0
 
 
 def wait_for_task_runs(ids: Sequence[UUID]) -> bool:

@@ -74,7 +74,7 @@ def test_a_layer_that_went_is_not_taken_for_a_new_one_elsewhere():
 
 ROWS = table(["conv", "relu"])
 MARKS = Fingerprint(graph="g", weights="w", inputs="i", versions={"executorch": "1.6.0"})
-TIMING = Timing(fastest_ms=9, low_ms=9, high_ms=11, repeats=20, device="one", program="old")
+TIMING = Timing(fastest_ms=9, p90_ms=11, repeats=20, device="one", program="old")
 CELL = CellReport(
     model="m",
     target="t",

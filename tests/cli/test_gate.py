@@ -90,7 +90,7 @@ def test_the_workflow_fails_a_worse_model_and_names_its_operator_everywhere(save
     assert model == "other"
     for told in (gate.stdout, message, (tmp_path / "summary.md").read_text().replace("\\", "")):
         assert re.search(r"worse: pass [\d.]+ dB -> pass [\d.]+ dB", told)
-        assert f"{MOVED}: its own error went from" in told
+        assert f"{MOVED}: the noise in its output grew" in told
     (tmp_path / "baseline.json").unlink()
     again = rerun(tmp_path / ".opgap")
     assert (again.ok, [it.model for it in again.report.failing_changes()]) == (False, ["other"])

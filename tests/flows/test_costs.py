@@ -9,6 +9,7 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.devtools import Inspector
 from executorch.exir import to_edge_transform_and_lower
+from executorch.exir._serialize._program import deserialize_pte_binary
 
 import opgap
 from opgap.tasks.engine.timing.events import read_times
@@ -38,7 +39,7 @@ def places(times):
 def test_programs_are_timed_after_all_else_with_their_spread_and_once_each(server, run, store):
     cell, twin = run.cell(NORM), run.cell("with_group_norm/twin")
     timing = cell.timing
-    assert 0 < timing.fastest_ms <= timing.low_ms <= cell.latency_ms <= timing.high_ms
+    assert 0 < timing.fastest_ms <= cell.latency_ms <= timing.p90_ms
     assert (timing.repeats >= 3, twin.timing, twin.latency_ms) == (True, timing, cell.latency_ms)
     logs = sorted(query(server, "logs", run.report.flow_run_id), key=lambda it: it["timestamp"])
     jobs = ["(timed)" in it["message"] for it in logs if "peak memory" in it["message"]]
@@ -80,17 +81,16 @@ def test_the_bytes_are_given_by_module_with_the_planned_memory(run, store):
     costs = json.loads(show(run, store, NORM, "--plan", "--json"))["costs"]
     assert costs["module_bytes"] == {name: size for name, size in weights.items() if size}
     cell = run.cell(NORM)
-    declared = stock_runtime().load_program(Path(cell.files.program)).metadata("forward")
-    buffers = range(declared.num_memory_planned_buffers())
-    assert cell.planned_bytes == sum(map(declared.memory_planned_buffer_size, buffers))
+    (plan,) = deserialize_pte_binary(Path(cell.files.program).read_bytes()).program.execution_plan
+    assert cell.planned_bytes == sum(plan.non_const_buffer_sizes)
     assert cell.planned_bytes > inputs[0].nbytes
 
 
 def test_casts_that_split_a_delegated_model_are_not_hidden(sweep, store):
     run = sweep(["tests.models.costly:with_gates"], ["xnnpack-fp16"], taps="failing")
     text = show(run, store, "--plan")
-    assert "(100%), 4 other node(s) on the CPU" in text
-    assert "4 × cast for hardsigmoid in modules 1, 3" in text
+    assert "(100%), 8 other node(s) on the CPU" in text
+    assert "8 × cast for hardsigmoid in modules 1, 3" in text
     assert "Why: dtype conversion from torch.float16 to torch.float32 is not supported" in text
 
 

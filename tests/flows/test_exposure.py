@@ -84,7 +84,7 @@ def test_a_server_needs_its_password_and_a_sweep_outlives_it(tmp_path):
             recorded = httpx.post(f"{api['PREFECT_API_URL']}/flow_runs/count", auth=("a", "b"))
             server.kill()
             (tmp_path / "started").unlink()
-            assert (recorded.json(), run.wait(300)) == (1, 0), "".join(run.lines)
+            assert (recorded.json(), run.wait(200)) == (1, 0), "".join(run.lines)
     said, finished = "".join(run.lines), opgap.open_run(store=tmp_path / ".opgap")
     assert ("The Prefect server was lost" in said, "Traceback" in said) == (True, False)
     assert (finished.ok, Path(finished.report.html).exists()) == (True, True)

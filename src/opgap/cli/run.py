@@ -1,5 +1,7 @@
 """`opgap run`."""
 
+import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
@@ -151,4 +153,8 @@ def follow(
         write_summary(summary_file, report, failing)
     if as_json:
         print_json(report)
+    if display.has_lost_server:
+        # As Python exits, Prefect would try for seconds to send each event that is left.
+        sys.stdout.flush()
+        os._exit(1 if failing else 0)
     raise typer.Exit(1 if failing else 0)

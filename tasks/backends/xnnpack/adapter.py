@@ -140,9 +140,7 @@ class Xnnpack(Backend):
         known = getattr(partitioner, "target_partitioner_configs", None)
         for node in call_nodes(program.graph_module):
             if reasons.get(node) == "invalid dtype":
-                reasons[node] = (
-                    f"XNNPACK's {base_name(node)} takes other dtypes than {_dtypes(node)}"
-                )
+                reasons[node] = f"XNNPACK does not take it with tensors of {_dtypes(node)}"
             elif known and not (is_getitem(node) or is_quantization(node)):
                 name = format_target_name(getattr(node.target, "__name__", ""))
                 if name not in known:

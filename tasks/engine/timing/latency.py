@@ -3,7 +3,10 @@
 import copy
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,10 +16,10 @@ from opgap.tasks.devices.base import Execution
 from opgap.tasks.engine.running.on_device import OnDevice
 from opgap.tasks.graphs.samples import Sample
 
-_ENOUGH = ((300, 0.0), (12, 0.4), (4, 3.0), (1, 10.0))
+_ENOUGH = ((300, 0.0), (12, 1.0), (4, 3.0), (1, 10.0))
 """It ends once each method has had so many calls, and so many seconds have passed."""
-_PROFILED = ((15, 0.0), (5, 0.3), (2, 1.0), (1, 5.0))
-_WARM_UP_SHARE = 5
+_PROFILED = ((60, 0.0), (6, 0.8), (2, 2.0), (1, 5.0))
+_WARM_UP_SHARE, _STRETCHES, _SHORTEST_STRETCH = 5, 8, 5
 ItemT = TypeVar("ItemT")
 
 
@@ -36,14 +39,17 @@ def time_calls(
 
 
 def profile_calls(program: OnDevice, number: int, sample: Sample) -> dict[str, list[bytes]]:
-    """By method, the ETDump of each call."""
-    dumps: dict[str, list[bytes]] = defaultdict(list)
+    """By method, the ETDumps of a few calls."""
+    dumps: dict[str, list[Execution]] = defaultdict(list)
     start, methods = time.monotonic(), {call.method for call in sample}
     for method, execution in _calls(program, number, sample, 1):
-        dumps[method].append(execution.etdump)
+        dumps[method].append(replace(execution, outputs=()))
         if _has_enough([len(dumps[it]) for it in methods], start, _PROFILED):
             break
-    return {method: warmed_up(own) for method, own in dumps.items()}
+    return {
+        method: [it.etdump for it in quietest(warmed_up(own), lambda it: it.seconds or 0)]
+        for method, own in dumps.items()
+    }
 
 
 def warmed_up(calls: Sequence[ItemT]) -> list[ItemT]:
@@ -51,14 +57,20 @@ def warmed_up(calls: Sequence[ItemT]) -> list[ItemT]:
     return [*calls[max(len(calls) // _WARM_UP_SHARE, 1) :]] or [*calls]
 
 
+def quietest(calls: Sequence[ItemT], time_of: Callable[[ItemT], float]) -> Sequence[ItemT]:
+    """The stretch with the lowest median. Prefect's server, for one, works in bursts."""
+    count = min(max(len(calls) // _SHORTEST_STRETCH, 1), _STRETCHES)
+    ends = [len(calls) * it // count for it in range(count + 1)]
+    stretches = (calls[start:end] for start, end in pairwise(ends))
+    return min(stretches, key=lambda stretch: median(map(time_of, stretch)))
+
+
 def summarize(times: Mapping[str, Sequence[float]], **circumstances: Any) -> tuple[float, Timing]:
-    """The median, and the spread, of one call of each method."""
-    added = np.sum([np.percentile(own, [0, 25, 50, 75]) for own in times.values()], axis=0)
-    fastest, low, median, high = np.round(added, 4).tolist()
+    """The latency of one call of each method, and its spread."""
+    each = [(min(it), median(quietest(it, float)), np.percentile(it, 90)) for it in times.values()]
+    fastest, latency, slow = (round(float(sum(it)), 4) for it in zip(*each, strict=True))
     repeats = min(map(len, times.values()))
-    return median, Timing(
-        fastest_ms=fastest, low_ms=low, high_ms=high, repeats=repeats, **circumstances
-    )
+    return latency, Timing(fastest_ms=fastest, p90_ms=slow, repeats=repeats, **circumstances)
 
 
 def _calls(
