@@ -215,9 +215,31 @@ class Picture(Record):
     """The same along axis 1 of a tensor with more than two."""
 
 
+class Sketch(Record):
+    """An operator's tensor on one call, in the float model and on the device."""
+
+    debug_handle: int
+    output_index: int
+    sample: int
+    call: int
+    shape: tuple[int, ...]
+    value_range: tuple[float, float]
+    reference: tuple[int, ...]
+    device: tuple[int, ...]
+    """Histograms over `value_range`."""
+    by_channel: tuple[float, ...]
+    """The largest finite error, pooled: along axis 1 of four or more, and else along the last."""
+    nonfinite: int
+    bounds: tuple[float, float] | None = None
+    """What its quantizer can represent."""
+    clipped: int = 0
+    """How many of the float model's values lie outside of that."""
+
+
 class Pictures(Record):
     format: int = FORMAT
-    by_culprit: tuple[Picture | None, ...]
+    by_culprit: tuple[Picture | None, ...] = ()
+    by_operator: tuple[Sketch, ...] = ()
 
 
 class Part(Record):

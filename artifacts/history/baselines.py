@@ -32,7 +32,7 @@ class History:
     """A sweep's runs before one of them."""
 
     def __init__(self, run: StoredRun) -> None:
-        self.run = run
+        self.run, self._open = run, functools.cache(StoredRun)
         header = run.folder.header()
         self._sweep, self._is_adhoc = header.sweep, header.request.file is None
         recent = itertools.islice(run.folder.earlier(self._sweep.name), _MOST_EARLIER_RUNS)
@@ -44,16 +44,16 @@ class History:
 
     def changes(self) -> list[Change]:
         """Each cell against the pinned run, or else against the last run that had it."""
-        changes, opened = [], functools.cache(StoredRun)
-        for cell in self.run.report.cells:
-            for then in self._baselines(cell):
-                # One damaged run must not fail every night after it.
-                with contextlib.suppress(StoreError, NotFoundError):
-                    earlier = opened(then.folder) if then.folder else SavedReport(then.report)
-                    before = Side(earlier, then.cell)
-                    changes.append(compare_cells(before, Side(self.run, cell), self._sweep.margins))
-                    break
-        return changes
+        pairs = ((self.baseline_of(it), Side(self.run, it)) for it in self.run.report.cells)
+        return [compare_cells(then, now, self._sweep.margins) for then, now in pairs if then]
+
+    def baseline_of(self, cell: CellReport) -> Side | None:
+        for then in self._baselines(cell):
+            # One damaged run must not fail every night after it.
+            with contextlib.suppress(StoreError, NotFoundError):
+                earlier = self._open(then.folder) if then.folder else SavedReport(then.report)
+                return Side(earlier, then.cell)
+        return None
 
     def worse_below_db(self) -> dict[str, float]:
         """For each cell whose baseline has an SQNR, the one below which it counts as worse."""

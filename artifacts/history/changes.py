@@ -53,6 +53,7 @@ def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
         operators=tuple(history.moved(old, new, kinds, margins.sqnr_db)) if history else (),
         differences=tuple(f"{what} ({how})" if how else what for what, how in differences.items()),
         figures=figures,
+        why_not_timed=_why_not_timed(old, new),
         renamed=tuple(history.renamed()) if history else (),
     )
 
@@ -110,7 +111,7 @@ def _cost(old: CellReport, new: CellReport, margins: Margins) -> Iterator[tuple[
                 "less_delegated",
                 f"{then.delegated} of {then.total} -> {now.delegated} of {now.total} operators",
             )
-    if old.latency_ms and new.latency_ms and _are_comparable(old, new):
+    if old.latency_ms and new.latency_ms and not (_why_not_timed(old, new) or _is_same(old, new)):
         # Other programs on the machine only ever add time, so the fastest call has to agree.
         pairs = [(old.latency_ms, new.latency_ms)]
         pairs += (
@@ -125,22 +126,31 @@ def _cost(old: CellReport, new: CellReport, margins: Margins) -> Iterator[tuple[
         yield "larger", f"{old.program_bytes:,} -> {new.program_bytes:,} bytes"
 
 
-def _are_comparable(old: CellReport, new: CellReport) -> bool:
-    """They were timed alike, and are not one program on one runtime."""
+def _why_not_timed(old: CellReport, new: CellReport) -> str | None:
     then, now = old.timing, new.timing
-    is_same = old.fingerprint is not None and all(
+    if (old.latency_ms is None) != (new.latency_ms is None):
+        return "only one side has a latency"
+    if (then is None) != (now is None):
+        return "one side was timed by an older opgap"
+    is_one_target = old.target == new.target
+    if then and now and is_one_target and (then.device, then.threads) != (now.device, now.threads):
+        return "the baseline was timed on another processor, or with other threads"
+    return None
+
+
+def _is_same(old: CellReport, new: CellReport) -> bool:
+    """One program on one runtime. Some lowerings differ in a few bytes each time."""
+    made_alike = old.fingerprint is not None and all(
         getattr(old, it) == getattr(new, it) for it in ("fingerprint", "options", "program_bytes")
     )
-    if not (then and now):
-        return then == now and not is_same
-    if old.target == new.target and (then.device, then.threads) != (now.device, now.threads):
-        return False
+    if not (old.timing and new.timing):
+        return made_alike
     runtimes = {
         (it.fingerprint and it.fingerprint.versions.get("executorch"), timing.device)
-        for it, timing in ((old, then), (new, now))
+        for it, timing in ((old, old.timing), (new, new.timing))
     }
-    is_same = bool(then.program) and (is_same or then.program == now.program) and len(runtimes) == 1
-    return not is_same
+    has_same_bytes = old.timing.program == new.timing.program
+    return (has_same_bytes or (made_alike and bool(new.program_bytes))) and len(runtimes) == 1
 
 
 def _differences(old: CellReport, new: CellReport) -> Iterator[tuple[str, str]]:

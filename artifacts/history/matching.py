@@ -15,11 +15,22 @@ def match_operators(before: Sequence[GapRow], after: Sequence[GapRow]) -> dict[i
     earlier, later = (
         [*{row.debug_handle: row for row in rows}.values()] for rows in (before, after)
     )
-    is_same_graph = [*map(_by_operator, earlier)] == [*map(_by_operator, later)]
-    if is_same_graph and {it.module for it in earlier} != {it.module for it in later}:
+    if _is_only_renamed(earlier, later):
         return {new.debug_handle: old.debug_handle for old, new in zip(earlier, later, strict=True)}
     pairs = _by_names(earlier, later)
     return pairs | _by_place(earlier, later, pairs)
+
+
+def _is_only_renamed(earlier: list[GapRow], later: list[GapRow]) -> bool:
+    """The operators are the same, and each name that both have is where it was."""
+    if [*map(_by_operator, earlier)] != [*map(_by_operator, later)]:
+        return False
+    kept = {row.module for row in earlier} & {row.module for row in later}
+    named = {module for module in kept if module and not _INDEX.search(module)}
+    pairs = ((old.module, new.module) for old, new in zip(earlier, later, strict=True))
+    moved = [pair for pair in pairs if pair[0] != pair[1]]
+    has_new_names = not kept.issuperset(module for pair in moved for module in pair)
+    return has_new_names and all(map(named.isdisjoint, moved))
 
 
 def _by_names(earlier: list[GapRow], later: list[GapRow]) -> dict[int, int]:

@@ -1,12 +1,10 @@
-"use strict";
-
 // Text only ever enters the page as text nodes, so nothing in a report is markup.
 function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
     else if (value !== null && value !== false) node.setAttribute(name, value);
   }
-  node.append(...children.flat().filter((child) => child || child === 0));
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
   return node;
 }
 const html = (tag, attributes = {}, ...children) =>
@@ -19,11 +17,21 @@ const BROKEN = "NaN";
 const decibels = (value) =>
   value === null ? "" : value === BROKEN ? "NaN/Inf" : value >= EXACT ? "exact" : value.toFixed(1);
 const short = (value) => String(Number(value.toPrecision(3)));
+const withUnit = (value) => decibels(value) + (typeof value === "number" && value < EXACT ? " dB" : "");
+const worst = (values) => (values.includes(BROKEN) ? BROKEN : values.reduce((low, value) => (value !== null && (low === null || value < low) ? value : low), null));
+// Red begins this far above a cell's limit, and is full this far below it.
+const HEAT = { above: 25, below: 5 };
+function heat(value, limit) {
+  const share = value === null ? 0 : value === BROKEN ? 1 : Math.min(Math.max((limit + HEAT.above - value) / (HEAT.above + HEAT.below), 0), 1);
+  return `color-mix(in srgb, var(--heat) ${Math.round(100 * share)}%, var(--page))`;
+}
+// Plots are drawn at the page's own width, so that their text keeps its size.
+const plotWidth = () => Math.max(document.getElementById("cell").clientWidth, 360);
 const key = (name, colour) => html("span", { class: "key", style: `--colour: var(--${colour})` }, name);
 
 // A plot with SQNR upwards. Exact values sit on the top edge, and broken ones on the bottom.
 function decibelPlot(values, count, limit, height, label) {
-  const box = { left: 48, right: 1190, top: 12, bottom: height - 24 };
+  const box = { left: 48, right: plotWidth() - 10, top: 12, bottom: height - 24 };
   let [low, high] = [limit, limit];
   for (const value of values) {
     if (typeof value === "number" && value < EXACT) [low, high] = [Math.min(low, value), Math.max(high, value)];
@@ -35,7 +43,7 @@ function decibelPlot(values, count, limit, height, label) {
   const y = (value) => box.bottom - (((value === BROKEN ? low : Math.min(value, top)) - low) / (top - low)) * (box.bottom - box.top);
   const width = (box.right - box.left) / count;
   const bands = svg("g");
-  const root = svg("svg", { viewBox: `0 0 1200 ${height}`, role: "img", "aria-label": label }, bands);
+  const root = svg("svg", { viewBox: `0 0 ${plotWidth()} ${height}`, role: "img", "aria-label": label }, bands);
   const rule = (value, stroke, dashes) =>
     svg("line", { x1: box.left, x2: box.right, y1: y(value), y2: y(value), stroke, "stroke-dasharray": dashes });
   for (let tick = low; tick <= top; tick += step) {
@@ -46,40 +54,45 @@ function decibelPlot(values, count, limit, height, label) {
   return { root, bands, box, width, y, x: (index) => box.left + (index + 0.5) * width };
 }
 
-function errorAlongGraph(operators, blamed, limit) {
-  const names = ["accumulated", "quantization", "local"].filter((name) => operators.some((row) => row[name] !== null));
-  const plot = decibelPlot(operators.flatMap((row) => names.map((name) => row[name])), operators.length, limit, 250, "Error along the graph");
+// Each series is [the rows' field, its name, its colour].
+function alongHandles(id, operators, series, { cell, blamed, link }, caption) {
+  const plot = decibelPlot(operators.flatMap((row) => series.map(([field]) => row[field])), operators.length, cell.limit, 250, caption);
   const { root, box, x, y, width } = plot;
   for (let start = 0, end = 0; start < operators.length; start = end) {
     const partition = operators[start].partition;
     while (end < operators.length && operators[end].partition === partition) end++;
     if (partition === null) continue;
     const [left, span] = [x(start) - width / 2, (end - start) * width];
-    plot.bands.append(svg("rect", { class: "partition", x: left, width: Math.max(span - 1, 0.5), y: box.top, height: box.bottom - box.top, fill: "var(--band)" }));
+    plot.bands.append(svg("rect", { class: id === "along-graph" && "partition", x: left, width: Math.max(span - 1, 0.5), y: box.top, height: box.bottom - box.top, fill: "var(--band)" }));
     if (span > 16) plot.bands.append(svg("text", { x: left + 3, y: box.bottom - 4 }, span > 75 ? `delegate ${partition}` : String(partition)));
   }
-  const every = Math.ceil(operators.length / 20);
+  const every = Math.ceil((60 * operators.length) / plotWidth());
   operators.forEach((row, index) => {
     if (index % every === 0) root.append(svg("text", { x: x(index), y: box.bottom + 15, "text-anchor": "middle" }, String(row.handle)));
     if (blamed.has(row.handle)) plot.bands.append(svg("rect", { x: x(index) - Math.max(width, 3) / 2, width: Math.max(width, 3), y: box.top, height: box.bottom - box.top, fill: "var(--bad)", opacity: 0.16 }));
   });
   // One path per series, however many operators: a zero-length segment with round caps is a dot.
-  for (const name of names) {
+  for (const [name, , colour] of series) {
+    const isLine = name.startsWith("accumulated");
     const points = operators.flatMap((row, index) => (row[name] === null ? [] : [`${x(index).toFixed(1)},${y(row[name]).toFixed(1)}`]));
-    const stroke = { stroke: `var(--${name})`, fill: "none", "stroke-linecap": "round" };
-    if (name === "accumulated") root.append(svg("path", { ...stroke, d: `M${points.join("L")}`, "stroke-width": 1.5 }));
-    root.append(svg("path", { ...stroke, d: points.map((point) => `M${point}h0`).join(""), "stroke-width": Math.min(Math.max(width / 2, 2.5), name === "accumulated" ? 10 : 7) }));
+    const stroke = { stroke: `var(--${colour})`, fill: "none", "stroke-linecap": "round" };
+    if (isLine && points.length) root.append(svg("path", { ...stroke, d: `M${points.join("L")}`, "stroke-width": 1.5 }));
+    root.append(svg("path", { ...stroke, d: points.map((point) => `M${point}h0`).join(""), "stroke-width": Math.min(Math.max(width / 2, 2.5), isLine ? 10 : 7) }));
   }
-  const readout = html("p", { class: "readout quiet" }, "Point at the chart for an operator's figures.");
-  root.addEventListener("pointermove", (event) => {
+  const readout = html("p", { class: "readout quiet" }, "Point at the chart for an operator's figures, and click to open it.");
+  function pointedAt(event) {
     const bounds = root.getBoundingClientRect();
-    const row = operators[Math.floor((((event.clientX - bounds.left) / bounds.width) * 1200 - box.left) / width)];
+    return operators[Math.floor((((event.clientX - bounds.left) / bounds.width) * root.viewBox.baseVal.width - box.left) / width)];
+  }
+  root.addEventListener("click", (event) => pointedAt(event) && (location.hash = link(pointedAt(event))));
+  root.addEventListener("pointermove", (event) => {
+    const row = pointedAt(event);
     if (!row) return;
-    const figures = names.filter((name) => row[name] !== null).map((name) => `${name} ${decibels(row[name])}`);
+    const figures = series.filter(([field]) => row[field] !== null).map(([field, name]) => `${name} ${decibels(row[field])}`);
     readout.textContent = `${row.handle}: ${row.op} in ${row.module || "(root)"}: ${figures.join(", ") || row.reason}`;
   });
-  const caption = html("figcaption", {}, names.map((name) => key(name, name)), key("delegated", "band"), "SQNR by handle; lower is worse. Culprits are shaded red.");
-  return html("figure", { id: "along-graph" }, caption, root, readout);
+  const keys = html("figcaption", {}, series.map(([, name, colour]) => key(name, colour)), key("delegated", "band"), caption, blamed.size > 0 && " Culprits are shaded red.");
+  return html("figure", { id }, keys, root, readout);
 }
 
 // Each point is [name, verdict, SQNR, problem]. What did not run has no place on the line.
@@ -88,7 +101,7 @@ function verdictPlot(id, label, points, limit, mostLabels, shorten) {
   const { root, box, x, y } = decibelPlot(values, points.length, limit, 150, label);
   const line = points.flatMap(([, verdict], index) => (verdict === "not_run" ? [] : [`${x(index)},${y(values[index])}`]));
   if (line.length) root.append(svg("path", { d: `M${line.join("L")}`, fill: "none", stroke: "var(--quiet)" }));
-  const every = Math.ceil(points.length / mostLabels);
+  const every = Math.ceil((points.length * 1200) / (mostLabels * plotWidth()));
   points.forEach(([name, verdict, sqnr, problem], index) => {
     const fill = { pass: "var(--good)", not_run: "var(--quiet)" }[verdict] ?? "var(--bad)";
     root.append(svg("circle", { cx: x(index), cy: y(values[index]), r: 5, fill }, svg("title", {}, `${name}: ${verdict} ${problem ?? decibels(sqnr)}`)));
@@ -107,19 +120,19 @@ function trendOverRuns(trend, limit) {
 
 // Each point has x, y, passes, isHollow and a title. Each tick is [x, text].
 function figurePlot(label, points, ticks, inFloat) {
-  const box = { left: 70, right: 1150, top: 14, bottom: 140 };
+  const box = { left: 70, right: plotWidth() - 50, top: 14, bottom: 140 };
   const scale = (values, from, to) => {
     const [low, high] = [Math.min(...values), Math.max(...values)];
     return [(value) => from + (high > low ? (value - low) / (high - low) : 0.5) * (to - from), low, high];
   };
   const [x] = scale(points.map((point) => point.x), box.left + 30, box.right);
   const [y, low, high] = scale([...points.map((point) => point.y), inFloat ?? points[0].y], box.bottom, box.top);
-  const root = svg("svg", { viewBox: "0 0 1200 172", role: "img", "aria-label": label });
-  const rule = (value, stroke, dashes) => svg("line", { x1: box.left, x2: 1190, y1: y(value), y2: y(value), stroke, "stroke-dasharray": dashes });
+  const root = svg("svg", { viewBox: `0 0 ${plotWidth()} 172`, role: "img", "aria-label": label });
+  const rule = (value, stroke, dashes) => svg("line", { x1: box.left, x2: box.right + 40, y1: y(value), y2: y(value), stroke, "stroke-dasharray": dashes });
   for (const value of new Set([low, (low + high) / 2, high])) {
     root.append(rule(value, "var(--line)", null), svg("text", { x: box.left - 6, y: y(value) + 4, "text-anchor": "end" }, String(Number(value.toPrecision(4)))));
   }
-  if (inFloat !== null) root.append(rule(inFloat, "var(--quiet)", "5 4"), svg("text", { x: 1190, y: y(inFloat) - 4, "text-anchor": "end" }, "float"));
+  if (inFloat !== null) root.append(rule(inFloat, "var(--quiet)", "5 4"), svg("text", { x: box.right + 40, y: y(inFloat) - 4, "text-anchor": "end" }, "float"));
   for (const [at, text] of ticks) root.append(svg("text", { x: x(at), y: box.bottom + 24, "text-anchor": "middle" }, text));
   for (const point of points) {
     const stroke = point.passes ? "var(--good)" : "var(--bad)";
@@ -147,6 +160,17 @@ function errorByCall(calls, limit) {
   return verdictPlot("by-call", "SQNR by call", calls, limit, 12, (name) => name.replace(/ forward$/, ""));
 }
 
+function errorByStep(steps, limit) {
+  return verdictPlot("by-step", "SQNR after each step", steps, limit, 10, (name) => clipped(name, 20));
+}
+
+// Each bar is [its name, its value, the text beside it].
+function bars(title, rows) {
+  const most = Math.max(...rows.map(([, value]) => value)) || 1;
+  const line = ([name, value, text]) => html("tr", {}, html("td", {}, name), html("td", { class: "bar" }, html("div", { style: `width: ${(100 * value) / most}%` })), html("td", { class: "number" }, text));
+  return html("section", { class: "listing", "aria-label": title }, html("h3", {}, title), html("div", { class: "scroll" }, html("table", {}, rows.map(line))));
+}
+
 function errorBySize(sizes, limit) {
   const figure = verdictPlot("by-size", "SQNR by size", sizes, limit, 24, (name) => name.replace(/\S*=/g, "").replaceAll(" ", "×"));
   const dims = sizes[0][0].replace(/=\d+/g, "").replaceAll(" ", " × ");
@@ -154,17 +178,23 @@ function errorBySize(sizes, limit) {
   return figure;
 }
 
-// Counts are drawn on a log scale, since a fault often touches few elements.
-function histogram(series, [low, high], caption) {
-  const most = Math.log1p(Math.max(1, ...series.flatMap(([counts]) => counts)));
-  const root = svg("svg", { viewBox: "0 0 260 132", class: "histogram", role: "img", "aria-label": "Histogram" });
-  for (const [counts, colour] of series) {
-    const steps = counts.map((count, bin) => `V${115 - (110 * Math.log1p(count)) / most}H${(260 * (bin + 1)) / counts.length}`);
-    root.append(svg("path", { d: `M0,115${steps.join("")}V115Z`, fill: `var(--${colour})`, "fill-opacity": 0.25, stroke: `var(--${colour})` }));
+// `between` are two places from 0 to 1, outside of which it is shaded.
+function stepPlot(kind, series, ends, caption, between) {
+  const most = Math.max(1e-9, ...series.flatMap(([heights]) => heights));
+  const root = svg("svg", { viewBox: "0 0 320 112", class: kind, role: "img", "aria-label": kind });
+  for (const [from, to] of between ? [[0, between[0]], [between[1], 1]] : []) {
+    if (to > from) root.append(svg("rect", { x: 320 * from, width: 320 * (to - from), y: 0, height: 95, fill: "var(--bad)", opacity: 0.16 }));
   }
-  root.append(svg("text", { x: 0, y: 129 }, short(low)), svg("text", { x: 260, y: 129, "text-anchor": "end" }, short(high)));
+  for (const [heights, colour] of series) {
+    const steps = heights.map((height, bin) => `V${95 - (90 * height) / most}H${(320 * (bin + 1)) / heights.length}`);
+    root.append(svg("path", { d: `M0,95${steps.join("")}V95Z`, fill: `var(--${colour})`, "fill-opacity": 0.25, stroke: `var(--${colour})` }));
+  }
+  root.append(svg("text", { x: 0, y: 109 }, ends[0]), svg("text", { x: 320, y: 109, "text-anchor": "end" }, ends[1]));
   return html("figure", {}, root, html("figcaption", {}, caption));
 }
+
+// Counts are drawn on a log scale, since a fault often touches few elements.
+const histogram = (series, range, caption) => stepPlot("histogram", series.map(([counts, colour]) => [counts.map(Math.log1p), colour]), range.map(short), caption);
 
 function heatMap(grid, kind, caption) {
   const canvas = html("canvas", { class: kind, width: grid[0].length, height: grid.length, role: "img", "aria-label": caption });

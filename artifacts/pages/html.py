@@ -1,9 +1,10 @@
-"""A run as one HTML file that needs nothing else. report.js draws it from the data made here."""
+"""A run as one HTML file that needs nothing else. Its scripts draw it from the data made here."""
 
 import contextlib
 import json
 import math
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,28 @@ import jinja2
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
+from opgap.artifacts.pages.operators import CellGraph, Strings, earlier_data, operator_data, rounded
 from opgap.artifacts.report import call_wording, cost_wording, cure_wording, details, wording
+from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Report
-from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
 from opgap.configs.errors import NotFoundError
 
 _FOLDER = Path(__file__).parent
-_BROKEN = "NaN"
+_SCRIPTS = "charts.js", "operator.js", "graph.js", "compare.js", "report.js"
 _MOST_COSTS = 10
+_MOST_SKETCHES, _LEAST_FOR_A_CELL = 30_000, 20
+_CREDIT = "// The layout is dagre, as Netron has it. MIT licence; © Chris Pettitt, © Lutz Roeder."
 
 
 def render_html(report: Report, history: History) -> str:
-    strings: dict[str, int] = {}
-    cells = [_cell_data(report, cell, history, strings) for cell in report.cells]
+    strings, room = Strings(), max(_MOST_SKETCHES // len(report.cells), _LEAST_FOR_A_CELL)
+    cells = [
+        _cell_data(cell, history) | _inside_data(cell, history, strings, room)
+        for cell in report.cells
+    ]
     return render_page(report, {"cells": cells, "strings": list(strings)})
 
 
@@ -42,7 +49,7 @@ def render_page(report: Report, data: dict[str, Any]) -> str:
         targets=dict.fromkeys(cell.target for cell in report.cells),
         index_of={(cell.model, cell.target): i for i, cell in enumerate(report.cells)},
         style=_asset("report.css"),
-        script=_asset("charts.js") + _asset("report.js"),
+        script="\n".join([_CREDIT, _layout_library(), *map(_asset, _SCRIPTS)]),
         # With no "<" left in it, nothing in the data can end its script element.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
@@ -52,16 +59,35 @@ def _asset(name: str) -> str:
     return (_FOLDER / name).read_text(encoding="utf-8")
 
 
-def _cell_data(
-    report: Report, cell: CellReport, history: History, strings: dict[str, int]
-) -> dict[str, Any]:
-    rows: Sequence[GapRow] = []
+def _layout_library() -> str:
+    """Without its comments and indentation, which are half of it."""
+    lines = map(str.strip, (files("netron") / "dagre.js").read_text("utf-8").splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith("//"))
+
+
+def _inside_data(cell: CellReport, history: History, strings: Strings, room: int) -> dict[str, Any]:
+    """In a report of very many operators, only a cell's worst have room for their sketches."""
+    run, graph = history.run, CellGraph.read(history.run, cell.name)
+    data: dict[str, Any] = {"costs": None, "earlier": None}
+    ms: dict[int, float] = {}
     with contextlib.suppress(NotFoundError, StoreError):
-        rows = history.run.gap_rows(cell.name)
-    has_methods = len({row.method for row in rows}) > 1
-    pictures = dict(enumerate(history.run.pictures(cell.name))) if cell.culprits else {}
+        costs, every = run.costs(cell.name), run.operator_rows(cell.name)
+        data["costs"], ms = _cost_data(costs, every), costs.operator_ms
+        if baseline := history.baseline_of(cell):
+            data["earlier"] = earlier_data(graph, every, baseline)
+    worst = {it.debug_handle for it in sorted(graph.rows, key=lambda it: it.own_sqnr_db)[:room]}
+    sketches = [it for it in run.pictures(cell.name).by_operator if it.debug_handle in worst]
+    return data | {"operators": operator_data(graph, sketches, ms, strings)}
+
+
+def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
+    pictures = dict(enumerate(history.run.pictures(cell.name).by_culprit)) if cell.culprits else {}
+    layers = cell.generation.layers if cell.generation else ()
     return {
         "name": cell.name,
+        "model": cell.model,
+        "target": cell.target,
+        "blamesBackend": any(it.blames_a_kernel for it in cell.culprits[:1]),
         "verdict": cell.verdict,
         "verdictText": wording.verdict_text(cell),
         "tone": wording.tone(cell),
@@ -87,7 +113,6 @@ def _cell_data(
             "sweep": cell.cure.sweep_lines,
             "script": cell.cure.script_lines,
         },
-        "costs": _cost_data(history.run, cell),
         "notes": list(wording.notes(cell)),
         "culprits": [
             {
@@ -103,35 +128,43 @@ def _cell_data(
             for rank, culprit in enumerate(cell.culprits)
         ],
         "sizes": [
-            [size_text(size.dims), size.verdict, _rounded(size.sqnr_db), size.problem]
+            [size_text(size.dims), size.verdict, rounded(size.sqnr_db), size.problem]
             for size in cell.sizes
         ],
         "steps": wording.steps_text(cell) if cell.steps else "",
+        "byStep": [
+            [step.name, "gap" if step.lost_them else "pass", rounded(step.sqnr_db), None]
+            for step in cell.steps
+        ],
+        "layers": [
+            [it.name, it.harm_kl, f"KL {wording.kl_text(it.harm_kl)}"]
+            for it in sorted(layers, key=lambda it: (len(it.name), it.name))
+            if it.harm_kl is not None and math.isfinite(it.harm_kl)
+        ],
         "lines": [*details.lines(cell)],
         "listings": [*details.listings(cell, in_full=True)],
         "calls": [
-            [f"{call.call} {call.method}", call.verdict, _rounded(call.sqnr_db), None]
+            [f"{call.call} {call.method}", call.verdict, rounded(call.sqnr_db), None]
             for call in ([] if cell.generation else call_wording.telling_calls(cell))
         ],
-        "trend": [[run, then.verdict, _rounded(then.sqnr_db)] for run, then in history.trend(cell)],
+        "trend": [[run, then.verdict, rounded(then.sqnr_db)] for run, then in history.trend(cell)],
         "metrics": [_metric_data(it, history.trend(cell)) for it in cell.metrics],
-        "operators": [
-            _operator_data(row, strings, has_methods)
-            for row in rows
-            if row.is_compute or row.status == "measured"
-        ],
     }
 
 
-def _cost_data(run: StoredRun, cell: CellReport) -> dict[str, Any] | None:
-    with contextlib.suppress(NotFoundError, StoreError):
-        costs, operators = run.costs(cell.name), run.operator_rows(cell.name)
-        ranked = costs.fallbacks[:_MOST_COSTS]
-        return {
-            "fallbacks": [cost_wording.fallback_lines(it, costs) for it in ranked],
-            "listings": [*cost_wording.listings(costs, operators, _MOST_COSTS)],
-        }
-    return None
+def _cost_data(costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
+    times = {f"delegate {number}": ms for number, ms in sorted(costs.partition_ms.items())}
+    on_cpu = (costs.total_ms or 0) - sum(times.values())
+    times |= {"cpu": on_cpu} if on_cpu > 1e-9 else {}
+    return {
+        "fallbacks": [
+            cost_wording.fallback_lines(it, costs) for it in costs.fallbacks[:_MOST_COSTS]
+        ],
+        "partitions": [
+            [name, ms, cost_wording.timed_text(ms, costs, " ms")] for name, ms in times.items()
+        ],
+        "listings": [*cost_wording.listings(costs, operators, _MOST_COSTS)],
+    }
 
 
 def _metric_data(metric: MetricReport, trend: Sequence[tuple[str, CellReport]]) -> dict[str, Any]:
@@ -143,24 +176,3 @@ def _metric_data(metric: MetricReport, trend: Sequence[tuple[str, CellReport]]) 
     ]
     is_finite = metric.reference is not None and math.isfinite(metric.reference)
     return {"name": metric.name, "reference": metric.reference if is_finite else None, "runs": runs}
-
-
-def _operator_data(row: GapRow, strings: dict[str, int], has_methods: bool) -> list[Any]:
-    """A list, with repeated text by number, since a report can hold thousands per cell."""
-    names = wording.operator_name(row), wording.module_name(row, has_methods)
-    texts = *names, wording.short_source(row.source), row.reason or ""
-    is_measured = row.status == "measured"
-    return [
-        row.debug_handle,
-        row.output_index,
-        *(strings.setdefault(text, len(strings)) for text in texts),
-        row.partition,
-        _BROKEN if is_measured and row.local_sqnr_db is None else _rounded(row.local_sqnr_db),
-        _rounded(row.quantization_sqnr_db),
-        _BROKEN if row.accumulated_nonfinite_mismatches else _rounded(row.accumulated_sqnr_db),
-        _rounded(row.effect_sqnr_db),
-    ]
-
-
-def _rounded(value: float | None) -> float | None:
-    return round(value, 1) if value is not None and math.isfinite(value) else None

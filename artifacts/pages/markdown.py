@@ -39,12 +39,11 @@ def render_run(report: Report, link: str) -> str:
 
 def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> None:
     """What fails comes first, so that it is never what is cut."""
-    outcome = f"✗ {len(failing)} of {len(report.cells)} cell(s) fail" if failing else "✓ passes"
     models = [*dict.fromkeys(cell.model for cell in (*failing, *report.cells))]
     shown = [it for it in report.cells if it.model in models[:_MOST_IN_SUMMARY]]
     places = sorted({f"{it.ran_on} ({it.device})" for it in report.cells if it.ran_on})
     parts = [
-        f"## opgap, {text(report.sweep)}: {outcome}",
+        f"## opgap, {text(report.sweep)}: {_outcome(report, failing)}",
         text(wording.gate_text(report)),
         *_news(report, _MOST_IN_SUMMARY),
         "### Results",
@@ -55,6 +54,14 @@ def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> 
     ]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n\n".join(filter(None, parts))[:_LONGEST_SUMMARY], encoding="utf-8")
+
+
+def _outcome(report: Report, failing: Sequence[CellReport]) -> str:
+    if failing:
+        return f"✗ {len(failing)} of {len(report.cells)} cell(s) fail"
+    if any(cell.is_unexpected or cell.verdict == "not_run" for cell in report.cells):
+        return f"? {text(wording.count_text(report))}"
+    return "? nothing to compare with" if report.fail_on and not report.changes else "✓ passes"
 
 
 def _matrix(cells: Sequence[CellReport], with_costs: bool) -> str:
@@ -79,6 +86,7 @@ def _news(report: Report, most: int | None) -> Iterator[str]:
         yield "\n".join(_change(it, f"**{text(it.name)}** ") for it in changes[:most])
         yield from filter(None, [_more(changes, most, "change")])
     if bad := [cell for cell in report.cells if cell.culprits or cell.error]:
+        bad.sort(key=lambda cell: not cell.is_unexpected)
         yield "### What is wrong"
         rows = ([cell.name, wording.first_culprit_text(cell)] for cell in bad[:most])
         yield _table(["cell", "first culprit"], rows)

@@ -1,27 +1,8 @@
 const data = JSON.parse(document.getElementById("data").textContent);
-// The table draws this many rows at a time, which keeps it quick with thousands of operators.
-const PAGE = 200;
-const COLUMNS = [
-  ["handle", "handle", true],
-  ["op", "operator"],
-  ["module", "module"],
-  ["place", "runs in"],
-  ["local", "local", true],
-  ["quantization", "quantization", true],
-  ["accumulated", "accumulated", true],
-  ["effect", "effect", true],
-  ["source", "source"],
-];
 
-function unpack([handle, output, op, module, source, reason, partition, local, quantization, accumulated, effect]) {
-  [op, module, source, reason] = [op, module, source, reason].map((index) => data.strings[index]);
-  const place = partition === null ? "cpu" : `delegate ${partition}`;
-  const words = `${handle} ${op} ${module} ${place} ${source}`.toLowerCase();
-  return { handle, output, op, module, source, reason, partition, place, local, quantization, accumulated, effect, words };
-}
-
-function culpritCard(culprit, rank) {
+function culpritCard(culprit, rank, view) {
   const { picture } = culprit;
+  const last = view.operators.findLast((row) => culprit.handles.includes(row.handle));
   const figures = picture && [
     histogram([[picture.right, "accumulated"], [picture.wrong, "local"]], picture.value_range, [key("should be", "accumulated"), key("is", "local"), "log counts"]),
     histogram([[picture.errors, "local"]], picture.error_range, `The error, on sample ${culprit.sample}.${picture.nonfinite ? ` ${picture.nonfinite} are NaN or Inf.` : ""}`),
@@ -32,7 +13,7 @@ function culpritCard(culprit, rank) {
     "details",
     { class: "culprit", open: rank === 0 && "" },
     html("summary", {}, html("strong", {}, `${rank + 1}. ${culprit.title}`), `, ${culprit.cause}`),
-    html("p", {}, html("code", {}, culprit.source)),
+    html("p", {}, html("code", {}, culprit.source), last && [" ", html("a", { href: view.link(last) }, "Show it in the graph")]),
     html("p", {}, culprit.finding),
     html("p", {}, html("strong", {}, "Next: "), culprit.advice),
     figures && html("div", { class: "figures" }, figures),
@@ -64,72 +45,67 @@ function listing([title, headings, rows]) {
   return html("section", { class: "listing", "aria-label": title }, html("h3", {}, title), html("div", { class: "scroll" }, table));
 }
 
-function operatorRow(row, columns, blamed) {
-  const cells = columns.map(([name, , isNumber]) => {
-    if (name === "handle") return html("td", { class: "number" }, row.output ? `${row.handle}.${row.output}` : String(row.handle));
-    if (name === "source") return html("td", {}, html("code", {}, row.source));
-    if (name === "local" && row.local === null) return html("td", { class: "quiet" }, row.reason.replace("measured with operator", "with"));
-    return isNumber ? html("td", { class: "number" }, decibels(row[name])) : html("td", {}, row[name]);
-  });
-  return html("tr", { class: blamed.has(row.handle) && "blamed" }, cells);
-}
-
-function operatorTable(operators, blamed) {
-  const columns = COLUMNS.filter(([name]) => operators.some((row) => row[name] !== null));
-  const state = { sort: "handle", direction: 1, shown: PAGE };
-  const body = html("tbody");
-  const count = html("span", { id: "count", class: "quiet" });
-  const more = html("button", { id: "more", onclick: () => draw({ shown: state.shown + 5 * PAGE }) }, "Show more");
-  const search = html("input", { type: "search", placeholder: "Search operators, modules and source", "aria-label": "Search", oninput: () => draw({ shown: PAGE }) });
-  const headings = columns.map(([name, title, isNumber]) => {
-    const onclick = () => draw({ sort: name, direction: state.sort === name ? -state.direction : 1, shown: PAGE });
-    return html("th", { class: isNumber && "number" }, html("button", { onclick }, title));
-  });
-  const collator = new Intl.Collator("en", { numeric: true });
-
-  function compare(first, second) {
-    const [a, b] = [first, second].map((row) => (row[state.sort] === BROKEN ? -1e9 : row[state.sort]));
-    if (a === null || b === null) return (a === null) - (b === null);
-    return state.direction * (typeof a === "number" ? a - b : collator.compare(a, b));
-  }
-
-  function draw(changes) {
-    Object.assign(state, changes);
-    const words = search.value.toLowerCase().split(/\s+/);
-    const rows = operators.filter((row) => words.every((word) => row.words.includes(word))).sort(compare);
-    body.replaceChildren(...rows.slice(0, state.shown).map((row) => operatorRow(row, columns, blamed)));
-    count.textContent = `${rows.length} of ${operators.length} operators. Figures are SQNR in dB.`;
-    more.hidden = rows.length <= state.shown;
-    const order = state.direction > 0 ? "ascending" : "descending";
-    headings.forEach((heading, index) => heading.setAttribute("aria-sort", columns[index][0] === state.sort ? order : "none"));
-  }
-
-  draw({});
-  const table = html("table", { id: "operators" }, html("thead", {}, html("tr", {}, headings)), body);
-  return html("div", {}, search, count, html("div", { class: "scroll" }, table), more);
-}
-
-function costSection({ fallbacks, listings }) {
+function costSection({ fallbacks, partitions, listings }) {
   const items = fallbacks.map(([what, ...rest]) => html("li", {}, html("strong", {}, what), rest.map((line) => html("div", {}, line))));
   return [
     items.length > 0 && [html("h3", {}, "Left on the CPU, the dearest first"), html("ol", { class: "fallbacks" }, items)],
-    html("div", { class: "listings" }, listings.map(listing)),
+    html("div", { class: "listings" }, partitions.length > 0 && bars("Time by partition", partitions), listings.map(listing)),
   ];
 }
 
-function chosenCell() {
-  const asked = Number(/^#cell-(\d+)$/.exec(location.hash)?.[1]);
-  if (data.cells[asked]) return asked;
-  const firstWith = (tone) => data.cells.findIndex((cell) => cell.tone === tone);
-  return [firstWith("bad"), firstWith("known"), 0].find((index) => index >= 0);
+// What the parts of one cell's page share.
+function viewOf(index) {
+  const cell = data.cells[index];
+  const operators = unpackOperators(cell.operators, data.strings);
+  const byHandle = new Map(operators.toReversed().map((row) => [row.handle, row]));
+  const isSibling = (other, at) => at !== index && other.model === cell.model && other.operators.length > 0;
+  return {
+    index,
+    cell,
+    operators,
+    blamed: new Set(cell.culprits.flatMap((culprit) => culprit.handles)),
+    targets: data.cells.flatMap((other, at) => (isSibling(other, at) ? [[at, other.target]] : [])),
+    link: (row) => `#cell-${index}/op-${row.id}`,
+    measuredAs: (row) => (row.local === null && row.group !== row.handle && byHandle.get(row.group)) || row,
+  };
 }
 
-function showCell() {
-  const index = chosenCell();
-  const cell = data.cells[index];
-  const operators = cell.operators.map(unpack);
-  const isMeasured = operators.some((row) => row.local !== null);
-  const blamed = new Set(cell.culprits.flatMap((culprit) => culprit.handles));
+// The first culprit, or else the operator with the largest error of its own.
+function firstOperator({ cell, operators }) {
+  const lowest = worst(operators.map((row) => row.own));
+  return operators.findLast((row) => cell.culprits[0]?.handles.includes(row.handle)) ?? operators.find((row) => row.own === lowest);
+}
+
+function explorer(view) {
+  const [graph, table] = [graphView(view), operatorTable(view)];
+  const [panel, found] = [html("aside", { id: "operator" }), html("span", { id: "found" })];
+
+  function oninput() {
+    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const rows = words.length ? view.operators.filter((row) => matches(row, words)) : [];
+    const links = rows.slice(0, 5).map((row) => html("a", { href: view.link(row) }, `${row.id} ${row.op}`));
+    found.replaceChildren(...links, rows.length > 5 ? `and ${rows.length - 5} more` : words.length && !rows.length ? "No operator matches." : "");
+    graph.search(words);
+    table.search(words);
+  }
+
+  const onkeydown = (event) => event.key === "Enter" && found.querySelector("a")?.click();
+  const search = html("input", { type: "search", placeholder: "Search by handle, name, module or source", "aria-label": "Search", oninput, onkeydown });
+
+  function choose(row) {
+    graph.choose(row.handle);
+    panel.replaceChildren(html("div", {}, operatorPanel(row, view)));
+  }
+
+  const element = html("section", { id: "explorer" }, html("h3", {}, "Graph"), search, found, html("div", { class: "panes" }, graph.element, panel));
+  return { element, table: table.element, panel, choose };
+}
+
+function showCell(index) {
+  const view = viewOf(index);
+  const { cell, operators } = view;
+  const gaps = GAPS.toReversed().filter((name) => operators.some((row) => row[name] !== null));
+  const [inside, compared] = [operators.length > 0 && explorer(view), compareView(view, data)];
   for (const link of document.querySelectorAll(".verdict")) link.toggleAttribute("aria-current", link.hash === `#cell-${index}`);
   const content = html(
     "div",
@@ -142,26 +118,44 @@ function showCell() {
     cell.notes.map((note) => html("p", { class: "note" }, note)),
     cell.error && [html("pre", {}, cell.error.message), cell.error.log && html("p", {}, "Log: ", html("code", {}, cell.error.log))],
     cell.cure && cureCard(cell.cure),
-    cell.culprits.map(culpritCard),
+    cell.culprits.map((culprit, rank) => culpritCard(culprit, rank, view)),
+    cell.byStep.length > 1 && [html("h3", {}, "Error after each step of the lowering"), errorByStep(cell.byStep, cell.limit)],
     cell.calls.length > 1 && [html("h3", {}, "Error by call"), errorByCall(cell.calls, cell.limit)],
-    html("div", { class: "listings" }, cell.listings.map(listing)),
+    html("div", { class: "listings" }, cell.listings.map(listing), cell.layers.length > 0 && bars("Error by layer", cell.layers)),
     cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
-    isMeasured && [html("h3", {}, "Error along the graph"), errorAlongGraph(operators, blamed, cell.limit)],
+    inside && inside.element,
+    gaps.length > 0 && [
+      html("h3", {}, "Error along the graph"),
+      alongHandles("along-graph", operators, gaps.map((name) => [name, name, name]), view, "SQNR by handle; lower is worse."),
+      compared.element,
+    ],
     cell.trend.length > 1 && [html("h3", {}, "Trend"), trendOverRuns(cell.trend, cell.limit)],
     cell.metrics.filter((metric) => metric.runs.length > 1).map(metricOverRuns),
     cell.costs && costSection(cell.costs),
-    operators.length > 0 && [
-      html("h3", {}, "Operators"),
-      !isMeasured && html("p", { class: "quiet" }, `None was measured: ${operators[0].reason}.`),
-      operatorTable(operators, blamed),
-    ],
+    inside && [html("h3", {}, "Operators"), gaps.length === 0 && html("p", { class: "quiet" }, `None was measured: ${operators[0].reason}.`), inside.table],
   );
   document.getElementById("cell").replaceChildren(content);
+  return { view, inside, compared };
 }
 
-addEventListener("hashchange", () => {
-  showCell();
+let shown = null;
+
+// A link is #cell-N, and then perhaps /op-HANDLE or /against-CELL.
+function follow() {
+  const [, asked, id, against] = /^#cell-(\d+)(?:\/op-([\d.]+)|\/against-(\w+))?$/.exec(location.hash) ?? [];
+  const firstWith = (tone) => data.cells.findIndex((cell) => cell.tone === tone);
+  const index = data.cells[asked] ? Number(asked) : [firstWith("bad"), firstWith("known"), 0].find((at) => at >= 0);
+  const isNew = shown?.view.index !== index;
+  if (isNew) shown = showCell(index);
+  const { view, inside, compared } = shown;
+  const row = view.operators.find((each) => each.id === id);
+  if (inside && (row || isNew)) inside.choose(row ?? firstOperator(view));
+  if (!id) compared.choose(against);
   const section = document.getElementById("cell");
-  if (section.getBoundingClientRect().top > innerHeight * 0.7) section.scrollIntoView();
-});
-showCell();
+  if (row) inside.panel.scrollIntoView({ block: "nearest" });
+  else if (against) document.getElementById("compare")?.scrollIntoView();
+  else if (asked && isNew && section.getBoundingClientRect().top > innerHeight * 0.7) section.scrollIntoView();
+}
+
+addEventListener("hashchange", follow);
+follow();

@@ -32,11 +32,11 @@ def size_text(size: int) -> str:
     return f"{size / unit:.1f} {name}"
 
 
-def timed_text(ms: float | None, costs: Costs) -> str:
+def timed_text(ms: float | None, costs: Costs, unit: str = "") -> str:
     """As in '0.73 (6%)'."""
     if ms is None or not costs.total_ms:
         return "-"
-    return f"{wording.ms_text(ms)} ({ms / costs.total_ms:.0%})"
+    return f"{wording.ms_text(ms)}{unit} ({ms / costs.total_ms:.0%})"
 
 
 def fallback_lines(fallback: Fallback, costs: Costs) -> list[str]:

@@ -177,8 +177,8 @@ class Timing(ReportPart):
     repeats: int
     device: str
     threads: int | None = None
-    program: str | None = None
-    """A digest of its bytes."""
+    program: str
+    """A digest of its bytes, or of an import's ETRecord."""
 
 
 class CellReport(ReportPart):
@@ -299,6 +299,8 @@ class Change(ReportPart):
     """The cell's result before and after, whether or not that passed a margin."""
     renamed: tuple[tuple[str, str], ...] = ()
     """The earlier and the later path of each module that has kept its place in the graph."""
+    why_not_timed: str | None = None
+    """Why the two latencies cannot be compared, if either cell has one."""
 
     @property
     def name(self) -> str:

@@ -181,6 +181,10 @@ def gate_text(report: Report) -> str:
     outcome = f"fails for {listed(failing, ', ')}" if failing else "holds"
     outcome = outcome if len(alone) < len(report.cells) else "judged nothing"
     unjudged = f" There is nothing to compare for {listed(alone, ', ')}." * bool(alone)
+    untimed = [it for it in report.changes if it.why_not_timed and "slower" in report.fail_on]
+    for why in dict.fromkeys(it.why_not_timed for it in untimed):
+        names = [it.name for it in untimed if it.why_not_timed == why]
+        unjudged += f" Latency was not compared for {listed(names, ', ')}: {why}."
     return f"The gate ({', '.join(report.fail_on)}) {outcome}.{unjudged}"
 
 
@@ -318,6 +322,12 @@ def size_verdicts_text(cell: CellReport) -> str:
 
 def place_text(row: PlanRow) -> str:
     return "cpu" if row.partition is None else f"delegate\N{NO-BREAK SPACE}{row.partition}"
+
+
+def operator_place(row: GapRow) -> str:
+    if row.partition is None:
+        return "cpu"
+    return f"{'delegate' if row.delegated else 'partly'} {row.partition}"
 
 
 def reason_text(row: PlanRow) -> str:

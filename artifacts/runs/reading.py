@@ -3,7 +3,7 @@
 from typing import Any
 
 from opgap.artifacts.files import PICTURES
-from opgap.artifacts.records import Picture, Pictures
+from opgap.artifacts.records import Pictures
 from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.folder import RunFolder
@@ -43,7 +43,10 @@ class StoredRun:
         """The gap table; or, for a cell that stopped before it had one, its bare operators."""
         if self.cell(name).files.gaps:
             return self.gap_rows(name)
-        return [GapRow.blank(row) for row in read_rows(self.file(name, "handles"), HandleRow)]
+        return [*map(GapRow.blank, self.handle_rows(name))]
+
+    def handle_rows(self, name: str) -> list[HandleRow]:
+        return read_rows(self.file(name, "handles"), HandleRow)
 
     def plan_rows(self, name: str) -> list[PlanRow]:
         return read_rows(self.file(name, "plan"), PlanRow)
@@ -59,15 +62,11 @@ class StoredRun:
     def node_rows(self, name: str) -> list[NodeRow]:
         return read_rows(self.file(name, "nodes"), NodeRow) if self.cell(name).files.nodes else []
 
-    def pictures(self, name: str) -> tuple[Picture | None, ...]:
-        """One for each of the cell's culprits."""
+    def pictures(self, name: str) -> Pictures:
         compared = self.folder.progress(self.index_of(name)).gap
-        content = (
-            self.folder.store.read(f"{compared.entry}/{PICTURES}")
-            if compared and compared.has_pictures
-            else None
-        )
-        return Pictures.model_validate_json(content).by_culprit if content else ()
+        has_any = compared and compared.has_pictures
+        content = self.folder.store.read_file(compared, PICTURES) if compared and has_any else None
+        return Pictures.model_validate_json(content) if content else Pictures()
 
     def tensor(
         self, name: str, handle: int, side: str, sample: int, output_index: int, call: int = 0

@@ -77,6 +77,10 @@ class Store:
         """Where users find one of an entry's files."""
         return self.uri(self._place(stored.entry, name, self.manifest(stored.entry)))
 
+    def read_file(self, stored: Stored, name: str) -> bytes | None:
+        """One of an entry's files, which is no program. None if it is missing."""
+        return self.read(self._place(stored.entry, name, self.manifest(stored.entry)))
+
     def manifest(self, entry: str) -> Manifest | None:
         """None if it is missing or damaged."""
         with contextlib.suppress(IsADirectoryError):

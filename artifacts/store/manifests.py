@@ -44,7 +44,7 @@ class Manifest:
                 dict(fields.get("blobs", {})),
                 {name: [Part(*it) for it in own] for name, own in parts},
             )
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             return None
         # A manifest may have no digest of its own.
         is_whole = fields.keys() <= {"format", "files", "result"} or (

@@ -18,6 +18,7 @@ from opgap.artifacts.report.schema import (
     Report,
     Timing,
 )
+from opgap.artifacts.report.wording import gate_text
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.gates import Margins
 
@@ -70,6 +71,11 @@ def test_a_renamed_module_keeps_its_place_also_beside_a_new_layer(ops, data):
 def test_a_layer_that_went_is_not_taken_for_a_new_one_elsewhere():
     before = table(["conv", "relu", "norm"], ["a", "b", "c"])
     assert match_operators(before, table(["relu", "norm", "conv"], ["b", "c", "d"])) == {1: 2, 2: 3}
+
+
+def test_a_name_that_stays_outweighs_the_place():
+    before, after = (table(["conv"] * 4, ["stem", *it, "head"]) for it in ("ab", "bc"))
+    assert match_operators(before, after) == {1: 1, 2: 3, 4: 4}
 
 
 ROWS = table(["conv", "relu"])
@@ -172,3 +178,9 @@ def test_what_else_changed():
         "device (one -> two)",
         "executorch (1.6.0 -> 1.6.1)",
     )
+
+
+def test_a_gate_says_where_it_could_not_compare_latencies():
+    found = {"cells": [CELL], "changes": [change(**timed(300, 300, threads=8))]}
+    report = Report(run="r", sweep="s", started=datetime.now(UTC), fail_on=["slower"], **found)
+    assert "Latency was not compared for m/t: the baseline was timed on" in gate_text(report)

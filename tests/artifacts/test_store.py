@@ -49,6 +49,7 @@ def test_the_first_writer_of_a_key_wins(store):
         ("file", b""),
         ("file", None),
         ("manifest.json", b"{"),
+        ("manifest.json", b"[]"),
         ("manifest.json", b'{"format": 1, "files": 3, "result": []}'),
         ("manifest.json", None),
     ],

@@ -59,7 +59,8 @@ def test_its_tables_and_tensors_open(old):
 
 def test_it_diffs(old):
     done = opgap_command("diff", *old.runs[:2], "--json", "--store", old.store)
-    assert json.loads(done.stdout)["changes"] == old.shown[old.runs[1]]["changes"] != []
+    then = old.shown[old.runs[1]]["changes"]
+    assert within(json.loads(done.stdout)["changes"], then) == then != []
 
 
 @pytest.mark.parametrize("stage", ["handles", "lower", "gap"])

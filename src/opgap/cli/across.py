@@ -8,7 +8,7 @@ from opgap.artifacts.report import wording
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow
-from opgap.cli.details import GAPS, LEGEND, place
+from opgap.cli.details import GAPS, LEGEND
 from opgap.cli.terminal import listing, plain, print_json
 from opgap.configs.errors import NotFoundError
 
@@ -76,7 +76,12 @@ def _print_table(console: Console, found: list[OnTarget]) -> None:
     for it in found:
         handles = it.measured.handles if it.measured else ()
         group = ", ".join(map(str, handles)) if len(handles) > 1 else ""
-        columns = it.target, it.verdict, place(it.operator) if it.operator else "", group
+        columns = (
+            it.target,
+            it.verdict,
+            wording.operator_place(it.operator) if it.operator else "",
+            group,
+        )
         table.add_row(
             *map(plain, columns),
             *(plain(wording.gap_text(it.measured, gap) if it.measured else "") for gap in GAPS),

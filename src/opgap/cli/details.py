@@ -164,16 +164,10 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
             handle,
             wording.operator_name(row),
             wording.module_name(row, has_methods),
-            place(row),
+            wording.operator_place(row),
         )
         table.add_row(*map(plain, columns), *figures, style="bold red" if is_blamed else None)
     return table
-
-
-def place(row: GapRow) -> str:
-    if row.partition is None:
-        return "cpu"
-    return f"{'delegate' if row.delegated else 'partly'} {row.partition}"
 
 
 def _tensor_facts(row: TensorRow) -> str:

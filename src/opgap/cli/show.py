@@ -2,16 +2,20 @@
 
 import atexit
 import gc
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from opgap.cli.options import CostsOption, JsonOption, RunArgument, StoreOption
-from opgap.cli.terminal import RESULTS, print_json
+from opgap.cli.terminal import RESULTS, plain, print_json
 from opgap.configs.errors import ConfigError, OpgapError
 
 if TYPE_CHECKING:
     from opgap.artifacts.report.schema import Report
+    from opgap.artifacts.runs.folder import RunFolder
+    from opgap.artifacts.runs.reading import StoredRun
     from opgap.artifacts.store.local import Store
 
 
@@ -50,6 +54,10 @@ def show(
         int | None,
         typer.Option(metavar="N", help="Open this operator: print the nodes that it became."),
     ] = None,
+    overlay: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the cell's graph and gaps for Model Explorer."),
+    ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
     costs: CostsOption = False,
@@ -68,6 +76,7 @@ def show(
     folder = RunFolder.find(opened, run)
     views = {
         "--plan": plan,
+        f"--overlay {overlay}": overlay is not None,
         f"--handle {handle}": handle is not None,
         f"--nodes {nodes}": nodes is not None,
     }
@@ -77,7 +86,7 @@ def show(
     if cell is None and not asked:
         report = folder.report()
         if as_json:
-            print_json(report)
+            print_json(report if report.operator_tables else _with_operators(folder))
         else:
             print_summary(RESULTS, report, store, costs)
         return
@@ -93,6 +102,8 @@ def show(
     models = {it.model.lower() for it in stored.report.cells}
     if plan:
         print_plan(RESULTS, stored, cell, every_row, as_json)
+    elif overlay is not None:
+        _write_overlay(stored, cell, overlay)
     elif nodes is not None:
         print_nodes(RESULTS, stored, cell, nodes, as_json)
     elif handle is None:
@@ -101,6 +112,23 @@ def show(
         print_across_targets(RESULTS, stored, cell, handle, output_index, as_json)
     else:
         details.print_tensor(RESULTS, stored, cell, handle, sample, output_index, call, as_json)
+
+
+def _with_operators(folder: "RunFolder") -> "Report":
+    """The first release stored none, and a baseline needs them."""
+    from opgap.artifacts.history.saved import operator_tables
+    from opgap.artifacts.runs.reading import StoredRun
+
+    run = StoredRun(folder)
+    return run.report.model_copy(update={"operator_tables": operator_tables(run)})
+
+
+def _write_overlay(run: "StoredRun", cell: str, folder: Path) -> None:
+    from opgap.artifacts.pages.model_explorer import write_overlay
+
+    graph, *gaps = map(str, write_overlay(run, cell, folder))
+    command = ["model-explorer", graph, *[f"--node_data_paths={','.join(gaps)}"] * bool(gaps)]
+    RESULTS.print(plain(f"To open it: {shlex.join(command)}"), soft_wrap=True)
 
 
 def _is_a_model(store: "Store", name: str) -> bool:

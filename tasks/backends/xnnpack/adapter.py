@@ -41,6 +41,7 @@ from opgap.tasks.graphs.operators import (
     is_quantization,
 )
 from opgap.tasks.graphs.partitions.traits import Traits
+from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tensors import dtype_name
 
 _CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
@@ -140,7 +141,7 @@ class Xnnpack(Backend):
         known = getattr(partitioner, "target_partitioner_configs", None)
         for node in call_nodes(program.graph_module):
             if reasons.get(node) == "invalid dtype":
-                reasons[node] = f"XNNPACK does not take it with tensors of {_dtypes(node)}"
+                reasons[node] = _what_is_invalid(node)
             elif known and not (is_getitem(node) or is_quantization(node)):
                 name = format_target_name(getattr(node.target, "__name__", ""))
                 if name not in known:
@@ -148,9 +149,12 @@ class Xnnpack(Backend):
                     reasons.setdefault(node, f"XNNPACK's delegate has no operator for {lacking}")
 
 
-def _dtypes(node: Node) -> str:
+def _what_is_invalid(node: Node) -> str:
+    if any(map(is_symbolic, node.all_input_nodes)):
+        return "XNNPACK does not take it with a size that is known only at run time"
     tensors = map(first_tensor, (*node.all_input_nodes, node))
-    return ", ".join(dict.fromkeys(dtype_name(it.dtype) for it in tensors if it is not None))
+    dtypes = dict.fromkeys(dtype_name(it.dtype) for it in tensors if it is not None)
+    return f"XNNPACK does not take it with the dtypes {', '.join(dtypes)}, or with an empty tensor"
 
 
 def _clusters(partitioner: XnnpackPartitioner, program: ExportedProgram) -> Iterator[list[Node]]:

@@ -48,7 +48,7 @@ class _Explanation:
     findings: Sequence[Finding] = ()
     faulty_samples: dict[int, set[int]] = field(default_factory=dict)
     culprits: Sequence[Culprit] = ()
-    pictures: Pictures = field(default_factory=lambda: Pictures(by_culprit=()))
+    pictures: Pictures = field(default_factory=Pictures)
     doubts: Sequence[str] = ()
     state: Sequence[StateGap] = ()
     layers: Sequence[LayerGap] = ()
@@ -80,7 +80,7 @@ class Case:
 
 
 def compare(case: Case, folder: Path) -> Comparison:
-    """Writes the gap table and the culprits' pictures into the folder."""
+    """Writes the gap table and the pictures into the folder."""
     facts, capture = case.model.facts, case.capture
     verdict = case.verdict
     # A pass without tensors has nothing to explain, and is spared loading the programs.
@@ -201,6 +201,8 @@ def _explain(case: Case, folder: Path) -> _Explanation:
         culprits, pictures = name_culprits(course_of, verdict, totals, findings, layers, narrator)
     doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]
     state = worst_of_each(survey.state)
+    sketches = tuple(filter(None, survey.sketches.values()))
+    pictures = pictures.model_copy(update={"by_operator": sketches})
     return _Explanation(
         totals, findings, survey.faulty_samples, culprits, pictures, doubts, state, layers
     )

@@ -1,15 +1,19 @@
-"""Reduces a culprit's error to histograms and a small map."""
+"""Reduces a culprit's error, or any operator's tensor, to histograms and a small map."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from opgap.artifacts.records import Picture
-from opgap.tasks.engine.comparing.evidence import Change
+from opgap.artifacts.records import Picture, Sketch
+from opgap.tasks.engine.comparing.evidence import CallTensors, Change
+from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.graphs.operators import is_static_quantize
 
 _BINS = 48
 _MAP_SIDE = 64
+_SKETCH_BINS = 32
 
 
 def draw(change: Change) -> Picture | None:
@@ -36,6 +40,58 @@ def draw(change: Change) -> Picture | None:
     )
 
 
+def sketch(tensors: CallTensors, group: Group) -> Sketch | None:
+    change = tensors.accumulated(group)
+    if change is None or change.right.shape != change.wrong.shape:
+        return None
+    if not change.right.numel() or change.right.is_complex():
+        return None
+    right, wrong, tap = change.right.float(), change.wrong.float(), group.tap
+    errors, nonfinite = (wrong - right).abs_(), 0
+    if not errors.sum().isfinite():
+        is_same = (right == wrong) | (right.isnan() & wrong.isnan())
+        nonfinite = int((~is_same & ~errors.isfinite()).sum())
+        errors, right, wrong = (
+            errors.nan_to_num(0, 0),
+            right[right.isfinite()],
+            wrong[wrong.isfinite()],
+        )
+    errors = torch.atleast_1d(errors)
+    axis = 1 if errors.dim() > 3 else errors.dim() - 1
+    others = [it for it in range(errors.dim()) if it != axis]
+    channels = (errors.amax(others) if others else errors)[None]
+    ends = [float(it) for side in (right, wrong) if side.numel() for it in torch.aminmax(side)]
+    value_range, bounds, clipped = _range(torch.tensor(ends)), None, 0
+    if tap.scale is not None and is_static_quantize(group.node):
+        low, high = (
+            (it - (tap.zero_point or 0)) * tap.scale for it in list[Any](group.node.args[3:5])
+        )
+        clipped = int(((right < low - tap.scale / 2) | (right > high + tap.scale / 2)).sum())
+        bounds = low, high
+    reference, device = (_counts(it, value_range) for it in (right, wrong))
+    return Sketch(
+        debug_handle=tap.debug_handle,
+        output_index=tap.output_index,
+        sample=tensors.number,
+        call=tensors.call,
+        shape=tuple(change.right.shape),
+        value_range=value_range,
+        reference=reference,
+        device=device,
+        by_channel=tuple(it or 0.0 for it in _pooled(channels, _SKETCH_BINS)[0]),
+        nonfinite=nonfinite,
+        bounds=bounds,
+        clipped=clipped,
+    )
+
+
+def _counts(values: torch.Tensor, bounds: tuple[float, float]) -> tuple[int, ...]:
+    """Scaled first, since the width of a masked tensor's range overflows float32."""
+    most = max(map(abs, bounds))
+    scaled = (values.flatten() / most).clamp_(*(it / most for it in bounds))
+    return tuple(torch.histc(scaled, _SKETCH_BINS, *(it / most for it in bounds)).long().tolist())
+
+
 def _range(*tensors: torch.Tensor) -> tuple[float, float]:
     finite = torch.cat([tensor[tensor.isfinite()] for tensor in tensors])
     low, high = (float(finite.min()), float(finite.max())) if finite.numel() else (0.0, 0.0)
@@ -47,8 +103,8 @@ def _histogram(values: torch.Tensor, bounds: tuple[float, float]) -> tuple[int, 
     return tuple(torch.histc(values[values.isfinite()], _BINS, *bounds).long().tolist())
 
 
-def _pooled(plane: torch.Tensor) -> tuple[tuple[float | None, ...], ...]:
-    size = [min(side, _MAP_SIDE) for side in plane.shape]
+def _pooled(plane: torch.Tensor, most: int = _MAP_SIDE) -> tuple[tuple[float | None, ...], ...]:
+    size = [min(side, most) for side in plane.shape]
     rows = F.adaptive_max_pool2d(plane[None], size)[0].tolist()
     return tuple(
         tuple(float(f"{value:.3g}") if value < math.inf else None for value in row) for row in rows

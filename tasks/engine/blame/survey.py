@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from opgap.artifacts.records import Sketch
 from opgap.artifacts.report.calls import StateGap
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another_look
+from opgap.tasks.engine.blame.pictures import sketch
 from opgap.tasks.engine.blame.table import fold
 from opgap.tasks.engine.comparing.course import Course
 from opgap.tasks.engine.comparing.evidence import CallTensors
@@ -24,6 +26,8 @@ class Survey:
         self.state: list[StateGap] = []
         self.faulty_samples: dict[int, set[int]] = defaultdict(set)
         """By handle, those on which an operator is wrong beyond rounding."""
+        self.sketches: dict[Group, Sketch | None] = {}
+        """Of the first call on which each was measured."""
         self._known_faults: set[Group] = set()
         self._tried_db: dict[Group, float] = {}
 
@@ -61,6 +65,8 @@ class Survey:
             self.totals[group] = fold(self.totals.get(group), result)
             if isinstance(result, Measurement):
                 measured[group] = result
+                if self.sketches.get(group) is None:
+                    self.sketches[group] = sketch(tensors, group)
                 for handle in group.handles if result.is_fault else ():
                     self.faulty_samples[handle].add(tensors.number)
         return measured

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from opgap.artifacts.keys import file_digest
 from opgap.artifacts.records import Replay, TensorCapture
 from opgap.artifacts.tables.rows import HandleRow, PlanRow, TimeRow
 from opgap.artifacts.tables.tensors import TensorWriter
@@ -139,9 +140,10 @@ def read_imported(target: ImportedDump, capture: DumpCapture, table: Path) -> Te
 
 
 def read_profile(
-    etdump: Path, plan: Sequence[PlanRow], layout: DumpLayout
+    target: ImportedDump, plan: Sequence[PlanRow], layout: DumpLayout
 ) -> tuple[Replay, list[TimeRow]]:
     """The latency is that of the instructions, without the time that logging tensors takes."""
+    etdump = target.etdump
     try:
         executions = warmed_up(read_times(etdump.read_bytes()))
     except (struct.error, ValueError) as error:
@@ -158,7 +160,9 @@ def read_profile(
     if not executions:
         return Replay(ran_on="device", device=device), rows
     totals = [sum(ms for it, ms in each.items() if not it.is_inside) for each in executions]
-    latency, timing = summarize({FORWARD: totals}, device=device)
+    latency, timing = summarize(
+        {FORWARD: totals}, device=device, program=file_digest(target.etrecord)
+    )
     return Replay(ran_on="device", device=device, latency_ms=latency, timing=timing), rows
 
 

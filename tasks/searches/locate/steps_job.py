@@ -57,7 +57,7 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
     with stored.store.draft() as draft:
         for name in (GAPS, *[REFERENCE] * compared.has_reference):
             shutil.copy(stored.store.path(compared, name), draft)
-        pictures = Pictures(by_culprit=tuple(picture for _, picture in named))
+        pictures = drawn.model_copy(update={"by_culprit": tuple(picture for _, picture in named)})
         (draft / PICTURES).write_text(pictures.model_dump_json())
         entry = f"gaps/{content_key(sorted(map(file_digest, draft.iterdir())))}"
         update = {

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Ran
 from opgap.tasks.stages.execute.turns import taking_turn
-from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.failure import as_stage_failure
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.resources import usable_cores
@@ -30,8 +30,10 @@ def time_shipped(work: Work) -> Ran:
     try:
         with taking_turn(work.cell.backend.device, work.context) as folder:
             ran = alone.run("timed", timing_job.time_shipped, folder, usable_cores())
-    except StageFailed as failure:
-        return work.stored.executed.shipped.model_copy(update={"why_untimed": failure.summary})
+    # A device's turn comes from the Prefect server, which may have been lost.
+    except Exception as error:
+        why = as_stage_failure(error).summary
+        return work.stored.executed.shipped.model_copy(update={"why_untimed": why})
     return ran.model_copy(update={"why_untimed": None})
 
 

@@ -43,16 +43,20 @@ def time_shipped(stored: StoredCell, folder: str | None, cores: int) -> Ran:
         # Apart, since a profile costs time of its own.
         del program
         device.profiles = True
-        with load_on(device, stored, built) as profiled:
-            rows = [*_rows(stored, built, profile_calls(profiled, number, sample))]
-        update["times"] = stored.commit_times(rows)
+        try:
+            with load_on(device, stored, built) as profiled:
+                dumps = profile_calls(profiled, number, sample)
+        except RuntimeError as error:
+            print(f"The runtime could not profile it: {error}")
+        else:
+            update["times"] = stored.commit_times([*_rows(stored, built, dumps)])
     return ran.model_copy(update=update)
 
 
 def _rows(
     stored: StoredCell, built: Built, dumps: Mapping[str, Sequence[bytes]]
 ) -> Iterator[TimeRow]:
-    maps = json.loads(stored.store.read(f"{built.entry}/{INSTRUCTIONS}") or "{}")
+    maps = json.loads(stored.store.read_file(built, INSTRUCTIONS) or "{}")
     own, plan, partitions = stored.exported.own, stored.plan_rows(), 0
     delegates = own.delegates if own and own.delegates else [stored.cell.backend.delegate_id]
     for method, each in dumps.items():
@@ -63,6 +67,10 @@ def _rows(
             {int(instruction): it for instruction, it in handles.items()},
             delegates,
         )
-        rows = [*attribute(known, [it for dump in each for it in read_times(dump)], partitions)]
+        rows = [
+            *attribute(
+                known, [it for dump in filter(None, each) for it in read_times(dump)], partitions
+            )
+        ]
         partitions += sum(row.kind == "partition" for row in rows)
         yield from rows

@@ -39,7 +39,7 @@ def read_dump(stored: StoredCell, target: ImportedDump) -> Executed:
     layout = DumpLayout.model_validate_json(
         store.path(stored.partitioned, DUMP_LAYOUT).read_bytes()
     )
-    replay, times = read_profile(target.etdump, tables[0], layout)
+    replay, times = read_profile(target, tables[0], layout)
     measured = {**dict(replay), "times": stored.commit_times(times)}
     if target.debug_buffer is None:
         if not times:

@@ -1,0 +1,113 @@
+// One operator in detail, and the table of all of them.
+
+// The table draws this many rows at a time, which keeps it quick with thousands of operators.
+const PAGE = 200;
+const GAPS = ["local", "quantization", "accumulated"];
+const MEANINGS = {
+  local: "the backend's own error, on the same inputs",
+  quantization: "what this operator's precision costs",
+  accumulated: "its output against the float model's",
+  effect: "the model's outputs with this error alone",
+};
+const COLUMNS = [["handle", "handle", true], ["op", "operator"], ["module", "module"], ["place", "runs in"], ...Object.keys(MEANINGS).map((name) => [name, name, true]), ["source", "source"]];
+
+function unpackOperators(packed, strings) {
+  const hasMethods = packed.some(([, , texts]) => texts[2] !== packed[0][2][2]);
+  return packed.map(([handle, output, texts, partition, group, inputs, [local, quantization, accumulated, effect], ms, sketch]) => {
+    const [op, path, method, source, reason, place, why, tensor, border] = texts.map((index) => strings[index]);
+    const module = hasMethods ? [method, path].filter(Boolean).join(": ") : path;
+    const [id, words] = [output ? `${handle}.${output}` : String(handle), `${op} ${module} ${place} ${source}`.toLowerCase()];
+    const own = local === null ? null : worst([local, quantization]);
+    return { id, handle, output, op, path, module, method, source, reason, place, why, tensor, border, partition, group, inputs, local, quantization, accumulated, effect, own, ms, sketch, words };
+  });
+}
+
+// A number alone is a handle.
+const matches = (row, words) => (words.length === 1 && /^\d+$/.test(words[0]) ? row.handle === Number(words[0]) : words.every((word) => row.words.includes(word)));
+
+function tensorFigures([sample, call, shape, range, reference, device, channels, largest, nonfinite, bounds, clippedCount]) {
+  const levels = (text) => [...text].map((digit) => parseInt(digit, 36));
+  const size = shape.reduce((product, side) => product * side, 1);
+  const axis = shape.length > 3 ? 1 : shape.length - 1;
+  const pooled = channels.length < shape[axis] ? ` Each bar is the worst of about ${Math.round(shape[axis] / channels.length)}.` : "";
+  const series = [[levels(reference), "accumulated"], [levels(device), "local"]];
+  return [
+    html("p", { class: "quiet" }, `Its tensor on sample ${sample}${call ? `, call ${call}` : ""}: [${shape.join(", ")}].${nonfinite ? ` ${nonfinite} elements differ as NaN or Inf.` : ""}`),
+    stepPlot("histogram", series, range.map(short), [key("float model", "accumulated"), key("device", "local"), "log counts"], bounds?.map((bound) => (bound - range[0]) / (range[1] - range[0]))),
+    bounds && html("p", { class: "range" }, `It is quantized to the range ${short(bounds[0])} to ${short(bounds[1])}. `, clippedCount ? `That clips ${clippedCount} of the float model's ${size} values (${short((100 * clippedCount) / size)}%), which lie in the shade.` : "That clips none of the float model's values."),
+    shape.length > 0 && stepPlot("channels", [[levels(channels), "local"]], ["0", String(shape[axis] - 1)], `The largest error along axis ${axis}. The top is ${short(largest)}.${pooled}`),
+  ];
+}
+
+function operatorPanel(row, view) {
+  const measured = view.measuredAs(row);
+  const figure = (name) => html("tr", { "data-gap": name }, html("th", {}, name), html("td", { class: "number" }, withUnit(measured[name])), html("td", { class: "quiet" }, MEANINGS[name]));
+  const figures = Object.keys(MEANINGS).filter((name) => measured[name] !== null);
+  const others = view.targets.map(([index, target]) => html("a", { href: `#cell-${index}/op-${row.id}` }, target));
+  return [
+    html("h3", {}, html("a", { href: view.link(row) }, `${row.op} in module ${row.module || "(root)"} (handle ${row.id})`), view.blamed.has(row.handle) && html("span", { class: "bad" }, ", a culprit")),
+    row.source && html("p", {}, html("code", {}, row.source)),
+    html("p", { class: "place" }, html("strong", {}, `Runs in: ${row.place}. `), `Why: ${row.why}.`, row.ms !== null && ` It takes ${short(row.ms)} ms.`),
+    measured !== row && html("p", {}, "It is fused, so these are the figures of its group, which ends at ", html("a", { href: view.link(measured) }, `handle ${measured.id}`), "."),
+    figures.length > 0 ? html("table", {}, figures.map(figure)) : html("p", { class: "note" }, `It was not measured: ${measured.reason}.`),
+    measured.sketch ? tensorFigures(measured.sketch) : figures.length > 0 && html("p", { class: "quiet" }, `This report has no picture of its tensor. To see it: opgap show CELL --handle ${measured.handle}`),
+    others.length > 0 && html("p", { class: "others" }, "On other targets: ", others),
+  ];
+}
+
+function operatorCells(row, view) {
+  return {
+    handle: html("td", { class: "number" }, html("a", { href: view.link(row) }, row.id)),
+    op: html("td", {}, row.op),
+    module: html("td", { class: "path" }, row.module.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")])),
+  };
+}
+
+// Each column is [name, heading, isNumber]. `cellsOf` gives a row's cells by those names.
+function sortedTable(id, columns, allRows, cellsOf, first, view) {
+  const state = { sort: first, direction: 1, shown: PAGE, words: [] };
+  const body = html("tbody");
+  const count = html("p", { class: "count quiet" });
+  const more = html("button", { class: "more", onclick: () => draw({ shown: state.shown + 5 * PAGE }) }, "Show more");
+  const headings = columns.map(([name, title, isNumber]) => {
+    const onclick = () => draw({ sort: name, direction: state.sort === name ? -state.direction : 1, shown: PAGE });
+    return html("th", { class: isNumber ? "number" : name }, html("button", { onclick }, title));
+  });
+  const collator = new Intl.Collator("en", { numeric: true });
+
+  function compare(one, other) {
+    const [a, b] = [one, other].map((row) => (row[state.sort] === BROKEN ? -1e9 : row[state.sort]));
+    if (a === null || b === null) return (a === null) - (b === null);
+    return state.direction * (typeof a === "number" ? a - b : collator.compare(a, b));
+  }
+
+  function line(row) {
+    const cells = cellsOf(row);
+    const plain = (name, isNumber) => (isNumber ? html("td", { class: "number" }, decibels(row[name])) : html("td", { class: name }, row[name]));
+    return html("tr", { class: view.blamed.has(row.handle) && "blamed" }, columns.map(([name, , isNumber]) => cells[name] || plain(name, isNumber)));
+  }
+
+  function draw(changes) {
+    Object.assign(state, changes);
+    const rows = allRows.filter((row) => matches(row, state.words)).sort(compare);
+    body.replaceChildren(...rows.slice(0, state.shown).map(line));
+    count.textContent = `${rows.length} of ${allRows.length} operators. Figures are SQNR in dB.`;
+    more.hidden = rows.length <= state.shown;
+    const order = state.direction > 0 ? "ascending" : "descending";
+    headings.forEach((heading, index) => heading.setAttribute("aria-sort", columns[index][0] === state.sort ? order : "none"));
+  }
+
+  draw({});
+  const table = html("table", { id, class: "operators" }, html("thead", {}, html("tr", {}, headings)), body);
+  return { element: html("div", {}, count, html("div", { class: "scroll rows" }, table), more), search: (words) => draw({ words, shown: PAGE }) };
+}
+
+function operatorTable(view) {
+  const columns = COLUMNS.filter(([name]) => view.operators.some((row) => row[name] !== null));
+  const cellsOf = (row) => ({
+    ...operatorCells(row, view),
+    source: html("td", { class: "source", title: row.source }, html("code", {}, row.source.replace(/^[^:]*\//, ""))),
+    local: row.local === null && html("td", { class: "number quiet", title: row.reason }, view.measuredAs(row) === row ? "none" : `in ${row.group}`),
+  });
+  return sortedTable("operators", columns, view.operators, cellsOf, "handle", view);
+}

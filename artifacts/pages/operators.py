@@ -1,0 +1,161 @@
+"""A cell's operators as the report's scripts take them: lists, with repeated text by number."""
+
+import contextlib
+import math
+import string
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from opgap.artifacts.formats import StoreError
+from opgap.artifacts.history.changes import Side
+from opgap.artifacts.history.matching import match_operators
+from opgap.artifacts.records import Sketch
+from opgap.artifacts.report import wording
+from opgap.artifacts.report.costs import WITH_ITS_OPERATOR
+from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.tables.rows import GapRow, HandleRow, PlanRow
+from opgap.configs.errors import NotFoundError
+
+BROKEN = "NaN"
+_LEVELS = string.digits + string.ascii_lowercase
+
+
+class Strings(dict[str, int]):
+    def __missing__(self, text: str) -> int:
+        self[text] = len(self)
+        return self[text]
+
+
+@dataclass(frozen=True)
+class CellGraph:
+    """The operators that are worth drawing, and what each reads of the others."""
+
+    rows: Sequence[GapRow]
+    inputs: dict[int, tuple[int, ...]]
+    handles: dict[int, HandleRow]
+    nodes: dict[int | None, list[PlanRow]]
+
+    @classmethod
+    def read(cls, run: StoredRun, name: str) -> Self:
+        every, table, nodes = list[GapRow](), list[HandleRow](), defaultdict(list)
+        with contextlib.suppress(NotFoundError, StoreError):
+            every, table = run.gap_rows(name), run.handle_rows(name)
+            for node in run.plan_rows(name):
+                nodes[node.debug_handle].append(node)
+        rows = [it for it in every if it.is_compute or it.status == "measured"]
+        shown, inputs = {it.debug_handle for it in rows}, dict[int, tuple[int, ...]]()
+        for row in table:
+            # Through the views and the sizes between them.
+            each = ([it] if it in shown else inputs.get(it, ()) for it in row.input_handles)
+            inputs[row.debug_handle] = tuple(dict.fromkeys(it for some in each for it in some))
+        return cls(rows, inputs, {row.debug_handle: row for row in table}, nodes)
+
+    def why_there(self, row: GapRow) -> str:
+        """Why it is delegated, or is not."""
+        nodes = self.nodes.get(row.debug_handle, [])
+        reasons = [wording.reason_text(it) for it in nodes if it.reason != WITH_ITS_OPERATOR]
+        refused = "; ".join(dict.fromkeys(filter(None, reasons)))
+        if row.partition is None:
+            return refused or "it has no node of its own in the lowered graph"
+        if refused:
+            return f"the backend's partitioner took some of its nodes. Of the others: {refused}"
+        if not any(it.is_own for it in nodes):
+            return "lowering has merged it into a neighbour, which the backend's partitioner took"
+        return "the backend's partitioner took it"
+
+    def border(self, row: GapRow) -> str:
+        """The dynamic tensors and sizes that enter or leave a delegate through it."""
+        nodes = self.nodes.get(row.debug_handle, [])
+        return "\n".join(dict.fromkeys(it for node in nodes for it in node.symbolic_border))
+
+
+def operator_data(
+    graph: CellGraph, sketches: Collection[Sketch], ms: dict[int, float], strings: Strings
+) -> list[list[Any]]:
+    drawn = {(it.debug_handle, it.output_index): it for it in sketches}
+
+    def data(row: GapRow) -> list[Any]:
+        known, sketch = (
+            graph.handles[row.debug_handle],
+            drawn.get((row.debug_handle, row.output_index)),
+        )
+        texts = (
+            wording.operator_name(row),
+            row.module,
+            row.method,
+            wording.short_source(row.source),
+            row.reason or "",
+            wording.operator_place(row),
+            graph.why_there(row),
+            f"{known.dtype}{known.shape}" if known.dtype else "",
+            graph.border(row),
+        )
+        return [
+            row.debug_handle,
+            row.output_index,
+            [strings[text] for text in texts],
+            row.partition,
+            row.group_handle,
+            graph.inputs[row.debug_handle],
+            [gap_figure(row, it) for it in ("local", "quantization", "accumulated", "effect")],
+            _short(ms.get(row.debug_handle)),
+            sketch and _sketch_data(sketch),
+        ]
+
+    return [*map(data, graph.rows)]
+
+
+def earlier_data(graph: CellGraph, every: Sequence[GapRow], baseline: Side) -> dict[str, Any]:
+    """For each operator, its counterpart's own and accumulated gap in the baseline."""
+    before = baseline.run.operator_rows(baseline.cell.name)
+    pairs = match_operators(before, every)
+    earlier = {row.debug_handle: row for row in reversed(before)}
+    rows = (earlier.get(pairs.get(row.debug_handle, 0)) for row in graph.rows)
+    return {
+        "run": baseline.run.report.run,
+        "figures": [it and [_own(it), gap_figure(it, "accumulated")] for it in rows],
+    }
+
+
+def gap_figure(row: GapRow, gap: str) -> float | str | None:
+    value = getattr(row, f"{gap}_sqnr_db")
+    is_due = row.status == "measured" and gap == "local"
+    is_broken = is_due or getattr(row, f"{gap}_nonfinite_mismatches", None)
+    return BROKEN if value is None and is_broken else rounded(value)
+
+
+def rounded(value: float | None) -> float | None:
+    return round(value, 1) if value is not None and math.isfinite(value) else None
+
+
+def _own(row: GapRow) -> float | str | None:
+    return BROKEN if row.own_sqnr_db == -math.inf else rounded(row.own_sqnr_db)
+
+
+def _sketch_data(sketch: Sketch) -> list[Any]:
+    most = math.log1p(max(*sketch.reference, *sketch.device))
+    histograms = (_levels([*map(math.log1p, it)], most) for it in (sketch.reference, sketch.device))
+    worst = max(sketch.by_channel, default=0.0)
+    return [
+        sketch.sample,
+        sketch.call,
+        sketch.shape,
+        [*map(_short, sketch.value_range)],
+        *histograms,
+        _levels(sketch.by_channel, worst),
+        _short(worst),
+        sketch.nonfinite,
+        sketch.bounds and [*map(_short, sketch.bounds)],
+        sketch.clipped,
+    ]
+
+
+def _levels(values: Sequence[float], most: float) -> str:
+    """A character for each. Rounded up, so that a single outlier stays visible."""
+    return "".join(_LEVELS[math.ceil(it / (most or 1) * (len(_LEVELS) - 1))] for it in values)
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")
