@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    browsing,
     checking,
     comparison,
     curing,
@@ -35,6 +36,7 @@ PARTS = {
     "cells": scaling.scale_cells,
     "passes": scaling.shrink_tap_budget,
     "latency": latency.compare_latencies,
+    "report": browsing.browse_report,
     "store": growth.grow_store,
     "soak": soak.soak,
 }
