@@ -12,7 +12,14 @@ _MOST_MB, _MOST_SECONDS, _REPEATS = 15, 3, 3
 
 
 def browse_report(folder: Path) -> None:
-    options = "--prompts", HERE / "prompts.txt", "--tokens", "8", "--store", folder / "store"
+    options = (
+        "--prompts",
+        HERE.parent / "examples/prompts.txt",
+        "--tokens",
+        "8",
+        "--store",
+        folder / "store",
+    )
     _, report = measure_sweep("--model", _MODEL, "--target", "xnnpack-8da4w", *options)
     print(f"{report.cells[0].operators.measured} operators measured")
     time_page(Path(str(report.html)))

@@ -10,7 +10,11 @@ from scipy.stats import spearmanr
 from benchmarks.measuring import HERE, Cost, judged, measure, measure_sweep, print_table
 from opgap.artifacts.report.calls import Generation
 
-_MODEL, _PROMPTS, _TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", HERE / "prompts.txt", "32"
+_MODEL, _PROMPTS, _TOKENS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    HERE.parent / "examples/prompts.txt",
+    "32",
+)
 _MOST_TIMES_THE_SCRIPT, _MOST_MB = 3.0, 8192
 _WORST_LAYERS = 5
 

@@ -65,3 +65,17 @@ def test_an_empty_store_says_how_to_fill_it(tmp_path):
     result = opgap_command("show", cwd=tmp_path)
     assert result.returncode == 2
     assert "opgap run" in result.stderr
+
+
+def test_an_overlay_for_model_explorer_has_the_graph_and_each_operators_gap(cases, store, tmp_path):
+    name = "fractional_resize/xnnpack-fp32"
+    done = opgap_command("show", cases.id, name, "--overlay", tmp_path / "a b", "--store", store)
+    assert f"model-explorer '{tmp_path}/a b/graph.json'" in done.stdout
+    (graph,) = json.loads((tmp_path / "a b/graph.json").read_text())["graphs"]
+    reads = [[it["sourceNodeId"] for it in node["incomingEdges"]] for node in graph["nodes"]]
+    assert reads == [[], ["1"], ["2"], ["3"], ["4"]]
+    results = json.loads((tmp_path / "a b/local_db.json").read_text())[graph["id"]]["results"]
+    rows = cases.gaps(name).to_pylist()
+    assert results == {
+        str(it["debug_handle"]): {"value": round(it["local_sqnr_db"], 1)} for it in rows
+    }

@@ -1,5 +1,7 @@
 """Models that XNNPACK takes only in part."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 
@@ -14,3 +16,10 @@ def with_gates():
     """In fp16, each hard sigmoid is computed in float32."""
     layers = (it for _ in range(2) for it in (nn.Conv2d(4, 4, 1), nn.Hardsigmoid()))
     return nn.Sequential(*layers, nn.Conv2d(4, 4, 1)).eval(), (torch.randn(1, 4, 8, 8),)
+
+
+def in_blocks():
+    """XNNPACK takes only a part of a log-sigmoid."""
+    block = nn.Sequential(nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4))
+    layers = OrderedDict({"<b>": block, "middle": nn.Conv2d(4, 4, 1), "end": nn.LogSigmoid()})
+    return nn.Sequential(layers).eval(), (torch.randn(2, 3, 8, 8),)

@@ -10,7 +10,6 @@ from opgap.configs.overrides import HALF
 from opgap.tasks.searches.cure.attempts import Attempt, Attempts
 from opgap.tasks.searches.cure.changes import Move, summarize_moves
 from opgap.tasks.searches.cure.plan import Brief, Candidate
-from opgap.tasks.stages.execute.timing import timed
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
 
@@ -95,7 +94,7 @@ class Confirming:
                 figure=cell.figure[1],
                 passes=cell.verdict == "pass",
                 is_lowered=True,
-                latency_ms=_latency_ms(made),
+                latency_ms=self._latency_ms(made),
                 what=summarize_moves(made.moves, operators),
             )
             for made, cell in cells.values()
@@ -107,6 +106,10 @@ class Confirming:
                 point = {"program_bytes": it.size, "figure": it.figure, "passes": it.passes}
                 points.append(FrontPoint(**point, is_lowered=False, what=what))
         return tuple(sorted(points, key=lambda it: it.program_bytes))
+
+    def _latency_ms(self, made: Attempt) -> float | None:
+        executed = self._attempts.timed(made.moves, made.work).execute if made.work else None
+        return executed.shipped.latency_ms if executed else None
 
     def _explain(self, candidate: Candidate, made: Attempt) -> None:
         """Why the backend does not bear out a candidate."""
@@ -139,11 +142,6 @@ class Confirming:
         if text not in self.notes:
             self.notes.append(text)
             self._attempts.work.tell(text)
-
-
-def _latency_ms(attempt: Attempt) -> float | None:
-    executed = timed(attempt.work).execute if attempt.work else None
-    return executed.shipped.latency_ms if executed else None
 
 
 def _is_noisy(attempt: Attempt) -> bool:

@@ -58,6 +58,6 @@ def cure_task(work: Sealed, max_bytes: int | None, threads: int) -> Any:
     except (StageFailed, Unavailable) as failure:
         return Failed(message=str(failure), data=failure)
     done = best.work if best.is_result and best.passes else None
-    result = (done.cell.target, done.progress) if done else None
+    result = (done.cell.target, attempts.timed(best.moves, done)) if done else None
     needs_cpu = cell.cell.backend.float_needs_cpu
     return Remedy(cell.cell.model.name, best.moves, attempts.operators, cure, needs_cpu, result)
