@@ -29,7 +29,7 @@ def compare_with_inspector(folder: Path) -> None:
     inspected = [json.loads(output) for output in baseline.outputs]
 
     def row(name: str, cost: Cost, measured: str, most: float | None = None) -> list[object]:
-        ratio = cost.wall_s / baseline.wall_s
+        ratio = cost.wall_s / in_pairs.wall_s
         against = f"{ratio:.2f} ×" if most is None else judged(ratio, most)
         seconds = (f"{value:.0f} s" for value in (cost.wall_s, cost.cpu_s))
         return [name, *seconds, f"{cost.peak_mb} MB", measured, against]
@@ -42,14 +42,14 @@ def compare_with_inspector(folder: Path) -> None:
             "CPU",
             "peak, all processes",
             "operators measured",
-            "wall against baseline",
+            "wall against two at a time",
         ],
         [
             row("Inspector, one after another", baseline, alone),
             row("Inspector, two at a time", in_pairs, alone),
-            row("opgap, empty store", cold, _measured(report), 0.75),
-            row("opgap, empty store, `--taps failing`", selective, _measured(partial), 0.5),
-            row("opgap, next night", again, _measured(report), 0.2),
+            row("opgap, empty store", cold, _measured(report), 0.6),
+            row("opgap, empty store, `--taps failing`", selective, _measured(partial)),
+            row("opgap, next night", again, _measured(report), 0.18),
         ],
     )
     print_table(

@@ -10,10 +10,11 @@ from pydantic_core import ErrorDetails
 from opgap.configs.backends import DEFAULT_TARGET
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
+from opgap.configs.foreign_targets import ImportedDump, OwnTarget
 from opgap.configs.gates import names_a_file, read_gates
 from opgap.configs.schema import Section, find_path
 from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
-from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, ImportedDump, OwnTarget, Target
+from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, Target
 from opgap.configs.yaml_file import Location, YamlFile
 
 _SHIPPED_SWEEPS = {path.stem: path for path in Path(__file__).resolve().parent.glob("*.yaml")}

@@ -19,6 +19,7 @@ from pydantic import (
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
 from opgap.configs.errors import Unavailable
+from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.gates import Baseline, Gates, Margin, Margins
 from opgap.configs.generation import Generate
 from opgap.configs.metrics import MIN_AGREEMENT, Columns, Criteria, Metrics
@@ -38,7 +39,7 @@ from opgap.configs.schema import (
     problem,
 )
 from opgap.configs.sources import Source, SourceKind
-from opgap.configs.targets import SCRIPT, BackendTarget, OwnTarget, Target
+from opgap.configs.targets import SCRIPT, BackendTarget, Target
 
 MOST_CELLS = 10_000
 MOST_CALLS = 4096

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 
-from opgap.configs.targets import ImportedDump
+from opgap.configs.foreign_targets import ImportedDump
 from opgap.tasks.searches.fixed_sizes import has_other_sizes, sizes_task
 from opgap.tasks.searches.locate.alone import alone_task, has_suspects
 from opgap.tasks.searches.locate.diagnosis import crash_task, has_crashed

@@ -16,7 +16,7 @@ from opgap.artifacts.history.baselines import History
 from opgap.artifacts.history.saved import operator_tables
 from opgap.artifacts.pages.html import render_html
 from opgap.artifacts.pages.junit import write_junit
-from opgap.artifacts.report import wording
+from opgap.artifacts.report import change_wording, wording
 from opgap.artifacts.report.schema import Report, Stage
 from opgap.artifacts.runs.folder import RUN_ID, RunFolder
 from opgap.artifacts.runs.reading import StoredRun
@@ -263,7 +263,7 @@ def _final_state(report: Report, strict: bool) -> State[None]:
     if not failing:
         return Completed(name="Fixed" if report.is_fix else "Completed", message=summary)
     new = {change.name for change in report.changes if "newly_failing" in change.kinds}
-    gated = {it.name: wording.change_lines(it)[0] for it in report.failing_changes()}
+    gated = {it.name: change_wording.change_lines(it)[0] for it in report.failing_changes()}
     gated = {it.name: gated[it.name] for it in failing if it.name in gated and not it.culprits}
     named = "; ".join(
         f"{cell.name}{' (new)' * (cell.name in new)}:"

@@ -13,7 +13,14 @@ import jinja2
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.pages.operators import CellGraph, Strings, earlier_data, operator_data, rounded
-from opgap.artifacts.report import call_wording, cost_wording, cure_wording, details, wording
+from opgap.artifacts.report import (
+    call_wording,
+    change_wording,
+    cost_wording,
+    cure_wording,
+    details,
+    wording,
+)
 from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Report
@@ -44,6 +51,7 @@ def render_page(report: Report, data: dict[str, Any]) -> str:
     return environment.from_string(_asset("report.html")).render(
         report=report,
         wording=wording,
+        change_wording=change_wording,
         costs_text=cost_wording.costs_text,
         models=dict.fromkeys(cell.model for cell in report.cells),
         targets=dict.fromkeys(cell.target for cell in report.cells),

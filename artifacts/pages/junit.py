@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opgap.artifacts.report import details, metric_wording, wording
+from opgap.artifacts.report import change_wording, details, metric_wording, wording
 from opgap.artifacts.report.schema import CellReport, Report
 
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -28,7 +28,7 @@ def _render(report: Report, failing: set[str]) -> str:
         if cell.metrics:
             _add_metrics(ElementTree.SubElement(case, "properties"), cell)
         change = report.change_of(cell)
-        news = wording.change_lines(change) if change and change.is_news else []
+        news = change_wording.change_lines(change) if change and change.is_news else []
         notes = [*map(": ".join, metric_wording.lines(cell)), *wording.notes(cell)]
         if cell.verdict != "pass" or cell.name in failing:
             is_gated = bool(change and change.trips(report.fail_on))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from opgap.artifacts.report import cost_wording, cure_wording, details, wording
+from opgap.artifacts.report import change_wording, cost_wording, cure_wording, details, wording
 from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport, Change, Report
 from opgap.artifacts.tables.rows import GapRow
@@ -44,7 +44,7 @@ def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> 
     places = sorted({f"{it.ran_on} ({it.device})" for it in report.cells if it.ran_on})
     parts = [
         f"## opgap, {text(report.sweep)}: {_outcome(report, failing)}",
-        text(wording.gate_text(report)),
+        text(change_wording.gate_text(report)),
         *_news(report, _MOST_IN_SUMMARY),
         "### Results",
         _matrix(shown, with_costs=True),
@@ -143,7 +143,7 @@ def _verdict(cell: CellReport | None) -> str:
 
 
 def _change(change: Change, prefix: str) -> str:
-    headline, *rest = wording.change_lines(change)
+    headline, *rest = change_wording.change_lines(change)
     return "\n".join([f"- {prefix}{text(headline)}", *(f"  - {text(line)}" for line in rest)])
 
 

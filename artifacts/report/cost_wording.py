@@ -42,18 +42,21 @@ def timed_text(ms: float | None, costs: Costs, unit: str = "") -> str:
 def fallback_lines(fallback: Fallback, costs: Costs) -> list[str]:
     """What and where it is, what it costs, why, and what to do."""
     op, node = wording.short_op(fallback.op), wording.short_op(fallback.node_op)
-    what = op if node.removeprefix("native_").removesuffix("_copy") == op else f"{node} for {op}"
+    what = op if op in node else f"{node} for {op}"
     what = f"cast for {op}" if node in _CASTS and fallback.is_added else what
     modules = [it or "(root)" for it in fallback.modules]
     names = wording.listed(modules, ", ", _MOST_MODULES_NAMED)
     place = f" in module{'s' * (len(modules) > 1)} {names}" * bool(modules)
-    cost = f"{fallback.border_bytes:,} bytes cross its borders."
+    crossing = f"{fallback.border_bytes:,} bytes"
+    cost = f"{crossing} cross its borders."
     if costs.total_ms and fallback.ms is not None:
+        border = (
+            f", and {wording.ms_text(fallback.border_ms or 0)} ms in converting the {crossing} that"
+            " cross its borders"
+        )
         cost = (
-            f"{fallback.total_ms / costs.total_ms:.0%} of the time:"
-            f" {wording.ms_text(fallback.ms)} ms on the CPU, and"
-            f" {wording.ms_text(fallback.border_ms or 0)} ms in converting the"
-            f" {fallback.border_bytes:,} bytes that cross its borders."
+            f"{fallback.total_ms / costs.total_ms:.0%} of the time: {wording.ms_text(fallback.ms)} ms"
+            f" on the CPU{border * bool(fallback.border_bytes)}."
         )
     why = f"{fallback.reason} (rule {fallback.rule})" if fallback.rule else fallback.reason
     return [f"{fallback.nodes} × {what}{place}", cost, f"Why: {why}.", f"Next: {advice(fallback)}"]

@@ -45,9 +45,9 @@ from opgap.artifacts.store.results import (
 )
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.backends import as_found
+from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.precisions import FP32
 from opgap.configs.sweep import Cell
-from opgap.configs.targets import OwnTarget
 
 _LOG_DEPTH = 4
 """As in runs/RUN/logs/NAME."""

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from opgap.artifacts.tables.placement import Placement
-from opgap.configs.targets import ImportedDump, Target
+from opgap.configs.foreign_targets import ImportedDump
+from opgap.configs.targets import Target
 
 # The wheel links these in place of the portable kernels, and its runtime cannot be asked.
 OPTIMIZED = frozenset(

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.history.matching import match_operators
 from opgap.artifacts.history.saved import SavedReport, pack
+from opgap.artifacts.report.change_wording import gate_text
 from opgap.artifacts.report.schema import (
     CellReport,
     Files,
@@ -18,7 +19,6 @@ from opgap.artifacts.report.schema import (
     Report,
     Timing,
 )
-from opgap.artifacts.report.wording import gate_text
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.gates import Margins
 

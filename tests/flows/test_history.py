@@ -1,6 +1,7 @@
 """What a run says about the ones before it."""
 
 import json
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -28,7 +29,10 @@ def test_an_edit_that_brings_in_a_fault_is_new_and_its_operator_is_named(nights)
     assert "a new operator" in moved.what
     assert change.differences == ("graph (1 operator(s) added, 0 removed)",)
     (change,) = mended.report.changes
-    assert (change.kinds, change.operators[0].what) == (("fixed",), "the culprit was removed")
+    assert change.kinds == ("fixed",)
+    assert re.fullmatch(
+        r"the culprit was removed; its own error was 1\d\.\d dB", change.operators[0].what
+    )
 
 
 def test_a_new_error_names_the_operator_that_came_with_it_against_a_pinned_run(nights, tmp_path):

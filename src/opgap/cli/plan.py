@@ -57,7 +57,7 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
 def _splits(row: PlanRow) -> bool:
     """It computes nothing, as with a cast, and the delegate has refused it."""
     is_refused = row.partition is None and row.reason not in (NO_DELEGATE, WITH_ITS_OPERATOR)
-    return is_refused and not (row.is_own and row.is_compute)
+    return is_refused and not (row.rule or (row.is_own and row.is_compute))
 
 
 def _print_fallbacks(console: Console, costs: Costs, most: int | None) -> None:

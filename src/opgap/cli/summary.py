@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from opgap.artifacts.report import cost_wording, details, wording
+from opgap.artifacts.report import change_wording, cost_wording, details, wording
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, Failure, Report
 from opgap.cli.cures import print_cures
 from opgap.cli.terminal import plain, print_indented, print_listing
@@ -47,13 +47,13 @@ def print_summary(console: Console, report: Report, store: str | None, costs: bo
         plain(f"Run {report.run}: {wording.count_text(report)}. Ran on: {places}.", "bold")
     )
     if report.changes and not (changes or report.is_fix):
-        console.print(plain(wording.no_changes_text(report.changes)))
+        console.print(plain(change_wording.no_changes_text(report.changes)))
     print_gate(console, report)
     _print_next_steps(console, report, store)
 
 
 def print_gate(console: Console, report: Report) -> None:
-    if said := wording.gate_text(report):
+    if said := change_wording.gate_text(report):
         console.print(plain(said, "bold red" if report.failing_changes() else "bold"))
 
 
@@ -84,7 +84,7 @@ def command_text(*words: str, store: str | None) -> str:
 
 
 def print_change(console: Console, change: Change) -> None:
-    headline, *rest = wording.change_lines(change)
+    headline, *rest = change_wording.change_lines(change)
     is_good = set(change.kinds) <= {"fixed", "better"}
     console.print(
         plain(f"{change.name}: ", "bold") + plain(headline, "green" if is_good else "red")

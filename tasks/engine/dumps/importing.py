@@ -14,9 +14,10 @@ from opgap.artifacts.keys import file_digest
 from opgap.artifacts.records import Replay, TensorCapture
 from opgap.artifacts.tables.rows import HandleRow, PlanRow, TimeRow
 from opgap.artifacts.tables.tensors import TensorWriter
+from opgap.configs.foreign_targets import ImportedDump
 from opgap.configs.sources import Source
 from opgap.configs.sweep import Model
-from opgap.configs.targets import FORWARD, ImportedDump
+from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.dumps.capture import DumpCapture
 from opgap.tasks.engine.dumps.etdump import DumpError, read_etdump
 from opgap.tasks.engine.dumps.layout import DumpLayout

@@ -3,8 +3,9 @@
 from torch.utils import _pytree as pytree
 
 from opgap.configs.errors import SettingError
+from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.sources import Source
-from opgap.configs.targets import FORWARD, OwnTarget
+from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.exporting import Export
 from opgap.tasks.engine.user_code import function_in, import_source
 from opgap.tasks.graphs.samples import ModelData

@@ -18,9 +18,10 @@ from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE, WATCHED_PROGRAM, WATCH
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.store.results import Exported, OwnLowering
 from opgap.configs.errors import SettingError
+from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.precisions import lowest
 from opgap.configs.sources import Source
-from opgap.configs.targets import FORWARD, OwnTarget
+from opgap.configs.targets import FORWARD
 from opgap.tasks.devices.contents import read_contents
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.models.sources import load_model

@@ -6,7 +6,7 @@ from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Captured, Executed, Partitioned, Ran
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import PlanRow
-from opgap.configs.targets import ImportedDump
+from opgap.configs.foreign_targets import ImportedDump
 from opgap.tasks.engine.dumps.capture import DumpCapture
 from opgap.tasks.engine.dumps.etdump import DumpError
 from opgap.tasks.engine.dumps.importing import plan_from_record, read_imported, read_profile

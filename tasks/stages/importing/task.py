@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from opgap.artifacts.keys import file_digest
 from opgap.artifacts.store.results import Lowered, Partitioned
-from opgap.configs.targets import ImportedDump
+from opgap.configs.foreign_targets import ImportedDump
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
