@@ -76,7 +76,7 @@ function graphView(view) {
   const { root, leaves, folders } = foldByModule(operators);
   const open = new Set(leaves.size <= OPEN_BELOW ? folders : [root]);
   const gaps = GAPS.filter((name) => operators.some((row) => row[name] !== null));
-  const state = { gap: gaps.includes("quantization") && !cell.blamesBackend ? "quantization" : gaps[0], zoom: 1, chosen: null, words: [] };
+  const state = { gap: [cell.firstGap, "quantization", "local"].find((name) => gaps.includes(name)), zoom: 1, chosen: null, words: [] };
   const canvas = html("div", { id: "graph", class: "scroll" });
   let places = new Map();
 

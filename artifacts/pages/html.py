@@ -31,6 +31,7 @@ from opgap.configs.errors import NotFoundError
 _FOLDER = Path(__file__).parent
 _SCRIPTS = "charts.js", "operator.js", "graph.js", "compare.js", "report.js"
 _MOST_COSTS = 10
+_GAP_OF_CAUSE = {"quantization": "quantization", "overflow": "accumulated"}
 _MOST_SKETCHES, _LEAST_FOR_A_CELL = 30_000, 20
 _CREDIT = "// The layout is dagre, as Netron has it. MIT licence; © Chris Pettitt, © Lutz Roeder."
 
@@ -93,9 +94,11 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
     layers = cell.generation.layers if cell.generation else ()
     return {
         "name": cell.name,
-        "model": cell.model,
+        # A script's programs share its name, and may be of different models.
+        "model": f"{cell.model} {cell.fingerprint and cell.fingerprint.graph}",
         "target": cell.target,
-        "blamesBackend": any(it.blames_a_kernel for it in cell.culprits[:1]),
+        "hasCalls": cell.has_sequences,
+        "firstGap": _GAP_OF_CAUSE.get(cell.culprits[0].cause, "local") if cell.culprits else None,
         "verdict": cell.verdict,
         "verdictText": wording.verdict_text(cell),
         "tone": wording.tone(cell),

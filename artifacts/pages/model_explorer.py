@@ -22,7 +22,9 @@ def write_overlay(run: StoredRun, name: str, folder: Path) -> list[Path]:
     """The graph comes first."""
     cell, graph = run.cell(name), CellGraph.read(run, name)
     if not graph.rows:
-        raise NotFoundError(f"{cell.name} has no gap table, so there is nothing to draw.")
+        raise NotFoundError(
+            f"{cell.name} stopped before its operators were known, so there is nothing to draw."
+        )
     methods: dict[str, dict[int, list[GapRow]]] = defaultdict(lambda: defaultdict(list))
     for row in graph.rows:
         methods[row.method][row.debug_handle].append(row)

@@ -25,14 +25,14 @@ function unpackOperators(packed, strings) {
 // A number alone is a handle.
 const matches = (row, words) => (words.length === 1 && /^\d+$/.test(words[0]) ? row.handle === Number(words[0]) : words.every((word) => row.words.includes(word)));
 
-function tensorFigures([sample, call, shape, range, reference, device, channels, largest, nonfinite, bounds, clippedCount]) {
+function tensorFigures([sample, call, shape, range, reference, device, channels, largest, nonfinite, bounds, clippedCount], hasCalls) {
   const levels = (text) => [...text].map((digit) => parseInt(digit, 36));
   const size = shape.reduce((product, side) => product * side, 1);
   const axis = shape.length > 3 ? 1 : shape.length - 1;
   const pooled = channels.length < shape[axis] ? ` Each bar is the worst of about ${Math.round(shape[axis] / channels.length)}.` : "";
   const series = [[levels(reference), "accumulated"], [levels(device), "local"]];
   return [
-    html("p", { class: "quiet" }, `Its tensor on sample ${sample}${call ? `, call ${call}` : ""}: [${shape.join(", ")}].${nonfinite ? ` ${nonfinite} elements differ as NaN or Inf.` : ""}`),
+    html("p", { class: "quiet" }, `Its tensor on sample ${sample}${hasCalls ? `, call ${call}` : ""}: [${shape.join(", ")}].${nonfinite ? ` ${nonfinite} elements differ as NaN or Inf.` : ""}`),
     stepPlot("histogram", series, range.map(short), [key("float model", "accumulated"), key("device", "local"), "log counts"], bounds?.map((bound) => (bound - range[0]) / (range[1] - range[0]))),
     bounds && html("p", { class: "range" }, `It is quantized to the range ${short(bounds[0])} to ${short(bounds[1])}. `, clippedCount ? `That clips ${clippedCount} of the float model's ${size} values (${short((100 * clippedCount) / size)}%), which lie in the shade.` : "That clips none of the float model's values."),
     shape.length > 0 && stepPlot("channels", [[levels(channels), "local"]], ["0", String(shape[axis] - 1)], `The largest error along axis ${axis}. The top is ${short(largest)}.${pooled}`),
@@ -41,7 +41,7 @@ function tensorFigures([sample, call, shape, range, reference, device, channels,
 
 function operatorPanel(row, view) {
   const measured = view.measuredAs(row);
-  const figure = (name) => html("tr", { "data-gap": name }, html("th", {}, name), html("td", { class: "number" }, withUnit(measured[name])), html("td", { class: "quiet" }, MEANINGS[name]));
+  const figure = (name) => html("tr", { "data-gap": name }, html("th", {}, name), html("td", { class: "number" }, measured.reason && measured[name] === BROKEN ? "wrong shape" : withUnit(measured[name])), html("td", { class: "quiet" }, MEANINGS[name]));
   const figures = Object.keys(MEANINGS).filter((name) => measured[name] !== null);
   const others = view.targets.map(([index, target]) => html("a", { href: `#cell-${index}/op-${row.id}` }, target));
   return [
@@ -50,7 +50,8 @@ function operatorPanel(row, view) {
     html("p", { class: "place" }, html("strong", {}, `Runs in: ${row.place}. `), `Why: ${row.why}.`, row.ms !== null && ` It takes ${short(row.ms)} ms.`),
     measured !== row && html("p", {}, "It is fused, so these are the figures of its group, which ends at ", html("a", { href: view.link(measured) }, `handle ${measured.id}`), "."),
     figures.length > 0 ? html("table", {}, figures.map(figure)) : html("p", { class: "note" }, `It was not measured: ${measured.reason}.`),
-    measured.sketch ? tensorFigures(measured.sketch) : figures.length > 0 && html("p", { class: "quiet" }, `This report has no picture of its tensor. To see it: opgap show CELL --handle ${measured.handle}`),
+    figures.length > 0 && measured.reason && html("p", { class: "bad" }, `Its output is wrong: ${measured.reason}.`),
+    measured.sketch ? tensorFigures(measured.sketch, view.cell.hasCalls) : figures.length > 0 && html("p", { class: "quiet" }, `This report has no picture of its tensor. To see it: opgap show CELL --handle ${measured.handle}`),
     others.length > 0 && html("p", { class: "others" }, "On other targets: ", others),
   ];
 }
@@ -107,7 +108,7 @@ function operatorTable(view) {
   const cellsOf = (row) => ({
     ...operatorCells(row, view),
     source: html("td", { class: "source", title: row.source }, html("code", {}, row.source.replace(/^[^:]*\//, ""))),
-    local: row.local === null && html("td", { class: "number quiet", title: row.reason }, view.measuredAs(row) === row ? "none" : `in ${row.group}`),
+    local: row.reason && html("td", { class: "number quiet", title: row.reason }, row.local !== null ? "wrong shape" : view.measuredAs(row) === row ? "none" : `in ${row.group}`),
   });
   return sortedTable("operators", columns, view.operators, cellsOf, "handle", view);
 }

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import string
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from opgap.artifacts.formats import StoreError
@@ -15,6 +15,7 @@ from opgap.artifacts.records import Sketch
 from opgap.artifacts.report import wording
 from opgap.artifacts.report.costs import WITH_ITS_OPERATOR
 from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.tables.placement import Placement, place_operators
 from opgap.artifacts.tables.rows import GapRow, HandleRow, PlanRow
 from opgap.configs.errors import NotFoundError
 
@@ -41,9 +42,11 @@ class CellGraph:
     def read(cls, run: StoredRun, name: str) -> Self:
         every, table, nodes = list[GapRow](), list[HandleRow](), defaultdict(list)
         with contextlib.suppress(NotFoundError, StoreError):
-            every, table = run.gap_rows(name), run.handle_rows(name)
-            for node in run.plan_rows(name):
+            every, table = run.operator_rows(name), run.handle_rows(name)
+            plan = run.plan_rows(name) if run.cell(name).files.plan else []
+            for node in plan:
                 nodes[node.debug_handle].append(node)
+            every = every if run.cell(name).files.gaps else _as_planned(every, plan, table)
         rows = [it for it in every if it.is_compute or it.status == "measured"]
         shown, inputs = {it.debug_handle for it in rows}, dict[int, tuple[int, ...]]()
         for row in table:
@@ -58,7 +61,8 @@ class CellGraph:
         reasons = [wording.reason_text(it) for it in nodes if it.reason != WITH_ITS_OPERATOR]
         refused = "; ".join(dict.fromkeys(filter(None, reasons)))
         if row.partition is None:
-            return refused or "it has no node of its own in the lowered graph"
+            lacking = "it has no node of its own in the lowered graph"
+            return refused or (lacking if self.nodes else "opgap has no plan of this program")
         if refused:
             return f"the backend's partitioner took some of its nodes. Of the others: {refused}"
         if not any(it.is_own for it in nodes):
@@ -69,6 +73,18 @@ class CellGraph:
         """The dynamic tensors and sizes that enter or leave a delegate through it."""
         nodes = self.nodes.get(row.debug_handle, [])
         return "\n".join(dict.fromkeys(it for node in nodes for it in node.symbolic_border))
+
+
+def _as_planned(
+    rows: Sequence[GapRow], plan: Sequence[PlanRow], table: Sequence[HandleRow]
+) -> list[GapRow]:
+    places = place_operators(plan, table)
+    placed = ((row, places.get(row.debug_handle, Placement())) for row in rows)
+    reason = "the cell did not get as far as comparing"
+    return [
+        replace(row, partition=it.partition, delegated=it.is_delegated, reason=reason)
+        for row, it in placed
+    ]
 
 
 def operator_data(
@@ -111,8 +127,12 @@ def earlier_data(graph: CellGraph, every: Sequence[GapRow], baseline: Side) -> d
     """For each operator, its counterpart's own and accumulated gap in the baseline."""
     before = baseline.run.operator_rows(baseline.cell.name)
     pairs = match_operators(before, every)
-    earlier = {row.debug_handle: row for row in reversed(before)}
-    rows = (earlier.get(pairs.get(row.debug_handle, 0)) for row in graph.rows)
+    outputs: dict[int, deque[GapRow]] = defaultdict(deque)
+    for row in before:
+        outputs[row.debug_handle].append(row)
+    # An operator's outputs pair in their order.
+    each = (outputs[pairs.get(row.debug_handle, 0)] for row in graph.rows)
+    rows = (own.popleft() if own else None for own in each)
     return {
         "run": baseline.run.report.run,
         "figures": [it and [_own(it), gap_figure(it, "accumulated")] for it in rows],
@@ -158,4 +178,4 @@ def _levels(values: Sequence[float], most: float) -> str:
 
 
 def _short(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.4g}")
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None

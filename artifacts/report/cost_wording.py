@@ -55,8 +55,8 @@ def fallback_lines(fallback: Fallback, costs: Costs) -> list[str]:
             " cross its borders"
         )
         cost = (
-            f"{fallback.total_ms / costs.total_ms:.0%} of the time: {wording.ms_text(fallback.ms)} ms"
-            f" on the CPU{border * bool(fallback.border_bytes)}."
+            f"{fallback.total_ms / costs.total_ms:.0%} of the time:"
+            f" {wording.ms_text(fallback.ms)} ms on the CPU{border * bool(fallback.border_bytes)}."
         )
     why = f"{fallback.reason} (rule {fallback.rule})" if fallback.rule else fallback.reason
     return [f"{fallback.nodes} × {what}{place}", cost, f"Why: {why}.", f"Next: {advice(fallback)}"]

@@ -64,9 +64,11 @@ class StoredRun:
 
     def pictures(self, name: str) -> Pictures:
         compared = self.folder.progress(self.index_of(name)).gap
-        has_any = compared and compared.has_pictures
-        content = self.folder.store.read_file(compared, PICTURES) if compared and has_any else None
-        return Pictures.model_validate_json(content) if content else Pictures()
+        content = self.folder.store.read_file(compared, PICTURES) if compared else None
+        found = Pictures.model_validate_json(content) if content else Pictures()
+        # A search may have replaced the culprits.
+        are_stale = compared and not compared.has_pictures
+        return found.model_copy(update={"by_culprit": ()}) if are_stale else found
 
     def tensor(
         self, name: str, handle: int, side: str, sample: int, output_index: int, call: int = 0

@@ -122,6 +122,12 @@ def test_from_the_matrix_to_the_tensor_of_a_passing_cells_operator(precisions, s
     assert largest == pytest.approx(float((device - reference).abs().max()), rel=0.01)
 
 
+def test_a_cell_that_crashed_has_its_graph_too(crashes, page):
+    page.goto(Path(crashes.report.html).as_uri())
+    expect(page.locator("#graph .chosen.blamed")).to_contain_text("prelu")
+    expect(page.locator("#operator")).to_contain_text("It was not measured")
+
+
 def compared(page):
     rows = page.locator("#compared tbody tr").all()
     return [row.locator("td").all_inner_texts() for row in rows]

@@ -17,6 +17,8 @@ from opgap.tasks.engine.comparing.measuring import Measurement, measure_groups
 from opgap.tasks.engine.comparing.state import compare_state, worst_of_each
 from opgap.tasks.engine.comparing.verdict import Judgement
 
+_WORSE_DB = 6.0
+
 
 class Survey:
     def __init__(self, verdict: Judgement, operators: Mapping[int, HandleRow]) -> None:
@@ -27,7 +29,8 @@ class Survey:
         self.faulty_samples: dict[int, set[int]] = defaultdict(set)
         """By handle, those on which an operator is wrong beyond rounding."""
         self.sketches: dict[Group, Sketch | None] = {}
-        """Of the first call on which each was measured."""
+        """Of the first call on which each was measured, unless a later one was clearly worse."""
+        self._sketched_db: dict[Group, float] = {}
         self._known_faults: set[Group] = set()
         self._tried_db: dict[Group, float] = {}
 
@@ -65,7 +68,11 @@ class Survey:
             self.totals[group] = fold(self.totals.get(group), result)
             if isinstance(result, Measurement):
                 measured[group] = result
-                if self.sketches.get(group) is None:
+                if (
+                    group not in self.sketches
+                    or result.own_db < self._sketched_db[group] - _WORSE_DB
+                ):
+                    self._sketched_db[group] = result.own_db
                     self.sketches[group] = sketch(tensors, group)
                 for handle in group.handles if result.is_fault else ():
                     self.faulty_samples[handle].add(tensors.number)
