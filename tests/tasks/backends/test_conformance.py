@@ -90,7 +90,9 @@ def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
             shipped = Path(cell.files.program).read_bytes()
         else:
             built = RunFolder.find(open_store(store), run.id).progress(run.cells.index(cell)).lower
-            with zipfile.ZipFile(store / built.shipped.entry / built.shipped.runnable) as bundle:
+            with zipfile.ZipFile(
+                open_store(store).path(built.shipped, built.shipped.runnable)
+            ) as bundle:
                 shipped = b"".join(bundle.read(it) for it in bundle.namelist() if ".tflite" in it)
         ours, theirs = (
             without_chance(shipped),
