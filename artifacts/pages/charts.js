@@ -74,9 +74,11 @@ function alongHandles(id, operators, series, { cell, blamed, link }, caption) {
   // One path per series, however many operators: a zero-length segment with round caps is a dot.
   for (const [name, , colour] of series) {
     const isLine = name.startsWith("accumulated");
-    const points = operators.flatMap((row, index) => (row[name] === null ? [] : [`${x(index).toFixed(1)},${y(row[name]).toFixed(1)}`]));
+    const placed = (isLeftOut) => operators.flatMap((row, index) => (row[name] === null || isLeftOut(row[name]) ? [] : [`${x(index).toFixed(1)},${y(row[name]).toFixed(1)}`]));
+    // Exact tensors, such as positions, lie beside the path that the error takes.
+    const [points, joined] = [placed(() => false), placed((value) => value >= EXACT)];
     const stroke = { stroke: `var(--${colour})`, fill: "none", "stroke-linecap": "round" };
-    if (isLine && points.length) root.append(svg("path", { ...stroke, d: `M${points.join("L")}`, "stroke-width": 1.5 }));
+    if (isLine && joined.length) root.append(svg("path", { ...stroke, d: `M${joined.join("L")}`, "stroke-width": 1.5 }));
     root.append(svg("path", { ...stroke, d: points.map((point) => `M${point}h0`).join(""), "stroke-width": Math.min(Math.max(width / 2, 2.5), isLine ? 10 : 7) }));
   }
   const readout = html("p", { class: "readout quiet" }, "Point at the chart for an operator's figures, and click to open it.");

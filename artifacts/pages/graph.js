@@ -3,6 +3,7 @@
 const NODE = { width: 196, height: 42 };
 const OPEN_BELOW = 40;
 const MOST_CHILDREN = 40;
+const MOST_LOOSE = 24;
 const MOST_READERS = 6;
 const clipped = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 
@@ -26,7 +27,7 @@ function foldByModule(operators) {
     node.children?.forEach((child) => index(child, node));
     node.rows ??= node.children.flatMap((child) => child.rows);
   }
-  root.children = inRanges(root.children.flatMap(tidy));
+  root.children = arranged(root.children.flatMap(tidy));
   index(root, null);
   return { root, leaves, folders: every.filter((node) => node.children) };
 }
@@ -38,15 +39,28 @@ function tidy(node) {
   const children = node.children.flatMap(tidy);
   if (isLayer || (children.length === 1 && !children[0].children)) return children;
   if (children.length === 1) return [{ ...children[0], name: `${node.name}.${children[0].name}` }];
-  return [{ name: node.name, children: inRanges(children) }];
+  return [{ name: node.name, children: arranged(children) }];
+}
+
+function range(children) {
+  const end = (node, at) => (node.children ? end(node.children.at(at), at) : node.rows[0].handle);
+  return { name: `handles ${end(children[0], 0)} to ${end(children.at(-1), -1)}`, children };
 }
 
 function inRanges(nodes) {
   if (nodes.length <= MOST_CHILDREN) return nodes;
-  const end = (node, at) => (node.children ? end(node.children.at(at), at) : node.rows[0].handle);
   const size = MOST_CHILDREN / 2;
-  const pieces = Array.from({ length: Math.ceil(nodes.length / size) }, (_, at) => nodes.slice(at * size, (at + 1) * size));
-  return inRanges(pieces.map((children) => ({ name: `handles ${end(children[0], 0)} to ${end(children.at(-1), -1)}`, children })));
+  return inRanges(Array.from({ length: Math.ceil(nodes.length / size) }, (_, at) => range(nodes.slice(at * size, (at + 1) * size))));
+}
+
+// A long run of loose operators would crowd out the modules beside it.
+function arranged(nodes) {
+  const runs = [];
+  for (const node of nodes) {
+    if (node.children || !runs.length || runs.at(-1)[0].children) runs.push([]);
+    runs.at(-1).push(node);
+  }
+  return inRanges(runs.flatMap((run) => (run.length > MOST_LOOSE && runs.length > 1 ? [range(inRanges(run))] : run)));
 }
 
 function edgesBetween(operators, leaves, shownAs) {
@@ -104,7 +118,7 @@ function graphView(view) {
     const figure = worst(node.rows.map((each) => view.measuredAs(each)[state.gap] ?? null));
     const onCpu = node.rows.filter((each) => each.partition === null).length;
     const where = new Set(node.rows.map((each) => each.place)).size === 1 ? row.place : onCpu ? `${onCpu} on the cpu` : "delegates";
-    const title = node.children ? `▸ ${clipped(node.name, 22)} (${node.rows.length})` : `${row.handle} ${row.op}`;
+    const title = node.children ? `▸ ${clipped(node.name, 18)} (${node.rows.length})` : `${row.handle} ${row.op}`;
     const marks = [
       "node", onCpu === node.rows.length && "cpu", node === state.chosen && "chosen",
       node.rows.some((each) => blamed.has(each.handle)) && "blamed",

@@ -167,6 +167,8 @@ def _cost_data(costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
     times = {f"delegate {number}": ms for number, ms in sorted(costs.partition_ms.items())}
     on_cpu = (costs.total_ms or 0) - sum(times.values())
     times |= {"cpu": on_cpu} if on_cpu > 1e-9 else {}
+    if len(times) > _MOST_COSTS:
+        times = dict(sorted(times.items(), key=lambda it: -it[1]))
     return {
         "fallbacks": [
             cost_wording.fallback_lines(it, costs) for it in costs.fallbacks[:_MOST_COSTS]

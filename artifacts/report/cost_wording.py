@@ -50,16 +50,19 @@ def fallback_lines(fallback: Fallback, costs: Costs) -> list[str]:
     crossing = f"{fallback.border_bytes:,} bytes"
     cost = f"{crossing} cross its borders."
     if costs.total_ms and fallback.ms is not None:
-        border = (
-            f", and {wording.ms_text(fallback.border_ms or 0)} ms in converting the {crossing} that"
-            " cross its borders"
-        )
-        cost = (
-            f"{fallback.total_ms / costs.total_ms:.0%} of the time:"
-            f" {wording.ms_text(fallback.ms)} ms on the CPU{border * bool(fallback.border_bytes)}."
-        )
+        spent = f"{wording.ms_text(fallback.ms)} ms on the CPU"
+        border = f". {cost}"
+        if fallback.border_ms:
+            converting = f"{wording.ms_text(fallback.border_ms)} ms in converting the {crossing}"
+            border = f", and {converting} that cross its borders."
+        cost = f"{fallback.total_ms / costs.total_ms:.0%} of the time: {spent}{border}"
     why = f"{fallback.reason} (rule {fallback.rule})" if fallback.rule else fallback.reason
-    return [f"{fallback.nodes} × {what}{place}", cost, f"Why: {why}.", f"Next: {advice(fallback)}"]
+    return [
+        f"{fallback.nodes} × {what}{place}",
+        cost,
+        f"Why: {why.rstrip('.')}.",
+        f"Next: {advice(fallback)}",
+    ]
 
 
 def advice(fallback: Fallback) -> str:
@@ -77,6 +80,8 @@ def advice(fallback: Fallback) -> str:
         return "Cast before the model or after it, so that the delegate sees one dtype."
     if "dtype" in fallback.reason:
         return "Give it float tensors of one dtype, or compute it before the model, in the app."
+    if op == "scaled_dot_product_attention":
+        return "Lowering takes attention apart. ExecuTorch's custom SDPA operator keeps it whole."
     if op in _NORMS:
         return (
             "A batch norm right after a convolution is folded into it and costs nothing. To keep"
