@@ -132,7 +132,7 @@ function graphView(view) {
       svg("title", {}, (node.children ? node.name : `${row.op} in ${row.module || "(root)"}`) + more),
       svg("rect", { ...NODE, rx: node.children ? 2 : 8, style: `fill: ${heat(figure, cell.limit)}` }),
       svg("text", { x: 8, y: 17, class: "name" }, clipped(title, 29)),
-      !node.children && title.length < 22 && svg("text", { x: NODE.width - 8, y: 17, "text-anchor": "end" }, clipped(row.path, 26 - title.length)),
+      !node.children && title.length < 19 && svg("text", { x: NODE.width - 8, y: 17, "text-anchor": "end" }, clipped(row.path, Math.round(29 - 1.25 * title.length))),
       svg("text", { x: 8, y: 34 }, where + (more && `, ${readers} readers`)),
       svg("text", { x: NODE.width - 8, y: 34, "text-anchor": "end", class: "name" }, withUnit(figure)),
     );

@@ -13,13 +13,14 @@ from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.precision.quantize import quantize
 from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from opgap.tasks.stages.execute import job as execute
+from opgap.tasks.stages.execute import timing_job
 from opgap.tasks.stages.export import job as export
 from opgap.tasks.stages.gap import job as gap
 from opgap.tasks.stages.handles import job as handles
 from opgap.tasks.stages.lower import job as lower
 from opgap.tasks.stages.partition import job as partition
 
-JOBS = export, handles, partition, lower, execute, gap
+JOBS = export, handles, partition, lower, execute, gap, timing_job
 
 
 def import_jobs() -> None:

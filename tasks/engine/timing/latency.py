@@ -19,6 +19,8 @@ from opgap.tasks.graphs.samples import Sample
 _ENOUGH = ((300, 0.0), (12, 1.0), (4, 3.0), (1, 10.0))
 """It ends once each method has had so many calls, and so many seconds have passed."""
 _PROFILED = ((60, 0.0), (6, 0.8), (2, 2.0), (1, 5.0))
+_QUICK_MS, _QUICK_CALLS, _QUICK_PROFILES = 0.5, 50, 10
+"""Fewer calls do for a program that is too quick to be called slower."""
 _WARM_UP_SHARE, _STRETCHES, _SHORTEST_STRETCH = 5, 8, 5
 ItemT = TypeVar("ItemT")
 
@@ -33,7 +35,8 @@ def time_calls(
         if execution.seconds is None:
             return {}
         times[method] += (1000 * it for it in (*execution.earlier_seconds, execution.seconds))
-        if _has_enough([len(times[it]) for it in methods], start, _ENOUGH):
+        ends = [*_ENOUGH, *[(_QUICK_CALLS, 0.0)] * _is_quick(execution)]
+        if _has_enough([len(times[it]) for it in methods], start, ends):
             break
     return {method: warmed_up(own) for method, own in times.items()}
 
@@ -44,7 +47,8 @@ def profile_calls(program: OnDevice, number: int, sample: Sample) -> dict[str, l
     start, methods = time.monotonic(), {call.method for call in sample}
     for method, execution in _calls(program, number, sample, 1):
         dumps[method].append(replace(execution, outputs=()))
-        if _has_enough([len(dumps[it]) for it in methods], start, _PROFILED):
+        ends = [*_PROFILED, *[(_QUICK_PROFILES, 0.0)] * _is_quick(execution)]
+        if _has_enough([len(dumps[it]) for it in methods], start, ends):
             break
     return {
         method: [it.etdump for it in quietest(warmed_up(own), lambda it: it.seconds or 0)]
@@ -80,6 +84,10 @@ def _calls(
         # A copy, since a program may write into its inputs.
         made = program.run(number, copy.deepcopy(sample), executions)
         yield from zip((call.method for call in sample), made, strict=True)
+
+
+def _is_quick(execution: Execution) -> bool:
+    return 1000 * (execution.seconds or 0) < _QUICK_MS
 
 
 def _has_enough(counts: Sequence[int], start: float, ends: Sequence[tuple[int, float]]) -> bool:
