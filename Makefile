@@ -8,18 +8,21 @@ WITH_QNN := .venv/.installed-qnn
 pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(1) \
 	|| $(BIN)/python -m pip install $(1)
 
-.PHONY: run test test-all bench lint install lock
+.PHONY: run test test-all test-big bench lint install lock
 
 run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
 
 test: lint $(WITH_QNN)
-	$(PYTEST) -m "not system"
+	$(PYTEST) -m "not system and not big"
 
 test-all: lint $(WITH_QNN)
-	$(PYTEST)
+	$(PYTEST) -m "not big"
 
-bench: $(INSTALLED)
+test-big: $(WITH_QNN)
+	$(PYTEST) -m big
+
+bench: $(INSTALLED) $(if $(PARTS),,test-big)
 	$(BIN)/python -m benchmarks $(PARTS)
 
 lint: $(INSTALLED)

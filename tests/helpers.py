@@ -9,6 +9,7 @@ import threading
 import time
 from importlib import metadata
 from pathlib import Path
+from signal import SIGHUP, SIGINT
 
 import httpx
 import psutil
@@ -61,8 +62,8 @@ def running(*command, cwd=ROOT, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        # A shell makes its background jobs ignore Ctrl-C, and their children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        # A shell's background jobs ignore Ctrl-C, as nohup's do SIGHUP, and children inherit that.
+        preexec_fn=lambda: [signal.signal(it, signal.SIG_DFL) for it in (SIGINT, SIGHUP)],
     )
     process.lines = []
     reader = threading.Thread(

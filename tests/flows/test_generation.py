@@ -158,7 +158,7 @@ def test_an_encoder_decoder_has_the_logits_of_the_whole_model(sweep, folder, lla
     assert cell.verdict == "pass"
 
 
-@pytest.mark.system
+@pytest.mark.big
 def test_whisper_transcribes_as_transformers_does(server, store):
     import transformers
     from scipy.io import wavfile
@@ -177,7 +177,7 @@ def test_whisper_transcribes_as_transformers_does(server, store):
     assert [call["method"] for call in cell["calls"][:3]] == ["encoder", "decoder", "decoder"]
 
 
-@pytest.mark.system
+@pytest.mark.big
 def test_parakeet_passes_as_three_methods_and_lowers_for_vulkan(sweep, store):
     model = {
         "source": "tests.models.language:parakeet",

@@ -70,6 +70,7 @@ def photos():
     return {"inputs": str(folder / "test/cat.jpg"), "calibration": str(folder / "calibration")}
 
 
+@pytest.mark.big
 def test_resnet18_passes_on_qnn(sweep, photos):
     run = sweep([{"source": "timm:resnet18.a1_in1k", **photos}], ["qnn-8a8w"])
     for cell in run.cells:
@@ -80,6 +81,7 @@ def test_resnet18_passes_on_qnn(sweep, photos):
         assert not any(run.gaps(cell.name)["beyond_rounding"].to_pylist()), cell.name
 
 
+@pytest.mark.big
 def test_every_operator_of_mobilenet_v2_is_measured_on_nxp(sweep, photos):
     # With random weights, so the verdict says nothing. That the IR follows the graph does.
     run = sweep(
