@@ -120,7 +120,8 @@ def test_a_sweep_over_ssh_survives_a_dropped_connection(board, sweep, server):
     folders = log.read_text().splitlines()
     assert folders[0] == folders[1]
     assert folders == sorted(folders, key=folders.index)
-    assert len(set(folders)) == 4
+    # For each model: the shipped program, the tapped one, and the timing.
+    assert len(set(folders)) == 6
     assert [path.name for path in board.scratch.iterdir()] == ["theirs.txt"]
     assert not list(board.home.rglob("pwned"))
     limit = httpx.get(
