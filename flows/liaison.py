@@ -43,7 +43,8 @@ class Liaison(Observer):
 
     def _work(self) -> None:
         with (
-            contextlib.suppress(httpx.HTTPError, RuntimeError),
+            # The last is how Prefect's client ends, if the run gives up on the server meanwhile.
+            contextlib.suppress(httpx.HTTPError, RuntimeError, AssertionError),
             get_client(sync_client=True) as client,
         ):
             is_last = False
