@@ -79,7 +79,7 @@ def test_a_few_calls_are_tapped_and_a_token_stores_one_row_of_each_cache(plain):
     assert whole.any((0, 1, 3)).tolist() == [True] * 8 + [False] * 15
 
 
-@pytest.mark.system
+@pytest.mark.big
 def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, llama, folder):
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
@@ -111,7 +111,7 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
     assert (cured.cure.simulated_trials > 0, cured.cure.unseen.kl < found.kl / 2) == (True, True)
 
 
-@pytest.mark.system
+@pytest.mark.big
 @pytest.mark.parametrize(
     ("target", "module", "kind"),
     [
@@ -130,7 +130,7 @@ def test_a_planted_fault_is_named_with_its_layer_and_first_call(planted, target,
     assert (cell.verdict, cell.generation.diagnosis) == ("gap", kind)
 
 
-@pytest.mark.system
+@pytest.mark.big
 def test_a_cache_that_is_written_late_says_which_rows(planted):
     state = planted["late"].state[0]
     assert (state.name, state.misplaced) == (
@@ -139,7 +139,7 @@ def test_a_cache_that_is_written_late_says_which_rows(planted):
     )
 
 
-@pytest.mark.system
+@pytest.mark.big
 def test_an_encoder_decoder_has_the_logits_of_the_whole_model(sweep, folder, llama):
     model, generate = (
         language.save_t5(folder),

@@ -113,6 +113,7 @@ def test_fix_says_what_to_change_in_the_script(run, store):
 
 
 @pytest.mark.parametrize("name", [WRONG_PASS, RAISES])
+@pytest.mark.big
 def test_a_repro_has_the_scripts_own_steps(run, store, name, tmp_path):
     opgap_command("repro", run.id, name, "--store", store, "--output", tmp_path)
     done = opgap_command(tmp_path / "repro.py", command=sys.executable, cwd=tmp_path)
@@ -183,6 +184,7 @@ def test_executorchs_own_scripts_are_checked_unchanged(sweep, tmp_path, module, 
     assert Path(cell.files.program).read_bytes() == next(tmp_path.glob("*.pte")).read_bytes()
 
 
+@pytest.mark.big
 def test_a_trained_script_is_compared_with_its_float_model_in_eval_mode(sweep):
     (cell,) = sweep([{"script": str(SCRIPTS / "trained.py")}], []).cells
     assert (cell.verdict, cell.warnings, cell.taps_faithful) == ("gap", (), True)

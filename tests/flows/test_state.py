@@ -139,7 +139,7 @@ def test_a_fault_in_a_body_is_blamed_there(run, model, loop):
     assert culprit.effect_sqnr_db == pytest.approx(cell.sqnr_db, abs=0.05)
 
 
-@pytest.mark.system
+@pytest.mark.big
 @pytest.mark.parametrize("model", ["scan_ring_index", "delay_line"])
 def test_their_repro_scripts_show_the_fault(run, store, model, tmp_path):
     cell = cell_of(run, model).name
@@ -147,7 +147,7 @@ def test_their_repro_scripts_show_the_fault(run, store, model, tmp_path):
     assert done.stdout.startswith("Confirmed"), done.stdout + done.stderr
 
 
-@pytest.mark.system
+@pytest.mark.big
 def test_a_while_loop_that_executorch_cannot_lower_is_named_and_reproduced(sweep, store, tmp_path):
     run = sweep([f"{MODELS}:while_counting"], ["portable-fp32"], search_s=600)
     (cell,) = run.cells

@@ -115,6 +115,7 @@ def test_so_are_they_with_dynamic_quantization(sweep, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.big
 def test_a_script_of_its_steps_gives_the_same_verdict_without_opgap(run, store, backend, tmp_path):
     cell, folder = cells_of(run, backend)[-1], RunFolder.find(open_store(store), run.id)
     index, sweep = run.cells.index(cell), folder.header().sweep
