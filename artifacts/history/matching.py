@@ -51,11 +51,15 @@ def _by_names(earlier: list[GapRow], later: list[GapRow]) -> dict[int, int]:
 
 
 def _by_place(earlier: list[GapRow], later: list[GapRow], pairs: dict[int, int]) -> dict[int, int]:
-    """What was renamed or moved lies between the same neighbours as before."""
-    anchors = {id(row): pairs[row.debug_handle] for row in later if row.debug_handle in pairs}
-    taken = {*pairs.values()}
-    anchors |= {id(row): row.debug_handle for row in earlier if row.debug_handle in taken}
-    aligned = _align(earlier, later, lambda row: anchors.get(id(row), _by_operator(row)))
+    """What was renamed or moved follows the same operator as before."""
+    follows: dict[int, int] = {}
+    sides = []
+    for rows, paired in ((earlier, {it: it for it in pairs.values()}), (later, pairs)):
+        last = 0
+        for row in rows:
+            last = follows[id(row)] = paired.get(row.debug_handle, last)
+        sides.append([row for row in rows if row.debug_handle not in paired])
+    aligned = _align(sides[0], sides[1], lambda row: (follows[id(row)], _by_operator(row)))
     return {new.debug_handle: old.debug_handle for old, new in aligned}
 
 

@@ -40,8 +40,8 @@ def archive(members):
     return content.getvalue()
 
 
-def size_of(store):
-    return sum(store.file_sizes().values())
+def size_of(store, without=()):
+    return sum(size for path, size in store.file_sizes().items() if not path.startswith(without))
 
 
 @settings(max_examples=25)
@@ -97,8 +97,9 @@ def test_a_night_stores_the_weights_once_beside_each_program_that_is_shipped(swe
     shipped = sum(cell.program_bytes for cell in first.cells)
     assert added < 2.1 * shipped
     assert night()[1] < 0.02 * added
-    last, added = night("2.npy")
-    assert added < 0.08 * shipped
+    before = size_of(store, without="runs/")
+    last, _ = night("2.npy")
+    assert size_of(store, without="runs/") - before < 0.07 * shipped
     assert [it.files.program for it in last.cells] == [it.files.program for it in first.cells]
 
     plan_pruning(store, timedelta(0), None).carry_out(store)
@@ -109,4 +110,4 @@ def test_a_night_stores_the_weights_once_beside_each_program_that_is_shipped(swe
     sweep(["tests.models.shapes:tiny"], ["portable-fp32"], store=moved)
     store = open_store(moved)
     plan_pruning(store, timedelta(0), None).carry_out(store)
-    assert size_of(store) < 0.1 * shipped
+    assert size_of(store, without="runs/") < 0.05 * shipped
