@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from opgap.artifacts.facts import ModelFacts, UserCode
 from opgap.artifacts.formats import Record
 from opgap.artifacts.records import Binary, Comparison, Replay, TensorCapture
-from opgap.artifacts.report.schema import Departure, Fingerprint
+from opgap.artifacts.report.schema import Departure, Fingerprint, Timing
 from opgap.artifacts.store.local import Stored
 from opgap.configs.dims import Size
 
@@ -106,6 +106,12 @@ class Lowered(Instrumented):
 
 class Ran(Replay, Stored):
     times: Stored | None = None
+
+
+class Timed(Stored):
+    latency_ms: float
+    timing: Timing
+    has_times: bool = False
 
 
 class Captured(TensorCapture, Stored):

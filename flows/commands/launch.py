@@ -1,12 +1,13 @@
 """Runs a sweep from this process, with whatever it needs started and stopped around it."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.folder import RUNS, RunFolder
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
@@ -60,8 +61,12 @@ def _launch(store: Store, observer: Observer, junit: str | None, **parameters: A
         )
     store.prepare()
     POOL.start()
+    if not store.names(RUNS):
+        # It has nothing to reuse, and a core is free while Prefect starts.
+        POOL.warm_up()
     # Only now, so that Prefect's imports overlap the workers'.
-    from opgap.flows.deployments.manual_run import run_here
+    with _uncollected():
+        from opgap.flows.deployments.manual_run import run_here
 
     given = {name: value for name, value in {**parameters, "junit": junit}.items() if value}
     token = OBSERVER.set(observer)
@@ -72,6 +77,18 @@ def _launch(store: Store, observer: Observer, junit: str | None, **parameters: A
         OBSERVER.reset(token)
     assert observer.run is not None
     return observer.run
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports create many objects and little garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering, to_executorch
+from opgap.tasks.backends.xnnpack.idle_passes import skipping_idle_passes
 from opgap.tasks.backends.xnnpack.shortcuts import (
     skipping_batch_norm_patterns,
     skipping_idle_decompositions,
@@ -99,11 +100,15 @@ class Xnnpack(Backend):
         quantizer = partial(make_quantizer, is_per_channel=per_channel, is_dynamic=is_dynamic)
         return Lowering(quantizer=quantizer, partitioner=make_partitioner)
 
-    def shortcuts(self, step: str) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def shortcuts(self, step: str) -> Iterator[None]:
         # The Inspector follows each node back through every step to the program that was given.
         if step == "to_edge" and self.purpose != "recorded":
-            return skipping_idle_decompositions(self.purpose == "shipped")
-        return skipping_batch_norm_patterns()
+            with skipping_idle_decompositions(self.purpose == "shipped"), skipping_idle_passes():
+                yield
+        else:
+            with skipping_batch_norm_patterns():
+                yield
 
     def fusions(self) -> Fusions:
         return Fusions(self._fuses)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from unittest.mock import patch
 
 import torch
@@ -12,28 +12,39 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Interpreter
 
 _validate_cache_key, _call_function = FakeTensorMode._validate_cache_key, Interpreter.call_function
-_LITERALS = (int, float, bool, str, type(None), torch.dtype, torch.memory_format, torch.layout)
+LITERALS = {int, float, bool, str, type(None)}
+LITERALS |= {torch.dtype, torch.memory_format, torch.layout, torch.device}
 _CPU = torch.device("cpu")
 
 
-class _Layout(NamedTuple):
+class _Result(NamedTuple):
     dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[int | torch.SymInt, ...]
+    strides: tuple[int | torch.SymInt, ...]
+    layout: tuple[Any, ...]
 
 
-class _Unusual(Exception):
+class _Identity(int):
+    """Keeps its object alive, so that no other gets the same id."""
+
+    def __new__(cls, value: object) -> Self:
+        made = super().__new__(cls, id(value))
+        vars(made)["value"] = value
+        return made
+
+
+class Unusual(Exception):
     """A call that is left to torch."""
 
 
-_RESULTS: dict[tuple[Any, ...], _Layout] = {}
+_RESULTS: dict[tuple[Any, ...], _Result] = {}
 
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     with (
         patch.object(FakeTensorMode, "_validate_cache_key", _allow_quantize_operators),
-        patch.object(Interpreter, "call_function", _call_or_recall),
+        patch.object(Interpreter, "call_function", call_or_recall),
     ):
         yield
 
@@ -44,24 +55,38 @@ def _allow_quantize_operators(mode: FakeTensorMode, func: Any, args: Any, kwargs
         _validate_cache_key(mode, func, args, kwargs)
 
 
-def _call_or_recall(interpreter: Interpreter, target: Any, args: Any, kwargs: Any) -> Any:
-    """As torch's own cache does, but before the dispatcher, which costs most of a call."""
+def call_or_recall(
+    interpreter: Interpreter, target: Any, args: Any, kwargs: Any, earlier: Any = None
+) -> Any:
+    """As torch's own cache does, but before the dispatcher, which costs most of a call.
+
+    `earlier` is what the node gave in the pass before. It is kept if it is still right.
+    """
     tensors: list[FakeTensor] = []
     try:
         if not _is_plain_call(target):
-            raise _Unusual
+            raise Unusual
         key = target, _describe((args, *kwargs.items()), tensors), torch.get_default_dtype()
         if len({tensor.fake_mode for tensor in tensors}) != 1:
-            raise _Unusual
-    except _Unusual:
-        key = None
-    if key and (known := _RESULTS.get(key)):
-        with torch._C._DisableTorchDispatch():
+            raise Unusual
+    except Unusual:
+        return _call_function(interpreter, target, args, kwargs)
+    mode = tensors[0].fake_mode
+    if known := _RESULTS.get(key):
+        is_reusable = type(earlier) is FakeTensor and earlier.fake_mode is mode
+        # A tensor remembers the symbols that stand for its data, and a new one does not.
+        if is_reusable and not _depends_on_data(mode.shape_env):
+            with contextlib.suppress(Unusual):
+                if _own_layout(earlier, tensors) == known.layout:
+                    return earlier
+        quietly = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+        with torch._C._DisableTorchDispatch(), quietly:
             meta = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
-        return FakeTensor(tensors[0].fake_mode, meta, _CPU)
+        return FakeTensor(mode, meta, _CPU)
     result = _call_function(interpreter, target, args, kwargs)
-    if key and _is_plain(result) and not _shares_memory(result, tensors):
-        _RESULTS[key] = _layout(result)
+    with contextlib.suppress(Unusual):
+        layout = _own_layout(result, tensors)
+        _RESULTS[key] = _Result(result.dtype, tuple(result.shape), result.stride(), layout)
     return result
 
 
@@ -78,32 +103,48 @@ def _is_plain_call(target: Any) -> bool:
 
 
 def _describe(value: Any, tensors: list[FakeTensor]) -> Any:
-    if type(value) in _LITERALS:
+    if type(value) in LITERALS:
         # With its type, since 1, 1.0 and True are equal and promote differently.
         return type(value), value
     if isinstance(value, list | tuple):
         return tuple([_describe(item, tensors) for item in value])
-    if not _is_plain(value):
-        raise _Unusual
+    if type(value) is torch.SymInt:
+        return _size(value)
     tensors.append(value)
     return _layout(value)
 
 
-def _is_plain(value: Any) -> bool:
-    """A fake tensor that its dtype, shape and strides describe in full."""
-    return (
+def _layout(value: Any) -> tuple[Any, ...]:
+    """Of a fake tensor that its dtype, shape and strides describe in full."""
+    if not (
         type(value) is FakeTensor
         and value.constant is None
-        and not (value._has_symbolic_sizes_strides or value.dtype.is_complex)
         and value.fake_device == _CPU
         and value.layout is torch.strided
-        and not (value.storage_offset() or value.is_neg())
-    )
+        and not (value.dtype.is_complex or value.is_neg() or value.is_nested)
+        and _size(value.storage_offset()) == 0
+    ):
+        raise Unusual
+    if value._has_symbolic_sizes_strides:
+        return value.dtype, tuple(map(_size, value.shape)), tuple(map(_size, value.stride()))
+    return value.dtype, tuple(value.shape), value.stride()
 
 
-def _layout(tensor: FakeTensor) -> _Layout:
-    return _Layout(tensor.dtype, tuple(tensor.shape), tensor.stride())
+def _size(size: int | torch.SymInt) -> Any:
+    """Comparing the symbol itself would add a guard."""
+    if isinstance(size, int):
+        return size
+    if _depends_on_data(size.node.shape_env):
+        raise Unusual
+    return _Identity(size.node.shape_env), size.node._expr
 
 
-def _shares_memory(result: FakeTensor, tensors: list[FakeTensor]) -> bool:
-    return any(result.untyped_storage() is tensor.untyped_storage() for tensor in tensors)
+def _depends_on_data(symbols: Any) -> bool:
+    return bool(symbols and (symbols.unbacked_symint_counter or symbols.unbacked_symfloat_counter))
+
+
+def _own_layout(result: Any, given: list[FakeTensor]) -> tuple[Any, ...]:
+    layout = _layout(result)
+    if any(result.untyped_storage() is tensor.untyped_storage() for tensor in given):
+        raise Unusual
+    return layout

@@ -32,11 +32,11 @@ def _unchecked_release() -> str | None:
 def shortcuts() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if not why_no_shortcuts():
-            from opgap.tasks.graphs.shortcuts import fake_tensors, lazy_code, lookups
+            from opgap.tasks.graphs.shortcuts import fake_tensors, lazy_code, lookups, retracing
 
             undo.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_PER_COLLECTION)
-            for shortcut in (fake_tensors, lazy_code, lookups):
+            for shortcut in (fake_tensors, lazy_code, lookups, retracing):
                 undo.enter_context(shortcut.installed())
         yield
 

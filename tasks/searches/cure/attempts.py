@@ -9,8 +9,7 @@ from typing import Literal
 from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.report.schema import CellReport, Culprit
 from opgap.artifacts.report.wording import verdict_text
-from opgap.artifacts.runs.progress import Progress, report_cell
-from opgap.artifacts.store.results import Ran
+from opgap.artifacts.runs.progress import report_cell
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.cure.changes import Move, amend, describe_moves
 from opgap.tasks.searches.fixed_sizes import has_other_sizes, try_other_sizes
@@ -19,7 +18,6 @@ from opgap.tasks.searches.locate.steps import compare_steps, has_own_steps
 from opgap.tasks.searches.locate.taps import with_tensors
 from opgap.tasks.searches.subsets import OutOfTime
 from opgap.tasks.searches.trials import run_stages
-from opgap.tasks.stages.execute.timing import lacks_timing, time_shipped, with_timing
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.messages import Blame
@@ -80,7 +78,6 @@ class Attempts:
         """The samples that are set aside."""
         self.made: dict[tuple[frozenset[Move], frozenset[int], Aim], Attempt] = {}
         self.is_out_of_time = False
-        self._timed: dict[frozenset[Move], Ran] = {}
         self._deadline = time.monotonic() + work.context.search_seconds
         has_fault = any(culprit.cause != "quantization" for culprit in self.cell.culprits)
         self._needs_taps = has_fault and bool(self.cell.generation or self.cell.metrics)
@@ -162,14 +159,6 @@ class Attempts:
             applies = failure.blame is not Blame.SETTING
             return Attempt(moves, None, None, culprits, applies, failure.message, aim=aim)
         return replace(self._ran(moves, replace(trial, progress=progress)), aim=aim)
-
-    def timed(self, moves: Moves, work: Work) -> Progress:
-        """Once for each program, so that it has one latency wherever it is shown."""
-        if not lacks_timing(work.progress):
-            return work.progress
-        if frozenset(moves) not in self._timed:
-            self._timed[frozenset(moves)] = time_shipped(work)
-        return with_timing(work.progress, self._timed[frozenset(moves)])
 
     def _ran(self, moves: Moves, work: Work) -> Attempt:
         cell = report_cell(work.context.store, work.cell, work.progress)

@@ -10,6 +10,7 @@ from opgap.configs.overrides import HALF
 from opgap.tasks.searches.cure.attempts import Attempt, Attempts
 from opgap.tasks.searches.cure.changes import Move, summarize_moves
 from opgap.tasks.searches.cure.plan import Brief, Candidate
+from opgap.tasks.stages.execute.timing import timed
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
 
@@ -108,7 +109,7 @@ class Confirming:
         return tuple(sorted(points, key=lambda it: it.program_bytes))
 
     def _latency_ms(self, made: Attempt) -> float | None:
-        executed = self._attempts.timed(made.moves, made.work).execute if made.work else None
+        executed = timed(made.work).execute if made.work else None
         return executed.shipped.latency_ms if executed else None
 
     def _explain(self, candidate: Candidate, made: Attempt) -> None:

@@ -15,6 +15,7 @@ from opgap.configs.targets import Target
 from opgap.tasks.searches.cure.attempts import Attempts
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.search import CureSearch
+from opgap.tasks.stages.execute.timing import timed
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.prefect_task import Sealed
@@ -58,6 +59,6 @@ def cure_task(work: Sealed, max_bytes: int | None, threads: int) -> Any:
     except (StageFailed, Unavailable) as failure:
         return Failed(message=str(failure), data=failure)
     done = best.work if best.is_result and best.passes else None
-    result = (done.cell.target, attempts.timed(best.moves, done)) if done else None
+    result = (done.cell.target, timed(done)) if done else None
     needs_cpu = cell.cell.backend.float_needs_cpu
     return Remedy(cell.cell.model.name, best.moves, attempts.operators, cure, needs_cpu, result)

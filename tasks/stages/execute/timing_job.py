@@ -3,9 +3,10 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE
+from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE, TIMES
 from opgap.artifacts.keys import content_key, file_digest
-from opgap.artifacts.store.results import Built, Ran
+from opgap.artifacts.store.results import Built, Timed
+from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import TimeRow
 from opgap.tasks.devices.host import Host
 from opgap.tasks.engine.timing.attribution import MethodMap, attribute
@@ -18,7 +19,7 @@ from opgap.tasks.stages.stored_cell import StoredCell
 _RUNNER_MS, _MOST_EXECUTIONS = 1000, 30
 
 
-def time_shipped(stored: StoredCell, folder: str | None, cores: int) -> Ran:
+def time_shipped(stored: StoredCell, entry: str, folder: str | None, cores: int) -> Timed | None:
     built, ran = stored.lowered.shipped, stored.executed.shipped
     assert built is not None
     device, number = open_device(stored, folder, built), ran.samples_of(stored.exported)[0]
@@ -30,7 +31,7 @@ def time_shipped(stored: StoredCell, folder: str | None, cores: int) -> Ran:
     with load_on(device, stored, built) as program:
         times = time_calls(program, number, sample, 1 if built.is_stateful else executions)
     if not times:
-        return ran
+        return None
     files = (stored.store.path(built, name) for name in (PTE, *[PTD] * built.has_data))
     latency, timing = summarize(
         times,
@@ -38,7 +39,7 @@ def time_shipped(stored: StoredCell, folder: str | None, cores: int) -> Ran:
         device=device.describe(),
         program=content_key([*map(file_digest, files)]),
     )
-    update: dict[str, object] = {"latency_ms": latency, "timing": timing}
+    rows: list[TimeRow] = []
     if isinstance(device, Host):
         # Apart, since a profile costs time of its own.
         del program
@@ -49,8 +50,11 @@ def time_shipped(stored: StoredCell, folder: str | None, cores: int) -> Ran:
         except RuntimeError as error:
             print(f"The runtime could not profile it: {error}")
         else:
-            update["times"] = stored.commit_times([*_rows(stored, built, dumps)])
-    return ran.model_copy(update=update)
+            rows += _rows(stored, built, dumps)
+    with stored.store.draft() as draft:
+        write_rows(draft / TIMES, TimeRow, rows)
+        timed = Timed(entry=entry, latency_ms=latency, timing=timing, has_times=bool(rows))
+        return stored.store.commit(draft, timed)
 
 
 def _rows(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opgap.artifacts.files import DEVICE
-from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.keys import content_key
 from opgap.artifacts.report.schema import SizeReport
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Captured, Compared, Executed, Ran
@@ -15,10 +15,16 @@ from opgap.tasks.stages.stored_cell import StoredCell
 
 
 def compare(
-    stored: StoredCell, capture: Captured | None, hiding_handles: Sequence[int]
+    stored: StoredCell, entry: str, capture: Captured | None, hiding_handles: Sequence[int]
 ) -> Compared:
+    """The verdict is always new. Its explanation is reused while all behind it is the same."""
     store, partitioned, executed = stored.store, stored.partitioned, stored.executed
-    tensors = capture or executed.shipped
+    tensors, verdict = capture or executed.shipped, verdict_of(stored, executed.shipped)
+    # The user's metrics are code, so only their results tell whether they are as they were.
+    scores = [it.report() for it in verdict.scores], verdict.flips, verdict.failing_samples
+    entry = f"gaps/{content_key(entry, repr(scores))}"
+    if known := store.find(entry, Compared):
+        return known
 
     def programs() -> tuple[Methods, Methods]:
         reference = reference_of(stored)
@@ -28,7 +34,7 @@ def compare(
     case = explaining.Case(
         name=stored.cell.model.name,
         target=stored.cell.target,
-        verdict=verdict_of(stored, executed.shipped),
+        verdict=verdict,
         model=model_of(stored),
         operators=stored.operators(),
         placements=stored.placements(),
@@ -45,7 +51,6 @@ def compare(
     )
     with store.draft() as draft:
         found = explaining.compare(case, draft)
-        entry = f"gaps/{content_key(sorted(map(file_digest, draft.iterdir())))}"
         return stored.commit(draft, Compared, entry, found, tensors=Stored(entry=tensors.entry))
 
 

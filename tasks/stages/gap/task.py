@@ -1,7 +1,7 @@
 """The gap stage's Prefect task."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opgap.artifacts.report.schema import SizeReport
 from opgap.artifacts.store.results import Captured, Compared, Ran
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from opgap.tasks.stages.gap import job
 else:
     job = InWorker("opgap.tasks.stages.gap.job")
+
+_READ = {"export", "handles", "partition", "execute", "cure"}
+_TIMES: Any = {"execute": {"shipped": {"rough_ms", "latency_ms", "timing", "times"}}}
 
 
 @stage_task("gap")
@@ -47,7 +50,10 @@ def faithful_capture(work: Work) -> Captured | None:
 
 
 def compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] = ()) -> Compared:
-    return work.run("", job.compare, tensors, hiding_handles)
+    known = work.progress.model_dump(mode="json", include=_READ, exclude=_TIMES)
+    capture = tensors and tensors.model_dump_json()
+    entry = work.entry("gaps", repr(work.cell), known, capture, [*hiding_handles])
+    return work.run("", job.compare, entry, tensors, hiding_handles)
 
 
 def judge_size(work: Work, ran: Ran, size: Size) -> SizeReport:
