@@ -9,6 +9,7 @@ from benchmarks import (
     browsing,
     checking,
     comparison,
+    crashing,
     curing,
     generating,
     growth,
@@ -18,20 +19,27 @@ from benchmarks import (
     soak,
 )
 from benchmarks.faults import trials
+from benchmarks.measuring import HERE, measure_sweep
 from opgap.configs.errors import suggest
 from opgap.tasks.stages.toolchain import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
 
 PARTS = {
     "comparison": comparison.compare_with_inspector,
+    "crash": crashing.locate_crash,
     "check": checking.check_script,
     "live": checking.check_live,
-    "generation": generating.check_generation,
+    "generation": generating.generate_in_four_bits,
+    "generation-fp32": generating.generate_in_float,
+    "layers": generating.rank_layers,
     "cure": curing.cure_classifier,
     "faults": trials.rate_random_graphs,
     "commands": reading.time_commands,
     "tensor": reading.time_one_tensor,
     "samples": scaling.scale_samples,
+    "calls": scaling.scale_calls,
+    "tokens": scaling.scale_tokens,
+    "labels": scaling.scale_labelled_samples,
     "operators": scaling.scale_operators,
     "cells": scaling.scale_cells,
     "passes": scaling.shrink_tap_budget,
@@ -51,6 +59,8 @@ def main(chosen: list[str]) -> None:
         del os.environ[name]
     with tempfile.TemporaryDirectory(prefix="opgap-bench-") as scratch:
         os.environ.update(PREFECT_HOME=f"{scratch}/prefect", DO_NOT_TRACK="1", QNN_SDK_ROOT="")
+        # So that no timed run creates Prefect's database.
+        measure_sweep("--model", f"{HERE / 'models.py'}:tiny", "--store", f"{scratch}/first")
         for name in chosen or PARTS:
             print(f"\n## {name}\n", flush=True)
             with tempfile.TemporaryDirectory(dir=scratch) as folder:

@@ -5,7 +5,16 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measuring import HERE, Cost, judged, measure, measure_sweep, print_table
+from benchmarks.measuring import (
+    HERE,
+    ROUNDS,
+    Cost,
+    judged,
+    measure,
+    measure_sweep,
+    median_of,
+    print_table,
+)
 from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import GapRow
@@ -18,37 +27,43 @@ _DOWNLOAD = "from benchmarks.inspector_recipe import load; load('resnet18'); loa
 def compare_with_inspector(folder: Path) -> None:
     # Neither side pays for the download, or for reading the libraries from disk.
     measure([[sys.executable, "-c", _DOWNLOAD]])
-    recipes = [[sys.executable, "-m", "benchmarks.inspector_recipe", *cell] for cell in _CELLS]
-    baseline = measure(recipes)
     # The longest first, as opgap does.
-    in_pairs = measure(recipes[::-1], at_once=2)
-    # This one also creates Prefect's database.
-    cold, report = measure_sweep(_SWEEP, "--store", folder / "all")
-    again, _ = measure_sweep(_SWEEP, "--store", folder / "all")
-    selective, partial = measure_sweep(_SWEEP, "--store", folder / "failing", "--taps", "failing")
-    inspected = [json.loads(output) for output in baseline.outputs]
+    recipes = [[sys.executable, "-m", "benchmarks.inspector_recipe", *it] for it in _CELLS[::-1]]
+    rounds = []
+    for number in range(ROUNDS):
+        pairs, store = measure(recipes, at_once=2), ("--store", folder / str(number))
+        (first, report), (second, _) = (measure_sweep(_SWEEP, *store) for _ in range(2))
+        rounds.append((pairs, first, second))
+    in_pairs, cold, again = map(median_of, zip(*rounds, strict=True))
+    inspected = [json.loads(output) for output in in_pairs.outputs[::-1]]
 
     def row(name: str, cost: Cost, measured: str, most: float | None = None) -> list[object]:
-        ratio = cost.wall_s / in_pairs.wall_s
-        against = f"{ratio:.2f} ×" if most is None else judged(ratio, most)
-        seconds = (f"{value:.0f} s" for value in (cost.wall_s, cost.cpu_s))
-        return [name, *seconds, f"{cost.peak_mb} MB", measured, against]
+        against = judged(cost.wall_s / in_pairs.wall_s, most) if most else ""
+        return [
+            name,
+            cost.wall_text,
+            against,
+            f"{cost.cpu_s:.0f} s",
+            f"{cost.peak_mb} MB",
+            measured,
+        ]
 
-    alone = f"{sum(cell['alone'] for cell in inspected)} alone"
     print_table(
         [
             "run",
             "wall",
+            "against the Inspector",
             "CPU",
             "peak, all processes",
             "operators measured",
-            "wall against two at a time",
         ],
         [
-            row("Inspector, one after another", baseline, alone),
-            row("Inspector, two at a time", in_pairs, alone),
+            row(
+                "Inspector, two at a time",
+                in_pairs,
+                f"{sum(it['alone'] for it in inspected)} alone",
+            ),
             row("opgap, empty store", cold, _measured(report), 0.6),
-            row("opgap, empty store, `--taps failing`", selective, _measured(partial)),
             row("opgap, next night", again, _measured(report), 0.18),
         ],
     )

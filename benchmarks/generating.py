@@ -3,56 +3,75 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from scipy.stats import spearmanr
 
-from benchmarks.measuring import HERE, Cost, judged, measure, measure_sweep, print_table
+from benchmarks.measuring import (
+    HERE,
+    ROUNDS,
+    Cost,
+    judged,
+    measure,
+    measure_sweep,
+    median_of,
+    print_table,
+)
 from opgap.artifacts.report.calls import Generation
 
-_MODEL, _PROMPTS, _TOKENS = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    HERE.parent / "examples/prompts.txt",
-    "32",
-)
-_MOST_TIMES_THE_SCRIPT, _MOST_MB = 3.0, 8192
+SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPTS, _TOKENS = HERE.parent / "examples/prompts.txt", "32"
+_MOST_TIMES_THE_SCRIPT, _MOST_MB = 2.0, 8192
 _WORST_LAYERS = 5
+_DOWNLOAD = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained('{SMOL_LM}')"
 
 
-def check_generation(folder: Path) -> None:
-    # First, so that no timed run pays for the download.
-    _, harms = _plainly("layers")
-    rows = []
-    for precision in ("fp32", "8da4w"):
-        alone, plain = _plainly(precision)
-        options = "--prompts", _PROMPTS, "--tokens", _TOKENS, "--store", folder / precision
-        cost, report = measure_sweep(
-            "--model", f"hf:{_MODEL}", "--target", f"xnnpack-{precision}", *options
-        )
-        found = report.cells[0].generation
-        assert found is not None
-        ratio = judged(cost.wall_s / alone.wall_s, _MOST_TIMES_THE_SCRIPT)
-        rows += [
-            [
-                f"{precision}, plain",
-                f"{plain['top1_agreement']:.3f}",
-                f"{plain['kl']:.3g}",
-                "",
-                f"{alone.wall_s:.0f} s",
-                alone.peak_mb,
-            ],
-            [
-                f"{precision}, opgap",
-                f"{found.top1_agreement:.3f}",
-                f"{found.kl:.3g}",
-                [*found.device_text] == plain["texts"],
-                f"{cost.wall_s:.0f} s, {ratio}",
-                f"{cost.peak_mb} ({'met' if cost.peak_mb <= _MOST_MB else 'MISSED'})",
-            ],
-        ]
-    print_table(["run", "top-1 agreement", "KL", "transformers' texts", "wall", "peak MB"], rows)
-    assert found is not None
-    print_rankings(found, harms)
+def generate_in_four_bits(folder: Path) -> None:
+    _compare(folder, "8da4w", ROUNDS)
+
+
+def generate_in_float(folder: Path) -> None:
+    _compare(folder, "fp32", 1)
+
+
+def rank_layers(folder: Path) -> None:
+    found = _with_opgap("8da4w", folder)[1]
+    print_rankings(found, json.loads(_plainly("layers").outputs[0].splitlines()[-1]))
+
+
+def _compare(folder: Path, precision: str, rounds: int) -> None:
+    # So that no timed run pays for the download.
+    measure([[sys.executable, "-c", _DOWNLOAD]])
+    costs = []
+    for number in range(rounds):
+        script, (cost, found) = _plainly(precision), _with_opgap(precision, folder / str(number))
+        costs.append((script, cost))
+    script, cost = map(median_of, zip(*costs, strict=True))
+    plain = json.loads(script.outputs[0].splitlines()[-1])
+
+    def row(name: str, agreement: float | None, kl: float | None, own: Cost) -> list[object]:
+        figures = f"{agreement:.3f}", f"{kl:.3g}"
+        return [name, *figures, own.wall_text, f"{own.cpu_s:.0f} s", f"{own.peak_mb} MB"]
+
+    print_table(
+        ["run", "top-1 agreement", "KL", "wall", "CPU", "peak, all processes"],
+        [
+            row(f"{precision}, the script", plain["top1_agreement"], plain["kl"], script),
+            row(f"{precision}, opgap", found.top1_agreement, found.kl, cost),
+        ],
+    )
+    print("Wall against the script:", judged(cost.wall_s / script.wall_s, _MOST_TIMES_THE_SCRIPT))
+    print(f"Memory against {_MOST_MB} MB:", judged(cost.peak_mb / _MOST_MB, 1))
+    print("The device's texts are transformers':", [*found.device_text] == plain["texts"])
+    print(f"Layers measured: {len(found.layers)}")
+
+
+def _with_opgap(precision: str, store: Path) -> tuple[Cost, Generation]:
+    cell = "--model", f"hf:{SMOL_LM}", "--target", f"xnnpack-{precision}"
+    cost, report = measure_sweep(
+        *cell, "--prompts", _PROMPTS, "--tokens", _TOKENS, "--store", store
+    )
+    assert report.cells[0].generation is not None
+    return cost, report.cells[0].generation
 
 
 def print_rankings(found: Generation, plain: dict[str, float]) -> None:
@@ -66,8 +85,6 @@ def print_rankings(found: Generation, plain: dict[str, float]) -> None:
     print(f"Rank correlation over {len(plain)} layers: {correlation:.2f}")
 
 
-def _plainly(what: str) -> tuple[Cost, Any]:
-    cost = measure(
-        [[sys.executable, HERE / "generate_plainly.py", what, _MODEL, _PROMPTS, _TOKENS]]
-    )
-    return cost, json.loads(cost.outputs[0].splitlines()[-1])
+def _plainly(what: str) -> Cost:
+    script = HERE / "generate_plainly.py"
+    return measure([[sys.executable, script, what, SMOL_LM, _PROMPTS, _TOKENS]])

@@ -1,6 +1,7 @@
 """Runs commands, and prints tables of what they took."""
 
 import contextlib
+import os
 import resource
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from opgap.artifacts.report.schema import Report
 OPGAP = str(Path(sys.executable).parent / "opgap")
 HERE = Path(__file__).parent
 Command = Sequence[str | Path]
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,17 @@ class Cost:
     peak_mb: int
     """Of all the processes together, with each shared page counted once. Sampled every second."""
     outputs: list[str]
+    every_wall_s: Sequence[float] = ()
+
+    @property
+    def wall_text(self) -> str:
+        return f"{self.wall_s:.1f} s ({', '.join(f'{it:.1f}' for it in self.every_wall_s)})"
+
+
+def median_of(costs: Sequence[Cost]) -> Cost:
+    """The run whose wall time is in the middle."""
+    middle = sorted(costs, key=lambda it: it.wall_s)[len(costs) // 2]
+    return replace(middle, every_wall_s=[it.wall_s for it in costs])
 
 
 def measure(commands: Sequence[Command], at_once: int = 1, statuses: Sequence[int] = (0,)) -> Cost:

@@ -1,6 +1,7 @@
 """Tensors in Parquet: one row each, streamed out and fetched one at a time."""
 
 import contextlib
+import functools
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -156,14 +157,19 @@ class TensorReader(contextlib.ExitStack):
         return rows
 
     def state(self, sample: int) -> Iterator[TensorRow]:
-        wanted: dict[int, list[int]] = defaultdict(list)
-        for key, (group, row) in self._places.items():
-            if key.kind == "state" and key.sample == sample:
-                wanted[group].append(row)
-        for group, rows in wanted.items():
+        for group, rows in self._state_rows[sample].items():
             with noticing_damage(self._path):
                 table = self._file.read_row_group(group, use_threads=False)
             yield from from_table(TensorRow, table.take(rows))
+
+    @functools.cached_property
+    def _state_rows(self) -> dict[int, dict[int, list[int]]]:
+        """By sample and group."""
+        found: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for key, (group, row) in self._places.items():
+            if key.kind == "state":
+                found[key.sample][group].append(row)
+        return found
 
 
 def read_tensor(

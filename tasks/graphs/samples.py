@@ -1,9 +1,10 @@
 """A sample is a sequence of calls, which starts from the model's state as it was loaded."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import INPUTS
@@ -12,6 +13,8 @@ from opgap.configs.dims import Size
 from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.sizes import resize
 from opgap.tasks.graphs.tensors import read_sequence, write_sequence
+
+_CALLS_IN_MEMORY = 16
 
 
 class Call(NamedTuple):
@@ -24,20 +27,55 @@ Schedule = tuple[tuple[str, ...], ...]
 """The method of each call of each sample."""
 
 
-def write_samples(path: Path, samples: Iterable[Sample]) -> Schedule:
+class StoredSample(Sequence[Call]):
+    """Reads each call when it is wanted, so a long one takes no more memory than a short one."""
+
+    def __init__(self, read: Callable[[int], Call], turns: range) -> None:
+        self._read, self._turns = read, turns
+
+    @classmethod
+    def of(cls, read: Callable[[int], Call], count: int) -> "StoredSample":
+        # A call keeps its tensors while it is in use, since a program may write into them.
+        return cls(functools.lru_cache(_CALLS_IN_MEMORY)(read), range(count))
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    @overload
+    def __getitem__(self, at: int) -> Call: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sample: ...
+    def __getitem__(self, at: int | slice) -> Call | Sample:
+        turns = self._turns[at]
+        return StoredSample(self._read, turns) if isinstance(turns, range) else self._read(turns)
+
+    def __iter__(self) -> Iterator[Call]:
+        return map(self._read, self._turns)
+
+
+def mapped(function: Callable[[Call], Call], sample: Sample) -> Sample:
+    return StoredSample.of(lambda turn: function(sample[turn]), len(sample))
+
+
+def write_samples(path: Path, samples: Iterable[Iterable[Call]]) -> Schedule:
     schedule = []
     with TensorWriter(path) as writer:
         for number, sample in enumerate(samples):
+            methods = []
             for turn, call in enumerate(sample):
                 write_sequence(writer, "input", number, call.inputs, turn, call.method)
-            schedule.append(tuple(call.method for call in sample))
+                methods.append(call.method)
+            schedule.append(tuple(methods))
     return tuple(schedule)
 
 
-def read_sample(reader: TensorReader, number: int, methods: Iterable[str]) -> Sample:
-    """With the tensors as they are stored."""
-    turns = enumerate(methods)
-    return [Call(method, read_sequence(reader, "input", number, turn)) for turn, method in turns]
+def read_sample(reader: TensorReader, number: int, methods: Sequence[str]) -> Sample:
+    """With the tensors as they are stored. The reader has to stay open."""
+
+    def read(turn: int) -> Call:
+        return Call(methods[turn], read_sequence(reader, "input", number, turn))
+
+    return StoredSample.of(read, len(methods))
 
 
 def first_of_each_method(sample: Sample) -> Sample:
@@ -72,11 +110,10 @@ class ModelData:
             tensors = resize(arguments, call.inputs, size) if size else call.inputs
             return Call(call.method, lay_out(arguments, tensors, cast_to))
 
-        with self.read(table) as reader:
-            for number in numbers:
-                yield [
-                    *map(prepared, read_sample(reader, number, self.facts.calls_of(number, table)))
-                ]
+        # It closes with the last of its samples.
+        reader = self.read(table)
+        for number in numbers:
+            yield mapped(prepared, read_sample(reader, number, self.facts.calls_of(number, table)))
 
     def example(
         self, method: str, cast_to: str | None = None, size: Size | None = None

@@ -1,8 +1,13 @@
 """A model's state from call to call: in modules that share it, and as it is stored."""
 
 import contextlib
+import os
+import tempfile
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -48,16 +53,35 @@ class StateWriter:
         self._last[name] = row
 
 
+class _Spilled(NamedTuple):
+    row: TensorRow
+    """Without its data."""
+    offset: int
+    size: int
+
+
 class StateLog:
     """One sample's stored state. Reading its calls in order is the cheapest."""
 
     def __init__(self, rows: Iterable[TensorRow]) -> None:
-        self.written: dict[int, dict[str, TensorRow]] = defaultdict(dict)
-        """By call and name, as they are stored."""
+        self._rows: dict[int, dict[str, _Spilled]] = defaultdict(dict)
+        # The state of all calls may not fit into memory.
+        self._data = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._data.close)
         for row in rows:
-            self.written[row.call][str(row.node_id)] = row
-        self.names = {name for rows in self.written.values() for name in rows}
+            place = self._data.tell(), self._data.write(row.data)
+            self._rows[row.call][str(row.node_id)] = _Spilled(replace(row, data=b""), *place)
+        self._data.flush()
+        self.calls = sorted(self._rows)
+        self.names = {name for rows in self._rows.values() for name in rows}
         self._known: dict[str, tuple[int, TensorRow | None]] = {}
+
+    def written_in(self, call: int) -> Collection[str]:
+        return self._rows[call].keys()
+
+    def stored(self, name: str, call: int) -> TensorRow:
+        row, offset, size = self._rows[call][name]
+        return replace(row, data=os.pread(self._data.fileno(), size, offset))
 
     def after(self, call: int) -> Mapping[str, torch.Tensor]:
         """What has been written to so far."""
@@ -74,8 +98,9 @@ class StateLog:
         reached, row = self._known.get(name, (-1, None))
         if reached > call:
             reached, row = -1, None
-        for turn in range(reached + 1, call + 1):
-            if change := self.written[turn].get(name):
-                row = whole(change, row)
+        due = [turn for turn in range(reached + 1, call + 1) if name in self._rows[turn]]
+        wholes = (at for at, it in enumerate(due) if self._rows[it][name].row.changed_axis is None)
+        for turn in due[max(wholes, default=0) :]:
+            row = whole(self.stored(name, turn), row)
         self._known[name] = call, row
         return from_row(row) if row else None

@@ -1,7 +1,9 @@
 """Finds the fewest items for which something holds, when each question costs a lowering."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+_LEAST_REPEATS = 3
 
 
 class OutOfTime(Exception):
@@ -13,6 +15,12 @@ class Found:
     items: list[int]
     is_minimal: bool
     """If not, time ran out, and these are the fewest that are known to do."""
+
+
+def one_of_each(items: Sequence[int], kinds: Mapping[int, str]) -> list[int]:
+    """The first of each kind. None at all, unless they are far fewer than the items."""
+    few = sorted({kinds[it]: it for it in reversed(items)}.values())
+    return few if len(few) * _LEAST_REPEATS <= len(items) else []
 
 
 def smallest_subset(items: Sequence[int], holds: Callable[[list[int]], bool]) -> Found | None:

@@ -45,7 +45,7 @@ def _parts_of(module: GraphModule) -> list[object]:
 def skipping_idle_passes() -> contextlib.AbstractContextManager[object]:
     transform = XNNPACKPassManager.transform
 
-    def run(manager: XNNPACKPassManager) -> ExportedProgram:
+    def run(manager: XNNPACKPassManager) -> Any:
         with _remembering():
             return transform(manager)
 

@@ -23,10 +23,9 @@ def compare_state(
     course: Course, operators: Mapping[int, HandleRow], limit_db: float
 ) -> Iterator[StateGap]:
     reference, device = course.reference_log, course.device_log
-    for call, rows in sorted(device.written.items()):
-        for name, wrong in rows.items():
-            if (right := reference.written[call].get(name)) is None:
-                continue
+    for call in device.calls:
+        for name in (it for it in device.written_in(call) if it in reference.written_in(call)):
+            right, wrong = reference.stored(name, call), device.stored(name, call)
             misplaced = None
             if (right.changed_axis, right.changed_rows) == (wrong.changed_axis, wrong.changed_rows):
                 gap = measure(_as_stored(right), _as_stored(wrong))

@@ -47,14 +47,14 @@ def record_reference(
         written = facts.state or any(it.written_inputs for it in facts.interfaces.values())
         stored = files.enter_context(model.read(STATE)) if written else None
         for number in facts.samples_at(None):
-            rows = [*stored.state(number)] if stored else []
             calls = usual_calls(facts, number)
             if calls:
-                record_calls(writer, model, methods, number, calls, StateLog(rows))
+                log = StateLog(stored.state(number) if stored else ())
+                record_calls(writer, model, methods, number, calls, log)
             for call in range(len(facts.calls_of(number))):
                 for row in eager.sequence("output", number, call):
                     writer.write(row)
-            for row in rows:
+            for row in stored.state(number) if stored else ():
                 if handle := handles.get((row.method, row.node_id or "")):
                     writer.write(replace(row, debug_handle=handle, output_index=0))
 

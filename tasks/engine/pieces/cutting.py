@@ -4,12 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opgap.tasks.graphs.evaluation import Evaluation, State
 from opgap.tasks.graphs.operators import (
+    first_tensor,
     is_getitem,
     is_quantization,
+    op_name,
     producer,
     subgraphs,
     yields_tensor,
@@ -30,6 +32,16 @@ def is_unit(program: Program, node: Node) -> bool:
     """An operator that a search can leave in or out. The rest come with those that need them."""
     is_helper = is_getitem(node) or is_symbolic(node) or is_check(node) or _converts(node)
     return node in program.varying and not is_helper
+
+
+def kind_of(node: Node) -> str:
+    """Its operator and arguments, with only the dtype and the rank of a tensor."""
+
+    def describe(source: Node) -> object:
+        tensor = first_tensor(source)
+        return None if tensor is None else (tensor.dtype, tensor.dim())
+
+    return f"{op_name(node)} {map_arg((node.args, node.kwargs), describe)}"  # type: ignore[arg-type]
 
 
 def written_in(program: Program, handles: Collection[int], writes: Collection[str]) -> list[str]:

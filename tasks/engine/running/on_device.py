@@ -35,7 +35,8 @@ class OnDevice(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.device, self.binary, self.model, self.cast_to = device, binary, model, cast_to
-        self._session, self._earlier = device.open(file, data), list[Call]()
+        self._session = device.open(file, data)
+        self._earlier: Sample = ()
 
     def samples(self, numbers: Sequence[int]) -> Iterator[tuple[int, Sample]]:
         return zip(numbers, self.model.samples(numbers, self.cast_to), strict=True)
@@ -44,13 +45,15 @@ class OnDevice(contextlib.ExitStack):
         """A program without state stays loaded, so that what a call leaves behind shows."""
         if self._earlier:
             self._session.reset()
-            self._earlier = []
+            self._earlier = ()
 
-    def call(self, call: Call, hints: Hints) -> Execution:
+    def call(self, call: Call, hints: Hints, so_far: Sample | None = None) -> Execution:
+        """`so_far` has the calls since the start, this one included."""
         if self._earlier and not self.device.keeps_state:
             raise Refused(_NO_SESSION)
-        hints = replace(hints, earlier=[*self._earlier])
-        self._earlier += [call] * self.binary.is_stateful
+        hints = replace(hints, earlier=self._earlier)
+        if self.binary.is_stateful:
+            self._earlier = so_far or [*self._earlier, call]
         execution = self._session.call(self.binary.method or call.method, call.inputs, hints)
         if not self.binary.is_stateful:
             return execution
@@ -66,7 +69,7 @@ class OnDevice(contextlib.ExitStack):
         for turn, call in enumerate(sample):
             shape_of = partial(self.right_shape, number, turn, call.method)
             later = sample[turn + 1 :] if is_session else ()
-            yield self.call(call, Hints(executions, shape_of, later=later))
+            yield self.call(call, Hints(executions, shape_of, later=later), sample[: turn + 1])
 
     def model_outputs(self, call: Call, execution: Execution) -> list[Any]:
         return self.binary.model_outputs(self.model.facts, *call, execution.outputs)

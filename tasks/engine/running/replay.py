@@ -17,7 +17,7 @@ from opgap.tasks.engine.running.on_device import OnDevice
 from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, read_sequence, write_sequence
 
 Outputs = list[torch.Tensor]
-_REPEATS = 5
+_REPEATS, _REPEATED_CALLS = 5, 64
 _REPEAT_SECONDS = 1.0
 
 
@@ -33,13 +33,14 @@ def run_shipped(program: OnDevice, samples: Sequence[int], table: Path) -> Repla
                 for call, execution in enumerate(program.run(number, sample)):
                     outputs = program.model_outputs(sample[call], execution)
                     made[number] = call + 1
-                    if repeats and len(made) == 1:
+                    if repeats and len(made) == 1 and call < _REPEATED_CALLS:
                         first.append(_copied(outputs))
                     else:
                         write_sequence(writer, "output", number, outputs, call, sample[call].method)
             except Refused as error:
                 refusal = str(error)
-            for call, outputs in enumerate(repeats.worst_of(number, first) if repeats else ()):
+            kept = repeats.worst_of(number, first) if repeats and first else ()
+            for call, outputs in enumerate(kept):
                 write_sequence(writer, "output", number, outputs, call, sample[call].method)
     cut_short = {it: count for it, count in made.items() if count < len(facts.calls_of(it))}
     if not made or (refusal and facts.prompts):
@@ -67,7 +68,7 @@ class _Repeats:
     def worst_of(self, number: int, first: Sequence[Outputs]) -> list[Outputs]:
         """For each call. A program that is right only now and then must not pass."""
         program, kept = self._program, [*first]
-        wholes = program.samples([number] * _REPEATS * bool(first))
+        wholes = program.samples([number] * _REPEATS)
         for count, (_, whole) in enumerate(wholes, 2):
             sample = whole[: len(first)]
             runs = program.run(number, sample, 1 if program.binary.is_stateful else count)

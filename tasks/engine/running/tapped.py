@@ -76,7 +76,7 @@ class _StateWatch:
             key = TensorKey("state", self._number, write.debug_handle, 0, turn)
             value = as_tensor(execution.outputs[write.position])
             self._writer.write(key, call.method, write.name, value)
-            if self._turns < _MOST_TURNS and write.name in self._reference.written[turn]:
+            if self._turns < _MOST_TURNS and write.name in self._reference.written_in(turn):
                 has_turned |= self._is_new_low(write.name, turn, value)
         self._turns += has_turned
         return has_turned

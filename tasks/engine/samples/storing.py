@@ -135,9 +135,9 @@ def _lengthen(
     short = file.rename(file.with_suffix(".short"))
     with TensorReader(short) as reader:
 
-        def longer(own: Sequence[int]) -> Sample:
+        def longer(own: Sequence[int]) -> Iterator[Call]:
             numbers = itertools.islice(itertools.cycle(own), rounds)
-            return [call for it in numbers for call in read_sample(reader, it, schedule[it])]
+            return (call for it in numbers for call in read_sample(reader, it, schedule[it]))
 
         written = write_samples(file, map(longer, turns))
     short.unlink()

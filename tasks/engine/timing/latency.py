@@ -14,7 +14,7 @@ import numpy as np
 from opgap.artifacts.report.schema import Timing
 from opgap.tasks.devices.base import Execution
 from opgap.tasks.engine.running.on_device import OnDevice
-from opgap.tasks.graphs.samples import Sample
+from opgap.tasks.graphs.samples import Sample, mapped
 
 _ENOUGH = ((300, 0.0), (12, 1.0), (4, 3.0), (1, 10.0))
 """It ends once each method has had so many calls, and so many seconds have passed."""
@@ -82,7 +82,7 @@ def _calls(
 ) -> Iterator[tuple[str, Execution]]:
     while True:
         # A copy, since a program may write into its inputs.
-        made = program.run(number, copy.deepcopy(sample), executions)
+        made = program.run(number, mapped(copy.deepcopy, sample), executions)
         yield from zip((call.method for call in sample), made, strict=True)
 
 

@@ -65,7 +65,7 @@ def rehearse(
         return None, (0, 0)
     with data.read(INPUTS) as inputs:
         calls = read_sample(inputs, found[0], facts.calls_of(found[0])[: found[1] + 1])
-    return find_diverging_module(eager, modules, calls), found
+        return find_diverging_module(eager, modules, calls), found
 
 
 def _run(

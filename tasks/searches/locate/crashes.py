@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.store.searches import Searched
 from opgap.tasks.searches.locate.pieces import Pieces
-from opgap.tasks.searches.subsets import Found, OutOfTime, smallest_subset
+from opgap.tasks.searches.subsets import Found, OutOfTime, one_of_each, smallest_subset
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.toolchain import backend_digest, runtime_versions
 from opgap.tasks.stages.work import Work
@@ -72,10 +72,17 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
 
 def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, StageFailed]]:
     """One failure hides the next, so the model is tried again without each that is found."""
-    rest, failure = pieces.units(), first
-    while found := smallest_subset(rest, functools.partial(fails_alike, pieces, failure)):
+    rest, failure, kinds = pieces.units(), first, pieces.kinds
+    while True:
+        fails, few = functools.partial(fails_alike, pieces, failure), one_of_each(rest, kinds)
+        found = smallest_subset(few if few and fails(few) else rest, fails)
+        if found is None:
+            return
         yield found, failure
         rest = [handle for handle in rest if handle not in found.items]
+        has_twin = {kinds[it] for it in found.items} <= {kinds[it] for it in rest}
+        if has_twin and (few := one_of_each(rest, kinds)) and fails(few):
+            continue
         later = pieces.run(rest).failure if rest else None
         if later is None or not later.is_the_programs:
             return

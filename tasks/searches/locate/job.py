@@ -10,7 +10,7 @@ from opgap.artifacts.store.searches import CutOut
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.reference import output_keys
-from opgap.tasks.engine.pieces.cutting import is_unit
+from opgap.tasks.engine.pieces.cutting import is_unit, kind_of
 from opgap.tasks.engine.pieces.standalone import export_piece
 from opgap.tasks.graphs.operators import is_quantization
 from opgap.tasks.graphs.program import as_methods
@@ -20,12 +20,17 @@ from opgap.tasks.stages.loading import backend_of, converted, model_of, referenc
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
-def list_units(stored: StoredCell) -> list[int]:
+def list_units(stored: StoredCell) -> dict[int, str]:
+    """By handle, in order, what each has in common with the operators of its kind."""
     methods, writes = reference_of(stored).values(), stored.exported.state
-    units = [get_tag(node, HANDLE) for it in methods for node in it.calls if is_unit(it, node)]
-    return sorted(
-        [*units, *(row.debug_handle for row in stored.operators() if row.writes in writes)]
-    )
+    units = {
+        get_tag(node, HANDLE): kind_of(node)
+        for program in methods
+        for node in program.calls
+        if is_unit(program, node)
+    }
+    units |= {row.debug_handle: row.op for row in stored.operators() if row.writes in writes}
+    return dict(sorted(units.items()))
 
 
 def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:

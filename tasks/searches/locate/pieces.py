@@ -1,5 +1,6 @@
 """Lowers and runs pieces of a cell's model, within a time budget."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -55,8 +56,12 @@ class Pieces:
         self.trials: list[Trial] = []
         self.is_out_of_time = False
 
-    def units(self) -> list[int]:
+    @functools.cached_property
+    def kinds(self) -> dict[int, str]:
         return self._work.run("units", job.list_units)
+
+    def units(self) -> list[int]:
+        return [*self.kinds]
 
     def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> Result:
         entry, part = self._describe(handles, keeps_layouts)

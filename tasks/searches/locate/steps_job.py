@@ -99,7 +99,7 @@ def _start(stored: StoredCell, sample: int, turn: int) -> Steps:
     earlier: list[Any] = [
         it.inputs
         if it.method == calls[turn].method
-        else {name: log.value(name, at) for name in log.written[at]}
+        else {name: log.value(name, at) for name in log.written_in(at)}
         for at, it in enumerate(calls[:turn] if model.facts.state else ())
     ]
     written = model.facts.interfaces[calls[turn].method].written_inputs
