@@ -85,13 +85,20 @@ def test_an_expected_gap_does_not_excuse_an_error(cases):
     assert [cell.verdict for cell in report.failing_cells()] == ["error", "gap"]
 
 
-def test_the_readme_shows_what_the_demo_prints(server, tmp_path):
-    result = opgap_command("run", "configs/demo.yaml", OPGAP_STORE=tmp_path)
-    assert result.returncode == 0, result.stderr
-    shown = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+def test_the_readme_shows_what_its_command_prints(server, tmp_path):
+    blocks = r"```sh\nopgap (.*?)\n```\n\n```text\n(.*?)```"
+    command, shown = re.search(blocks, (ROOT / "README.md").read_text(), re.DOTALL).groups()
+    result = opgap_command(*command.split(), cwd=ROOT / "examples", OPGAP_STORE=tmp_path)
+    assert result.returncode == 1, result.stderr
 
     def without_figures(text):
         return " ".join(re.sub(r"-?\d+\.\d dB", "dB", text).split())
 
     for paragraph in shown.split("\n\n"):
         assert without_figures(paragraph) in without_figures(result.stdout)
+
+
+def test_the_demo_ends_as_it_expects(server, tmp_path):
+    result = opgap_command("run", "configs/demo.yaml", OPGAP_STORE=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "upsample_bilinear2d" in result.stdout

@@ -14,7 +14,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 import opgap
 from opgap.tasks.engine.timing.events import read_times
 from tests.flows.test_rerun import rerun
-from tests.helpers import eager_model, opgap_command, query, stock_runtime
+from tests.helpers import eager_model, opgap_command, query, stock_runtime, wait_until
 from tests.models import costly
 
 NORM = "with_group_norm/xnnpack-fp32"
@@ -41,10 +41,26 @@ def test_programs_are_timed_after_all_else_with_their_spread_and_once_each(serve
     timing = cell.timing
     assert 0 < timing.fastest_ms <= cell.latency_ms <= timing.p90_ms
     assert (timing.repeats >= 3, twin.timing, twin.latency_ms) == (True, timing, cell.latency_ms)
-    logs = sorted(query(server, "logs", run.report.flow_run_id), key=lambda it: it["timestamp"])
-    jobs = ["(timed)" in it["message"] for it in logs if "peak memory" in it["message"]]
+
+    def jobs_once_logged():
+        logs = sorted(query(server, "logs", run.report.flow_run_id), key=lambda it: it["timestamp"])
+        jobs = ["(timed)" in it["message"] for it in logs if "peak memory" in it["message"]]
+        return any(jobs) and jobs
+
+    # Prefect sends its logs in batches, and the last may follow the run's end.
+    jobs = wait_until(jobs_once_logged, pause=0.2)
     assert jobs == [False] * (len(jobs) - 1) + [True]
     assert rerun(store, run.id).cell(NORM).timing == timing
+
+
+def test_the_next_night_keeps_the_figure_unless_the_cell_is_forced(sweep, run, store):
+    again = sweep(["tests.models.costly:with_group_norm"], ["xnnpack-fp32"], name="costs")
+    assert (again.cell(NORM).timing, again.cell(NORM).files.times) == (
+        run.cell(NORM).timing,
+        run.cell(NORM).files.times,
+    )
+    forced = rerun(store, again.id, cells=[NORM]).cell(NORM)
+    assert forced.files.times not in (None, run.cell(NORM).files.times)
 
 
 def test_time_is_stored_by_partition_and_by_handle_also_inside_the_delegate(run):

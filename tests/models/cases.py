@@ -71,6 +71,13 @@ def prelu_on_sequence():
 
 
 @seeded
+def prelu_twice_among_many():
+    layers = [layer for _ in range(20) for layer in (nn.Linear(8, 8), nn.Tanh())]
+    layers[15], layers[31] = nn.PReLU(6), nn.PReLU(6)
+    return nn.Sequential(*layers), (torch.randn(2, 6, 8),)
+
+
+@seeded
 def grey_channels_last():
     model = nn.Sequential(nn.Conv2d(1, 6, 1), nn.Sigmoid())
     return model, (torch.randn(1, 1, 9, 4).to(memory_format=torch.channels_last),)

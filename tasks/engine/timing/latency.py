@@ -16,9 +16,9 @@ from opgap.tasks.devices.base import Execution
 from opgap.tasks.engine.running.on_device import OnDevice
 from opgap.tasks.graphs.samples import Sample, mapped
 
-_ENOUGH = ((300, 0.0), (12, 1.0), (4, 3.0), (1, 10.0))
+_ENOUGH = ((300, 0.0), (12, 0.6), (4, 3.0), (1, 10.0))
 """It ends once each method has had so many calls, and so many seconds have passed."""
-_PROFILED = ((60, 0.0), (6, 0.8), (2, 2.0), (1, 5.0))
+_PROFILED = ((60, 0.0), (6, 0.3), (2, 2.0), (1, 5.0))
 _QUICK_MS, _QUICK_CALLS, _QUICK_PROFILES = 0.5, 50, 10
 """Fewer calls do for a program that is too quick to be called slower."""
 _WARM_UP_SHARE, _STRETCHES, _SHORTEST_STRETCH = 5, 8, 5

@@ -66,7 +66,7 @@ def call_or_recall(
     try:
         if not _is_plain_call(target):
             raise Unusual
-        key = target, _describe((args, *kwargs.items()), tensors), torch.get_default_dtype()
+        key = target, describe((args, *kwargs.items()), tensors), torch.get_default_dtype()
         if len({tensor.fake_mode for tensor in tensors}) != 1:
             raise Unusual
     except Unusual:
@@ -75,7 +75,7 @@ def call_or_recall(
     if known := _RESULTS.get(key):
         is_reusable = type(earlier) is FakeTensor and earlier.fake_mode is mode
         # A tensor remembers the symbols that stand for its data, and a new one does not.
-        if is_reusable and not _depends_on_data(mode.shape_env):
+        if is_reusable and not depends_on_data(mode.shape_env):
             with contextlib.suppress(Unusual):
                 if _own_layout(earlier, tensors) == known.layout:
                     return earlier
@@ -102,12 +102,12 @@ def _is_plain_call(target: Any) -> bool:
     )
 
 
-def _describe(value: Any, tensors: list[FakeTensor]) -> Any:
+def describe(value: Any, tensors: list[FakeTensor]) -> Any:
     if type(value) in LITERALS:
         # With its type, since 1, 1.0 and True are equal and promote differently.
         return type(value), value
     if isinstance(value, list | tuple):
-        return tuple([_describe(item, tensors) for item in value])
+        return tuple([describe(item, tensors) for item in value])
     if type(value) is torch.SymInt:
         return _size(value)
     tensors.append(value)
@@ -134,12 +134,12 @@ def _size(size: int | torch.SymInt) -> Any:
     """Comparing the symbol itself would add a guard."""
     if isinstance(size, int):
         return size
-    if _depends_on_data(size.node.shape_env):
+    if depends_on_data(size.node.shape_env):
         raise Unusual
     return _Identity(size.node.shape_env), size.node._expr
 
 
-def _depends_on_data(symbols: Any) -> bool:
+def depends_on_data(symbols: Any) -> bool:
     return bool(symbols and (symbols.unbacked_symint_counter or symbols.unbacked_symfloat_counter))
 
 

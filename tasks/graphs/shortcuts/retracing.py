@@ -4,10 +4,12 @@ A lowering has some thirty such passes, and most of them change few nodes or non
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
+from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import NodeMetadata, ProxyValue, _ExportPassBase
 from torch._ops import OpOverload
@@ -16,9 +18,17 @@ from torch.fx import Interpreter, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.traceback import get_current_meta
 
-from opgap.tasks.graphs.shortcuts.fake_tensors import LITERALS, Unusual, call_or_recall
+from opgap.tasks.graphs.shortcuts.fake_tensors import (
+    LITERALS,
+    Unusual,
+    call_or_recall,
+    depends_on_data,
+    describe,
+)
 
 _trace = _ExportPassBase._fx
+_DELEGATES: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+"""What each was last called with, and what it gave."""
 
 
 @contextlib.contextmanager
@@ -39,6 +49,9 @@ def _run_node(interpreter: Any, node: Node) -> Any:
 def _add_node(
     own: Any, kind: str, target: Any, args: Any, kwargs: Any, meta: NodeMetadata
 ) -> ProxyValue:
+    if target is executorch_call_delegate:
+        with patch.object(own.interpreter, "call_function", _call_delegate):
+            return _trace(own, kind, target, args, kwargs, meta)
     try:
         if not (isinstance(target, OpOverload | EdgeOpOverload) and type(args) is tuple):
             raise Unusual
@@ -62,6 +75,19 @@ def _add_node(
     else:
         tracer.set_metadata(node, result)
     return ProxyValue(result, Proxy(node, tracer))
+
+
+def _call_delegate(target: Any, args: Any, kwargs: Any) -> Any:
+    """For the shapes of its outputs, each pass would run all of its operators again."""
+    delegate, tensors = args[0], list[FakeTensor]()
+    try:
+        given = describe((args[1:], *kwargs.items()), tensors), [it.fake_mode for it in tensors]
+    except Unusual:
+        return target(*args, **kwargs)
+    is_stable = tensors and not depends_on_data(tensors[0].fake_mode.shape_env)
+    if not is_stable or _DELEGATES.get(delegate, [None])[0] != given:
+        _DELEGATES[delegate] = given, target(*args, **kwargs)
+    return _DELEGATES[delegate][1]
 
 
 def _split(argument: Any) -> tuple[Any, Any]:

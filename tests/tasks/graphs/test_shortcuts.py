@@ -1,5 +1,6 @@
 """What workers skip must leave no trace in a program."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -8,10 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from executorch.exir.pass_base import ExportPass
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
+from opgap.configs.backends import target_of
+from opgap.tasks.backends.base import load_backend
 from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.workers.messages import Limits
@@ -98,3 +102,53 @@ def test_a_recalled_result_is_what_the_real_operator_gives(name, dtype, number, 
         result = interpreter.call_function(*CALLS[name](fake, number), {})
         assert facts(result, fake) == facts(operator(*arguments), real)
         assert result.fake_mode is fake.fake_mode
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, picks):
+        super().__init__()
+        self.qkv, self.norm, self.picks = torch.nn.Linear(8, 24), torch.nn.LayerNorm(8), picks
+
+    def forward(self, x):
+        for _ in range(2):
+            heads = (it.unflatten(-1, (2, 4)).transpose(1, 2) for it in self.qkv(x).chunk(3, -1))
+            seen = torch.nn.functional.scaled_dot_product_attention(*heads)
+            x = self.norm(x + seen.transpose(1, 2).flatten(2) * 0.5)
+        return x[x > 0].tanh() if self.picks else x.view(x.shape[1] * 2, 4).relu()
+
+
+def exported(sizes):
+    torch.manual_seed(0)
+    shapes = None if sizes == "fixed" else [{1: torch.export.Dim("length", min=2, max=9)}]
+    model = Attention(sizes == "from data").eval()
+    return torch.export.export(model, (torch.randn(1, 5, 8),), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("sizes", ["fixed", "dynamic", "from data"])
+@torch.no_grad()
+def test_a_pass_gives_the_graph_that_executorch_would(sizes):
+    def retraced(speed):
+        module = exported(sizes).run_decompositions().graph_module
+        with speed():
+            for _ in range(3):
+                module = ExportPass()(module).graph_module
+        values = (it.meta["val"] for it in module.graph.nodes)
+        return (
+            [(it.format_node(), sorted(it.meta)) for it in module.graph.nodes],
+            [f"{it!r} {it.stride() if isinstance(it, torch.Tensor) else ''}" for it in values],
+        )
+
+    assert retraced(shortcuts) == retraced(contextlib.nullcontext)
+
+
+def test_a_program_with_dynamic_shapes_has_the_same_bytes_without_them(monkeypatch):
+    def lowered():
+        backend = load_backend(target_of("xnnpack"), is_dynamic=True)
+        program = exported("dynamic").run_decompositions({})
+        with shortcuts():
+            edge = backend.to_edge(program, backend.run_step("partitioner", program))
+            return backend.to_executorch(edge).buffer
+
+    quick = lowered()
+    monkeypatch.setenv("OPGAP_SHORTCUTS", "off")
+    assert quick == lowered()

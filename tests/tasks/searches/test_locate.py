@@ -72,3 +72,12 @@ def test_real_crashes_name_their_operator_and_the_layout_that_it_needs(crashes):
     assert [culprit.ops for culprit in prelu.culprits] == [("aten.prelu.default",)]
     assert blamed(grey) == [(("0",), "crash")]
     assert "channels_last" in grey.culprits[0].finding
+
+
+def test_in_a_model_that_repeats_itself_one_operator_of_each_kind_is_tried_first(sweep):
+    (cell,) = sweep(
+        ["tests.models.cases:prelu_twice_among_many"], ["xnnpack-fp32"], search_s=600
+    ).cells
+    assert blamed(cell) == [(("15",), "crash"), (("31",), "crash")]
+    # The last shows that the rest works.
+    assert [len(it.handles) for it in cell.trials if len(it.handles) > 3] == [38]

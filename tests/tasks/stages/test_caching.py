@@ -88,3 +88,17 @@ def test_a_damaged_program_is_built_again(stages):
     program = Path(stages.cell.files.program)
     program.write_bytes(program.read_bytes()[:-1] + b"\xff")
     assert stages() == ["ran", "cached", "cached", "ran", "ran", "ran"]
+
+
+def test_an_explanation_is_reused_until_the_limit_or_the_users_metric_changes(sweep, tmp_path):
+    def run(score, limit_db=20):
+        (tmp_path / "own.py").write_text(f"def score(outputs, labels):\n    return {score}\n")
+        metrics = {f"{tmp_path}/own.py:score": None}
+        model = {"source": "tests.models.cases:healthy", "metrics": metrics}
+        target = {"backend": "xnnpack", "precision": "int8", "min_sqnr_db": limit_db}
+        (cell,) = sweep([model], [target]).cells
+        return cell.verdict, cell.metrics[0].device, Path(cell.files.gaps).stat().st_ino
+
+    first = run(1.0)
+    assert (first[:2], run(1.0)) == (("pass", 1.0), first)
+    assert (run(0.25)[:2], run(1.0, limit_db=100)[:2]) == (("pass", 0.25), ("gap", 1.0))
