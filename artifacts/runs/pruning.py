@@ -16,7 +16,7 @@ from opgap.configs.errors import ConfigError, NotFoundError
 _OWN_FOLDER = re.compile(
     r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
     r"|(export|own|half|handles|partition|shipped"
-    r"|tapped|recorded|outputs|tensors|gaps|piece|search|scoring|drives|times|blobs)"
+    r"|tapped|recorded|outputs|tensors|gaps|piece|search|scoring|drives|times|timed|blobs)"
     r"/[0-9a-f]{24})(?=/)"
 )
 _LONGEST_RUN = timedelta(hours=24)

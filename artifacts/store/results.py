@@ -106,12 +106,17 @@ class Lowered(Instrumented):
 
 class Ran(Replay, Stored):
     times: Stored | None = None
+    timed: Stored | None = None
+    """Where later runs find its latency."""
 
 
 class Timed(Stored):
+    """Each run has a copy of its figures, so newer ones can take its place."""
+
+    run: str
     latency_ms: float
     timing: Timing
-    has_times: bool = False
+    times: Stored | None
 
 
 class Captured(TensorCapture, Stored):

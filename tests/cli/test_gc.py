@@ -60,7 +60,7 @@ def test_age_removes_old_runs_but_not_the_entries_that_later_ones_share(nights, 
     (copy / "notes/mine/todo.txt").touch()
     assert "Removed 2 run(s)" in gc(copy, "--older-than", "30d")
     assert remaining(copy) == [nights.runs[2].id]
-    assert len(list((copy / "export").iterdir())) == 1
+    assert [len(list((copy / kind).iterdir())) for kind in ("export", "timed")] == [1, 1]
     assert (copy / "notes/mine/todo.txt").exists()
     run = opgap.open_run(store=copy)
     assert run.tensor(run.cells[0].name, 1).shape == (1, 4, 9, 9)

@@ -54,13 +54,14 @@ def test_programs_are_timed_after_all_else_with_their_spread_and_once_each(serve
 
 
 def test_the_next_night_keeps_the_figure_unless_the_cell_is_forced(sweep, run, store):
-    again = sweep(["tests.models.costly:with_group_norm"], ["xnnpack-fp32"], name="costs")
-    assert (again.cell(NORM).timing, again.cell(NORM).files.times) == (
-        run.cell(NORM).timing,
-        run.cell(NORM).files.times,
-    )
-    forced = rerun(store, again.id, cells=[NORM]).cell(NORM)
-    assert forced.files.times not in (None, run.cell(NORM).files.times)
+    def night():
+        again = sweep(["tests.models.costly:with_group_norm"], ["xnnpack-fp32"], name="costs")
+        return again.cell(NORM).timing, again.cell(NORM).files.times
+
+    assert night() == (run.cell(NORM).timing, run.cell(NORM).files.times)
+    forced = rerun(store, run.id, cells=[NORM]).cell(NORM)
+    assert run.cell(NORM).files.times != forced.files.times
+    assert night() == (forced.timing, forced.files.times)
 
 
 def test_time_is_stored_by_partition_and_by_handle_also_inside_the_delegate(run):

@@ -75,7 +75,7 @@ def call_or_recall(
     if known := _RESULTS.get(key):
         is_reusable = type(earlier) is FakeTensor and earlier.fake_mode is mode
         # A tensor remembers the symbols that stand for its data, and a new one does not.
-        if is_reusable and not depends_on_data(mode.shape_env):
+        if is_reusable and not (earlier.requires_grad or depends_on_data(mode.shape_env)):
             with contextlib.suppress(Unusual):
                 if _own_layout(earlier, tensors) == known.layout:
                     return earlier

@@ -1,9 +1,10 @@
 """Times a cell's shipped program, while no other job runs."""
 
-import platform
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opgap.artifacts.keys import file_digest
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Timed
@@ -33,8 +34,8 @@ def timed(work: Work) -> Progress:
     update: dict[str, object] = {"why_untimed": None}
     try:
         if found := _time_once(work):
-            update |= {"latency_ms": found.latency_ms, "timing": found.timing}
-            update["times"] = Stored(entry=found.entry) if found.has_times else None
+            update |= {"latency_ms": found.latency_ms, "timing": found.timing, "times": found.times}
+            update["timed"] = Stored(entry=found.entry)
     # A device's turn comes from the Prefect server, which may have been lost.
     except Exception as error:
         update["why_untimed"] = as_stage_failure(error).summary
@@ -44,19 +45,24 @@ def timed(work: Work) -> Progress:
 
 
 def _time_once(work: Work) -> Timed | None:
-    """One program has one figure on this machine. A device may change unseen between runs."""
-    stored, target, cores = work.stored, work.cell.backend, usable_cores()
+    """A forced cell is timed again, and so is a device, which may change unseen between runs."""
+    context, target, cores = work.context, work.cell.backend, usable_cores()
+    entry, is_due = _entry(work, cores), work.is_forced or target.device
+    known = context.store.find(entry, Timed)
+    is_whole = known and (known.times is None or context.store.find(known.times.entry, Stored))
+    if known and is_whole and (known.run == context.run.id or not is_due):
+        return known
+    if known:
+        context.store.remove(entry)
+    alone = replace(work, stage="execute", context=replace(context, is_alone=True))
+    with taking_turn(target.device, context) as folder:
+        return alone.run("timed", timing_job.time_shipped, entry, context.run.id, folder, cores)
+
+
+def _entry(work: Work, cores: int) -> str:
+    stored, target = work.stored, work.cell.backend
     ran, shipped = stored.executed.shipped, stored.lowered.shipped
     what = shipped and shipped.entry, stored.partitioned.entry, ran.samples, ran.cut_short
-    where = platform.node(), cores, ran.device, repr(target.device), runtime_versions(target)
-    work = replace(
-        work,
-        stage="execute",
-        context=replace(work.context, is_alone=True),
-        is_forced=work.is_forced or bool(target.device),
-    )
-    entry = work.entry("timed", what, where)
-    if known := work.context.store.find(entry, Timed):
-        return known
-    with taking_turn(target.device, work.context) as folder:
-        return work.run("timed", timing_job.time_shipped, entry, folder, cores)
+    kernels = [*map(file_digest, filter(Path.is_file, map(Path, stored.exported.libraries)))]
+    where = cores, ran.device, repr(target.device), runtime_versions(target), kernels
+    return replace(work, is_forced=False).entry("timed", what, where)

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE, TIMES
+from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.store.results import Built, Timed
-from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import TimeRow
 from opgap.tasks.devices.host import Host
 from opgap.tasks.engine.timing.attribution import MethodMap, attribute
@@ -19,7 +18,9 @@ from opgap.tasks.stages.stored_cell import StoredCell
 _RUNNER_MS, _MOST_EXECUTIONS = 1000, 30
 
 
-def time_shipped(stored: StoredCell, entry: str, folder: str | None, cores: int) -> Timed | None:
+def time_shipped(
+    stored: StoredCell, entry: str, run: str, folder: str | None, cores: int
+) -> Timed | None:
     built, ran = stored.lowered.shipped, stored.executed.shipped
     assert built is not None
     device, number = open_device(stored, folder, built), ran.samples_of(stored.exported)[0]
@@ -51,9 +52,9 @@ def time_shipped(stored: StoredCell, entry: str, folder: str | None, cores: int)
             print(f"The runtime could not profile it: {error}")
         else:
             rows += _rows(stored, built, dumps)
+    table = stored.commit_times(rows)
     with stored.store.draft() as draft:
-        write_rows(draft / TIMES, TimeRow, rows)
-        timed = Timed(entry=entry, latency_ms=latency, timing=timing, has_times=bool(rows))
+        timed = Timed(entry=entry, run=run, latency_ms=latency, timing=timing, times=table)
         return stored.store.commit(draft, timed)
 
 

@@ -17,7 +17,7 @@ from opgap.tasks.stages.stored_cell import StoredCell
 def compare(
     stored: StoredCell, entry: str, capture: Captured | None, hiding_handles: Sequence[int]
 ) -> Compared:
-    """The verdict is always new. Its explanation is reused while all behind it is the same."""
+    """It always judges the outputs. With the same outcome, it reuses the explanation."""
     store, partitioned, executed = stored.store, stored.partitioned, stored.executed
     tensors, verdict = capture or executed.shipped, verdict_of(stored, executed.shipped)
     # The user's metrics are code, so only their results tell whether they are as they were.

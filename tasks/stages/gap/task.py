@@ -17,7 +17,7 @@ else:
     job = InWorker("opgap.tasks.stages.gap.job")
 
 _READ = {"export", "handles", "partition", "execute", "cure"}
-_TIMES: Any = {"execute": {"shipped": {"rough_ms", "latency_ms", "timing", "times"}}}
+_TIMES: Any = {"execute": {"shipped": {"rough_ms", "latency_ms", "timing", "times", "timed"}}}
 
 
 @stage_task("gap")
@@ -52,7 +52,9 @@ def faithful_capture(work: Work) -> Captured | None:
 def compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] = ()) -> Compared:
     known = work.progress.model_dump(mode="json", include=_READ, exclude=_TIMES)
     capture = tensors and tensors.model_dump_json()
-    entry = work.entry("gaps", repr(work.cell), known, capture, [*hiding_handles])
+    entry = work.entry(
+        "gaps", repr((work.cell, work.stored.criteria)), known, capture, [*hiding_handles]
+    )
     return work.run("", job.compare, entry, tensors, hiding_handles)
 
 
