@@ -35,6 +35,7 @@ def locate_crash(folder: Path) -> None:
     for name, cost in costs.items():
         (cell,) = json.loads(cost.outputs[0])["cells"]
         culprits = [(it["ops"], it["handles"]) for it in cell["culprits"]]
-        rows.append([name, cost.wall_text, f"{cost.cpu_s:.0f} s", len(cell["trials"]), culprits])
-    print_table(["release", "wall", "CPU", "trials", "culprits"], rows)
+        searching = f"{cell['seconds'][cell['error']['stage']]:.1f} s"
+        rows.append([name, cost.wall_text, searching, len(cell["trials"]), culprits])
+    print_table(["release", "wall", "the failing stage and its search", "trials", "culprits"], rows)
     print("Wall against it:", judged(costs["today"].wall_s / costs[_FIRST_RELEASE].wall_s, 0.5))

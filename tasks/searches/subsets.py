@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 _LEAST_REPEATS = 3
+_MANY, _OVERLAP = 100, 8
 
 
 class OutOfTime(Exception):
@@ -21,6 +22,14 @@ def one_of_each(items: Sequence[int], kinds: Mapping[int, str]) -> list[int]:
     """The first of each kind. None at all, unless they are far fewer than the items."""
     few = sorted({kinds[it]: it for it in reversed(items)}.values())
     return few if len(few) * _LEAST_REPEATS <= len(items) else []
+
+
+def halves_if_many(items: Sequence[int]) -> list[Sequence[int]]:
+    """To be tried side by side. They overlap, so that neighbours stay together in one."""
+    middle = len(items) // 2
+    if len(items) < _MANY:
+        return [items]
+    return [items[: middle + _OVERLAP], items[middle - _OVERLAP :]]
 
 
 def smallest_subset(items: Sequence[int], holds: Callable[[list[int]], bool]) -> Found | None:

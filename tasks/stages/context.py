@@ -42,6 +42,8 @@ class RunContext:
     warms_up: bool = False
     is_alone: bool = False
     """Its jobs wait until no other runs, and none starts beside them."""
+    part: str = ""
+    """Names some of the run's jobs, which can be ended apart from the others."""
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
     """The peak resident memory of each job so far."""
@@ -66,11 +68,15 @@ class RunContext:
     def store(self) -> Store:
         return self.run.store
 
+    @property
+    def owner(self) -> str:
+        return f"{self.run.id}/{self.part}"
+
     def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
         """Calls a function in a worker. Also returns the job, if it has only paused."""
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             reply, job = POOL.run(
-                function, arguments, self.limits, self.run.id, self.warms_up, self.working_folder
+                function, arguments, self.limits, self.owner, self.warms_up, self.working_folder
             )
         return self._result(title, reply), job if job.is_paused else None
 

@@ -1,9 +1,14 @@
 """This process's workers, which stay warm from one sweep to the next."""
 
 import atexit
+import contextvars
 import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from opgap.configs.backends import installed_backends
+from opgap.tasks.stages.failure import ResultT
 from opgap.tasks.workers.pool import WorkerPool
 
 
@@ -19,6 +24,13 @@ def script_environment() -> dict[str, str]:
 
 POOL = WorkerPool("opgap.tasks.stages.warm_up", _default_environment)
 atexit.register(POOL.close)
+
+
+def start_beside(
+    threads: ThreadPoolExecutor, function: Callable[..., ResultT], *arguments: Any
+) -> Future[ResultT]:
+    """With the task's context, without which Prefect drops the thread's logs."""
+    return threads.submit(contextvars.copy_context().run, function, *arguments)
 
 
 class InWorker:

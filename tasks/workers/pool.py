@@ -115,7 +115,7 @@ class WorkerPool:
         job = Job(owner, partial(self._describe_loss, owner))
         # If the fork server does not get the other end, the job finds its channel closed.
         with self._lock, job.workers_end, contextlib.suppress(OSError):
-            if self._control is not None and owner not in self._cancelled:
+            if self._control is not None and not self.is_cancelled(owner):
                 socket.send_fds(self._control, [JOB], [job.workers_end.fileno()])
                 self._jobs.add(job)
         if warms_up:
@@ -135,12 +135,13 @@ class WorkerPool:
         """Ends an owner's jobs, now and later. A worker is killed when its channel closes."""
         with self._lock:
             self._cancelled.add(owner)
-            for job in [job for job in self._jobs if job.owner == owner]:
+            for job in [job for job in self._jobs if self.is_cancelled(job.owner)]:
                 with contextlib.suppress(OSError):
                     job.socket.shutdown(socket.SHUT_RDWR)
 
     def is_cancelled(self, owner: str) -> bool:
-        return owner in self._cancelled
+        """An owner named A/B is a part of A."""
+        return owner in self._cancelled or owner.partition("/")[0] in self._cancelled
 
     def close(self) -> None:
         with self._lock:
@@ -168,7 +169,7 @@ class WorkerPool:
 
     def _describe_loss(self, owner: str) -> Reply:
         with self._lock:
-            if owner in self._cancelled:
+            if self.is_cancelled(owner):
                 return Reply(failure="The run was stopped.", blame=Blame.MACHINE)
             log = os.pread(self._server_log.fileno(), 1 << 20, 0) if self._server_log else b""
         failure = "The worker process was lost before it answered."

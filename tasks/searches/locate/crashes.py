@@ -9,7 +9,13 @@ from collections.abc import Iterator, Sequence
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.store.searches import Searched
 from opgap.tasks.searches.locate.pieces import Pieces
-from opgap.tasks.searches.subsets import Found, OutOfTime, one_of_each, smallest_subset
+from opgap.tasks.searches.subsets import (
+    Found,
+    OutOfTime,
+    halves_if_many,
+    one_of_each,
+    smallest_subset,
+)
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.toolchain import backend_digest, runtime_versions
 from opgap.tasks.stages.work import Work
@@ -86,7 +92,8 @@ def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, Sta
         has_twin = {kinds[it] for it in found.items} <= {kinds[it] for it in rest}
         if has_twin and (few := one_of_each(rest, kinds)) and fails(few):
             continue
-        later = pieces.run(rest).failure if rest else None
+        results = pieces.run_together(halves_if_many(rest)) if rest else []
+        later = next((it.failure for it in results if it.failure), None)
         if later is None or not later.is_the_programs:
             return
         failure = later

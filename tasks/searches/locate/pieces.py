@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -20,7 +21,7 @@ from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.subsets import OutOfTime
 from opgap.tasks.searches.trials import run_stages
 from opgap.tasks.stages.failure import StageFailed, attempt
-from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.pool import InWorker, start_beside
 from opgap.tasks.stages.work import Work
 
 if TYPE_CHECKING:
@@ -76,6 +77,11 @@ class Pieces:
                 f"trial {len(self.trials)}, {len(handles)} operator(s) alone: {outcome}"
             )
         return self._results[entry]
+
+    def run_together(self, each: Sequence[Sequence[int]]) -> list[Result]:
+        with ThreadPoolExecutor(len(each)) as threads:
+            started = [start_beside(threads, self.run, handles) for handles in each]
+        return [it.result() for it in started]
 
     @property
     def has_one_that_works(self) -> bool:

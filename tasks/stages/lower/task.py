@@ -1,14 +1,15 @@
 """The lower stage's Prefect task."""
 
-import contextvars
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built, Instrumented, Lowered
-from opgap.tasks.stages.failure import ResultT, StageFailed, attempt
-from opgap.tasks.stages.pool import InWorker
+from opgap.tasks.stages.failure import StageFailed, attempt
+from opgap.tasks.stages.pool import POOL, InWorker, start_beside
 from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Found, Outcome, Work
 from opgap.tasks.workers.messages import Blame
@@ -33,10 +34,13 @@ def lower_task(work: Work) -> Outcome:
     # Separate jobs, side by side. A tap that crashes the backend then costs the cell no verdict.
     with ThreadPoolExecutor(1) as beside:
         is_wanted, coming, shipped = wants_taps and not is_deferred, Future[Built | None](), None
-        others = _start(beside, build_instrumented, work, coming) if is_wanted else None
+        apart = replace(work, context=replace(work.context, part=uuid.uuid4().hex))
+        others = start_beside(beside, build_instrumented, apart, coming) if is_wanted else None
         try:
             shipped, is_cached, _ = _build_shipped(work)
         finally:
+            if shipped is None:
+                POOL.cancel(apart.context.owner)
             coming.set_result(shipped)
     instrumented, were_cached = others.result() if others else (Instrumented(), True)
     lowered = Lowered(shipped=shipped, is_deferred=is_deferred, **dict(instrumented))
@@ -70,7 +74,7 @@ def build_instrumented(work: Work, shipped: _Coming = None) -> tuple[Instrumente
     """The tapped and recorded programs that the cell needs, and whether the store had all."""
     with ThreadPoolExecutor(1) as beside:
         recording = (
-            _start(beside, build_recorded, work, shipped) if _needs_recording(work) else None
+            start_beside(beside, build_recorded, work, shipped) if _needs_recording(work) else None
         )
         has_taps = "taps" in work.cell.target.captures
         passes, tap_failure = attempt(lambda: build_tapped(work, None, shipped) if has_taps else [])
@@ -96,7 +100,7 @@ def build_tapped(work: Work, only: list[str] | None, shipped: _Coming = None) ->
 
     first = build(0)
     with ThreadPoolExecutor(work.context.workers) as beside:
-        later = [_start(beside, build, number) for number in range(1, first.result.passes)]
+        later = [start_beside(beside, build, number) for number in range(1, first.result.passes)]
     return [first, *(future.result() for future in later)]
 
 
@@ -128,13 +132,6 @@ def list_taps(work: Work) -> list[Tap]:
 
 def _entry(work: Work, kind: str, variant: object = None) -> str:
     return work.entry(kind, work.stored.partitioned.entry, variant)
-
-
-def _start(
-    threads: ThreadPoolExecutor, function: Callable[..., ResultT], *arguments: Any
-) -> Future[ResultT]:
-    """With the task's context, without which Prefect drops the thread's logs."""
-    return threads.submit(contextvars.copy_context().run, function, *arguments)
 
 
 def _needs_recording(work: Work) -> bool:

@@ -18,7 +18,7 @@ from opgap.tasks.engine.metrics import Gap
 from opgap.tasks.searches.locate.crashes import signature
 from opgap.tasks.searches.locate.diagnosis import _explained
 from opgap.tasks.searches.locate.fewer_taps import drop_disturbing_taps
-from opgap.tasks.searches.subsets import Found, OutOfTime, smallest_subset
+from opgap.tasks.searches.subsets import Found, OutOfTime, halves_if_many, smallest_subset
 from opgap.tasks.stages.failure import StageFailed
 
 
@@ -181,3 +181,11 @@ def test_an_operator_that_the_runtime_lacks_is_named_and_the_failure_stays_the_s
     explained = _explained(failure, Diagnosis())
     assert explained.summary.startswith("The runtime lacks the operator aten.any.dim. ")
     assert signature(explained) == signature(failure)
+
+
+@given(st.integers(1, 400))
+def test_halves_leave_out_no_operator_and_part_no_close_neighbours(count):
+    items = [*range(count)]
+    parts = [{*it} for it in halves_if_many(items)]
+    assert all(any({*items[at : at + 16]} <= it for it in parts) for at in items)
+    assert max(map(len, parts)) <= max(99, count // 2 + 9)
