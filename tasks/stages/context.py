@@ -68,15 +68,19 @@ class RunContext:
     def store(self) -> Store:
         return self.run.store
 
+    def end_jobs(self) -> None:
+        """Those of its part, now and later."""
+        POOL.cancel(self._owner)
+
     @property
-    def owner(self) -> str:
+    def _owner(self) -> str:
         return f"{self.run.id}/{self.part}"
 
     def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
         """Calls a function in a worker. Also returns the job, if it has only paused."""
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             reply, job = POOL.run(
-                function, arguments, self.limits, self.owner, self.warms_up, self.working_folder
+                function, arguments, self.limits, self._owner, self.warms_up, self.working_folder
             )
         return self._result(title, reply), job if job.is_paused else None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built, Instrumented, Lowered
 from opgap.tasks.stages.failure import StageFailed, attempt
-from opgap.tasks.stages.pool import POOL, InWorker, start_beside
+from opgap.tasks.stages.pool import InWorker, start_beside
 from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Found, Outcome, Work
 from opgap.tasks.workers.messages import Blame
@@ -40,7 +40,7 @@ def lower_task(work: Work) -> Outcome:
             shipped, is_cached, _ = _build_shipped(work)
         finally:
             if shipped is None:
-                POOL.cancel(apart.context.owner)
+                apart.context.end_jobs()
             coming.set_result(shipped)
     instrumented, were_cached = others.result() if others else (Instrumented(), True)
     lowered = Lowered(shipped=shipped, is_deferred=is_deferred, **dict(instrumented))
