@@ -1,6 +1,8 @@
 """The `opgap` command. Each subcommand imports what it needs, so that help and errors are quick."""
 
+import atexit
 import sys
+from gc import freeze
 from typing import Annotated
 
 import typer
@@ -52,6 +54,8 @@ def _options(
 
 def main() -> None:
     stop_on_signals()
+    # Or the interpreter would spend its last second collecting what was imported.
+    atexit.register(freeze)
     try:
         app(prog_name="opgap")
     except (OpgapError, OSError) as error:

@@ -1,6 +1,5 @@
 """`opgap show`."""
 
-import atexit
 import gc
 import shlex
 from pathlib import Path
@@ -65,7 +64,6 @@ def show(
     """Print a run's results, a cell's operator table or plan, or one tensor."""
     # All that it imports lives until it exits, a moment from now.
     gc.disable()
-    atexit.register(gc.freeze)
     from opgap.artifacts.runs.folder import RunFolder
     from opgap.artifacts.store.opening import open_store
     from opgap.cli.summary import print_summary
