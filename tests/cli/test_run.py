@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shutil
 import sqlite3
 
 import pytest
@@ -88,7 +89,8 @@ def test_an_expected_gap_does_not_excuse_an_error(cases):
 def test_the_readme_shows_what_its_command_prints(server, tmp_path):
     blocks = r"```sh\nopgap (.*?)\n```\n\n```text\n(.*?)```"
     command, shown = re.search(blocks, (ROOT / "README.md").read_text(), re.DOTALL).groups()
-    result = opgap_command(*command.split(), cwd=ROOT / "examples", OPGAP_STORE=tmp_path)
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    result = opgap_command(*command.split(), cwd=examples, OPGAP_STORE=tmp_path / "store")
     assert result.returncode == 1, result.stderr
 
     def without_figures(text):
