@@ -22,6 +22,17 @@ def page():
         yield opened
 
 
+def submit(page):
+    """Prefect answers 503 if SQLite was written meanwhile, and its UI does not try again."""
+    for _ in range(5):
+        with page.expect_response("**/create_flow_run") as created:
+            page.get_by_role("button", name="Submit").click()
+        if created.value.status != 503:
+            break
+    assert created.value.ok, created.value.text()
+    return created.value.json()["id"]
+
+
 def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retries_it(
     page, tmp_path
 ):
@@ -107,9 +118,7 @@ def test_the_ui_cancels_a_run_and_a_custom_one_keeps_its_name_and_speaks_of_para
             page.goto(f"{ui}/v2/deployments/deployment/{deployment}/run")
             page.get_by_role("textbox", name="Run Name").fill(name)
             page.get_by_role("tabpanel", name="Form").get_by_role("textbox").first.fill(file)
-            with page.expect_response("**/create_flow_run") as created:
-                page.get_by_role("button", name="Submit").click()
-            flow_run = created.value.json()["id"]
+            flow_run = submit(page)
             if file == "slow.py":
                 assert "Give a model with 'models'" in ended(server, flow_run)["state"]["message"]
         wait_until((tmp_path / "started").exists)
