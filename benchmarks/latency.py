@@ -2,11 +2,12 @@
 
 import sys
 from pathlib import Path
+from statistics import median
 
 import yaml
 
 import opgap
-from benchmarks.measuring import HERE, measure, measure_sweep, print_table
+from benchmarks.measuring import HERE, ROUNDS, measure, measure_sweep, print_table
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import TimeRow
 
@@ -39,13 +40,14 @@ def compare_latencies(folder: Path) -> None:
         dtype = torch.half if cell.target.endswith("fp16") else torch.float
         torch.save(torch.randn(1, 3, side, side, dtype=dtype), folder / "input.pt")
         command = sys.executable, "-c", _PLAIN, str(cell.files.program), folder / "input.pt"
-        plain, latency = float(measure([command]).outputs[0].split()[-1]), cell.latency_ms or 0
+        each = [float(it.split()[-1]) for it in measure([command] * ROUNDS).outputs]
+        plain, latency = median(each), cell.latency_ms or 0
         times = read_rows(Path(str(cell.files.times)), TimeRow)
         parts = sum(row.ms for row in times if row.kind in ("partition", "operator"))
         rows.append(
             [
                 cell.name,
-                f"{plain:.2f} ms",
+                f"{plain:.2f} ms ({min(each):.2f} to {max(each):.2f})",
                 _beside(latency, plain, _MOST_FROM_PLAIN),
                 _beside(parts, latency, _MOST_FROM_LATENCY),
             ]
