@@ -1,12 +1,17 @@
 """Content keys: what an entry of the store is called."""
 
+import functools
 import hashlib
 import json
+import threading
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 _KEY_LENGTH = 24
+_COARSEST_FILE_TIME_SECONDS = 2
+_REMEMBERED_FILES = 4096
 
 
 def content_key(*parts: object) -> str:
@@ -26,6 +31,25 @@ def digest(chunks: Iterable[bytes | memoryview]) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return stream_digest(file)
+
+
+def remembered_digest(path: Path) -> str:
+    """A file that has not been touched since is not read again."""
+    status = path.stat()
+    if time.time() - status.st_ctime < _COARSEST_FILE_TIME_SECONDS:
+        return file_digest(path)
+    with _turn_to_read(path):
+        return _digest_as_of(path, status.st_ino, status.st_ctime_ns)
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _turn_to_read(path: Path) -> threading.Lock:
+    return threading.Lock()
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _digest_as_of(path: Path, *version: int) -> str:
+    return file_digest(path)
 
 
 def stream_digest(file: Any) -> str:

@@ -231,6 +231,11 @@ class BackendTarget(Target):
             "precision": precision,
         }
 
+    @property
+    def shares_edge(self) -> bool:
+        """Its lowering is ExecuTorch's plain one, so taps can be added to the edge program."""
+        return False
+
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
         if self.rules != Rules() and not self.delegates:

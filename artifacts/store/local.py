@@ -13,7 +13,7 @@ from typing import IO, Any, ClassVar, TypeVar
 from filelock import FileLock
 
 from opgap.artifacts.formats import Record, StoreError
-from opgap.artifacts.keys import file_digest, stream_digest
+from opgap.artifacts.keys import file_digest, remembered_digest
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
 from opgap.artifacts.store.parts import Part, read_part, split_archive, split_like
 
@@ -211,9 +211,12 @@ class Store:
         return self._is_intact(blob)
 
     def _is_intact(self, blob: str) -> bool:
-        with contextlib.suppress(FileNotFoundError), self._open(blob) as file:
-            return stream_digest(file) == blob.split("/")[1]
+        with contextlib.suppress(FileNotFoundError):
+            return self._digest(blob) == blob.split("/")[1]
         return False
+
+    def _digest(self, blob: str) -> str:
+        return remembered_digest(self.root / blob)
 
     def _put(self, file: Path, relative: str) -> None:
         (self.root / relative).parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from typing import IO, Any
 from pyarrow import fs
 
 from opgap.artifacts.formats import StoreError
+from opgap.artifacts.keys import stream_digest
 from opgap.artifacts.store.local import DamagedEntry, Store, Stored, StoredT
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, size_in
 from opgap.configs.errors import ConfigError
@@ -140,6 +141,10 @@ class S3Store(Store):
     def _has(self, blob: str, size: int) -> bool:
         """By its size only. Other damage is found as it is fetched, and it is removed then."""
         return self._sizes({blob})[blob] == size
+
+    def _digest(self, blob: str) -> str:
+        with self._open(blob) as file:
+            return stream_digest(file)
 
     def _put(self, file: Path, relative: str) -> None:
         with (

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
 from opgap.flows.scheduling.observer import OBSERVER, Observer
 from opgap.flows.scheduling.starting import Fix, Rerun, start_afresh
-from opgap.tasks.stages.pool import POOL
+from opgap.tasks.stages.pool import POOL, hub_libraries
 
 
 def launch_sweep(
@@ -22,11 +22,14 @@ def launch_sweep(
     request: Request,
     strict: bool = False,
     junit: str | None = None,
+    is_last: bool = False,
 ) -> RunFolder:
+    """If it `is_last` in this process, the workers may be made to suit it alone."""
     # The flow reads the sweep itself. This is to refuse a bad one before anything starts.
-    start_afresh(store, request)
+    sweep = start_afresh(store, request).sweep
+    imports = hub_libraries(sweep) if is_last else ()
     parameters = request.model_dump(mode="json", exclude={"file"}) | {"sweep_file": request.file}
-    return _launch(store, observer, strict=strict, junit=junit, **parameters)
+    return _launch(store, observer, junit, imports, strict=strict, **parameters)
 
 
 def launch_rerun(
@@ -50,18 +53,30 @@ def launch_fix(fix: Fix, observer: Observer) -> RunFolder:
     fix.bad_cells()
     chosen = {"fix": fix.parent.id, "cells": [*fix.cells], "search_s": fix.seconds}
     return _launch(
-        fix.parent.store, observer, None, folder=str(Path.cwd()), max_bytes=fix.max_bytes, **chosen
+        fix.parent.store,
+        observer,
+        None,
+        (),
+        folder=str(Path.cwd()),
+        max_bytes=fix.max_bytes,
+        **chosen,
     )
 
 
-def _launch(store: Store, observer: Observer, junit: str | None, **parameters: Any) -> RunFolder:
+def _launch(
+    store: Store,
+    observer: Observer,
+    junit: str | None,
+    imports: Sequence[str] = (),
+    **parameters: Any,
+) -> RunFolder:
     if junit and Path(junit).is_dir():
         raise ConfigError(
             f"--junit: '{junit}' is a folder. Give a file, such as {junit}/opgap.xml."
         )
     store.prepare()
-    POOL.start()
-    if not store.names(RUNS):
+    POOL.start(*imports)
+    if not (imports or store.names(RUNS)):
         # It has nothing to reuse, and a core is free while Prefect starts.
         POOL.warm_up()
     # Only now, so that Prefect's imports overlap the workers'.

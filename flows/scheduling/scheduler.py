@@ -141,7 +141,11 @@ class Scheduler:
         """False once nothing is left to wait for."""
         for executor, ready in self._ready.items():
             while ready and self._running[executor] < executor.capacity:
-                self._submit(ready.pop(0))
+                # Near the end, lowerings go first, so that the last one does not run alone.
+                is_ending = len(ready) <= 2 * executor.capacity
+                run = min(ready, key=_earliness) if is_ending else ready[0]
+                ready.remove(run)
+                self._submit(run)
         return self._running.total() > 0
 
     def _submit(self, run: _TaskRun) -> None:
@@ -204,6 +208,10 @@ class Scheduler:
                 next(self._flows[run.indices[-1]])
         missing = StageFailed(f"This time the script made only {len(results)} program(s).")
         return ((i, results.get(self._cells[i].target.name, missing)) for i in run.indices)
+
+
+def _earliness(run: _TaskRun) -> tuple[bool, int]:
+    return not run.work.paused, STAGES.index(run.work.stage)
 
 
 def _after(run: _TaskRun, outcome: object) -> Work:

@@ -64,6 +64,8 @@ def serve(listener: socket.socket) -> None:
             if self.started:
                 os.write(0, b"r")
 
+    # Or Prefect would search all that was imported for garbage.
+    gc.freeze()
     config = uvicorn.Config(
         only_for_this_machine(create_app(final=True)),
         log_level="warning",

@@ -151,7 +151,10 @@ class Backend:
         return other
 
     def run_step(self, name: str, *arguments: Any, **options: Any) -> Any:
-        with contextlib.nullcontext() if why_no_shortcuts() else self.shortcuts(name):
+        from opgap.tasks.graphs.following import noting_the_suspect
+
+        quicker = contextlib.nullcontext() if why_no_shortcuts() else self.shortcuts(name)
+        with quicker, noting_the_suspect():
             return getattr(self.steps, name)(*arguments, **options)
 
     def to_edge(self, program: ExportedProgram, partitioner: Any) -> EdgeProgramManager:

@@ -1,6 +1,7 @@
-"""Keeps handles on the nodes that a backend's passes make while a program is lowered."""
+"""Follows handles through a backend's passes: to the nodes that they make, or fail at."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +31,20 @@ def following_replacements() -> Iterator[None]:
         Node, replace_all_uses_with=replace_all_uses_with, replace_input_with=replace_input_with
     ):
         yield
+
+
+@contextlib.contextmanager
+def noting_the_suspect() -> Iterator[None]:
+    """Gives an error the handle of the node that was in hand, which passes call `node`."""
+    try:
+        yield
+    except Exception as error:
+        # A pass manager raises an error of its own, from the pass's.
+        frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+        nodes = (frame.f_locals.get("node") for frame, _ in reversed([*frames]))
+        handles = (get_tag(node, HANDLE) for node in nodes if isinstance(node, Node))
+        vars(error)["opgap_suspect"] = next(filter(None, handles), None)
+        raise
 
 
 def note_shapes(program: ExportedProgram) -> None:

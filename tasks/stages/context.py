@@ -40,6 +40,10 @@ class RunContext:
     working_folder: Path | None = None
     """Where the sweep was first started, since a model's code may use relative paths."""
     warms_up: bool = False
+    is_crowded: bool = False
+    """The sweep has a cell for every worker, so two jobs side by side would gain no time."""
+    waiting: Job | None = None
+    """A worker that has offered to go on, and gets the next job."""
     is_alone: bool = False
     """Its jobs wait until no other runs, and none starts beside them."""
     part: str = ""
@@ -54,7 +58,8 @@ class RunContext:
         memory = int(sweep.memory_gb * GIGABYTE) if sweep.memory_gb else None
         workers = sweep.workers or default_worker_count()
         limits, folder = Limits(sweep.timeout_s, memory), run.header().request.folder
-        return cls(run, limits, workers, sweep.search_s, sweep.taps, folder)
+        context = cls(run, limits, workers, sweep.search_s, sweep.taps, folder)
+        return replace(context, is_crowded=len(sweep.cells()) >= workers)
 
     def require_going_on(self) -> None:
         if POOL.is_cancelled(self.run.id):
@@ -78,6 +83,8 @@ class RunContext:
 
     def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
         """Calls a function in a worker. Also returns the job, if it has only paused."""
+        if self.waiting and self.waiting.is_paused:
+            return self.resume(title, self.waiting, (function, pickle.dumps(arguments))), None
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             reply, job = POOL.run(
                 function, arguments, self.limits, self._owner, self.warms_up, self.working_folder
@@ -96,7 +103,7 @@ class RunContext:
         peak = "its worker waits" if reply.is_paused else f"peak memory {reply.peak_bytes >> 20} MB"
         self.logger.info("%s: %s. %s", title, peak, _end_of(reply, log))
         if reply.result is None:
-            raise StageFailed(_failure_message(reply), log, reply.blame)
+            raise StageFailed(_failure_message(reply), log, reply.blame, suspect=reply.suspect)
         return pickle.loads(reply.result)
 
 

@@ -34,9 +34,12 @@ class StageFailed(OpgapError):
         log: str | None = None,
         blame: Blame = Blame.JOB,
         diagnosis: Diagnosis | None = None,
+        suspect: int | None = None,
     ) -> None:
-        super().__init__(message, log, blame, diagnosis)
+        super().__init__(message, log, blame, diagnosis, suspect)
         self.message, self.log, self.blame, self.diagnosis = message, log, blame, diagnosis
+        self.suspect = suspect
+        """The handle of the operator that the backend was working on as it failed."""
 
     def __str__(self) -> str:
         return self.message

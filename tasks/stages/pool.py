@@ -8,8 +8,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from opgap.configs.backends import installed_backends
+from opgap.configs.sources import Source, SourceKind
+from opgap.configs.sweep import Sweep
 from opgap.tasks.stages.failure import ResultT
 from opgap.tasks.workers.pool import WorkerPool
+
+_LIBRARIES = {
+    SourceKind.TIMM: ("timm",),
+    SourceKind.TORCHVISION: ("torchvision.models",),
+    SourceKind.HF: ("transformers:PreTrainedModel", "transformers:AutoTokenizer"),
+}
+
+
+def hub_libraries(sweep: Sweep) -> list[str]:
+    """What each export would import anew. None beside a user's model, which may set them up."""
+    kinds = {Source.parse(model.source).kind for model in sweep.models}
+    if not kinds <= _LIBRARIES.keys():
+        return []
+    return [name for kind in sorted(kinds) for name in _LIBRARIES[kind]]
 
 
 def _default_environment() -> dict[str, str]:

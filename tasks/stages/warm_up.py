@@ -8,9 +8,7 @@ import torch
 from tqdm import tqdm
 
 from opgap.configs.backends import DEFAULT_TARGET, target_names, target_of
-from opgap.configs.precisions import INT8
-from opgap.tasks.backends.base import load_backend
-from opgap.tasks.engine.precision.quantize import quantize
+from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from opgap.tasks.stages.execute import job as execute
 from opgap.tasks.stages.execute import timing_job
@@ -33,6 +31,7 @@ def import_jobs() -> None:
     with shortcuts():
         # Arrow imports pandas when it first builds an array.
         pa.array([0])
+        _default_backend()
 
 
 @shortcuts()
@@ -40,8 +39,9 @@ def lower_once() -> None:
     model, inputs, saved = torch.nn.Linear(2, 2).eval(), (torch.ones(1, 2),), io.BytesIO()
     torch.export.save(torch.export.export(model, inputs), saved)
     saved.seek(0)
-    backend = load_backend(
-        target_of(target_names()[DEFAULT_TARGET]["backend"], precision=INT8.name)
-    )
-    program = quantize(torch.export.load(saved), backend, inputs)
+    backend, program = _default_backend(), torch.export.load(saved)
     backend.to_executorch(backend.to_edge(program, backend.run_step("partitioner", program)))
+
+
+def _default_backend() -> Backend:
+    return load_backend(target_of(**target_names()[DEFAULT_TARGET]))

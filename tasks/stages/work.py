@@ -13,6 +13,7 @@ from opgap.artifacts.store.results import NotRun
 from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import SCRIPT
+from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import ResultT, StageFailed
 from opgap.tasks.stages.pool import POOL
@@ -78,6 +79,19 @@ class Work:
         return StoredCell(self.context.store, self.cell, self.progress)
 
     @property
+    def is_deferring_taps(self) -> bool:
+        """Where tokens are judged, a fault that only taps show is a gap too."""
+        can_wait = not (self.cell.target.devtools or self.stored.exported.prompts)
+        return self.context.taps == "failing" and can_wait
+
+    @property
+    def shares_edge(self) -> bool:
+        """The worker that builds the shipped program goes on to the tapped one."""
+        target, is_tapped = self.cell.backend, self.wants_taps and not self.is_deferring_taps
+        is_plain = target.shares_edge and not (self.stored.exported.own or target.devtools)
+        return is_plain and is_tapped and self.context.is_crowded and not why_no_shortcuts()
+
+    @property
     def subject(self) -> str:
         return self.cell.model.name if self.is_per_model else self.cell.name
 
@@ -128,7 +142,8 @@ class Work:
         if known := self.context.store.find(entry, kind):
             self.context.logger.info("%s: reused %s", self.title(part), entry)
             return Found(known, True, None)
-        POOL.warm_up()
+        if not self.context.warms_up:
+            POOL.warm_up()
         return None
 
     def after(self, outcome: Outcome | StageFailed) -> "Work":

@@ -1,13 +1,15 @@
 """Does the slow imports once, then forks a supervisor for each job.
 
-Its argument names a module whose `import_jobs` and `lower_once` prepare it. Its standard
-input is a socket on which each job arrives as a channel. It ends when that closes.
+Its first argument names a module whose `import_jobs` and `lower_once` prepare it, and any others
+name more to import. Its standard input is a socket on which each job arrives as a channel. It ends
+when that closes.
 """
 
 import contextlib
 import gc
 import importlib
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -26,6 +28,10 @@ def serve() -> None:
     with _preparing(control):
         warm_up = importlib.import_module(sys.argv[1])
         warm_up.import_jobs()
+        for name in sys.argv[2:]:
+            # The job that needs it says what is wrong.
+            with contextlib.suppress(Exception):
+                pkgutil.resolve_name(name)
     while True:
         order, channels, _, _ = socket.recv_fds(control, 1, 1)
         if order == JOB:

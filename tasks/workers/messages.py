@@ -52,6 +52,8 @@ class Reply:
     is_explained: bool = False
     """The failure is in opgap's own words, and the log would add nothing."""
     blame: Blame = Blame.JOB
+    suspect: int | None = None
+    """What the exception says that the job was working on."""
     traceback: str = ""
     output: str = ""
     peak_bytes: int = 0

@@ -71,8 +71,10 @@ class WorkerPool:
         self._cancelled: set[str] = set()
         self._is_warm = False
 
-    def start(self) -> None:
+    def start(self, *imports: str) -> None:
         """Starts the imports in the background. A fork server that has died is replaced."""
+        # -P: the user's folder must not shadow what torch imports.
+        python = sys.executable, "-P", "-m", "opgap.tasks.workers.fork_server"
         with self._lock:
             if self._server is not None and self._server.poll() is None:
                 return
@@ -81,8 +83,7 @@ class WorkerPool:
             self._server_log = tempfile.TemporaryFile()  # noqa: SIM115
             with theirs:
                 self._server = subprocess.Popen(
-                    # -P: the user's folder must not shadow what torch imports.
-                    [sys.executable, "-P", "-m", "opgap.tasks.workers.fork_server", self._warm_up],
+                    [*python, self._warm_up, *imports],
                     stdin=theirs.fileno(),
                     stdout=self._server_log,
                     stderr=subprocess.STDOUT,

@@ -51,6 +51,15 @@ def pause(result: object) -> Any:
     return _supervisor.recv()
 
 
+def go_on(result: object) -> Any:
+    """Gives the waiting task a result, and does its next job in this process."""
+    return _call(*pause(result))
+
+
+def _call(function: str, arguments: bytes) -> Any:
+    return pkgutil.resolve_name(function)(*pickle.loads(arguments))
+
+
 def _move_in(request: Request, folder: Path) -> None:
     os.setpgid(0, 0)
     output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -75,12 +84,12 @@ def _move_in(request: Request, folder: Path) -> None:
 
 def _attempt(request: Request) -> Reply:
     try:
-        function = pkgutil.resolve_name(request.function)
-        return Reply(result=pickle.dumps(function(*pickle.loads(request.arguments))))
+        return Reply(result=pickle.dumps(_call(request.function, request.arguments)))
     except BaseException as error:
         return Reply(
             failure=describe(error),
             is_explained=isinstance(error, OpgapError) and error.is_explained,
             blame=blame_for(error),
+            suspect=getattr(error, "opgap_suspect", None),
             traceback=traceback.format_exc(),
         )

@@ -1,8 +1,10 @@
 """Equal bytes are stored once, and every file comes back whole."""
 
 import io
+import os
 import shutil
 import tempfile
+import time
 import zipfile
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opgap.artifacts import keys
 from opgap.artifacts.runs.pruning import plan_pruning
 from opgap.artifacts.store.local import DamagedEntry, Stored
 from opgap.artifacts.store.opening import open_store
@@ -76,6 +79,20 @@ def test_a_damaged_blob_is_noticed_by_all_who_share_it_and_mended(tmp_path, dama
     assert store.find(one.entry, Stored) is None
     put(store, "a", "program.pt2", content)
     assert get(store, one, "program.pt2") == get(store, other, "program.pt2") == content
+
+
+def test_a_blob_that_was_intact_is_read_again_once_it_is_written_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys, "_COARSEST_FILE_TIME_SECONDS", 0.05)
+    store = open_store(tmp_path)
+    stored = put(store, "a", "program.pte", WEIGHTS[0])
+    time.sleep(0.1)
+    assert store.find(stored.entry, Stored) == stored
+    (blob,) = tmp_path.glob("blobs/*/*")
+    before = blob.stat()
+    blob.write_bytes(WEIGHTS[1])
+    os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+    time.sleep(0.1)
+    assert store.find(stored.entry, Stored) is None
 
 
 def test_a_night_stores_the_weights_once_beside_each_program_that_is_shipped(sweep, tmp_path):

@@ -107,7 +107,9 @@ def run(
         tokens=tokens,
     )
     follow(
-        lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),
+        lambda observer: launch_sweep(
+            open_store(store), observer, request, strict, junit, is_last=True
+        ),
         store,
         as_json,
         strict,

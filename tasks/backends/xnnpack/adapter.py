@@ -104,7 +104,11 @@ class Xnnpack(Backend):
     def shortcuts(self, step: str) -> Iterator[None]:
         # The Inspector follows each node back through every step to the program that was given.
         if step == "to_edge" and self.purpose != "recorded":
-            with skipping_idle_decompositions(self.purpose == "shipped"), skipping_idle_passes():
+            is_stock = type(self) is Xnnpack and not self.own_lowering
+            with (
+                skipping_idle_decompositions(self.purpose == "shipped", is_stock),
+                skipping_idle_passes(),
+            ):
                 yield
         else:
             with skipping_batch_norm_patterns():

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule
 
 from opgap.tasks.graphs.operators import call_nodes, is_batch_norm
@@ -14,11 +15,12 @@ from opgap.tasks.graphs.tags import HANDLE, get_tag
 
 
 @contextlib.contextmanager
-def skipping_idle_decompositions(is_shipped: bool) -> Iterator[None]:
+def skipping_idle_decompositions(is_shipped: bool, is_stock: bool) -> Iterator[None]:
     """ExecuTorch starts with an empty table, which only functionalizes.
 
-    opgap has done just that, so without it the shipped program has been through exactly the stock
-    steps. Any other program is also spared a table that has none of its operators.
+    opgap has done just that. A table that has none of the program's operators would only trace it
+    once more. That may rearrange symbolic sizes, writes and subgraphs, so a shipped program that
+    has any goes through it. So does one that other steps than the stock ones may have edited.
     """
     decompose = ExportedProgram.run_decompositions
 
@@ -27,14 +29,22 @@ def skipping_idle_decompositions(is_shipped: bool) -> Iterator[None]:
         # The patterns that a backend exports for itself have no handles, and are not functional.
         if decomp_table is not None and any(get_tag(node, HANDLE) for node in calls):
             operators = set(decomp_table.keys())
-            if not operators or (
-                not is_shipped and operators.isdisjoint(it.target for it in calls)
-            ):
+            is_idle = operators.isdisjoint(it.target for it in calls)
+            if not operators or (is_idle and (not is_shipped or (is_stock and _is_plain(program)))):
                 return program
         return decompose(program, decomp_table, *others, **named)
 
     with patch.object(ExportedProgram, "run_decompositions", run):
         yield
+
+
+def _is_plain(program: ExportedProgram) -> bool:
+    outputs = program.graph_signature.output_specs
+    return not (
+        program.range_constraints
+        or program.graph.find_nodes(op="get_attr")
+        or any(spec.kind is not OutputKind.USER_OUTPUT for spec in outputs)
+    )
 
 
 def skipping_batch_norm_patterns() -> contextlib.AbstractContextManager[object]:

@@ -63,6 +63,11 @@ class XnnpackTarget(BackendTarget):
     def is_calibrated(self) -> bool:
         return self.numerics == INT8
 
+    @property
+    def shares_edge(self) -> bool:
+        # A plug-in that builds on this one may lower in ways of its own.
+        return self.adapter == XnnpackTarget.adapter
+
     def lowering_options(self) -> dict[str, Any]:
         unused = () if self.numerics == FOUR_BITS else _OPTIONS[FOUR_BITS.name]
         return {key: it for key, it in super().lowering_options().items() if key not in unused}

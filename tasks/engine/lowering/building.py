@@ -22,6 +22,7 @@ from opgap.tasks.engine.lowering.instrument import (
     output_positions,
     return_buffers,
 )
+from opgap.tasks.engine.lowering.sharing import reusing_edge
 from opgap.tasks.engine.lowering.tap_budget import divide, planned_bytes
 from opgap.tasks.engine.lowering.taps import choose_taps
 from opgap.tasks.engine.partitioning.plan import Plan, Planners, follow
@@ -120,7 +121,8 @@ def lower_method(
     tap_bytes = sum(planned_bytes(program, node) for node, _ in taps)
     tap_positions = add_outputs(program, [_as_output(backend, program, *pair) for pair in taps])
     count = len(program.returned())
-    manager = backend.to_edge(program.exported, partitioner)
+    with reusing_edge(backend.method, program.exported, program.returned()[own:]):
+        manager = backend.to_edge(program.exported, partitioner)
     if interface.nesting and backend.purpose == "shipped":
         declare_nesting(only_program(manager), interface.nesting)
     buffers = return_buffers(only_program(manager), (str(row.writes) for row in writes))

@@ -25,7 +25,7 @@ def add_outputs(program: Program, nodes: Sequence[Node]) -> list[int]:
         if node not in positions:
             positions[node] = len(returned) + len(added)
             added.append(_hoist(node, program.around(node)))
-    _return_also(exported, added)
+    return_also(exported, added)
     flatten_signature(exported)
     return [positions[node] for node in nodes]
 
@@ -66,12 +66,12 @@ def return_buffers(edge: ExportedProgram, names: Iterable[str]) -> list[str]:
     placeholders = {node.name: node for node in edge.graph.find_nodes(op="placeholder")}
     found = {name: placeholders[by_name[name]] for name in names if name in by_name}
     if found:
-        _return_also(edge, [*found.values()])
+        return_also(edge, [*found.values()])
         edge.graph.output_node().meta.pop("val", None)
     return [*found]
 
 
-def _return_also(exported: ExportedProgram, nodes: Sequence[Node]) -> None:
+def return_also(exported: ExportedProgram, nodes: Sequence[Node]) -> None:
     _append_results(exported.graph, nodes)
     exported.graph_signature.output_specs.extend(
         OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in nodes

@@ -81,8 +81,10 @@ def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, Sta
     rest, failure, kinds = pieces.units(), first, pieces.kinds
     while True:
         fails, few = functools.partial(fails_alike, pieces, failure), one_of_each(rest, kinds)
-        if few and fails(few):
-            found: Found | None = smallest_subset(few, fails) or Found(few, is_minimal=False)
+        if failure is first and first.suspect in rest and fails([first.suspect]):
+            found: Found | None = Found([first.suspect], is_minimal=True)
+        elif few and fails(few):
+            found = smallest_subset(few, fails) or Found(few, is_minimal=False)
         else:
             found = smallest_subset(rest, fails)
         if found is None:

@@ -1,5 +1,6 @@
 """The handles stage's Prefect task."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Handled
@@ -17,4 +18,6 @@ else:
 def handles_task(work: Work) -> Outcome:
     """Gives every operator a debug handle, and records the float reference tensors."""
     entry = work.entry("handles", work.stored.exported.entry)
+    # New handles mean new lowerings, and this job need not wait for the workers to get ready.
+    work = replace(work, context=replace(work.context, warms_up=True))
     return Outcome(*work.build_once("", entry, Handled, job.resolve_handles))

@@ -26,22 +26,24 @@ _Coming = Future[Built | None] | None
 @stage_task("lower")
 def lower_task(work: Work) -> Outcome:
     """Builds the shipped program, and those that show its intermediate tensors."""
-    target = work.cell.backend
     wants_taps = work.wants_taps and not work.stored.partitioned.no_plan
-    # Where tokens are judged, a fault that only taps show is a gap too.
-    can_wait = not (target.devtools or work.stored.exported.prompts)
-    is_deferred = wants_taps and work.context.taps == "failing" and can_wait
-    # Separate jobs, side by side. A tap that crashes the backend then costs the cell no verdict.
+    is_deferred = wants_taps and work.is_deferring_taps
+    # Two jobs, so that a tap which crashes the backend costs the cell no verdict.
     with ThreadPoolExecutor(1) as beside:
         is_wanted, coming, shipped = wants_taps and not is_deferred, Future[Built | None](), None
         apart = replace(work, context=replace(work.context, part=uuid.uuid4().hex))
-        others = start_beside(beside, build_instrumented, apart, coming) if is_wanted else None
+        in_turn = work.paused and work.paused.is_paused and work.shares_edge
+        is_beside = is_wanted and not in_turn
+        others = start_beside(beside, build_instrumented, apart, coming) if is_beside else None
         try:
             shipped, is_cached, _ = _build_shipped(work)
         finally:
             if shipped is None:
                 apart.context.end_jobs()
             coming.set_result(shipped)
+        if in_turn:
+            after = replace(work, context=replace(work.context, waiting=work.paused))
+            others = start_beside(beside, build_instrumented, after, coming)
     instrumented, were_cached = others.result() if others else (Instrumented(), True)
     lowered = Lowered(shipped=shipped, is_deferred=is_deferred, **dict(instrumented))
     return Outcome(lowered, is_cached and were_cached)

@@ -1,9 +1,12 @@
 """The partition stage's work."""
 
+import contextlib
 import gc
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
+
+from torch.export import ExportedProgram
 
 from opgap.artifacts.files import PLAN
 from opgap.artifacts.store.local import Stored
@@ -14,9 +17,10 @@ from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.dims import Size
 from opgap.configs.targets import PROGRAM
 from opgap.tasks.engine.lowering.building import Edge, finish, lower_method
+from opgap.tasks.engine.lowering.sharing import keeping_edge
 from opgap.tasks.engine.partitioning.configured import digest_own_rules, load_rules
 from opgap.tasks.engine.partitioning.partitioner import Stopped
-from opgap.tasks.engine.partitioning.plan import Plan, plan_while_lowering
+from opgap.tasks.engine.partitioning.plan import Plan, Planners, plan_while_lowering
 from opgap.tasks.engine.plan_notes import departure_of, plan_warnings
 from opgap.tasks.engine.precision.converting import (
     suit_runner,
@@ -25,17 +29,31 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import file_of, read_program, save_methods, without_unread_values
 from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
-from opgap.tasks.workers.worker import pause
+from opgap.tasks.workers.worker import go_on, pause
 
 
 def digest_rules(stored: StoredCell) -> str:
     return digest_own_rules(stored.cell.target.rules)
 
 
-def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool) -> Any:
+def partition(
+    stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool, shares_edge: bool
+) -> Any:
     """If it `waits`, it pauses with its result in the middle of the lowering. The lower stage then
-    resumes it with the name of the shipped program, which it returns.
+    resumes it with the name of the shipped program, which it returns. If it `shares_edge`, it
+    stays for one more job after that.
     """
+    result = _partition(stored, entry, fixed_size, waits, shares_edge)
+    if not shares_edge:
+        return result
+    # The shipped program's bytes, which only reference cycles still hold.
+    gc.collect()
+    return go_on(result)
+
+
+def _partition(
+    stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool, shares_edge: bool
+) -> Any:
     store, backend, operators = stored.store, backend_of(stored), stored.operators()
     rules, made = load_rules(backend.target.rules), converted(stored, backend, fixed_size)
     if backend.target.device and not stored.ships_as_made:
@@ -71,16 +89,20 @@ def partition(stored: StoredCell, entry: str, fixed_size: Size | None, waits: bo
         shipped_entry = pause(partitioned)
 
     def lower(index: int, method: str) -> Edge:
-        own, interface = backend.for_method(method), stored.exported.interfaces[method]
         file = draft / file_of(index) if made.is_new else store.path(stored.handled, file_of(index))
         return plan_while_lowering(
-            own,
+            backend.for_method(method),
             chain([made.programs[method]], map(read_program, repeat(file))),
             rules,
             operators,
             partial(commit, method),
-            lambda program, planner: lower_method(own, Program(program), planner, interface),
+            partial(lower_once, method),
         )
+
+    def lower_once(method: str, program: ExportedProgram, planner: Planners) -> Edge:
+        own, interface = backend.for_method(method), stored.exported.interfaces[method]
+        with keeping_edge(method, program) if shares_edge else contextlib.nullcontext():
+            return lower_method(own, Program(program), planner, interface)
 
     with store.draft() as draft:
         if made.is_new:

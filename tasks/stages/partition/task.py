@@ -34,7 +34,8 @@ def partition_task(work: Work) -> Outcome:
     why = own.no_replay if own else None
     if why is None:
         try:
-            return Outcome(*work.build_once("", entry, Partitioned, job.partition, size, waits))
+            options = size, waits, waits and work.shares_edge
+            return Outcome(*work.build_once("", entry, Partitioned, job.partition, *options))
         except StageFailed as failure:
             if failure.is_environmental or not (as_made and own) or _is_alike(own, failure):
                 raise

@@ -81,3 +81,8 @@ def test_in_a_model_that_repeats_itself_one_operator_of_each_kind_is_tried_first
     assert blamed(cell) == [(("15",), "crash"), (("31",), "crash")]
     # The last shows that the rest works.
     assert [len(it.handles) for it in cell.trials if len(it.handles) > 3] == [38]
+
+
+def test_the_operator_that_the_backend_raised_at_is_tried_first(crashes):
+    trials = [(it.handles, it.outcome) for it in crashes.cells[0].trials]
+    assert trials == [((2,), "fails"), ((1, 3), "works")]

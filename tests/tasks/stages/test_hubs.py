@@ -2,8 +2,11 @@
 
 import pyarrow.parquet as pq
 
+from opgap.artifacts.report.schema import Report
 from opgap.artifacts.report.wording import notes
-from tests.helpers import ROOT
+from opgap.configs.loading import Request
+from opgap.tasks.stages.pool import hub_libraries
+from tests.helpers import ROOT, opgap_command, write_sweep
 from tests.models.hub import save_tiny_bert
 
 
@@ -43,3 +46,14 @@ def test_timm_and_torchvision_models_run_and_say_what_was_random(sweep):
         "The weights are random",
     ]
     assert "Did you mean 'resnet18'?" in misspelt.error.message
+
+
+def test_the_command_imports_the_hubs_once_and_gets_the_same_model(sweep, tmp_path):
+    save_tiny_bert(tmp_path / "bert")
+    models = [{"source": f"hf:{tmp_path}/bert", "pretrained": False}]
+    (first,) = sweep(models, ["xnnpack-fp32"], store=tmp_path / "store").cells
+    file = write_sweep(tmp_path, models, ["xnnpack-fp32"])
+    assert hub_libraries(Request(file=str(file)).load())
+    printed = opgap_command("run", file, "--store", tmp_path / "store", "--json").stdout
+    (second,) = Report.model_validate_json(printed).cells
+    assert (second.fingerprint, second.stages["lower"]) == (first.fingerprint, "cached")

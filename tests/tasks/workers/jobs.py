@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from opgap.tasks.workers.worker import pause
+from opgap.tasks.workers.worker import go_on, pause
 
 
 def state(store):
@@ -45,6 +45,10 @@ def two_entries(store, dies):
     if dies:
         os.abort()
     return f"then {resumed_with}"
+
+
+def staying(store):
+    return go_on(state(store))
 
 
 def is_patched():

@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,15 @@ def call(folder, job, *arguments, seconds=120, gigabytes=8):
 def test_each_job_gets_a_fresh_single_threaded_process_with_the_imports_done(tmp_path, monkeypatch):
     monkeypatch.delenv("QNN_SDK_ROOT")
     assert [call(tmp_path, "state") for _ in range(2)] == [(False, 1, "", True)] * 2
+
+
+def test_a_worker_that_goes_on_does_the_next_job_and_no_other(tmp_path):
+    run, jobs = RunFolder(open_store(tmp_path), tmp_path.name), "tests.tasks.workers.jobs"
+    context = RunContext(run, Limits(120, None), workers=2)
+    first, waiting = context.run_job("first", f"{jobs}:staying", run.store)
+    context = replace(context, waiting=waiting)
+    later = [context.run_job("later", f"{jobs}:state", run.store)[0] for _ in range(2)]
+    assert [has_been_used for has_been_used, *_ in (first, *later)] == [False, True, False]
 
 
 @pytest.mark.parametrize(
