@@ -2,7 +2,7 @@
 
 import atexit
 import sys
-from gc import freeze
+from gc import freeze, set_threshold
 from typing import Annotated
 
 import typer
@@ -15,6 +15,7 @@ from opgap.tasks.workers.failures import describe
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
+_OBJECTS_PER_COLLECTION = 50_000
 
 app = typer.Typer(
     help="Finds the operator that broke your ExecuTorch model's numbers. Try: opgap run demo",
@@ -54,7 +55,8 @@ def _options(
 
 def main() -> None:
     stop_on_signals()
-    # Or the interpreter would spend its last second collecting what was imported.
+    # Or the interpreter would search what was imported for garbage, often and again as it exits.
+    set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(freeze)
     try:
         app(prog_name="opgap")
