@@ -45,6 +45,7 @@ def _compare(folder: Path, precision: str, rounds: int) -> None:
     for number in range(rounds):
         script, (cost, found) = _plainly(precision), _with_opgap(precision, folder / str(number))
         costs.append((script, cost))
+        print(f"Round {number + 1}: {script.wall_s:.0f} s and {cost.wall_s:.0f} s", file=sys.stderr)
     script, cost = map(median_of, zip(*costs, strict=True))
     plain = json.loads(script.outputs[0].splitlines()[-1])
 

@@ -54,8 +54,12 @@ class Job:
             return self._describe_loss()
         finally:
             if not self.is_paused:
-                self.socket.close()
-                shutil.rmtree(self.folder, ignore_errors=True)
+                self.close()
+
+    def close(self) -> None:
+        self.is_paused = False
+        self.socket.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class WorkerPool:

@@ -58,7 +58,7 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
     with contextlib.suppress(OutOfTime):
         for found, cause in _each_fault(pieces, failure):
             culprits.append(_describe(pieces, found, cause))
-            if len(culprits) >= _ENOUGH_TO_DOUBT and not pieces.has_one_that_works:
+            if len(culprits) >= _ENOUGH_TO_DOUBT and not _does_any_work(pieces, culprits):
                 return Searched(
                     entry=entry,
                     culprits=(),
@@ -74,6 +74,15 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
         return searched
     with store.draft() as draft:
         return store.commit(draft, searched)
+
+
+def _does_any_work(pieces: Pieces, culprits: Sequence[Culprit]) -> bool:
+    """A search may have come straight to each culprit, without a piece that works."""
+    accused = {handle for culprit in culprits for handle in culprit.handles}
+    others = [handle for handle in pieces.units() if handle not in accused]
+    if others and not pieces.has_one_that_works:
+        pieces.run([others[len(others) // 2]])
+    return pieces.has_one_that_works
 
 
 def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, StageFailed]]:

@@ -1,9 +1,11 @@
 """The lower stage's Prefect task."""
 
+import contextlib
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opgap.artifacts.records import Binary, Tap
@@ -42,11 +44,19 @@ def lower_task(work: Work) -> Outcome:
                 apart.context.end_jobs()
             coming.set_result(shipped)
         if in_turn:
-            after = replace(work, context=replace(work.context, waiting=work.paused))
-            others = start_beside(beside, build_instrumented, after, coming)
+            _tap_in_the_same_worker(work, coming)
+            others = start_beside(beside, build_instrumented, work, coming)
     instrumented, were_cached = others.result() if others else (Instrumented(), True)
     lowered = Lowered(shipped=shipped, is_deferred=is_deferred, **dict(instrumented))
     return Outcome(lowered, is_cached and were_cached)
+
+
+def _tap_in_the_same_worker(work: Work, shipped: _Coming) -> None:
+    """It holds more than a fresh one would. So if it fails, the first pass is left to another."""
+    assert work.paused is not None
+    with contextlib.closing(work.paused):
+        after = replace(work, context=replace(work.context, waiting=work.paused))
+        attempt(lambda: _build_pass(after, None, shipped, 0))
 
 
 def _build_shipped(work: Work) -> Found[Built]:
@@ -95,15 +105,16 @@ def build_instrumented(work: Work, shipped: _Coming = None) -> tuple[Instrumente
 
 def build_tapped(work: Work, only: list[str] | None, shipped: _Coming = None) -> list[Found[Built]]:
     """A program for each pass, with every tap, or with `only` those at the given nodes."""
-
-    def build(number: int) -> Found[Built]:
-        variant = only, work.cell.tap_bytes, number
-        return _build_variant(work, "tapped", variant, shipped, job.build_tapped, *variant)
-
+    build = partial(_build_pass, work, only, shipped)
     first = build(0)
     with ThreadPoolExecutor(work.context.workers) as beside:
         later = [start_beside(beside, build, number) for number in range(1, first.result.passes)]
     return [first, *(future.result() for future in later)]
+
+
+def _build_pass(work: Work, only: list[str] | None, shipped: _Coming, number: int) -> Found[Built]:
+    variant = only, work.cell.tap_bytes, number
+    return _build_variant(work, "tapped", variant, shipped, job.build_tapped, *variant)
 
 
 def build_recorded(work: Work, shipped: _Coming = None) -> Found[Built]:

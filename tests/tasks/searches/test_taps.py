@@ -4,6 +4,9 @@ import pyarrow.parquet as pq
 
 from opgap.artifacts.runs.pruning import plan_pruning
 from opgap.artifacts.store.opening import open_store
+from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.workers.messages import Blame
 from tests.flows.test_rerun import rerun
 from tests.helpers import essence, opgap_command
 
@@ -71,3 +74,20 @@ def test_taps_in_several_passes_give_the_same_tensors_and_culprits(sweep, cases,
 def test_a_tap_before_a_copy_that_leaves_the_delegate_does_no_harm(sweep):
     (cell,) = sweep(["tests.models.shapes:heads"], ["xnnpack-fp32"]).cells
     assert (cell.verdict, cell.warnings, cell.operators.measured) == ("pass", (), 3)
+
+
+def test_a_fresh_worker_builds_the_taps_that_the_shipping_one_could_not(
+    sweep, cases, tmp_path, monkeypatch
+):
+    resume, left = RunContext.resume, []
+
+    def out_of_memory(context, title, job, message):
+        if "tapped" not in title:
+            return resume(context, title, job, message)
+        left.append(job)
+        raise StageFailed("The worker passed its memory limit.", blame=Blame.LIMIT)
+
+    monkeypatch.setattr(RunContext, "resume", out_of_memory)
+    (cell,) = sweep(CASES[:1], ["xnnpack-fp32"], store=tmp_path, workers=1).cells
+    assert essence(cell) == essence(cases.cell(cell.name))
+    assert [job.socket.fileno() for job in left] == [-1]
