@@ -79,6 +79,22 @@ class Decision(Record):
     """Of a top-k, where it matters which are chosen and not in what order."""
 
 
+class OutputPart(Record):
+    name: str
+    join: int
+    """The handle of the operator that joins it with the others."""
+
+
+class OutputLayout(Record):
+    """What the graph says of an output."""
+
+    method: str
+    output: int
+    parts: tuple[OutputPart, ...] = ()
+    scores: tuple[int, int] | None = None
+    """Of an argmax, the handle and output index of what it reads."""
+
+
 class Interface(Record):
     """What one method takes and gives."""
 
@@ -135,6 +151,11 @@ class ModelFacts(Record):
     """The sample and the call at which `diverging_module` does."""
     tap_samples: int | None = None
     """How many of the given samples every target taps. None for all."""
+    constant_outputs: str | None = None
+    """What to tell the user, if no output varies on these samples."""
+    why_unjudged: str | None = None
+    """Why no program can pass with this model and these samples."""
+    has_integer_weights: bool = False
 
     @property
     def interfaces(self) -> dict[str, Interface]:
@@ -172,9 +193,19 @@ class ModelFacts(Record):
         return precision_of(self.dtype, self.is_quantized)
 
     @property
+    def reference_precision(self) -> str:
+        """Of the model that programs are compared with."""
+        return "quantized" if self.is_quantized or self.has_integer_weights else self.dtype
+
+    @property
     def given_samples(self) -> int:
         """They come before those that were resized."""
         return self.inputs.samples - self.inputs.resized_samples
+
+    @property
+    def own_samples(self) -> int:
+        """The given ones that opgap has not made up. They come first."""
+        return self.given_samples - self.inputs.added_samples
 
     @property
     def open_samples(self) -> range:

@@ -141,6 +141,8 @@ class TensorCapture(Record):
 
 class Comparison(Record):
     verdict: Literal["pass", "gap"]
+    why_unjudged: str | None = None
+    """With it, what has no gap is still no pass."""
     sqnr_db: float | None
     outputs: tuple[OutputGap, ...]
     operators: OperatorCounts

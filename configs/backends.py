@@ -65,11 +65,15 @@ def delegate_target(delegate_id: str | None) -> BackendTarget | None:
     return next(map(target_of, owners), None)
 
 
-def as_found(own: OwnTarget, backend: str, precision: str) -> BackendTarget:
+def as_found(
+    own: OwnTarget, backend: str, precision: str, input_dtype: str | None
+) -> BackendTarget:
     """The target as one of the backend that it turned out to use."""
     fields = {name: getattr(own, name) for name in Target.model_fields}
     fields.update(backend=backend, precision=precision)
-    return installed_backends().get(backend, OtherBackend).model_construct(**fields)
+    target = installed_backends().get(backend, OtherBackend).model_construct(**fields)
+    target._own_cast = input_dtype
+    return target
 
 
 def parse_target(value: Any, info: ValidationInfo) -> Target:

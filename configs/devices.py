@@ -16,10 +16,9 @@ from pydantic import (
 
 from opgap.configs.errors import SettingError
 from opgap.configs.schema import ExistingPath, Name, Section, find_path, folder_of, problem
+from opgap.configs.secrets import STARS, may_be_secret, without_secrets
 
 ONLY_PHONE = "any"
-_STARS = str(SecretStr("hidden"))
-_SHORTEST_SECRET = 6
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
@@ -28,10 +27,6 @@ def _as_words(value: Any) -> Any:
         return shlex.split(value) if isinstance(value, str) else value
     except ValueError:
         raise problem("a quote is not closed. Write the command as a list of words.") from None
-
-
-def _may_be_secret(value: str) -> bool:
-    return len(value) >= _SHORTEST_SECRET and not value.startswith(("/", "~/", "./"))
 
 
 class RunnerDevice(Section):
@@ -76,7 +71,7 @@ class RunnerDevice(Section):
         cls, variables: dict[str, SecretStr], info: ValidationInfo
     ) -> dict[str, SecretStr]:
         for name, value in variables.items():
-            if folder_of(info) and value.get_secret_value() == _STARS:
+            if folder_of(info) and value.get_secret_value() == STARS:
                 raise problem("put its own value back in the place of the stars.", name)
             if not _VARIABLE.fullmatch(name):
                 raise problem(f"'{name}' is no name for an environment variable.", name)
@@ -94,11 +89,11 @@ class RunnerDevice(Section):
     @field_serializer("env", when_used="json")
     def _without_its_secrets(self, env: dict[str, SecretStr]) -> dict[str, str]:
         values = {name: it.get_secret_value() for name, it in env.items()}
-        return {name: _STARS if _may_be_secret(it) else it for name, it in values.items()}
+        return {name: STARS if may_be_secret(it) else it for name, it in values.items()}
 
     def variables(self) -> dict[str, str]:
         values = {name: it.get_secret_value() for name, it in self.env.items()}
-        if lost := [name for name, value in values.items() if value == _STARS]:
+        if lost := [name for name, value in values.items() if value == STARS]:
             raise SettingError(
                 f"The store does not keep the value of {lost[0]} in the device's 'env', and the"
                 " sweep file no longer gives it. Mend that file, or run the sweep again."
@@ -106,9 +101,7 @@ class RunnerDevice(Section):
         return values
 
     def without_secrets(self, text: str) -> str:
-        for value in sorted(filter(_may_be_secret, self.variables().values()), key=len)[::-1]:
-            text = text.replace(value, _STARS)
-        return text
+        return without_secrets(text, filter(may_be_secret, self.variables().values()))
 
     @property
     def is_remote(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 from pydantic_core import ErrorDetails
 
 from opgap.configs.backends import DEFAULT_TARGET
@@ -13,6 +13,7 @@ from opgap.configs.etrecord import recorded_precision
 from opgap.configs.foreign_targets import ImportedDump, OwnTarget
 from opgap.configs.gates import names_a_file, read_gates
 from opgap.configs.schema import Section, find_path
+from opgap.configs.secrets import decrypted, encrypted
 from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, Target
 from opgap.configs.yaml_file import Location, YamlFile
@@ -49,6 +50,11 @@ class Request(BaseModel):
     """A finished .pte, as one more target."""
     folder: Path = Field(default_factory=Path.cwd)
     """What the paths above are relative to."""
+
+    @field_serializer("script", when_used="json")
+    def _without_its_secrets(self, script: tuple[str, ...]) -> list[str]:
+        start = 2 if script[:1] == ("-m",) else 1
+        return [*script[:start], *encrypted(script[start:])]
 
     def load(self) -> Sweep:
         """Reads the file as it is now, and checks everything."""
@@ -138,7 +144,9 @@ class Request(BaseModel):
     def _script_model(self) -> Model:
         is_module = self.script[0] == "-m"
         name, *args = self.script[is_module:]
-        return self.validated(Model, {"module" if is_module else SCRIPT: name, "args": args})
+        return self.validated(
+            Model, {"module" if is_module else SCRIPT: name, "args": decrypted(args)}
+        )
 
     def _program_target(self, file: str) -> Target:
         return self.validated(OwnTarget, {PROGRAM: file})

@@ -12,13 +12,14 @@ from pydantic import (
     Field,
     PlainSerializer,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
-from opgap.configs.errors import Unavailable
+from opgap.configs.errors import SettingError, Unavailable
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.gates import Baseline, Gates, Margin, Margins
 from opgap.configs.generation import Generate
@@ -38,6 +39,7 @@ from opgap.configs.schema import (
     one_of,
     problem,
 )
+from opgap.configs.secrets import STARS, secrets_in, with_stars
 from opgap.configs.sources import Source, SourceKind
 from opgap.configs.targets import SCRIPT, BackendTarget, Target
 
@@ -80,7 +82,8 @@ class Model(Section):
     name: Name
     script: str | None = None
     module: str | None = None
-    args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    args: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(default=(), repr=False)
+    """They may hold tokens, so a stored sweep has stars as it has for a device's `env`."""
     inputs: InputPaths = ()
     calibration: InputPaths = ()
     max_samples: Count | None = None
@@ -123,6 +126,18 @@ class Model(Section):
         except ValueError as error:
             raise problem(str(error), given[0]) from None
         return {"name": source.default_name, "import_path": folder, **data, "source": str(found)}
+
+    @field_serializer("args", when_used="json")
+    def _without_its_secrets(self, args: tuple[str, ...]) -> list[str]:
+        return with_stars(args)
+
+    def arguments(self) -> tuple[str, ...]:
+        if STARS in secrets_in(self.args):
+            raise SettingError(
+                "The store does not show a script's arguments, and they cannot be had again here."
+                " Run 'opgap check' or the sweep file again."
+            )
+        return self.args
 
     @property
     def is_script(self) -> bool:

@@ -80,6 +80,8 @@ class Target(Section):
     skip_passes: Names = ()
     lowered_by: Literal["script", "recipe", "program"] | None = None
     """Where the lowering is the user's own, and not the backend's stock one."""
+    _own_cast: str | None = None
+    """What such a lowering has turned out to cast the model and its inputs to."""
 
     @property
     def numerics(self) -> Precision:
@@ -124,8 +126,9 @@ class Target(Section):
     @property
     def casts_to(self) -> str | None:
         """The dtype that the model and its inputs are cast to, if any."""
-        is_kept = self.lowered_by or self.numerics.dtype in ("float32", self.computes_in)
-        return None if is_kept else self.numerics.dtype
+        if self.lowered_by:
+            return self._own_cast
+        return None if self.numerics.dtype in ("float32", self.computes_in) else self.numerics.dtype
 
     @property
     def changes(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID
@@ -164,6 +165,7 @@ def sweep_flow(
                 close_if_abandoned(parent)
             else:
                 start = start_afresh(chosen_store, request)
+                start = replace(start, is_scheduled=_has_a_schedule(context))
             run = start.create_run(chosen_store, str(context.flow_run.id))
         with run.being_worked_on():
             _name_flow_run(context, run, start)
@@ -196,6 +198,16 @@ def _for_whoever_started_it(message: str) -> str:
         return f"'{flag[1].replace('-', '_')}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
 
     return message if OBSERVER.get() else _FLAG.sub(parameter, message)
+
+
+def _has_a_schedule(context: FlowRunContext) -> bool:
+    """Also if it was started in the UI, ahead of its first night."""
+    flow_run = context.flow_run
+    if flow_run is None or not flow_run.deployment_id or OBSERVER.get():
+        return False
+    return flow_run.auto_scheduled or bool(
+        context.client.read_deployment(flow_run.deployment_id).schedules  # type: ignore[union-attr]
+    )
 
 
 def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
@@ -250,7 +262,9 @@ def _settle_task_runs(scheduler: Scheduler, flow_run_id: UUID) -> None:
 
 def _finish(run: RunFolder) -> Report:
     history = History(StoredRun(run))
-    update = {"finished": datetime.now(UTC), "changes": tuple(history.changes())}
+    changes = tuple(history.changes())
+    update = {"finished": datetime.now(UTC), "changes": changes}
+    update |= {"unjudged": tuple(history.unjudged(changes))}
     update |= {"html": run.html_uri, "operator_tables": operator_tables(history.run)}
     report = history.run.report.model_copy(update=update)
     run.finish(report, render_html(report, history))
@@ -260,8 +274,12 @@ def _finish(run: RunFolder) -> Report:
 def _final_state(report: Report, strict: bool) -> State[None]:
     summary = f"Run {report.run}: {wording.count_text(report)}."
     failing = report.failing_cells(strict)
-    if not failing:
+    if not report.fails(strict):
         return Completed(name="Fixed" if report.is_fix else "Completed", message=summary)
+    if report.unjudged:
+        summary += f" {change_wording.gate_text(report)}"
+        changed = {it.name for it in report.failing_changes()}
+        failing = [it for it in failing if it.verdict != "pass" or it.name in changed]
     new = {change.name for change in report.changes if "newly_failing" in change.kinds}
     gated = {it.name: change_wording.change_lines(it)[0] for it in report.failing_changes()}
     gated = {it.name: gated[it.name] for it in failing if it.name in gated and not it.culprits}
@@ -273,4 +291,4 @@ def _final_state(report: Report, strict: bool) -> State[None]:
     more = (
         f"; and {len(failing) - _MOST_CELLS_NAMED} more" if len(failing) > _MOST_CELLS_NAMED else ""
     )
-    return Failed(message=f"{summary} {named}{more}")
+    return Failed(message=f"{summary} {named}{more}".rstrip())

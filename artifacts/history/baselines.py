@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opgap.artifacts.formats import StoreError
+from opgap.artifacts.history import gate
 from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.history.saved import Results, SavedReport
-from opgap.artifacts.report.schema import CellReport, Change, Report
+from opgap.artifacts.report.schema import CellReport, Change, Report, Unjudged
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError, suggest
-from opgap.configs.gates import Margins
+from opgap.configs.gates import Gate
+from opgap.configs.loading import Request
+from opgap.configs.targets import SCRIPT
 
 _MOST_EARLIER_RUNS = 60
 
@@ -31,16 +34,58 @@ class _Past:
 class History:
     """A sweep's runs before one of them."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: StoredRun, gates: Sequence[Gate] = ()) -> None:
+        """`gates` take the place of the run's own."""
         self.run, self._open = run, functools.cache(StoredRun)
-        header = run.folder.header()
-        self._sweep, self._is_adhoc = header.sweep, header.request.file is None
+        self._header, self._gates = run.folder.header(), gates or run.report.fail_on
+        self._sweep, self._is_adhoc = self._header.sweep, self._header.request.file is None
         recent = itertools.islice(run.folder.earlier(self._sweep.name), _MOST_EARLIER_RUNS)
         # By night, so that a late rerun of an old one does not count as the latest.
         earlier = [pair for pair in recent if pair[1].night <= run.report.night]
-        self._past = _by_cell(
-            sorted(earlier, key=lambda pair: (pair[1].night, pair[1].run), reverse=True)
+        self._earlier = sorted(earlier, key=lambda it: (it[1].night, it[1].run), reverse=True)
+        self._past = _by_cell(self._earlier)
+        self._request_of = functools.cache(_request_of)
+
+    def unjudged(self, changes: Sequence[Change]) -> list[Unjudged]:
+        """What the gate could not judge."""
+        report = self.run.report
+        if not self._gates:
+            return []
+        sides = ((cell.name, self.baseline_of(cell)) for cell in report.cells)
+        baselines = {name: side.cell for name, side in sides if side}
+        # A new cell has nothing to be worse than. One that has only ever failed the gate has.
+        alone = [
+            cell
+            for cell in report.cells
+            if cell.name not in baselines
+            and (not baselines or (not self._sweep.baseline and self._same(cell, self._past)))
+        ]
+        is_first_night = self._header.is_scheduled and not (
+            baselines or self._sweep.baseline or any(it.changes for _, it in self._earlier)
         )
+        return [
+            *gate.lost_cells(report, self._expected()),
+            *gate.without_baseline(() if is_first_night else alone),
+            *gate.lacking_figures(report, changes, baselines, self._gates),
+        ]
+
+    def _expected(self) -> Iterator[tuple[str, CellReport]]:
+        """The baseline's cells that this run was asked for, each with its run."""
+        sources = {cell.model: cell.source for cell in self.run.report.cells}
+        for then, *_ in self._candidates.values():
+            is_other = (
+                self._is_adhoc and then.folder and sources.get(then.cell.model) != then.cell.source
+            )
+            if is_other or not _covers(self._header.request, self.run.report, then.cell):
+                continue
+            later = itertools.takewhile(lambda it: it[1] is not then.report, self._earlier)  # noqa: B023
+            # A later run that passed the gate without it has accepted that it is gone.
+            if self._sweep.baseline or not any(self._lacks(*it, then.cell) for it in later):
+                yield then.report.run, then.cell
+
+    def _lacks(self, folder: RunFolder, report: Report, cell: CellReport) -> bool:
+        request = self._request_of(folder) if cell.name not in report.gate_failures else None
+        return request is not None and _covers(request, report, cell)
 
     def changes(self) -> list[Change]:
         """Each cell against the pinned run, or else against the last run that had it."""
@@ -84,7 +129,8 @@ class History:
     @functools.cached_property
     def _candidates(self) -> dict[str, list[_Past]]:
         if not self._sweep.baseline:
-            return self._past
+            # Or else a second try would be compared with the very run that the gate stopped.
+            return _by_cell(self._earlier, without_stopped=True) if self._gates else self._past
         if file := self._sweep.baseline_file:
             saved = SavedReport.parse(self.run.folder.baseline() or b"", f"The copy of {file}")
             return _by_cell([(None, saved.report)])
@@ -103,26 +149,56 @@ class History:
         return sorted(self._same(cell, self._candidates), key=hides_news)
 
 
-def _by_cell(runs: Sequence[tuple[RunFolder | None, Report]]) -> dict[str, list[_Past]]:
+def _by_cell(
+    runs: Sequence[tuple[RunFolder | None, Report]], without_stopped: bool = False
+) -> dict[str, list[_Past]]:
     past: dict[str, list[_Past]] = {}
     for folder, report in runs:
+        stopped = report.gate_failures if without_stopped else ()
         for cell in report.cells:
-            if cell.verdict != "not_run":
+            if cell.verdict != "not_run" and cell.name not in stopped:
                 past.setdefault(cell.name, []).append(_Past(folder, report, cell))
     return past
 
 
+def _request_of(run: RunFolder) -> Request | None:
+    with contextlib.suppress(StoreError, NotFoundError):
+        return run.header().request
+    return None
+
+
+def _covers(request: Request, report: Report, cell: CellReport) -> bool:
+    """Whether the run would have had that cell, as far as --model and --target go."""
+    has_model = any(it.model == cell.model for it in report.cells)
+    has_target = any(it.target == cell.target for it in report.cells)
+    is_script = cell.options.get("lowered_by") == SCRIPT
+    has_all_models = request.file and not request.models and not (request.targets and is_script)
+    has_all_targets = is_script or (request.file and not (request.targets or request.program))
+    return bool((has_model or has_all_models) and (has_target or has_all_targets))
+
+
 def compare_runs(
-    before: Results, after: Results, margins: Margins, targets: tuple[str, str] | None = None
-) -> list[Change]:
+    before: Results,
+    after: Results,
+    targets: tuple[str, str] | None = None,
+    gates: Sequence[Gate] = (),
+) -> tuple[list[Change], list[Unjudged]]:
     """The cells that both runs have; or each model on one of `targets` against the other."""
     sides = (
         dict(_cells(run, target))
         for run, target in zip((before, after), targets or (None, None), strict=True)
     )
     earlier, later = sides
-    return [
-        compare_cells(earlier[key], side, margins) for key, side in later.items() if key in earlier
+    pairs = [(earlier[key], side) for key, side in later.items() if key in earlier]
+    changes = [compare_cells(*pair, after.report.margins) for pair in pairs]
+    if not (gates and changes):
+        return changes, []
+    renamed = {"target": changes[0].target} if targets else {}
+    expected = ((before.report.run, it.cell.model_copy(update=renamed)) for it in earlier.values())
+    baselines = {now.cell.name: then.cell for then, now in pairs}
+    return changes, [
+        *gate.lost_cells(after.report, expected),
+        *gate.lacking_figures(after.report, changes, baselines, gates),
     ]
 
 

@@ -20,6 +20,10 @@ def _render(report: Report, failing: set[str]) -> str:
     root = ElementTree.Element("testsuites", name="opgap")
     suite = ElementTree.SubElement(root, "testsuite", name=report.sweep, id=report.run)
     suite.set("timestamp", report.started.strftime("%Y-%m-%dT%H:%M:%S"))
+    unjudged = {
+        (it.model, it.target): f"The gate could not judge it: {it.reason}."
+        for it in report.unjudged
+    }
     for cell in report.cells:
         seconds = f"{sum(cell.seconds.values()):.2f}"
         case = ElementTree.SubElement(
@@ -34,13 +38,17 @@ def _render(report: Report, failing: set[str]) -> str:
             is_gated = bool(change and change.trips(report.fail_on))
             is_failure = cell.verdict == "gap" or (is_gated and cell.verdict == "pass")
             tag = "skipped" if cell.name not in failing else "failure" if is_failure else "error"
-            message = ". ".join(news[:-1][:2]) if is_gated else wording.verdict_text(cell)
+            message = unjudged.pop((cell.model, cell.target), wording.verdict_text(cell))
+            message = ". ".join(news[:-1][:2]) if is_gated else message
             lines = filter(None, [*news * is_gated, _explain(cell)])
             ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
         if news or notes:
             ElementTree.SubElement(case, "system-out").text = "\n".join([*news, *notes])
+    for (model, target), message in unjudged.items():
+        case = ElementTree.SubElement(suite, "testcase", classname=model, name=target, time="0")
+        ElementTree.SubElement(case, "error", message=message)
     for element in (root, suite):
-        element.set("tests", str(len(report.cells)))
+        element.set("tests", str(len(suite)))
         for attribute, tag in (
             ("failures", "failure"),
             ("errors", "error"),

@@ -33,8 +33,9 @@ def render_run(report: Report, link: str) -> str:
         f"Run {text(report.run)}. [Full report]({link})",
         _matrix(report.cells, with_costs=False),
         _LEGEND,
+        text(change_wording.gate_text(report)),
     ]
-    return "\n\n".join([*parts, *_news(report, None)])
+    return "\n\n".join(filter(None, [*parts, *_news(report, None)]))
 
 
 def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> None:
@@ -59,6 +60,8 @@ def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> 
 def _outcome(report: Report, failing: Sequence[CellReport]) -> str:
     if failing:
         return f"✗ {len(failing)} of {len(report.cells)} cell(s) fail"
+    if report.unjudged:
+        return "✗ the gate could not judge every cell"
     if any(cell.is_unexpected or cell.verdict == "not_run" for cell in report.cells):
         return f"? {text(wording.count_text(report))}"
     return "? nothing to compare with" if report.fail_on and not report.changes else "✓ passes"
@@ -85,12 +88,19 @@ def _news(report: Report, most: int | None) -> Iterator[str]:
         yield "### Changes"
         yield "\n".join(_change(it, f"**{text(it.name)}** ") for it in changes[:most])
         yield from filter(None, [_more(changes, most, "change")])
-    if bad := [cell for cell in report.cells if cell.culprits or cell.error]:
+    if bad := [cell for cell in report.cells if cell.verdict != "pass"]:
         bad.sort(key=lambda cell: not cell.is_unexpected)
         yield "### What is wrong"
         rows = ([cell.name, wording.first_culprit_text(cell)] for cell in bad[:most])
         yield _table(["cell", "first culprit"], rows)
         yield from filter(None, [_more(bad, most, "cell")])
+    if warnings := [*wording.warnings_of(report).items()]:
+        yield "### Warnings"
+        yield "\n".join(
+            f"- **{text(wording.listed([it.name for it in cells]))}** {text(note)}"
+            for note, cells in warnings[:most]
+        )
+        yield from filter(None, [_more(warnings, most, "warning")])
 
 
 def _more(items: Sequence[object], most: int | None, noun: str) -> str:

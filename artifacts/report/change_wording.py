@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from opgap.artifacts.report.schema import Change, Report
 from opgap.artifacts.report.wording import culprit_text, listed
 
+_ACCEPTING = (
+    "To accept this run as the baseline, give the next one '--baseline {run}', or save it with"
+    " 'opgap show {run} --json > baseline.json' and give that file."
+)
+
 
 def change_lines(change: Change) -> list[str]:
     """A headline, then the operators that moved, then what else is different."""
@@ -33,16 +38,21 @@ def gate_text(report: Report) -> str:
     if not report.fail_on:
         return ""
     failing = [change.name for change in report.failing_changes()]
-    compared = {change.name for change in report.changes}
-    alone = [it.name for it in report.cells if it.name not in compared or it.verdict == "not_run"]
-    outcome = f"fails for {listed(failing, ', ')}" if failing else "holds"
-    outcome = outcome if len(alone) < len(report.cells) else "judged nothing"
-    unjudged = f" There is nothing to compare for {listed(alone, ', ')}." * bool(alone)
-    untimed = [it for it in report.changes if it.why_not_timed and "slower" in report.fail_on]
-    for why in dict.fromkeys(it.why_not_timed for it in untimed):
-        names = [it.name for it in untimed if it.why_not_timed == why]
-        unjudged += f" Latency was not compared for {listed(names, ', ')}: {why}."
-    return f"The gate ({', '.join(report.fail_on)}) {outcome}.{unjudged}"
+    outcome = "holds" if report.changes else "has nothing to compare with yet"
+    outcome = "fails" if report.unjudged else outcome
+    said = [
+        f"The gate ({', '.join(report.fail_on)})"
+        f" {f'fails for {listed(failing)}' if failing else outcome}."
+    ]
+    for reason in dict.fromkeys(it.reason for it in report.unjudged):
+        names = [it.name for it in report.unjudged if it.reason == reason]
+        said.append(f"It could not judge {listed(names)}: {reason}.")
+    known = {it.name for it in report.changes} | report.gate_failures
+    if report.changes and (new := [it.name for it in report.cells if it.name not in known]):
+        said.append(f"The baseline has no result for {listed(new)}.")
+    if report.gate_failures:
+        said.append(_ACCEPTING.format(run=report.run))
+    return " ".join(said)
 
 
 def no_changes_text(changes: Sequence[Change]) -> str:

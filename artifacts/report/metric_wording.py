@@ -6,15 +6,22 @@ from collections.abc import Iterator
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
-from opgap.artifacts.report.wording import limit_text, metric_text
+from opgap.artifacts.report.wording import decibels, limit_text, metric_text
 
 _MOST_FLIPS, _LONGEST_NAME = 5, 80
 
 
 def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
     for metric in cell.metrics:
-        yield metric.name, sentence(metric)
+        is_partial = 0 < len(metric.judges) < len(cell.outputs)
+        only = f" It judges only {', '.join(metric.judges)}." * is_partial
+        yield metric.name, sentence(metric) + only
     for output in cell.outputs:
+        parts = [it for it in output.checks if it.kind == "part"]
+        if any(it.problem for it in parts):
+            which = f" of {output.name}" * (len(cell.outputs) > 1)
+            levels = [f"{it.name} {decibels(it.sqnr_db)} dB" for it in parts]
+            yield f"Parts{which}", f"the whole {decibels(output.sqnr_db)} dB; {'; '.join(levels)}."
         if output.agreement is not None:
             which = f"in {output.name}, " * (len(cell.outputs) > 1)
             yield (
@@ -34,7 +41,9 @@ def sentence(metric: MetricReport) -> str:
         parts.append(f"The change is {signed}{_range(metric.change_interval)}.")
     if metric.has_limit:
         parts.append(f"It {limit_text(metric)}, so it {'holds' if metric.holds else 'fails'}.")
-    if metric.too_few_samples:
+    if metric.why_not:
+        parts.append(f"It cannot take the place of the limit in dB: {metric.why_not}.")
+    elif metric.too_few_samples:
         parts.append("These are too few samples to tell for sure.")
     return " ".join(parts)
 

@@ -19,6 +19,10 @@ class MetricReport(ReportPart):
     bound: float | None = None
     too_few_samples: bool = False
     """Other samples might well come out on the other side of the limit."""
+    judges: tuple[str, ...] = ()
+    """The outputs for which it takes the place of the limit in dB."""
+    why_not: str | None = None
+    """Why there are none, though it holds."""
 
     @property
     def has_limit(self) -> bool:

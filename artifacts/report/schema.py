@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, field_validator
 
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
@@ -13,6 +13,7 @@ from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.parts import ReportPart, Verdict
 from opgap.configs.dims import Size
 from opgap.configs.gates import Gate, Margins
+from opgap.configs.secrets import with_stars
 from opgap.configs.targets import FORWARD, Capture
 
 Stage = Literal["export", "handles", "partition", "lower", "execute", "gap"]
@@ -23,7 +24,9 @@ Cause = Literal["backend", "interaction", "quantization", "overflow", "export", 
 ChangeKind = Literal[
     "newly_failing", "fixed", "worse", "better", "less_delegated", "slower", "larger"
 ]
+FLOAT_MODEL = "float32"
 _GATE_OF = {"newly_failing": "worse", "less_delegated": "less-delegated"}
+CheckKind = Literal["tensor", "part", "decision", "token", "metric"]
 Party = Literal["model", "backend", "machine", "opgap"]
 RanOn = Literal["host", "emulator", "ir", "device"]
 
@@ -61,6 +64,8 @@ class Culprit(ReportPart):
     """Cut out of the model and run on the backend. None if that was not tried."""
     misreads_strides: bool = False
     """It is right once the model's inputs are contiguous."""
+    is_hidden: bool = False
+    """The outputs of these samples do not show it."""
 
     @property
     def blames_a_kernel(self) -> bool:
@@ -99,6 +104,18 @@ class OperatorCounts(ReportPart):
     delegated: int = 0
 
 
+class CheckReport(ReportPart):
+    """One way in which an output was judged."""
+
+    kind: CheckKind
+    name: str = ""
+    """Of the metric or the part."""
+    calls: int
+    problem: str | None = None
+    sqnr_db: float | None = None
+    """Of a part."""
+
+
 class OutputGap(ReportPart):
     name: str
     sqnr_db: float | None
@@ -106,6 +123,7 @@ class OutputGap(ReportPart):
     problem: str | None
     agreement: float | None = None
     """Of integers that are judged by it, the share that equals the float model's."""
+    checks: tuple[CheckReport, ...] = ()
 
 
 class InputSummary(ReportPart):
@@ -113,6 +131,8 @@ class InputSummary(ReportPart):
     samples: int
     resized_samples: int = 0
     """Of `samples`, those that were made to try other sizes."""
+    added_samples: int = 0
+    """Of `samples`, those that were made because the given ones are constant."""
     calibration_samples: int = 0
     calibrated_on_test_samples: bool = False
 
@@ -190,6 +210,7 @@ class CellReport(ReportPart):
     ran_on: RanOn | None = None
     sqnr_db: float | None = None
     limit_db: float
+    compared_with: str = FLOAT_MODEL
     taps_faithful: bool | None = None
     captured_by: Capture | None = None
     taps_spared: bool = False
@@ -235,6 +256,12 @@ class CellReport(ReportPart):
     fingerprint: Fingerprint | None = None
     options: dict[str, JsonValue] = Field(default={})
 
+    @field_validator("options")
+    @classmethod
+    def _hide_secrets(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Also those of a baseline that was saved with them."""
+        return options | ({"args": with_stars(options["args"])} if "args" in options else {})
+
     @property
     def name(self) -> str:
         return f"{self.model}/{self.target}"
@@ -243,6 +270,7 @@ class CellReport(ReportPart):
     def standing(self) -> Standing:
         shared = self.model_dump(include=set(Standing.model_fields))
         kl = self.generation.kl if self.generation else None
+        shared["sqnr_db"] = self.lowest_db
         return Standing(**shared, delegated=self.operators.delegated, kl=kl)
 
     @property
@@ -254,7 +282,19 @@ class CellReport(ReportPart):
             return "KL", self.generation.kl
         shares = [it.agreement for it in self.outputs if it.agreement is not None]
         is_all = shares and len(shares) == len(self.outputs)
-        return ("agreement", min(shares)) if is_all else ("SQNR, dB", self.sqnr_db)
+        return ("agreement", min(shares)) if is_all else ("SQNR, dB", self.lowest_db)
+
+    @property
+    def lowest_db(self) -> float | None:
+        """The SQNR of its worst output, or of a part that is worse and that no metric judges."""
+        levels = [
+            check.sqnr_db
+            for output in self.outputs
+            for check in output.checks
+            if check.problem or all(it.kind != "metric" for it in output.checks)
+            if check.sqnr_db is not None
+        ]
+        return None if self.sqnr_db is None else min([self.sqnr_db, *levels])
 
     @property
     def has_sequences(self) -> bool:
@@ -314,6 +354,19 @@ class Change(ReportPart):
         return any(_GATE_OF.get(kind, kind) in gates for kind in self.kinds)
 
 
+class Unjudged(ReportPart):
+    """A cell that the gate was asked to judge, and could not."""
+
+    model: str
+    target: str
+    reason: str
+    baseline_run: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{self.target}"
+
+
 class OperatorTable(ReportPart):
     """What a comparison needs of a cell's gap table."""
 
@@ -336,6 +389,7 @@ class Report(ReportPart):
     finished: datetime | None = None
     cells: tuple[CellReport, ...] = ()
     changes: tuple[Change, ...] = ()
+    unjudged: tuple[Unjudged, ...] = ()
     html: str | None = None
     fail_on: tuple[Gate, ...] = ()
     margins: Margins = Margins()
@@ -346,9 +400,21 @@ class Report(ReportPart):
         """A run and its reruns are one night."""
         return self.first_run or self.run
 
+    @property
+    def gate_failures(self) -> set[str]:
+        """The names of the cells for which the gate fails. The run may lack some."""
+        return {it.name for it in self.failing_changes()} | {it.name for it in self.unjudged}
+
+    @property
+    def has_judged_nothing(self) -> bool:
+        return all(cell.verdict == "not_run" for cell in self.cells)
+
+    def fails(self, strict: bool = False) -> bool:
+        return bool(self.failing_cells(strict) or self.unjudged)
+
     def failing_cells(self, strict: bool = False) -> list[CellReport]:
-        """The cells that fail the run. With `strict`, so do those that could not run."""
-        stopped = {change.name for change in self.failing_changes()}
+        """Those that could not run fail it with `strict`, or if there are no others."""
+        stopped, strict = self.gate_failures, strict or self.has_judged_nothing
         return [
             cell
             for cell in self.cells

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import (
+    FLOAT_MODEL,
     CellReport,
     Culprit,
     Estimates,
@@ -64,23 +65,29 @@ def leading_metric(cell: CellReport) -> MetricReport | None:
 
 def verdict_text(cell: CellReport) -> str:
     """As in 'gap 16.0 dB (expected)'."""
-    detail = ""
-    if cell.error:
-        detail = f" at {cell.error.stage}"
-    elif metric := leading_metric(cell):
-        detail = f" {metric.name.rpartition(':')[2]} {metric_text(metric.device)}"
-    elif cell.outputs and all(output.agreement is not None for output in cell.outputs):
-        detail = f" {min(output.agreement or 0 for output in cell.outputs):.1%} agree"
-    elif cell.generation:
-        detail = f" {cell.generation.top1_agreement:.0%} top-1, KL {kl_text(cell.generation.kl)}"
-    elif cell.sqnr_db is not None:
-        detail = " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
-    elif any("NaN" in (output.problem or "") for output in cell.outputs):
-        detail = " NaN/Inf"
+    detail = f" at {cell.error.stage}" if cell.error else _figure_text(cell)
     if made := cell.is_incomplete and sum(call.verdict != "not_run" for call in cell.calls):
-        detail += f" in {made} of {len(cell.calls)} calls"
+        detail += f" in {made} of {len(cell.calls)} calls" * (made < len(cell.calls))
+    if cell.outputs and cell.compared_with != FLOAT_MODEL:
+        detail += f" against the {cell.compared_with} model"
     expected = " (expected)" if cell.verdict == cell.expected != "pass" else ""
     return f"{cell.verdict}{detail}{expected}"
+
+
+def _figure_text(cell: CellReport) -> str:
+    """The one that decides the verdict."""
+    metric, failing = leading_metric(cell), [it for it in cell.outputs if it.problem]
+    if metric and not (failing and metric.holds):
+        return f" {metric.name.rpartition(':')[2]} {metric_text(metric.device)}"
+    if cell.outputs and all(output.agreement is not None for output in cell.outputs):
+        return f" {min(output.agreement or 0 for output in cell.outputs):.1%} agree"
+    if cell.generation:
+        return f" {cell.generation.top1_agreement:.0%} top-1, KL {kl_text(cell.generation.kl)}"
+    if cell.sqnr_db is None:
+        return " NaN/Inf" * any("NaN" in (output.problem or "") for output in cell.outputs)
+    if {it.kind for each in failing for it in each.checks if it.problem} == {"part"}:
+        return f" {decibels(cell.lowest_db)} dB in a part"
+    return " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
 
 
 def tone(cell: CellReport) -> str:
@@ -159,7 +166,8 @@ def count_text(report: Report) -> str:
         f"expected {cell.verdict}" if cell.verdict == cell.expected != "pass" else cell.verdict
         for cell in report.cells
     )
-    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    said = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    return said + ", so nothing was judged" * report.has_judged_nothing
 
 
 def whose_text(error: Failure) -> str:
@@ -182,7 +190,9 @@ def problem_text(cell: CellReport) -> str:
     failing = [output for output in cell.outputs if output.problem]
     if cell.verdict == "gap" and not failing:
         what = "metrics" if cell.metrics else "tokens" if cell.generation else "outputs"
-        return f"the {what} meet their limits, but an operator is wrong beyond rounding"
+        overflows = all(culprit.cause == "overflow" for culprit in cell.culprits)
+        how = "leaves the range of fp16" if overflows else "is wrong beyond rounding"
+        return f"the {what} meet their limits, but an operator {how}"
     if len(cell.outputs) == 1 and failing:
         return str(failing[0].problem)
     return listed([f"output {output.name}: {output.problem}" for output in failing], "; ")
@@ -233,6 +243,8 @@ def first_culprit_text(cell: CellReport) -> str:
 
 def _effect_text(culprit: Culprit) -> str:
     who = "The pass" if culprit.cause == "pass" else "Alone, it"
+    if culprit.is_hidden:
+        return "These samples hide that from the outputs, and others may not."
     if culprit.effect_sqnr_db is None:
         return f"{who} breaks the outputs."
     if culprit.effect_kl is not None:
@@ -318,17 +330,26 @@ def notes(cell: CellReport) -> Iterator[str]:
         lacking = "" if cell.files.program else " Without the vendor's SDK there is no .pte."
         yield f"The backend's IR ran on another interpreter, not on its hardware.{lacking}"
     for run in cell.free_runs:
-        if run.problem:
-            yield f"Running free broke off on sample {run.sample}: {run.problem}"
+        if run.problem and not cell.not_run_reason:
+            yield f"Fed the device's own outputs, sample {run.sample} failed: {run.problem}"
         elif cell.verdict == "pass" and not (cell.generation or run.matches):
             yield "Each call passes on the float model's inputs, but running free differs."
     yield from cell.warnings
+
+
+def warnings_of(report: Report) -> dict[str, list[CellReport]]:
+    """Each warning once, with the cells that have it."""
+    cells: dict[str, list[CellReport]] = {}
+    for cell in report.cells:
+        for note in notes(cell):
+            cells.setdefault(note, []).append(cell)
+    return cells
 
 
 def _counted(noun: str, items: list[str]) -> str:
     return f"{noun}{'s' * (len(items) > 1)} {listed(items, ', ')}"
 
 
-def listed(items: list[str], separator: str, most: int = _MOST_LISTED) -> str:
+def listed(items: list[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return separator.join(items[:most]) + more

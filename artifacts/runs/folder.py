@@ -14,9 +14,9 @@ from pydantic import Field
 from opgap.artifacts.formats import FORMAT, Record, StoreError, require_known_format
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.report.schema import Report
-from opgap.artifacts.runs import leases
-from opgap.artifacts.runs.leases import Owner
+from opgap.artifacts.runs.owner import Owner
 from opgap.artifacts.runs.progress import Progress, report_cell
+from opgap.artifacts.store import leases
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import NotFoundError, suggest
 from opgap.configs.loading import Request
@@ -53,6 +53,7 @@ class Header(Record):
     sweep: Sweep
     forced: tuple[str, ...] = ()
     is_fix: bool = False
+    is_scheduled: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,6 +210,7 @@ class RunFolder:
             started=header.started,
             finished=stored.finished if stored else None,
             changes=stored.changes if stored else (),
+            unjudged=stored.unjudged if stored else (),
             html=self.html_uri if stored else None,
             fail_on=() if header.is_fix else header.sweep.fail_on,
             margins=header.sweep.margins,

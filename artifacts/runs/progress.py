@@ -83,14 +83,23 @@ class Progress(Record):
     def resolve(self, cell: Cell) -> Cell:
         """With the backend that the user's own lowering has turned out to use."""
         if isinstance(cell.target, OwnTarget) and self.export and (own := self.export.own):
-            return replace(cell, target=as_found(cell.target, own.backend, own.precision))
+            return replace(
+                cell, target=as_found(cell.target, own.backend, own.precision, own.input_dtype)
+            )
         return cell
 
     @property
     def verdict(self) -> Verdict:
         if self.error:
             return "error"
-        return self.gap.verdict if self.gap else "not_run"
+        return "not_run" if self.gap is None or self.why_not_run else self.gap.verdict
+
+    @property
+    def why_not_run(self) -> str | None:
+        """A pass is earned: a cell with no gap is still none if something was not judged."""
+        if self.gap and self.gap.verdict == "pass" and not self.error:
+            return self.gap.why_unjudged
+        return self.not_run.reason if self.not_run else None
 
     def after(self, stage: Stage, status: StageStatus, result: Record) -> "Progress":
         """With one more stage done. The result of one that was not is a `Failure` or `NotRun`."""
@@ -139,6 +148,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         )
         inputs = exported.inputs.model_copy(update={"calibrated_on_test_samples": reused})
         fields.update(inputs=inputs, fingerprint=exported.fingerprint)
+        fields.update(compared_with=exported.reference_precision)
         warnings += (*exported.warnings, *(exported.own.warnings if exported.own else ()))
     if handled := progress.handles:
         fields.update(operators=OperatorCounts(total=handled.operators))
@@ -161,7 +171,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         # Another fixed size may have been tapped.
         is_spared = executed.is_spared and not (progress.gap and progress.gap.captured_by)
         fields.update(taps_spared=is_spared, tap_passes=passes)
-        warnings += _execution_warnings(executed)
+        warnings += _execution_warnings(executed, is_said=bool(progress.why_not_run))
     if compared := progress.gap:
         found = (
             "sqnr_db",
@@ -202,7 +212,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         peak_mb=progress.peak_mb,
         error=progress.error and _with_its_log_in(store, progress.error),
         cure=_verified(progress),
-        not_run_reason=progress.not_run.reason if progress.not_run else None,
+        not_run_reason=progress.why_not_run,
         files=Files(
             **{
                 field: store.file_uri(stored, name)
@@ -250,10 +260,10 @@ def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
         )
 
 
-def _execution_warnings(executed: Executed) -> Iterator[str]:
+def _execution_warnings(executed: Executed, is_said: bool) -> Iterator[str]:
     if executed.shipped.repeats_differ:
         yield "The same inputs gave different outputs when they were run again."
-    if executed.shipped.left_out:
+    if executed.shipped.left_out and not is_said:
         what = "Later calls" if executed.shipped.cut_short else "Some sizes"
         yield f"{what} were not run. {executed.shipped.left_out}"
     if executed.shipped.why_untimed:

@@ -57,6 +57,7 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
     protected |= {
         pin for run in protected & headers.keys() if (pin := _pinned_in_file(store, headers[run]))
     }
+    protected |= {it for run in protected & headers.keys() for it in _baselines_of_its_gate(run)}
     users = Counter(folder for folders in needs.values() for folder in folders)
     kept = {run: headers[run].started if run in headers else run.started for run in needs}
     kept_bytes = sum(sizes[folder] for folder in users)
@@ -126,6 +127,18 @@ def _latest_of_each_sweep(headers: dict[RunFolder, Header]) -> set[RunFolder]:
         for runs in (headers, finished, whole)
     )
     return {run for latest in by_name for run in latest.values()}
+
+
+def _baselines_of_its_gate(run: RunFolder) -> set[RunFolder]:
+    """A cell that fails the gate is still compared with the last run in which it did not."""
+    with contextlib.suppress(DamagedRecord):
+        if run.header().sweep.fail_on and (report := run.report()).gate_failures:
+            stopped = [it for it in report.changes if it.name in report.gate_failures]
+            names = {it.baseline_run for it in stopped} | {
+                it.baseline_run for it in report.unjudged
+            }
+            return {RunFolder(run.store, name) for name in names if name}
+    return set()
 
 
 def _pinned_in_file(store: Store, header: Header) -> RunFolder | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from opgap.artifacts.facts import ModelFacts, UserCode
+from opgap.artifacts.facts import ModelFacts, OutputLayout, UserCode
 from opgap.artifacts.formats import Record
 from opgap.artifacts.records import Binary, Comparison, Replay, TensorCapture
 from opgap.artifacts.report.schema import Departure, Fingerprint, Timing
@@ -17,6 +17,8 @@ class OwnLowering(Stored):
 
     backend: str
     precision: str
+    input_dtype: str | None = None
+    """What it takes in place of the model's float32 inputs."""
     method: str | None = None
     """What it calls the only method, if the model or a piece of one has another name for it."""
     delegates: tuple[str, ...] = ()
@@ -60,6 +62,7 @@ class Handled(Stored):
     operators: int
     outputs: tuple[tuple[int, int] | None, ...]
     """The handle and output index behind each output, or None for an input that is returned."""
+    layouts: tuple[OutputLayout, ...] = ()
 
 
 class Partitioned(Stored):

@@ -15,6 +15,7 @@ from pyarrow import fs
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.keys import stream_digest
+from opgap.artifacts.store.leases import locked_by_lease
 from opgap.artifacts.store.local import DamagedEntry, Store, Stored, StoredT
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, size_in
 from opgap.configs.errors import ConfigError
@@ -114,7 +115,7 @@ class S3Store(Store):
         }
 
     def locked(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
+        return locked_by_lease(self)
 
     @property
     def _files(self) -> Any:

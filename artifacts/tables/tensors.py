@@ -140,6 +140,9 @@ class TensorReader(contextlib.ExitStack):
             )
         self._last_group: tuple[int, pa.Table] = (-1, None)
 
+    def rows(self) -> Iterator[TensorRow]:
+        return filter(None, map(self.get, self._places))
+
     def get(self, key: TensorKey) -> TensorRow | None:
         if key not in self._places:
             return None

@@ -34,6 +34,7 @@ class Start:
     max_bytes: int | None = None
     baseline: bytes | None = None
     """The content of the file that it is compared with."""
+    is_scheduled: bool = False
 
     def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
         parent = self.parent
@@ -45,6 +46,7 @@ class Start:
             sweep=self.sweep,
             forced=tuple(sorted(self.forced)),
             is_fix=self.to_fix is not None or bool(parent and parent.header().is_fix),
+            is_scheduled=parent.header().is_scheduled if parent else self.is_scheduled,
         )
         return RunFolder.create(store, header, self.inherited, self.baseline)
 

@@ -48,8 +48,8 @@ class Run:
 
     @property
     def ok(self) -> bool:
-        """The run finished, with no unexpected gap or error."""
-        return self.report.finished is not None and not self.report.failing_cells()
+        """The run finished, and `opgap run` would exit with 0."""
+        return self.report.finished is not None and not self.report.fails()
 
     def cell(self, name: str) -> CellReport:
         return self._stored.cell(name)

@@ -1,6 +1,8 @@
 """What a .pte says of its own methods."""
 
 import mmap
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -9,7 +11,9 @@ from opgap.tasks.devices.board_runner import Table, read_methods
 
 # Slots of ExecuTorch's program.fbs.
 _NAME, _OVERLOAD, _INPUTS, _OPERATORS, _DELEGATES, _COMPILE_SPECS = 0, 1, 3, 6, 7, 2
-_ARENAS = 8
+_ARENAS, _INLINE_DATA, _SEGMENTS = 8, 3, 4
+# In the header that follows the FlatBuffer's own.
+_SEGMENT_BASE = 24
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,20 @@ def read_contents(content: bytes) -> dict[str, MethodContents]:
         )
         for name, plan in read_methods(content).items()
     }
+
+
+def delegate_data(content: bytes, delegate_id: str) -> Iterator[bytes]:
+    """What that backend has compiled, for each of its delegates."""
+    program = Table(content, 0)
+    delegates = (it for plan in read_methods(content).values() for it in plan.tables(_DELEGATES))
+    for data in (it.table(1) for it in delegates if it.text(0).decode() == delegate_id):
+        is_inline, index = not data.byte(0), data.number(1, "I")
+        if is_inline:
+            yield program.tables(_INLINE_DATA)[index].text(0)
+        else:
+            segment = program.tables(_SEGMENTS)[index]
+            start = struct.unpack_from("<Q", content, _SEGMENT_BASE)[0] + segment.number(0, "Q")
+            yield content[start : start + segment.number(1, "Q")]
 
 
 def methods_in(program: Path) -> list[MethodContents]:

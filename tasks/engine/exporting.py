@@ -1,6 +1,7 @@
 """From a loaded model to its exported program, its samples and its eager outputs."""
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,14 @@ from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.errors import ModelError
 from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.precision.casting import cast_module
-from opgap.tasks.engine.samples.storing import StoredSamples, store_samples, with_more_calls
+from opgap.tasks.engine.samples.sizing import Sizer
+from opgap.tasks.engine.samples.storing import (
+    StoredSamples,
+    store_samples,
+    with_more_calls,
+    with_other_sizes,
+    with_varied_samples,
+)
 from opgap.tasks.engine.samples.telling import Variety
 from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.decisions import find_decisions
@@ -27,6 +35,7 @@ from opgap.tasks.engine.tracing.driving import Drives
 from opgap.tasks.engine.tracing.eager import (
     Eager,
     EagerMethod,
+    agrees,
     attributes_changed_by,
     run_eager,
     run_sample,
@@ -47,6 +56,7 @@ from opgap.tasks.graphs.operators import (
 from opgap.tasks.graphs.samples import Call, ModelData, Schedule, read_sample
 from opgap.tasks.graphs.saving import computed_outputs
 from opgap.tasks.graphs.tensors import dtype_name, read_sequence, write_sequence
+from opgap.tasks.graphs.weights import has_integer_weights
 
 _UNNAMED_CLASS = (
     "The model takes or returns a class that ExecuTorch cannot declare, so opgap's program has flat"
@@ -92,6 +102,7 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
     eager = _eager_methods(app, model)
     warnings = [it for loaded in app.methods.values() for it in loaded.warnings]
     warnings += (it for method in eager.values() for it in method.signature.warnings)
+    sizer = Sizer({name: method.signature for name, method in eager.items()}, model.sizes)
     samples = store_samples(folder, model, app, eager, warnings)
     with TensorReader(folder / INPUTS) as reader:
         made = {
@@ -106,11 +117,23 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
         rename_buffers(program, renamed[name])
     written = {name: tuple(renamed[name].get(it, it) for it in made[name].buffers) for name in made}
     state = dict.fromkeys(buffer for buffers in written.values() for buffer in buffers)
-    if state and not app.drives:
+    # A prompt's size is its own, and an import's samples are those that its dump was made from.
+    if not app.prompts:
+        samples = with_varied_samples(
+            folder, samples, eager, programs, not model.is_imported, warnings
+        )
+    if not (app.prompts or model.is_imported):
+        samples = with_other_sizes(folder, samples, sizer)
+    if not (app.drives or model.is_imported) and (
+        state or (any(it.attributes for it in made.values()) and _remembers(eager, model.calls))
+    ):
         samples = with_more_calls(folder, samples, model.calls)
     if samples.drives:
         samples.drives.compared.update((name, it.compared) for name, it in made.items())
-    warnings += _store_eager_outputs(folder, eager, made, samples)
+    variety = _store_eager_outputs(folder, eager, made, samples)
+    warnings += variety.doubts()
+    reasons = [it.why_unjudged for it in app.methods.values()]
+    reasons += samples.why_unjudged, variety.why_unjudged
     calls = [node for program in programs.values() for node in call_nodes(program.graph_module)]
     is_plain = len(made) == 1 and all(len(it) == 1 for it in samples.schedule)
     facts = ModelFacts(
@@ -137,6 +160,9 @@ def export_model(app: LoadedApp, model: Model, folder: Path) -> Export:
         calibration_schedule=() if is_plain else samples.calibration_schedule,
         prompts=_prompts(app, samples),
         tap_samples=model.samples_to_tap,
+        constant_outputs=variety.constant_outputs,
+        why_unjudged=next(filter(None, reasons), None),
+        has_integer_weights=any(map(has_integer_weights, programs.values())),
     )
     data = ModelData(facts, folder.joinpath)
     return Export(eager, programs, data, samples.drives, renamed, samples.items)
@@ -152,6 +178,8 @@ class _Method:
     """Which leaves of its result the program computes."""
     buffers: list[str]
     """Those that it writes to."""
+    attributes: list[str]
+    """The Python ones that it changes."""
 
 
 def _eager_methods(app: LoadedApp, model: Model) -> dict[str, EagerMethod]:
@@ -209,14 +237,25 @@ def _export_method(
         decisions=tuple(find_decisions(program)),
         nesting=nesting,
     )
-    return _Method(program, interface, names, compared, buffers)
+    return _Method(program, interface, names, compared, buffers, attributes)
+
+
+def _remembers(eager: Eager, rounds: int) -> bool:
+    """Whether the same calls give other results later on. A program keeps no Python attribute."""
+    calls = [Call(name, method.signature.example) for name, method in eager.items()]
+    results = [
+        [it for _, it in own if torch.is_tensor(it)]
+        for own, _ in run_sample(eager, calls * rounds, 0)
+    ]
+    pairs = zip(itertools.cycle(results[: len(calls)]), results)
+    return not all(agrees(*it) for pair in pairs for it in zip(*pair, strict=False))
 
 
 def _store_eager_outputs(
     folder: Path, eager: Eager, made: Mapping[str, _Method], samples: StoredSamples
-) -> Iterator[str]:
-    """Returns what keeps the samples from telling right from wrong."""
-    variety, given = Variety(), samples.summary.samples - samples.summary.resized_samples
+) -> Variety:
+    given = samples.summary.samples - samples.summary.resized_samples
+    variety = Variety(given - samples.summary.added_samples)
     with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
         for number, methods in enumerate(samples.schedule):
             sample = read_sample(reader, number, methods)
@@ -228,7 +267,7 @@ def _store_eager_outputs(
                 if number < given:
                     names = [f"{methods[call]}.{it}" if len(made) > 1 else it for it in own.names]
                     variety.add(number, sample[call], outputs, names)
-    return variety.doubts()
+    return variety
 
 
 def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:
@@ -248,8 +287,6 @@ def _doubts(
 ) -> Iterator[str]:
     if any(map(is_random, calls)):
         yield "The model draws random numbers, which no backend will reproduce."
-    if any(map(is_quantization, calls)):
-        yield "The model is already quantized, so the reference is the quantized model, not float."
     if signature.program_arguments != signature.arguments:
         yield "Export fixed the string arguments, and the program takes None for them."
     if attributes:

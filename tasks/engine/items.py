@@ -23,6 +23,8 @@ class Item:
     """For an error, if the name does not say."""
     parts: Mapping[str | int, Path] = field(default_factory=dict)
     """Of a line in an input list, each argument's file, by its name or its position."""
+    is_in_class_folder: bool = False
+    """Its label is that folder's name."""
 
 
 class Batch(NamedTuple):

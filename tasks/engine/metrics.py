@@ -31,6 +31,8 @@ class Gap:
     """For integers and booleans, how many elements differ."""
     nonfinite_mismatches: int = 0
     wrong_shape: str | None = None
+    power: float | None = None
+    """The mean square of the reference."""
 
     @property
     def is_exact(self) -> bool:
@@ -41,12 +43,23 @@ class Gap:
         """For sorting: what has no SQNR is the worst."""
         return -math.inf if self.sqnr_db is None else self.sqnr_db
 
+    @property
+    def breakdown(self) -> str | None:
+        """What no precision and no limit excuses."""
+        if self.nonfinite_mismatches and not self.wrong_shape:
+            return f"NaN or Inf differs in {self.nonfinite_mismatches:,} element(s)"
+        return self.wrong_shape
+
+    def beside(self, power: float) -> "Gap":
+        """With a signal of that power in the place of its own, if that is more."""
+        if self.sqnr_db is None or self.mse is None:
+            return self
+        return replace(self, sqnr_db=max(self.sqnr_db, decibels(power, self.mse)))
+
     def problem(self, limit_db: float) -> str | None:
         """Why an output with this gap fails, or None."""
-        if self.wrong_shape:
-            return self.wrong_shape
-        if self.nonfinite_mismatches:
-            return f"NaN or Inf differs in {self.nonfinite_mismatches:,} element(s)"
+        if self.breakdown:
+            return self.breakdown
         if self.mismatches is not None:
             return f"{self.mismatches:,} integer(s) differ" if self.mismatches else None
         if self.rank_db < limit_db:
@@ -72,7 +85,8 @@ def measure(reference: Any, actual: Any, step: float | None = None) -> Gap:
     offset = 0 if wanted.nan_to_num(0, 0, 0).any() else 1
     rest = measure(wanted + offset, got + offset, step)
     both = worst([whole, rest])
-    return replace(both, cosine=rest.cosine, nonfinite_mismatches=whole.nonfinite_mismatches)
+    both = replace(both, cosine=rest.cosine, power=rest.power)
+    return replace(both, nonfinite_mismatches=whole.nonfinite_mismatches)
 
 
 def _unmasked(reference: torch.Tensor) -> torch.Tensor | None:
@@ -96,7 +110,7 @@ def _measure_all(reference: torch.Tensor, actual: torch.Tensor, step: float | No
     for wanted, got in zip(*chunks, strict=True):
         sums.add(wanted.double(), got.double())
     return Gap(
-        sqnr_db=None if sums.new_nonfinite else _decibels(sums.signal, sums.noise),
+        sqnr_db=None if sums.new_nonfinite else decibels(sums.signal, sums.noise),
         max_abs_error=sums.max_error,
         mean_abs_error=sums.error / max(sums.count, 1),
         mse=sums.noise / max(sums.count, 1),
@@ -105,6 +119,7 @@ def _measure_all(reference: torch.Tensor, actual: torch.Tensor, step: float | No
         max_steps=round(sums.max_error / step, 3) if step else None,
         mismatches=None if is_float else int((reference != actual).sum()),
         nonfinite_mismatches=sums.nonfinite_mismatches,
+        power=sums.signal / max(sums.count, 1),
     )
 
 
@@ -168,7 +183,7 @@ class _Sums:
         return max(-1.0, min(1.0, self.product / norms)) if 0 < norms < math.inf else 0.0
 
 
-def _decibels(signal: float, noise: float) -> float:
+def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return EXACT_DB
     if signal == 0 or math.isinf(noise):

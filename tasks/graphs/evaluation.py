@@ -55,7 +55,10 @@ class Evaluation:
     ) -> None:
         self._program, self._known, self._adjust = program, known, adjust
         self._state = state or {}
-        self._values: dict[Node, Any] = dict(zip(program.inputs, inputs, strict=True))
+        self._values: dict[Node, Any] = {
+            node: _in_its_dtype(node, value)
+            for node, value in zip(program.inputs, inputs, strict=True)
+        }
         self._uses: Counter[Node] | None = None
         """Once it is set, a value is forgotten when all of its readers have been computed."""
         self._inside: dict[Node, int] = {}
@@ -205,6 +208,12 @@ class Evaluation:
         if_true, if_false = subgraphs(cond)
         branch = if_true if map_arg(cond.args[0], self._values.__getitem__) else if_false
         return results_of(branch.graph)
+
+
+def _in_its_dtype(node: Node, value: Any) -> Any:
+    """A program that was cast takes the float model's inputs too."""
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return value.to(node.meta["val"].dtype) if is_float else value
 
 
 def _as_traced(node: Node, value: Any) -> Any:

@@ -24,6 +24,9 @@ _CREATORS = """
 """
 _CHECKS = "_assert_async _assert_scalar _assert_tensor_metadata _local_scalar_dense item"
 _NOT_COMPUTE = frozenset(f"{_VIEWS} {_COPIES} {_CREATORS} {_CHECKS}".split())
+_REARRANGEMENTS = frozenset(f"{_VIEWS} flip repeat roll pixel_shuffle".split()) - {"as_strided"}
+_JOINS = "cat concat concatenate stack hstack vstack dstack column_stack"
+_SCATTERS = "slice_scatter select_scatter"
 CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
 _IDENTITIES = frozenset(("alias", "clone", "contiguous", "detach", "lift_fresh"))
 _RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial")
@@ -109,6 +112,16 @@ def is_identity(node: Node) -> bool:
     """It returns its input's values in the same shape."""
     name = base_name(node)
     return name in _IDENTITIES or (name in CASTS and not _changes_dtype(node))
+
+
+def is_rearrangement(node: Node) -> bool:
+    """It returns elements of its first input, in an order that no value decides."""
+    return node.op == "call_function" and base_name(node) in _REARRANGEMENTS
+
+
+def is_join(node: Node) -> bool:
+    """It puts tensors side by side, as an assignment to a slice does too."""
+    return node.op == "call_function" and base_name(node) in f"{_JOINS} {_SCATTERS}".split()
 
 
 def is_compute(node: Node) -> bool:

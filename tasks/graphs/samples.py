@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
-from opgap.artifacts.facts import ModelFacts
+from opgap.artifacts.facts import ModelFacts, OutputLayout
 from opgap.artifacts.files import INPUTS
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
@@ -78,6 +78,19 @@ def read_sample(reader: TensorReader, number: int, methods: Sequence[str]) -> Sa
     return StoredSample.of(read, len(methods))
 
 
+class SampleFile(Sequence[Sample]):
+    """All of a table's samples, each read when it is wanted."""
+
+    def __init__(self, reader: TensorReader, schedule: Schedule) -> None:
+        self._reader, self._schedule = reader, schedule
+
+    def __len__(self) -> int:
+        return len(self._schedule)
+
+    def __getitem__(self, at: Any) -> Any:
+        return read_sample(self._reader, at, self._schedule[at])
+
+
 def first_of_each_method(sample: Sample) -> Sample:
     first: dict[str, Call] = {}
     for call in sample:
@@ -94,6 +107,7 @@ class ModelData:
     """Finds one of its tables by its file name."""
     scoring: Callable[[str], Path] | None = None
     """The same for its labels, if it has metrics."""
+    layouts: Sequence[OutputLayout] = ()
 
     def samples(
         self,

@@ -76,11 +76,8 @@ def try_other_sizes(work: Work) -> Progress:
             *unmade,
             *sorted((it for each in results for it in each.calls), key=lambda it: it.sample),
         ),
-        "warnings": (
-            *[_NO_DRIVE] * bool(unmade),
-            *_partly_scored(exported, scored),
-            *shown.warnings,
-        ),
+        "why_unjudged": _NO_DRIVE if unmade else shown.why_unjudged,
+        "warnings": (*_partly_scored(exported, scored), *shown.warnings),
     }
     return work.progress.model_copy(update={"gap": shown.model_copy(update=update)})
 
@@ -90,10 +87,10 @@ def _weight_of_metrics(compared: Compared) -> tuple[bool, int]:
 
 
 def _partly_scored(exported: Exported, scored: Compared) -> Iterator[str]:
-    own = sum(sample < exported.given_samples for sample in scored.by_sample)
-    if scored.metrics and own < exported.given_samples:
+    own = sum(sample < exported.own_samples for sample in scored.by_sample)
+    if scored.metrics and own < exported.own_samples:
         yield (
-            f"The metrics are of the {own} of {exported.given_samples} samples that the program of"
+            f"The metrics are of the {own} of {exported.own_samples} samples that the program of"
             " one size takes. To measure them on all, leave out 'dims'."
         )
 

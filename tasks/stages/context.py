@@ -12,6 +12,7 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.results import Exported
 from opgap.configs.errors import OpgapError
+from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.sweep import Sweep, TapPolicy
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import POOL
@@ -51,6 +52,8 @@ class RunContext:
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
     """The peak resident memory of each job so far."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """What must not get from a job into a log or a message."""
     logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
 
     @classmethod
@@ -59,7 +62,8 @@ class RunContext:
         workers = sweep.workers or default_worker_count()
         limits, folder = Limits(sweep.timeout_s, memory), run.header().request.folder
         context = cls(run, limits, workers, sweep.search_s, sweep.taps, folder)
-        return replace(context, is_crowded=len(sweep.cells()) >= workers)
+        secrets = tuple(it for model in sweep.models for it in secrets_in(model.args))
+        return replace(context, is_crowded=len(sweep.cells()) >= workers, secrets=secrets)
 
     def require_going_on(self) -> None:
         if POOL.is_cancelled(self.run.id):
@@ -97,7 +101,9 @@ class RunContext:
 
     def _result(self, title: str, reply: Reply) -> Any:
         """Keeps what the job printed as a log."""
-        text = _TERMINAL_CODES.sub("", f"{reply.output}\n{reply.traceback}").strip()
+        hidden = functools.partial(without_secrets, secrets=self.secrets)
+        reply = replace(reply, output=hidden(reply.output), failure=hidden(reply.failure))
+        text = _TERMINAL_CODES.sub("", f"{reply.output}\n{hidden(reply.traceback)}").strip()
         log = self.run.save_log(title, f"{text}\n") if text else None
         self.peaks.append(reply.peak_bytes)
         peak = "its worker waits" if reply.is_paused else f"peak memory {reply.peak_bytes >> 20} MB"

@@ -30,7 +30,8 @@ def model_of(stored: StoredCell) -> ModelData:
     scoring = partial(stored.store.path, entry) if entry else None
     is_contiguous = stored.cell.target.contiguous_inputs
     facts = stored.exported.with_contiguous_inputs() if is_contiguous else stored.exported
-    return ModelData(facts, stored.model_file, scoring)
+    handled = stored.progress.handles
+    return ModelData(facts, stored.model_file, scoring, handled.layouts if handled else ())
 
 
 def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
@@ -76,7 +77,7 @@ def converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> 
     target, handled, own = backend.target, stored.handled, stored.exported.own
     cast = stored.exported.casts.get(target.casts_to or "")
     if own and stored.lowers_own_graph and not stored.quantizes:
-        programs = load_programs(stored, own, WATCHED_PROGRAM)
+        programs, cast = load_programs(stored, own, WATCHED_PROGRAM), own
     elif needs_conversion(target, stored.quantizes, fixed_size):
         programs = load_programs(stored, cast or stored.exported)
     else:

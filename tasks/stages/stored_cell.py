@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opgap.artifacts.files import HANDLES, PLAN, REFERENCE, TIMES
+from opgap.artifacts.files import HANDLES, PARTS, PLAN, REFERENCE, TIMES
 from opgap.artifacts.formats import Record
 from opgap.artifacts.keys import file_digest
 from opgap.artifacts.runs.progress import Progress
@@ -111,7 +111,7 @@ class StoredCell:
         return place_operators(self.plan_rows(), self.operators())
 
     def model_file(self, name: str) -> Path:
-        return self.store.path(self.handled if name == REFERENCE else self.exported, name)
+        return self.store.path(self.handled if name in (REFERENCE, PARTS) else self.exported, name)
 
     def commit(
         self, draft: Path, kind: type[StoredT], entry: str, found: Record, **more: Any

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import opgap
-from opgap.artifacts.runs import leases
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import entries_in
+from opgap.artifacts.store import leases
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request

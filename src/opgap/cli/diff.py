@@ -1,5 +1,6 @@
 """`opgap diff`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,8 +13,9 @@ from opgap.configs.errors import ConfigError, NotFoundError, suggest
 
 if TYPE_CHECKING:
     from opgap.artifacts.history.saved import Results
-    from opgap.artifacts.report.schema import Change, Report
+    from opgap.artifacts.report.schema import Change, Report, Unjudged
     from opgap.artifacts.store.local import Store
+    from opgap.configs.gates import Gate
 
 _SIDE_HELP = "RUN, TARGET (of the latest run), RUN/TARGET, or a file that --json printed."
 
@@ -39,25 +41,32 @@ def diff(
     from opgap.configs.gates import read_gates
 
     gates = read_gates(fail_on)
-    later, changes = _compare(open_store(store), before, after or "latest")
+    later, changes, unjudged = _compare(open_store(store), before, after or "latest", gates)
     if gates and not changes:
         raise ConfigError(
             f"No cell of run {later.run} has a counterpart, so --fail-on has nothing to judge."
             " Name two runs or files that have a model and a target in common."
         )
-    report = later.model_copy(update={"changes": tuple(changes), "fail_on": gates})
-    gated = {change.name for change in report.failing_changes()}
-    failing = [cell for cell in report.cells if cell.name in gated]
+    found = {"changes": tuple(changes), "unjudged": tuple(unjudged) * bool(gates), "fail_on": gates}
+    report = later.model_copy(update=found)
+    failing = [cell for cell in report.cells if cell.name in report.gate_failures]
     if file := output_file(junit, "--junit"):
         write_junit(file, report, failing)
     if file := output_file(summary, "--summary"):
         write_summary(file, report, failing)
     if as_json:
-        print_json({"format": report.format, "run": report.run, "changes": changes})
+        print_json(
+            {
+                "format": report.format,
+                "run": report.run,
+                "changes": changes,
+                "unjudged": report.unjudged,
+            }
+        )
     else:
         _print_changes(report)
     print_gate(ERRORS if as_json else RESULTS, report)
-    raise typer.Exit(1 if failing else 0)
+    raise typer.Exit(1 if report.gate_failures else 0)
 
 
 def _print_changes(report: "Report") -> None:
@@ -73,14 +82,17 @@ def _print_changes(report: "Report") -> None:
         RESULTS.print(plain(f"{len(changes) - len(shown)} cell(s) did not change."))
 
 
-def _compare(store: "Store", before: str | None, after: str) -> "tuple[Report, list[Change]]":
+def _compare(
+    store: "Store", before: str | None, after: str, gates: "Sequence[Gate]"
+) -> "tuple[Report, list[Change], list[Unjudged]]":
     from opgap.artifacts.history.baselines import History, compare_runs
     from opgap.artifacts.runs.reading import StoredRun
 
     later, later_target = _side(store, after)
     if before is None:
         assert isinstance(later, StoredRun)
-        return later.report, History(later).changes()
+        changes = (history := History(later, gates)).changes()
+        return later.report, changes, history.unjudged(changes)
     earlier, earlier_target = _side(store, before)
     one = earlier_target or later_target
     targets = (earlier_target or one, later_target or one) if one else None
@@ -88,7 +100,7 @@ def _compare(store: "Store", before: str | None, after: str) -> "tuple[Report, l
     is_one_run = is_one_run and earlier.report.run == later.report.run
     if is_one_run and (not targets or targets[0] == targets[1]):
         raise ConfigError(f"Both sides are run {later.report.run}. Name two runs or two targets.")
-    return later.report, compare_runs(earlier, later, later.report.margins, targets)
+    return later.report, *compare_runs(earlier, later, targets, gates)
 
 
 def _side(store: "Store", text: str) -> "tuple[Results, str | None]":

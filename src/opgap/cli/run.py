@@ -150,13 +150,12 @@ def follow(
     report = made.report()
     print_summary(ERRORS if as_json else RESULTS, report, store, costs)
     then(made)
-    failing = report.failing_cells(strict)
     if summary_file:
-        write_summary(summary_file, report, failing)
+        write_summary(summary_file, report, report.failing_cells(strict))
     if as_json:
         print_json(report)
     if display.has_lost_server:
         # As Python exits, Prefect would try for seconds to send each event that is left.
         sys.stdout.flush()
-        os._exit(1 if failing else 0)
-    raise typer.Exit(1 if failing else 0)
+        os._exit(int(report.fails(strict)))
+    raise typer.Exit(int(report.fails(strict)))

@@ -54,7 +54,7 @@ def print_summary(console: Console, report: Report, store: str | None, costs: bo
 
 def print_gate(console: Console, report: Report) -> None:
     if said := change_wording.gate_text(report):
-        console.print(plain(said, "bold red" if report.failing_changes() else "bold"))
+        console.print(plain(said, "bold red" if report.gate_failures else "bold"))
 
 
 def _has_more(cell: CellReport) -> bool:
@@ -166,8 +166,7 @@ def _print_notes(console: Console, report: Report) -> None:
             cells_by_note["Steps", wording.steps_text(cell)].append(cell)
         for line in details.lines(cell) if cell.verdict == "pass" and not _has_more(cell) else ():
             cells_by_note[line].append(cell)
-        for note in wording.notes(cell):
-            cells_by_note["Warning", note].append(cell)
+    cells_by_note.update((("Warning", it), own) for it, own in wording.warnings_of(report).items())
     if cells_by_note:
         console.print()
     for (kind, note), cells in cells_by_note.items():

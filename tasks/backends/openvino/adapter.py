@@ -18,16 +18,20 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.configs.precisions import FP32, INT8, Precision
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.openvino.target import OpenVinoTarget
 from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.contents import delegate_data
 from opgap.tasks.devices.host import Host, require_backend
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
 from opgap.tasks.graphs.operators import base_name
 from opgap.tasks.graphs.partitions.partition import Partition
 from opgap.tasks.graphs.partitions.traits import Traits
 
+_WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
+_INTEGERS = ("i8", "u8", "i4", "u4")
 _COPIES = ("alias", "clone", "_clone_dim_order")
 
 
@@ -73,6 +77,24 @@ class OpenVino(Backend):
         wider = dataclasses.replace(own, names=names, validate=False)
         with patch.object(quantizer._algo, "_ignored_scope", wider):
             quantizer.annotate(model)
+
+    @staticmethod
+    def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
+        """Only OpenVINO can read what it has compiled."""
+        import openvino
+
+        device, found = compile_specs.get("device", b"CPU").decode(), set()
+        for data in delegate_data(program, OpenVinoTarget.delegate_id):
+            # What it cannot load here, it cannot run either.
+            with contextlib.suppress(RuntimeError):
+                model = openvino.Core().import_model(data, device).get_runtime_model()
+                found |= {
+                    weight.get_element_type().get_type_name()
+                    for it in model.get_ops()
+                    if it.get_rt_info()["layerType"].astype(str) in _WITH_WEIGHTS
+                    for weight in it.inputs()
+                }
+        return FP32 if found.isdisjoint(_INTEGERS) else INT8
 
     def partitioner_code(self) -> str:
         return "OpenvinoPartitioner(compile_spec)"

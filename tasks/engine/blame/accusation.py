@@ -30,6 +30,7 @@ def name_culprits(
     verdict: Judgement,
     totals: dict[Group, Measurement | str],
     findings: Sequence[Finding],
+    hidden: Sequence[Finding],
     layers: Sequence[LayerGap],
     narrator: Narrator,
 ) -> tuple[list[Culprit], Pictures]:
@@ -38,6 +39,7 @@ def name_culprits(
     if not verdict.failing_samples:
         # Tokens or metrics decide what rounding may cost. A fault is a gap whatever they say.
         selected = [it for it in selected if it.fails_alone and it.suspect.is_fault]
+        selected = selected or [*hidden]
     elif accused := [*_export(course_of, verdict, narrator)]:
         selected = [finding for finding in selected if finding.fails_alone]
     elif not (_add_up(layers, verdict) or explains(findings, _observed(verdict))):
@@ -48,9 +50,12 @@ def name_culprits(
         call = max(it for it in suspect.calls if it <= finding.first_call)
         is_quantized = suspect.group.quantizers and not suspect.is_fault
         saturation = course.at(call).saturation(suspect.group) if is_quantized else None
-        accused.append(
-            (narrator.culprit(finding, saturation), changes_of(course.at(call), suspect)[0])
-        )
+        culprit = narrator.culprit(finding, saturation)
+        if any(finding is it for it in hidden) and not finding.fails_alone:
+            culprit = culprit.model_copy(update={"is_hidden": True})
+        # Each tensor that a join rounds leads to that join.
+        if all((it.handles, it.finding) != (culprit.handles, culprit.finding) for it, _ in accused):
+            accused.append((culprit, changes_of(course.at(call), suspect)[0]))
     return [culprit for culprit, _ in accused], Pictures(
         by_culprit=tuple(draw(change) for _, change in accused)
     )
@@ -65,8 +70,7 @@ def _add_up(layers: Sequence[LayerGap], verdict: Judgement) -> bool:
 def _observed(verdict: Judgement) -> Gap:
     """Where the gap begins, which is where the errors were tried."""
     samples = verdict.failing_samples
-    firsts = (verdict.calls[it][verdict.first_failing_calls(it)[0]] for it in samples)
-    return worst(call.worst for call in firsts)
+    return worst(verdict.observed((it, verdict.first_failing_calls(it)[0])) for it in samples)
 
 
 def _export(

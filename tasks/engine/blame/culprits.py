@@ -1,6 +1,7 @@
 """Puts findings into words: what is wrong, where, and what to do next."""
 
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,9 +15,11 @@ from opgap.tasks.devices.kernels import kernel_text, libraries_behind
 from opgap.tasks.engine.blame.biases import clipped_channels
 from opgap.tasks.engine.blame.effects import Finding
 from opgap.tasks.engine.blame.naming import culprit_of
+from opgap.tasks.engine.blame.scales import shared_scale
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
 from opgap.tasks.engine.comparing.overflow import HALF_MAX
+from opgap.tasks.engine.comparing.parts import PartGaps, mean_power
 from opgap.tasks.engine.metrics import Gap
 from opgap.tasks.graphs.program import Methods
 
@@ -25,6 +28,10 @@ _MORE_BITS = "Give the most harmful layers more bits, or let 'opgap fix' leave t
 _ONE_SCALE = (
     "Give this layer's weights one scale with the override 'per_tensor', as 'opgap fix' does, or"
     " prune the channel."
+)
+_APART = (
+    "Return the large and the small values as separate outputs, bring them to one range, or let"
+    " 'opgap fix' leave this operator in float."
 )
 _PRUNE = "Prune that channel, or add its bias outside the layer. More bits would make it worse."
 _IN_PLACE = (
@@ -49,6 +56,7 @@ class Narrator:
     """Operators at which a tap made the gap go away."""
     lost_handles: Collection[int]
     is_rewritten: bool
+    failing_parts: Sequence[PartGaps]
 
     def culprit(self, finding: Finding, saturation: tuple[float, float] | None) -> Culprit:
         group = finding.suspect.group
@@ -59,6 +67,8 @@ class Narrator:
         lost = [row for row in rows if row.debug_handle in self.lost_handles]
         if lost and self.target.is_quantized and not finding.suspect.is_fault:
             rows, what, advice = lost, "The quantizer dropped it from the graph.", _QUANTIZER_BUG
+        if cause == "quantization" and not saturation and (shared := self._shared_scale(group)):
+            rows, what, advice = shared
         if saturation:
             what += " It saturates: a value of {:.3g} meets a range that ends at {:.3g}.".format(
                 *saturation
@@ -94,6 +104,24 @@ class Narrator:
         advice = "Look at its inputs' layout and conditioning, with 'opgap show --handle'."
         return _culprit(self._members(group), "interaction", observed.sqnr_db, sample, what, advice)
 
+    def _shared_scale(self, group: Group) -> tuple[list[HandleRow], str, str] | None:
+        by_join = {part.join: part for part in reversed(self.failing_parts) if part.join}
+        if found := shared_scale(self.methods[group.tap.method], group, by_join):
+            row, part = self.operators[found[0]], by_join[found[0]]
+            size = math.sqrt(mean_power([*part.gaps.values()]))
+            what = (
+                f"It gives all that it joins one scale, with steps of {found[1]:.3g}. That is too"
+                f" coarse for {part.name}, whose values are about {size:.3g} in size."
+            )
+            return [row], what, _APART
+        if group.tap.scale and any(part.collapse for part in self.failing_parts):
+            what = (
+                f"All channels of its output share one scale, with steps of {group.tap.scale:.3g}."
+                " That is too coarse for the small ones."
+            )
+            return self._members(group), what, _APART
+        return None
+
     def _kernels(self, group: Group) -> tuple[str, ...]:
         return libraries_behind(self.target, self.placements, group.handles)
 
@@ -127,7 +155,7 @@ class Narrator:
         return culprit.model_copy(update={"first_call": call})
 
     def doubts(self, totals: dict[Group, Measurement | str]) -> Iterator[str]:
-        """Errors inside a cell that passes, which other inputs or another device may let out."""
+        """Errors inside a cell that passes, which are too small or too harmless to fail it."""
         measured = {
             group: total for group, total in totals.items() if isinstance(total, Measurement)
         }
@@ -138,7 +166,7 @@ class Narrator:
         if overflows:
             yield (
                 f"{self._name(overflows)} leaves the range of fp16 with"
-                f" {measured[overflows[0]].overflow:.6g}, though the outputs pass here."
+                f" {measured[overflows[0]].overflow:.6g}, which does the outputs no harm."
             )
         if faults:
             yield f"{self._name(faults)} is wrong beyond rounding, though the outputs pass."

@@ -17,7 +17,7 @@ from opgap.tasks.engine.comparing.evidence import CallTensors, Change
 from opgap.tasks.engine.comparing.groups import Group
 from opgap.tasks.engine.comparing.measuring import Measurement
 from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.metrics import EXACT_DB, Gap, measure, worst
+from opgap.tasks.engine.metrics import EXACT_DB, Gap, worst
 from opgap.tasks.engine.tokens import compare_logits
 from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
 from opgap.tasks.graphs.operators import is_random
@@ -96,7 +96,7 @@ def investigate(
 def try_suspects(course: Course, verdict: Judgement, suspects: Sequence[Suspect]) -> Finding:
     """Together. The finding is the first one's."""
     found = []
-    for call, gaps, kl in _effects(course, suspects):
+    for call, gaps, kl in _effects(course, verdict, suspects):
         fails = any(gap.problem(verdict.limit_db) for gap in gaps)
         if kl is not None:
             fails = kl > verdict.criteria.tokens.max_kl or (fails and suspects[0].is_fault)
@@ -231,7 +231,7 @@ def changes_of(tensors: CallTensors, suspect: Suspect) -> list[Change]:
 
 
 def _effects(
-    course: Course, suspects: Sequence[Suspect]
+    course: Course, verdict: Judgement, suspects: Sequence[Suspect]
 ) -> Iterator[tuple[int, list[Gap], float | None]]:
     """Call by call, for as long as the errors can still show. With the KL of logits."""
     calls, state = sorted({call for suspect in suspects for call in suspect.calls}), None
@@ -249,10 +249,9 @@ def _effects(
             }
             evaluation = with_errors(tensors, errors, state)
             changed = evaluation.outputs(tensors.evidence.interface.written_inputs)
-            pairs = [*zip(tensors.outputs, changed, strict=True)]
             is_logits = prompts and course.methods[call] == prompts.decoder
-            kl = compare_logits(*pairs[0]).kl if is_logits else None
-            yield call, [measure(*pair) for pair in pairs], kl
+            kl = compare_logits(tensors.outputs[0], changed[0]).kl if is_logits else None
+            yield call, verdict.compare((course.number, call), tensors.outputs, changed), kl
             if course.facts.state and (follows or call + 1 in calls):
                 state = {**(state or tensors.reference_state.before), **evaluation.next_state()}
         except (RuntimeError, IndexError, ValueError):

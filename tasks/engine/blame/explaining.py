@@ -13,7 +13,6 @@ from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import GAPS, INPUTS, PICTURES, REFERENCE
 from opgap.artifacts.records import Comparison, Pictures, Replay, TensorCapture
 from opgap.artifacts.report.calls import LayerGap, StateGap
-from opgap.artifacts.report.cures import Unseen
 from opgap.artifacts.report.schema import Culprit, OperatorCounts
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import Placement
@@ -28,6 +27,7 @@ from opgap.tasks.engine.blame.layers import diagnose, rank_layers
 from opgap.tasks.engine.blame.neighbours import retry_neighbours
 from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.blame.table import build_table
+from opgap.tasks.engine.comparing import reporting
 from opgap.tasks.engine.comparing.choosing import usual_calls
 from opgap.tasks.engine.comparing.course import Course
 from opgap.tasks.engine.comparing.evidence import Evidence
@@ -92,19 +92,21 @@ def compare(case: Case, folder: Path) -> Comparison:
             f"The taps took {capture.passes} passes, which round differently. That adds to the"
             " local gap where one pass ends. For fewer passes, raise 'tap_memory_mb'."
         )
-    if verdict.is_excused and not capture:
+    if verdict.is_excused and not (capture or facts.constant_outputs):
         warnings.append("Its operators were not measured, so a fault could hide among the noise.")
     if sizing := facts.sizing:
         tried = [case.fixed_size] if case.fixed_size else sizing.distinct
-        sizes = [verdict.at_size(sizing, size, case.replay.left_out) for size in tried]
-        warnings += filter(None, [verdict.stale_state(sizing)])
+        sizes = [
+            reporting.size_report(verdict, sizing, size, case.replay.left_out) for size in tried
+        ]
+        warnings += filter(None, [reporting.stale_state(verdict, sizing)])
         culprits = [_with_sizes(it, sizing, verdict, found.faulty_samples) for it in culprits]
 
     reason = None if capture else case.why_no_capture
     table = build_table(case.operators, case.placements, found.totals, found.findings, reason)
     write_rows(folder / GAPS, GapRow, table)
     (folder / PICTURES).write_text(found.pictures.model_dump_json())
-    is_gap = bool(verdict.failing_samples or verdict.missed or culprits)
+    is_gap = bool(culprits) or not verdict.passes
     if generation := describe_generation(verdict, case.replay.free_runs):
         by_handle = {row.debug_handle: row for row in case.operators}
         diagnosis = diagnose(culprits, found.state, by_handle) if is_gap else None
@@ -113,8 +115,9 @@ def compare(case: Case, folder: Path) -> Comparison:
         )
     return Comparison(
         verdict="gap" if is_gap else "pass",
+        why_unjudged=reporting.why_unjudged(verdict, case.replay, capture),
         sqnr_db=verdict.overall.sqnr_db,
-        outputs=tuple(verdict.outputs()),
+        outputs=tuple(reporting.output_reports(verdict)),
         operators=_count(table),
         culprits=tuple(culprits),
         # An import has no other run of the program to compare its outputs with.
@@ -124,24 +127,15 @@ def compare(case: Case, folder: Path) -> Comparison:
         sizes=tuple(sizes),
         by_sample={sample: gap.sqnr_db for sample, gap in verdict.gaps.items()},
         failing_samples=tuple(verdict.failing_samples or {it.sample for it in culprits}),
-        calls=tuple(verdict.call_reports()),
-        error_grows=verdict.error_grows,
+        calls=tuple(reporting.call_reports(verdict)),
+        error_grows=reporting.error_grows(verdict),
         state=tuple(found.state),
         generation=generation,
-        metrics=tuple(score.report() for score in verdict.scores),
+        metrics=tuple(reporting.metric_reports(verdict)),
         flips=tuple(verdict.flips),
-        unseen=_unseen(verdict.on(case.unseen)),
+        unseen=reporting.unseen_report(verdict, case.unseen),
         is_excused=verdict.is_excused,
         has_reference=(folder / REFERENCE).exists(),
-    )
-
-
-def _unseen(verdict: Judgement) -> Unseen | None:
-    if not verdict.calls:
-        return None
-    tokens, metrics = verdict.tokens, tuple(it.report() for it in verdict.scores if it.count)
-    return Unseen(
-        metrics=metrics, kl=tokens and tokens.kl, top1_agreement=tokens and tokens.agreement
     )
 
 
@@ -159,6 +153,7 @@ def _explain(case: Case, folder: Path) -> _Explanation:
         case.hiding_handles,
         lost,
         case.is_rewritten,
+        verdict.failing_parts,
     )
     known = case.capture.calls if case.capture else dict.fromkeys(verdict.calls, ())
     tapped: Mapping[int, Sequence[int]] = known or dict.fromkeys(verdict.calls, (0,))
@@ -198,13 +193,23 @@ def _explain(case: Case, folder: Path) -> _Explanation:
         totals = survey.totals
         findings = retry_neighbours(course_of, survey.findings if counts else [], verdict)
         layers = rank_layers(course_of, verdict, totals, operators) if facts.prompts else []
-        culprits, pictures = name_culprits(course_of, verdict, totals, findings, layers, narrator)
+        hidden = [it for it in survey.hidden.findings if counts or not it.suspect.is_fault]
+        culprits, pictures = name_culprits(
+            course_of, verdict, totals, findings, hidden, layers, narrator
+        )
     doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]
     state = worst_of_each(survey.state)
     sketches = tuple(filter(None, survey.sketches.values()))
     pictures = pictures.model_copy(update={"by_operator": sketches})
     return _Explanation(
-        totals, findings, survey.faulty_samples, culprits, pictures, doubts, state, layers
+        totals,
+        [*findings, *hidden],
+        survey.faulty_samples,
+        culprits,
+        pictures,
+        doubts,
+        state,
+        layers,
     )
 
 
@@ -246,7 +251,8 @@ def _with_sizes(
 ) -> Culprit:
     failing = set(verdict.failing_samples)
     # Rounding has no samples of its own, so it takes all those that fail.
-    own = failing & faulty_samples[culprit.handles[-1]] or failing
+    faulty = faulty_samples[culprit.handles[-1]]
+    own = failing & faulty or failing or faulty
     sizes = [sizing.of_sample[sample] for sample in own]
     return culprit.model_copy(update={"sizes": tuple(it for it in sizing.distinct if it in sizes)})
 

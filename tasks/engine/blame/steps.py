@@ -1,7 +1,7 @@
 """Compares the numbers after each step of a user's lowering, and finds what a pass broke."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -60,11 +60,13 @@ class Steps:
         written_inputs: Sequence[int],
         eager: list[Any],
         limit_db: float,
+        compare: Callable[[Sequence[Any], Sequence[Any]], list[Gap]],
     ) -> None:
         """`earlier` has the inputs of its method's earlier calls, and what other methods wrote."""
         self._earlier, self._written, self._state = earlier, written_inputs, dict[str, Any]()
         self._operators = {row.debug_handle: row for row in operators}
         self._inputs, self._eager, self._limit_db = inputs, eager, limit_db
+        self._compare = compare
         self._values: dict[int, torch.Tensor] = {}
         self.measured: list[Measured] = []
 
@@ -72,7 +74,7 @@ class Steps:
         try:
             state = self._state_in(program)
             outputs, values = self._run(program, state)
-            own = _gap(self._last_outputs, outputs)
+            own = self._gap(self._last_outputs, outputs)
         except Exception as error:
             print(f"After {name}, the program does not run in PyTorch: {error}")
             return
@@ -126,10 +128,12 @@ class Steps:
             one_by_one(backend.to_edge(program, follow(backend, program, plan)), late_passes)
 
     def add_device(self, name: str, outputs: list[Any]) -> None:
-        self.measured.append(Measured(name, "backend", outputs, _gap(self._last_outputs, outputs)))
+        self.measured.append(
+            Measured(name, "backend", outputs, self._gap(self._last_outputs, outputs))
+        )
 
     def gaps(self, is_failing: bool) -> tuple[StepGap, ...]:
-        totals = [_gap(self._eager, step.outputs) for step in self.measured]
+        totals = [self._gap(self._eager, step.outputs) for step in self.measured]
         below = [bool(gap.problem(self._limit_db)) for gap in totals]
         lost = [i for i in range(len(totals)) if self._has_lost_them(i)] or [
             i for i in range(len(totals)) if all(below[i:])
@@ -167,6 +171,9 @@ class Steps:
     def _last_outputs(self) -> list[Any]:
         return self.measured[-1].outputs if self.measured else self._eager
 
+    def _gap(self, right: Sequence[Any], wrong: Sequence[Any]) -> Gap:
+        return worst(self._compare(right, wrong))
+
     def _state_in(self, program: Program) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for call in self._earlier:
@@ -192,9 +199,10 @@ class Steps:
         """The device has to bear it out, since a later step may undo what this one did."""
         step, device = self.measured[index], self.measured[-1].outputs
         before = self.measured[index - 1].outputs if index else self._eager
-        is_borne_out = _gap(step.outputs, device).rank_db >= _gap(before, device).rank_db
+        is_borne_out = self._gap(step.outputs, device).rank_db >= self._gap(before, device).rank_db
         is_undone = any(
-            not _gap(before, it.outputs).problem(self._limit_db) for it in self.measured[index:]
+            not self._gap(before, it.outputs).problem(self._limit_db)
+            for it in self.measured[index:]
         )
         return is_borne_out and not is_undone
 
@@ -246,7 +254,3 @@ def _results(program: Program) -> dict[Node, int]:
         if "call_delegate" not in op_name(operator) and not any(map(is_loop, program.around(node)))
     }
     return {node: handle for handle, node in last.items() if handle is not None}
-
-
-def _gap(right: Sequence[Any], wrong: Sequence[Any]) -> Gap:
-    return worst(measure(*pair) for pair in zip(right, wrong, strict=True))

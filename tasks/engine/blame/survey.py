@@ -8,6 +8,7 @@ from opgap.artifacts.records import Sketch
 from opgap.artifacts.report.calls import StateGap
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another_look
+from opgap.tasks.engine.blame.hidden import HiddenFaults
 from opgap.tasks.engine.blame.pictures import sketch
 from opgap.tasks.engine.blame.table import fold
 from opgap.tasks.engine.comparing.course import Course
@@ -25,6 +26,7 @@ class Survey:
         self._verdict, self._operators = verdict, operators
         self.totals: dict[Group, Measurement | str] = {}
         self.findings: list[Finding] = []
+        self.hidden = HiddenFaults(verdict)
         self.state: list[StateGap] = []
         self.faulty_samples: dict[int, set[int]] = defaultdict(set)
         """By handle, those on which an operator is wrong beyond rounding."""
@@ -41,6 +43,8 @@ class Survey:
             [*self.state, *compare_state(course, self._operators, verdict.limit_db)]
         )
         by_call = {call: self._measure(course.at(call)) for call in course.tapped}
+        if verdict.passes:
+            self.hidden.add(course, by_call)
         if not (number in verdict.failing_samples or verdict.tokens or verdict.is_excused):
             return
         own: dict[Group, Any] = {}

@@ -1,25 +1,30 @@
 """Compares the outputs of a program, or of a simulation, with eager PyTorch's."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from opgap.artifacts.facts import Decision, ModelFacts
-from opgap.artifacts.files import EAGER_OUTPUTS
+from opgap.artifacts.facts import ModelFacts
+from opgap.artifacts.files import EAGER_OUTPUTS, REFERENCE
 from opgap.artifacts.records import Replay
-from opgap.artifacts.tables.tensors import TensorReader
-from opgap.configs.metrics import Criteria, Metric
-from opgap.tasks.engine.comparing.verdict import CallGap, Judgement
-from opgap.tasks.engine.errors import ModelError
+from opgap.artifacts.tables.tensors import TensorKey, TensorReader
+from opgap.configs.metrics import Criteria
+from opgap.tasks.engine.comparing.agreement import Agreement, sure_choices
+from opgap.tasks.engine.comparing.channels import Channels
+from opgap.tasks.engine.comparing.checks import CallGap, Measurements
+from opgap.tasks.engine.comparing.parts import Output, PartGaps, Parts, Place, mean_power
+from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.metrics import measure
-from opgap.tasks.engine.scoring.scorer import Outputs, Scorer
+from opgap.tasks.engine.scoring import ruins
+from opgap.tasks.engine.scoring.score import FEWEST_SAMPLES
+from opgap.tasks.engine.scoring.scorer import Outputs, Scorer, as_scored, scored_samples
 from opgap.tasks.engine.tokens import compare_logits
 from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.tensors import read_sequence
+from opgap.tasks.graphs.tensors import from_row, read_sequence
 
 Pairs = Iterable[tuple[Outputs, Outputs]]
 """The float model's outputs and the other's, for each call of a sample."""
@@ -43,55 +48,110 @@ def judge_outputs(
 ) -> Judgement:
     """A sample with a negative number is none of the test samples."""
     facts, calls = model.facts, dict[int, list[CallGap]]()
-    with contextlib.ExitStack() as files:
-        scorer = model.scoring and files.enter_context(
-            Scorer(model, criteria.metrics, model.scoring)
-        )
+    with _Closely(model, criteria) as closely:
+        scorer = model.scoring and closely.enter_context(Scorer(model, criteria.metrics))
+        to_score = {*scored_samples(facts)} if scorer else set()
         for number, pairs in samples:
             methods, scored, calls[number] = facts.calls_of(max(number, 0)), [], []
-            is_scored = bool(scorer) and _is_scored(facts, number)
-            for turn, pair in enumerate(pairs):
+            for turn, (right, wrong) in enumerate(pairs):
                 is_token = bool(facts.prompts and turn >= facts.prompts.first_calls[number])
-                own = facts.interfaces[methods[turn]].decisions * (not criteria.precision.is_full)
-                gap = _compare_call(methods[turn], *pair, own, is_token)
-                is_covered = is_scored and bool(facts.prompts or not turn)
-                calls[number].append(
-                    replace(gap, is_scored=is_covered, is_resized=number >= facts.given_samples)
-                )
-                scored += [pair] if is_scored and (is_token or not turn) else []
-            if scorer and is_scored:
-                _score(scorer, model, number, scored, texts.get(number))
+                is_scored = number in to_score and bool(facts.prompts or not turn)
+                gaps = [measure(*pair) for pair in zip(right, wrong, strict=True)]
+                token = compare_logits(right[0][:, -1], wrong[0][:, -1]) if is_token else None
+                calls[number].append(CallGap(methods[turn], gaps, token, is_scored))
+                closely.add(methods[turn], (number, turn), right, wrong)
+                scored += [(right, wrong)] if is_scored and (is_token or not turn) else []
+            if scorer and scored:
+                sides = (as_scored(facts, number, side) for side in zip(*scored, strict=True))
+                scorer.add(number, next(sides), next(sides), texts.get(number))
         scores, flips = ([*scorer.scores()], scorer.flips) if scorer else ((), ())
-    return Judgement(facts, criteria, calls, scores, flips)
-
-
-def check_metrics(
-    model: ModelData, metrics: Mapping[str, Metric], path_of: Callable[[str], Path]
-) -> None:
-    """On the float model alone, for the errors that they would raise."""
-    with model.read(EAGER_OUTPUTS) as eager, Scorer(model, metrics, path_of) as scorer:
-        for number in (it for it in model.facts.samples_at(None) if _is_scored(model.facts, it)):
-            calls = _stored(model, number, eager, eager, None if model.facts.prompts else 1)
-            _score(scorer, model, number, [*calls], None)
-        for score in scorer.scores():
-            if math.isnan(score.reference):
-                raise ModelError(f"{score.name} is NaN for the float model. Check the labels.")
-
-
-def _is_scored(facts: ModelFacts, sample: int) -> bool:
-    """A drive may start with another method than the first."""
-    return 0 <= sample < facts.given_samples and facts.calls_of(sample)[0] == facts.first_method
-
-
-def _compare_call(
-    method: str, right: Outputs, wrong: Outputs, decisions: Sequence[Decision], is_token: bool
-) -> CallGap:
-    return CallGap(
-        method,
-        [measure(*pair) for pair in zip(right, wrong, strict=True)],
-        compare_logits(right[0][:, -1], wrong[0][:, -1]) if is_token else None,
-        {it.output: _agreeing(it, right[it.output], wrong[it.output]) for it in decisions},
+    measured = Measurements(
+        facts,
+        _beside_the_added(facts, calls),
+        [*closely.parts.gaps(), *closely.channels.collapsed(criteria.limit_db)],
+        closely.agreements,
+        scores,
+        partial(_speaks_for, model, criteria, sorted(to_score & calls.keys()), bool(texts)),
+        has_enough_samples=len(scorer.distinct if scorer else ()) >= FEWEST_SAMPLES,
     )
+    return Judgement(measured, criteria, flips)
+
+
+class _Closely(contextlib.ExitStack):
+    """Looks into each output for what its SQNR would not show."""
+
+    def __init__(self, model: ModelData, criteria: Criteria) -> None:
+        super().__init__()
+        self._model, self._limit_db = model, criteria.limit_db
+        self.parts, self.channels = Parts(model), Channels()
+        self._decisions = {
+            (name, it.output): it
+            for name, interface in model.facts.interfaces.items()
+            for it in interface.decisions
+            if not criteria.precision.is_full
+        }
+        self.agreements: dict[Output, Agreement] = {}
+        self._scores = {(it.method, it.output): it.scores for it in model.layouts if it.scores}
+        is_read = self._scores.keys() & self._decisions.keys()
+        self._reference = self.enter_context(model.read(REFERENCE)) if is_read else None
+
+    def add(self, method: str, place: Place, rights: Outputs, wrongs: Outputs) -> None:
+        prompts = self._model.facts.prompts
+        for index, (right, wrong) in enumerate(zip(rights, wrongs, strict=True)):
+            output = method, index
+            if right.shape != wrong.shape or (prompts and method == prompts.decoder):
+                continue
+            if decision := self._decisions.get(output):
+                agreement = self.agreements.setdefault(output, Agreement(decision))
+                is_same = torch.equal(right, wrong.to(right.dtype))
+                is_sure = None if is_same else self._sure_choices(output, place, right)
+                agreement.add(place, right, wrong, is_sure)
+            else:
+                self.parts.add(output, place, right, wrong)
+                self.channels.add(output, place, right, wrong)
+
+    def _sure_choices(
+        self, output: Output, place: Place, chosen: torch.Tensor
+    ) -> torch.Tensor | None:
+        """None unless the float model's scores are stored for that call."""
+        if not (self._reference and (scores := self._scores.get(output))):
+            return None
+        row = self._reference.get(TensorKey("operator", place[0], *scores, place[1]))
+        return sure_choices(from_row(row), chosen, self._limit_db) if row else None
+
+
+def _beside_the_added(
+    facts: ModelFacts, calls: dict[int, list[CallGap]]
+) -> dict[int, list[CallGap]]:
+    """A constant input leaves little signal, so its error is held to that of the added samples."""
+    added = [it for at in range(facts.own_samples, facts.given_samples) for it in calls.get(at, ())]
+
+    def beside(call: CallGap) -> CallGap:
+        alike = [it.outputs for it in added if it.method == call.method]
+        powers = (mean_power([it[at] for it in alike]) for at in range(len(call.outputs)))
+        pairs = zip(call.outputs, powers, strict=True)
+        return replace(call, outputs=[gap.beside(power) for gap, power in pairs])
+
+    own = calls.keys() & range(facts.own_samples if added else 0)
+    return {at: [*map(beside, each)] if at in own else each for at, each in calls.items()}
+
+
+def _speaks_for(
+    model: ModelData,
+    criteria: Criteria,
+    samples: Sequence[int],
+    has_run_free: bool,
+    name: str,
+    output: Output,
+    part: PartGaps | None,
+) -> bool:
+    method, index = output
+    if (prompts := model.facts.prompts) and method != prompts.decoder:
+        # The decoder's calls get the float encoder's output. Only free text rests on the device's.
+        is_text = criteria.metrics[name].kind == "wer" and has_run_free
+        return is_text and ruins.speaks_for(model, name, criteria.metrics, samples, 0)
+    region = (part.name, lambda sample, shape: part.region((sample, 0), shape)) if part else None
+    return ruins.speaks_for(model, name, criteria.metrics, samples, index, region)
 
 
 def _stored(
@@ -102,33 +162,3 @@ def _stored(
             read_sequence(eager, "output", sample, call),
             read_sequence(other, "output", sample, call),
         )
-
-
-def _score(
-    scorer: Scorer,
-    model: ModelData,
-    sample: int,
-    pairs: Sequence[tuple[Outputs, Outputs]],
-    texts: tuple[str, str] | None,
-) -> None:
-    """`pairs` start with the first call, and end with those that generate."""
-    if prompts := model.facts.prompts:
-        count = len(model.facts.calls_of(sample)) - prompts.first_calls[sample]
-        sides = zip(*pairs[-count:], strict=True)
-        right, wrong = ([torch.stack([it[0][:, -1] for it in side], 1)] for side in sides)
-        scorer.add(sample, right, wrong, texts)
-    else:
-        scorer.add(sample, *pairs[0])
-
-
-def _agreeing(decision: Decision, right: torch.Tensor, wrong: torch.Tensor) -> tuple[int, int]:
-    if right.shape != wrong.shape:
-        return 0, right.numel()
-    if right.dtype is torch.bool:
-        # Of a sparse mask, a device that sets nothing would get nearly all right.
-        return int((right & wrong.bool()).sum()), int((right | wrong.bool()).sum())
-    if decision.unordered_axis is None or not right.numel():
-        return int((right == wrong).sum()), right.numel()
-    right, wrong = (it.movedim(decision.unordered_axis, -1) for it in (right, wrong))
-    rows = zip(*(it.reshape(-1, right.shape[-1]) for it in (right, wrong)), strict=True)
-    return sum(int(torch.isin(*pair).sum()) for pair in rows), right.numel()

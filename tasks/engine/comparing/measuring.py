@@ -105,7 +105,11 @@ def _is_spread_rounding(group: Group, local: Gap, quantization: Gap | None) -> b
 def _is_cancellation(tensors: CallTensors, group: Group, local: Gap) -> bool:
     """A sum near zero has a poor SQNR, though its error is tiny beside what was summed."""
     is_sum = base_name(group.reference_node).removeprefix("adaptive_").startswith(_SUMS)
-    if not (is_sum and group.dtype.is_floating_point) or local.sqnr_db is None:
+    return is_sum and is_within_input_rounding(tensors, group, local)
+
+
+def is_within_input_rounding(tensors: CallTensors, group: Group, local: Gap) -> bool:
+    if not group.dtype.is_floating_point or local.sqnr_db is None:
         return False
     terms = (tensors.device_value(node) for node in group.reads)
     sizes = [

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from opgap.tasks.engine.samples.text import unknown_words
 from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
 
 ENCODER, DECODER = "encoder", "decoder"
+# Some chat templates print the date, which would make other prompts of every night's.
+_TODAY = datetime(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ def _read_prompts(
         if settings.chat_template and tokenizer.chat_template:
             chat = [{"role": "user", "content": line}]
             tokens = tokenizer.apply_chat_template(
-                chat, add_generation_prompt=True, return_tensors="pt"
+                chat, add_generation_prompt=True, return_tensors="pt", strftime_now=_TODAY.strftime
             )
         else:
             tokens = tokenizer(line, return_tensors="pt")

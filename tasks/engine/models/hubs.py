@@ -11,7 +11,7 @@ from opgap.configs.errors import suggest
 from opgap.configs.sources import Source
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import ModelError
-from opgap.tasks.engine.samples.text import longest_line
+from opgap.tasks.engine.samples.text import TOKEN_TYPES, has_token_types, longest_line
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 
 _NO_CODE = {"trust_remote_code": False}
@@ -79,16 +79,16 @@ def load_torchvision(source: Source, model: Model) -> LoadedModel:
         raise ModelError(
             f"torchvision's {name} takes no single picture. Use a file.py:function source."
         ) from None
-    module, warning = None, _RANDOM_WEIGHTS
+    module = why_unjudged = None
     if model.pretrained is not False:
         try:
             module = models.get_model(name, weights=weights, progress=False).eval()
         except OSError as error:
             if model.pretrained:
                 raise ModelError(f"Cannot download {weights.url}: {error}") from error
-            warning = (
-                f"torchvision's weights could not be downloaded. {_RANDOM_WEIGHTS}"
-                " Set 'pretrained: true' to make this an error."
+            why_unjudged = (
+                "torchvision's weights could not be downloaded, so only random ones were checked."
+                " To accept those, set 'pretrained: false'."
             )
     # Without weights of its own, a model with a backbone would still download that one's.
     options = inspect.signature(models.get_model_builder(name)).parameters
@@ -98,7 +98,8 @@ def load_torchvision(source: Source, model: Model) -> LoadedModel:
         (example,),
         example_is_random=True,
         prepare_image=transform,
-        warnings=(warning,) if module is None else (),
+        warnings=(_RANDOM_WEIGHTS,) if module is None else (),
+        why_unjudged=why_unjudged,
         classes=[[name] for name in weights.meta.get("categories", ())],
     )
 
@@ -151,6 +152,10 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
         if model.tokenizer or model.inputs or model.calibration:
             tokenizer = _tokenizer_if_needed(model, repository)
         kwargs = _text_example(model, getattr(config, "text_config", config), tokenizer)
+        if TOKEN_TYPES in inspect.signature(module.forward).parameters and has_token_types(
+            model, tokenizer
+        ):
+            kwargs[TOKEN_TYPES] = torch.zeros_like(kwargs["input_ids"])
         others = [it for it in ("vision", "audio") if getattr(config, f"{it}_config", None)]
         if others == ["vision"] and not module.can_generate():
             pixels, prepare_image = _image_example(repository, config.vision_config, warnings)
@@ -164,7 +169,7 @@ def load_hf(source: Source, model: Model) -> LoadedModel:
     else:
         kwargs, extractor = _audio_example(repository, main_input)
         tokenizer = _tokenizer_if_needed(model, repository) if model.metrics else None
-    alike = {"attention_mask": "input_ids"} if "attention_mask" in kwargs else {}
+    alike = {it: "input_ids" for it in ("attention_mask", TOKEN_TYPES) if it in kwargs}
     named = [[name] for _, name in sorted((config.id2label or {}).items())]
     return LoadedModel(
         module.eval(),

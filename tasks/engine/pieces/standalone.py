@@ -84,6 +84,7 @@ def export_piece(
         "samples": len(schedule),
         "calibration_samples": len(calibrating),
         "resized_samples": 0,
+        "added_samples": 0,
     }
     interfaces = {
         names[name]: Interface(arguments=arguments[name], outputs=len(methods[names[name]].outputs))
@@ -99,7 +100,8 @@ def export_piece(
         "schedule": schedule,
         "calibration_schedule": calibrating,
     }
-    return methods, table, own | dict.fromkeys(("sizing", "diverging_module", "prompts", "drives"))
+    unset = "sizing", "diverging_module", "prompts", "drives", "constant_outputs", "why_unjudged"
+    return methods, table, own | dict.fromkeys(unset)
 
 
 def _cut_each(

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgap.configs.errors import suggest
 from opgap.configs.metrics import Columns
@@ -15,17 +15,41 @@ from opgap.tasks.engine.samples.tables import Rows, as_number, read_rows
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y", "category", "sentiment")
 _TEXT_NAMES = ("text", "sentence", "transcript", "transcription", "prompt", "review", "content")
-_PAIRS = (("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "sentence"))
+_ANSWER_NAMES = ("sentence", "passage", "document", "context", "text")
+_PAIRS = (
+    *((f"{it}1", f"{it}2") for it in ("sentence", "question", "text")),
+    *((first, second) for first in ("query", "question") for second in _ANSWER_NAMES),
+    ("premise", "hypothesis"),
+    ("text", "text_pair"),
+    ("text_a", "text_b"),
+    ("sentence_a", "sentence_b"),
+)
 _COUNTERS = ("id", "idx", "index", "column 1", "__index_level_0__")
 _FILE_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, *TENSOR_SUFFIXES)
 
 
-def items_in_table(table: Path, chosen: Columns, has_labels: bool) -> Iterator[Item]:
+class Numbers(NamedTuple):
+    """What a model without a tokenizer takes from a table."""
+
+    arguments: Sequence[str]
+    """Their names, if it has several."""
+    features: int | None
+    """How many values its only argument takes."""
+
+
+def items_in_table(
+    table: Path, chosen: Columns, has_labels: bool, numbers: Numbers | None, warnings: list[str]
+) -> Iterator[Item]:
     rows = read_rows(table)
     names = [*dict.fromkeys(name for row in rows.values() for name in row)]
     names = [name for name in names if any(_has(row.get(name)) for row in rows.values())]
-    texts, file, label = _roles(table, rows, names, chosen, has_labels)
+    texts, file, label = _roles(table, rows, names, chosen, has_labels, numbers)
     others = [it for it in names if it != label and not _is_counter(it, rows)]
+    if not (texts or file) and (notes := [it for it in others if _holds_words(it, rows)]):
+        warnings.append(
+            f"These columns of {table.name} are text, and were skipped: {', '.join(notes)}."
+        )
+        others = [it for it in others if it not in notes]
     if not (inputs := [*texts] or ([file] if file else others)):
         raise InputError(
             f"{table.name} has no column for the model's input. It has: {', '.join(names)}."
@@ -46,7 +70,12 @@ def items_in_table(table: Path, chosen: Columns, has_labels: bool) -> Iterator[I
 
 
 def _roles(
-    table: Path, rows: Rows, names: Sequence[str], chosen: Columns, has_labels: bool
+    table: Path,
+    rows: Rows,
+    names: Sequence[str],
+    chosen: Columns,
+    has_labels: bool,
+    numbers: Numbers | None,
 ) -> tuple[Sequence[str], str | None, str | None]:
     """The columns of text, of files and of labels. With neither of the first, values are left."""
     known = {name.casefold(): name for name in names}
@@ -58,9 +87,10 @@ def _roles(
 
     def only(role: str, candidates: Sequence[str]) -> str | None:
         if len(candidates) > 1:
+            pair = f" A pair is written as [{', '.join(candidates[:2])}]." * (role == "text")
             raise InputError(
                 f"{table.name}: the {role} could be in {' or '.join(map(repr, candidates))}. Say"
-                f" which, as in 'columns: {{{role}: {candidates[0]}}}'."
+                f" which, as in 'columns: {{{role}: {candidates[0]}}}'.{pair}"
             )
         return candidates[0] if candidates else None
 
@@ -77,8 +107,12 @@ def _roles(
     free = [it for it in free if it != file]
     labels = [label] if label else called(LABEL_NAMES[:2], free) or called(LABEL_NAMES, free)
     if not (texts or file):
-        words = [it for it in free if it not in labels and _holds_words(it, rows)]
-        pairs = (called(pair, words) for pair in _PAIRS)
+        words = [it for it in free if _holds_words(it, rows)]
+        if numbers and (values := _value_columns(free, words, labels, numbers)):
+            labels = [it for it in labels if it not in values] or words * has_labels
+            return (), None, only("label", labels if has_labels else labels[:1])
+        words = [it for it in words if it not in labels]
+        pairs = ([name for it in pair for name in called([it], words)] for pair in _PAIRS)
         # Among several, a column of sentences stands out from one of class names.
         likely = (
             called(_TEXT_NAMES, words) or [it for it in words if " " in str(first[it])] or words
@@ -90,6 +124,20 @@ def _roles(
         labels or (called(_TEXT_NAMES, rest) if file else []) or (rest if texts or file else [])
     )
     return texts, file, only("label", labels if has_labels else labels[:1])
+
+
+def _value_columns(
+    free: Sequence[str], words: Sequence[str], labels: Sequence[str], numbers: Numbers
+) -> list[str]:
+    """Empty for a table of text. A column called y is no label if the model needs it."""
+    plain = [it for it in free if it not in words and it not in labels]
+    # A sentence and its rating are for a tokenizer, which the model will be asked for.
+    is_text = len(plain) == 1 and any(it.casefold() in _TEXT_NAMES for it in words)
+    if is_text or not plain:
+        return []
+    also = [it for it in free if it in labels and it.casefold() == "y" and it not in words]
+    is_needed = len(plain) + 1 == numbers.features or not {*also}.isdisjoint(numbers.arguments)
+    return plain + also * is_needed
 
 
 def _has(value: Any) -> bool:

@@ -12,7 +12,7 @@ from opgap.tasks.engine.samples.images import read_images
 from opgap.tasks.engine.samples.raw import read_raw
 from opgap.tasks.engine.samples.tensor_files import read_tensor_file
 from opgap.tasks.engine.samples.text import read_sentences
-from opgap.tasks.engine.samples.values import read_values
+from opgap.tasks.engine.samples.values import numbers_taken_by, read_values
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 from opgap.tasks.engine.tracing.signature import Signature
 
@@ -28,7 +28,8 @@ def read_samples(
     """Checked samples, one at a time. What the user should know is added to `warnings`."""
 
     def every_sample() -> Iterator[Batch]:
-        listed = list_items(paths, model.columns, warnings, has_labels)
+        numbers = None if loaded.tokenizer else numbers_taken_by(signature)
+        listed = list_items(paths, model.columns, warnings, has_labels, numbers)
         for kind, group in itertools.groupby(listed, _kind):
             items = list(group)
             if kind == "image":

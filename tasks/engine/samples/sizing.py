@@ -26,15 +26,23 @@ class Sizer:
         self._revisit: tuple[int, int] | None = None
         self.added = 0
 
-    def extend(self, given: Iterable[Sample]) -> Iterator[Sample]:
-        """The given samples, then large, small and large again, then the other sizes."""
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self._dims)
+
+    def extend(self, given: Iterable[Sample], first: int = 0) -> Iterator[Sample]:
+        """The given samples, then large, small and large again, then the other sizes.
+
+        Those are made of the given ones from `first` on.
+        """
         real: dict[tuple[int, ...], Sample] = {}
-        for sample in given:
+        for number, sample in enumerate(given):
             self._note_size(sample)
-            real.setdefault(tuple(self._sizes[-1].values()), first_of_each_method(sample))
+            if number >= first:
+                real.setdefault(tuple(self._sizes[-1].values()), first_of_each_method(sample))
             yield sample
         largest = max(real.values(), key=_elements)
-        for size in self._wanted() if self._dims else ():
+        for size in self._wanted():
             self._sizes.append(size)
             self.added += 1
             calls = real.get(tuple(size.values()), largest)
@@ -43,9 +51,7 @@ class Sizer:
                 for it in calls
             ]
 
-    def sizing(self) -> Sizing | None:
-        if not self._dims:
-            return None
+    def sizing(self) -> Sizing:
         fixed = self._listed or [self._sizes[0], *extremes(self._dims)]
         return Sizing(
             of_sample=tuple(self._sizes),

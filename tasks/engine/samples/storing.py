@@ -3,16 +3,18 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.report.schema import InputSummary
+from opgap.artifacts.report.wording import listed
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.methods import Drive
 from opgap.configs.sweep import Model
@@ -20,11 +22,19 @@ from opgap.tasks.engine.errors import InputError, ModelError
 from opgap.tasks.engine.items import Item
 from opgap.tasks.engine.samples.reading import read_samples
 from opgap.tasks.engine.samples.sizing import Sizer
+from opgap.tasks.engine.samples.varying import Variation, validator
 from opgap.tasks.engine.tracing.driving import Drives, freeze_drives, record_drive
 from opgap.tasks.engine.tracing.eager import Eager
 from opgap.tasks.engine.tracing.loaded import LoadedApp
 from opgap.tasks.engine.tracing.signature import Signature
-from opgap.tasks.graphs.samples import Call, Sample, Schedule, read_sample, write_samples
+from opgap.tasks.graphs.samples import (
+    Call,
+    Sample,
+    SampleFile,
+    Schedule,
+    read_sample,
+    write_samples,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class StoredSamples:
     drives: Drives | None
     items: Sequence[Sequence[Item]]
     """Of each sample that was read from a file."""
+    why_unjudged: str | None = None
 
 
 def store_samples(
@@ -71,20 +82,60 @@ def store_samples(
         )
     elif not model.calibration:
         calibration = _of_a_script(app, signatures)
-    # An import's samples are those that its dump was made from, and a prompt's size is its own.
-    is_sized = not (model.is_imported or app.prompts)
-    sizer = Sizer(signatures, model.sizes)
-    schedule = write_samples(folder / INPUTS, sizer.extend(given) if is_sized else given)
+    schedule = write_samples(folder / INPUTS, given)
     calibrating = write_samples(folder / CALIBRATION, calibration)
     is_random = app.methods[first].example_is_random
     summary = InputSummary(
         origin="files" if model.inputs or app.prompts else "random" if is_random else "example",
         samples=len(schedule),
-        resized_samples=sizer.added,
         calibration_samples=len(calibrating),
     )
-    sizing = sizer.sizing() if is_sized else None
-    return StoredSamples(summary, sizing, schedule, calibrating, drives, items)
+    return StoredSamples(summary, None, schedule, calibrating, drives, items)
+
+
+def with_varied_samples(
+    folder: Path,
+    stored: StoredSamples,
+    methods: Eager,
+    programs: Mapping[str, ExportedProgram],
+    can_add: bool,
+    warnings: list[str],
+) -> StoredSamples:
+    """Where the given ones are constant, and so could not show most faults."""
+    signatures = {name: method.signature for name, method in methods.items()}
+    with TensorReader(folder / INPUTS) as inputs, TensorReader(folder / CALIBRATION) as others:
+        given = SampleFile(inputs, stored.schedule)
+        calibration = SampleFile(others, stored.calibration_schedule)
+        variation = Variation(signatures, programs, given)
+        if not variation.constant_inputs:
+            return stored
+        added = variation.from_calibration(given[0], calibration)
+        kind = "of the calibration samples"
+        if not added and can_add:
+            is_valid = validator(methods, programs, given[0])
+            added, kind = [*variation.drawn(given[0], is_valid)], "seeded random sample(s)"
+    names = listed([f"'{it}'" for it in variation.constant_inputs], ", ")
+    said = f"The samples hardly vary in {names}, which would hide most faults"
+    if not added:
+        why = f"{said}, and opgap could make no others. Give real ones with 'inputs' or --inputs."
+        return replace(stored, why_unjudged=why)
+    warnings.append(
+        f"{said}. So opgap added {len(added)} {kind}. Give real ones with 'inputs' or --inputs."
+    )
+    schedule = _rewritten(folder / INPUTS, stored.schedule, lambda own: itertools.chain(own, added))
+    counts = {"samples": len(schedule), "added_samples": len(added)}
+    return replace(stored, schedule=schedule, summary=stored.summary.model_copy(update=counts))
+
+
+def with_other_sizes(folder: Path, stored: StoredSamples, sizer: Sizer) -> StoredSamples:
+    if not sizer.is_dynamic:
+        return stored
+    added = stored.summary.added_samples
+    first = len(stored.schedule) - added if added else 0
+    schedule = _rewritten(folder / INPUTS, stored.schedule, lambda own: sizer.extend(own, first))
+    counts = {"samples": len(schedule), "resized_samples": sizer.added}
+    summary = stored.summary.model_copy(update=counts)
+    return replace(stored, schedule=schedule, summary=summary, sizing=sizer.sizing())
 
 
 def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredSamples:
@@ -102,13 +153,14 @@ def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredS
         counts = {"samples": len(turns), "resized_samples": summary.resized_samples + 1}
         summary = summary.model_copy(update=counts)
     calibrating = _taking_turns(folder / CALIBRATION, stored.calibration_schedule, count, rounds)
-    return StoredSamples(
-        summary,
-        sizing,
-        _lengthen(folder / INPUTS, stored.schedule, turns, rounds),
-        _lengthen(folder / CALIBRATION, stored.calibration_schedule, calibrating, rounds),
-        stored.drives,
-        stored.items,
+    return replace(
+        stored,
+        summary=summary,
+        sizing=sizing,
+        schedule=_lengthen(folder / INPUTS, stored.schedule, turns, rounds),
+        calibration_schedule=_lengthen(
+            folder / CALIBRATION, stored.calibration_schedule, calibrating, rounds
+        ),
     )
 
 
@@ -132,15 +184,21 @@ def _taking_turns(file: Path, schedule: Schedule, given: int, rounds: int) -> li
 def _lengthen(
     file: Path, schedule: Schedule, turns: Sequence[Sequence[int]], rounds: int
 ) -> Schedule:
-    short = file.rename(file.with_suffix(".short"))
-    with TensorReader(short) as reader:
-
-        def longer(own: Sequence[int]) -> Iterator[Call]:
+    def longer(samples: Sequence[Sample]) -> Iterator[Iterator[Call]]:
+        for own in turns:
             numbers = itertools.islice(itertools.cycle(own), rounds)
-            return (call for it in numbers for call in read_sample(reader, it, schedule[it]))
+            yield (call for it in numbers for call in samples[it])
 
-        written = write_samples(file, map(longer, turns))
-    short.unlink()
+    return _rewritten(file, schedule, longer)
+
+
+def _rewritten(
+    file: Path, schedule: Schedule, change: Callable[[Sequence[Sample]], Iterable[Iterable[Call]]]
+) -> Schedule:
+    before = file.rename(file.with_suffix(".before"))
+    with TensorReader(before) as reader:
+        written = write_samples(file, change(SampleFile(reader, schedule)))
+    before.unlink()
     return written
 
 
@@ -169,10 +227,13 @@ def _driven(
 
 
 def _of_a_script(app: LoadedApp, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
-    """It may calibrate on batches that its program does not take."""
+    """It may calibrate on larger batches than its program takes, which are cut."""
     for name, signature in signatures.items():
         for call in app.methods[name].calibration:
             tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
             with contextlib.suppress(InputError, ValueError):
-                named = dict(zip((slot.name for slot in signature.slots), tensors, strict=True))
+                named = {
+                    slot.name: it[: slot.lengths[0][-1]] if slot.lengths and it.dim() else it
+                    for slot, it in zip(signature.slots, tensors, strict=True)
+                }
                 yield [Call(name, signature.complete(named, "calibration"))]

@@ -69,6 +69,13 @@ def read_tensor_file(
             yield Batch(tensors, items)
 
 
+def array_names(file: Path) -> list[str]:
+    """Empty unless it is a file of named tensors, or of a list of such samples."""
+    content = _load(file) if file.suffix.lower() in (".npz", ".safetensors", ".pt", ".pth") else ()
+    first = content[0] if isinstance(content, list | tuple) and content else content
+    return [*first] if isinstance(first, Mapping) else []
+
+
 def _load(file: Path) -> Any:
     """Mapped where the format allows it, so that only the samples that are used are read."""
     suffix = file.suffix.lower()

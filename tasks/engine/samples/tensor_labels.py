@@ -1,6 +1,7 @@
 """The labels that lie beside the inputs in a file of tensors."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,8 @@ def items_of(file: Item, samples: Sequence[Tensors], labels: Any, first: int) ->
     names = (
         f"{file.name}[{first + at}]" if first or count > 1 else file.name for at in range(count)
     )
-    items = map(Item, names, each)
+    in_folder = file.is_in_class_folder and labels is None
+    items = map(partial(Item, is_in_class_folder=in_folder), names, each)
     return [[next(items) for _ in range(size)] for size in rows]
 
 

@@ -7,16 +7,29 @@ from opgap.configs.sweep import Model
 from opgap.tasks.engine.errors import InputError
 from opgap.tasks.engine.items import Batch, Item, batches
 from opgap.tasks.engine.samples.files import list_items
+from opgap.tasks.engine.samples.tensor_files import array_names
 from opgap.tasks.engine.tracing.signature import Signature
 
 _LINES_LOOKED_AT = 256
-_TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids")
+TOKEN_TYPES = "token_type_ids"
+_TOKENIZER_OUTPUTS = ("input_ids", "attention_mask", TOKEN_TYPES)
 
 
 def longest_line(model: Model, tokenizer: Any) -> int:
     """In tokens, over the model's test and calibration text. 0 if it has none."""
     items = list_items([*model.inputs, *model.calibration], model.columns, [])
     return max((len(tokenizer(*it.texts)["input_ids"]) for it in items if it.texts), default=0)
+
+
+def has_token_types(model: Model, tokenizer: Any) -> bool:
+    """Whether its samples tell the two texts of a pair apart. A model takes zeros without them."""
+    is_typed = TOKEN_TYPES in getattr(tokenizer, "model_input_names", ())
+    return any(
+        len(it.texts) > 1 and is_typed
+        if it.texts
+        else TOKEN_TYPES in (it.values or array_names(it.file))
+        for it in list_items([*model.inputs, *model.calibration], model.columns, [])
+    )
 
 
 def read_sentences(
@@ -71,6 +84,8 @@ def _fields_by_argument(signature: Signature) -> dict[str, str]:
             continue
         if name in _TOKENIZER_OUTPUTS:
             fields[slot.name] = name
+        elif name in ("segment_ids", "type_ids", "token_types"):
+            fields[slot.name] = TOKEN_TYPES
         elif name in ("mask", "attn_mask"):
             fields[slot.name] = "attention_mask"
         elif "input_ids" not in fields.values() and not slot.example.is_floating_point():

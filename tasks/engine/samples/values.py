@@ -9,13 +9,24 @@ import torch
 
 from opgap.tasks.engine.errors import InputError
 from opgap.tasks.engine.items import Batch, Item, batches
+from opgap.tasks.engine.samples.columns import Numbers
 from opgap.tasks.engine.tracing.signature import Signature, Slot
 
 
+def numbers_taken_by(signature: Signature) -> Numbers:
+    slots = signature.slots
+    if len(slots) == 1:
+        return Numbers((), math.prod(slots[0].example.shape[slots[0].example.dim() > 1 :]))
+    return Numbers([slot.name for slot in slots], None)
+
+
 def read_values(items: Sequence[Item], signature: Signature) -> Iterator[Batch]:
-    slots, columns = signature.slots, [*(items[0].values or ())]
+    slots, first = signature.slots, items[0].values or {}
+    columns = [*first]
     by_slot = {slot.name: [slot.name] for slot in slots if slot.name in columns}
-    if len(by_slot) < len(slots):
+    # A feature may be called as the argument is, as x is among x, y and z.
+    is_feature = len(slots) == 1 and len(columns) == numbers_taken_by(signature).features
+    if len(by_slot) < len(slots) or (is_feature and all(map(_is_scalar, first.values()))):
         if len(slots) > 1:
             raise InputError(
                 f"{items[0].file.name} needs a column for each of the model's arguments:"
@@ -25,6 +36,10 @@ def read_values(items: Sequence[Item], signature: Signature) -> Iterator[Batch]:
     for full, own in batches(items, len(slots[0].example) if slots[0].example.dim() > 1 else 1):
         given = {it.name: _stacked(full, by_slot[it.name], it) for it in slots}
         yield Batch(signature.complete(given, own[0].name), own)
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, list | tuple)
 
 
 def _stacked(items: Sequence[Item], columns: Sequence[str], slot: Slot) -> torch.Tensor:

@@ -48,9 +48,22 @@ class Scorers:
         return scorers
 
 
+def numbered_folders(model: Model, app: LoadedApp, samples: Sequence[Sequence[Item]]) -> list[str]:
+    """In ImageFolder's order, if the classes are folders whose numbers say another."""
+    items, method = [it for own in samples for it in own], next(iter(app.methods.values()))
+    names = sorted({it.label for it in items if it.is_in_class_folder})
+    is_open = not (model.classes or method.classes) and all(map(str.isdecimal, names))
+    return names if is_open and [*map(int, names)] != [*range(len(names))] else []
+
+
 def store_labels(
-    folder: Path, model: Model, app: LoadedApp, samples: Sequence[Sequence[Item]]
+    folder: Path,
+    model: Model,
+    app: LoadedApp,
+    samples: Sequence[Sequence[Item]],
+    in_sorted_order: bool = False,
 ) -> None:
+    """`in_sorted_order` takes numbers for names too."""
     method, items = next(iter(app.methods.values())), [it for own in samples for it in own]
     is_speech = any(it.kind == "wer" for it in model.metrics.values())
     # Only a table has transcripts. A folder is named after a speaker.
@@ -59,6 +72,7 @@ def store_labels(
     classes = [[name] for name in model.classes] or method.classes
     names = [it.label for it in labelled if isinstance(it.label, str) and not is_speech]
     is_guess = not classes and 2 * sum(_number(name) is None for name in names) > len(names)
+    is_guess = is_guess or in_sorted_order
     # As torchvision's ImageFolder and scikit-learn's LabelEncoder do.
     classes = [[name] for name in sorted({*names})] if is_guess else classes
     numbers = _numbers_by_name(classes)

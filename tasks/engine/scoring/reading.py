@@ -18,7 +18,7 @@ _SAMPLES_LOOKED_AT = 64
 class Reading:
     def __init__(self, model: ModelData, labels: TensorReader, padding: int | None) -> None:
         facts = self._facts = model.facts
-        self._padding, samples = padding, range(min(facts.given_samples, _SAMPLES_LOOKED_AT))
+        self._padding, samples = padding, range(min(facts.own_samples, _SAMPLES_LOOKED_AT))
         with model.read(EAGER_OUTPUTS) as eager:
             rows = [
                 row for it in samples if not facts.prompts for row in eager.sequence("output", it)

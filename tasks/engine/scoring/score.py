@@ -16,7 +16,8 @@ from opgap.configs.metrics import Metric
 Figure = Callable[[npt.NDArray[Any]], float]
 """Of the items with these numbers, which may repeat."""
 _RESAMPLES, _FEWEST_RESAMPLES, _RESAMPLING_SECONDS = 1000, 40, 20.0
-_FEWEST_SAMPLES = 10
+FEWEST_SAMPLES = 20
+_RUINED_RESAMPLES, _RUINED_SPREADS = 20, 2.5
 # A drop of one in a hundred is 0.010000000000000009.
 _ROUNDING = 1e-9
 
@@ -79,6 +80,14 @@ class Score:
         spread = float(np.std(self._resampled[:, 0] - self._resampled[:, 1]))
         return self.holds and max(self.loss + spread, 2 * spread) <= self.allowance
 
+    @property
+    def surely_misses(self) -> bool:
+        """By more than other samples could make up for."""
+        if self.holds or math.isinf(self.loss):
+            return not self.holds
+        reference, device = self._resample(_RUINED_RESAMPLES).T
+        return not self.loss - _RUINED_SPREADS * np.std(reference - device) <= self.allowance
+
     def report(self) -> MetricReport:
         interval, change = self._intervals()
         limits = [(self.metric.bound, interval)]
@@ -96,7 +105,7 @@ class Score:
             lower_is_better=self.metric.lower_is_better,
             max_worsening=worsening,
             bound=self.metric.bound,
-            too_few_samples=self.count < _FEWEST_SAMPLES or is_open,
+            too_few_samples=self.count < FEWEST_SAMPLES or is_open,
         )
 
     @property
@@ -119,10 +128,13 @@ class Score:
 
     @functools.cached_property
     def _resampled(self) -> npt.NDArray[np.float64]:
+        return self._resample(_RESAMPLES)
+
+    def _resample(self, most: int) -> npt.NDArray[np.float64]:
         """Both figures on the same draws. A slow function of the user's gets fewer."""
         random, deadline = np.random.default_rng(0), time.monotonic() + _RESAMPLING_SECONDS
         pairs: list[tuple[float, float]] = []
-        while len(pairs) < (_RESAMPLES if time.monotonic() < deadline else _FEWEST_RESAMPLES):
+        while len(pairs) < (most if time.monotonic() < deadline else min(most, _FEWEST_RESAMPLES)):
             drawn = random.integers(self.count, size=self.count)
             try:
                 pairs.append((self.of_reference(drawn), self.of_device(drawn)))

@@ -1,17 +1,18 @@
 """Takes the outputs of one sample after another, and gives the model's metrics."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import INPUTS, ITEMS, LABELS, SCORERS
+from opgap.artifacts.keys import digest
 from opgap.artifacts.report.metrics import Flip
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import ItemRow
@@ -23,18 +24,26 @@ from opgap.tasks.engine.scoring.built_in import FORMULAS, Answer, Formula, Tally
 from opgap.tasks.engine.scoring.labels import Scorers
 from opgap.tasks.engine.scoring.own import OwnFunction
 from opgap.tasks.engine.scoring.reading import Reading
-from opgap.tasks.engine.scoring.score import Score
+from opgap.tasks.engine.scoring.score import FEWEST_SAMPLES, Score
 from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.tensors import read_sequence
+from opgap.tasks.graphs.tensors import raw_bytes, read_sequence
 
 Outputs = Sequence[torch.Tensor]
 
 
 class Scorer(contextlib.ExitStack):
     def __init__(
-        self, model: ModelData, metrics: Mapping[str, Metric], path_of: Callable[[str], Path]
+        self, model: ModelData, metrics: Mapping[str, Metric], notes_confusions: bool = False
     ) -> None:
         super().__init__()
+        path_of = model.scoring
+        assert path_of is not None
+        self.confusions: dict[str, list[Counter[tuple[int, int]]]] = {
+            name: []
+            for name, it in metrics.items()
+            if notes_confusions and it.built_in and it.built_in.takes_labels and it.kind != "wer"
+        }
+        """For each item, how often the float model gives each class for each label."""
         facts = self._facts = model.facts
         self._metrics, self._stored = metrics, Scorers.read(path_of(SCORERS))
         self._labels = self.enter_context(TensorReader(path_of(LABELS)))
@@ -53,6 +62,12 @@ class Scorer(contextlib.ExitStack):
             if not it.built_in
         }
         self._samples, self.flips = list[int](), list[Flip]()
+        self.distinct: set[str] = set()
+        """Digests of the first items that are no copies of each other."""
+
+    def reads(self, name: str, output: int) -> bool:
+        is_given_all = name in self._own and self._metrics[name].output is None
+        return is_given_all or self._chosen[name] == output
 
     def add(
         self, sample: int, right: Outputs, wrong: Outputs, texts: tuple[str, str] | None = None
@@ -67,6 +82,8 @@ class Scorer(contextlib.ExitStack):
                 [_row_of(it, row, size) for it in side] for side in (inputs, right, wrong)
             )
             label, flips = labels.get(row), list[Flip]()
+            if len(self.distinct) < FEWEST_SAMPLES:
+                self.distinct.add(digest(map(raw_bytes, (*given, *theirs))))
             for name, metric in self._metrics.items():
                 at = self._chosen[name]
                 if own := self._own.get(name):
@@ -80,6 +97,8 @@ class Scorer(contextlib.ExitStack):
                 pair = self._with_words(pair, item, texts) if metric.kind == "wer" else pair
                 self._tallies[name].append(self._tally(name, item, pair))
                 flips += self._flip(item, *pair)
+                if name in self.confusions and label is not None:
+                    self.confusions[name].append(_confusion(answer))
             self._samples.append(sample)
             self.flips += sorted(flips, key=lambda it: it.label is None)[:1]
 
@@ -148,6 +167,36 @@ class Scorer(contextlib.ExitStack):
             hint = suggest(metric.output, self._names)
             raise ModelError(f"{name}: the model has no output '{metric.output}'. {hint}")
         return known.get("logits" if metric.output is None else metric.output, 0)
+
+
+def scored_samples(facts: ModelFacts) -> list[int]:
+    """The user's own. A drive may start with another method than the first."""
+    return [it for it in range(facts.own_samples) if facts.calls_of(it)[0] == facts.first_method]
+
+
+def scored_outputs(model: ModelData, reader: TensorReader, sample: int) -> Outputs:
+    calls = range(len(model.facts.calls_of(sample)) if model.facts.prompts else 1)
+    return as_scored(
+        model.facts, sample, [read_sequence(reader, "output", sample, it) for it in calls]
+    )
+
+
+def as_scored(facts: ModelFacts, sample: int, calls: Sequence[Outputs]) -> Outputs:
+    """The first call's outputs, or the logits of the last calls, which generate."""
+    if not facts.prompts:
+        return calls[0]
+    count = len(facts.calls_of(sample)) - facts.prompts.first_calls[sample]
+    return [torch.stack([it[0][:, -1] for it in calls[-count:]], 1)]
+
+
+def _confusion(answer: Answer) -> Counter[tuple[int, int]]:
+    label, counts = answer.truth()
+    chosen = answer.classes(answer.output)[counts].clamp(min=0)
+    size = int(chosen.max()) + 1 if len(chosen) else 1
+    pairs, each = (label[counts] * size + chosen).unique(return_counts=True)
+    return Counter(
+        {divmod(it, size): n for it, n in zip(pairs.tolist(), each.tolist(), strict=True)}
+    )
 
 
 def _figure(formula: Formula, tallies: Tally, items: Any) -> float:

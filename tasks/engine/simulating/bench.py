@@ -16,6 +16,7 @@ from opgap.artifacts.facts import TOKENS
 from opgap.artifacts.files import CALIBRATION, EAGER_OUTPUTS
 from opgap.configs.metrics import Criteria
 from opgap.tasks.engine.comparing.judging import Pairs, judge_outputs
+from opgap.tasks.engine.comparing.parts import PartMaps
 from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.tracing.decisions import floats_behind
 from opgap.tasks.engine.tracing.fingerprint import weights
@@ -44,6 +45,7 @@ class Bench:
     ) -> None:
         self.programs, self.model, self._criteria = programs, model, criteria
         facts, in_float = model.facts, self.float_modules()
+        self._parts = PartMaps(model)
         self._computed = {name: computed_outputs(it) for name, it in programs.items()}
         with FlopCounterMode(display=False) as counter:
             [*self._outputs(in_float, self._sample(allowed[0]))]
@@ -123,7 +125,7 @@ class Bench:
             with values_restored(state), saving:
                 for turn, (call, _) in enumerate(calls):
                     with torch.set_grad_enabled(turn in probed):
-                        outputs = [*self._call(modules, call), *deciding]
+                        outputs = [*self._in_parts(call, number, turn, modules), *deciding]
                         seeds = [self._seed(call, it, noise) for it in outputs if it.requires_grad]
                         torch.autograd.backward(seeds)
                     deciding.clear()
@@ -133,6 +135,15 @@ class Bench:
             node.graph.erase_node(node)
         for module in modules.values():
             module.recompile()
+
+    def _in_parts(
+        self, call: Call, number: int, turn: int, modules: Modules
+    ) -> Iterator[torch.Tensor]:
+        """The call's outputs, and each part of a joined one, which has a limit of its own."""
+        for index, output in enumerate(self._call(modules, call)):
+            regions = self._parts.regions((call.method, index))
+            chosen = (region((number, turn), output.shape) for region in regions)
+            yield from (output, *(output[it] for it in chosen if it is not None))
 
     def _seed(self, call: Call, output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
         prompts, values = self.model.facts.prompts, output.detach()

@@ -39,6 +39,8 @@ class LoadedModel:
     """With `dims`, where the source knows them itself."""
     classes: Sequence[Sequence[str]] = ()
     """Of a classifier, the names that each of its outputs goes by."""
+    why_unjudged: str | None = None
+    """Why it is not the model that was asked for, so that no program of it can pass."""
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import contextlib
 import difflib
+import itertools
 import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from opgap.tasks.graphs.operators import (
     op_name,
     subgraphs,
 )
-from opgap.tasks.graphs.tags import ORIGIN, SOURCE, get_tag, set_tag
+from opgap.tasks.graphs.tags import ORIGIN, RESULT, SOURCE, get_tag, set_tag
 
 _MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in [^\n]*(?:\n    ([^\n]*))?')
@@ -99,8 +100,13 @@ def stamp_origins(program: ExportedProgram, model: torch.nn.Module | None) -> No
                     set_tag(inner, ORIGIN, origin)
 
 
-def copy_origins(original: ExportedProgram, variant: ExportedProgram) -> None:
-    """Gives a second export of the model the first one's origins, though casts may differ."""
+def copy_origins(
+    original: ExportedProgram, variant: ExportedProgram, replaced: Collection[str] = ()
+) -> None:
+    """Gives a second export of the model the first one's origins, though casts may differ.
+
+    A module that was `replaced` has other operators, which together stand for its last one.
+    """
     ours, theirs = (
         [node for node in call_nodes(program.graph_module) if not is_getitem(node)]
         for program in (original, variant)
@@ -113,6 +119,19 @@ def copy_origins(original: ExportedProgram, variant: ExportedProgram) -> None:
     for our_start, their_start, size in blocks:
         for offset in range(size):
             set_tag(theirs[their_start + offset], ORIGIN, get_tag(ours[our_start + offset], ORIGIN))
+    calls = (_calls_of_modules(nodes, {*replaced}) for nodes in (ours, theirs))
+    for before, after in zip(*calls, strict=False):
+        for node in after:
+            set_tag(node, ORIGIN, get_tag(before[-1], ORIGIN))
+        set_tag(after[-1], RESULT, [get_tag(before[-1], ORIGIN), 0])
+
+
+def _calls_of_modules(nodes: Sequence[Node], paths: Collection[str]) -> list[list[Node]]:
+    def call_of(node: Node) -> str | None:
+        stack = node.meta.get("nn_module_stack") or {}
+        return next((call for call, (path, _) in stack.items() if path in paths), None)
+
+    return [[*own] for call, own in itertools.groupby(nodes, call_of) if call]
 
 
 def _best_line(node: Node, module: torch.nn.Module | None) -> str:

@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -18,10 +19,12 @@ from torch.utils import _pytree as pytree
 from opgap.tasks.engine.handles.recovery import Provenance
 from opgap.tasks.engine.tracing import fingerprint
 from opgap.tasks.engine.tracing.provenance import copy_origins, stamp_origins
+from opgap.tasks.engine.tracing.state import state_restored
 from opgap.tasks.engine.watching.freezing import freeze
-from opgap.tasks.engine.watching.twins import Twins
+from opgap.tasks.engine.watching.originals import NARROW, Originals
 from opgap.tasks.graphs.operators import arguments, call_nodes, is_training
 from opgap.tasks.graphs.tags import ORIGIN, get_tag, set_tag
+from opgap.tasks.graphs.tensors import dtype_name
 
 _ROOT, _QUANTIZATION = "opgap_root", "opgap_quantization"
 _MOST_CALIBRATION_CALLS = 64
@@ -29,10 +32,13 @@ _MOST_CALIBRATION_CALLS = 64
 
 @dataclass
 class Root:
-    """A model as it was first exported, before any quantization."""
+    """A model as it was first exported, before any quantization or cast."""
 
     program: ExportedProgram
     eager: torch.nn.Module | None
+    input_dtype: str | None = None
+    """What the script has cast its float32 inputs to."""
+    has_replaced_layers: bool = False
     loose_passes: list[str] = field(default_factory=list)
     """Those that were called on its graph before any lowering."""
 
@@ -63,9 +69,11 @@ class Quantization:
 class Exports:
     """Each method that takes an `original` stands in for that function."""
 
-    def __init__(self, reference: ExportedProgram | None = None) -> None:
+    def __init__(
+        self, reference: ExportedProgram | None = None, originals: Originals | None = None
+    ) -> None:
         """With a `reference`, every export is one of that model."""
-        self._reference, self._twins = reference, Twins()
+        self._reference, self._originals = reference, originals or Originals()
         self._roots: dict[str, Root] = {}
         self._quantizations: dict[str, Quantization] = {}
 
@@ -74,12 +82,42 @@ class Exports:
         if self._key(program.graph_module, _ROOT, self._roots):
             return program
         with undisturbed():
-            is_traced = isinstance(mod, GraphModule | torch.jit.ScriptModule)
-            eager = None if is_traced else self._twins.of(mod)
-            is_quantized = eager is not None and self._twins.is_quantized(mod)
-            is_unseen = is_quantized and not self._reference
-            self._adopt(program, eager, original(eager, *args, **kwargs) if is_unseen else None)
+            if isinstance(mod, GraphModule | torch.jit.ScriptModule):
+                self._adopt(program, None)
+            elif not self._reference and (
+                root := self._before_any_loss(original, mod, args, kwargs)
+            ):
+                replaced = self._originals.replaced_in(mod)
+                stamp_origins(root.program, root.eager)
+                copy_origins(root.program, program, replaced)
+                root.has_replaced_layers = bool(replaced)
+                self._roots[_mark(program.graph_module, _ROOT)] = root
+            else:
+                is_float = not self._originals.is_quantized(mod)
+                self._adopt(program, self._originals.of(mod) if is_float else None)
         return program
+
+    def _before_any_loss(self, export: Any, mod: Any, args: Any, kwargs: Any) -> Root | None:
+        """None for a model that is as it was, or that cannot be had as it was."""
+        tensors = [it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor)]
+        dtypes = {it.dtype for it in tensors if it.is_floating_point()}
+        weights = {it.dtype for it in (*mod.parameters(), *mod.buffers())}
+        # A program's float inputs are cast all alike.
+        if len(dtypes) < 2 and not {*dtypes, *weights}.isdisjoint(NARROW):
+            with undisturbed():
+                eager = self._originals.in_float32(mod)
+                wide = pytree.tree_map_only(torch.Tensor, _widened, (args, kwargs))
+                program = export(eager, *wide[0], **wide[1])
+                # Export alone accepts some mixed dtypes that no kernel does.
+                given, named = copy.deepcopy(program.example_inputs)
+                with state_restored(eager), torch.no_grad():
+                    eager(*given, **named)
+                return Root(program, eager, next(map(dtype_name, dtypes & {*NARROW}), None))
+        if self._originals.is_quantized(mod):
+            with undisturbed():
+                eager = self._originals.of(mod)
+                return Root(export(eager, *args, **kwargs), eager)
+        return None
 
     def load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         program = original(*args, **kwargs)
@@ -95,7 +133,7 @@ class Exports:
         return original(graph_pass, module, *args, **kwargs)
 
     def quantize_weights(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._twins.noting_changes(model):
+        with self._originals.noting_changes(model):
             return original(model, *args, **kwargs)
 
     def prepare(self, original: Any, model: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +162,7 @@ class Exports:
     def root_of(self, program: ExportedProgram) -> Root:
         """A program that was not seen before is its own."""
         key = self._key(program.graph_module, _ROOT, self._roots)
-        return self._roots[key or self._adopt(program, None, None)]
+        return self._roots[key or self._adopt(program, None)]
 
     def root_behind(self, module: GraphModule) -> Root | None:
         return self._roots.get(self._key(module, _ROOT, self._roots))
@@ -139,12 +177,10 @@ class Exports:
             if get_tag(node, _ROOT) not in (key, None):
                 set_tag(node, ORIGIN, None)
 
-    def _adopt(self, program: ExportedProgram, eager: Any, in_float: ExportedProgram | None) -> str:
-        if reference := self._reference or in_float:
-            if reference is in_float:
-                stamp_origins(reference, eager)
+    def _adopt(self, program: ExportedProgram, eager: Any) -> str:
+        if reference := self._reference:
             copy_origins(reference, program)
-            eager = eager if in_float else None
+            eager = None
         else:
             stamp_origins(program, eager)
             reference = snapshot(program)
@@ -160,7 +196,10 @@ class Exports:
         root, transform = self.root_behind(model), quantizer.transform_for_annotation
         if not (root and root.program.example_inputs):
             return contextlib.nullcontext()
-        known = Provenance(model, pytree.tree_leaves(root.program.example_inputs))
+        inputs = root.program.example_inputs
+        if dtype := root.input_dtype:
+            inputs = pytree.tree_map_only(torch.Tensor, partial(_cast, dtype), inputs)
+        known = Provenance(model, pytree.tree_leaves(inputs))
 
         def transform_for_annotation(module: GraphModule) -> Any:
             module = transform(module)
@@ -202,6 +241,14 @@ def _mark(module: GraphModule, tag: str) -> str:
     for node in call_nodes(module):
         set_tag(node, tag, key)
     return key
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in NARROW else tensor
+
+
+def _cast(dtype: str, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:

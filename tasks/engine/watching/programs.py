@@ -63,14 +63,16 @@ def precision_in(content: bytes, method: MethodContents) -> Precision:
     return lowest([FP32, *found])
 
 
-def adopt(content: bytes, alias: str | None, methods: Methods, model: ModelData) -> Binary:
+def adopt(
+    content: bytes, alias: str | None, methods: Methods, model: ModelData, cast_to: str | None
+) -> Binary:
     """The bytes as a build of `methods`. With an alias, that is their name for the only one."""
     contents, positions = read_contents(content), []
     for name, program in methods.items():
         # The reader knows only the dtypes that a runner can pass. The runtime checks any others.
         with contextlib.suppress(ValueError):
             declared = read_interface(content, alias or name)
-            if misfit := next(_misfits(*declared, program, model.example(name)), None):
+            if misfit := next(_misfits(*declared, program, model.example(name, cast_to)), None):
                 what = f"The program's {name}" if len(methods) > 1 else "The program"
                 raise SettingError(
                     f"{what} {misfit}. It has to take and return what the float model does."

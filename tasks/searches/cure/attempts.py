@@ -61,7 +61,7 @@ class Attempt:
     @property
     def rank(self) -> tuple[bool, bool, bool, bool, float]:
         cell = self.cell
-        sqnr_db = cell.sqnr_db if cell else None
+        sqnr_db = cell.lowest_db if cell else None
         sqnr_db = cell.generation.level_db if cell and cell.generation else sqnr_db
         level = -math.inf if sqnr_db is None else round(sqnr_db, 1)
         is_pass = cell is not None and cell.verdict == "pass"
@@ -80,8 +80,11 @@ class Attempts:
         self.is_out_of_time = False
         self._deadline = time.monotonic() + work.context.search_seconds
         has_fault = any(culprit.cause != "quantization" for culprit in self.cell.culprits)
-        self._needs_taps = has_fault and bool(self.cell.generation or self.cell.metrics)
-        """Tokens and metrics may meet their limits with the fault still there."""
+        shows = self.cell.error or any(output.problem for output in self.cell.outputs)
+        self._needs_taps = has_fault and bool(
+            self.cell.generation or self.cell.metrics or not shows
+        )
+        """The outputs may meet their limits with the fault still there."""
 
     @property
     def seconds_left(self) -> float:

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from opgap.artifacts.report.schema import Culprit
+from opgap.artifacts.report.wording import culprit_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Compared
 from opgap.artifacts.tables.placement import Placement
@@ -45,6 +46,9 @@ def try_alone(work: Work) -> Progress:
 def _with_culprits_tried(work: Work) -> Compared:
     compared, inquiry = work.stored.compared, _Inquiry(work)
     culprits = [inquiry.tried(it) if _is_suspect(it) else it for it in compared.culprits]
+    if cleared := [it for it in culprits if it.is_hidden and it.fails_alone is False]:
+        culprits = [it for it in culprits if it not in cleared]
+        compared = _without(compared, cleared[0], is_pass=not culprits)
     victims = [it for it in culprits if it.fails_alone is False]
     if victims and (found := inquiry.accomplices(victims[0], culprits)):
         at = culprits.index(victims[0])
@@ -54,6 +58,15 @@ def _with_culprits_tried(work: Work) -> Compared:
         compared = compared.warning("Time ran out for trying the culprits alone. Raise 'search_s'.")
     trials = (*compared.trials, *(it for each in inquiry.pieces.values() for it in each.trials))
     return compared.model_copy(update={"culprits": tuple(culprits), "trials": trials})
+
+
+def _without(compared: Compared, cleared: Culprit, is_pass: bool) -> Compared:
+    """Neither the outputs nor its own kernel confirm it."""
+    passing = {"verdict": "pass", "failing_samples": ()} if is_pass else {}
+    return compared.model_copy(update={"has_pictures": False, **passing}).warning(
+        f"The tensor of {culprit_text(cleared)} is wrong beyond rounding, though the outputs pass"
+        " and it is right outside the model."
+    )
 
 
 class _Inquiry:

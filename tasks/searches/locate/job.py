@@ -36,6 +36,7 @@ def list_units(stored: StoredCell) -> dict[int, str]:
 def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
     own = stored.exported.own
     is_lowered = bool(own and stored.lowers_own_graph and not own.has_quantizer)
+    is_lowered &= stored.cell.target.is_quantized or not stored.cell.target.casts_to
     # Where opgap cannot repeat what was done to the graph, the piece is cut from the result.
     whole = (
         as_methods(converted(stored, backend_of(stored), None).programs)

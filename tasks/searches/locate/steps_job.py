@@ -1,6 +1,7 @@
 """Measures the steps of a user's own lowering, and puts a faulty pass among the culprits."""
 
 import shutil
+from functools import partial
 from typing import Any
 
 from opgap.artifacts.files import DEVICE, GAPS, PICTURES, REFERENCE
@@ -10,9 +11,11 @@ from opgap.artifacts.store.results import Compared
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.tasks.engine.blame.pictures import draw
 from opgap.tasks.engine.blame.steps import Steps
+from opgap.tasks.engine.exporting import narrowest_dtype
 from opgap.tasks.graphs.operators import is_quantization
 from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import read_sequence
+from opgap.tasks.graphs.weights import has_integer_weights
 from opgap.tasks.stages.loading import (
     backend_of,
     methods_to_lower,
@@ -20,6 +23,7 @@ from opgap.tasks.stages.loading import (
     plan_of,
     reference_of,
     trail_of,
+    verdict_of,
 )
 from opgap.tasks.stages.stored_cell import StoredCell
 
@@ -75,8 +79,13 @@ def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> S
     steps.add("export", "export", program)
     if stored.partitioned.program.entry != stored.handled.entry:
         lowered = methods_to_lower(stored)[method]
-        if any(map(is_quantization, lowered.calls)) and not stored.exported.is_quantized:
+        is_quantized = any(map(is_quantization, lowered.calls)) or has_integer_weights(
+            lowered.exported
+        )
+        if is_quantized and stored.exported.reference_precision != "quantized":
             steps.add("quantization", "quantization", lowered)
+        elif narrowest_dtype([lowered.exported]) != stored.exported.dtype:
+            steps.add(f"the cast to {narrowest_dtype([lowered.exported])}", "quantization", lowered)
         else:
             own = stored.exported.own
             steps.add((own and own.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
@@ -103,6 +112,7 @@ def _start(stored: StoredCell, sample: int, turn: int) -> Steps:
         for at, it in enumerate(calls[:turn] if model.facts.state else ())
     ]
     written = model.facts.interfaces[calls[turn].method].written_inputs
+    compare = partial(verdict_of(stored, stored.executed.shipped).compare, (sample, turn))
     return Steps(
-        stored.operators(), earlier, calls[turn].inputs, written, expected, stored.limit_db
+        stored.operators(), earlier, calls[turn].inputs, written, expected, stored.limit_db, compare
     )

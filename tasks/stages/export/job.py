@@ -9,15 +9,16 @@ from torch.export import ExportedProgram
 from opgap.artifacts.files import CALIBRATION, DRIVES, EAGER_OUTPUTS, INPUTS, STATE, USER_CODE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.report.schema import Fingerprint
+from opgap.artifacts.report.wording import listed
 from opgap.artifacts.store.local import Store, Stored
 from opgap.artifacts.store.results import Exported
 from opgap.artifacts.tables.tensors import values_digest
 from opgap.configs.sources import Source, SourceKind
-from opgap.tasks.engine.comparing.judging import check_metrics
 from opgap.tasks.engine.custom_operators import custom_operators, defining_modules, loaded_libraries
 from opgap.tasks.engine.exporting import Export, export_model
 from opgap.tasks.engine.models.sources import load_model
-from opgap.tasks.engine.scoring.labels import store_labels
+from opgap.tasks.engine.scoring.checking import check_metrics, float_accuracy
+from opgap.tasks.engine.scoring.labels import numbered_folders, store_labels
 from opgap.tasks.engine.tracing import fingerprint, provenance
 from opgap.tasks.engine.tracing.driving import Drives, freeze_drives
 from opgap.tasks.engine.tracing.failing import naming_the_line
@@ -89,23 +90,39 @@ def store_export(
             libraries=loaded_libraries() if own or model.is_script else (),
         )
     drives, casts = made.drives and _store_drives(store, made.drives), {}
-    scoring = _store_scoring(stored, app, made, exported) if model.metrics else None
+    exported = _with_scoring(stored, app, made, exported) if model.metrics else exported
     is_exported = any(isinstance(it.model, ExportedProgram) for it in app.methods.values())
     for dtype in () if is_exported else dtypes:
         # A cast is in place, so only the last may have the model itself.
         if programs := made.cast(dtype, in_place=dtype == dtypes[-1] and not is_live):
             casts[dtype] = _store_cast(store, entry, programs)
-    return exported.model_copy(update={"casts": casts, "drives": drives, "scoring": scoring}), made
+    return exported.model_copy(update={"casts": casts, "drives": drives}), made
 
 
-def _store_scoring(stored: StoredCell, app: LoadedApp, made: Export, exported: Exported) -> Stored:
+def _with_scoring(stored: StoredCell, app: LoadedApp, made: Export, exported: Exported) -> Exported:
     """Apart from the export too. What would fail on every target fails here, on the float model."""
-    model, data = stored.cell.model, ModelData(exported, partial(stored.store.path, exported))
+    model, warnings = stored.cell.model, [*exported.warnings]
     with stored.store.draft() as draft:
-        store_labels(draft, model, app, made.items)
-        check_metrics(data, model.metrics, draft.joinpath)
+        data = ModelData(exported, partial(stored.store.path, exported), draft.joinpath)
+
+        def accuracy(in_sorted_order: bool) -> float:
+            store_labels(draft, model, app, made.items, in_sorted_order)
+            return float_accuracy(data, next(iter(model.metrics.values())))
+
+        is_sorted = False
+        if folders := numbered_folders(model, app, made.items):
+            is_sorted = accuracy(True) >= accuracy(False)
+            order = folders if is_sorted else sorted(folders, key=int)
+            how = "sorted as text, as ImageFolder does" if is_sorted else "taken as class numbers"
+            warnings.append(
+                f"The folders' names were {how}, which suits the float model better:"
+                f" {listed(order, ', ')}. To fix the order, list them in 'classes'."
+            )
+        store_labels(draft, model, app, made.items, is_sorted)
+        check_metrics(data, model.metrics)
         key = content_key(sorted(map(file_digest, draft.iterdir())))
-        return stored.store.commit(draft, Stored(entry=f"scoring/{key}"))
+        scoring = stored.store.commit(draft, Stored(entry=f"scoring/{key}"))
+    return exported.model_copy(update={"scoring": scoring, "warnings": tuple(warnings)})
 
 
 def _store_drives(store: Store, drives: Drives) -> Stored:

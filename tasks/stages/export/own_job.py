@@ -20,6 +20,7 @@ from opgap.artifacts.store.results import Exported, OwnLowering
 from opgap.configs.errors import SettingError
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.precisions import lowest
+from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.sources import Source
 from opgap.configs.targets import FORWARD
 from opgap.tasks.devices.contents import read_contents
@@ -67,7 +68,7 @@ def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported
         watched.__name__,
         str(folder),
         *script,
-        *model.args,
+        *model.arguments(),
     ]
     done = subprocess.run(command, cwd=model.import_path, env=environment)
     return _collect(stored, folder, done.returncode, "The script")
@@ -135,11 +136,13 @@ def _collect(
     if status < 0:
         ending = f"was killed by {signal.Signals(-status).name}."
     ending = f"{who} {f'raised {journal.ending}' if journal.ending else ending}"
+    hidden = partial(without_secrets, secrets=secrets_in(stored.cell.model.args))
+    ending = hidden(ending)
 
     def result(trail: Trail, program: list[Path], failure: str | None) -> Exported | StageFailed:
         start = journal.folder_of("start", trail.start)
         if isinstance(recording := wait_for(start), StageFailed):
-            return recording
+            return StageFailed(hidden(recording.message), recording.log, recording.blame)
         return _store_own(stored, recording, trail, [start, *program], failure)
 
     results = [
@@ -147,7 +150,7 @@ def _collect(
         for number, trail in enumerate(journal.finished)
     ]
     if journal.pending and (status or not results):
-        results.append(result(journal.pending, [], journal.failure or ending))
+        results.append(result(journal.pending, [], hidden(journal.failure or ending)))
     elif status and results:
         results.append(StageFailed(f"After it had made {len(results)} program(s): {ending}"))
     if not results:
@@ -190,6 +193,7 @@ def _store_own(
             entry=f"own/{key}",
             backend=programs.backend_name(delegates, classes),
             precision=precision.name,
+            input_dtype=recording.input_dtype,
             method=None if trail.method in recording.exported.interfaces else trail.method,
             delegates=tuple(delegates),
             has_program=failure is None,

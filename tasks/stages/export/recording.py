@@ -21,6 +21,7 @@ from opgap.tasks.engine.tracing import fingerprint
 from opgap.tasks.engine.watching.exports import Exports, snapshot
 from opgap.tasks.engine.watching.journal import Journal
 from opgap.tasks.engine.watching.lowerings import Beginning, Lowerings
+from opgap.tasks.engine.watching.originals import Originals
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code, shortcuts
@@ -40,9 +41,10 @@ class Recording:
     precision: Precision
     graph: str | None
     """A digest of the lowered program, unless that is the model's own."""
+    input_dtype: str | None = None
 
 
-def script_watcher(journal: Journal) -> Lowerings:
+def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
     def record(beginnings: Beginnings, folder: Path) -> Recording:
         # Only in the fork, since the script's own process should import no more than it has to.
         from opgap.tasks.engine.models.pt2 import as_loaded
@@ -64,7 +66,7 @@ def script_watcher(journal: Journal) -> Lowerings:
                 *store_export(stored, LoadedApp(methods), (), lowered), beginnings, folder
             )
 
-    return Lowerings(Exports(), journal, partial(in_a_fork, record))
+    return Lowerings(Exports(originals=originals), journal, partial(in_a_fork, record))
 
 
 def record_lowered(
@@ -74,19 +76,23 @@ def record_lowered(
     from opgap.tasks.engine.tracing.trace import simplify_interface
     from opgap.tasks.engine.tracing.writes import rename_buffers
 
-    programs = {}
+    programs, roots = {}, [it.root for it in beginnings.values()]
+    dtype = next(filter(None, (it.input_dtype for it in roots)), None)
     for name, beginning in beginnings.items():
         if beginning.program is None:
-            return Recording(exported, INT8, None)
-        programs[name] = simplify_interface(beginning.program, made.eager[name].signature, [])
+            return Recording(exported, INT8, None, dtype)
+        programs[name] = simplify_interface(
+            beginning.program, made.eager[name].signature, [], dtype
+        )
         rename_buffers(programs[name], made.renamed[name])
     calls = (node for program in programs.values() for node in call_nodes(program.graph_module))
     marks = fingerprint.digests(programs)
     is_same = marks == (exported.fingerprint.graph, exported.fingerprint.weights)
     if not is_same:
         save_methods(programs, folder, WATCHED_PROGRAM)
-    precision = precision_of(narrowest_dtype(programs.values()), any(map(is_quantization, calls)))
-    return Recording(exported, precision, None if is_same else content_key(marks))
+    is_quantized = any(map(is_quantization, calls)) or any(it.has_replaced_layers for it in roots)
+    precision = precision_of(narrowest_dtype(programs.values()), is_quantized)
+    return Recording(exported, precision, None if is_same else content_key(marks), dtype)
 
 
 def in_a_fork(

@@ -17,22 +17,31 @@ from opgap.tasks.workers.failures import describe
 
 if TYPE_CHECKING:
     from opgap.tasks.engine.watching.lowerings import Lowerings
+    from opgap.tasks.engine.watching.originals import Originals
 
 
 def main(folder: str, script: str, *arguments: str) -> None:
     journal, patches = Journal(Path(folder), describe), contextlib.ExitStack()
+    originals: list[Originals] = []
 
     def watcher() -> "Lowerings":
         from opgap.tasks.stages.export.recording import script_watcher
 
-        return script_watcher(journal)
+        return script_watcher(journal, *originals)
 
-    def note_where_modules_are_built() -> None:
+    def watch_modules() -> None:
+        from torch.nn.modules.module import register_module_module_registration_hook
+
         from opgap.tasks.engine.tracing.provenance import noting_where_modules_are_built
+        from opgap.tasks.engine.watching.originals import Originals
 
         patches.enter_context(noting_where_modules_are_built())
+        originals.append(Originals())
+        hooks.wrap("torch.nn.modules.module:Module._apply", originals[0].note_cast)
+        register_module_module_registration_hook(originals[0].note_replacement)
 
-    watch(watcher).after_import("torch", note_where_modules_are_built)
+    hooks = watch(watcher)
+    hooks.after_import("torch", watch_modules)
     faulthandler.enable(all_threads=False)
     with noting_the_end(journal):
         if script == "-m":

@@ -9,6 +9,7 @@ from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Captured, Compared, Executed, Ran
 from opgap.configs.dims import Size
 from opgap.tasks.engine.blame import explaining
+from opgap.tasks.engine.comparing.reporting import metric_reports, size_report
 from opgap.tasks.graphs.program import Methods
 from opgap.tasks.stages.loading import methods_to_lower, model_of, reference_of, verdict_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -21,7 +22,7 @@ def compare(
     store, partitioned, executed = stored.store, stored.partitioned, stored.executed
     tensors, verdict = capture or executed.shipped, verdict_of(stored, executed.shipped)
     # The user's metrics are code, so only their results tell whether they are as they were.
-    scores = [it.report() for it in verdict.scores], verdict.flips, verdict.failing_samples
+    scores = [*metric_reports(verdict)], verdict.flips, verdict.failing_samples
     entry = f"gaps/{content_key(entry, repr(scores))}"
     if known := store.find(entry, Compared):
         return known
@@ -56,7 +57,7 @@ def compare(
 
 def judge_size(stored: StoredCell, ran: Ran, size: Size) -> SizeReport:
     assert stored.exported.sizing is not None
-    return verdict_of(stored, ran).at_size(stored.exported.sizing, size)
+    return size_report(verdict_of(stored, ran), stored.exported.sizing, size)
 
 
 def _why_untapped(executed: Executed) -> str:

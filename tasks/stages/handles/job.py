@@ -1,9 +1,10 @@
 """The handles stage's work."""
 
-from opgap.artifacts.files import HANDLES, REFERENCE
+from opgap.artifacts.files import HANDLES, PARTS, REFERENCE
 from opgap.artifacts.store.results import Handled
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import HandleRow
+from opgap.tasks.engine.handles.layouts import record_layouts
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import output_keys, record_reference
 from opgap.tasks.engine.tracing.failing import naming_the_line
@@ -18,11 +19,11 @@ def resolve_handles(stored: StoredCell, entry: str) -> Handled:
     with stored.store.draft() as draft:
         write_rows(draft / HANDLES, HandleRow, table)
         record_reference(model_of(stored), methods, table, draft / REFERENCE)
+        handled = Handled(
+            entry=entry,
+            operators=sum(row.is_compute for row in table),
+            outputs=output_keys(methods, stored.exported),
+            layouts=record_layouts(model_of(stored), methods, table, draft / PARTS),
+        )
         save_methods({name: program.exported for name, program in methods.items()}, draft)
-        operators, outputs = (
-            sum(row.is_compute for row in table),
-            output_keys(methods, stored.exported),
-        )
-        return stored.store.commit(
-            draft, Handled(entry=entry, operators=operators, outputs=outputs)
-        )
+        return stored.store.commit(draft, handled)

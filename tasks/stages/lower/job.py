@@ -25,7 +25,8 @@ def adopt_shipped(stored: StoredCell) -> Built:
     own = stored.exported.own
     assert own is not None
     content = stored.store.path(own, PTE).read_bytes()
-    binary = adopt(content, own.method, methods_to_lower(stored), model_of(stored))
+    methods, cast_to = methods_to_lower(stored), stored.cell.target.casts_to
+    binary = adopt(content, own.method, methods, model_of(stored), cast_to)
     return Built(entry=own.entry, **dict(binary) | {"has_data": own.has_data})
 
 

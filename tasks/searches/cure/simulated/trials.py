@@ -51,17 +51,18 @@ class Trials:
         self.made.append(candidate)
         print(f"{candidate.size:,} bytes: {candidate.figure}, {candidate.level_db:.1f} dB")
         # A metric moves in steps, and a little more error would only make it a lottery.
-        has_room = candidate.passes and (
-            verdict.metrics_excuse or self._bears(results, _SOME_ROOM_DB)
-        )
+        is_by_metrics = all(check.kind == "metric" or check.part for check in verdict.checks)
+        has_room = candidate.passes and (is_by_metrics or self._bears(results, _SOME_ROOM_DB))
         return Trial(candidate, has_room, has_room and self._bears(results, _MUCH_ROOM_DB))
 
     def _bears(self, results: Results, more_db: float) -> bool:
         gain = 10 ** (more_db / 20)
         verdict = self.bench.judge(results, gain)
+        measured, decisions = (
+            verdict.measured,
+            (it for it in verdict.checks if it.kind == "decision"),
+        )
         # Integers have no error to make larger, but flip in step with it.
         most_flips = (1 - verdict.criteria.min_agreement) / gain
-        agree = verdict.metrics_excuse or all(
-            1 - it <= most_flips for it in verdict.agreements.values()
-        )
-        return verdict.passes and agree and all(score.is_safe for score in verdict.scores)
+        agree = all(1 - measured.agreements[it.output].share <= most_flips for it in decisions)
+        return verdict.passes and agree and all(score.is_safe for score in measured.scores)

@@ -1,0 +1,73 @@
+"""Errors inside a program whose outputs pass, which other inputs or a phone would let out."""
+
+import torch
+
+from opgap.tasks.engine.blame.effects import ByCall, Finding, Suspect, try_suspects
+from opgap.tasks.engine.comparing.course import Course
+from opgap.tasks.engine.comparing.evidence import CallTensors
+from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.engine.comparing.measuring import Measurement, is_within_input_rounding
+from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.graphs.operators import arguments, base_name, producer
+
+_MOST_TRIED = 10
+_RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue", "median")
+
+
+class HiddenFaults:
+    """Is shown every tapped sample."""
+
+    def __init__(self, verdict: Judgement) -> None:
+        self._verdict, self._tried = verdict, set[Group]()
+        self.findings: list[Finding] = []
+
+    def add(self, course: Course, measured: ByCall) -> None:
+        for call, groups in measured.items():
+            for group, it in groups.items():
+                if group in self._tried or len(self._tried) >= _MOST_TRIED:
+                    continue
+                is_fault = self._misses_the_limit(course.at(call), group, it)
+                is_fault = is_fault and not _reads_unwritten_state(course, call, group)
+                if is_fault or it.overflow:
+                    self._tried.add(group)
+                    suspect = Suspect(group, it, course.number, is_fault, (call,))
+                    found = try_suspects(course, self._verdict, [suspect])
+                    # x86 may carry fp16 in float32, so an overflow counts by what it would do.
+                    self.findings += [found] * (is_fault or found.fails_alone)
+
+    def _misses_the_limit(self, tensors: CallTensors, group: Group, measured: Measurement) -> bool:
+        local, limit_db = measured.local, self._verdict.criteria.limit_db
+        if not (measured.is_fault and local.problem(limit_db)) or group.is_random:
+            return False
+        return not (
+            is_within_input_rounding(tensors, group, local) or _breaks_a_tie(tensors, group)
+        )
+
+
+def _reads_unwritten_state(course: Course, call: int, group: Group) -> bool:
+    """ExecuTorch leaves a new cache unset. That is no kernel's fault, and a mask hides it."""
+    names = course.at(call).evidence.target.buffer_names
+    read = {names.get(node) for node in group.reads}.intersection(course.facts.state)
+    earlier = (course.facts.interfaces[it].written_buffers for it in course.methods[:call])
+    return bool(read.difference(*earlier))
+
+
+def _breaks_a_tie(tensors: CallTensors, group: Group) -> bool:
+    """It gives other indices than PyTorch, and they point at the same values."""
+    node = producer(group.node)[0]
+    name = base_name(node) if node.op == "call_function" else ""
+    if group.dtype.is_floating_point or not (name in _RANKINGS or "max_pool" in name):
+        return False
+    values, change = tensors.in_target(tensors.device_value).value, tensors.local(group)
+    source, axis = values(node.all_input_nodes[0]), arguments(node).get("dim")
+    indices = [change.right, change.wrong]
+    if "max_pool" in name:
+        axes = 3 if "3d" in name else 2
+        source, axis, indices = source.flatten(-axes), -1, [it.flatten(-axes) for it in indices]
+    elif axis is None:
+        source, axis, indices = source.flatten(), 0, [it.flatten() for it in indices]
+    try:
+        wide = (it if it.dim() == source.dim() else it.unsqueeze(axis) for it in indices)
+        return torch.equal(*(source.gather(axis, it.long()) for it in wide))
+    except (RuntimeError, IndexError):
+        return False
