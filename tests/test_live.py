@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import opgap
-from opgap.testing import assert_matches
+from opgap.testing import OpgapWarning, assert_matches
 from tests.helpers import opgap_command
-from tests.models import cases
+from tests.models import cases, ruined
 
 
 def test_a_local_class_is_checked_and_left_as_it_was():
@@ -32,6 +32,13 @@ def test_a_local_class_is_checked_and_left_as_it_was():
 def test_a_gap_fails_the_assertion_with_its_culprit():
     with pytest.raises(AssertionError, match=r"upsample_bilinear2d in module 3 .* cause: backend"):
         assert_matches(*cases.fractional_resize())
+
+
+def test_the_assertion_passes_on_its_warnings():
+    with pytest.warns(OpgapWarning, match="opgap added 3 seeded random"):
+        assert_matches(nn.Linear(4, 4), torch.zeros(1, 4))
+    with pytest.raises(AssertionError, match=r"(?s)upsample_bilinear2d.*Warning: .* hardly vary"):
+        assert_matches(*ruined.resize_behind_zeros())
 
 
 def test_a_backends_abort_is_a_result_and_this_process_lives():

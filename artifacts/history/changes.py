@@ -70,7 +70,16 @@ def _figures(old: CellReport, new: CellReport, moved: Sequence[_Moved]) -> str:
     detail = ", ".join([" -> ".join(texts), *(it.figures for it in moved if {it.name} != shown)])
     if shown and None not in (old.sqnr_db, new.sqnr_db):
         detail += f", {decibels(old.sqnr_db)} -> {decibels(new.sqnr_db)} dB"
+    if (parts := _worst_parts(old, new)) and "in a part" not in detail:
+        detail += f", in its worst part {' -> '.join(map(decibels, parts))} dB"
     return detail
+
+
+def _worst_parts(old: CellReport, new: CellReport) -> tuple[float, float] | None:
+    """Where one is worse than its output. An older opgap's results have no parts to compare."""
+    then, now = (it.lowest_db if any(at.checks for at in it.outputs) else None for it in (old, new))
+    is_whole = (then, now) == (old.sqnr_db, new.sqnr_db)
+    return None if then is None or now is None or is_whole else (then, now)
 
 
 def _accuracy(
@@ -78,11 +87,14 @@ def _accuracy(
 ) -> Iterator[ChangeKind]:
     if "not_run" in (old.verdict, new.verdict):
         return
+    levels = [(_standing(old), _standing(new)), *filter(None, [_worst_parts(old, new)])]
     if (old.verdict == "pass") != (new.verdict == "pass"):
         yield "fixed" if new.verdict == "pass" else "newly_failing"
-    elif any(it.is_worse for it in moved) or _standing(new) < _standing(old) - margins.sqnr_db:
+    elif any(it.is_worse for it in moved) or any(
+        now < then - margins.sqnr_db for then, now in levels
+    ):
         yield "worse"
-    elif moved or _standing(new) > _standing(old) + margins.sqnr_db:
+    elif moved or any(now > then + margins.sqnr_db for then, now in levels):
         yield "better"
 
 

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 WIDTH = 8
+SETTINGS = PLAIN, SMALL_PART, ZEROS, METRIC = "plain", "small part", "zeros", "beside a metric"
+"""Where a fault could hide."""
+_REPEATS, _CLASSES = 64, 4
 Built = tuple[nn.Module, tuple[torch.Tensor]]
 
 
@@ -62,14 +65,53 @@ class Graph(nn.Module):
         return tuple(values[at + 1] for at in self.returned)
 
 
+class InSmallPart(Graph):
+    """Its first result is joined to a far longer tensor, which in fp32 is also far larger."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        # Odd seeds go to int8, where so large a neighbour would ruin even a sound graph.
+        self.gain = 0.5 if seed % 2 else 1e4
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        first, *others = super().forward(x)
+        large = (x * self.gain).repeat(1, _REPEATS, *[1] * (x.dim() - 2))
+        return torch.cat([large, first], 1), *others
+
+
+class BesideLogits(Graph):
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return x.flatten(1)[:, :_CLASSES] * 2, *super().forward(x)
+
+
+def setting_of(seed: int) -> str:
+    return SETTINGS[seed // 4 % len(SETTINGS)]
+
+
 def build(seed: int) -> Built:
+    """With a random input, whatever its example is."""
     torch.manual_seed(seed)
-    graph = Graph(seed).eval()
+    kind = {SMALL_PART: InSmallPart, METRIC: BesideLogits}.get(setting_of(seed), Graph)
+    graph = kind(seed).eval()
     shape = (1, WIDTH, 6, 6) if graph.is_picture else (2, WIDTH, WIDTH)
     return graph, (torch.randn(shape),)
+
+
+def with_example(seed: int) -> Built:
+    graph, (x,) = build(seed)
+    return graph, (torch.zeros_like(x) if setting_of(seed) == ZEROS else x,)
+
+
+def in_parts(seed: int, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """What has to meet the limit in dB."""
+    first, *others = outputs
+    parts = {SMALL_PART: first.split(WIDTH * _REPEATS, 1), METRIC: ()}.get(
+        setting_of(seed), [first]
+    )
+    return [*parts, *others]
 
 
 def __getattr__(name: str) -> Callable[[], Built]:
     if not name.startswith("graph_"):
         raise AttributeError(name)
-    return partial(build, int(name.removeprefix("graph_")))
+    return partial(with_example, int(name.removeprefix("graph_")))

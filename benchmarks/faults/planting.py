@@ -10,7 +10,8 @@ from pydantic import Field
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from benchmarks.faults.graphs import build
+from benchmarks.faults.graphs import build, in_parts, with_example
+from opgap.configs.precisions import FP32
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.xnnpack.adapter import Xnnpack
 from opgap.tasks.backends.xnnpack.target import XnnpackTarget
@@ -30,18 +31,22 @@ Plant = tuple[str, str]
 
 
 def choose_plant(seed: int, below_db: float) -> Plant | None:
-    """One that takes the outputs of eager PyTorch below a level, if there is any."""
+    """One that takes the outputs of eager PyTorch below a level, if there is any.
+
+    Where it can, it takes one that the example does not show.
+    """
     (graph, inputs), draw = build(seed), random.Random(f"plant {seed}")
     plants = [(name, fault) for name, _ in graph.named_children() for fault in FAULTS]
-    right = graph(*inputs)
-    for name, fault in draw.sample(plants, len(plants)):
-        function, argument = FAULTS[fault]
-        with graph.get_submodule(name).register_forward_hook(
-            lambda _, __, output: function(output, argument)  # noqa: B023
-        ):
-            if least_sqnr_db(right, graph(*inputs)) < below_db:
-                return name, fault
-    return None
+
+    def level_db(plant: Plant, given: tuple[torch.Tensor]) -> float:
+        (function, argument), right = FAULTS[plant[1]], in_parts(seed, graph(*given))
+        layer = graph.get_submodule(plant[0])
+        with layer.register_forward_hook(lambda _, __, output: function(output, argument)):
+            return least_sqnr_db(right, in_parts(seed, graph(*given)))
+
+    harmful = [it for it in draw.sample(plants, len(plants)) if level_db(it, inputs) < below_db]
+    example = with_example(seed)[1]
+    return min(harmful, key=lambda it: level_db(it, example) < FP32.limit_db, default=None)
 
 
 def least_sqnr_db(right: list[torch.Tensor], wrong: list[torch.Tensor]) -> float:

@@ -6,6 +6,8 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pyarrow.parquet as pq
 import torch
 import yaml
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -17,7 +19,7 @@ from benchmarks.measuring import HERE, print_table
 from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import CellReport
 from opgap.configs.backends import ENTRY_POINTS, entry_points
-from opgap.configs.precisions import FP32, INT8
+from opgap.configs.precisions import FP32, INT8, Precision
 from opgap.tasks.devices.host import Runtime
 
 TARGETS = [(backend, it) for backend in ("portable", "xnnpack") for it in (FP32, INT8)]
@@ -25,11 +27,13 @@ _CLASSES = {"portable": "PlantedOnCpuTarget", "xnnpack": "PlantedTarget"}
 _GRAPHS = 300
 _HEALTHY_ONE_IN = 3
 _BELOW_THE_LIMIT_DB = 6
+_LABELLED_SAMPLES, _MAX_DROP = 32, 0.2
 
 
 @dataclass(frozen=True)
 class Trial:
     cell: CellReport
+    setting: str
     plant: planting.Plant | None
     outside: Verdict
     """Of the shipped program, when it is run and compared outside opgap."""
@@ -74,7 +78,8 @@ class Trial:
     def __str__(self) -> str:
         named = [(it.modules, it.cause) for it in self.cell.culprits]
         return (
-            f"{self.cell.name} with {self.plant}: {self.cell.verdict} {named} {self.cell.warnings}"
+            f"{self.cell.name}, {self.setting}, with {self.plant}: {self.cell.verdict} where it is"
+            f" {self.outside}. {named} {self.cell.warnings}"
         )
 
 
@@ -88,10 +93,7 @@ def run_trials(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
             if seed % len(TARGETS) == at
         }
         target = {"name": f"{backend}-{precision.name}", "precision": precision.name}
-        models = [
-            {"source": f"{graphs.__name__}:graph_{seed}", "import_path": str(HERE.parent)}
-            for seed in plants
-        ]
+        models = [_model(seed, folder) for seed in plants]
         planted = {**target, "backend": "planted", "plants": dict(filter(None, plants.values()))}
         file = folder / f"{target['name']}.yaml"
         file.write_text(yaml.safe_dump({"models": models, "targets": [planted]}))
@@ -100,25 +102,56 @@ def run_trials(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
             run = opgap.run_sweep(file, store=folder / "store")
         for (seed, plant), cell in zip(plants.items(), run.cells, strict=True):
             program = cell.files.program and Path(cell.files.program).read_bytes()
-            outside = _verdict_of(program, seed, precision.limit_db) if program else "not_run"
-            yield Trial(cell, plant, outside, backend == "xnnpack" and _has_own_fault(seed))
+            samples = _samples(cell, seed, bool(plant)) if program else []
+            outside = _verdict_of(program, seed, precision, samples) if program else "not_run"
+            is_own = backend == "xnnpack" and _has_own_fault(seed)
+            yield Trial(cell, graphs.setting_of(seed), plant, outside, is_own)
+
+
+def _model(seed: int, folder: Path) -> dict[str, object]:
+    model: dict[str, object] = {
+        "source": f"{graphs.__name__}:graph_{seed}",
+        "import_path": str(HERE.parent),
+    }
+    if graphs.setting_of(seed) != graphs.METRIC:
+        return model
+    graph, (first,) = graphs.build(seed)
+    x = torch.cat([first, *(torch.randn_like(first) for _ in range(_LABELLED_SAMPLES - 1))])
+    torch.save({"x": x, "label": graph(x)[0].argmax(1)}, file := folder / f"{seed}.pt")
+    return {**model, "inputs": str(file), "metrics": {"accuracy": {"max_drop": _MAX_DROP}}}
+
+
+def _samples(cell: CellReport, seed: int, is_planted: bool) -> list[torch.Tensor]:
+    """The cell's own but for zeros, and the input on which its fault was chosen."""
+    rows = pq.read_table(cell.files.inputs).to_pylist()
+    stored = (np.frombuffer(it["data"], it["dtype"]).reshape(it["shape"]) for it in rows)
+    return [*(torch.tensor(it) for it in stored if it.any()), *graphs.build(seed)[1] * is_planted]
 
 
 def _has_own_fault(seed: int) -> bool:
     """By ExecuTorch's documented steps, in fp32."""
-    exported = torch.export.export(*graphs.build(seed))
-    edge = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
-    return _verdict_of(edge.to_executorch().buffer, seed, FP32.limit_db) != "pass"
-
-
-def _verdict_of(program: bytes, seed: int, limit_db: float) -> Verdict:
     graph, inputs = graphs.build(seed)
+    edge = to_edge_transform_and_lower(
+        torch.export.export(graph, inputs), partitioner=[XnnpackPartitioner()]
+    )
+    return _verdict_of(edge.to_executorch().buffer, seed, FP32, inputs) != "pass"
+
+
+def _verdict_of(
+    program: bytes, seed: int, precision: Precision, samples: Sequence[torch.Tensor]
+) -> Verdict:
+    graph, _ = graphs.build(seed)
     method = Runtime.get().load_program(program).load_method("forward")
     try:
-        outputs = method.execute(inputs)
+        pairs = [(graph(it), method.execute([it])) for it in samples]
     except RuntimeError:
         return "error"
-    return "gap" if planting.least_sqnr_db(graph(*inputs), outputs) < limit_db else "pass"
+    levels = (planting.least_sqnr_db(*(graphs.in_parts(seed, it) for it in pair)) for pair in pairs)
+    flips = torch.cat(
+        [(right[0].argmax(1) != wrong[0].argmax(1)).flatten() for right, wrong in pairs]
+    )
+    has_dropped = graphs.setting_of(seed) == graphs.METRIC and flips.float().mean() > _MAX_DROP
+    return "gap" if has_dropped or min(levels) < precision.limit_db else "pass"
 
 
 def rate_random_graphs(folder: Path) -> None:
@@ -128,9 +161,15 @@ def rate_random_graphs(folder: Path) -> None:
         trials = [*run_trials(folder, range(_GRAPHS))]
     names = dict.fromkeys(it.cell.target for it in trials)
     groups = {name: [it for it in trials if it.cell.target == name] for name in names}
+    groups |= {name: [it for it in trials if it.setting == name] for name in graphs.SETTINGS}
     counts = "graphs", "gaps", "errors", "false passes", "false alarms"
     print_table(
-        ["target", *counts, "one fault: named first", "two faults: named first, or second"],
+        [
+            "target or setting",
+            *counts,
+            "one fault: named first",
+            "two faults: named first, or second",
+        ],
         (_row(name, own) for name, own in {**groups, "all": trials}.items()),
     )
     masked = [it for it in trials if it.plant and it.outside == "pass"]

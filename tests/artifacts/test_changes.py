@@ -7,15 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opgap.artifacts.history.baselines import compare_runs
 from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.history.matching import match_operators
 from opgap.artifacts.history.saved import SavedReport, pack
 from opgap.artifacts.report.change_wording import gate_text
 from opgap.artifacts.report.schema import (
     CellReport,
+    CheckReport,
     Files,
     Fingerprint,
     OperatorCounts,
+    OutputGap,
     Report,
     Timing,
 )
@@ -180,7 +183,37 @@ def test_what_else_changed():
     )
 
 
-def test_a_gate_says_where_it_could_not_compare_latencies():
-    found = {"cells": [CELL], "changes": [change(**timed(300, 300, threads=8))]}
-    report = Report(run="r", sweep="s", started=datetime.now(UTC), fail_on=["slower"], **found)
-    assert "Latency was not compared for m/t: the baseline was timed on" in gate_text(report)
+def with_a_part(level_db):
+    checks = [CheckReport(kind="part", calls=1, sqnr_db=level_db)]
+    output = OutputGap(name="y", sqnr_db=40, max_abs_error=1, problem=None, checks=checks)
+    return Side(saved(ROWS), CELL.model_copy(update={"outputs": (output,)}))
+
+
+def test_a_part_that_falls_is_worse_unless_the_baseline_is_from_before_there_were_parts():
+    found = compare_cells(with_a_part(35), with_a_part(25), Margins())
+    assert (found.kinds, "in its worst part 35.0 -> 25.0 dB" in found.figures) == (("worse",), True)
+    assert compare_cells(Side(saved(ROWS), CELL), with_a_part(25), Margins()).kinds == ()
+
+
+@pytest.mark.parametrize(
+    ("gate", "fields", "said"),
+    [
+        ("slower", timed(300, 300, threads=8), "was timed on another processor"),
+        ("slower", timed(300, 300, device="two"), "was timed on another processor"),
+        ("slower", {"latency_ms": None, "timing": None}, "only one side has a latency"),
+        ("larger", {"program_bytes": None}, "only one side has a program size"),
+        ("less-delegated", {"files": Files()}, "only one side has a plan"),
+        ("worse", {"verdict": "not_run"}, "now it is not_run"),
+    ],
+)
+def test_a_gate_fails_for_what_it_could_not_compare(gate, fields, said):
+    def holding(cell):
+        cells = cell, CELL.model_copy(update={"model": "other"})
+        return SavedReport(saved(ROWS).report.model_copy(update={"cells": cells}))
+
+    before, after = holding(CELL), holding(CELL.model_copy(update=fields))
+    changes, unjudged = compare_runs(before, after, gates=[gate])
+    found = {"changes": changes, "unjudged": unjudged, "fail_on": [gate]}
+    report = after.report.model_copy(update=found)
+    assert (report.fails(), said in gate_text(report)) == (True, True), gate_text(report)
+    assert compare_runs(before, before, gates=[gate])[1] == []

@@ -89,7 +89,7 @@ def test_a_digest_sees_where_chunks_end():
 def test_a_run_that_stopped_early_has_no_pass(store):
     report = start_afresh(store, Request(file="demo")).create_run(store, None).report()
     assert ({cell.verdict for cell in report.cells}, report.finished) == ({"not_run"}, None)
-    assert (report.failing_cells(), len(report.failing_cells(strict=True))) == ([], 6)
+    assert (report.fails(), len(report.failing_cells())) == (True, 6)
 
 
 def test_a_run_from_a_later_release_asks_for_an_upgrade(store):

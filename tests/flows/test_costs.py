@@ -138,7 +138,7 @@ def test_an_etdump_without_tensors_is_imported_for_its_times(server, tmp_path):
 
     done = opgap_command("import", "model.etrecord", etdump, cwd=tmp_path)
     (cell,) = opgap.open_run(store=tmp_path / ".opgap").cells
-    assert (done.returncode, cell.verdict, cell.ran_on) == (0, "not_run", "device"), done.stdout
+    assert (done.returncode, cell.verdict, cell.ran_on) == (1, "not_run", "device"), done.stdout
     assert cell.latency_ms == pytest.approx(sum(theirs), abs=1e-3)
     assert {("operator", None, 2), ("inside", 1, 4)} <= {
         *places(pq.read_table(cell.files.times).to_pylist())

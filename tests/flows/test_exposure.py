@@ -1,5 +1,7 @@
 """What must not get out of opgap, or into it."""
 
+import json
+import os
 import shlex
 from pathlib import Path
 
@@ -21,6 +23,18 @@ from tests.helpers import (
 )
 
 TOKEN = "hunter2-s3cret"
+LOGGING_IN = f"""\
+import pathlib, sys
+print("Logging in with", sys.argv[2])
+if len(sys.argv[2]) != {len(TOKEN)} or not pathlib.Path("mended").exists():
+    raise PermissionError("refused " + sys.argv[2])
+import torch
+from executorch.exir import to_edge
+class Wraps(torch.nn.Module):
+    def forward(self, x):
+        return x % 3
+to_edge(torch.export.export(Wraps(), (torch.arange(-9, 9),))).to_executorch()
+"""
 WAITING = """\
 import pathlib, time
 from tests.models.shapes import tiny
@@ -65,6 +79,24 @@ def test_a_devices_variables_reach_its_runner_and_nothing_that_is_kept(server, t
     told = [query(server, what, flow_run) for what in ("logs", "artifacts", "flow_runs")]
     assert TOKEN not in str(told)
     assert not [it for it in store.rglob("*") if it.is_file() and TOKEN.encode() in it.read_bytes()]
+
+
+@pytest.mark.system
+def test_a_scripts_arguments_reach_it_again_in_a_rerun_and_nothing_that_is_kept(server, tmp_path):
+    (tmp_path / "export.py").write_text(LOGGING_IN)
+    store, files = tmp_path / ".opgap", ["--junit", "j.xml", "--summary", "s.md"]
+    failed = opgap_command("check", "--json", *files, "export.py", "--token", TOKEN, cwd=tmp_path)
+    assert "refused ****" in json.loads(failed.stdout)["cells"][0]["error"]["message"]
+    (tmp_path / "mended").touch()
+    again = rerun(store)
+    assert again.cells[0].verdict == "gap"
+    assert opgap_command("repro", again.id, again.cells[0].name, cwd=tmp_path).returncode == 0
+    flow_runs = json.loads(failed.stdout)["flow_run_id"], again.report.flow_run_id
+    kinds = "logs", "artifacts", "flow_runs", "task_runs"
+    assert TOKEN not in str([query(server, what, it) for what in kinds for it in flow_runs])
+    kept = [*tmp_path.rglob("*"), *Path(os.environ["PREFECT_HOME"]).glob("prefect.db*")]
+    assert any(it.name == "prefect.db" for it in kept)
+    assert not [it for it in kept if it.is_file() and TOKEN.encode() in it.read_bytes()]
 
 
 @pytest.mark.system

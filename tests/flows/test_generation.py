@@ -1,12 +1,15 @@
 """Models that generate."""
 
 import json
+import shutil
 
 import pytest
 import torch
 
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
+from opgap.configs.sweep import Model
+from opgap.tasks.engine.models.sources import load_model
 from tests.helpers import ROOT, opgap_command, plug_in, stored_values
 from tests.models import language
 from tests.planted_llama import WRONG_FROM, PlantedLlamaTarget
@@ -63,6 +66,15 @@ def test_in_float_the_texts_are_those_of_transformers(plain, folder):
     assert (found.reference_text, found.device_text, found.first_divergence) == (texts, texts, None)
     assert (cell.verdict, found.top1_agreement, len(found.by_position)) == ("pass", 1.0, TOKENS)
     assert cell.operators.measured == cell.operators.total
+
+
+def test_a_template_that_prints_the_date_gives_the_same_prompts_every_night(folder, tmp_path):
+    shutil.copytree(folder / "llama", tmp_path / "llama")
+    year = "{{ 'a' if strftime_now('%Y-%m-%d') == '2025-01-01' else 'b' }}"
+    (tmp_path / "llama/chat_template.jinja").write_text(year + " {{ messages[0].content }}")
+    generate = {"prompts": str(folder / "prompts.txt"), "tokens": 1}
+    model = Request(folder=tmp_path).validated(Model, {"source": "hf:llama", "generate": generate})
+    assert language.WORDS[load_model(model).drives[0].prefix[0, 0]] == "a"
 
 
 def test_a_few_calls_are_tapped_and_a_token_stores_one_row_of_each_cache(plain):

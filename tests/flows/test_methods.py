@@ -79,7 +79,8 @@ def test_a_drive_that_leaves_the_examples_shapes_is_told_what_to_declare(run):
 def test_without_a_drive_each_method_is_called_in_turn_also_from_a_test(server):
     cell = opgap.check(stateful.undriven(), target="portable-fp32")
     assert (cell.verdict, cell.free_runs) == ("pass", ())
-    assert [call.method for call in cell.calls] == ["listen", "speak", "forget"] * 8
+    # Its example has only the token 0, so three samples are added.
+    assert [call.method for call in cell.calls] == ["listen", "speak", "forget"] * 8 * 4
 
 
 @pytest.mark.system

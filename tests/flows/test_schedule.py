@@ -60,7 +60,7 @@ def night(tmp_path_factory):
         **own_server,
     ) as process:
         printed(process, "Scheduled")
-        write_sweep(folder, [FAILS_AT_EXECUTE], TARGETS, name="night/ly")
+        write_sweep(folder, [FAILS_AT_EXECUTE], TARGETS, name="night/ly", fail_on=["worse"])
         api = printed(process, r"UI: (\S+)")[1] + "/api"
         deployment = httpx.get(f"{api}/deployments/name/opgap-sweep/night_ly").json()
         fired = {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
@@ -87,6 +87,11 @@ def test_the_schedule_fires_on_the_file_as_it_is_then_and_the_results_are_there(
         ("grey_channels_last", "error"),
     ]
     assert 'errors="1"' in (night.folder / "night.xml").read_text()
+
+
+@pytest.mark.system
+def test_a_schedules_first_night_needs_no_baseline(night):
+    assert (night.run.report.fail_on, night.run.report.gate_failures) == (("worse",), set())
 
 
 @pytest.mark.system

@@ -170,7 +170,7 @@ def test_a_runner_keeps_the_state_if_it_can_and_else_later_calls_are_not_run(swe
     assert [call.verdict for call in session.calls] == [call.verdict for call in here.calls]
     assert session.culprits[0].finding == here.culprits[0].finding
     assert [call.verdict for call in afresh.calls] == ["pass"] + ["not_run"] * 7
-    assert "Later calls were not run" in afresh.warnings[0]
+    assert (afresh.verdict, afresh.not_run_reason[:24]) == ("not_run", "Later calls were not run")
     assert afresh in both.report.failing_cells(strict=True)
 
 

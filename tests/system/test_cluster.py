@@ -166,6 +166,28 @@ def test_an_s3_store_is_reused_mended_pruned_and_its_reports_are_served(sweep, b
         assert mended.run in httpx.get(report_link(mended)).text
 
 
+def test_gc_and_the_start_of_a_run_take_turns_on_s3(bucket):
+    store, order = open_store("s3://sweeps/locked"), []
+    # What a killed process leaves behind holds nobody up.
+    store.write("locks/dead/lease", b"2020-01-01T00:00:00+00:00")
+
+    def take_a_turn(name):
+        with open_store("s3://sweeps/locked").locked():
+            order.append(name)
+            store.write("note", name.encode())
+            order.append(store.read("note").decode())
+
+    threads = [threading.Thread(target=take_a_turn, args=[name]) for name in "abc"]
+    with store.locked():
+        for thread in threads:
+            thread.start()
+        threads[0].join(1.5)
+        assert order == []
+    for thread in threads:
+        thread.join(60)
+    assert (sorted(order[::2]), order[1::2]) == ([*"abc"], order[::2])
+
+
 @pytest.mark.parametrize("status", [429, 500, 503, "hangs up", "stalls"])
 def test_s3_is_asked_again_when_it_is_busy_hangs_up_or_stalls(bucket, monkeypatch, status):
     real, asked = os.environ["AWS_ENDPOINT_URL"], []

@@ -44,8 +44,8 @@ def diff(
     later, changes, unjudged = _compare(open_store(store), before, after or "latest", gates)
     if gates and not changes:
         raise ConfigError(
-            f"No cell of run {later.run} has a counterpart, so --fail-on has nothing to judge."
-            " Name two runs or files that have a model and a target in common."
+            f"No cell of run {later.run} has a result on both sides, so --fail-on has nothing to"
+            " judge. Name two runs or files in which one model ran on one target."
         )
     found = {"changes": tuple(changes), "unjudged": tuple(unjudged) * bool(gates), "fail_on": gates}
     report = later.model_copy(update=found)

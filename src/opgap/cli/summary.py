@@ -71,8 +71,9 @@ def _print_next_steps(console: Console, report: Report, store: str | None) -> No
     if not report.is_fix and any(cell.culprits and cell.is_unexpected for cell in report.cells):
         fix = command_text("fix", report.run, store=store)
         console.print(plain(f"To search for programs that pass: {fix}"), soft_wrap=True)
+    # A cell that went through every stage would only come to the same end again.
     if any(
-        cell.verdict in ("error", "not_run") and cell.verdict != cell.expected
+        cell.verdict in ("error", "not_run") and cell.verdict != cell.expected and not cell.outputs
         for cell in report.cells
     ):
         rerun = command_text("rerun", report.run, store=store)

@@ -22,7 +22,7 @@ Output = tuple[str, int]
 Region = Callable[[Place, torch.Size], torch.Tensor | None]
 """Which elements of an output of that shape. None if it has none of them."""
 
-_CHANCE = 0.001
+_FEW_VALUES, _CHANCE = 32, 0.001
 _RUINED_DB = 6.0
 
 
@@ -43,7 +43,7 @@ class PartGaps:
 
     def limit_db(self, limit_db: float, is_quantized: bool) -> float:
         """A few values may be small by chance, and then fall short of a scale that suits them."""
-        if not (is_quantized and self.values):
+        if not (is_quantized and 0 < self.values < _FEW_VALUES):
             return limit_db
         chance_db = 10 * math.log10(self.values / chdtri(self.values, 1 - _CHANCE))
         return max(limit_db - chance_db, min(limit_db, _RUINED_DB))

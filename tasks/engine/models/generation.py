@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -27,7 +29,7 @@ from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
 
 ENCODER, DECODER = "encoder", "decoder"
 # Some chat templates print the date, which would make other prompts of every night's.
-_TODAY = datetime(2025, 1, 1)
+_STOPPED_CLOCK = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
 
 
 @dataclass(frozen=True)
@@ -115,9 +117,10 @@ def _read_prompts(
     for line in (" ".join(item.texts) for item in items):
         if settings.chat_template and tokenizer.chat_template:
             chat = [{"role": "user", "content": line}]
-            tokens = tokenizer.apply_chat_template(
-                chat, add_generation_prompt=True, return_tensors="pt", strftime_now=_TODAY.strftime
-            )
+            with patch("transformers.utils.chat_template_utils.datetime", _STOPPED_CLOCK):
+                tokens = tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, return_tensors="pt"
+                )
         else:
             tokens = tokenizer(line, return_tensors="pt")
         if not tokens["input_ids"].numel():

@@ -20,7 +20,7 @@ from torch import nn
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 PROFILES = {"fp32": "TOSA-1.0+FP", "int8": "TOSA-1.0+INT"}
-OUTSIDE_THE_WHEEL = "nxp", "vulkan", "tosa", "ethosu", "coreml"
+OUTSIDE_THE_WHEEL = "nxp", "vulkan", "tosa", "ethosu", "coreml", "any_vgf"
 
 
 class Net(nn.Module):
@@ -176,6 +176,13 @@ def vgf(precision):
     from executorch.backends.arm.vgf import VgfCompileSpec
 
     return arm(precision, VgfCompileSpec(PROFILES[precision]))
+
+
+def any_vgf(precision):
+    """Its usual profile has both floats and integers."""
+    from executorch.backends.arm.vgf import VgfCompileSpec
+
+    return arm(precision, VgfCompileSpec())
 
 
 def ethosu(precision):

@@ -1,6 +1,7 @@
 """What holds of every backend, the one that a package outside opgap brings included."""
 
 import re
+import shutil
 import sys
 import zipfile
 from dataclasses import replace
@@ -146,3 +147,16 @@ def test_a_planted_fault_is_the_only_culprit(sweep, monkeypatch):
     for cell in sweep(["tests.tasks.backends.stock:model"], targets).cells:
         blamed = [(it.modules, it.cause) for it in cell.culprits]
         assert (cell.verdict, blamed) == ("gap", [(("side",), "backend")]), cell.name
+
+
+def test_a_finished_program_is_held_to_the_precision_that_it_has(run, sweep, tmp_path):
+    names = "any_vgf-fp32", "any_vgf-int8"
+    done = opgap_command(stock.__file__, tmp_path, *names, command=sys.executable, **environment())
+    assert done.returncode == 0, done.stderr
+    files = [tmp_path / it for it in names] + [it.files.program for it in cells_of(run, "openvino")]
+    targets = [
+        {"name": f"p{at}", "program": shutil.copy(it, f"{tmp_path}/{at}.pte")}
+        for at, it in enumerate(files)
+    ]
+    cells = sweep(["tests.tasks.backends.stock:model"], targets).cells
+    assert [it.limit_db for it in cells] == [60, 20, 60, 20]

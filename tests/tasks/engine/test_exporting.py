@@ -28,7 +28,7 @@ def warnings_of(folder, module, *example, samples=None):
         (torch.tanh, VARIED * np.float32([[[1]], [[0]], [[1]]]), "input is constant in sample 1"),
         (torch.tanh, VARIED[[0, 0, 0]], "The 3 samples are identical"),
         (lambda x: (x - 2).relu(), VARIED, "one and the same value"),
-        (lambda x: x * 0 + torch.arange(4), VARIED, "Every sample gives the same outputs"),
+        (lambda x: x * 0 + torch.arange(4), VARIED, "gives the model the same outputs"),
         (lambda x: (x.sin(), x * 0), VARIED, "is constant, so a pass says little about it"),
     ],
 )
@@ -41,7 +41,7 @@ def test_so_is_a_blank_picture_after_other_arguments(tmp_path):
     np.savez(tmp_path / "pair.npz", words, blank)
     model = Model(source="a:b", name="b", import_path=tmp_path, inputs=[tmp_path / "pair.npz"])
     loaded = LoadedApp.of(LoadedModel(nn.Bilinear(4, 4, 2).eval(), (words, words + 1)))
-    assert "input is constant" in export_model(loaded, model, tmp_path).data.facts.warnings[0]
+    assert "hardly vary in 'input2'" in export_model(loaded, model, tmp_path).data.facts.warnings[0]
 
 
 def test_varied_samples_are_not(tmp_path):

@@ -21,6 +21,7 @@ from opgap.tasks.engine.samples.files import list_items
 from opgap.tasks.engine.samples.reading import read_samples
 from opgap.tasks.engine.tracing.loaded import LoadedModel
 from opgap.tasks.engine.tracing.signature import Signature
+from tests.models.cases import Apply
 
 ROWS = [("a fine, warm film", "1"), ('he said "no"', "0"), ("dull; too long", "0")]
 X, Y = torch.arange(24.0).reshape(6, 4), torch.tensor([0, 1, 2, 2, 1, 0])
@@ -150,3 +151,29 @@ def test_features_with_decimal_commas_and_a_note_among_them(tmp_path):
     assert read("") == [[[1.5, 2]], [[-3, 4.25]]]
     with pytest.raises(InputError, match="line 4: 'length' is 'n/a'"):
         read("n/a;1;a")
+
+
+class TwoArguments(torch.nn.Module):
+    def forward(self, x, y):
+        return x + y
+
+
+@pytest.mark.parametrize(
+    ("module", "header", "row", "values", "label"),
+    [
+        (Apply(torch.neg), "x,y,z,label", "1,2,3,0", [[[1, 2, 3]]], "0"),
+        (Apply(torch.neg), "x,y,z,class", "1,2,3,cat", [[[1, 2, 3]]], "cat"),
+        (Apply(torch.neg), "a,b,c,y", "1,2,3,0", [[[1, 2, 3]]], "0"),
+        (Apply(torch.neg), "a,notes,b,c,label", "1,a bit late,2,3,0", [[[1, 2, 3]]], "0"),
+        (TwoArguments(), "y,x,label", "2,1,0", [[[1]], [[2]]], "0"),
+    ],
+)
+def test_a_table_of_numbers_is_read_whatever_its_columns_are_called(
+    tmp_path, module, header, row, values, label
+):
+    (file := tmp_path / "x.csv").write_text(f"{header}\n{row}\n{row}\n")
+    model = Model(source="a:b", name="b", import_path=Path())
+    loaded = LoadedModel(module, tuple(torch.tensor(values, dtype=torch.float32).mul(0)))
+    first, _ = read_samples([file], model, loaded, Signature(loaded, model), warnings := [], True)
+    assert ([it.tolist() for it in first.tensors], str(first.items[0].label)) == (values, label)
+    assert ["skipped: notes" in it for it in warnings] == [True] * ("notes" in header)

@@ -1,12 +1,13 @@
 """Hub sources, without downloads. tests/system has the pretrained ones."""
 
 import pyarrow.parquet as pq
+import torch
 
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.report.wording import notes
 from opgap.configs.loading import Request
 from opgap.tasks.stages.pool import hub_libraries
-from tests.helpers import ROOT, opgap_command, write_sweep
+from tests.helpers import ROOT, opgap_command, stored_values, write_sweep
 from tests.models.hub import save_tiny_bert
 
 
@@ -24,6 +25,20 @@ def test_a_hugging_face_model_runs_on_text_with_calibration_set_apart(sweep, tmp
         assert cell.operators.measured == cell.operators.total
         assert (cell.inputs.samples, cell.inputs.calibration_samples) == (2, 3)
     assert pq.read_table(run.cells[0].files.inputs)["shape"].to_pylist() == [[1, 6]] * 4
+
+
+def test_a_pair_of_sentences_gets_what_transformers_gives_it(sweep, tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    save_tiny_bert(folder := tmp_path / "bert")
+    (tmp_path / "pairs.tsv").write_text("query\tpassage\nthe cat\tsat on the mat\n")
+    model = {"source": f"hf:{folder}", "inputs": str(tmp_path / "pairs.tsv")}
+    (cell,) = sweep([model], ["portable-fp32"], taps="failing").cells
+    pair = AutoTokenizer.from_pretrained(folder)("the cat", "sat on the mat", return_tensors="pt")
+    right = AutoModel.from_pretrained(folder)(**pair).last_hidden_state
+    assert (cell.verdict, pair["token_type_ids"].sum()) == ("pass", 4)
+    ran = torch.tensor(stored_values(cell.files.device, "output")[0])
+    torch.testing.assert_close(ran, right, atol=1e-4, rtol=0)
 
 
 def test_timm_and_torchvision_models_run_and_say_what_was_random(sweep):
