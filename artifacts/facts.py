@@ -77,6 +77,9 @@ class Decision(Record):
     output: int
     unordered_axis: int | None = None
     """Of a top-k, where it matters which are chosen and not in what order."""
+    copies: int = 1
+    """How often each choice is repeated, as when a mask is enlarged."""
+    is_yes_or_no: bool = False
 
 
 class OutputPart(Record):
@@ -93,6 +96,8 @@ class OutputLayout(Record):
     parts: tuple[OutputPart, ...] = ()
     scores: tuple[int, int] | None = None
     """Of an argmax, the handle and output index of what it reads."""
+    unflattened: tuple[int, ...] | None = None
+    """Its shape before a last reshape merged some axes."""
 
 
 class Interface(Record):

@@ -20,6 +20,7 @@ _SHORTEST_SECRET = 6
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]", re.ASCII)
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*=)([^=].*)", re.ASCII | re.DOTALL)
 _NAMES_A_SECRET = re.compile(r"(token|key|secret|pass(word|wd|phrase)?|pwd|pin|auth)=?$", re.I)
+_GLUED_OPTION, _SEPARATORS = re.compile(r"^-[A-Za-z]"), re.compile(r"""[\s"':;,@?&=(){}[\]]+""")
 _ENCRYPTED = "opgap-encrypted:"
 
 
@@ -28,7 +29,10 @@ def may_be_secret(value: str) -> bool:
 
 
 def secrets_in(arguments: Sequence[str]) -> list[str]:
-    return [secret for _, secret in _split(arguments) if secret]
+    """Also their pieces, since a script may take one apart and print that."""
+    whole = [secret for _, secret in _split(arguments) if secret]
+    pieces = (it for secret in whole for it in _SEPARATORS.split(_GLUED_OPTION.sub("", secret)))
+    return [*whole, *filter(may_be_secret, pieces)]
 
 
 def with_stars(arguments: Sequence[str]) -> list[str]:
@@ -77,7 +81,8 @@ def _split(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
         if _OPTION.fullmatch(argument):
             yield argument, ""
             continue
-        assigned = None if is_named else _ASSIGNMENT.fullmatch(argument)
+        is_value = _OPTION.fullmatch(before) and not argument.startswith("-")
+        assigned = None if is_value else _ASSIGNMENT.fullmatch(argument)
         name, value = assigned.groups() if assigned else ("", argument)
         is_secret = is_named or _NAMES_A_SECRET.search(name) or may_be_secret(value)
         yield (name, value) if is_secret else (argument, "")

@@ -195,6 +195,9 @@ def compare_runs(
         return changes, []
     renamed = {"target": changes[0].target} if targets else {}
     expected = ((before.report.run, it.cell.model_copy(update=renamed)) for it in earlier.values())
+    if isinstance(after, StoredRun) and not targets:
+        request = after.folder.header().request
+        expected = (it for it in expected if _covers(request, after.report, it[1]))
     baselines = {now.cell.name: then.cell for then, now in pairs}
     return changes, [
         *gate.lost_cells(after.report, expected),

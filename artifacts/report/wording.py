@@ -77,6 +77,8 @@ def verdict_text(cell: CellReport) -> str:
 def _figure_text(cell: CellReport) -> str:
     """The one that decides the verdict."""
     metric, failing = leading_metric(cell), [it for it in cell.outputs if it.problem]
+    if cell.culprits and all(culprit.is_hidden for culprit in cell.culprits):
+        return " in an operator"
     if metric and not (failing and metric.holds):
         return f" {metric.name.rpartition(':')[2]} {metric_text(metric.device)}"
     if cell.outputs and all(output.agreement is not None for output in cell.outputs):
@@ -274,7 +276,8 @@ def finding_text(cell: CellReport, culprit: Culprit) -> str:
     if cell.has_sequences and culprit.cause != "crash":
         has_methods = len({call.method for call in cell.calls}) > 1
         where += f" It is in the method {culprit.method}." * has_methods
-        where += f" It first shows in the outputs of call {culprit.first_call}."
+        shows = "It is first wrong in" if culprit.is_hidden else "It first shows in the outputs of"
+        where += f" {shows} call {culprit.first_call}."
     return f"{culprit.finding}{effect}{where}"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opgap.artifacts.history.saved import SavedReport
 from opgap.artifacts.report.schema import STAGES, Stage
-from opgap.artifacts.runs.folder import Header, RunFolder
+from opgap.artifacts.runs.folder import LATEST, Header, RunFolder
 from opgap.artifacts.runs.progress import Progress, entries_in
 from opgap.artifacts.store.local import Store, Stored
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
@@ -60,7 +60,9 @@ def start_afresh(store: Store, request: Request) -> Start:
             pinned = RunFolder.find(store, sweep.baseline)
         except NotFoundError as error:
             raise ConfigError(f"baseline: {error}") from None
-        sweep = sweep.model_copy(update={"baseline": pinned.id})
+        # Or else the same command would pass at its second try.
+        is_stopped = sweep.baseline.lower() == LATEST and pinned.report().gate_failures
+        sweep = sweep.model_copy(update={"baseline": None if is_stopped else pinned.id})
     return Start(request, sweep)
 
 

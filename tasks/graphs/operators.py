@@ -25,6 +25,7 @@ _CREATORS = """
 _CHECKS = "_assert_async _assert_scalar _assert_tensor_metadata _local_scalar_dense item"
 _NOT_COMPUTE = frozenset(f"{_VIEWS} {_COPIES} {_CREATORS} {_CHECKS}".split())
 _REARRANGEMENTS = frozenset(f"{_VIEWS} flip repeat roll pixel_shuffle".split()) - {"as_strided"}
+_SELECTIONS = "index index_select gather repeat_interleave upsample_nearest1d upsample_nearest2d"
 _JOINS = "cat concat concatenate stack hstack vstack dstack column_stack"
 _SCATTERS = "slice_scatter select_scatter"
 CASTS = frozenset(("_to", "to", "_to_dim_order", "type_as"))
@@ -117,6 +118,11 @@ def is_identity(node: Node) -> bool:
 def is_rearrangement(node: Node) -> bool:
     """It returns elements of its first input, in an order that no value decides."""
     return node.op == "call_function" and base_name(node) in _REARRANGEMENTS
+
+
+def is_selection(node: Node) -> bool:
+    """It returns elements of its first input too, as its other arguments choose them."""
+    return node.op == "call_function" and base_name(node) in _SELECTIONS.split()
 
 
 def is_join(node: Node) -> bool:

@@ -18,12 +18,26 @@ from opgap.configs.secrets import STARS, decrypted, encrypted, with_stars, witho
         ("hub.key=abc hf_abc123", "hub.key=* *"),
         ("--password 1234", "--password *"),
         ("--token /abc+def== --out /tmp/a.pte", "--token * --out /tmp/a.pte"),
+        ("--creds s3cret=abc", "--creds *"),
         ("--url https://me:pw@host/model", "--url *"),
         ("c2VjcmV0cw== --bits 4 ./model.pt", "* --bits 4 ./model.pt"),
     ],
 )
 def test_names_paths_and_short_words_stay(given_text, kept):
     assert with_stars(given_text.split()) == kept.replace("*", STARS).split()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-ks3cr3t_t0ken"],
+        ["--config", '{"hf_token":"s3cr3t_t0ken"}'],
+        ["--header", "Authorization: Bearer s3cr3t_t0ken"],
+        ["--hub=https://bob:s3cr3t_t0ken@host/model"],
+    ],
+)
+def test_a_token_that_the_script_takes_out_of_an_argument_is_hidden_too(arguments):
+    assert without_secrets("bad s3cr3t_t0ken!", secrets.secrets_in(arguments)) == f"bad {STARS}!"
 
 
 @given(st.lists(st.text()), st.from_regex(r"[A-Za-z0-9][\w+/=-]{11,40}", fullmatch=True))

@@ -16,6 +16,7 @@ def cells(sweep):
 def test_a_cast_that_overflows_is_a_gap_and_one_that_fits_passes(cells):
     overflowing, fitting = cells[:2]
     assert [(it.modules[0], it.cause) for it in overflowing.culprits] == [("0", "overflow")]
+    assert [it.name for it in overflowing.steps if it.lost_them] == ["the cast to float16"]
     assert (fitting.verdict, 50 < fitting.sqnr_db < 90) == ("pass", True)
     assert {it.compared_with for it in cells[:4]} == {"float32"}
 
@@ -30,3 +31,10 @@ def test_a_layer_that_is_swapped_for_a_quantized_one_is_compared_with_the_float_
 def test_where_there_never_was_a_float_model_the_verdict_says_so(cells):
     assert (cells[4].verdict, cells[4].sqnr_db > 100) == ("pass", True)
     assert verdict_text(cells[4]).endswith("against the quantized model")
+
+
+def test_the_model_from_before_is_found_also_inside_a_wrapper(cells):
+    assert [(it.verdict, it.culprits[0].cause) for it in cells[5:]] == [
+        ("gap", "quantization"),
+        ("gap", "overflow"),
+    ]

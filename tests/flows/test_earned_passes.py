@@ -106,7 +106,7 @@ def in_float(sweep):
 @pytest.mark.parametrize(("name", "is_hidden"), [("zeros", False), ("a_maximum", True)])
 def test_a_fault_that_the_example_hides_is_a_gap(in_float, name, is_hidden):
     cell = in_float[f"resize_behind_{name}"]
-    assert (cell.verdict, cell.sqnr_db > 100) == ("gap", is_hidden)
+    assert (cell.verdict, verdict_text(cell) == "gap in an operator") == ("gap", is_hidden)
     assert [(it.modules, it.is_hidden) for it in cell.culprits] == [(("1",), is_hidden)]
 
 

@@ -45,7 +45,8 @@ def test_with_no_baseline_it_fails_until_one_is_named(run):
 
 def test_a_failed_run_does_not_become_the_baseline_of_its_retry(run, tmp_path):
     good = run(["other"], fail_on=[])
-    tries = [run(["other"], width=400), run(["other"], width=400), rerun(tmp_path / ".opgap")]
+    tries = [run(["other"], width=400), run(["other"], width=400, baseline="latest")]
+    tries.append(rerun(tmp_path / ".opgap"))
     gc(tmp_path / ".opgap", "--older-than", "0d")
     for tried in (*tries, run(["other"], width=400)):
         (change,) = tried.report.failing_changes()
@@ -72,10 +73,11 @@ def test_a_cell_that_vanished_fails_it_everywhere_and_a_new_one_does_not(run, tm
 
 
 @pytest.mark.system
-def test_a_run_of_some_cells_misses_none_of_the_others(run):
-    run(fail_on=[])
+def test_a_run_of_some_cells_misses_none_of_the_others(run, tmp_path):
+    whole = run(fail_on=[])
     done = run(only=["--model", "one"])
     assert (done.returncode, "holds" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert opgap_command("diff", whole.id, "--fail-on", "worse", cwd=tmp_path).returncode == 0
     assert run(["one"]).report.gate_failures == {"other/cpu"}
 
 

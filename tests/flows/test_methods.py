@@ -112,8 +112,5 @@ def test_a_drive_that_varies_in_size_is_not_run_where_shapes_are_fixed(sweep):
     strict = {"backend": "xnnpack", "precision": "fp16", "min_sqnr_db": 120}
     qnn, half = sweep([f"{MODELS}:growing"], ["qnn-fp16", strict]).cells
     assert [call.verdict for call in qnn.calls if call.sample == 0] == ["not_run"] * 2
-    assert (qnn.is_incomplete, any("drive was not run" in it for it in qnn.warnings)) == (
-        True,
-        True,
-    )
+    assert (qnn.verdict, "drive was not run" in qnn.not_run_reason) == ("not_run", True)
     assert half.free_runs[0].first_item == 0

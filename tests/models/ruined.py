@@ -32,6 +32,7 @@ JOINS = {
         [torch.cat([boxes, it], -1), torch.cat([boxes] * 2, 2)], 1
     ),
     "assigned": _assigned,
+    "reordered": lambda *both: torch.cat(both, -1)[..., [1, 0, 3, 2, 4, 5, 6, 7]].flatten(1),
 }
 
 

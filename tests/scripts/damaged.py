@@ -42,3 +42,20 @@ for top in (1, 127):
 model = net()
 model[0] = Coarse(nn.Linear(16, 16), 127)
 ship(model, example)
+
+model = net()
+layer, model[0] = model[0], nn.Identity()
+model[0] = nn.Sequential(Coarse(layer, 1))
+ship(model, example)
+
+
+class CastsItsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = net(2e4).half()
+
+    def forward(self, x):
+        return self.body(x.half()).float()
+
+
+ship(CastsItsInput(), example)

@@ -110,7 +110,7 @@ class Narrator:
             row, part = self.operators[found[0]], by_join[found[0]]
             size = math.sqrt(mean_power([*part.gaps.values()]))
             what = (
-                f"It gives all that it joins one scale, with steps of {found[1]:.3g}. That is too"
+                f"All of its output has one scale, with steps of {found[1]:.3g}. That is too"
                 f" coarse for {part.name}, whose values are about {size:.3g} in size."
             )
             return [row], what, _APART

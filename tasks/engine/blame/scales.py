@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torch.fx import Node
 
 from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.graphs.operators import is_join, is_static_quantize
+from opgap.tasks.graphs.operators import is_static_quantize
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 
@@ -16,7 +16,7 @@ def shared_scale(
     """The handle of the join whose result has the scale of one of the group's quantizers."""
     scales = {*map(_scale, group.quantizers)}
     for node in program.calls:
-        if is_join(node) and get_tag(node, HANDLE) in joins:
+        if get_tag(node, HANDLE) in joins:
             for scale in filter(None, scales.intersection(map(_scale, node.users))):
                 return get_tag(node, HANDLE), scale
     return None

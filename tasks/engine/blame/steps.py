@@ -204,7 +204,8 @@ class Steps:
             not self._gap(before, it.outputs).problem(self._limit_db)
             for it in self.measured[index:]
         )
-        return is_borne_out and not is_undone
+        was_broken = index and self._gap(self._eager, before).sqnr_db is None
+        return is_borne_out and not (is_undone or was_broken)
 
     def _faults(self, program: Program) -> list[Fault]:
         """The worst first. Each operator gets its inputs as they were before the step."""

@@ -10,7 +10,7 @@ from opgap.artifacts.facts import Decision
 from opgap.tasks.engine.comparing.parts import Place
 
 _FEWEST_LOST, _LEAST_KEPT = 3, 0.5
-_CHANCE = 0.01
+_CHANCE, _FEW_CHANNELS = 0.01, 4
 
 
 @dataclass
@@ -33,13 +33,14 @@ class Agreement:
     ) -> None:
         same, total = _agreeing(self.decision, right, wrong)
         self.same, self.total = self.same + same, self.total + total
-        if right.dtype is torch.bool or self.decision.unordered_axis is not None:
+        if self.decision.unordered_axis is not None:
             return
+        if self.decision.is_yes_or_no:
+            right, wrong = map(_by_channel, (right, wrong))
         classes, counts = right.long().unique(return_counts=True)
         self._in_float.update(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
-        if same < total:
-            flipped = (right != wrong).flatten()
-            sure = [None] * (total - same) if is_sure is None else is_sure[flipped].tolist()
+        if (flipped := (right != wrong).flatten()).any():
+            sure = [None] * int(flipped.sum()) if is_sure is None else is_sure[flipped].tolist()
             sides = (it.flatten()[flipped].tolist() for it in (right, wrong))
             self._flips[place] = Counter(zip(*sides, sure, strict=True))
 
@@ -55,24 +56,41 @@ class Agreement:
                 doubtful[right] += count * (is_sure is None)
                 gained[wrong] += count * bool(is_sure)
         (usual, _), *others = self._in_float.most_common()
-        foreground = sum(count for _, count in others)
+        copies = self.decision.copies
+        foreground = sum(count for _, count in others) // copies
         is_wiped_out = all(lost[it] == count for it, count in others) and (
             foreground >= _FEWEST_LOST or any(surely[it] for it, _ in others)
         )
         for name in sorted({*lost, *gained}, key=lambda it: -lost[it] - gained[it]):
             count, kept = self._in_float[name], self._in_float[name] - lost[name]
             # Where no scores tell a near tie from a loss, the flips must be too many for chance.
-            is_rare = bdtrc(lost[name] - 1, count, 1 - least) * len(self._in_float) < _CHANCE
+            chance = bdtrc(lost[name] // copies - 1, count // copies, 1 - least)
+            is_rare = chance * len(self._in_float) < _CHANCE
             wrongs = surely[name] + gained[name] + doubtful[name] * is_rare
-            is_lost = wrongs >= _FEWEST_LOST and kept < min(least, _LEAST_KEPT) * (kept + wrongs)
+            is_many = wrongs >= _FEWEST_LOST * copies
+            is_lost = is_many and kept < min(least, _LEAST_KEPT) * (kept + wrongs)
             if is_lost or (is_wiped_out and name != usual and lost[name]):
                 problem = (
-                    f"class {name} has {count:,} element(s) in float. The device keeps {kept:,} of"
-                    " them" + f", and adds {gained[name]:,}" * bool(gained[name])
+                    f"{self._named(name)} has {count:,} element(s) in float. The device keeps"
+                    f" {kept:,} of them" + f", and adds {gained[name]:,}" * bool(gained[name])
                 )
                 calls = self._flips.items()
                 return problem, {at for at, own in calls if any(name in it[:2] for it in own)}
         return None
+
+    def _named(self, name: int) -> str:
+        if not self.decision.is_yes_or_no:
+            return f"class {name}"
+        return f"channel {name - 1} of the mask" if name else "what the mask leaves unset"
+
+
+def _by_channel(mask: torch.Tensor) -> torch.Tensor:
+    """0 where it is unset, and else its channel from 1. A lone picture has only one channel."""
+    last = mask.dim() - 1
+    axis = min((1, last), key=mask.size) if last > 0 else None
+    if axis is None or (last == 2 and _FEW_CHANNELS * mask.size(axis) > max(mask.shape[1:])):
+        return mask.bool().long()
+    return mask.bool() * torch.arange(1, mask.size(axis) + 1).reshape(-1, *[1] * (last - axis))
 
 
 def sure_choices(

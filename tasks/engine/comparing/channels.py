@@ -1,7 +1,7 @@
 """Finds the channels of an output that vary in float, and have collapsed on the device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -13,29 +13,32 @@ from opgap.tasks.engine.metrics import Gap, decibels
 _MANY_LEVELS, _FEWEST_VALUES = 3, 4
 _FLOAT_NOISE = 1e-6
 _LEAST_SCORE = 0.1
-_OTHER_SCALE, _LEAST_SHARE = 30.0, 1 / 16
+_OTHER_SCALE, _SCALE_GAP, _LEAST_SHARE = 30.0, 4.0, 1 / 16
 
 
 class Channels:
-    """Is shown every call. Either axis 1 or the last may hold the channels."""
+    """Is shown every call. Any axis but the batch may hold the channels."""
 
-    def __init__(self) -> None:
+    def __init__(self, unflattened: Mapping[Output, Sequence[int]] = {}) -> None:
+        self._unflattened = unflattened
         self._axes: dict[tuple[Output, int, int], _Axis] = {}
 
     def add(self, output: Output, place: Place, right: torch.Tensor, wrong: torch.Tensor) -> None:
         if not (right.is_floating_point() and right.dim() and right.numel()):
             return
-        for axis in {min(1, right.dim() - 1), right.dim() - 1}:
-            if (length := right.shape[axis]) > 1:
-                if (output, axis, length) not in self._axes:
-                    self._axes[output, axis, length] = _Axis(length)
-                rows = (it.movedim(axis, 0).reshape(length, -1) for it in (right, wrong))
-                self._axes[output, axis, length].add(place, *rows)
+        shape = _viewed(right.shape, self._unflattened.get(output))
+        for axis in range(min(1, len(shape) - 1), len(shape)):
+            if (length := shape[axis]) > 1:
+                seen = self._axes.get(key := (output, axis, length)) or _Axis(length)
+                self._axes[key] = seen
+                if seen.has_flat_ones:
+                    rows = (it.reshape(shape).movedim(axis, 0) for it in (right, wrong))
+                    seen.add(place, *(it.reshape(length, -1) for it in rows))
 
     def collapsed(self, limit_db: float) -> Iterator[PartGaps]:
         for (output, axis, _), seen in self._axes.items():
             if seen.has_flat_ones and (lost := seen.lost(limit_db)).any():
-                yield seen.describe(output, axis, lost)
+                yield seen.describe(output, axis, lost, self._unflattened.get(output))
 
 
 class _Levels:
@@ -65,8 +68,6 @@ class _Axis:
         self._values, self.has_flat_ones = 0, True
 
     def add(self, place: Place, right: torch.Tensor, wrong: torch.Tensor) -> None:
-        if not self.has_flat_ones:
-            return
         wrong = wrong.float().nan_to_num(0, 0, 0)
         self._device.add(wrong)
         # As it mostly is after the first few values, which spares all further work.
@@ -100,6 +101,9 @@ class _Axis:
         is_dense, is_score = 2 * self._zeros < self._values, (low >= 0) & (high <= 1)
         is_unlikely = is_score & (high < _LEAST_SCORE) & (is_score & ~is_flat).any()
         is_small = is_flat & is_dense & ~is_unlikely & (spread * _OTHER_SCALE < spread.max())
+        # Scales that differ leave a gap between them, and the quiet end of a window does not.
+        wider = spread[spread >= spread[is_small].median()].sort().values
+        is_small &= (wider[1:] > _SCALE_GAP * wider[:-1]).any()
         is_lost = (
             (is_faulty & ~is_flat.all())
             | (is_dense & is_score & (spread >= _LEAST_SCORE))
@@ -107,23 +111,37 @@ class _Axis:
         )
         return torch.logical_and(is_lost, is_flat)
 
-    def describe(self, output: Output, axis: int, lost: torch.Tensor) -> PartGaps:
+    def describe(
+        self, output: Output, axis: int, lost: torch.Tensor, unflattened: Sequence[int] | None
+    ) -> PartGaps:
+        where = f"axis {axis}" + (f" of its earlier shape {[*unflattened]}" if unflattened else "")
         numbers: list[int] = lost.nonzero().flatten().tolist()
         first = int(self._error.masked_fill(~lost, -1).argmax())
         low, high = float(self._device.low[first]), float(self._device.high[first])
         left = f"always {low:.3g}" if low == high else f"only {low:.3g} or {high:.3g}"
         name = f"channel{'s' * (len(numbers) > 1)} {listed([*map(str, numbers)], ', ')}"
         collapse = (
-            f"channel {first} of axis {axis} varies from {float(self._float.low[first]):.3g} to"
+            f"channel {first} of {where} varies from {float(self._float.low[first]):.3g} to"
             f" {float(self._float.high[first]):.3g} in float, and is {left} on the device"
         ) + f". {len(numbers) - 1} more have collapsed too" * (len(numbers) > 1)
         level = decibels(float(self._signal[lost].sum()), float(self._noise[lost].sum()))
         gaps = {self._places[int(self._worst_at[first])]: Gap(level)}
-        region = partial(_region, axis, lost)
-        return PartGaps(output, f"{name} of axis {axis}", region, gaps, collapse=collapse)
+        region = partial(_region, axis, lost, unflattened)
+        return PartGaps(output, f"{name} of {where}", region, gaps, collapse=collapse)
 
 
-def _region(axis: int, lost: torch.Tensor, place: Place, shape: torch.Size) -> torch.Tensor | None:
-    if len(shape) <= axis or shape[axis] != len(lost):
+def _viewed(shape: torch.Size, unflattened: Sequence[int] | None) -> Sequence[int]:
+    return unflattened if unflattened and math.prod(unflattened) == shape.numel() else shape
+
+
+def _region(
+    axis: int,
+    lost: torch.Tensor,
+    unflattened: Sequence[int] | None,
+    place: Place,
+    shape: torch.Size,
+) -> torch.Tensor | None:
+    view = _viewed(shape, unflattened)
+    if len(view) <= axis or view[axis] != len(lost):
         return None
-    return lost.reshape(-1, *[1] * (len(shape) - axis - 1)).expand(shape)
+    return lost.reshape(-1, *[1] * (len(view) - axis - 1)).expand(view).reshape(shape)

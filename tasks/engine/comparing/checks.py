@@ -45,6 +45,8 @@ class Measurements:
     """Whether the metric of that name would notice if an output, or a part of it, were ruined."""
     has_enough_samples: bool = False
     """For a metric to judge anything."""
+    lost_classes: Mapping[Output, str] = field(default_factory=dict)
+    """A metric that holds all the same has overlooked that ruin."""
 
     @functools.cached_property
     def gaps(self) -> dict[Output, dict[Place, Gap]]:
@@ -119,7 +121,8 @@ def check_metrics(measured: Measurements, criteria: Criteria, output: Output) ->
     if criteria.precision.is_full or measured.missed or measured.facts.diverging_module is not None:
         return
     gaps = {at: it for at, it in measured.gaps[output].items() if measured.call(at).is_scored}
-    for score in measured.scores if gaps and measured.has_enough_samples else ():
+    can_speak = gaps and measured.has_enough_samples and output not in measured.lost_classes
+    for score in measured.scores if can_speak else ():
         if score.metric.has_limit and measured.speaks_for(score.name, output, None):
             problems = {place: gap.breakdown for place, gap in gaps.items()}
             yield Check("metric", output, problems, worst(gaps.values()).breakdown, score.name)

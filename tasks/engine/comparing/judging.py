@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from opgap.artifacts.facts import ModelFacts
+from opgap.artifacts.facts import Decision, ModelFacts
 from opgap.artifacts.files import EAGER_OUTPUTS, REFERENCE
 from opgap.artifacts.records import Replay
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
@@ -20,6 +20,7 @@ from opgap.tasks.engine.comparing.parts import Output, PartGaps, Parts, Place, m
 from opgap.tasks.engine.comparing.verdict import Judgement
 from opgap.tasks.engine.metrics import measure
 from opgap.tasks.engine.scoring import ruins
+from opgap.tasks.engine.scoring.built_in import Answer
 from opgap.tasks.engine.scoring.score import FEWEST_SAMPLES
 from opgap.tasks.engine.scoring.scorer import Outputs, Scorer, as_scored, scored_samples
 from opgap.tasks.engine.tokens import compare_logits
@@ -63,7 +64,8 @@ def judge_outputs(
                 scored += [(right, wrong)] if is_scored and (is_token or not turn) else []
             if scorer and scored:
                 sides = (as_scored(facts, number, side) for side in zip(*scored, strict=True))
-                scorer.add(number, next(sides), next(sides), texts.get(number))
+                for choice in scorer.add(number, next(sides), next(sides), texts.get(number)):
+                    closely.add_mask(methods[0], number, *choice)
         scores, flips = ([*scorer.scores()], scorer.flips) if scorer else ((), ())
     measured = Measurements(
         facts,
@@ -73,6 +75,7 @@ def judge_outputs(
         scores,
         partial(_speaks_for, model, criteria, sorted(to_score & calls.keys()), bool(texts)),
         has_enough_samples=len(scorer.distinct if scorer else ()) >= FEWEST_SAMPLES,
+        lost_classes=dict(closely.lost_classes(criteria.min_agreement)),
     )
     return Judgement(measured, criteria, flips)
 
@@ -83,7 +86,8 @@ class _Closely(contextlib.ExitStack):
     def __init__(self, model: ModelData, criteria: Criteria) -> None:
         super().__init__()
         self._model, self._limit_db = model, criteria.limit_db
-        self.parts, self.channels = Parts(model), Channels()
+        shapes = {(it.method, it.output): it.unflattened for it in model.layouts if it.unflattened}
+        self.parts, self.channels = Parts(model), Channels(shapes)
         self._decisions = {
             (name, it.output): it
             for name, interface in model.facts.interfaces.items()
@@ -91,6 +95,7 @@ class _Closely(contextlib.ExitStack):
             if not criteria.precision.is_full
         }
         self.agreements: dict[Output, Agreement] = {}
+        self._masks: dict[Output, Agreement] = {}
         self._scores = {(it.method, it.output): it.scores for it in model.layouts if it.scores}
         is_read = self._scores.keys() & self._decisions.keys()
         self._reference = self.enter_context(model.read(REFERENCE)) if is_read else None
@@ -109,6 +114,22 @@ class _Closely(contextlib.ExitStack):
             else:
                 self.parts.add(output, place, right, wrong)
                 self.channels.add(output, place, right, wrong)
+
+    def add_mask(self, method: str, sample: int, index: int, right: Answer, wrong: Answer) -> None:
+        """Scores that a metric reads as a class for each pixel or token."""
+        if self._model.facts.prompts or not right.output.is_floating_point():
+            return
+        theirs, ours = right.classes(right.output), wrong.classes(wrong.output)
+        if len(theirs) > 1:
+            is_same, scores = torch.equal(theirs, ours), right.logits(right.output)
+            mask = self._masks.setdefault((method, index), Agreement(Decision(output=index)))
+            sure = None if is_same else sure_choices(scores, theirs, self._limit_db)
+            mask.add((sample, 0), theirs, ours, sure)
+
+    def lost_classes(self, least: float) -> Iterator[tuple[Output, str]]:
+        for output, mask in (self._masks | self.agreements).items():
+            if lost := mask.lost_class(least):
+                yield output, lost[0]
 
     def _sure_choices(
         self, output: Output, place: Place, chosen: torch.Tensor

@@ -70,8 +70,9 @@ def why_unjudged(verdict: Judgement, replay: Replay, capture: TensorCapture | No
             f"Each call is right on the float model's inputs, but on the device's own outputs the"
             f" loop failed, on sample {run.sample}: {run.problem}"
         )
-    # In float32, the operators' own tensors show whatever the outputs hide.
+    # In float32, the operators' own tensors show whatever the outputs hide of varied inputs.
     is_seen_inside = verdict.criteria.precision.is_full and capture and capture.is_faithful
+    is_seen_inside = is_seen_inside and not facts.inputs.added_samples
     return facts.why_unjudged or (None if is_seen_inside else facts.constant_outputs)
 
 
@@ -82,11 +83,11 @@ def metric_reports(verdict: Judgement) -> Iterator[MetricReport]:
         own = (it for it in verdict.checks if it.kind == "metric" and it.name == score.name)
         outputs, why = tuple(_name_of(verdict, it.output) for it in own), None
         if can_judge and score.metric.has_limit and verdict.facts.diverging_module is None:
-            why = (
-                f"that takes at least {FEWEST_SAMPLES} different samples"
-                if not measured.has_enough_samples
-                else "on these samples, a program that ignores its input could hold it too"
-            )
+            why = "on these samples, a program that ignores its input could hold it too"
+            if not measured.has_enough_samples:
+                why = f"that takes at least {FEWEST_SAMPLES} different samples"
+            elif lost := next(iter(measured.lost_classes.values()), None):
+                why = f"it overlooks that {lost}"
         yield score.report().model_copy(
             update={"judges": outputs, "why_not": None if outputs else why}
         )

@@ -113,7 +113,7 @@ def _is_a_picture(tensor: torch.Tensor) -> bool:
 def is_level(tensor: torch.Tensor) -> bool:
     """A blank picture has a value for each channel, once it is normalized."""
     readings = [tensor.reshape(1, -1)]
-    if tensor.dim() == 4:
-        readings += (tensor.movedim(at, 0).flatten(1) for at in (1, 3) if tensor.shape[at] <= 4)
+    if tensor.dim() > 2 and (tensor.dim() > 3 or 1 not in tensor.shape):
+        readings += (tensor.movedim(at, 0).flatten(1) for at in (-3, -1) if tensor.shape[at] <= 4)
     alike = ((it == it[:, :1]) | (it.isnan() & it[:, :1].isnan()) for it in readings)
     return any(it.shape[1] > 1 and bool(it.all()) for it in alike)

@@ -19,9 +19,11 @@ from opgap.tasks.graphs.samples import Call, Sample
 from opgap.tasks.graphs.tensors import raw_bytes
 
 ADDED_SAMPLES = 3
-Role = Literal["data", "ids", "mask", "position", "setting"]
+Role = Literal["data", "ids", "mask", "position", "gain", "setting"]
 _POSITION = re.compile(r"(^|[._])(pos|positions?|offsets?|steps?)($|[._])")
 _SETTING = re.compile(r"(^|[._])(len|lens|lengths?|shapes?|sizes?)($|[._])")
+_MASK = re.compile(r"masks?($|[^a-z])")
+_ATTENTION = re.compile(r"att|causal|pad|src|tgt")
 _FEW_IDS, _UNKNOWN_INTEGERS = 4, 100
 
 
@@ -35,6 +37,14 @@ class _Input:
     """Of the smallest table that it looks values up in."""
     is_constant: bool = True
     ids: frozenset[int] = frozenset()
+    is_picture: bool = False
+    """Of a mask, that it covers pixels and not tokens."""
+
+    @property
+    def has_to_vary(self) -> bool:
+        """Token types have a table of two rows, and are mostly zero."""
+        is_ids = self.role == "ids" and (self.rows or 0) > 2
+        return is_ids or self.role in ("data", "gain") or self.is_picture
 
     def add(self, tensor: torch.Tensor) -> None:
         if self.role == "ids" and self.is_constant:
@@ -65,9 +75,7 @@ class Variation:
         """Those that call for more samples. Masks and positions are often meant to be constant."""
         names: list[str] = []
         for inputs in self._inputs.values():
-            # Token types have a table of two rows, and are mostly zero.
-            data = [it for it in inputs if it.role == "data" or (it.rows or 0) > 2]
-            data = [it for it in data if it.role in ("data", "ids")]
+            data = [it for it in inputs if it.has_to_vary]
             constant = [it.name for it in data if it.is_constant]
             # With several samples that differ, the user has shown what stays the same.
             names += constant if len(constant) == len(data) or not self._is_varied else ()
@@ -76,10 +84,9 @@ class Variation:
     def from_calibration(self, base: Sample, calibration: Sequence[Sample]) -> list[Sample]:
         """Those are valid, and lie within the ranges that the program was made for."""
         is_varied = _add_all(self._calibration, calibration)
-        constant = (it for own in self._calibration.values() for it in own if it.is_constant)
-        lacking = {it.name for it in constant}.intersection(self.constant_inputs)
-        shows_what_varies = is_varied and len(lacking) < len(self.constant_inputs)
-        if not calibration or (lacking and not shows_what_varies):
+        inputs = (it for own in self._calibration.values() for it in own if it.has_to_vary)
+        # Where they differ, the user has shown what stays the same.
+        if not (calibration and (is_varied or not any(it.is_constant for it in inputs))):
             return []
         step = max(len(calibration) // ADDED_SAMPLES, 1)
         numbers = range(0, len(calibration), step)[:ADDED_SAMPLES]
@@ -142,7 +149,7 @@ def _add_all(inputs: Mapping[str, Sequence[_Input]], samples: Iterable[Sample]) 
             known.add(tensor)
         key = "" if is_varied else digest(map(raw_bytes, call.inputs))
         is_varied = is_varied or first.setdefault(call.method, key) != key
-        data = (it for own in inputs.values() for it in own if it.role in ("data", "ids"))
+        data = (it for own in inputs.values() for it in own if it.has_to_vary)
         if is_varied and not any(it.is_constant for it in data):
             break
     return is_varied
@@ -159,17 +166,17 @@ def _inputs(signature: Signature, program: ExportedProgram) -> Iterator[_Input]:
         role: Role = "data"
         if argument.number or (is_whole and _SETTING.search(name)):
             role = "setting"
-        elif "mask" in name or (at and example.dtype is torch.bool):
+        elif (_MASK.search(name) and len(tensors) > 1) or (at and example.dtype is torch.bool):
             role = "mask"
         elif is_whole and _POSITION.search(name):
             role = "position"
         elif is_whole and rows:
             role = "ids"
-        elif (at and is_whole and example.element_size() > 2) or (
-            has_arrays and example.numel() == 1
-        ):
-            role = "setting"
-        yield _Input(slot.name, role, rows)
+        elif has_arrays and example.numel() == 1:
+            # A factor of zero would hide all that it multiplies.
+            role = "setting" if is_whole or example.any() else "gain"
+        is_picture = role == "mask" and example.dim() > 2 and not _ATTENTION.search(name)
+        yield _Input(slot.name, role, rows, is_picture=is_picture)
 
 
 def _rows_behind(node: Node) -> int | None:
@@ -191,6 +198,9 @@ def _varied(
         return torch.randint(known.rows or 1, like.shape, generator=random).to(like.dtype)
     if known.role == "data":
         return _drawn_data(like, max(caution - 1, 0), random)
+    if known.role == "gain" or (known.is_picture and not caution):
+        fractions = torch.rand(like.shape, generator=random)
+        return (fractions.round() if known.is_picture else 1 - fractions / 2).to(like.dtype)
     if caution or known.role == "setting" or not like.numel():
         return like
     length = like.shape[-1] if like.dim() else 1

@@ -132,9 +132,10 @@ def _accuracy(confusion: Confusion, order: Mapping[int, int]) -> float:
 
 
 def _chance(confusion: Confusion) -> float:
-    """Of the model's own answers, dealt out at random."""
+    """Of the model's own answers dealt out at random, or of any class if that gets fewer right."""
     labels, outputs = Counter[int](), Counter[int]()
     for (label, output), count in confusion.items():
         labels[label] += count
         outputs[output] += count
-    return sum(count * outputs[it] for it, count in labels.items()) / confusion.total() ** 2
+    dealt = sum(count * outputs[it] for it, count in labels.items()) / confusion.total() ** 2
+    return min(dealt, 1 / len({*labels, *outputs}))

@@ -71,8 +71,12 @@ class Scorer(contextlib.ExitStack):
 
     def add(
         self, sample: int, right: Outputs, wrong: Outputs, texts: tuple[str, str] | None = None
-    ) -> None:
-        """Of a model that generates, the logits of all its tokens, and what both said when free."""
+    ) -> list[tuple[int, Answer, Answer]]:
+        """Of a model that generates, the logits of all its tokens, and what both said when free.
+
+        Returns both sides' answers, with their output, where a metric takes them for classes.
+        """
+        choices: dict[tuple[int, int], tuple[int, Answer, Answer]] = {}
         inputs = read_sequence(self._inputs, "input", sample)
         size = len(inputs[0]) if inputs and inputs[0].dim() > 1 else 1
         items = self._items.get(sample) or [ItemRow(sample, f"sample {sample}", None)] * size
@@ -97,10 +101,13 @@ class Scorer(contextlib.ExitStack):
                 pair = self._with_words(pair, item, texts) if metric.kind == "wer" else pair
                 self._tallies[name].append(self._tally(name, item, pair))
                 flips += self._flip(item, *pair)
+                if FORMULAS[metric.kind].chooses_class and ours[at].shape == theirs[at].shape:
+                    choices[row, at] = at, pair[0], pair[1]
                 if name in self.confusions and label is not None:
                     self.confusions[name].append(_confusion(answer))
             self._samples.append(sample)
             self.flips += sorted(flips, key=lambda it: it.label is None)[:1]
+        return [*choices.values()]
 
     def scores(self) -> Iterator[Score]:
         for name, metric in self._metrics.items() if self._samples else ():

@@ -2,11 +2,23 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from opgap.artifacts.facts import Decision
-from opgap.tasks.graphs.operators import arguments, base_name, first_tensor, producer, results_of
+from opgap.tasks.graphs.operators import (
+    CASTS,
+    arguments,
+    base_name,
+    first_tensor,
+    is_rearrangement,
+    is_selection,
+    producer,
+    results_of,
+    yields_tensor,
+)
 from opgap.tasks.graphs.saving import computed_outputs
 
 
@@ -16,7 +28,23 @@ def find_decisions(program: ExportedProgram) -> Iterator[Decision]:
         if not _is_float(node) and floats_behind(node):
             source = producer(node)[0]
             axis = arguments(source).get("dim", -1) if base_name(source) == "topk" else None
-            yield Decision(output=index, unordered_axis=axis)
+            choice = _before_copying(node)
+            sizes = [optimization_hint(it.meta["val"].numel(), 1) for it in (node, choice)]
+            yield Decision(
+                output=index,
+                unordered_axis=axis,
+                copies=max(sizes[0] // max(sizes[1], 1), 1),
+                is_yes_or_no=choice.meta["val"].dtype is torch.bool,
+            )
+
+
+def _before_copying(node: Node) -> Node:
+    while is_rearrangement(node) or is_selection(node) or base_name(node) in CASTS:
+        source = node.all_input_nodes[0]
+        if not (source.op == "call_function" and yields_tensor(source)):
+            break
+        node = source
+    return node
 
 
 def floats_behind(node: Node) -> list[Node]:

@@ -21,7 +21,7 @@ from opgap.tasks.engine.tracing import fingerprint
 from opgap.tasks.engine.tracing.provenance import copy_origins, stamp_origins
 from opgap.tasks.engine.tracing.state import state_restored
 from opgap.tasks.engine.watching.freezing import freeze
-from opgap.tasks.engine.watching.originals import NARROW, Originals
+from opgap.tasks.engine.watching.originals import NARROW, Originals, WithoutNarrowing
 from opgap.tasks.graphs.operators import arguments, call_nodes, is_training
 from opgap.tasks.graphs.tags import ORIGIN, get_tag, set_tag
 from opgap.tasks.graphs.tensors import dtype_name
@@ -104,15 +104,19 @@ class Exports:
         weights = {it.dtype for it in (*mod.parameters(), *mod.buffers())}
         # A program's float inputs are cast all alike.
         if len(dtypes) < 2 and not {*dtypes, *weights}.isdisjoint(NARROW):
+            wide = pytree.tree_map_only(torch.Tensor, _widened, (args, kwargs))
+            input_dtype = next(map(dtype_name, dtypes & {*NARROW}), None)
             with undisturbed():
                 eager = self._originals.in_float32(mod)
-                wide = pytree.tree_map_only(torch.Tensor, _widened, (args, kwargs))
                 program = export(eager, *wide[0], **wide[1])
                 # Export alone accepts some mixed dtypes that no kernel does.
                 given, named = copy.deepcopy(program.example_inputs)
                 with state_restored(eager), torch.no_grad():
                     eager(*given, **named)
-                return Root(program, eager, next(map(dtype_name, dtypes & {*NARROW}), None))
+                return Root(program, eager, input_dtype)
+            with undisturbed(), WithoutNarrowing():
+                program = export(self._originals.in_float32(mod), *wide[0], **wide[1])
+                return Root(program, None, input_dtype)
         if self._originals.is_quantized(mod):
             with undisturbed():
                 eager = self._originals.of(mod)

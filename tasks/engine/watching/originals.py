@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 # Each holds a number, which goes along when the model is copied.
 _QUANTIZED, _REPLACED, _CAST = "_opgap_float_layer", "_opgap_replaced", "_opgap_cast"
@@ -34,7 +35,10 @@ class Originals:
         old = parent._modules.get(name)
         is_new = old is not None and layer is not None and old is not layer
         if is_new and layer is not None and not isinstance(parent, torch.fx.GraphModule):
-            self._keep(layer, _REPLACED, old)
+            # A script may empty the place first.
+            is_empty = old is not None and next(old.parameters(), None) is None
+            earlier = self._noted(old, _REPLACED) if old is not None and is_empty else None
+            self._keep(layer, _REPLACED, old if earlier is None else earlier)
 
     def note_cast(self, apply: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `Module._apply`, which `half()` and `to()` call on each layer."""
@@ -105,6 +109,17 @@ class Originals:
         return self._kept[number] if number < len(self._kept) else None
 
 
+class WithoutNarrowing(TorchFunctionMode):
+    """For a model that casts its float32 inputs itself, as `self.model(x.half())` does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and value in NARROW else value
+
+        func = torch.Tensor.float if func in (torch.Tensor.half, torch.Tensor.bfloat16) else func
+        return func(*map(wide, args), **{name: wide(it) for name, it in (kwargs or {}).items()})
+
+
 def _holdings(layer: nn.Module) -> list[object]:
     return [layer, *layer._parameters.values()]
 
@@ -124,7 +139,7 @@ def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def _is_quantized_form(new: nn.Module, old: nn.Module) -> bool:
     """It has integers where the other had floats. Any other new layer is part of the model."""
-    own = [it for _, it in _own_tensors(new)]
+    own = [it for layer in new.modules() for _, it in _own_tensors(layer)]
     coarse = [it for it in own if it.element_size() == 1 or not it.is_floating_point()]
     weights = [it for it in old.parameters() if it.is_floating_point()]
     kept = sum(it.numel() for it in new.parameters() if it.is_floating_point() and it.dim() > 1)

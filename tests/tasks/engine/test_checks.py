@@ -76,6 +76,30 @@ def test_each_part_of_a_joined_output_has_to_meet_the_limit(tmp_path, join):
     assert "the part from sigmoid" in verdict.problems[0, 0]
 
 
+def test_a_constant_that_scales_only_some_elements_makes_parts_and_a_joined_one_is_none(tmp_path):
+    torch.manual_seed(0)
+    scaled = Apply(lambda x: (x.sigmoid() * torch.tensor([96.0] * 4 + [1])).flatten())
+    judge = Judge(tmp_path, scaled, (torch.randn(30, 5),))
+    assert judge(lambda it: [rounded(it, 0.01)]).passes
+    assert "scales least" in judge(lambda it: [rounded(it, 96 / 255)]).problems[0, 0]
+    (tmp_path / "token").mkdir()
+    token = Apply(lambda x: torch.cat([torch.linspace(-0.01, 0.01, 64)[None], x]))
+    assert Judge(tmp_path / "token", token, (torch.randn(8, 64),))(
+        lambda it: [rounded(it, 0.03)]
+    ).passes
+
+
+def test_channels_are_found_on_any_axis_and_behind_a_flatten(tmp_path):
+    torch.manual_seed(0)
+    x = torch.rand(1, 4, 3, 20) * torch.tensor([600, 600, 1])[:, None]
+    verdict = Judge(tmp_path, Apply(lambda x: x.abs().flatten(1)), (x,))(
+        lambda it: [in_eight_bits(it)]
+    )
+    assert verdict.problems[0, 0].startswith(
+        "channel 2 of axis 2 of its earlier shape [1, 4, 3, 20]"
+    )
+
+
 def test_parts_follow_a_dynamic_size(tmp_path):
     module = Apply(lambda x: torch.cat([x * 1000, x[:, :2].tanh()], 1))
     fields = {"dims": {"n": [3, 9]}, "shapes": {"x": [4, "n"]}}
@@ -127,6 +151,7 @@ SOUND = {
     "probabilities": lambda x: (x + 4 * x[:1]).softmax(1),
     "scores of absent classes": lambda x: (x + 4 * x[:1] - 4).sigmoid(),
     "a ReLU that seldom fires": lambda x: (x + 2 * x[:1] - 2).relu() * 20,
+    "a window": lambda x: x * torch.hann_window(x.shape[1] + 1)[1:],
     "a bias that outweighs the input": lambda x: x * 0.003 + x[:1],
 }
 
@@ -168,6 +193,43 @@ def test_near_ties_may_flip_but_not_the_whole_foreground():
 def test_a_class_that_the_device_makes_up_is_found():
     classes = torch.tensor([0] * 140 + [1] * 60)
     assert "adds 6" in lost_class(torch.eye(3)[classes], torch.cat([classes[:6] + 2, classes[6:]]))
+
+
+@pytest.mark.parametrize(
+    ("mask", "said"),
+    [
+        (lambda x: x > 0, "channel 1 of the mask has 6"),
+        (lambda x: (x > 0).permute(0, 2, 3, 1).to(torch.uint8), "channel 1 of the mask has 6"),
+        (lambda x: x[:, 1] < 0, "what the mask leaves unset has 6"),
+    ],
+)
+def test_a_mask_may_lose_neither_a_channel_nor_what_it_leaves_unset(tmp_path, mask, said):
+    x = -torch.rand(1, 2, 32, 32) - 1
+    x[0, 0, :16], x[0, 1, :2, :3] = 1, 1
+    judge, lost = Judge(tmp_path, Apply(lambda x: mask(x * 2)), (x,)), x.clone()
+    lost[0, 1] = -1
+    assert judge(lambda it: [mask(lost)]).problems[0, 0].startswith(said)
+
+
+def test_the_copies_of_one_flipped_pixel_count_once(tmp_path):
+    def mask(x):
+        return (x * 2).argmax(1).repeat_interleave(4, 1).repeat_interleave(4, 2)
+
+    x = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    x[0, 2] = -1
+    x[0, 2, 0, 0] = 2
+    assert Judge(tmp_path, Apply(mask), (x,))(lambda it: [it % 2]).passes
+
+
+def test_accuracy_over_pixels_does_not_excuse_a_class_that_is_gone(tmp_path):
+    labels = (torch.arange(400) < torch.arange(40, 280, 10)[:, None]).long().reshape(24, 20, 20)
+    labels[:, -1, :4] = 2
+    x = torch.eye(3)[labels].movedim(-1, 1) * torch.tensor([1, 1, 9])[:, None, None]
+    np.savez(tmp_path / "masks.npz", x=x, label=labels)
+    judge = Judge(tmp_path, Apply(torch.relu), (x[:1],), inputs="masks.npz", metrics=ACCURACY)
+    assert judge(lambda it: [it * 2]).passes
+    verdict = judge(lambda it: [it * (it < 2)])
+    assert (verdict.measured.missed, objections(verdict)[0]) == ([], ("tensor", 0))
 
 
 def classifier(folder, count=60, labels=lambda it: it, metrics=ACCURACY, x=None, **fields):
@@ -251,6 +313,12 @@ def test_a_weak_model_that_beats_chance_keeps_its_labels(tmp_path):
         tmp_path, 120, lambda it: torch.where(torch.arange(120) % 5 < 2, it.roll(1), it)
     )
     assert judge(lambda *both: [*both]).measured.scores[0].reference == pytest.approx(0.6)
+
+
+def test_so_does_one_whose_first_samples_are_all_of_one_class(tmp_path):
+    x = ruined.labelled(300)[0][[*range(0, 210, 3), *range(1, 46, 3), *range(2, 47, 3)]]
+    judge = classifier(tmp_path, x=x, labels=torch.zeros_like)
+    assert judge(lambda *both: [*both]).measured.scores[0].reference == pytest.approx(0.7)
 
 
 def test_a_call_that_was_not_made_is_plain_to_see(tmp_path):

@@ -1,5 +1,7 @@
 """Samples that opgap adds to an example that could show no fault."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,37 @@ def test_only_the_constant_one_of_two_inputs_is_varied(tmp_path):
     assert [(torch.equal(first, x), bool(second.any())) for first, second in samples[1:]] == [
         (True, True)
     ] * 3
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        {"low_res_masks": torch.zeros(1, 1, 6, 6)},
+        {"picture": torch.tensor([0.4, 0.5, 0.6])[:, None, None].repeat(1, 6, 6)},
+        {"x": torch.arange(6.0), "masked_image": torch.zeros(1, 3, 6, 6)},
+        {"x": torch.arange(6.0), "mask": torch.ones(1, 1, 6, 6)},
+        {"x": torch.arange(6.0), "strength": torch.zeros(1)},
+        {"x": torch.arange(6.0), "shift": torch.zeros(1, 6, dtype=torch.long)},
+    ],
+    ids=lambda it: [*it][-1],
+)
+def test_whatever_could_hide_a_fault_is_varied(tmp_path, example):
+    class Product(nn.Module):
+        def forward(self, **given):
+            return functools.reduce(torch.mul, given.values()) + 1
+
+    model = Model(source="live:model", name="model", import_path=tmp_path)
+    data = export_model(
+        LoadedApp.of(LoadedModel(Product().eval(), (), example)), model, tmp_path
+    ).data
+    last = [it[0].inputs[-1] for it in data.samples(data.facts.samples_at(None))]
+    assert len({it.numpy().tobytes() for it in last}) == 4
+
+
+def test_what_stays_the_same_throughout_the_calibration_is_left_so(tmp_path):
+    calls = [((torch.randn(2, 4), torch.ones(2, 4)), {}) for _ in range(6)]
+    _, samples = exported(tmp_path, nn.Bilinear(4, 4, 2), *calls[0][0], calibration=calls)
+    assert all((it[1] == 1).all() for it in samples)
 
 
 def test_values_keep_to_where_the_model_is_finite(tmp_path):

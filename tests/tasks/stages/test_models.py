@@ -135,7 +135,7 @@ def test_a_file_can_import_its_neighbours_and_define_its_own_operators(sweep, tm
 def test_python_state_does_not_leak_into_the_shipped_program(sweep):
     (cell,) = sweep(["tests.models.shapes:smoothing"], ["portable-fp32"]).cells
     expected = plain_recipe(*eager_model(shapes.smoothing), {}, "portable-fp32")
-    assert shipped_bytes(cell) == [expected[0].numpy().tobytes()]
+    assert (shipped_bytes(cell), cell.verdict) == ([expected[0].numpy().tobytes()] * 8, "gap")
     assert any("Python attribute" in warning for warning in cell.warnings)
 
 
