@@ -113,7 +113,7 @@ def _compare(
     rounds: int = 1,
 ) -> None:
     """With a server and workers that are up already, whose start would hide the growth."""
-    from opgap.flows.servers.server import prefect_server
+    from opgap.flows.prefect.server import prefect_server
 
     with prefect_server():
         opgap.run_sweep(models=f"{_MODELS}:tiny", store=folder / "warm-up")

@@ -1,18 +1,19 @@
 """Turns a copy of a run into one whose targets have the cures for its bad cells."""
 
 from dataclasses import replace
+from functools import partial
 
 from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import Progress
-from opgap.flows.scheduling.executors import Executor
-from opgap.flows.scheduling.observer import Observer
-from opgap.flows.scheduling.starting import Start
+from opgap.flows.executor import Executor
+from opgap.flows.observer import Observer
+from opgap.flows.starting import Start
 from opgap.tasks.searches.cure.changes import sweep_lines
-from opgap.tasks.searches.cure.task import Remedy, cure_task
+from opgap.tasks.searches.cure.task import Remedy, find_cure
 from opgap.tasks.stages.context import RunContext
-from opgap.tasks.stages.pool import POOL
-from opgap.tasks.stages.work import Work
+from opgap.tasks.stages.driver import Task
+from opgap.tasks.stages.work import Outcome, Work
 
 
 def apply_cures(run: RunFolder, start: Start, executor: Executor, observer: Observer) -> Start:
@@ -49,20 +50,17 @@ def _search(
     assert start.parent is not None
     cells, context = start.sweep.cells(), RunContext.of(run, start.sweep)
     futures, threads = {}, max(context.workers // (len(start.to_fix or ()) or 1), 1)
+    task = Task("fix", partial(find_cure, max_bytes=start.max_bytes, threads=threads))
     for index, cell in enumerate(cells):
         if cell.name in (start.to_fix or ()) and start.inherited[index].handles:
             progress = start.parent.progress(index)
             work = Work(context.sized_for(progress.export), "gap", (cell,), progress)
-            futures[index] = executor.submit(
-                cure_task, work, None, max_bytes=start.max_bytes, threads=threads
-            )
-    try:
-        outcomes = {index: it.result(raise_on_failure=False) for index, it in futures.items()}
-    except BaseException:
-        POOL.cancel(run.id)
-        raise
+            futures[index] = executor.submit(task, work)
+    outcomes = {index: executor.outcome(it) for index, it in futures.items()}
     context.require_going_on()
-    for index, outcome in outcomes.items():
-        if not isinstance(outcome, Remedy):
-            observer.warned(f"{cells[index].name}: the search for a cure broke off. {outcome}")
-    return {index: it for index, it in outcomes.items() if isinstance(it, Remedy)}
+    found = {at: it.result if isinstance(it, Outcome) else it for at, it in outcomes.items()}
+    for index, result in found.items():
+        if not isinstance(result, Remedy):
+            why = getattr(result, "reason", result)
+            observer.warned(f"{cells[index].name}: the search for a cure stopped. {why}")
+    return {index: it for index, it in found.items() if isinstance(it, Remedy)}

@@ -3,7 +3,6 @@
 import logging
 import re
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID
 
@@ -13,9 +12,6 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
 from prefect.states import Cancelled, Completed, Failed
 
-from opgap.artifacts.history.baselines import History
-from opgap.artifacts.history.saved import operator_tables
-from opgap.artifacts.pages.html import render_html
 from opgap.artifacts.pages.junit import write_junit
 from opgap.artifacts.report import change_wording, wording
 from opgap.artifacts.report.schema import Report, Stage
@@ -24,24 +20,18 @@ from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import OpgapError
-from opgap.configs.loading import Request
 from opgap.configs.sweep import TapPolicy
-from opgap.flows.cell import cell_flow
-from opgap.flows.fixing import apply_cures
-from opgap.flows.liaison import Liaison
-from opgap.flows.publishing import publish, withdraw_artifacts
-from opgap.flows.scheduling.executors import open_executors
-from opgap.flows.scheduling.observer import OBSERVER, Observer
-from opgap.flows.scheduling.scheduler import Scheduler
-from opgap.flows.scheduling.starting import Fix, Rerun, Start, start_afresh
-from opgap.flows.servers.recording import (
+from opgap.flows.observer import OBSERVER, Observer
+from opgap.flows.prefect.executors import open_executors
+from opgap.flows.prefect.progress import ProgressReporter
+from opgap.flows.prefect.publishing import publish, withdraw_artifacts
+from opgap.flows.prefect.recording import (
     close_if_abandoned,
-    crash_unfinished_task_runs,
     is_answering,
     stop_retrying,
-    wait_for_task_runs,
 )
-from opgap.flows.timing import time_programs
+from opgap.flows.running import finish, run_cells
+from opgap.flows.starting import Launch, Rerun, Start
 from opgap.tasks.stages.context import RunCancelled
 from opgap.tasks.workers.lifetime import die_with_server
 
@@ -122,27 +112,10 @@ def sweep_flow(
         max_bytes: In a fix, search for the best program of at most this size.
         fail_on: Fail the run also for these changes: worse, slower, larger, less-delegated.
     """
+    options = Launch.of(**locals() | {"folder": Path(folder).resolve()})
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
-    request = Request(
-        file=sweep_file,
-        models=tuple(models or ()),
-        targets=tuple(targets or ()),
-        inputs=tuple(inputs or ()),
-        calibration=tuple(calibration or ()),
-        baseline=baseline,
-        fail_on=tuple(fail_on or ()),
-        devtools=devtools,
-        taps=taps,
-        script=tuple(script or ()),
-        program=program,
-        calls=calls,
-        prompts=tuple(prompts or ()),
-        tokens=tokens,
-        imported=tuple(imported or ()),
-        folder=Path(folder).resolve(),
-    )
     die_with_server()
     try:
         if junit:
@@ -153,24 +126,15 @@ def sweep_flow(
         with chosen_store.locked():
             if retried := _earlier_attempt(chosen_store, context.flow_run):
                 start = Rerun(retried, checks_gaps=not retried.header().is_fix).start()
-            elif fix:
-                start = Fix(
-                    RunFolder.find(chosen_store, fix), cells or (), search_s, max_bytes
-                ).start()
-            elif rerun:
-                parent = RunFolder.find(chosen_store, rerun)
-                start = Rerun(
-                    parent, from_stage, request.models, request.targets, cells or ()
-                ).start()
-                close_if_abandoned(parent)
             else:
-                start = start_afresh(chosen_store, request)
-                start = replace(start, is_scheduled=_has_a_schedule(context))
+                start = replace(options.start(chosen_store), is_scheduled=_has_a_schedule(context))
+                if rerun and start.parent:
+                    close_if_abandoned(start.parent)
             run = start.create_run(chosen_store, str(context.flow_run.id))
         with run.being_worked_on():
             _name_flow_run(context, run, start)
             _run_cells(run, start, context.flow_run.id)
-            report = _finish(run)
+            report = finish(run)
         if junit:
             write_junit(Path(folder, junit), report, report.failing_cells(strict))
         if is_answering():
@@ -231,44 +195,14 @@ def _name_flow_run(context: FlowRunContext, run: RunFolder, start: Start) -> Non
 
 
 def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
-    observers = OBSERVER.get() or Observer(), Liaison(flow_run_id)
+    observers = OBSERVER.get() or Observer(), ProgressReporter(flow_run_id)
     for observer in observers:
         observer.run_started(run, start.sweep)
     if start.warning:
         get_run_logger().warning("%s", start.warning)
         observers[0].warned(start.warning)
-    with observers[1].working(), open_executors(start.sweep) as executors:
-        if start.to_fix:
-            # On this machine, where the terminal can follow it and the user's own rules are.
-            start = apply_cures(run, start, executors["export"], observers[0])
-            for observer in observers:
-                observer.count_stages(run, start.sweep)
-        scheduler = Scheduler(run, executors, observers)
-        try:
-            scheduler.run(cell_flow, start)
-        finally:
-            _settle_task_runs(scheduler, flow_run_id)
-        time_programs(run)
-
-
-def _settle_task_runs(scheduler: Scheduler, flow_run_id: UUID) -> None:
-    if not is_answering():
-        return
-    if not wait_for_task_runs(scheduler.concluded):
-        get_run_logger().warning("The server has not recorded the end of every task run.")
-    elif scheduler.submitted > len(scheduler.concluded):
-        crash_unfinished_task_runs(flow_run_id, "The run was stopped, or lost the worker.")
-
-
-def _finish(run: RunFolder) -> Report:
-    history = History(StoredRun(run))
-    changes = tuple(history.changes())
-    update = {"finished": datetime.now(UTC), "changes": changes}
-    update |= {"unjudged": tuple(history.unjudged(changes))}
-    update |= {"html": run.html_uri, "operator_tables": operator_tables(history.run)}
-    report = history.run.report.model_copy(update=update)
-    run.finish(report, render_html(report, history))
-    return report
+    with observers[1].working(), open_executors(start.sweep, flow_run_id) as executors:
+        run_cells(run, start, *executors, observers)
 
 
 def _final_state(report: Report, strict: bool) -> State[None]:

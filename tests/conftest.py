@@ -1,4 +1,4 @@
-"""One Prefect server and one warm worker pool serve all the tests of a pytest process."""
+"""One warm worker pool serves all tests of a pytest process, and one server those that need it."""
 
 import gc
 import os
@@ -31,23 +31,18 @@ def pytest_collection_finish():
 
 
 def pytest_unconfigure():
+    from tests.helpers import SERVERS
+
+    SERVERS.close()
     gc.unfreeze()
     shutil.rmtree(PREFECT_HOME, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
 def server():
-    from opgap.tasks.stages.pool import POOL
+    from tests.helpers import shared_server
 
-    POOL.start()
-    from prefect.settings import get_current_settings
-
-    from opgap.flows.servers.server import prefect_server
-
-    with prefect_server(with_ui=True), pytest.MonkeyPatch.context() as patch:
-        url = get_current_settings().api.url
-        patch.setenv("PREFECT_API_URL", url)
-        yield url
+    return shared_server()
 
 
 @pytest.fixture(scope="session")
@@ -56,14 +51,13 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sweep(server, store, tmp_path_factory):
+def sweep(store, tmp_path_factory):
     """Runs a sweep file with the given fields, and returns the run."""
-    import opgap
-    from tests.helpers import write_sweep
+    from tests.helpers import run_in_prefect, run_plainly, write_sweep
 
-    def run(models, targets, store=store, **fields):
+    def run(models, targets, store=store, in_prefect=False, **fields):
         file = write_sweep(tmp_path_factory.mktemp("sweep"), models, targets, **fields)
-        return opgap.run_sweep(file, store=store)
+        return (run_in_prefect if in_prefect else run_plainly)(store, sweep_file=str(file))
 
     return run
 
@@ -72,19 +66,19 @@ def sweep(server, store, tmp_path_factory):
 def cases(sweep):
     names = "healthy", "fractional_resize", "clamp_then_relu", "wrapped_index"
     models = [f"tests.models.cases:{name}" for name in names]
-    return sweep(models, ["portable-fp32", "xnnpack-fp32"], name="cases")
+    return sweep(models, ["portable-fp32", "xnnpack-fp32"], name="cases", in_prefect=True)
 
 
 @pytest.fixture(scope="session")
 def crashes(sweep):
     models = [f"tests.models.cases:{name}" for name in ("prelu_on_sequence", "grey_channels_last")]
-    return sweep(models, ["xnnpack-fp32"], name="crashes", search_s=600)
+    return sweep(models, ["xnnpack-fp32"], name="crashes", in_prefect=True, search_s=600)
 
 
 @pytest.fixture(scope="session")
 def precisions(sweep):
     targets = ["xnnpack-fp32", "xnnpack-fp16", "xnnpack-int8"]
-    return sweep(["tests.models.cases:healthy"], targets, name="precisions")
+    return sweep(["tests.models.cases:healthy"], targets, name="precisions", in_prefect=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -16,10 +17,13 @@ import psutil
 import pytest
 import yaml
 
+import opgap
+
 ROOT = Path(__file__).resolve().parent.parent
 OPGAP = str(Path(sys.executable).parent / "opgap")
 RUNNER = str(Path(sys.executable).parent / "opgap-runner")
 PREFECT = str(Path(sys.executable).parent / "prefect")
+SERVERS = contextlib.ExitStack()
 NEEDS_VULKAN = pytest.mark.skipif(
     not os.environ.get("OPGAP_VULKAN_RUNTIME"),
     reason="ExecuTorch's wheel has no Vulkan runtime, and OPGAP_VULKAN_RUNTIME names none",
@@ -35,6 +39,52 @@ def write_sweep(folder, models, targets, **fields):
     return file
 
 
+def run_plainly(store, **options):
+    """What the flow does, on this process's warm workers and with no Prefect server."""
+    from opgap.artifacts.store.opening import open_store
+    from opgap.flows.executor import Executor
+    from opgap.flows.running import finish, run_cells
+    from opgap.flows.starting import Launch
+
+    store = open_store(store)
+    store.prepare()
+    start = Launch.of(**options).start(store)
+    run, executor = start.create_run(store, None), Executor(start.sweep.workers or 2)
+    with run.being_worked_on():
+        run_cells(run, start, executor, executor)
+        finish(run)
+    return opgap.Run(run)
+
+
+def run_in_prefect(store, observer=None, **options):
+    from opgap.flows.commands.launch import launch
+    from opgap.flows.observer import Observer
+    from opgap.flows.starting import Launch
+
+    shared_server()
+    return opgap.Run(launch(Launch.of(store=str(store), **options), observer or Observer()))
+
+
+def rerun(store, parent="latest", by=run_plainly, **options):
+    return by(store, rerun=parent, **options)
+
+
+def fix(store, run, *cells, by=run_plainly, **options):
+    return by(store, fix=run.id, cells=cells, **options)
+
+
+@functools.cache
+def shared_server():
+    """Started for the first test that needs one, and used by all later ones of this process."""
+    from prefect.settings import get_current_settings
+
+    from opgap.flows.prefect.server import prefect_server
+
+    SERVERS.enter_context(prefect_server(with_ui=True))
+    os.environ["PREFECT_API_URL"] = get_current_settings().api.url
+    return os.environ["PREFECT_API_URL"]
+
+
 def environment(**changes):
     """This process's, with some variables set. None removes one."""
     merged = {**os.environ, **changes}
@@ -42,6 +92,8 @@ def environment(**changes):
 
 
 def opgap_command(*arguments, cwd=ROOT, command=OPGAP, **variables):
+    if {*arguments[:1]} & {"run", "check", "rerun", "fix", "import"}:
+        shared_server()
     return subprocess.run(
         [command, *map(str, arguments)],
         cwd=cwd,
@@ -197,14 +249,7 @@ def stock_program(module, args, kwargs, target, calibration=None):
 
 
 def import_dump(store, files, inputs=()):
-    """What `opgap import` does, on this process's warm workers. Returns the one cell."""
-    from opgap.artifacts.store.opening import open_store
-    from opgap.configs.loading import Request
-    from opgap.flows.commands.launch import launch_sweep
-    from opgap.flows.scheduling.observer import Observer
-
-    request = Request(imported=files, inputs=inputs)
-    return launch_sweep(open_store(store), Observer(), request).report().cells[0]
+    return run_plainly(store, imported=files, inputs=inputs).cells[0]
 
 
 def shipped_bytes(cell, sample=0):

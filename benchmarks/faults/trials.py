@@ -155,7 +155,7 @@ def _verdict_of(
 
 
 def rate_random_graphs(folder: Path) -> None:
-    from opgap.flows.servers.server import prefect_server
+    from opgap.flows.prefect.server import prefect_server
 
     with prefect_server():
         trials = [*run_trials(folder, range(_GRAPHS))]

@@ -3,77 +3,28 @@
 import contextlib
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from opgap.artifacts.runs.folder import RUNS, RunFolder
-from opgap.artifacts.store.local import Store
+from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import ConfigError
-from opgap.configs.loading import Request
-from opgap.flows.scheduling.observer import OBSERVER, Observer
-from opgap.flows.scheduling.starting import Fix, Rerun, start_afresh
+from opgap.flows.observer import OBSERVER, Observer
+from opgap.flows.starting import Launch
 from opgap.tasks.stages.pool import POOL, hub_libraries
 
 
-def launch_sweep(
-    store: Store,
-    observer: Observer,
-    request: Request,
-    strict: bool = False,
-    junit: str | None = None,
-    is_last: bool = False,
-) -> RunFolder:
+def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFolder:
     """If it `is_last` in this process, the workers may be made to suit it alone."""
+    store = open_store(options.store)
     # The flow reads the sweep itself. This is to refuse a bad one before anything starts.
-    sweep = start_afresh(store, request).sweep
-    imports = hub_libraries(sweep) if is_last else ()
-    parameters = request.model_dump(mode="json", exclude={"file"}) | {"sweep_file": request.file}
-    return _launch(store, observer, junit, imports, strict=strict, **parameters)
-
-
-def launch_rerun(
-    rerun: Rerun, observer: Observer, strict: bool = False, junit: str | None = None
-) -> RunFolder:
-    rerun.forced_cells()
-    filters = {"models": [*rerun.models], "targets": [*rerun.targets], "cells": [*rerun.cells]}
-    return _launch(
-        rerun.parent.store,
-        observer,
-        rerun=rerun.parent.id,
-        from_stage=rerun.from_stage,
-        folder=str(Path.cwd()),
-        strict=strict,
-        junit=junit,
-        **filters,
-    )
-
-
-def launch_fix(fix: Fix, observer: Observer) -> RunFolder:
-    fix.bad_cells()
-    chosen = {"fix": fix.parent.id, "cells": [*fix.cells], "search_s": fix.seconds}
-    return _launch(
-        fix.parent.store,
-        observer,
-        None,
-        (),
-        folder=str(Path.cwd()),
-        max_bytes=fix.max_bytes,
-        **chosen,
-    )
-
-
-def _launch(
-    store: Store,
-    observer: Observer,
-    junit: str | None,
-    imports: Sequence[str] = (),
-    **parameters: Any,
-) -> RunFolder:
-    if junit and Path(junit).is_dir():
+    start = options.start(store, is_dry=True)
+    imports = hub_libraries(start.sweep) if is_last and not start.parent else ()
+    if (junit := options.junit) and Path(junit).is_dir():
         raise ConfigError(
             f"--junit: '{junit}' is a folder. Give a file, such as {junit}/opgap.xml."
         )
+    parent = {"fix" if options.fix else "rerun": start.parent.id} if start.parent else {}
     store.prepare()
     POOL.start(*imports)
     if not (imports or store.names(RUNS)):
@@ -81,13 +32,12 @@ def _launch(
         POOL.warm_up()
     # Only now, so that Prefect's imports overlap the workers'.
     with _uncollected():
-        from opgap.flows.deployments.manual_run import run_here
+        from opgap.flows.commands.manual_run import run_here
 
-    given = {name: value for name, value in {**parameters, "junit": junit}.items() if value}
     token = OBSERVER.set(observer)
     try:
         with prefect_logs_off_the_terminal():
-            run_here({"store": store.location, **given})
+            run_here({**options.parameters(), "store": store.location, **parent})
     finally:
         OBSERVER.reset(token)
     assert observer.run is not None

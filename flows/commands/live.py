@@ -6,7 +6,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from opgap.artifacts.report.schema import CellReport
@@ -17,8 +16,12 @@ from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
 from opgap.configs.sweep import Sweep
+from opgap.flows.cell import tasks_of
 from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.driver import Task, drive
+from opgap.tasks.stages.execute.timing import timed
 from opgap.tasks.stages.pool import POOL
+from opgap.tasks.stages.work import Work
 
 
 def check_live(
@@ -27,27 +30,13 @@ def check_live(
     sweep, store = _sweep_of(module, target, limit_db), _temporary_store()
     POOL.start()
     # Only now, so that these imports overlap the workers'.
-    from opgap.flows.cell import cell_flow
-    from opgap.tasks.stages.execute.timing import timed
     from opgap.tasks.stages.export.live import export_live
-    from opgap.tasks.stages.prefect_task import outcome_of
-    from opgap.tasks.stages.work import Work
 
-    run = RunFolder.create(store, Header(request=Request(), sweep=sweep))
-    work = Work(
-        RunContext.of(run, sweep), "export", tuple(sweep.cells()), Progress(), stays_here=True
-    )
-    work = work.after(outcome_of(lambda work: export_live(work, module, inputs), work))
-    tasks = cell_flow(work)
-    task = next(tasks)
+    run, (cell,) = RunFolder.create(store, Header(request=Request(), sweep=sweep)), sweep.cells()
+    export = Task("export", lambda work: export_live(work, module, inputs))
     try:
-        while True:
-            if task.stage in (None, work.progress.next_stage):
-                work = replace(work, stage=task.stage or work.stage)
-                work = work.after(outcome_of(task.function, work))
-            task = tasks.send(work)
-    except StopIteration:
-        return report_cell(store, work.cell, timed(work))
+        work = Work(RunContext.of(run, sweep), "export", (cell,), Progress())
+        return report_cell(store, cell, timed(drive(work, [export, *tasks_of(cell)])))
     finally:
         POOL.cancel(run.id)
 

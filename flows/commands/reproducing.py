@@ -2,29 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from opgap.artifacts.report.schema import CellReport, Culprit
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import ConfigError
 from opgap.configs.sweep import SEARCH_SECONDS
-from opgap.flows.scheduling.starting import require_own_lowering, require_replay
+from opgap.flows.starting import require_own_lowering, require_replay
+from opgap.tasks.searches.repro.making import Repro, make_repro
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.pool import POOL
-
-if TYPE_CHECKING:
-    from opgap.tasks.searches.repro.making import Repro
+from opgap.tasks.stages.work import Work
 
 
-def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> "Repro":
+def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> Repro:
     culprit = _chosen_culprit(run.cell(name), rank)
     require_own_lowering(run.folder)
     require_replay(run.folder, run.index_of(name))
     POOL.start()
-    # Only now, so that Prefect's imports overlap the workers'.
-    from opgap.tasks.searches.repro.making import make_repro
-    from opgap.tasks.stages.work import Work
-
     sweep, index = run.folder.header().sweep, run.index_of(name)
     cell = sweep.cells()[index]
     # The script runs on this machine, with the backend's own steps and nothing of opgap's.

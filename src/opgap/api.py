@@ -13,11 +13,10 @@ from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.store.opening import open_store
 from opgap.artifacts.tables.parquet import read_table
 from opgap.configs.backends import DEFAULT_TARGET
-from opgap.configs.loading import Request
 from opgap.configs.methods import Model
-from opgap.flows.commands.launch import launch_sweep
-from opgap.flows.commands.live import check_live
-from opgap.flows.scheduling.observer import Observer
+from opgap.flows.commands.launch import launch
+from opgap.flows.observer import Observer
+from opgap.flows.starting import Launch
 
 __all__ = ["Model", "Run", "check", "open_run", "run_sweep"]
 
@@ -84,14 +83,13 @@ def run_sweep(
     store: str | Path | None = None,
 ) -> Run:
     """Does what `opgap run` does, silently. A gap or an error is a result, not an exception."""
-    request = Request(
-        file=None if sweep is None else str(sweep),
-        models=_as_texts(models),
-        targets=_as_texts(targets),
-        inputs=_as_texts(inputs),
-        calibration=_as_texts(calibration),
+    lists = {"models": models, "targets": targets, "inputs": inputs, "calibration": calibration}
+    options = Launch.of(
+        sweep_file=sweep and str(sweep),
+        store=store and str(store),
+        **{name: _as_texts(it) for name, it in lists.items()},
     )
-    return Run(launch_sweep(open_store(store), Observer(), request))
+    return Run(launch(options, Observer()))
 
 
 def check(
@@ -106,6 +104,8 @@ def check(
     `target` is written as in a sweep file. A gap or an error is a result, not an exception. The
     cell's files last as long as this process.
     """
+    from opgap.flows.commands.live import check_live
+
     return check_live(module, inputs, target, min_sqnr_db)
 
 

@@ -36,7 +36,7 @@ _DESCRIBE = "getprop ro.product.model 2>/dev/null; uname -sm"
 _NOTING_ITS_ID = """sh -c 'echo $$ >runner; exec "$@"' sh"""
 # An Android build logs there and not to the terminal. The log's daemon lags a little.
 _LOGCAT = (
-    '[ "$status" = 0 ] || sleep 1; logcat -d -v brief --pid="$(cat runner)" -T "$since" 2>/dev/null'
+    '[ "$status" = 0 ] || sleep 1; logcat -d -v goal --pid="$(cat runner)" -T "$since" 2>/dev/null'
     " | grep -v '^-----'"
 )
 _ONLY_THE_BOUND = (

@@ -10,10 +10,9 @@ from opgap.artifacts.store.results import Compared, Exported
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.dims import Size, size_text
 from opgap.tasks.searches.locate.diagnosis import diagnose
-from opgap.tasks.searches.locate.taps import needs_explaining, with_tensors
-from opgap.tasks.searches.trials import run_stages
+from opgap.tasks.searches.locate.taps import TAPS, needs_explaining
+from opgap.tasks.stages.driver import Task, run_trial
 from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
-from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
 
 _NO_DRIVE = "The drive was not run. Its calls vary in size, and each program here takes only one."
@@ -31,10 +30,10 @@ def try_other_sizes(work: Work) -> Progress:
     for size in exported.sizing.fixed[1:]:
         work.tell(f"lowering a program for {size_text(size)}")
         start = replace(work, progress=work.progress.before("partition"), fixed_size=size)
-        trial = run_stages(replace(start, wants_taps=False))
+        trial = run_trial(replace(start, wants_taps=False))
         needs_culprits = work.wants_taps and all(it.verdict == "pass" for it in results)
         if needs_culprits and not trial.failure and needs_explaining(trial):
-            trial = with_tensors(run_stages(start))
+            trial = run_trial(start, TAPS)
         if trial.failure:
             is_first = work.wants_taps and not failures
             failures.append((size, diagnose(trial) if is_first else trial.failure))
@@ -107,4 +106,4 @@ def _left_out(exported: Exported) -> list[SizeReport]:
     ]
 
 
-sizes_task = search_task("sizes", try_other_sizes)
+SIZES = Task("sizes", try_other_sizes, has_other_sizes)

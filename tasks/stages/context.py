@@ -4,6 +4,8 @@ import functools
 import logging
 import pickle
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,10 @@ _LOG_END_LINES = 8
 _LONGEST_LOG_LINE = 300
 _ROUTINE = re.compile(r"Resetting threadpool")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+SEARCH_LOG = logging.getLogger("opgap.searches")
+"""Where a long search says how it is going, for a terminal to show."""
+SEARCH_LOG.setLevel(logging.INFO)
+SEARCH_LOG.propagate = False
 
 
 class RunCancelled(OpgapError):
@@ -55,6 +61,8 @@ class RunContext:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """What must not get from a job into a log or a message."""
     logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
+    lease: Callable[[str], AbstractContextManager[object]] = nullcontext
+    """Keeps other processes off the device with that name. It takes a Prefect server."""
 
     @classmethod
     def of(cls, run: RunFolder, sweep: Sweep) -> "RunContext":

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Concatenate, Generic, NamedTuple, ParamSpec
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec
 
 from opgap.artifacts.formats import Record
 from opgap.artifacts.keys import content_key
@@ -14,10 +14,9 @@ from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import SCRIPT
 from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
-from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.context import SEARCH_LOG, RunContext
 from opgap.tasks.stages.failure import ResultT, StageFailed
 from opgap.tasks.stages.pool import POOL
-from opgap.tasks.stages.search_log import SEARCH_LOG
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.toolchain import toolchain_digest
 from opgap.tasks.workers.pool import Job
@@ -30,8 +29,8 @@ JobFunction = Callable[Concatenate[StoredCell, Parameters], ResultT]
 
 @dataclass(frozen=True)
 class Outcome:
-    result: Record
-    """A stage's own, or from a search the cell's whole progress."""
+    result: Any
+    """A stage's record, or what a search has found, which is mostly the cell's whole progress."""
     is_cached: bool = False
     paused: Job | None = None
     seconds: float = 0.0

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from opgap.artifacts.pages import markdown
-from opgap.flows.publishing import artifact_key
+from opgap.flows.prefect.publishing import artifact_key
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

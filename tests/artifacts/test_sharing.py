@@ -18,7 +18,7 @@ from opgap.artifacts import keys
 from opgap.artifacts.runs.pruning import plan_pruning
 from opgap.artifacts.store.local import DamagedEntry, Stored
 from opgap.artifacts.store.opening import open_store
-from tests.flows.test_rerun import rerun
+from tests.helpers import rerun
 
 WEIGHTS = [np.random.default_rng(seed).bytes(200_000) for seed in range(4)]
 PIECES = st.lists(st.sampled_from([*WEIGHTS, bytes(150_000)]) | st.binary(max_size=99), max_size=6)

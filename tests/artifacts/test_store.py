@@ -7,7 +7,7 @@ from opgap.artifacts.keys import digest
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request
-from opgap.flows.scheduling.starting import start_afresh
+from opgap.flows.starting import start_afresh
 
 ENTRY = Stored(entry="kind/key")
 

@@ -11,9 +11,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-import opgap
-from tests.flows.test_rerun import rerun
-from tests.helpers import OPGAP, ROOT, environment, opgap_command
+from tests.helpers import OPGAP, ROOT, environment, opgap_command, rerun, run_plainly, shared_server
 
 MODELS = """\
 import torch
@@ -42,12 +40,12 @@ def checkout(folder, one="", other=""):
 
 
 @pytest.fixture(scope="module")
-def saved(server, tmp_path_factory):
+def saved(tmp_path_factory):
     """The files of main, and of a branch on which one model is renamed and the other worse too."""
     files = []
     for edits in ((), ("'trunk'", "'trunk', 6.0")):
         folder = checkout(tmp_path_factory.mktemp("checkout"), *edits)
-        opgap.run_sweep(folder / "sweep.yaml", store=folder / "store")
+        run_plainly(folder / "store", sweep_file=str(folder / "sweep.yaml"))
         files.append(folder / "report.json")
         files[-1].write_text(opgap_command("show", "--json", "--store", folder / "store").stdout)
         shutil.rmtree(folder / "store")
@@ -59,6 +57,7 @@ def run_workflow(folder, baseline):
     page = (ROOT / "docs/pull-requests.md").read_text()
     steps = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["jobs"]["gate"]
     scripts = [it["run"] for it in steps["steps"] if it.get("run", "").startswith("opgap")]
+    shared_server()
     shutil.copy(baseline, folder / "baseline.json")
     path = f"{Path(OPGAP).parent}:{os.environ['PATH']}"
     variables = environment(PATH=path, GITHUB_STEP_SUMMARY=folder / "summary.md")

@@ -11,7 +11,7 @@ from opgap.artifacts.store import leases
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.loading import Request
-from opgap.flows.scheduling.starting import start_afresh
+from opgap.flows.starting import start_afresh
 from tests.helpers import opgap_command, wait_until
 
 

@@ -8,12 +8,9 @@ import pytest
 from rich.console import Console
 
 from opgap.artifacts.report.schema import Report
-from opgap.artifacts.store.opening import open_store
 from opgap.cli.progress import progress_display
 from opgap.cli.summary import print_summary
-from opgap.configs.loading import Request
-from opgap.flows.commands.launch import launch_sweep
-from tests.helpers import ROOT, free_port, opgap_command, write_sweep
+from tests.helpers import ROOT, free_port, opgap_command, run_in_prefect, write_sweep
 
 NOISY = """\
 import os
@@ -69,7 +66,7 @@ def test_a_terminal_gets_a_live_display_and_names_stay_text(server, store, tmp_p
         file=io.StringIO(), force_terminal=True, width=120, _environ={"TERM": "xterm"}
     )
     with progress_display(console) as display:
-        report = launch_sweep(open_store(store), display, Request(file=str(sweep))).report()
+        report = run_in_prefect(store, display, sweep_file=str(sweep)).report
     print_summary(console, report, None)
     output = console.file.getvalue()
     assert "export (1/6)" in output

@@ -16,8 +16,7 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import entries_in
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
-from tests.flows.test_rerun import rerun
-from tests.helpers import RUNNER, opgap_command
+from tests.helpers import RUNNER, opgap_command, rerun
 
 WRITTEN_AT = "/srv/project/.opgap"
 

@@ -3,8 +3,7 @@
 import pyarrow.parquet as pq
 import pytest
 
-import opgap
-from tests.tasks.searches.test_fix import fix
+from tests.helpers import fix
 
 pytestmark = pytest.mark.system
 MODELS = "tests.models.as_they_come"
@@ -45,6 +44,6 @@ def test_an_operator_that_executorch_lacks_fails_in_lowering_and_not_before(run)
 def test_an_error_names_the_option_that_it_lacks_and_fix_applies_it(run, store, model):
     name = f"{model}/xnnpack-fp32"
     assert NEEDY[model] in run.cell(name).error.message.splitlines()[0]
-    cell = opgap.Run(fix(store, run, name)).cell(name)
+    cell = fix(store, run, name).cell(name)
     assert (cell.verdict, NEEDY[model] in cell.cure.script_lines) == ("pass", True)
     assert "_config: {" in cell.cure.sweep_lines

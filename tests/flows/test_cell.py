@@ -1,11 +1,13 @@
 import cloudpickle
 
-from opgap.flows import cell
-from opgap.tasks.stages.prefect_task import CellTask
+from opgap.configs.loading import Request
+from opgap.flows.cell import tasks_of
+from opgap.flows.prefect.tasks import as_prefect_task
 
 
 def test_every_task_can_be_sent_to_ray():
     """A task's function travels with the globals that it names, and the pool has a lock."""
-    tasks = [it.in_prefect for it in vars(cell).values() if isinstance(it, CellTask)]
-    sent = [cloudpickle.loads(cloudpickle.dumps(it)).name for it in tasks]
-    assert (sent, "lower" in sent) == ([it.name for it in tasks], True)
+    tasks = tasks_of(Request(file="demo").load().cells()[0])
+    sent = [cloudpickle.loads(cloudpickle.dumps((it, as_prefect_task(it)))) for it in tasks]
+    assert [(it.name, wrapped.name) for it, wrapped in sent] == [(it.name,) * 2 for it in tasks]
+    assert "lower" in [it.name for it in tasks]

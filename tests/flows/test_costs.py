@@ -13,8 +13,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 
 import opgap
 from opgap.tasks.engine.timing.events import read_times
-from tests.flows.test_rerun import rerun
-from tests.helpers import eager_model, opgap_command, query, stock_runtime, wait_until
+from tests.helpers import eager_model, opgap_command, query, rerun, stock_runtime, wait_until
 from tests.models import costly
 
 NORM = "with_group_norm/xnnpack-fp32"
@@ -23,7 +22,12 @@ NORM = "with_group_norm/xnnpack-fp32"
 @pytest.fixture(scope="module")
 def run(sweep):
     twin = {"name": "twin", "backend": "xnnpack", "min_sqnr_db": 61}
-    return sweep(["tests.models.costly:with_group_norm"], ["xnnpack-fp32", twin], name="costs")
+    return sweep(
+        ["tests.models.costly:with_group_norm"],
+        ["xnnpack-fp32", twin],
+        name="costs",
+        in_prefect=True,
+    )
 
 
 def show(run, store, *arguments):

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-import opgap
 from opgap.artifacts.report.wording import verdict_text
+from tests.helpers import fix
 from tests.models import ruined
-from tests.tasks.searches.fixing import fix
 
 ACCURACY = {"accuracy": {"max_drop": 0.01}}
 
@@ -55,7 +54,7 @@ def test_scores_that_share_the_scale_of_boxes_are_a_gap_at_the_join(in_int8):
 
 
 def test_fix_gives_the_scores_back(in_int8, store):
-    cell = int8(opgap.Run(fix(store, in_int8, "detector/xnnpack-int8")), "detector")
+    cell = int8(fix(store, in_int8, "detector/xnnpack-int8"), "detector")
     assert (cell.verdict, cell.cure.before.sqnr_db < 3, cell.lowest_db > 30) == ("pass", True, True)
 
 

@@ -9,7 +9,6 @@ import httpx
 import pytest
 
 import opgap
-from tests.flows.test_rerun import rerun
 from tests.helpers import (
     OPGAP,
     RUNNER,
@@ -17,6 +16,7 @@ from tests.helpers import (
     opgap_command,
     printed,
     query,
+    rerun,
     running,
     wait_until,
     write_sweep,

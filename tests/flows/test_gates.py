@@ -5,11 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-import opgap
 from opgap.artifacts.report.change_wording import gate_text
 from tests.cli.test_gc import gc
-from tests.flows.test_rerun import rerun
-from tests.helpers import opgap_command, write_sweep
+from tests.helpers import opgap_command, rerun, run_plainly, write_sweep
 
 MODELS = """\
 import torch
@@ -23,7 +21,7 @@ NO_DEVICE = {"name": "cpu", "backend": "coreml"}
 
 
 @pytest.fixture
-def run(server, tmp_path):
+def run(tmp_path):
     def run(models=("one", "other"), target=CPU, width=4, only=(), **fields):
         (tmp_path / "models.py").write_text(MODELS % width)
         fields = {"fail_on": ["worse", "larger"], "taps": "failing", **fields}
@@ -31,7 +29,7 @@ def run(server, tmp_path):
         store = tmp_path / ".opgap"
         if only:
             return opgap_command("run", file, *only, cwd=tmp_path)
-        return opgap.run_sweep(file, store=store)
+        return run_plainly(store, sweep_file=str(file))
 
     return run
 

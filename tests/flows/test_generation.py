@@ -10,10 +10,9 @@ from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
 from opgap.configs.sweep import Model
 from opgap.tasks.engine.models.sources import load_model
-from tests.helpers import ROOT, opgap_command, plug_in, stored_values
+from tests.helpers import ROOT, fix, opgap_command, plug_in, stored_values
 from tests.models import language
 from tests.planted_llama import WRONG_FROM, PlantedLlamaTarget
-from tests.tasks.searches.fixing import fix
 
 TOKENS = 16
 
@@ -119,7 +118,7 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
     assert (len(harms), harms) == (3, sorted(harms, reverse=True))
     assert smaller.program_bytes < cell.program_bytes
     assert (half.verdict, half.operators.delegated > half.operators.total / 4) == ("pass", True)
-    cured = fix(store, run, cell.name).report().cells[0]
+    cured = fix(store, run, cell.name).cells[0]
     assert (cured.cure.simulated_trials > 0, cured.cure.unseen.kl < found.kl / 2) == (True, True)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from xml.etree import ElementTree
 
 import httpx
@@ -10,12 +11,7 @@ import pytest
 
 import opgap
 from opgap.artifacts.pages.junit import write_junit
-from opgap.artifacts.store.opening import open_store
-from opgap.configs.loading import Request
-from opgap.flows.commands.launch import launch_sweep
-from opgap.flows.scheduling.observer import Observer
-from tests.flows.test_rerun import rerun
-from tests.helpers import opgap_command, query
+from tests.helpers import opgap_command, query, rerun, run_in_prefect
 from tests.models.edited import HOSTILE_NAME, model_code
 
 
@@ -40,20 +36,14 @@ def test_a_new_error_names_the_operator_that_came_with_it_against_a_pinned_run(n
     (nights.folder / "model.py").write_text(
         model_code("nn.Flatten(2), nn.PReLU(4), nn.Unflatten(2, (9, 9)),")
     )
-    request = Request(file=str(nights.file), baseline=nights.runs[0].id[-6:])
-    report = launch_sweep(
-        open_store(tmp_path / "store"), Observer(), request, junit=str(tmp_path / "out/a.xml")
-    ).report()
+    again = partial(run_in_prefect, tmp_path / "store", sweep_file=str(nights.file))
+    report = again(baseline=nights.runs[0].id[-6:], junit=str(tmp_path / "out/a.xml")).report
     (change,) = report.changes
     assert (report.cells[0].verdict, change.baseline_run) == ("error", nights.runs[0].id)
     assert change.operators[0].ops == ("aten.prelu.default",)
     assert ElementTree.parse(tmp_path / "out/a.xml").getroot().get("errors") == "1"
     with pytest.raises(opgap.ConfigError, match="baseline"):
-        launch_sweep(
-            open_store(tmp_path / "store"),
-            Observer(),
-            request.model_copy(update={"baseline": "gone"}),
-        )
+        again(baseline="gone")
 
 
 def test_diff_compares_any_two_runs_or_targets(nights, cases, store):

@@ -14,8 +14,17 @@ import opgap
 from opgap.artifacts.report.schema import STAGES
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
-from tests.flows.test_rerun import rerun
-from tests.helpers import OPGAP, essence, is_alive, post, printed, running, wait_until, write_sweep
+from tests.helpers import (
+    OPGAP,
+    essence,
+    is_alive,
+    post,
+    printed,
+    rerun,
+    running,
+    wait_until,
+    write_sweep,
+)
 
 CELL = ["tests.models.cases:fractional_resize"], ["xnnpack-fp32"]
 HANGING = """\

@@ -76,7 +76,7 @@ def test_a_drive_that_leaves_the_examples_shapes_is_told_what_to_declare(run):
     assert "dynamic_shapes" in run.cells[2].error.message
 
 
-def test_without_a_drive_each_method_is_called_in_turn_also_from_a_test(server):
+def test_without_a_drive_each_method_is_called_in_turn_also_from_a_test():
     cell = opgap.check(stateful.undriven(), target="portable-fp32")
     assert (cell.verdict, cell.free_runs) == ("pass", ())
     # Its example has only the token 0, so three samples are added.

@@ -30,7 +30,7 @@ def test_each_task_run_names_the_one_before_it(server, precisions):
 
 def test_cells_overlap_and_a_failed_stage_fails_its_task_run_and_the_flow(server, sweep):
     models = ["tests.models.shapes:failing_to_load", "tests.models.shapes:tiny"]
-    flow_run_id = sweep(models, ["portable-fp32"], workers=2).report.flow_run_id
+    flow_run_id = sweep(models, ["portable-fp32"], workers=2, in_prefect=True).report.flow_run_id
     task_runs = {run["name"]: run for run in query(server, "task_runs", flow_run_id)}
     failed = task_runs.pop("failing_to_load export")
     assert (failed["state_type"], len(task_runs)) == ("FAILED", 6)

@@ -2,9 +2,7 @@
 
 import pytest
 
-import opgap
-from tests.helpers import ROOT
-from tests.tasks.searches.test_fix import fix
+from tests.helpers import ROOT, fix
 
 pytestmark = pytest.mark.system
 RECIPES = "int8", "with_a_wrong_pass", "no_recipe"
@@ -26,7 +24,7 @@ def test_its_wrong_pass_is_named_and_fix_leaves_it_out(run, store):
     name = "healthy/with_a_wrong_pass"
     (culprit,) = run.cell(name).culprits
     assert (culprit.pass_name, culprit.ops) == ("CheapGates", ("aten.sigmoid.default",))
-    cell = opgap.Run(fix(store, run, name)).cell(name)
+    cell = fix(store, run, name).cell(name)
     assert (cell.verdict, "skip_passes: [CheapGates]" in cell.cure.sweep_lines) == ("pass", True)
 
 

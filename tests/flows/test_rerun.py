@@ -2,19 +2,17 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import opgap
-from opgap.artifacts.runs.folder import RunFolder
-from opgap.artifacts.store.opening import open_store
-from opgap.flows.commands.launch import launch_rerun
-from opgap.flows.scheduling.observer import Observer
-from opgap.flows.scheduling.starting import Rerun
+from tests import helpers
 from tests.helpers import opgap_command, plug_in, query, write_sweep
 from tests.planting import PlantedTarget
 
+rerun = partial(helpers.rerun, by=helpers.run_in_prefect)
 TINY = "from tests.models.shapes import tiny as build\n"
 FLAKY = """\
 from pathlib import Path
@@ -30,11 +28,6 @@ def dropped():
 def wrong():
     return attempt("wrong", ValueError("no such layer"))
 """
-
-
-def rerun(store, parent=None, **options):
-    wanted = Rerun(RunFolder.find(open_store(store), parent), **options)
-    return opgap.Run(launch_rerun(wanted, Observer()))
 
 
 def task_names(server, run):

@@ -8,9 +8,7 @@ import pytest
 
 import opgap
 from opgap.tasks.devices.contents import read_contents
-from tests.flows.test_rerun import rerun
-from tests.helpers import ROOT, opgap_command
-from tests.tasks.searches.test_fix import fix
+from tests.helpers import ROOT, fix, opgap_command, rerun
 
 pytestmark = pytest.mark.system
 
@@ -105,7 +103,7 @@ def test_a_lowering_that_raises_has_a_culprit_and_names_the_option(run):
 
 
 def test_fix_says_what_to_change_in_the_script(run, store):
-    fixed = opgap.Run(fix(store, run, WRONG_PASS, RAISES))
+    fixed = fix(store, run, WRONG_PASS, RAISES)
     for name, line in ((WRONG_PASS, "CheapGates"), (RAISES, "(_check_ir_validity=False)")):
         cell = fixed.cell(name)
         assert (cell.verdict, cell.cure.sweep_lines) == ("pass", "")

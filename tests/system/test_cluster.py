@@ -20,7 +20,7 @@ from pyarrow import fs
 import opgap
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.store.opening import open_store
-from opgap.flows.servers.report_server import report_link, serving_reports
+from opgap.flows.prefect.report_server import report_link, serving_reports
 from opgap.tasks.workers.resources import expected_job_bytes
 from tests.helpers import (
     OPGAP,

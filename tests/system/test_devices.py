@@ -107,7 +107,7 @@ def test_a_sweep_over_ssh_survives_a_dropped_connection(board, sweep, server):
         target=lambda: wait_until(started.exists, 300) and board.cable.cut(), daemon=True
     ).start()
     models = [sized.entry("counting", sizes=[7]), sized.entry("accumulating")]
-    run = sweep(models, [on(board, runner), "xnnpack-fp32"])
+    run = sweep(models, [on(board, runner), "xnnpack-fp32"], in_prefect=True)
     for remote, local in (run.cells[:2], run.cells[2:]):
         assert (remote.verdict, remote.ran_on) == ("pass", "device"), remote.error
         assert "ssh 127.0.0.1" in remote.device

@@ -9,14 +9,11 @@ import torch
 from playwright.sync_api import expect
 
 from opgap.artifacts.pages.html import render_page
-from opgap.artifacts.runs.folder import RunFolder
-from opgap.artifacts.store.opening import open_store
-from opgap.flows.commands.launch import launch_fix
-from opgap.flows.scheduling.observer import Observer
-from opgap.flows.scheduling.starting import Fix
 from tests.helpers import (
+    fix,
     opgap_command,
     query,
+    run_in_prefect,
 )
 from tests.models import labelled
 from tests.models.edited import HOSTILE_NAME
@@ -186,10 +183,10 @@ def test_the_report_plots_error_by_size_and_shows_a_cure(server, sweep, store, p
         ["n=2: gap", "n=3: gap", "n=6: gap"]
     )
     expect(page.locator(".culprit")).to_contain_text("It fails at every size")
-    fixed = launch_fix(Fix(RunFolder.find(open_store(store), run.id)), Observer())
-    page.goto(Path(fixed.html_uri).as_uri())
+    fixed = fix(store, run, by=run_in_prefect)
+    page.goto(Path(fixed.report.html).as_uri())
     expect(page.locator("#cure")).to_contain_text("use: identity")
-    assert query(server, "flow_runs", fixed.report().flow_run_id)[0]["state_name"] == "Fixed"
+    assert query(server, "flow_runs", fixed.report.flow_run_id)[0]["state_name"] == "Fixed"
     expect(page.locator("#by-size circle title")).to_contain_text(
         ["n=2: pass", "n=3: pass", "n=6: pass"]
     )
@@ -205,7 +202,7 @@ def test_the_report_shows_metrics_with_their_flips_history_and_front(sweep, stor
     expect(page.locator("[aria-label='Flipped answers'] tbody tr")).to_have_count(
         len(run.cells[0].flips)
     )
-    fixed = launch_fix(Fix(RunFolder.find(open_store(store), run.id)), Observer())
-    page.goto(Path(fixed.html_uri).as_uri())
-    expect(page.locator("#front circle")).to_have_count(len(fixed.report().cells[0].cure.front))
+    fixed = fix(store, run, by=run_in_prefect)
+    page.goto(Path(fixed.report.html).as_uri())
+    expect(page.locator("#front circle")).to_have_count(len(fixed.report.cells[0].cure.front))
     expect(page.locator(".metric-trend circle")).to_have_count(2)

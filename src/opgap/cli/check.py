@@ -48,10 +48,6 @@ def check(
 
     Options go before the script. What follows it is the script's own.
     """
-    from opgap.artifacts.store.opening import open_store
-    from opgap.configs.loading import Request
-    from opgap.flows.commands.launch import launch_sweep
-
     if script == ["-m"]:
         raise ConfigError("-m needs a module, as in: opgap check -m package.export")
     if script[0].startswith("-") and script[0] != "-m":
@@ -59,21 +55,4 @@ def check(
             f"'opgap check' has no option {script[0]}. The script brings its own model and target,"
             " and its arguments go after it."
         )
-    request = Request(
-        script=tuple(script),
-        inputs=tuple(inputs or ()),
-        calibration=tuple(calibration or ()),
-        baseline=baseline,
-        fail_on=tuple(fail_on or ()),
-        devtools=devtools,
-        taps=taps,
-        calls=calls,
-    )
-    follow(
-        lambda observer: launch_sweep(open_store(store), observer, request, strict, junit),
-        store,
-        as_json,
-        strict,
-        summary=summary,
-        costs=costs,
-    )
+    follow(**locals())

@@ -1,5 +1,6 @@
 """`opgap fix`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -40,18 +41,13 @@ def fix(
     from opgap.artifacts.store.opening import open_store
     from opgap.cli.cures import write_cures
     from opgap.cli.folders import new_folder
-    from opgap.flows.commands.launch import launch_fix
-    from opgap.flows.scheduling.starting import Fix
 
     most = None
     if max_size is not None:
         most = max(int(max_size) if max_size.isdecimal() else max_bytes(max_size, "60MB"), 1)
-    wanted = Fix(RunFolder.find(open_store(store), run), cell or (), seconds, most)
-    folder = new_folder(output, f"fix-{wanted.parent.id}")
+    parent = RunFolder.find(open_store(store), run).id
+    folder = new_folder(output, f"fix-{parent}")
+    write = partial(write_cures, ERRORS if as_json else RESULTS, folder=folder)
     follow(
-        lambda observer: launch_fix(wanted, observer),
-        store,
-        as_json,
-        strict=False,
-        then=lambda made: write_cures(ERRORS if as_json else RESULTS, made, folder),
+        as_json, then=write, store=store, fix=parent, cells=cell, search_s=seconds, max_bytes=most
     )

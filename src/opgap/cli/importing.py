@@ -27,15 +27,5 @@ def import_dump(
     junit: JunitOption = None,
 ) -> None:
     """Give the tables, culprits and times for an ETRecord and an ETDump from your own device."""
-    from opgap.artifacts.store.opening import open_store
-    from opgap.configs.loading import Request
-    from opgap.flows.commands.launch import launch_sweep
-
     files = etrecord, etdump, *filter(None, [debug_buffer])
-    request = Request(imported=files, inputs=tuple(inputs or ()))
-    follow(
-        lambda observer: launch_sweep(open_store(store), observer, request, junit=junit),
-        store,
-        as_json,
-        strict=False,
-    )
+    follow(as_json, store=store, junit=junit, imported=files, inputs=inputs)

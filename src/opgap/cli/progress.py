@@ -15,8 +15,8 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import Progress
 from opgap.cli.terminal import plain
 from opgap.configs.sweep import Cell, Sweep
-from opgap.flows.scheduling.observer import Observer
-from opgap.tasks.stages.search_log import SEARCH_LOG
+from opgap.flows.observer import Observer
+from opgap.tasks.stages.context import SEARCH_LOG
 
 
 class _Printer(logging.Handler):

@@ -16,7 +16,7 @@ from opgap.cli.run import follow
 
 
 def rerun(
-    run: RunArgument = None,
+    rerun: RunArgument = None,
     from_stage: Annotated[
         Literal["export", "handles", "partition", "lower", "execute", "gap"] | None,
         typer.Option(
@@ -25,14 +25,17 @@ def rerun(
             help="Also repeat the chosen cells, or all, from here. For a filter alone: execute.",
         ),
     ] = None,
-    model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Also repeat this model's cells.")
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="NAME", help="Also repeat this model's cells."),
     ] = None,
-    target: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Also repeat this target's cells.")
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", metavar="NAME", help="Also repeat this target's cells."),
     ] = None,
-    cell: Annotated[
-        list[str] | None, typer.Option(metavar="MODEL/TARGET", help="Also repeat this cell.")
+    cells: Annotated[
+        list[str] | None,
+        typer.Option("--cell", metavar="MODEL/TARGET", help="Also repeat this cell."),
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -41,18 +44,5 @@ def rerun(
     summary: SummaryOption = None,
 ) -> None:
     """Repeat a run's failed and unfinished stages, as a new run."""
-    from opgap.artifacts.runs.folder import RunFolder
-    from opgap.artifacts.store.opening import open_store
-    from opgap.flows.commands.launch import launch_rerun
-    from opgap.flows.scheduling.starting import Rerun
-
-    wanted = Rerun(
-        RunFolder.find(open_store(store), run), from_stage, model or (), target or (), cell or ()
-    )
-    follow(
-        lambda observer: launch_rerun(wanted, observer, strict, junit),
-        store,
-        as_json,
-        strict,
-        summary=summary,
-    )
+    rerun = rerun or "latest"
+    follow(**locals())

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,27 +27,27 @@ from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
 if TYPE_CHECKING:
     from opgap.artifacts.runs.folder import RunFolder
-    from opgap.flows.scheduling.observer import Observer
 
 EXIT_INTERRUPTED = 130
 
 
 def run(
-    sweep: Annotated[
+    sweep_file: Annotated[
         str | None,
         typer.Argument(
             metavar="[SWEEP.yaml]", help="A sweep file, or one that ships: demo, nightly."
         ),
     ] = None,
-    model: Annotated[
+    models: Annotated[
         list[str] | None,
         typer.Option(
+            "--model",
             metavar="SOURCE",
             help="file.py:function, package.module:function, model.pt2, timm:NAME,"
             " torchvision:NAME, hf:REPO, or a model's name in the sweep file. Repeatable.",
         ),
     ] = None,
-    target: Annotated[
+    targets: Annotated[
         list[str] | None,
         typer.Option(
             "--target",
@@ -87,56 +87,30 @@ def run(
     ] = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
-    from opgap.artifacts.store.opening import open_store
-    from opgap.configs.loading import Request
-    from opgap.flows.commands.launch import launch_sweep
-
-    request = Request(
-        file=sweep,
-        models=tuple(model or ()),
-        targets=tuple(target or ()),
-        inputs=tuple(inputs or ()),
-        calibration=tuple(calibration or ()),
-        baseline=baseline,
-        fail_on=tuple(fail_on or ()),
-        devtools=devtools,
-        taps=taps,
-        calls=calls,
-        program=program,
-        prompts=tuple(prompts or ()),
-        tokens=tokens,
-    )
-    follow(
-        lambda observer: launch_sweep(
-            open_store(store), observer, request, strict, junit, is_last=True
-        ),
-        store,
-        as_json,
-        strict,
-        summary=summary,
-        costs=costs,
-    )
+    follow(**locals())
 
 
 def follow(
-    start: Callable[["Observer"], "RunFolder"],
-    store: str | None,
     as_json: bool,
-    strict: bool,
-    then: Callable[["RunFolder"], None] = lambda run: None,
     summary: str | None = None,
     costs: bool = False,
+    then: Callable[["RunFolder"], None] = lambda run: None,
+    **parameters: Any,
 ) -> None:
-    """Shows a run's progress and its results, and exits with its status."""
+    """Runs the flow with these parameters, shows its progress and results, and exits."""
     from opgap.artifacts.pages.markdown import write_summary
     from opgap.cli.progress import progress_display
     from opgap.cli.summary import command_text, print_summary
+    from opgap.flows.commands.launch import launch
+    from opgap.flows.starting import Launch
 
+    options = Launch.of(**parameters)
+    store, strict = options.store, options.strict
     summary_file = output_file(summary, "--summary")
     display = progress_display(ERRORS)
     try:
         with display:
-            made = start(display)
+            made = launch(options, display, is_last=True)
     except KeyboardInterrupt as signal:
         kept = (
             f" To finish it: {command_text('rerun', display.run.id, store=store)}"

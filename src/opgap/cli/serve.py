@@ -10,7 +10,7 @@ from opgap.cli.options import JunitOption, StoreOption, StrictOption
 from opgap.cli.terminal import ERRORS, RESULTS, plain
 
 if TYPE_CHECKING:
-    from opgap.flows.deployments.serving import Serving
+    from opgap.flows.commands.serving import Serving
 
 PortOption = Annotated[
     int | None,
@@ -30,7 +30,7 @@ def ui(
 ) -> None:
     """Open the Prefect UI with every earlier run, and serve their reports and retries."""
     from opgap.artifacts.store.opening import open_store
-    from opgap.flows.deployments.serving import serve
+    from opgap.flows.commands.serving import serve
 
     def on_ready(serving: "Serving") -> None:
         _say(f"Prefect UI: {serving.ui_url}\nPress Ctrl-C to stop.")
@@ -63,8 +63,8 @@ def schedule(
 
     name, chosen = Request(file=sweep).load().name, open_store(store)
     chosen.prepare()
-    from opgap.flows.deployments.definitions import Nightly
-    from opgap.flows.deployments.serving import serve
+    from opgap.flows.commands.deployments import Nightly
+    from opgap.flows.commands.serving import serve
 
     def on_ready(serving: "Serving") -> None:
         _say(f"Scheduled {name} at '{cron}' ({timezone}).\nPrefect UI: {serving.ui_url}")

@@ -12,13 +12,12 @@ from opgap.artifacts.report.wording import verdict_text
 from opgap.artifacts.runs.progress import report_cell
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.cure.changes import Move, amend, describe_moves
-from opgap.tasks.searches.fixed_sizes import has_other_sizes, try_other_sizes
+from opgap.tasks.searches.fixed_sizes import SIZES
 from opgap.tasks.searches.locate.diagnosis import diagnose
-from opgap.tasks.searches.locate.steps import compare_steps, has_own_steps
-from opgap.tasks.searches.locate.taps import with_tensors
+from opgap.tasks.searches.locate.steps import STEPS
+from opgap.tasks.searches.locate.taps import TAPS
 from opgap.tasks.searches.subsets import OutOfTime
-from opgap.tasks.searches.trials import run_stages
-from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.driver import run_trial
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.messages import Blame
 
@@ -146,22 +145,14 @@ class Attempts:
             wants_taps=aim != "verdict" or self._needs_taps,
             samples=self.every_sample - left_out,
         )
-        trial = run_stages(trial)
-        if aim != "result" or trial.progress.verdict == "pass":
-            trial = with_tensors(trial)
-        trial = replace(trial, progress=compare_steps(trial)) if has_own_steps(trial) else trial
-        failure = trial.failure and (diagnose(trial) if aim == "culprits" else trial.failure)
-        try:
-            progress = try_other_sizes(trial) if has_other_sizes(trial) else trial.progress
-        except StageFailed as at_another_size:
-            if at_another_size.is_environmental:
-                raise
-            failure = at_another_size
-        if failure:
+        # A result that fails is dropped, so it needs no explanation.
+        taps = replace(TAPS, is_needed=lambda it: TAPS.is_due(it) and it.progress.verdict == "pass")
+        trial = run_trial(trial, taps if aim == "result" else TAPS, STEPS, SIZES)
+        if failure := trial.failure and (diagnose(trial) if aim == "culprits" else trial.failure):
             culprits = failure.diagnosis.culprits if failure.diagnosis else ()
             applies = failure.blame is not Blame.SETTING
             return Attempt(moves, None, None, culprits, applies, failure.message, aim=aim)
-        return replace(self._ran(moves, replace(trial, progress=progress)), aim=aim)
+        return replace(self._ran(moves, trial), aim=aim)
 
     def _ran(self, moves: Moves, work: Work) -> Attempt:
         cell = report_cell(work.context.store, work.cell, work.progress)

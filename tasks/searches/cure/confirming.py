@@ -9,7 +9,7 @@ from opgap.artifacts.report.wording import metric_text
 from opgap.configs.overrides import HALF
 from opgap.tasks.searches.cure.attempts import Attempt, Attempts
 from opgap.tasks.searches.cure.changes import Move, summarize_moves
-from opgap.tasks.searches.cure.plan import Brief, Candidate
+from opgap.tasks.searches.cure.plan import Candidate, Goal
 from opgap.tasks.stages.execute.timing import timed
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
@@ -40,7 +40,7 @@ class Confirming:
     def run(self, start: Attempt) -> Iterator[Attempt]:
         attempts, work, self.has_run = self._attempts, self._attempts.work, True
         assert start.cell is not None
-        brief = Brief(
+        goal = Goal(
             taken=start.moves,
             fails=start.cell.verdict != "pass",
             samples=tuple(sorted(attempts.every_sample - self._attempts.unseen)),
@@ -49,7 +49,7 @@ class Confirming:
             threads=attempts.threads,
         )
         work.tell("searching in PyTorch")
-        plan, failure = attempt(lambda: work.run("simulation", job.simulate, brief))
+        plan, failure = attempt(lambda: work.run("simulation", job.simulate, goal))
         if plan is None:
             self._note(f"It cannot be simulated, so each trial is a lowering. {failure}")
             return

@@ -11,7 +11,7 @@ from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.script_lines import script_lines
 from opgap.tasks.engine.simulating.bench import Bench
 from opgap.tasks.searches.cure.changes import Move, amend
-from opgap.tasks.searches.cure.plan import Brief, Candidate, Plan
+from opgap.tasks.searches.cure.plan import Candidate, Goal, Plan
 from opgap.tasks.searches.cure.simulated.by_layer import ByLayer
 from opgap.tasks.searches.cure.simulated.by_quantizer import ByQuantizer
 from opgap.tasks.searches.cure.simulated.trials import Trials
@@ -32,21 +32,21 @@ def lines_for_script(stored: StoredCell, target: BackendTarget) -> str:
     return f"# Leave out the quantizer. {how}, as for {target.backend}-{HALF}.\n{lines}".strip()
 
 
-def simulate(stored: StoredCell, brief: Brief) -> Plan:
+def simulate(stored: StoredCell, goal: Goal) -> Plan:
     backend, programs = backend_of(stored), load_programs(stored, stored.exported)
     target, rows = backend.target, stored.operators()
     for name, program in programs.items():
         mark_by_origin(program, [row for row in rows if row.method == name])
-    bench = Bench(programs, model_of(stored), stored.criteria, brief.samples)
-    torch.set_num_threads(brief.threads if bench.flops_per_sample > _FLOPS_WORTH_THREADS else 1)
-    trials = Trials(bench, brief, len(rows), HALF in target.uses)
+    bench = Bench(programs, model_of(stored), stored.criteria, goal.samples)
+    torch.set_num_threads(goal.threads if bench.flops_per_sample > _FLOPS_WORTH_THREADS else 1)
+    trials = Trials(bench, goal, len(rows), HALF in target.uses)
     operators = {row.debug_handle: row for row in rows}
-    by_layer = ByLayer(trials, amend(target, brief.taken, operators, (), False))
+    by_layer = ByLayer(trials, amend(target, goal.taken, operators, (), False))
     searches = []
     if target.layer_ways and by_layer.least_bytes < math.inf:
         searches.append(by_layer.search)
     if target.is_calibrated:
-        backend.target = amend(target, brief.taken, operators, (), False)
+        backend.target = amend(target, goal.taken, operators, (), False)
         by_quantizer = ByQuantizer(trials, backend, operators)
         is_first = by_layer.least_bytes - trials.overhead > _MOSTLY_LAYERS * bench.weight_bytes
         searches.insert(0 if is_first else len(searches), by_quantizer.search)
@@ -61,9 +61,9 @@ def simulate(stored: StoredCell, brief: Brief) -> Plan:
 
     chosen = max(found, key=rank, default=[])
     half = trials.untried([Move(HALF, ())], bench.weight_bytes // 2)
-    halves = [half] * (HALF in target.uses and half.size <= (brief.max_bytes or math.inf))
+    halves = [half] * (HALF in target.uses and half.size <= (goal.max_bytes or math.inf))
     is_hopeful = chosen and chosen[0].passes
     return Plan(
-        [*chosen, *halves] if is_hopeful else [*halves, *chosen[: None if brief.max_bytes else 1]],
+        [*chosen, *halves] if is_hopeful else [*halves, *chosen[: None if goal.max_bytes else 1]],
         trials.made,
     )

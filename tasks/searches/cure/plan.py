@@ -7,7 +7,7 @@ from opgap.tasks.searches.cure.changes import Move
 
 
 @dataclass(frozen=True)
-class Brief:
+class Goal:
     taken: tuple[Move, ...]
     """The cures of faults, which every candidate keeps."""
     fails: bool

@@ -15,8 +15,8 @@ from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.locate.hidden import each_fault
 from opgap.tasks.searches.locate.pieces import Pieces
 from opgap.tasks.searches.subsets import OutOfTime
+from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
-from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
 
 _RIGHT_ALONE = "Cut out of the model it is right, and what makes it wrong here was not located."
@@ -134,4 +134,4 @@ def _is_a_view(row: HandleRow) -> bool:
     ) and bool(row.dtype)
 
 
-alone_task = search_task("alone", try_alone)
+ALONE = Task("alone", try_alone, has_suspects)

@@ -14,10 +14,10 @@ from opgap.tasks.devices.kernels import stem_of
 from opgap.tasks.devices.runner_logs import MISSING_BACKEND
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.crashes import locate_crash
+from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.execute.task import run_shipped
 from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
 from opgap.tasks.stages.gap.task import judge_size
-from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
 
 _SEARCHED_STAGES = ("partition", "lower", "execute")
@@ -121,4 +121,4 @@ def _explained(
     return StageFailed(message, failure.log, failure.blame, diagnosis)
 
 
-crash_task = search_task("crash", find_cause)
+CRASH = Task("crash", find_cause, has_crashed)

@@ -19,7 +19,7 @@ from opgap.artifacts.tables.rows import GapRow
 from opgap.tasks.devices.kernels import libraries_behind
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.subsets import OutOfTime
-from opgap.tasks.searches.trials import run_stages
+from opgap.tasks.stages.driver import run_trial
 from opgap.tasks.stages.failure import StageFailed, attempt
 from opgap.tasks.stages.pool import InWorker, start_beside
 from opgap.tasks.stages.work import Work
@@ -136,7 +136,7 @@ class Pieces:
         trial = replace(
             self._work, progress=start, wants_taps=self._with_taps, fixed_size=None, samples=None
         )
-        done = run_stages(trial, self._until)
+        done = run_trial(trial, until=self._until)
         if done.failure:
             return Result(piece, done.failure)
         return Result(piece, None, done.progress, self._has_fault(done.progress.gap))

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from opgap.artifacts.runs.progress import Progress
 from opgap.tasks.searches.locate.taps import needs_explaining
+from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
 
 if TYPE_CHECKING:
@@ -31,4 +31,4 @@ def compare_steps(work: Work) -> Progress:
     return work.progress.model_copy(update={"gap": compared})
 
 
-steps_task = search_task("steps", compare_steps)
+STEPS = Task("steps", compare_steps, has_own_steps)

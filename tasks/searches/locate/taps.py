@@ -10,6 +10,7 @@ from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Captured, Compared, Lowered
 from opgap.tasks.searches.locate.fewer_taps import drop_disturbing_taps
 from opgap.tasks.searches.locate.hidden import locate_hidden
+from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.execute.task import capture, read_dump, run_instrumented
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.gap.task import compare, compare_best, faithful_capture
@@ -19,7 +20,6 @@ from opgap.tasks.stages.lower.task import (
     build_tapped,
     list_taps,
 )
-from opgap.tasks.stages.prefect_task import search_task
 from opgap.tasks.stages.work import Work
 
 _MOST_TRIALS = 30
@@ -52,10 +52,6 @@ def find_tensors(work: Work) -> Progress:
         work = having(execute=run_instrumented(work, work.stored.executed.shipped))
         work = having(gap=compare_best(work))
     return having(gap=_compare_faithfully(work)).progress if lacks_tensors(work) else work.progress
-
-
-def with_tensors(work: Work) -> Work:
-    return replace(work, progress=find_tensors(work)) if lacks_tensors(work) else work
 
 
 def _compare_faithfully(work: Work) -> Compared:
@@ -109,4 +105,4 @@ def _capture_with_fewer_taps(work: Work, taps: Sequence[Tap]) -> tuple[Captured 
     return try_out(selection.harmless), selection.disturbing
 
 
-tensors_task = search_task("taps", find_tensors)
+TAPS = Task("taps", find_tensors, lacks_tensors)

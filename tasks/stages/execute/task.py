@@ -1,14 +1,13 @@
-"""The execute stage's Prefect task."""
+"""The execute stage's task."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Built, Captured, Executed, Ran
-from opgap.tasks.stages.execute.turns import taking_turn
+from opgap.tasks.stages.execute.device_lock import holding_device
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
@@ -17,8 +16,7 @@ else:
     job = InWorker("opgap.tasks.stages.execute.job")
 
 
-@stage_task("execute")
-def execute_task(work: Work) -> Outcome:
+def execute(work: Work) -> Outcome:
     """Runs the shipped program for the verdict, then the others for their tensors."""
     stored = work.stored
     samples = stored.exported.samples_at(stored.partitioned.fixed_size)
@@ -27,7 +25,7 @@ def execute_task(work: Work) -> Outcome:
 
 
 def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
-    with taking_turn(work.cell.backend.device, work.context) as folder:
+    with holding_device(work.cell.backend.device, work.context) as folder:
         return work.run("shipped", job.run_shipped, folder, samples)
 
 
@@ -50,7 +48,7 @@ def run_instrumented(work: Work, shipped: Ran) -> Executed:
 def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
     job_bytes = work.context.job_bytes + max(built.tap_bytes for built in passes)
     work = replace(work, context=replace(work.context, job_bytes=job_bytes))
-    with taking_turn(work.cell.backend.device, work.context) as folder:
+    with holding_device(work.cell.backend.device, work.context) as folder:
         return work.run("tapped", job.run_tapped, folder, passes, shipped)
 
 

@@ -8,7 +8,7 @@ from opgap.artifacts.keys import file_digest
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Timed
-from opgap.tasks.stages.execute.turns import taking_turn
+from opgap.tasks.stages.execute.device_lock import holding_device
 from opgap.tasks.stages.failure import as_stage_failure
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.toolchain import runtime_versions
@@ -55,7 +55,7 @@ def _time_once(work: Work) -> Timed | None:
     if known:
         context.store.remove(entry)
     alone = replace(work, stage="execute", context=replace(context, is_alone=True))
-    with taking_turn(target.device, context) as folder:
+    with holding_device(target.device, context) as folder:
         return alone.run("timed", timing_job.time_shipped, entry, context.run.id, folder, cores)
 
 

@@ -1,4 +1,4 @@
-"""The export stage's Prefect task."""
+"""The export stage's task."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.store.results import Exported
 from opgap.configs.targets import PROGRAM, SCRIPT
 from opgap.tasks.stages.pool import InWorker, script_environment
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
@@ -16,8 +15,7 @@ else:
     own_job = InWorker("opgap.tasks.stages.export.own_job")
 
 
-@stage_task("export")
-def export_task(work: Work) -> Outcome:
+def export(work: Work) -> Outcome:
     """Loads the model and its samples, exports it, and checks the program against eager PyTorch."""
     lowered_by = work.cell.target.lowered_by
     if lowered_by == SCRIPT:

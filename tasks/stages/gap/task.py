@@ -1,4 +1,4 @@
-"""The gap stage's Prefect task."""
+"""The gap stage's task."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,6 @@ from opgap.artifacts.store.results import Captured, Compared, Ran
 from opgap.configs.dims import Size
 from opgap.configs.errors import Unavailable
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
@@ -20,8 +19,7 @@ _READ = {"export", "handles", "partition", "execute", "cure"}
 _TIMES: Any = {"execute": {"shipped": {"rough_ms", "latency_ms", "timing", "times", "timed"}}}
 
 
-@stage_task("gap")
-def gap_task(work: Work) -> Outcome:
+def judge(work: Work) -> Outcome:
     """Compares the device with the float model, ranks the culprits, and gives the verdict."""
     if work.stored.executed.shipped.samples == ():
         raise Unavailable(

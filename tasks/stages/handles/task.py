@@ -1,11 +1,10 @@
-"""The handles stage's Prefect task."""
+"""The handles stage's task."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Handled
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
@@ -14,8 +13,7 @@ else:
     job = InWorker("opgap.tasks.stages.handles.job")
 
 
-@stage_task("handles")
-def handles_task(work: Work) -> Outcome:
+def resolve_handles(work: Work) -> Outcome:
     """Gives every operator a debug handle, and records the float reference tensors."""
     entry = work.entry("handles", work.stored.exported.entry)
     # New handles mean new lowerings, and this job need not wait for the workers to get ready.

@@ -1,4 +1,4 @@
-"""Their Prefect tasks."""
+"""The tasks that stand in for partition, lower and execute in an import."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,6 @@ from opgap.artifacts.keys import file_digest
 from opgap.artifacts.store.results import Lowered, Partitioned
 from opgap.configs.foreign_targets import ImportedDump
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
@@ -15,8 +14,7 @@ else:
     job = InWorker("opgap.tasks.stages.importing.job")
 
 
-@stage_task("partition")
-def recorded_plan_task(work: Work) -> Outcome:
+def read_plan(work: Work) -> Outcome:
     """Reads the partitions from the ETRecord."""
     target = work.cell.target
     assert isinstance(target, ImportedDump)
@@ -24,14 +22,12 @@ def recorded_plan_task(work: Work) -> Outcome:
     return Outcome(*work.build_once("", entry, Partitioned, job.read_plan, target))
 
 
-@stage_task("lower")
-def lowered_elsewhere_task(work: Work) -> Outcome:
+def skip_lowering(work: Work) -> Outcome:
     """Has nothing to build."""
     return Outcome(Lowered(shipped=None), is_cached=True)
 
 
-@stage_task("execute")
-def recorded_dump_task(work: Work) -> Outcome:
+def read_dump(work: Work) -> Outcome:
     """Reads the outputs and the operators' tensors from the ETDump."""
     target = work.cell.target
     assert isinstance(target, ImportedDump)

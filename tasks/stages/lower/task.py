@@ -1,4 +1,4 @@
-"""The lower stage's Prefect task."""
+"""The lower stage's task."""
 
 import contextlib
 import uuid
@@ -12,7 +12,6 @@ from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built, Instrumented, Lowered
 from opgap.tasks.stages.failure import StageFailed, attempt
 from opgap.tasks.stages.pool import InWorker, start_beside
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.work import Found, Outcome, Work
 from opgap.tasks.workers.messages import Blame
 
@@ -25,8 +24,7 @@ _Coming = Future[Built | None] | None
 """The shipped program, while it is being built."""
 
 
-@stage_task("lower")
-def lower_task(work: Work) -> Outcome:
+def lower(work: Work) -> Outcome:
     """Builds the shipped program, and those that show its intermediate tensors."""
     wants_taps = work.wants_taps and not work.stored.partitioned.no_plan
     is_deferred = wants_taps and work.is_deferring_taps

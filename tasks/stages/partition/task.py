@@ -1,4 +1,4 @@
-"""The partition stage's Prefect task."""
+"""The partition stage's task."""
 
 import re
 from typing import TYPE_CHECKING
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.store.results import OwnLowering, Partitioned
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.prefect_task import stage_task
 from opgap.tasks.stages.toolchain import backend_digest
 from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.messages import Blame
@@ -17,8 +16,7 @@ else:
     job = InWorker("opgap.tasks.stages.partition.job")
 
 
-@stage_task("partition")
-def partition_task(work: Work) -> Outcome:
+def partition(work: Work) -> Outcome:
     """Quantizes for the target, and records what the backend's partitioner delegates and why."""
     target, exported = work.cell.backend, work.stored.exported
     cast = exported.casts.get(target.casts_to or "")

@@ -2,10 +2,9 @@
 
 import pytest
 
-import opgap
 from opgap.configs.backends import target_of
 from opgap.tasks.backends.openvino.target import saturates
-from tests.tasks.searches.fixing import fix
+from tests.helpers import fix
 
 HEALTHY = "tests.models.cases:healthy"
 INT8 = {"backend": "openvino", "precision": "int8"}
@@ -32,7 +31,7 @@ def test_without_vnni_the_saturation_is_named_and_fix_takes_a_bit_off_the_weight
     assert cell.verdict == ("gap" if saturates() else "pass")
     if saturates():
         assert all("aten.conv2d.default" in it.ops and "VNNI" in it.advice for it in cell.culprits)
-        (cured,) = opgap.Run(fix(store, run)).cells
+        (cured,) = fix(store, run).cells
         assert (cured.verdict, cured.cure.changes) == (
             "pass",
             ("Give every operator 7-bit weights.",),

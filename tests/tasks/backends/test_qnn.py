@@ -16,6 +16,7 @@ from executorch.runtime import Runtime
 import opgap
 from opgap.tasks.backends.qnn.sdk import load_libraries
 from opgap.tasks.backends.qnn.target import QnnTarget
+from tests.helpers import rerun, run_plainly
 from tests.helpers import (
     eager_model,
     import_dump,
@@ -99,11 +100,9 @@ def test_the_shipped_outputs_are_those_of_qualcomms_own_entry_point(half):
     )
 
 
-def test_the_dump_takes_over_when_taps_break_the_program(server, store, tmp_path, monkeypatch):
+def test_the_dump_takes_over_when_taps_break_the_program(sweep, monkeypatch):
     plug_in(monkeypatch, "qnn", UntappableTarget)
-    run = opgap.run_sweep(
-        write_sweep(tmp_path, ["tests.models.cases:ceil_mode_pool"], ["qnn-fp16"]), store=store
-    )
+    run = sweep(["tests.models.cases:ceil_mode_pool"], ["qnn-fp16"])
     (cell,) = run.cells
     assert (cell.captured_by, cell.taps_faithful, cell.operators.measured) == ("dump", True, 5)
     assert [culprit.modules for culprit in cell.culprits] == [("3",)]
@@ -237,20 +236,17 @@ def test_without_qualcomms_libraries_a_cell_is_not_run_until_a_rerun_finds_them(
 ):
     from opgap.artifacts.runs.folder import RunFolder
     from opgap.artifacts.store.opening import open_store
-    from opgap.flows.commands.launch import launch_rerun
-    from opgap.flows.scheduling.observer import Observer
-    from opgap.flows.scheduling.starting import Rerun
+        from opgap.flows.observer import Observer
+    from opgap.flows.starting import Rerun
 
     monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
-    run = opgap.run_sweep(write_sweep(tmp_path, [f"{SHAPES}:tiny"], ["qnn-fp16"]), store=store)
+    run = run_plainly(store, sweep_file=str(write_sweep(tmp_path, [f"{SHAPES}:tiny"], ["qnn-fp16"])))
     (cell,) = run.cells
     assert (cell.verdict, cell.error, cell.stages["partition"]) == ("not_run", None, "skipped")
     assert "pip install 'opgap[qnn]'" in cell.not_run_reason
     assert run.report.failing_cells(strict=True) == [cell]
     monkeypatch.setenv("QNN_SDK_ROOT", "")
-    (cell,) = (
-        launch_rerun(Rerun(RunFolder.find(open_store(store), run.id)), Observer()).report().cells
-    )
+    (cell,) = rerun(store, run.id).cells
     assert (cell.verdict, cell.stages["export"]) == ("pass", "cached")
     assert Path(cell.files.program).is_file()
 

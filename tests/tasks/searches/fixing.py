@@ -1,18 +1,8 @@
-"""Runs a fix, and tries its lines as a user would."""
+"""Tries the lines of a fix as a user would."""
 
 import torch
 
-from opgap.artifacts.runs.folder import RunFolder
-from opgap.artifacts.store.opening import open_store
-from opgap.flows.commands.launch import launch_fix
-from opgap.flows.scheduling.observer import Observer
-from opgap.flows.scheduling.starting import Fix
 from tests.helpers import eager_model, stock_runtime
-
-
-def fix(store, run, *cells, max_bytes=None):
-    parent = RunFolder.find(open_store(store), run.id)
-    return launch_fix(Fix(parent, cells, max_bytes=max_bytes), Observer())
 
 
 def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), first=None):

@@ -6,14 +6,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-import opgap
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.cli.cures import write_cures
 from opgap.cli.terminal import ERRORS
-from tests.helpers import opgap_command, query, shipped_bytes
+from tests.helpers import fix, opgap_command, query, run_in_prefect, shipped_bytes
 from tests.models import cases as models
-from tests.tasks.searches.fixing import fix, own_script
+from tests.tasks.searches.fixing import own_script
 
 MOVED = ["fractional_resize/xnnpack-fp32", "clamp_then_relu/xnnpack-fp32"]
 REWRITTEN = "wrapped_index/portable-fp32"
@@ -21,7 +20,7 @@ REWRITTEN = "wrapped_index/portable-fp32"
 
 @pytest.fixture(scope="module")
 def fixed(cases, store):
-    return opgap.Run(fix(store, cases, *MOVED, REWRITTEN))
+    return fix(store, cases, *MOVED, REWRITTEN, by=run_in_prefect)
 
 
 def test_a_delegates_fault_is_cured_by_moving_one_operator(fixed):
@@ -79,7 +78,7 @@ def test_the_files_hold_the_program_and_a_target_that_passes_when_pasted(
 def test_a_buffer_gets_its_initial_value_and_what_has_no_cure_says_so(sweep, store):
     names = "accumulator_from_five", "frozen_by_export", "failing_to_load"
     run = sweep([f"tests.models.shapes:{name}" for name in names], ["portable-fp32"])
-    buffered, *hopeless = fix(store, run).report().cells
+    buffered, *hopeless = fix(store, run).cells
     assert (buffered.verdict, "initialize_buffers: true" in buffered.cure.sweep_lines) == (
         "pass",
         True,

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from opgap.artifacts.report.wording import finding_text
-from tests.helpers import eager_model, plain_recipe, shipped_bytes, stock_program
+from tests.helpers import eager_model, fix, plain_recipe, shipped_bytes, stock_program
 from tests.models import misleading
-from tests.tasks.searches.fixing import fix
 
 MODELS = misleading.__name__
 pytestmark = pytest.mark.system
@@ -32,7 +31,7 @@ def test_an_examples_strides_fail_here_as_they_do_in_a_plain_script(transposed):
 
 
 def test_contiguous_inputs_are_the_cure(transposed, store):
-    for cell in fix(store, transposed).report().cells:
+    for cell in fix(store, transposed).cells:
         assert (cell.verdict, cell.options["contiguous_inputs"]) == ("pass", True)
         assert "contiguous" in cell.cure.script_lines
 

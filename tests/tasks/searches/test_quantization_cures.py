@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from opgap.artifacts.report import cure_wording
 from opgap.tasks.engine.simulating.layers import Option
 from opgap.tasks.searches.cure.simulated.by_layer import upgrades
-from tests.helpers import shipped_bytes
+from tests.helpers import fix, shipped_bytes
 from tests.models import labelled, uneven
-from tests.tasks.searches.fixing import fix, own_script
+from tests.tasks.searches.fixing import own_script
 
 pytestmark = pytest.mark.system
 
@@ -66,7 +66,7 @@ def gaps(sweep, inputs):
 
 @pytest.fixture(scope="module")
 def cured(gaps, store):
-    return fix(store, gaps).report().cells
+    return fix(store, gaps).cells
 
 
 def test_each_is_cured_by_one_lowering_whose_figure_the_simulation_foretold(cured):
@@ -116,8 +116,7 @@ def test_the_lines_give_the_same_outputs_in_a_users_script(cured, inputs):
 def test_under_a_size_it_finds_the_best_and_says_when_nothing_fits(gaps, cured, store):
     most = int(cured[1].program_bytes * 1.6)
     better, none = (
-        fix(store, gaps, "tokens/xnnpack-int8", max_bytes=it).report().cells[1]
-        for it in (most, 1000)
+        fix(store, gaps, "tokens/xnnpack-int8", max_bytes=it).cells[1] for it in (most, 1000)
     )
     assert cured[1].program_bytes < better.program_bytes <= most
     assert better.sqnr_db > cured[1].sqnr_db
@@ -130,7 +129,7 @@ def test_where_nothing_quantized_holds_it_goes_to_fp16_for_that_model_alone(swee
         {**model, "source": "tests.models.uneven:one_convolution", "min_sqnr_db": 55},
         "tests.models.cases:healthy",
     ]
-    cell, _ = fix(store, sweep(models, ["xnnpack-int8"])).report().cells
+    cell, _ = fix(store, sweep(models, ["xnnpack-int8"])).cells
     assert (cell.verdict, "fp16" in cell.cure.notes[0]) == ("pass", True)
     night = sweep(models, yaml.safe_load(cell.cure.sweep_lines)).cells
     assert [(it.verdict, it.options["precision"]) for it in night] == [
@@ -144,6 +143,6 @@ def test_a_bias_that_overflows_is_named_and_cured_inside_the_delegate(sweep, sto
     culprit = run.cells[0].culprits[0]
     assert (culprit.cause, "bias of channel 3" in culprit.finding) == ("overflow", True)
     assert "16a8w" not in culprit.advice
-    (cell,) = fix(store, run).report().cells
+    (cell,) = fix(store, run).cells
     assert (cell.verdict, cell.operators.delegated) == ("pass", cell.operators.total)
     assert [it["use"] for it in cell.options["overrides"]] == ["per_tensor"]

@@ -7,8 +7,7 @@ from opgap.artifacts.store.opening import open_store
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.workers.messages import Blame
-from tests.flows.test_rerun import rerun
-from tests.helpers import essence, opgap_command
+from tests.helpers import essence, opgap_command, rerun
 
 CASES = [f"tests.models.cases:{name}" for name in ("healthy", "fractional_resize")]
 DRIFTING = """\

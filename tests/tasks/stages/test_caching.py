@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.flows.test_rerun import rerun
+from tests.helpers import rerun
 
 MODEL = """\
 import torch

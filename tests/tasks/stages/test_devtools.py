@@ -76,7 +76,7 @@ def capture(folder, program, inputs):
     return files
 
 
-def test_an_imported_dump_blames_as_closely_as_its_delegate_lets_it(server, store, tmp_path):
+def test_an_imported_dump_blames_as_closely_as_its_delegate_lets_it(store, tmp_path):
     module, inputs = eager_model(models.fractional_resize)
     module.insert(3, models.Apply(torch.erf))
     program = to_edge_transform_and_lower(

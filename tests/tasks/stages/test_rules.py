@@ -8,9 +8,8 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
-import opgap
 from opgap.tasks.devices.host import HostSession
-from tests.helpers import eager_model, shipped_bytes, write_sweep
+from tests.helpers import eager_model, run_plainly, shipped_bytes, write_sweep
 from tests.models import cases as models
 
 
@@ -59,7 +58,7 @@ def test_the_recipe_gives_the_same_program_in_a_users_own_script(mended, tmp_pat
     assert len(script["partitioner"].partitions) == cell.partitions
 
 
-def test_a_users_own_rule_is_read_afresh_with_what_it_imports(server, store, tmp_path):
+def test_a_users_own_rule_is_read_afresh_with_what_it_imports(store, tmp_path):
     (tmp_path / "my_rules.py").write_text(
         "from limits import LARGEST\n"
         "def small_only(node, partition):\n"
@@ -70,7 +69,7 @@ def test_a_users_own_rule_is_read_afresh_with_what_it_imports(server, store, tmp
     cells = []
     for largest in ("1", "1e9", "'text'"):
         (tmp_path / "limits.py").write_text(f"LARGEST = {largest}\n")
-        cells += opgap.run_sweep(file, store=store).cells
+        cells += run_plainly(store, sweep_file=str(file)).cells
     assert [(cell.verdict, cell.partitions) for cell in cells] == [
         ("pass", 0),
         ("pass", 1),

@@ -40,7 +40,7 @@ class ByLayer:
     def search(self) -> list[Candidate]:
         """The choice, and what to fall back on."""
         options, most = self._model.options(self._ways), self._trials.most_bytes
-        if self._trials.brief.max_bytes:
+        if self._trials.goal.max_bytes:
             path = [*upgrades(options)]
             sizes = [*map(self._size, path)]
             best, *smaller = (bisect.bisect(sizes, most * it) - 1 for it in (1, *_SMALLER))

@@ -45,7 +45,7 @@ class ByQuantizer:
                 # With steps to spare, it is best to clip nothing.
                 uncalibrated = (it for it in whole if it.way not in CALIBRATIONS)
                 whole = self._better(whole, (*uncalibrated, Move("min_max", ())))
-            if self._is_done(whole) and not self._trials.brief.max_bytes:
+            if self._is_done(whole) and not self._trials.goal.max_bytes:
                 safer.append(whole)
                 moves = self._fewest(moves, self._ranked(moves, way), whole)
             else:
@@ -58,7 +58,7 @@ class ByQuantizer:
         ]
 
     def _is_done(self, moves: Moves) -> bool:
-        has_room = self._trial(moves).has_room and not self._trials.brief.max_bytes
+        has_room = self._trial(moves).has_room and not self._trials.goal.max_bytes
         return has_room or not self._trials.has_time
 
     def _better(self, moves: Moves, other: Moves) -> Moves:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from opgap.tasks.engine.simulating.bench import Bench, Modules, Results
 from opgap.tasks.searches.cure.changes import Move
-from opgap.tasks.searches.cure.plan import Brief, Candidate
+from opgap.tasks.searches.cure.plan import Candidate, Goal
 
 _SOME_ROOM_DB, _MUCH_ROOM_DB = 1.0, 6.0
 # Above this share of the float size, most weights would not be quantized any more.
@@ -23,19 +23,19 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, bench: Bench, brief: Brief, operators: int, has_half: bool) -> None:
-        self.bench, self.brief, self.made = bench, brief, list[Candidate]()
+    def __init__(self, bench: Bench, goal: Goal, operators: int, has_half: bool) -> None:
+        self.bench, self.goal, self.made = bench, goal, list[Candidate]()
         self.overhead = operators * _BYTES_PER_OPERATOR
         most = int(bench.weight_bytes * (_MOST_OF_FLOAT if has_half else 1)) + self.overhead
-        self.most_bytes = brief.max_bytes or most
-        self._deadline = time.monotonic() + brief.seconds
+        self.most_bytes = goal.max_bytes or most
+        self._deadline = time.monotonic() + goal.seconds
 
     @property
     def has_time(self) -> bool:
         return time.monotonic() < self._deadline
 
     def untried(self, moves: Sequence[Move], weight_bytes: int) -> Candidate:
-        return Candidate((*self.brief.taken, *moves), weight_bytes + self.overhead)
+        return Candidate((*self.goal.taken, *moves), weight_bytes + self.overhead)
 
     def judge(self, modules: Modules, candidate: Candidate) -> Trial:
         results = self.bench.outputs(modules)
@@ -43,8 +43,7 @@ class Trials:
         candidate = replace(
             candidate,
             figure=verdict.figure,
-            passes=verdict.passes
-            and not (self.brief.fails and candidate.moves == self.brief.taken),
+            passes=verdict.passes and not (self.goal.fails and candidate.moves == self.goal.taken),
             level_db=verdict.level_db,
             by_sample={sample: gap.rank_db for sample, gap in verdict.gaps.items()},
         )

@@ -19,7 +19,7 @@ from opgap.artifacts.runs.folder import HTML_REPORT, RUN_ID, RUNS
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import OpgapError
-from opgap.flows.servers.loopback import is_loopback
+from opgap.flows.prefect.loopback import is_loopback
 
 _DEFAULT_URL = "http://127.0.0.1:4210"
 _STAND_BY_SECONDS = 1.0

@@ -18,7 +18,7 @@ from prefect.types.entrypoint import EntrypointType
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import ConfigError, suggest
 from opgap.configs.loading import Request
-from opgap.flows.scheduling.starting import start_afresh
+from opgap.flows.starting import start_afresh
 from opgap.flows.sweep import sweep_flow
 
 

@@ -18,7 +18,7 @@ from opgap.artifacts.report import wording
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
-from opgap.flows.servers.report_server import report_link
+from opgap.flows.prefect.report_server import report_link
 
 _LONGEST_SLUG = 100
 

@@ -12,7 +12,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.objects import StateType
 from prefect.exceptions import ObjectNotFound
 
-from opgap.flows.scheduling.observer import Observer
+from opgap.flows.observer import Observer
 from opgap.tasks.stages.pool import POOL
 
 _EVERY_SECONDS = 2.0
@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 5.0
 _CANCELLED = StateType.CANCELLING, StateType.CANCELLED
 
 
-class Liaison(Observer):
+class ProgressReporter(Observer):
     """Shows the run's progress, and ends its jobs once someone has cancelled it."""
 
     def __init__(self, flow_run_id: UUID) -> None:

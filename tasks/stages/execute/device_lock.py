@@ -10,12 +10,6 @@ import shlex
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import nullcontext
-
-from prefect.client.orchestration import get_client
-from prefect.concurrency.sync import concurrency
-from prefect.context import FlowRunContext, TaskRunContext
-from prefect.exceptions import ObjectAlreadyExists, PrefectHTTPStatusError
 
 from opgap.configs.devices import RunnerDevice
 from opgap.configs.errors import OpgapError, Unavailable
@@ -30,44 +24,25 @@ from opgap.tasks.devices.links import (
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import as_stage_failure
 
-_LEASE_SECONDS = 60.0
-
 
 def limit_name(device: RunnerDevice) -> str:
     return re.sub(r"[^\w.]+", "-", f"opgap-device {device.address}")
 
 
 @contextlib.contextmanager
-def taking_turn(device: RunnerDevice | None, context: RunContext) -> Iterator[str | None]:
+def holding_device(device: RunnerDevice | None, context: RunContext) -> Iterator[str | None]:
     """Yields the job's folder. The host's own runtime needs neither a turn nor a folder."""
     if device is None:
         yield None
         return
     name = limit_name(device)
     # The lock spares this process's own tasks the server's pauses between tries.
-    with (
-        _lock(name),
-        _lease(name) if FlowRunContext.get() or TaskRunContext.get() else nullcontext(),
-    ):
+    with _lock(name), context.lease(name):
         folder = _make_folder(device)
         try:
             yield folder
         finally:
             _remove_folder(device, folder, context)
-
-
-@contextlib.contextmanager
-def _lease(name: str) -> Iterator[None]:
-    with (
-        get_client(sync_client=True) as client,
-        # Another run may create it at the same moment.
-        contextlib.suppress(ObjectAlreadyExists, PrefectHTTPStatusError),
-    ):
-        client.upsert_global_concurrency_limit_by_name(name, 1)
-    with concurrency(
-        name, lease_duration=_LEASE_SECONDS, strict=True, raise_on_lease_renewal_failure=False
-    ):
-        yield
 
 
 @functools.cache

@@ -17,14 +17,14 @@ from prefect.settings import get_current_settings
 
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.local import Store
-from opgap.flows.deployments.definitions import (
+from opgap.flows.commands.deployments import (
     Nightly,
     manual_deployment,
     refuse_to_replace_another,
 )
-from opgap.flows.servers.recording import close_if_abandoned
-from opgap.flows.servers.report_server import serving_reports
-from opgap.flows.servers.server import prefect_server
+from opgap.flows.prefect.recording import close_if_abandoned
+from opgap.flows.prefect.report_server import serving_reports
+from opgap.flows.prefect.server import prefect_server
 from opgap.flows.sweep import sweep_flow
 from opgap.tasks.workers.lifetime import bind_descendants
 

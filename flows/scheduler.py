@@ -1,4 +1,4 @@
-"""Takes every cell through its flow, with as many tasks at once as the executors have room for."""
+"""Takes every cell through its tasks, with as many at once as the executors have room for."""
 
 import bisect
 import contextlib
@@ -7,42 +7,38 @@ import queue
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from uuid import UUID
-
-from prefect.futures import PrefectFuture
 
 from opgap.artifacts.history.baselines import History
-from opgap.artifacts.report.schema import STAGES, Stage
+from opgap.artifacts.report.schema import STAGES
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.runs.reading import StoredRun
-from opgap.configs.sweep import Cell, script_target
-from opgap.flows.scheduling.executors import Executor
-from opgap.flows.scheduling.observer import Observer
-from opgap.flows.scheduling.starting import Start
+from opgap.configs.sweep import script_target
+from opgap.flows.cell import tasks_of
+from opgap.flows.executor import Executor
+from opgap.flows.observer import Observer
+from opgap.flows.starting import Start
 from opgap.tasks.stages.context import RunContext
+from opgap.tasks.stages.driver import Task, next_task
 from opgap.tasks.stages.failure import StageFailed
-from opgap.tasks.stages.pool import POOL
-from opgap.tasks.stages.prefect_task import CellTask
 from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.failures import blame_for
 from opgap.tasks.workers.messages import Blame
-
-CellFlow = Callable[[Work], Generator[CellTask, Work, None]]
 
 
 @dataclass(eq=False)
 class _TaskRun:
     """For one cell, or for all the cells of a model."""
 
-    task: CellTask
+    task: Task
     indices: list[int]
     work: Work
     executor: Executor
-    upstream: UUID | None
+    upstream: Any
+    """The future of the task before."""
     started: float = 0.0
 
     @functools.cached_property
@@ -64,50 +60,35 @@ class Scheduler:
     """
 
     def __init__(
-        self, run: RunFolder, executors: dict[Stage, Executor], observers: Sequence[Observer]
+        self,
+        run: RunFolder,
+        start: Start,
+        here: Executor,
+        anywhere: Executor,
+        observers: Sequence[Observer],
     ) -> None:
-        self._run, self._executors, self._observers = run, executors, observers
-        self._cells: list[Cell] = []
-        self._floors: dict[str, float] = {}
-        self._flows: dict[int, Generator[CellTask, Work, None]] = {}
+        self._run, self._start, self._observers = run, start, observers
+        self._here, self._anywhere = here, anywhere
+        self._sweep, self._cells = start.sweep, start.sweep.cells()
+        self._context = RunContext.of(run, start.sweep)
+        is_selective = start.sweep.taps == "failing"
+        self._floors = History(StoredRun(run)).worse_below_db() if is_selective else {}
         self._ready: dict[Executor, list[_TaskRun]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
-        self._ended: queue.SimpleQueue[tuple[_TaskRun, PrefectFuture[Any]]] = queue.SimpleQueue()
-        self.submitted = 0
-        self.concluded: list[UUID] = []
-        """The task runs that reached a final state of their own. The others were cut off."""
+        self._ended: queue.SimpleQueue[tuple[_TaskRun, Any]] = queue.SimpleQueue()
 
-    def run(self, flow: CellFlow, start: Start) -> None:
-        self._flow, self._sweep = flow, start.sweep
-        self._cells, context = start.sweep.cells(), RunContext.of(self._run, start.sweep)
-        self._context = context
-        is_selective = start.sweep.taps == "failing"
-        self._floors = History(StoredRun(self._run)).worse_below_db() if is_selective else {}
-        inherited, first = start.inherited or [Progress()] * len(self._cells), []
+    def run(self) -> None:
+        inherited, first = self._start.inherited or [Progress()] * len(self._cells), []
         for index, (cell, progress) in enumerate(zip(self._cells, inherited, strict=True)):
             if stage := progress.next_stage:
-                work = Work(context, stage, (cell,), progress, is_forced=cell.name in start.forced)
-                self._flows[index] = flow(work)
-                first.append((index, work, self._next_task(index, work, next(self._flows[index]))))
+                is_forced = cell.name in self._start.forced
+                work = Work(self._context, stage, (cell,), progress, is_forced=is_forced)
+                first.append((index, work, next_task(work, tasks_of(cell))))
         self._plan(first, None)
-        try:
-            while self._submit_ready():
-                self._collect(*self._next_ended())
-        except BaseException:
-            POOL.cancel(self._run.id)
-            raise
+        while self._submit_ready():
+            self._collect(*self._next_ended())
 
-    def _next_task(self, index: int, work: Work, task: CellTask | None = None) -> CellTask | None:
-        """Passes over the stages that are not due. None at the end of the cell's flow."""
-        with contextlib.suppress(StopIteration):
-            while task is None or task.stage not in (None, work.progress.next_stage):
-                task = self._flows[index].send(work)
-            return task
-        return None
-
-    def _plan(
-        self, due: Sequence[tuple[int, Work, CellTask | None]], upstream: UUID | None
-    ) -> None:
+    def _plan(self, due: Sequence[tuple[int, Work, Task | None]], upstream: Any) -> None:
         sharing: dict[object, _TaskRun] = {}
         for index, work, task in due:
             if task is None:
@@ -123,14 +104,14 @@ class Scheduler:
             )
             # A user's rules and device are at this machine, and a search in any stage needs them.
             is_tied = not is_shared and (work.cell.target.rules.custom or work.cell.target.device)
-            executor = self._executors["export" if is_tied else work.stage]
+            # Export stays where the model's code, weights, samples and hub credentials are.
+            executor = self._here if is_tied or work.stage == "export" else self._anywhere
             fresh = _TaskRun(task, [], work, executor, upstream)
             sharing.setdefault(model if is_shared else index, fresh).indices.append(index)
         for run in sharing.values():
-            context = run.work.context.sized_for(run.work.progress.export)
             run.work = replace(
                 run.work,
-                context=replace(context, workers=run.executor.jobs_per_process),
+                context=run.work.context.sized_for(run.work.progress.export),
                 cells=tuple(self._cells[index] for index in run.indices),
                 stays_here=run.executor.is_local,
                 worse_below_db=self._floors.get(run.work.cell.name),
@@ -152,28 +133,23 @@ class Scheduler:
         work, run.started = run.work, time.monotonic()
         for observer in self._observers if run.task.stage else ():
             observer.stage_started(work.subject, work.cells, work.stage)
-        future = run.executor.submit(run.task.in_prefect, work, run.upstream)
+        future = run.executor.submit(run.task, work, run.upstream)
         self._running[run.executor] += 1
-        self.submitted += 1
         future.add_done_callback(lambda done: self._ended.put((run, done)))
 
-    def _next_ended(self) -> tuple[_TaskRun, PrefectFuture[Any]]:
+    def _next_ended(self) -> tuple[_TaskRun, Any]:
         """Cancelling ends only the jobs on this machine, so it does not wait for the others."""
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._ended.get(timeout=1)
             self._context.require_going_on()
 
-    def _collect(self, run: _TaskRun, future: PrefectFuture[Any]) -> None:
+    def _collect(self, run: _TaskRun, future: Any) -> None:
         self._running[run.executor] -= 1
-        future.wait()
-        # Its jobs were ended from outside, so what it says is no result.
+        # Its jobs may have been ended from outside, and then what it says is no result.
         self._context.require_going_on()
-        if not future.state.is_crashed():
-            self.concluded.append(future.task_run_id)
-        outcome = future.result(raise_on_failure=False)
-        each = self._each_cell(run, outcome)
-        due = [(index, own, self._next_task(index, own)) for index, own in each.items()]
+        each = self._each_cell(run, run.executor.outcome(future))
+        due = [(at, it, next_task(it, tasks_of(it.cell), run.task)) for at, it in each.items()]
         # A stage ends with its searches. If the run is killed in one, a rerun repeats both.
         if not any(task and task.stage is None for _, _, task in due):
             for index, own in each.items():
@@ -182,7 +158,7 @@ class Scheduler:
             for work in each.values() if shared.cell.model.is_script else [shared]:
                 for observer in self._observers:
                     observer.stage_ended(run.work.subject, work.cells, work.stage, work.progress)
-        self._plan(due, future.task_run_id)
+        self._plan(due, future)
 
     def _each_cell(self, run: _TaskRun, outcome: object) -> dict[int, Work]:
         if run.work.cell.model.is_script and run.work.is_per_model and isinstance(outcome, Outcome):
@@ -204,8 +180,6 @@ class Scheduler:
                 self._run.amend(self._sweep, ())
                 run.indices.append(len(self._cells))
                 self._cells = self._sweep.cells()
-                self._flows[run.indices[-1]] = self._flow(run.work)
-                next(self._flows[run.indices[-1]])
         missing = StageFailed(f"This time the script made only {len(results)} program(s).")
         return ((i, results.get(self._cells[i].target.name, missing)) for i in run.indices)
 

@@ -22,9 +22,9 @@ from prefect.settings import (
 )
 
 from opgap.configs.errors import OpgapError
-from opgap.flows.servers import server_process
-from opgap.flows.servers.loopback import LOOPBACK
-from opgap.flows.servers.recording import flush_clients
+from opgap.flows.prefect import server_process
+from opgap.flows.prefect.loopback import LOOPBACK
+from opgap.flows.prefect.recording import flush_clients
 
 _STOP_SECONDS = 5.0
 _LOG_END_LINES = 6

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from prefect.settings import get_current_settings
 
 from opgap.configs.errors import OpgapError
-from opgap.flows.servers.loopback import is_loopback
+from opgap.flows.prefect.loopback import is_loopback
 
 _CONNECT_SECONDS = 10
 _HOW_TO_START = "Start one with 'ray start --head', or remove 'ray' from the sweep file."

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-from opgap.flows.servers.loopback import is_loopback
+from opgap.flows.prefect.loopback import is_loopback
 from opgap.tasks.workers.lifetime import die_with_parent
 
 STOP = signal.SIGUSR1

@@ -5,6 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from pydantic import Field
 
 from opgap.artifacts.history.saved import SavedReport
 from opgap.artifacts.report.schema import STAGES, Stage
@@ -49,6 +52,42 @@ class Start:
             is_scheduled=parent.header().is_scheduled if parent else self.is_scheduled,
         )
         return RunFolder.create(store, header, self.inherited, self.baseline)
+
+
+class Launch(Request):
+    """The flow's parameters: a sweep, or an earlier run to rerun or to fix."""
+
+    file: str | None = Field(default=None, alias="sweep_file")
+    store: str | None = None
+    strict: bool = False
+    junit: str | None = None
+    rerun: str | None = None
+    from_stage: Stage | None = None
+    cells: tuple[str, ...] = ()
+    fix: str | None = None
+    search_s: float | None = None
+    max_bytes: int | None = None
+    """In a fix, a program that is larger is bad too, and each cure is the best that fits."""
+
+    @classmethod
+    def of(cls, **options: Any) -> "Launch":
+        """None is an option that was not given."""
+        return cls(**{name: it for name, it in options.items() if it is not None})
+
+    def parameters(self) -> dict[str, Any]:
+        given = self.model_dump(mode="json", by_alias=True)
+        return {name: value for name, value in given.items() if value}
+
+    def start(self, store: Store, is_dry: bool = False) -> Start:
+        """A dry one only checks that the run can start."""
+        if not (self.fix or self.rerun):
+            return start_afresh(
+                store, Request(**{it: getattr(self, it) for it in Request.model_fields})
+            )
+        parent = RunFolder.find(store, self.fix or self.rerun)
+        if self.fix:
+            return _start_fix(parent, self, is_dry)
+        return Rerun(parent, self.from_stage, self.models, self.targets, self.cells).start(is_dry)
 
 
 def start_afresh(store: Store, request: Request) -> Start:
@@ -96,7 +135,6 @@ class Rerun:
     """So does any model with a gap or an error. What has not changed comes from the store."""
 
     def forced_cells(self) -> frozenset[str]:
-        """Also the quick check that the rerun can start."""
         header = self.parent.header()
         if self.parent.is_live():
             raise ConfigError(
@@ -116,8 +154,10 @@ class Rerun:
             }
         return frozenset(forced)
 
-    def start(self) -> Start:
+    def start(self, is_dry: bool = False) -> Start:
         header, forced = self.parent.header(), self.forced_cells()
+        if is_dry:
+            return Start(header.request, header.sweep, self.parent)
         cells = header.sweep.cells()
         # A model's cells share entries, and checking one reads all of it.
         is_intact = functools.cache(lambda entry: bool(self.parent.store.find(entry, Stored)))
@@ -157,38 +197,23 @@ class Rerun:
         return progress.before(first)
 
 
-@dataclass(frozen=True)
-class Fix:
-    """A run again, with cures for its gaps and errors."""
-
-    parent: RunFolder
-    cells: Sequence[str] = ()
-    seconds: float | None = None
-    max_bytes: int | None = None
-    """With it, a program that is larger is bad too, and each cure is the best that fits."""
-
-    def bad_cells(self) -> frozenset[str]:
-        """Also the quick check that there is something to fix."""
-        chosen = Rerun(self.parent, cells=self.cells).forced_cells()
-        report = self.parent.report()
-        bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
-        most = self.max_bytes or math.inf
-        bad |= {cell.name for cell in report.cells if (cell.program_bytes or 0) > most}
-        require_own_lowering(self.parent)
-        for index, cell in enumerate(report.cells):
-            if cell.name in chosen or {cell.name} == bad:
-                require_replay(self.parent, index)
-        if fine := sorted(chosen - bad):
-            raise ConfigError(f"{fine[0]} is no gap or error, so there is nothing to fix.")
-        return chosen or frozenset(bad)
-
-    def start(self) -> Start:
-        start = Rerun(self.parent, runs_own_code=False).start()
-        seconds = self.seconds or start.sweep.search_s or SEARCH_SECONDS
-        sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": self.parent.id})
-        return replace(
-            start, sweep=sweep, to_fix=self.bad_cells(), max_bytes=self.max_bytes, baseline=None
-        )
+def _start_fix(parent: RunFolder, launch: Launch, is_dry: bool) -> Start:
+    """The run again, with cures for its gaps and errors."""
+    chosen, report = Rerun(parent, cells=launch.cells).forced_cells(), parent.report()
+    bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
+    most = launch.max_bytes or math.inf
+    bad |= {cell.name for cell in report.cells if (cell.program_bytes or 0) > most}
+    require_own_lowering(parent)
+    for index, cell in enumerate(report.cells):
+        if cell.name in chosen or {cell.name} == bad:
+            require_replay(parent, index)
+    if fine := sorted(chosen - bad):
+        raise ConfigError(f"{fine[0]} is no gap or error, so there is nothing to fix.")
+    start = Rerun(parent, runs_own_code=False).start(is_dry)
+    seconds = launch.search_s or start.sweep.search_s or SEARCH_SECONDS
+    sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": parent.id})
+    to_fix = chosen or frozenset(bad)
+    return replace(start, sweep=sweep, to_fix=to_fix, max_bytes=launch.max_bytes, baseline=None)
 
 
 def require_own_lowering(run: RunFolder) -> None:

@@ -12,10 +12,10 @@ from prefect.flow_engine import run_flow
 from prefect.settings import get_current_settings, temporary_settings
 from prefect.states import Pending
 
-from opgap.flows.deployments.definitions import manual_deployment
-from opgap.flows.scheduling.observer import OBSERVER
-from opgap.flows.servers.recording import wait_for_automations
-from opgap.flows.servers.server import ServerError, prefect_server
+from opgap.flows.commands.deployments import manual_deployment
+from opgap.flows.observer import OBSERVER
+from opgap.flows.prefect.recording import wait_for_automations
+from opgap.flows.prefect.server import ServerError, prefect_server
 from opgap.flows.sweep import sweep_flow
 from opgap.tasks.stages.context import RunCancelled
 

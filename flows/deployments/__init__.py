@@ -1,1 +1,0 @@
-"""The flow as Prefect deployments: on a schedule, or started by hand."""

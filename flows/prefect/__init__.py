@@ -1,0 +1,1 @@
+"""What the flow needs of Prefect: its tasks, a server, and what a run shows there."""

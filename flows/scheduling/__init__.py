@@ -1,1 +1,0 @@
-"""What a run starts from, and where and when its tasks run."""

@@ -1,0 +1,80 @@
+"""Takes a cell through its stages and searches, with or without Prefect around each."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from opgap.artifacts.report.schema import STAGES, Stage
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.results import NotRun
+from opgap.configs.errors import Unavailable
+from opgap.tasks.stages.execute.task import execute
+from opgap.tasks.stages.export.task import export
+from opgap.tasks.stages.failure import StageFailed, as_stage_failure
+from opgap.tasks.stages.gap.task import judge
+from opgap.tasks.stages.handles.task import resolve_handles
+from opgap.tasks.stages.importing.task import read_dump, read_plan, skip_lowering
+from opgap.tasks.stages.lower.task import lower
+from opgap.tasks.stages.partition.task import partition
+from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.workers.messages import Blame
+
+
+@dataclass(frozen=True)
+class Task:
+    """A stage, or a search that may follow the stages."""
+
+    name: str
+    function: Callable[[Work], Outcome | Progress]
+    is_needed: Callable[[Work], bool] = lambda work: True
+
+    @property
+    def stage(self) -> Stage | None:
+        return next((it for it in STAGES if it == self.name), None)
+
+    def is_due(self, work: Work) -> bool:
+        """No stage is, if an earlier run has done it or one before it has failed."""
+        return self.stage == work.progress.next_stage if self.stage else self.is_needed(work)
+
+
+STAGE_TASKS = tuple(map(Task, STAGES, (export, resolve_handles, partition, lower, execute, judge)))
+IMPORT_TASKS = tuple(
+    map(Task, STAGES, (export, resolve_handles, read_plan, skip_lowering, read_dump, judge))
+)
+
+
+def drive(work: Work, tasks: Sequence[Task], is_trial: bool = False) -> Work:
+    """Of a search's trial, a failure that says nothing about its program is raised."""
+    task, work = None, replace(work, stays_here=True, failure=None)
+    while task := next_task(work, tasks, after=task):
+        work = replace(work, stage=task.stage or work.stage)
+        outcome = run_task(task, work)
+        if is_trial and isinstance(outcome, StageFailed) and outcome.is_environmental:
+            raise outcome
+        if is_trial and isinstance(outcome, Outcome) and isinstance(outcome.result, NotRun):
+            raise StageFailed(outcome.result.reason, blame=Blame.SET_UP)
+        work.context.peaks.append(getattr(outcome, "peak_bytes", 0))
+        work = work.after(outcome)
+    return work
+
+
+def run_trial(work: Work, *searches: Task, until: Stage = "gap") -> Work:
+    """Takes a variant of a cell through the stages that it lacks, within a search."""
+    return drive(work, [*STAGE_TASKS[: STAGES.index(until) + 1], *searches], is_trial=True)
+
+
+def next_task(work: Work, tasks: Sequence[Task], after: Task | None = None) -> Task | None:
+    rest = tasks[tasks.index(after) + 1 :] if after else tasks
+    return next((task for task in rest if task.is_due(work)), None)
+
+
+def run_task(task: Task, work: Work) -> Outcome | StageFailed:
+    start, context = time.monotonic(), replace(work.context, peaks=[])
+    try:
+        result = task.function(replace(work, context=context))
+    except (StageFailed, Unavailable, OSError) as error:
+        failure = as_stage_failure(error)
+        return Outcome(NotRun(reason=failure.message)) if failure.blame is Blame.SET_UP else failure
+    outcome = result if isinstance(result, Outcome) else Outcome(result)
+    peak_bytes = max(context.peaks, default=0)
+    return replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak_bytes)
