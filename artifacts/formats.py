@@ -5,6 +5,8 @@ from pydantic import BaseModel, ConfigDict
 from opgap.configs.errors import OpgapError
 
 FORMAT = 1
+MANIFEST_FORMAT = 2
+"""Of a manifest that refers to blobs."""
 
 
 class StoreError(OpgapError):
@@ -18,8 +20,8 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
 
 
-def require_known_format(version: int, what: object) -> None:
-    if version > FORMAT:
+def require_known_format(version: int, what: object, latest: int = FORMAT) -> None:
+    if version > latest:
         raise StoreError(
-            f"{what} has format {version}, and this opgap reads up to {FORMAT}. Upgrade opgap."
+            f"{what} has format {version}, and this opgap reads up to {latest}. Upgrade opgap."
         )

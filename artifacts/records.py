@@ -244,7 +244,7 @@ class Pictures(Record):
     by_operator: tuple[Sketch, ...] = ()
 
 
-class Part(Record):
+class PieceSpec(Record):
     """Which operators to cut out of a model, and with which of its samples."""
 
     handles: tuple[int, ...] = ()

@@ -21,7 +21,7 @@ _OWNERS = {
     "executorch.exir:to_edge_transform_and_lower": "upstream",
     "executorch.exir:EdgeProgramManager.to_executorch": "upstream",
     # A lowering calls opgap's planner, and that calls the backend's partitioner.
-    "opgap.tasks.engine.partitioning.plan:Planner.partition": "own",
+    "opgap.tasks.engine.partition.plan:Planner.partition": "own",
     f"{_XNNPACK}.partition": "upstream",
 }
 

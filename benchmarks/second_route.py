@@ -28,7 +28,7 @@ from opgap.artifacts.store.opening import open_store
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.tensors import TensorReader
-from opgap.tasks.engine.models.sources import load_model
+from opgap.tasks.engine.inputs.sources.loading import load_model
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence

@@ -14,7 +14,7 @@ from opgap.configs.foreign_targets import ImportedDump, OwnTarget
 from opgap.configs.gates import names_a_file, read_gates
 from opgap.configs.schema import Section, find_path
 from opgap.configs.secrets import decrypted, encrypted
-from opgap.configs.sweep import EVERY_TARGET, Model, Sweep, TapPolicy
+from opgap.configs.sweep import EVERY_TARGET, ModelConfig, Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, Target
 from opgap.configs.yaml_file import Location, YamlFile
 
@@ -128,7 +128,7 @@ class Request(BaseModel):
         model = self._model(f"etrecord:{etrecord}", base, {"inputs": self._existing(self.inputs)})
         return base.model_copy(update={"models": (model,), "targets": (target,)})
 
-    def _with_flags(self, model: Model, samples: dict[str, tuple[Path, ...]]) -> Model:
+    def _with_flags(self, model: ModelConfig, samples: dict[str, tuple[Path, ...]]) -> ModelConfig:
         flags: dict[str, Any] = {**samples, "calls": self.calls or model.calls}
         generating = {"prompts": self._existing(self.prompts), "tokens": self.tokens}
         if given := {name: value for name, value in generating.items() if value}:
@@ -136,16 +136,16 @@ class Request(BaseModel):
                 raise ConfigError("--tokens needs --prompts, or 'generate' in the sweep file.")
             flags["generate"] = {**dict(model.generate or {}), **given}
         try:
-            return Model.model_validate({**dict(model), **flags})
+            return ModelConfig.model_validate({**dict(model), **flags})
         except ValidationError as error:
             location, message = _explain(error.errors()[0])
             raise ConfigError(f"{model.name}: {_spell(location)}: {message}") from None
 
-    def _script_model(self) -> Model:
+    def _script_model(self) -> ModelConfig:
         is_module = self.script[0] == "-m"
         name, *args = self.script[is_module:]
         return self.validated(
-            Model, {"module" if is_module else SCRIPT: name, "args": decrypted(args)}
+            ModelConfig, {"module" if is_module else SCRIPT: name, "args": decrypted(args)}
         )
 
     def _program_target(self, file: str) -> Target:
@@ -177,12 +177,12 @@ class Request(BaseModel):
         except ValueError as error:
             raise ConfigError(str(error)) from None
 
-    def _model(self, text: str, base: Sweep, samples: dict[str, tuple[Path, ...]]) -> Model:
-        named: Model | None = _named(text, base.models)
+    def _model(self, text: str, base: Sweep, samples: dict[str, tuple[Path, ...]]) -> ModelConfig:
+        named: ModelConfig | None = _named(text, base.models)
         if named is not None:
             return named
         try:
-            given = Model.model_validate(
+            given = ModelConfig.model_validate(
                 {"source": text, **samples}, context={"folder": self.folder}
             )
         except ValidationError as error:
@@ -221,7 +221,7 @@ def _read_file(path: Path) -> Sweep:
         raise ConfigError("\n".join(lines)) from None
 
 
-def _named(name: str, items: Sequence[Model | Target]) -> Any:
+def _named(name: str, items: Sequence[ModelConfig | Target]) -> Any:
     return next((item for item in items if item.name.lower() == name.lower()), None)
 
 

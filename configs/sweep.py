@@ -75,7 +75,7 @@ Channels = Annotated[
 ]
 
 
-class Model(Section):
+class ModelConfig(Section):
     shorthand_key = "source"
 
     source: str
@@ -218,7 +218,7 @@ class Model(Section):
 class Cell:
     """One model on one target."""
 
-    model: Model
+    model: ModelConfig
     target: Target
     own_limit_db: float | None
     expected: str
@@ -267,7 +267,7 @@ def script_target(number: int = 1) -> OwnTarget:
 
 class Sweep(Section):
     name: Name
-    models: Annotated[tuple[Model, ...], BeforeValidator(as_list)] = ()
+    models: Annotated[tuple[ModelConfig, ...], BeforeValidator(as_list)] = ()
     targets: Annotated[
         tuple[Annotated[Target, BeforeValidator(parse_target), PlainSerializer(store_target)], ...],
         BeforeValidator(as_list),
@@ -334,7 +334,7 @@ class Sweep(Section):
         found = [(scripts[name], target) for (name, _), target in own.items() if name in scripts]
         return [self._cell(model, target) for model, target in (*crossed, *found)]
 
-    def with_target(self, model: Model, target: Target) -> Self:
+    def with_target(self, model: ModelConfig, target: Target) -> Self:
         """In place of the one of that name. A script's is its own, and others are shared."""
         if model.is_script and isinstance(target, OwnTarget):
             noted = (*self.script_targets, ScriptTarget(model=model.name, target=target))
@@ -347,7 +347,7 @@ class Sweep(Section):
         shared = (it for it in self.targets if it.name == cell.target.name)
         return cell.target if cell.model.is_script else next(shared)
 
-    def _cell(self, model: Model, target: Target) -> Cell:
+    def _cell(self, model: ModelConfig, target: Target) -> Cell:
         limits = (
             _for_target(model.min_sqnr_db, target),
             target.min_sqnr_db,
@@ -370,7 +370,7 @@ def _for_target(setting: dict[str, Any], target: Target) -> Any:
     return next((by_lower_case[key] for key in keys if key in by_lower_case), None)
 
 
-def _require_distinct_names(field: str, items: Sequence[Model | Target]) -> None:
+def _require_distinct_names(field: str, items: Sequence[ModelConfig | Target]) -> None:
     seen = set()
     for index, item in enumerate(items):
         if item.name.lower() in seen:

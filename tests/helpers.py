@@ -202,7 +202,7 @@ def is_alive(process):
 
 def eager_model(function):
     """The model as a worker builds it."""
-    from opgap.tasks.engine.tracing.state import seed_everything
+    from opgap.tasks.engine.model.state import seed_everything
 
     seed_everything()
     return function()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.operators import OperatorHistory
 from opgap.artifacts.history.saved import Results
+from opgap.artifacts.migrations import are_inputs_comparable
 from opgap.artifacts.report.schema import CellReport, Change, ChangeKind
 from opgap.artifacts.report.wording import decibels, leading_metric, metric_text, verdict_text
 from opgap.configs.errors import NotFoundError
@@ -177,7 +178,8 @@ def _differences(old: CellReport, new: CellReport) -> Iterator[tuple[str, str]]:
         for cell in (old, new)
     ]
     if old.fingerprint and new.fingerprint:
-        for part in ("graph", "weights", "inputs"):
+        has_inputs = are_inputs_comparable(old.fingerprint.inputs, new.fingerprint.inputs)
+        for part in ("graph", "weights", *["inputs"] * has_inputs):
             if getattr(old.fingerprint, part) != getattr(new.fingerprint, part):
                 yield part, ""
     for name, then in settings[0].items():

@@ -156,7 +156,7 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
         "listings": [*details.listings(cell, in_full=True)],
         "calls": [
             [f"{call.call} {call.method}", call.verdict, rounded(call.sqnr_db), None]
-            for call in ([] if cell.generation else call_wording.telling_calls(cell))
+            for call in ([] if cell.generation else call_wording.calls_shown(cell))
         ],
         "trend": [[run, then.verdict, rounded(then.sqnr_db)] for run, then in history.trend(cell)],
         "metrics": [_metric_data(it, history.trend(cell)) for it in cell.metrics],

@@ -37,7 +37,7 @@ def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
         )
         if tokens.diagnosis:
             yield "Kind", _DIAGNOSES[tokens.diagnosis]
-    elif calls := telling_calls(cell):
+    elif calls := calls_shown(cell):
         yield "Calls", _calls_text(cell, calls)
     if cell.state:
         yield "State", _state_text(cell)
@@ -84,7 +84,7 @@ def listings(cell: CellReport, in_full: bool) -> Iterator[Listing]:
         )
 
 
-def telling_calls(cell: CellReport) -> list[CallReport]:
+def calls_shown(cell: CellReport) -> list[CallReport]:
     """Of the sample that fails first, or else of the worst."""
 
     def rank(call: CallReport) -> tuple[bool, int, float]:

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from opgap.artifacts.formats import FORMAT, Record, StoreError, require_known_format
 from opgap.artifacts.keys import content_key
+from opgap.artifacts.migrations import upgrade_progress
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.runs.owner import Owner
 from opgap.artifacts.runs.progress import Progress, report_cell
@@ -236,10 +237,9 @@ class RunFolder:
         try:
             fields = json.loads(content)
             require_known_format(fields["format"], self.store.uri(relative))
-            # Only cells have one, and not in the first release.
             if _DIGEST in fields and fields.pop(_DIGEST) != content_key(fields):
                 raise ValueError("its digest differs")
-            return kind.model_validate(fields)
+            return kind.model_validate(upgrade_progress(fields) if kind is Progress else fields)
         except (ValueError, KeyError, TypeError):
             raise DamagedRecord(
                 f"{self.store.uri(relative)} is damaged. Delete it, or choose another run."

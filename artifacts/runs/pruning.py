@@ -7,18 +7,12 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from opgap.artifacts.runs.folder import DamagedRecord, Header, RunFolder
+from opgap.artifacts.runs.folder import RUNS, DamagedRecord, Header, RunFolder
 from opgap.artifacts.runs.progress import entries_in
-from opgap.artifacts.store.local import Store, folder_of
+from opgap.artifacts.store.local import BLOBS, DRAFTS, Store, folder_of
 from opgap.configs.errors import ConfigError, NotFoundError
 
-# Only what opgap itself names: a store may be a folder that holds other things too.
-_OWN_FOLDER = re.compile(
-    r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}"
-    r"|(export|own|half|handles|partition|shipped"
-    r"|tapped|recorded|outputs|tensors|gaps|piece|search|scoring|drives|times|timed|blobs)"
-    r"/[0-9a-f]{24})(?=/)"
-)
+_FOLDER = re.compile(r"(runs/\d{8}-\d{6}-[0-9a-f]{6}|drafts/[0-9a-f]{32}|\w+/[0-9a-f]{24})(?=/)")
 _LONGEST_RUN = timedelta(hours=24)
 
 
@@ -39,10 +33,7 @@ class Pruning:
 
 
 def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | None) -> Pruning:
-    sizes: Counter[str] = Counter()
-    for path, size in store.file_sizes().items():
-        if own := _OWN_FOLDER.match(path):
-            sizes[own[1]] += size
+    sizes = _own_folders(store)
     runs = RunFolder.all(store)
     live = [run for run in runs if _may_be_live(run)]
     folders_of = functools.cache(functools.partial(_with_its_blobs, store))
@@ -85,6 +76,19 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
     freed = sum(sizes[folder] for folder in folders)
     ids = [[run.id for run in runs] for runs in (removed, live)]
     return Pruning(ids[0], list(folders), freed, sizes.total() - freed, len(kept), ids[1])
+
+
+def _own_folders(store: Store) -> Counter[str]:
+    """With their sizes. A store may hold other things too, so a kind has to show a manifest."""
+    sizes: Counter[str] = Counter()
+    for path, size in store.file_sizes().items():
+        if found := _FOLDER.match(path):
+            sizes[found[1]] += size
+    kinds = {RUNS, DRAFTS, BLOBS}
+    for folder in sizes:
+        if (kind := folder_of(folder)) not in kinds and (manifest := store.manifest(folder)):
+            kinds |= {kind} if manifest.result.get("entry") == folder else set()
+    return Counter({folder: size for folder, size in sizes.items() if folder_of(folder) in kinds})
 
 
 def _may_be_live(run: RunFolder) -> bool:

@@ -17,7 +17,7 @@ from opgap.artifacts.keys import file_digest, remembered_digest
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
 from opgap.artifacts.store.parts import Part, read_part, split_archive, split_like
 
-DRAFTS = "drafts"
+DRAFTS, BLOBS = "drafts", "blobs"
 _LEAST_BLOB_BYTES = 128 << 10
 
 
@@ -84,7 +84,7 @@ class Store:
     def manifest(self, entry: str) -> Manifest | None:
         """None if it is missing or damaged."""
         with contextlib.suppress(IsADirectoryError):
-            return Manifest.parse(self.read(f"{entry}/{MANIFEST}") or b"")
+            return Manifest.parse(self.read(f"{entry}/{MANIFEST}") or b"", self.uri(entry))
         return None
 
     def uri(self, relative: str) -> str:
@@ -202,7 +202,7 @@ class Store:
                 raise
 
     def _keep(self, file: Path) -> str:
-        blob = f"blobs/{file_digest(file)}/{file.name}"
+        blob = f"{BLOBS}/{file_digest(file)}/{file.name}"
         if not self._has(blob, file.stat().st_size):
             self._put(file, blob)
         return blob

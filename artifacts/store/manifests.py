@@ -6,13 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from opgap.artifacts.formats import FORMAT, Record
+from opgap.artifacts.formats import FORMAT, MANIFEST_FORMAT, Record, require_known_format
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.store.parts import Part
 
 MANIFEST = "manifest.json"
 _READ_BYTES = 1 << 20
-_FORMAT_WITH_BLOBS = 2
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,11 @@ class Manifest:
         return cls(FORMAT, files, json.loads(result.model_dump_json()))
 
     @classmethod
-    def parse(cls, content: bytes) -> Self | None:
-        """None if it is damaged."""
+    def parse(cls, content: bytes, what: str) -> Self | None:
+        """None if it is damaged. One from a later release is not, and must not be thrown away."""
         try:
             fields = json.loads(content)
+            require_known_format(fields["format"], what, MANIFEST_FORMAT)
             parts = dict(fields.get("parts", {})).items()
             manifest = cls(
                 fields["format"],
@@ -53,7 +53,7 @@ class Manifest:
         return manifest if is_whole else None
 
     def sharing(self, blobs: dict[str, str], parts: dict[str, list[Part]]) -> Self:
-        version = _FORMAT_WITH_BLOBS if blobs or parts else self.format
+        version = MANIFEST_FORMAT if blobs or parts else self.format
         return type(self)(version, self.files, self.result, blobs, parts)
 
     @property

@@ -1,8 +1,6 @@
 """What each stage hands to the next: a reference into the store, with the engine's records."""
 
-from typing import Any
-
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from opgap.artifacts.facts import ModelFacts, OutputLayout, UserCode
 from opgap.artifacts.formats import Record
@@ -49,13 +47,6 @@ class Exported(ModelFacts, Stored):
     """The app's own loops."""
     scoring: Stored | None = None
     """The labels, and the user's own metrics."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_half(cls, fields: Any) -> Any:
-        """Format 1 may have the cast to fp16 under this name."""
-        half = fields.get("half") if isinstance(fields, dict) else None
-        return {**fields, "casts": {"float16": half}} if half else fields
 
 
 class Handled(Stored):
@@ -132,8 +123,6 @@ class Executed(Record):
     dumped: Captured | None = None
     dump_failure: str | None = None
     tap_failure: str | None = None
-    built_late: Instrumented | None = None
-    """Where format 1 may have the programs that were deferred."""
     is_spared: bool = False
     """The shipped program gave no reason to build the others."""
 

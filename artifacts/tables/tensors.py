@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opgap.artifacts.keys import file_digest
+from opgap.artifacts.keys import digest
+from opgap.artifacts.migrations import VALUES
 from opgap.artifacts.tables.parquet import (
     from_table,
     noticing_damage,
@@ -41,7 +41,12 @@ class TensorKey(NamedTuple):
 
 
 _KEY_COLUMNS = list(TensorKey._fields)
-_LATER_COLUMNS = ("call", "method", "changed_axis", "changed_rows")
+_WRITING = {
+    "compression": "zstd",
+    "write_page_checksum": True,
+    "use_dictionary": False,
+    "write_statistics": ["debug_handle", "sample"],
+}
 
 
 @dataclass(frozen=True)
@@ -77,28 +82,24 @@ class TensorRow:
         return values.reshape(self.shape)
 
 
-def _open_writer(path: Path, schema: pa.Schema, codec: str) -> pq.ParquetWriter:
-    options = {"use_dictionary": False, "write_statistics": ["debug_handle", "sample"]}
-    return pq.ParquetWriter(path, schema, compression=codec, write_page_checksum=True, **options)
+def values_digest(*paths: Path) -> str:
+    """Of the tensors alone, whatever wrote their files."""
 
+    def chunks() -> Iterator[bytes]:
+        for number, path in enumerate(paths):
+            with TensorReader(path) as reader:
+                for it in reader.rows():
+                    yield repr((number, it.sample, it.call, it.method, it.dtype, it.shape)).encode()
+                    yield it.data
 
-def values_digest(path: Path) -> str:
-    """Of the file as the first release wrote it, so that an upgrade is no change."""
-    schema = schema_of(TensorRow)
-    schema = pa.schema([it for it in schema if it.name not in _LATER_COLUMNS], schema.metadata)
-    with open_parquet(path) as file, tempfile.NamedTemporaryFile() as bare:
-        with _open_writer(Path(bare.name), schema, "lz4") as writer:
-            for group in range(file.num_row_groups):
-                writer.write_table(
-                    file.read_row_group(group, schema.names, use_threads=False).cast(schema)
-                )
-        return file_digest(Path(bare.name))
+    return VALUES + digest(chunks())
 
 
 class TensorWriter(contextlib.ExitStack):
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._writer = self.enter_context(_open_writer(path, schema_of(TensorRow), "zstd"))
+        writer = pq.ParquetWriter(path, schema_of(TensorRow), **_WRITING)
+        self._writer = self.enter_context(writer)
         self.callback(self._flush)
         self._pending: list[TensorRow] = []
         self._pending_bytes = self._total_bytes = 0
@@ -199,7 +200,6 @@ def _may_hold(column: pq.ColumnChunkMetaData, value: int) -> bool:
 
 
 def _keys(table: pa.Table) -> Iterator[TensorKey]:
-    """A table of format 1 may have no calls."""
     return map(TensorKey, *(column.to_pylist() for column in table.columns))
 
 

@@ -1,10 +1,10 @@
 """Context-aware partitioning for your own export script. docs/partitioning.md explains it."""
 
 from opgap.tasks.engine.handles.numbering import mark_handles
-from opgap.tasks.engine.partitioning.partitioner import ContextPartitioner
-from opgap.tasks.engine.partitioning.rounds import Withdrawal
-from opgap.tasks.graphs.partitions.partition import Partition, Rule
-from opgap.tasks.graphs.partitions.rules import (
+from opgap.tasks.engine.partition.partitioner import ContextPartitioner
+from opgap.tasks.engine.partition.rounds import Withdrawal
+from opgap.tasks.graphs.delegation.partition import Partition, Rule
+from opgap.tasks.graphs.delegation.rules import (
     KeepOnCpu,
     MinOperations,
     MinOperationsPerByte,

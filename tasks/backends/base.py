@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.fx import GraphModule, Node
 
+    from opgap.tasks.graphs.delegation.traits import Traits
     from opgap.tasks.graphs.encoding import NativeTensor
     from opgap.tasks.graphs.fusions import Fusions
-    from opgap.tasks.graphs.partitions.traits import Traits
 
 Purpose = Literal["shipped", "tapped", "recorded"]
 """A recorded program has no taps. It comes with an ETRecord, and is run with an ETDump."""

@@ -22,7 +22,7 @@ from torch.fx import Node
 
 from opgap.artifacts.files import IR_BUNDLE, PTE
 from opgap.tasks.backends.base import Backend, Written
-from opgap.tasks.devices.bundles import IrDevice, IrPartition, Port, Wiring
+from opgap.tasks.devices.bundles import BundlePort, IrDevice, IrPartition, Wiring
 from opgap.tasks.graphs.operators import call_nodes, producer, results_of
 from opgap.tasks.graphs.saving import flatten_signature
 from opgap.tasks.graphs.tensors import dtype_name
@@ -139,9 +139,9 @@ def _waves(program: ExportedProgram, calls: Collection[Node]) -> dict[Node, int]
 
 def _ports(
     names: Sequence[str], nodes: dict[int, Node], channels_last: Collection[str]
-) -> list[Port]:
+) -> list[BundlePort]:
     return [
-        Port(
+        BundlePort(
             name=names[index],
             index=index,
             shape=node.meta["val"].shape,

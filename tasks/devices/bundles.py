@@ -27,7 +27,7 @@ Interpreted = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 """Takes a tensor for each of a partition's inputs, and gives one for each of its outputs."""
 
 
-class Port(Record):
+class BundlePort(Record):
     name: str
     shape: tuple[int, ...]
     dim_order: tuple[int, ...]
@@ -45,8 +45,8 @@ class Port(Record):
 class IrPartition(Record):
     method: str = FORWARD
     wave: int
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    inputs: Sequence[BundlePort]
+    outputs: Sequence[BundlePort]
 
 
 class Wiring(Record):

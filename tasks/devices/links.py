@@ -33,7 +33,7 @@ class ConnectionLost(OpgapError, ConnectionError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class CommandResult:
     status: int
     output: bytes
     errors: str
@@ -66,15 +66,15 @@ class Link:
     def __init__(self, device: RunnerDevice) -> None:
         self.device = device
 
-    def run(self, script: str, given: bytes = b"", seconds: float | None = None) -> Answer:
+    def run(self, script: str, given: bytes = b"", seconds: float | None = None) -> CommandResult:
         wrapped = f'(\n{script}\n)\nprintf "\\nopgap-status %s\\n" $?'
         done = self._call(self._shell(wrapped), given, seconds)
         errors = done.stderr.decode(errors="replace").strip()
         if not (end := _STATUS.search(done.stdout)):
             raise self._lost(errors)
-        return Answer(int(end[1]), done.stdout[: end.start()], errors)
+        return CommandResult(int(end[1]), done.stdout[: end.start()], errors)
 
-    def require(self, script: str, what: str, given: bytes = b"") -> Answer:
+    def require(self, script: str, what: str, given: bytes = b"") -> CommandResult:
         answer = self.run(script, given)
         if answer.status:
             raise DeviceError(

@@ -19,7 +19,7 @@ from opgap.configs.devices import RunnerDevice
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Refused, Session
 from opgap.tasks.devices.links import (
     STOP_RUNNER,
-    Answer,
+    CommandResult,
     DeviceError,
     open_link,
     quote_path,
@@ -36,7 +36,7 @@ _DESCRIBE = "getprop ro.product.model 2>/dev/null; uname -sm"
 _NOTING_ITS_ID = """sh -c 'echo $$ >runner; exec "$@"' sh"""
 # An Android build logs there and not to the terminal. The log's daemon lags a little.
 _LOGCAT = (
-    '[ "$status" = 0 ] || sleep 1; logcat -d -v goal --pid="$(cat runner)" -T "$since" 2>/dev/null'
+    '[ "$status" = 0 ] || sleep 1; logcat -d -v brief --pid="$(cat runner)" -T "$since" 2>/dev/null'
     " | grep -v '^-----'"
 )
 _ONLY_THE_BOUND = (
@@ -83,7 +83,7 @@ class Runner:
             for name, value in self.settings.variables().items()
         ]
 
-    def failure(self, answer: Answer) -> Exception:
+    def failure(self, answer: CommandResult) -> Exception:
         where = f"{self.name} on {self.settings.address}"
         if answer.status != _TIMED_OUT:
             return failure_in(answer, where)
@@ -159,11 +159,11 @@ class RunnerSession:
         shapes = _shapes_flag(self.ports(call.method)[0], call.inputs)
         return files, [f"--method_name={call.method}", *named, *shapes]
 
-    def exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> Answer:
+    def exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> CommandResult:
         """Sends the inputs, runs the runner, and fetches what it wrote to the folder 'out'."""
         return retrying(functools.partial(self._exchange, inputs, flags, into))
 
-    def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> Answer:
+    def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> CommandResult:
         """Safe to repeat."""
         if inputs:
             self._link.push(inputs, self._folder)
@@ -173,7 +173,7 @@ class RunnerSession:
         answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
         said = (answer.output.decode(errors="replace"), answer.errors)
         log, errors = map(self._device.without_secrets, said)
-        answer = Answer(answer.status, log.encode(), errors)
+        answer = CommandResult(answer.status, log.encode(), errors)
         # BusyBox's timeout passes on the status of the process that it ended.
         if answer.status == KILLED + signal.SIGTERM and time.monotonic() - start >= limit:
             answer = replace(answer, status=_TIMED_OUT)

@@ -4,7 +4,7 @@ import re
 import signal
 
 from opgap.configs.errors import OpgapError, Unavailable
-from opgap.tasks.devices.links import Answer, DeviceError
+from opgap.tasks.devices.links import CommandResult, DeviceError
 
 KILLED = 128
 _CANNOT_START = (126, 127)
@@ -33,7 +33,7 @@ def seconds_in(log: str) -> list[float]:
     return [it / 1000 for it in times]
 
 
-def failure_in(answer: Answer, where: str) -> Exception:
+def failure_in(answer: CommandResult, where: str) -> Exception:
     """Only a `RunnerFailed` starts a search for the operator."""
     end = "\n".join(f"  {line}" for line in answer.text.splitlines()[-_LOG_END_LINES:])
     if _NO_LIBRARY.search(answer.text):

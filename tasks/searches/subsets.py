@@ -12,7 +12,7 @@ class OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Found:
+class Subset:
     items: list[int]
     is_minimal: bool
     """If not, time ran out, and these are the fewest that are known to do."""
@@ -32,7 +32,7 @@ def halves_if_many(items: Sequence[int]) -> list[Sequence[int]]:
     return [items[: middle + _OVERLAP], items[middle - _OVERLAP :]]
 
 
-def smallest_subset(items: Sequence[int], holds: Callable[[list[int]], bool]) -> Found | None:
+def smallest_subset(items: Sequence[int], holds: Callable[[list[int]], bool]) -> Subset | None:
     """About log n questions for one item that does alone. None if not even all of them do.
 
     `holds` may be asked the same again, so it should remember its answers.
@@ -55,8 +55,8 @@ def smallest_subset(items: Sequence[int], holds: Callable[[list[int]], bool]) ->
         if not ask(window) and (best or ask(items)):
             _find_accomplices(list(best or items), ask)
     except OutOfTime:
-        return Found(best, is_minimal=False) if best else None
-    return Found(best, is_minimal=True) if best else None
+        return Subset(best, is_minimal=False) if best else None
+    return Subset(best, is_minimal=True) if best else None
 
 
 def _find_accomplices(items: list[int], ask: Callable[[Sequence[int]], bool]) -> None:

@@ -3,7 +3,7 @@
 from opgap.artifacts.records import Checkup
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.engine.checkup import try_backend
+from opgap.tasks.engine.execute.checkup import try_backend
 from opgap.tasks.workers.failures import describe
 
 _CHECK_VERSIONS = " To find a package with the wrong version, run: pip check"

@@ -11,14 +11,14 @@ from opgap.configs.dims import Size
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, Purpose, load_backend
-from opgap.tasks.engine.comparing.judging import judge
-from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.custom_operators import load_libraries
-from opgap.tasks.engine.partitioning.plan import Plan
-from opgap.tasks.engine.precision.converting import Conversion, convert, needs_conversion
-from opgap.tasks.engine.user_code import import_saved_code
-from opgap.tasks.engine.watching.journal import Trail
-from opgap.tasks.engine.watching.steps import lowering_of, read_trail
+from opgap.tasks.engine.capture.journal import RecordedSteps
+from opgap.tasks.engine.capture.steps import lowering_of, read_steps
+from opgap.tasks.engine.compare.judging import judge
+from opgap.tasks.engine.compare.verdict import Judgement
+from opgap.tasks.engine.model.custom_operators import load_libraries
+from opgap.tasks.engine.model.user_code import import_saved_code
+from opgap.tasks.engine.partition.plan import Plan
+from opgap.tasks.engine.quantize.converting import Conversion, convert, needs_conversion
 from opgap.tasks.graphs.program import Methods, Program, as_methods
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import file_of, read_program
@@ -37,14 +37,14 @@ def model_of(stored: StoredCell) -> ModelData:
 def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
     backend = load_backend(stored.cell.backend, purpose, stored.exported.is_symbolic)
     if (own := stored.exported.own) and not own.no_replay:
-        lowering = lowering_of(trail_of(stored))
+        lowering = lowering_of(recorded_steps_of(stored))
         backend.own_lowering = lowering.by_method.get(own.method or "", lowering)
     return backend
 
 
-def trail_of(stored: StoredCell) -> Trail:
+def recorded_steps_of(stored: StoredCell) -> RecordedSteps:
     assert stored.exported.own is not None
-    return read_trail(stored.store.path(stored.exported.own, WATCHED_STEPS))
+    return read_steps(stored.store.path(stored.exported.own, WATCHED_STEPS))
 
 
 def load_operators(stored: StoredCell) -> None:

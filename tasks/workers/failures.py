@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from opgap.configs.errors import OpgapError, SettingError, Unavailable
-from opgap.tasks.engine.errors import AT, InputError, ModelError
+from opgap.tasks.engine.model.errors import AT, InputError, ModelError
 from opgap.tasks.workers.messages import Blame
 
 DISK_FULL = "The disk is full. Free some space, as with 'opgap gc', then 'opgap rerun'."

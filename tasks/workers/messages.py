@@ -31,7 +31,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     function: str
     """module:function"""
     arguments: bytes

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO
 
-from opgap.tasks.workers.messages import JOB, WARM_UP, Blame, Limits, Reply, Request
+from opgap.tasks.workers.messages import JOB, WARM_UP, Blame, JobRequest, Limits, Reply
 
 # One thread everywhere: a fork after threads have started can hang, and cells fill the cores.
 _SINGLE_THREADED = dict.fromkeys(
@@ -125,7 +125,7 @@ class WorkerPool:
                 self._jobs.add(job)
         if warms_up:
             self.warm_up()
-        request = Request(
+        request = JobRequest(
             function=function,
             arguments=pickle.dumps(arguments),
             limits=limits,

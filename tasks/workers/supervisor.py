@@ -17,7 +17,7 @@ import psutil
 
 from opgap.tasks.workers import worker
 from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
-from opgap.tasks.workers.messages import Blame, Reply, Request
+from opgap.tasks.workers.messages import Blame, JobRequest, Reply
 from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
 
 _CHECK_SECONDS = 0.05
@@ -28,7 +28,7 @@ _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def supervise(channel: Connection) -> None:
-    request: Request = channel.recv()
+    request: JobRequest = channel.recv()
     folder = Path(request.folder)
     # Its end also wakes the supervisor as soon as the worker exits.
     link, theirs = multiprocessing.Pipe()
@@ -61,7 +61,7 @@ def supervise(channel: Connection) -> None:
 class _Disks:
     """A compiler that cannot write may say nothing of why, and its files are gone afterwards."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: JobRequest) -> None:
         self._scratch, self._least_free = Path(request.folder), math.inf
 
     def look(self) -> None:
@@ -79,7 +79,7 @@ class _Disks:
 
 
 def _watch(
-    pid: int, link: Connection, channel: Connection, request: Request, disks: _Disks
+    pid: int, link: Connection, channel: Connection, request: JobRequest, disks: _Disks
 ) -> str | None:
     """Returns when the worker has ended, or with the reason to end it."""
     process, limits = psutil.Process(pid), request.limits

@@ -17,7 +17,7 @@ from opgap.artifacts.store.local import Store
 from opgap.configs.errors import OpgapError
 from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from opgap.tasks.workers.failures import blame_for, describe
-from opgap.tasks.workers.messages import Reply, Request
+from opgap.tasks.workers.messages import JobRequest, Reply
 
 OUTPUT = "output.log"
 STACK = "stack.log"
@@ -29,7 +29,7 @@ _INHERITED = frozenset(os.environ)
 _supervisor: Connection
 
 
-def work(request: Request, supervisor: Connection) -> NoReturn:
+def work(request: JobRequest, supervisor: Connection) -> NoReturn:
     global _supervisor
     _supervisor, folder = supervisor, Path(request.folder)
     try:
@@ -60,7 +60,7 @@ def _call(function: str, arguments: bytes) -> Any:
     return pkgutil.resolve_name(function)(*pickle.loads(arguments))
 
 
-def _move_in(request: Request, folder: Path) -> None:
+def _move_in(request: JobRequest, folder: Path) -> None:
     os.setpgid(0, 0)
     output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
@@ -82,7 +82,7 @@ def _move_in(request: Request, folder: Path) -> None:
     Store.draft_list = folder / DRAFTS
 
 
-def _attempt(request: Request) -> Reply:
+def _attempt(request: JobRequest) -> Reply:
     try:
         return Reply(result=pickle.dumps(_call(request.function, request.arguments)))
     except BaseException as error:

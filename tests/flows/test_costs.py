@@ -12,7 +12,7 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.exir._serialize._program import deserialize_pte_binary
 
 import opgap
-from opgap.tasks.engine.timing.events import read_times
+from opgap.tasks.engine.execute.timing.events import read_times
 from tests.helpers import eager_model, opgap_command, query, rerun, stock_runtime, wait_until
 from tests.models import costly
 

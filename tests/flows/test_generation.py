@@ -8,8 +8,8 @@ import torch
 
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.models.sources import load_model
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.inputs.sources.loading import load_model
 from tests.helpers import ROOT, fix, opgap_command, plug_in, stored_values
 from tests.models import language
 from tests.planted_llama import WRONG_FROM, PlantedLlamaTarget
@@ -72,7 +72,9 @@ def test_a_template_that_prints_the_date_gives_the_same_prompts_every_night(fold
     year = "{{ 'a' if strftime_now('%Y-%m-%d') == '2025-01-01' else 'b' }}"
     (tmp_path / "llama/chat_template.jinja").write_text(year + " {{ messages[0].content }}")
     generate = {"prompts": str(folder / "prompts.txt"), "tokens": 1}
-    model = Request(folder=tmp_path).validated(Model, {"source": "hf:llama", "generate": generate})
+    model = Request(folder=tmp_path).validated(
+        ModelConfig, {"source": "hf:llama", "generate": generate}
+    )
     assert language.WORDS[load_model(model).drives[0].prefix[0, 0]] == "a"
 
 

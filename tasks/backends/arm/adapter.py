@@ -29,10 +29,10 @@ from opgap.tasks.backends.lowering import (
     to_executorch,
     unchecked_options,
 )
+from opgap.tasks.graphs.delegation.partition import Partition
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import Fusions, is_convolution
 from opgap.tasks.graphs.operators import call_nodes, is_batch_norm, is_quantization, op_name
-from opgap.tasks.graphs.partitions.partition import Partition
-from opgap.tasks.graphs.partitions.traits import Traits
 
 _CORTEX_M = "cortex_m."
 # They differ from ExecuTorch's own only in the library that has their kernels.

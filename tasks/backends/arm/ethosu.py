@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 from opgap.artifacts.report.schema import Estimates
 from opgap.tasks.backends.arm.adapter import Tosa
 from opgap.tasks.backends.base import Written
-from opgap.tasks.graphs.partitions.rules import NeedsCompute
-from opgap.tasks.graphs.partitions.traits import Traits
+from opgap.tasks.graphs.delegation.rules import NeedsCompute
+from opgap.tasks.graphs.delegation.traits import Traits
 
 _MEMORIES = {"sram": "SRAM", "dram": "DRAM", "on_chip_flash": "flash", "off_chip_flash": "flash"}
 

@@ -72,7 +72,7 @@ class Vgf(Arm):
         return partial(load_on_emulator, driver=driver and find_manifests(driver))
 
     def device(self) -> Device:
-        return _Emulator(self.target)
+        return _EmulationLayer(self.target)
 
 
 def _instructions(data: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -87,7 +87,7 @@ def _instructions(data: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
             at += 4 * length
 
 
-class _Emulator(Host):
+class _EmulationLayer(Host):
     ran_on: RanOn = "emulator"
 
     def __init__(self, target: VgfTarget) -> None:

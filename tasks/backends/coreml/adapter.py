@@ -19,8 +19,8 @@ from opgap.tasks.backends.coreml.target import CoreMlTarget
 from opgap.tasks.backends.lowering import Lowering, to_edge_unchecked, unchecked_options
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host, require_backend
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
-from opgap.tasks.graphs.partitions.traits import Traits
 
 _CHECKER = coreml_partitioner._OperatorsSupportedForCoreMLBackend
 

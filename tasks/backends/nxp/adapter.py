@@ -24,12 +24,12 @@ from opgap.tasks.backends.nxp.litert import LiteRt
 from opgap.tasks.backends.nxp.reasons import collect_refusals, weights_of
 from opgap.tasks.backends.nxp.sdk import has_sdk
 from opgap.tasks.backends.nxp.target import NxpTarget
+from opgap.tasks.graphs.delegation.no_ops import EVERY_NO_OP
+from opgap.tasks.graphs.delegation.partition import Partition
+from opgap.tasks.graphs.delegation.rules import NeedsCompute
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import Fusions
 from opgap.tasks.graphs.operators import base_name
-from opgap.tasks.graphs.partitions.no_ops import EVERY_NO_OP
-from opgap.tasks.graphs.partitions.partition import Partition
-from opgap.tasks.graphs.partitions.rules import NeedsCompute
-from opgap.tasks.graphs.partitions.traits import Traits
 
 _FUSED = ("relu", "hardtanh", "clamp", "sigmoid", "tanh")
 

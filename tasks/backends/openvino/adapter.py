@@ -25,10 +25,10 @@ from opgap.tasks.backends.openvino.target import OpenVinoTarget
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.contents import delegate_data
 from opgap.tasks.devices.host import Host, require_backend
+from opgap.tasks.graphs.delegation.partition import Partition
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
 from opgap.tasks.graphs.operators import base_name
-from opgap.tasks.graphs.partitions.partition import Partition
-from opgap.tasks.graphs.partitions.traits import Traits
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _INTEGERS = ("i8", "u8", "i4", "u4")

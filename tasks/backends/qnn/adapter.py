@@ -28,10 +28,10 @@ from opgap.tasks.backends.qnn.native import noting_native_tensors
 from opgap.tasks.backends.qnn.target import QnnTarget
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
+from opgap.tasks.graphs.delegation.partition import Partition
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
 from opgap.tasks.graphs.operators import call_nodes, is_helper
-from opgap.tasks.graphs.partitions.partition import Partition
-from opgap.tasks.graphs.partitions.traits import Traits
 from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.graphs.tags import DELEGATION_TAG
 

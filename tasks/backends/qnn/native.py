@@ -10,9 +10,9 @@ from executorch.backends.qualcomm.utils import constants
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.tasks.graphs.delegation.costs import shape_of
 from opgap.tasks.graphs.encoding import Encoding, NativeTensor
 from opgap.tasks.graphs.operators import is_getitem
-from opgap.tasks.graphs.partitions.costs import shape_of
 
 
 @contextlib.contextmanager

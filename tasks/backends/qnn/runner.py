@@ -15,7 +15,7 @@ from opgap.tasks.backends.qnn.target import QnnTarget
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Refused, Session
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.devices.contents import read_contents
-from opgap.tasks.devices.links import Answer, quote_path
+from opgap.tasks.devices.links import CommandResult, quote_path
 from opgap.tasks.devices.runner import Runner, RunnerSession
 from opgap.tasks.graphs.samples import Call
 
@@ -61,7 +61,7 @@ class QnnRunner(Runner):
         self.push([*filter(None, (program, data))])
         return (_QualcommSession if self._own else RunnerSession)(self, program, data)
 
-    def failure(self, answer: Answer) -> Exception:
+    def failure(self, answer: CommandResult) -> Exception:
         if _TOO_OLD.search(answer.text):
             return Unavailable(
                 f"QNN on {self.settings.address} is older than the SDK that compiled the program."

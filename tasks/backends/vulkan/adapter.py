@@ -29,10 +29,10 @@ from opgap.tasks.backends.vulkan.runtime import VulkanHost
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.drivers import find_manifests, use_driver
+from opgap.tasks.graphs.delegation.partition import Partition
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_batch_norm
-from opgap.tasks.graphs.partitions.partition import Partition
-from opgap.tasks.graphs.partitions.traits import Traits
 from opgap.tasks.graphs.tags import DELEGATION_TAG
 
 # Importing the backend makes the root logger list every operator of every delegate.

@@ -31,6 +31,7 @@ from opgap.tasks.backends.xnnpack.shortcuts import (
 from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
 from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
 from opgap.tasks.devices.board_runner import Table
+from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
 from opgap.tasks.graphs.operators import (
     base_name,
@@ -41,7 +42,6 @@ from opgap.tasks.graphs.operators import (
     is_getitem,
     is_quantization,
 )
-from opgap.tasks.graphs.partitions.traits import Traits
 from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tensors import dtype_name
 

@@ -5,57 +5,57 @@ from collections.abc import Callable, Iterator, Sequence
 from opgap.artifacts.records import Pictures
 from opgap.artifacts.report.calls import LayerGap
 from opgap.artifacts.report.schema import Culprit
-from opgap.tasks.engine.blame.culprits import Narrator
+from opgap.tasks.engine.blame.culprits import CulpritDescriber
 from opgap.tasks.engine.blame.effects import (
     Finding,
-    changes_of,
+    deviations_of,
     explains,
     largest_jump,
     select_culprits,
 )
 from opgap.tasks.engine.blame.pictures import draw
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import Change
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.metrics import Gap, worst
+from opgap.tasks.engine.compare.evidence import Deviation
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.verdict import Judgement
+from opgap.tasks.graphs.gaps import Gap, worst
 from opgap.tasks.graphs.tensors import as_tensor, read_sequence
 
 _EXPLAINING_SHARE = 0.1
 
 
 def name_culprits(
-    course_of: Callable[[int], Course],
+    tensors_of: Callable[[int], SampleTensors],
     verdict: Judgement,
     totals: dict[Group, Measurement | str],
     findings: Sequence[Finding],
     hidden: Sequence[Finding],
     layers: Sequence[LayerGap],
-    narrator: Narrator,
+    describer: CulpritDescriber,
 ) -> tuple[list[Culprit], Pictures]:
     selected = select_culprits(findings, verdict.limit_db)
-    accused: list[tuple[Culprit, Change]] = []
+    accused: list[tuple[Culprit, Deviation]] = []
     if not verdict.failing_samples:
         # Tokens or metrics decide what rounding may cost. A fault is a gap whatever they say.
         selected = [it for it in selected if it.fails_alone and it.suspect.is_fault]
         selected = selected or [*hidden]
-    elif accused := [*_export(course_of, verdict, narrator)]:
+    elif accused := [*_export(tensors_of, verdict, describer)]:
         selected = [finding for finding in selected if finding.fails_alone]
     elif not (_add_up(layers, verdict) or explains(findings, _observed(verdict))):
         selected = [finding for finding in selected if finding.suspect.is_fault]
-        accused += _unexplained(course_of, verdict, totals, narrator) if not selected else ()
+        accused += _unexplained(tensors_of, verdict, totals, describer) if not selected else ()
     for finding in selected:
-        suspect, course = finding.suspect, course_of(finding.suspect.sample)
+        suspect, sample_tensors = finding.suspect, tensors_of(finding.suspect.sample)
         call = max(it for it in suspect.calls if it <= finding.first_call)
         is_quantized = suspect.group.quantizers and not suspect.is_fault
-        saturation = course.at(call).saturation(suspect.group) if is_quantized else None
-        culprit = narrator.culprit(finding, saturation)
+        saturation = sample_tensors.at(call).saturation(suspect.group) if is_quantized else None
+        culprit = describer.culprit(finding, saturation)
         if any(finding is it for it in hidden) and not finding.fails_alone:
             culprit = culprit.model_copy(update={"is_hidden": True})
         # Each tensor that a join rounds leads to that join.
         if all((it.handles, it.finding) != (culprit.handles, culprit.finding) for it, _ in accused):
-            accused.append((culprit, changes_of(course.at(call), suspect)[0]))
+            accused.append((culprit, deviations_of(sample_tensors.at(call), suspect)[0]))
     return [culprit for culprit, _ in accused], Pictures(
         by_culprit=tuple(draw(change) for _, change in accused)
     )
@@ -74,35 +74,35 @@ def _observed(verdict: Judgement) -> Gap:
 
 
 def _export(
-    course_of: Callable[[int], Course], verdict: Judgement, narrator: Narrator
-) -> Iterator[tuple[Culprit, Change]]:
+    tensors_of: Callable[[int], SampleTensors], verdict: Judgement, describer: CulpritDescriber
+) -> Iterator[tuple[Culprit, Deviation]]:
     module, (sample, call) = verdict.facts.diverging_module, verdict.facts.diverging_call
     worst_sample = verdict.failing_samples[0]
     places = [(worst_sample, verdict.first_failing_calls(worst_sample)[0])]
     places[:0] = [(sample, call)] if call and sample in verdict.failing_samples else []
     for sample, call in places if module is not None else ():
-        tensors = course_of(sample).at(call)
+        tensors = tensors_of(sample).at(call)
         eager = read_sequence(tensors.evidence.reference_tensors[0], "output", sample, call)
         pairs = zip(eager, tensors.outputs, strict=True)
-        changes = (Change(right, as_tensor(wrong)) for right, wrong in pairs)
+        changes = (Deviation(right, as_tensor(wrong)) for right, wrong in pairs)
         if failing := [change for change in changes if change.gap().problem(verdict.limit_db)]:
             gap, method = worst(it.gap() for it in failing), verdict.facts.calls_of(sample)[call]
-            yield narrator.export_culprit(str(module), method, gap, sample, call), failing[0]
+            yield describer.export_culprit(str(module), method, gap, sample, call), failing[0]
             return
 
 
 def _unexplained(
-    course_of: Callable[[int], Course],
+    tensors_of: Callable[[int], SampleTensors],
     verdict: Judgement,
     totals: dict[Group, Measurement | str],
-    narrator: Narrator,
-) -> Iterator[tuple[Culprit, Change]]:
+    describer: CulpritDescriber,
+) -> Iterator[tuple[Culprit, Deviation]]:
     sample = verdict.failing_samples[0]
-    course, call = course_of(sample), verdict.first_failing_calls(sample)[0]
-    own = course.at(call).evidence.groups.values() if call in course.tapped else ()
+    sample_tensors, call = tensors_of(sample), verdict.first_failing_calls(sample)[0]
+    own = sample_tensors.at(call).evidence.groups.values() if call in sample_tensors.tapped else ()
     jump = largest_jump(
         {it: total for it in own if isinstance(total := totals.get(it), Measurement)}
     )
-    if jump and (change := course.at(call).accumulated(jump[0])):
-        culprit = narrator.unexplained_culprit(*jump, change.gap(), verdict.overall, sample)
+    if jump and (change := sample_tensors.at(call).accumulated(jump[0])):
+        culprit = describer.unexplained_culprit(*jump, change.gap(), verdict.overall, sample)
         yield culprit.model_copy(update={"first_call": call}), change

@@ -16,11 +16,11 @@ from opgap.tasks.engine.blame.biases import clipped_channels
 from opgap.tasks.engine.blame.effects import Finding
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.engine.blame.scales import shared_scale
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.overflow import HALF_MAX
-from opgap.tasks.engine.comparing.parts import PartGaps, mean_power
-from opgap.tasks.engine.metrics import Gap
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement
+from opgap.tasks.engine.compare.overflow import HALF_MAX
+from opgap.tasks.engine.compare.parts import PartGaps, mean_power
+from opgap.tasks.graphs.gaps import Gap
 from opgap.tasks.graphs.program import Methods
 
 _REPORT_IT = "Then report it to ExecuTorch."
@@ -44,7 +44,7 @@ _QUANTIZER_BUG = (
 
 
 @dataclass(frozen=True)
-class Narrator:
+class CulpritDescriber:
     model: str
     facts: ModelFacts
     target: Target

@@ -12,14 +12,14 @@ import torch
 from torch.fx import Node
 
 from opgap.tasks.engine.blame.narrowing import narrow_down
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import CallTensors, Change
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.metrics import EXACT_DB, Gap, worst
-from opgap.tasks.engine.tokens import compare_logits
+from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.tokens import compare_logits
+from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
+from opgap.tasks.graphs.gaps import EXACT_DB, Gap, worst
 from opgap.tasks.graphs.operators import is_random
 
 MOST_ROUNDING_CULPRITS = 10
@@ -75,28 +75,33 @@ class Finding:
 
 
 def investigate(
-    course: Course, measured: ByCall, failing_calls: Sequence[int], verdict: Judgement
+    sample_tensors: SampleTensors,
+    measured: ByCall,
+    failing_calls: Sequence[int],
+    verdict: Judgement,
 ) -> list[Finding]:
     """Faults are tried where they show. Rounding is tried in the calls that lead up to a gap."""
     # A language model's forward pass takes longer than most.
-    most_trials = _FEW_TRIALS if course.facts.prompts else _MOST_TRIALS
-    try_out = partial(try_suspects, course, verdict)
-    windows = [_leading_up_to(course, call) for call in failing_calls]
-    faults = _suspects_in(course, measured, True, {it for calls in windows for it in calls})
+    most_trials = _FEW_TRIALS if sample_tensors.facts.prompts else _MOST_TRIALS
+    try_out = partial(try_suspects, sample_tensors, verdict)
+    windows = [_leading_up_to(sample_tensors, call) for call in failing_calls]
+    faults = _suspects_in(sample_tensors, measured, True, {it for calls in windows for it in calls})
     findings = _try_each(faults, try_out, most_trials)
-    is_full = course.at(0).evidence.precision.is_full
+    is_full = sample_tensors.at(0).evidence.precision.is_full
     if not is_full or not any(found.fails_alone for found in findings):
         for window in windows:
             findings += _try_each(
-                _suspects_in(course, measured, False, window), try_out, most_trials
+                _suspects_in(sample_tensors, measured, False, window), try_out, most_trials
             )
     return findings
 
 
-def try_suspects(course: Course, verdict: Judgement, suspects: Sequence[Suspect]) -> Finding:
+def try_suspects(
+    sample_tensors: SampleTensors, verdict: Judgement, suspects: Sequence[Suspect]
+) -> Finding:
     """Together. The finding is the first one's."""
     found = []
-    for call, gaps, kl in _effects(course, verdict, suspects):
+    for call, gaps, kl in _effects(sample_tensors, verdict, suspects):
         fails = any(gap.problem(verdict.limit_db) for gap in gaps)
         if kl is not None:
             fails = kl > verdict.criteria.tokens.max_kl or (fails and suspects[0].is_fault)
@@ -107,7 +112,7 @@ def try_suspects(course: Course, verdict: Judgement, suspects: Sequence[Suspect]
 
 
 def _suspects_in(
-    course: Course, measured: ByCall, is_fault: bool, calls: Collection[int]
+    sample_tensors: SampleTensors, measured: ByCall, is_fault: bool, calls: Collection[int]
 ) -> list[Suspect]:
     """A fault's first few calls count too, wherever they are."""
     found: dict[Group, list[Measurement]] = defaultdict(list)
@@ -120,7 +125,7 @@ def _suspects_in(
         Suspect(
             group,
             own[0] if is_fault else min(own, key=lambda it: it.own_db),
-            course.number,
+            sample_tensors.number,
             is_fault,
             tuple(it.call for it in own),
         )
@@ -128,12 +133,16 @@ def _suspects_in(
     ]
 
 
-def _leading_up_to(course: Course, last: int) -> range:
+def _leading_up_to(sample_tensors: SampleTensors, last: int) -> range:
     first = last
-    while course.facts.state and first - 1 in course.tapped and last - first < _MOST_LATER_CALLS:
+    while (
+        sample_tensors.facts.state
+        and first - 1 in sample_tensors.tapped
+        and last - first < _MOST_LATER_CALLS
+    ):
         first -= 1
     # Between tokens the cache carries little of the rounding, and each call costs a forward pass.
-    return range(last if course.facts.prompts else first, last + 1)
+    return range(last if sample_tensors.facts.prompts else first, last + 1)
 
 
 def worth_another_look(
@@ -221,7 +230,7 @@ def _try_each(
     return [try_out([suspect]) for suspect in likely]
 
 
-def changes_of(tensors: CallTensors, suspect: Suspect) -> list[Change]:
+def deviations_of(tensors: CallTensors, suspect: Suspect) -> list[Deviation]:
     if suspect.is_fault:
         return [tensors.local(suspect.group)]
     if suspect.has_float_inputs:
@@ -231,28 +240,28 @@ def changes_of(tensors: CallTensors, suspect: Suspect) -> list[Change]:
 
 
 def _effects(
-    course: Course, verdict: Judgement, suspects: Sequence[Suspect]
+    sample_tensors: SampleTensors, verdict: Judgement, suspects: Sequence[Suspect]
 ) -> Iterator[tuple[int, list[Gap], float | None]]:
     """Call by call, for as long as the errors can still show. With the KL of logits."""
     calls, state = sorted({call for suspect in suspects for call in suspect.calls}), None
-    prompts = course.facts.prompts
-    follows = course.facts.state and any(it.is_fault or it.group.writes for it in suspects)
-    for call in range(calls[0], len(course.methods)):
+    prompts = sample_tensors.facts.prompts
+    follows = sample_tensors.facts.state and any(it.is_fault or it.group.writes for it in suspects)
+    for call in range(calls[0], len(sample_tensors.methods)):
         since = call - max(it for it in calls if it <= call)
         if since and (state is None or since > _MOST_LATER_CALLS * bool(follows)):
             state = None
             continue
-        tensors = course.at(call)
+        tensors = sample_tensors.at(call)
         try:
             errors = {
-                it.group: partial(changes_of, tensors, it) for it in suspects if call in it.calls
+                it.group: partial(deviations_of, tensors, it) for it in suspects if call in it.calls
             }
             evaluation = with_errors(tensors, errors, state)
             changed = evaluation.outputs(tensors.evidence.interface.written_inputs)
-            is_logits = prompts and course.methods[call] == prompts.decoder
+            is_logits = prompts and sample_tensors.methods[call] == prompts.decoder
             kl = compare_logits(tensors.outputs[0], changed[0]).kl if is_logits else None
-            yield call, verdict.compare((course.number, call), tensors.outputs, changed), kl
-            if course.facts.state and (follows or call + 1 in calls):
+            yield call, verdict.compare((sample_tensors.number, call), tensors.outputs, changed), kl
+            if sample_tensors.facts.state and (follows or call + 1 in calls):
                 state = {**(state or tensors.reference_state.before), **evaluation.next_state()}
         except (RuntimeError, IndexError, ValueError):
             yield call, [Gap(wrong_shape="the float model cannot run on with this error")], None
@@ -261,7 +270,7 @@ def _effects(
 
 def with_errors(
     tensors: CallTensors,
-    errors: Mapping[Group, Callable[[], Iterable[Change | None]]],
+    errors: Mapping[Group, Callable[[], Iterable[Deviation | None]]],
     state: State | None = None,
 ) -> Evaluation:
     """The float program at one call. `state` is what the errors of earlier calls have left."""

@@ -21,21 +21,21 @@ from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
 from opgap.configs.targets import Target
 from opgap.tasks.engine.blame.accusation import name_culprits
-from opgap.tasks.engine.blame.culprits import Narrator
+from opgap.tasks.engine.blame.culprits import CulpritDescriber
 from opgap.tasks.engine.blame.effects import Finding
 from opgap.tasks.engine.blame.layers import diagnose, rank_layers
 from opgap.tasks.engine.blame.neighbours import retry_neighbours
 from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.blame.table import build_table
-from opgap.tasks.engine.comparing import reporting
-from opgap.tasks.engine.comparing.choosing import usual_calls
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import Evidence
-from opgap.tasks.engine.comparing.generation import describe_generation
-from opgap.tasks.engine.comparing.groups import Group, find_groups, lost_operators
-from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.state import worst_of_each
-from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.compare import reporting
+from opgap.tasks.engine.compare.choosing import usual_calls
+from opgap.tasks.engine.compare.evidence import Evidence
+from opgap.tasks.engine.compare.generation import describe_generation
+from opgap.tasks.engine.compare.groups import Group, find_groups, lost_operators
+from opgap.tasks.engine.compare.measuring import Measurement
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.state import worst_of_each
+from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.engine.handles.reference import record_calls
 from opgap.tasks.graphs.program import Methods, Program
 from opgap.tasks.graphs.samples import ModelData
@@ -143,7 +143,7 @@ def _explain(case: Case, folder: Path) -> _Explanation:
     (reference, lowered), verdict, facts = case.programs(), case.verdict, case.model.facts
     operators = {row.debug_handle: row for row in case.operators}
     lost = {it for name in reference for it in lost_operators(lowered[name], reference[name])}
-    narrator = Narrator(
+    describer = CulpritDescriber(
         case.name,
         facts,
         case.target,
@@ -179,25 +179,25 @@ def _explain(case: Case, folder: Path) -> _Explanation:
         }
 
         @functools.lru_cache(1)
-        def course_of(number: int) -> Course:
-            return Course(evidence, facts, number, tapped.get(number, ()))
+        def tensors_of(number: int) -> SampleTensors:
+            return SampleTensors(evidence, facts, number, tapped.get(number, ()))
 
         survey = Survey(verdict, operators)
         for number in dict.fromkeys(
-            [*verdict.failing_samples, *verdict.telling_samples, *verdict.calls]
+            [*verdict.failing_samples, *verdict.inspected_samples, *verdict.calls]
         ):
             if number in tapped:
-                survey.add(course_of(number))
+                survey.add(tensors_of(number))
         # What unfaithful taps show cannot overrule the shipped program's pass.
         counts = verdict.failing_samples or (case.capture and case.capture.is_faithful)
         totals = survey.totals
-        findings = retry_neighbours(course_of, survey.findings if counts else [], verdict)
-        layers = rank_layers(course_of, verdict, totals, operators) if facts.prompts else []
+        findings = retry_neighbours(tensors_of, survey.findings if counts else [], verdict)
+        layers = rank_layers(tensors_of, verdict, totals, operators) if facts.prompts else []
         hidden = [it for it in survey.hidden.findings if counts or not it.suspect.is_fault]
         culprits, pictures = name_culprits(
-            course_of, verdict, totals, findings, hidden, layers, narrator
+            tensors_of, verdict, totals, findings, hidden, layers, describer
         )
-    doubts = [] if verdict.failing_samples or culprits else [*narrator.doubts(totals)]
+    doubts = [] if verdict.failing_samples or culprits else [*describer.doubts(totals)]
     state = worst_of_each(survey.state)
     sketches = tuple(filter(None, survey.sketches.values()))
     pictures = pictures.model_copy(update={"by_operator": sketches})

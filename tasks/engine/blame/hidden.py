@@ -3,11 +3,11 @@
 import torch
 
 from opgap.tasks.engine.blame.effects import ByCall, Finding, Suspect, try_suspects
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import CallTensors
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement, is_within_input_rounding
-from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.compare.evidence import CallTensors
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement, is_within_input_rounding
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.graphs.operators import arguments, base_name, producer
 
 _MOST_TRIED = 10
@@ -21,17 +21,17 @@ class HiddenFaults:
         self._verdict, self._tried = verdict, set[Group]()
         self.findings: list[Finding] = []
 
-    def add(self, course: Course, measured: ByCall) -> None:
+    def add(self, sample_tensors: SampleTensors, measured: ByCall) -> None:
         for call, groups in measured.items():
             for group, it in groups.items():
                 if group in self._tried or len(self._tried) >= _MOST_TRIED:
                     continue
-                is_fault = self._misses_the_limit(course.at(call), group, it)
-                is_fault = is_fault and not _reads_unwritten_state(course, call, group)
+                is_fault = self._misses_the_limit(sample_tensors.at(call), group, it)
+                is_fault = is_fault and not _reads_unwritten_state(sample_tensors, call, group)
                 if is_fault or it.overflow:
                     self._tried.add(group)
-                    suspect = Suspect(group, it, course.number, is_fault, (call,))
-                    found = try_suspects(course, self._verdict, [suspect])
+                    suspect = Suspect(group, it, sample_tensors.number, is_fault, (call,))
+                    found = try_suspects(sample_tensors, self._verdict, [suspect])
                     # x86 may carry fp16 in float32, so an overflow counts by what it would do.
                     self.findings += [found] * (is_fault or found.fails_alone)
 
@@ -44,11 +44,13 @@ class HiddenFaults:
         )
 
 
-def _reads_unwritten_state(course: Course, call: int, group: Group) -> bool:
+def _reads_unwritten_state(sample_tensors: SampleTensors, call: int, group: Group) -> bool:
     """ExecuTorch leaves a new cache unset. That is no kernel's fault, and a mask hides it."""
-    names = course.at(call).evidence.target.buffer_names
-    read = {names.get(node) for node in group.reads}.intersection(course.facts.state)
-    earlier = (course.facts.interfaces[it].written_buffers for it in course.methods[:call])
+    names = sample_tensors.at(call).evidence.target.buffer_names
+    read = {names.get(node) for node in group.reads}.intersection(sample_tensors.facts.state)
+    earlier = (
+        sample_tensors.facts.interfaces[it].written_buffers for it in sample_tensors.methods[:call]
+    )
     return bool(read.difference(*earlier))
 
 

@@ -12,12 +12,12 @@ from opgap.artifacts.report.calls import LayerGap, StateGap, TokenFault
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.blame.effects import with_errors
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import CallTensors, Change
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.comparing.verdict import Judgement
-from opgap.tasks.engine.tokens import compare_logits
+from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.tokens import compare_logits
+from opgap.tasks.engine.compare.verdict import Judgement
 
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _POSITIONAL = re.compile(r"rotary|rope|pos(ition)?s?_emb|embed_pos|wpe", re.IGNORECASE)
@@ -32,7 +32,7 @@ def layer_of(module: str) -> str:
 
 
 def rank_layers(
-    course_of: Callable[[int], Course],
+    tensors_of: Callable[[int], SampleTensors],
     verdict: Judgement,
     totals: Mapping[Group, Measurement | str],
     operators: Mapping[int, HandleRow],
@@ -51,8 +51,8 @@ def rank_layers(
         for name, own in members.items()
         if next(iter(own)).tap.method == facts.prompts.decoder
     }
-    harms = _harm_of_precision(course_of, verdict, decoding)
-    for name, kl in _harm_of_faults(course_of, decoding).items():
+    harms = _harm_of_precision(tensors_of, verdict, decoding)
+    for name, kl in _harm_of_faults(tensors_of, decoding).items():
         harms[name] = harms.get(name, 0) + kl
     layers = [
         LayerGap(name=name, sqnr_db=levels[-1], harm_kl=harms.get(name))
@@ -64,7 +64,7 @@ def rank_layers(
 
 
 def _harm_of_precision(
-    course_of: Callable[[int], Course], verdict: Judgement, layers: _Layers
+    tensors_of: Callable[[int], SampleTensors], verdict: Judgement, layers: _Layers
 ) -> dict[str, float]:
     """On the generated tokens, taken together so that each trial is one forward pass for many."""
     rounded = {
@@ -80,19 +80,21 @@ def _harm_of_precision(
     }
     found: dict[str, list[float]] = defaultdict(list)
     for number, calls in itertools.islice(_runs_of_tokens(verdict), _MOST_RUNS if rounded else 0):
-        tensors = course_of(number).joined(calls)
+        tensors = tensors_of(number).joined(calls)
         for name, groups in rounded.items():
             found[name] += _kl_with(tensors, groups, tensors.quantization, len(calls)) * len(calls)
     return {name: fmean(each) for name, each in found.items() if each}
 
 
-def _harm_of_faults(course_of: Callable[[int], Course], layers: _Layers) -> dict[str, float]:
+def _harm_of_faults(
+    tensors_of: Callable[[int], SampleTensors], layers: _Layers
+) -> dict[str, float]:
     """At each layer's worst call, since only the device has them."""
     found: dict[str, float] = {}
     for name, own in layers.items():
         faults = {group: total for group, total in own.items() if total.is_fault}
         if first := min(faults.values(), key=lambda it: it.own_db, default=None):
-            tensors = course_of(first.sample).at(first.call)
+            tensors = tensors_of(first.sample).at(first.call)
             found.update((name, kl) for kl in _kl_with(tensors, faults, tensors.local))
     return found
 
@@ -112,12 +114,12 @@ def _runs_of_tokens(verdict: Judgement) -> Iterator[tuple[int, range]]:
 def _kl_with(
     tensors: CallTensors,
     groups: Iterable[Group],
-    error: Callable[[Group], Change | None],
+    error: Callable[[Group], Deviation | None],
     last: int = 0,
 ) -> list[float]:
     """Of the `last` positions, or of all. No figure if the float model cannot run on."""
 
-    def changes(group: Group) -> list[Change | None]:
+    def changes(group: Group) -> list[Deviation | None]:
         return [error(group)]
 
     try:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opgap.tasks.engine.blame.effects import Finding, select_culprits, try_suspects
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.verdict import Judgement
 
 
 def retry_neighbours(
-    course_of: Callable[[int], Course], findings: Sequence[Finding], verdict: Judgement
+    tensors_of: Callable[[int], SampleTensors], findings: Sequence[Finding], verdict: Judgement
 ) -> list[Finding]:
     selected = (it.suspect for it in select_culprits(findings, verdict.limit_db))
     groups = [it.group for it in selected if not it.is_fault and it.group.tap.scale is not None]
@@ -26,6 +26,6 @@ def retry_neighbours(
         if suspect.is_fault or suspect.group not in followers:
             return finding
         alone = replace(suspect, has_float_inputs=True)
-        return try_suspects(course_of(suspect.sample), verdict, [alone])
+        return try_suspects(tensors_of(suspect.sample), verdict, [alone])
 
     return [*map(again, findings)]

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from opgap.artifacts.records import Picture, Sketch
-from opgap.tasks.engine.comparing.evidence import CallTensors, Change
-from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
+from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.graphs.operators import is_static_quantize
 
 _BINS = 48
@@ -16,7 +16,7 @@ _MAP_SIDE = 64
 _SKETCH_BINS = 32
 
 
-def draw(change: Change) -> Picture | None:
+def draw(change: Deviation) -> Picture | None:
     shape = change.right.shape
     if shape != change.wrong.shape or not shape.numel() or change.right.is_complex():
         return None

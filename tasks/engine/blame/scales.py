@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from opgap.tasks.engine.comparing.groups import Group
+from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.graphs.operators import is_static_quantize
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, get_tag

@@ -16,14 +16,14 @@ from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.engine.blame.naming import culprit_of
-from opgap.tasks.engine.comparing.evidence import Change
-from opgap.tasks.engine.metrics import Gap, measure, worst
-from opgap.tasks.engine.partitioning.partitioner import Stopped
-from opgap.tasks.engine.partitioning.plan import Plan, follow
-from opgap.tasks.engine.tracing.state import seed_everything
-from opgap.tasks.engine.watching.journal import Trail
-from opgap.tasks.engine.watching.replay import name_of, restore
+from opgap.tasks.engine.capture.journal import RecordedSteps
+from opgap.tasks.engine.capture.replay import name_of, restore
+from opgap.tasks.engine.compare.evidence import Deviation
+from opgap.tasks.engine.model.state import seed_everything
+from opgap.tasks.engine.partition.partitioner import Stopped
+from opgap.tasks.engine.partition.plan import Plan, follow
 from opgap.tasks.graphs.evaluation import Evaluation, State
+from opgap.tasks.graphs.gaps import Gap, measure, worst
 from opgap.tasks.graphs.operators import is_loop, is_quantization, op_name, producer, yields_tensor
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
@@ -36,7 +36,7 @@ class Fault:
     """Operators that a step changed, with the same inputs before and after it."""
 
     handles: tuple[int, ...]
-    change: Change
+    change: Deviation
 
 
 @dataclass(frozen=True)
@@ -83,18 +83,18 @@ class Steps:
         self._values, self._state = values, state
 
     def add_edge_steps(
-        self, backend: Backend, program: ExportedProgram, trail: Trail, plan: Plan
+        self, backend: Backend, program: ExportedProgram, recorded: RecordedSteps, plan: Plan
     ) -> None:
         """A backend's wrapper counts as the backend. Its passes change layouts along the way."""
-        if not trail.calls[0][0].startswith("executorch.exir:"):
+        if not recorded.calls[0][0].startswith("executorch.exir:"):
             return
         transform, to_backend = EdgeProgramManager.transform, EdgeProgramManager.to_backend
-        functions = [function for function, _, _ in trail.calls]
+        functions = [function for function, _, _ in recorded.calls]
         last_pass = max((i for i, it in enumerate(functions) if it == "transform"), default=0)
         # ExecuTorch runs those of an ExecutorchBackendConfig first, on the delegated edge program.
-        late_passes = getattr(restore(trail.config) if trail.config else None, "passes", ())
+        late_passes = getattr(restore(recorded.config) if recorded.config else None, "passes", ())
         delegations = [
-            sum(count for _, _, count in trail.calls[: None if late_passes else last_pass])
+            sum(count for _, _, count in recorded.calls[: None if late_passes else last_pass])
         ]
 
         def arrive(edge: Any) -> None:
@@ -148,7 +148,7 @@ class Steps:
             for i, (step, gap) in enumerate(zip(self.measured, totals, strict=True))
         )
 
-    def culprits(self, sample: int, call: int) -> Iterator[tuple[Culprit, Change | None]]:
+    def culprits(self, sample: int, call: int) -> Iterator[tuple[Culprit, Deviation | None]]:
         for index, step in enumerate(self.measured):
             if step.kind != "pass" or not self._has_lost_them(index):
                 continue
@@ -227,14 +227,14 @@ class Steps:
                 return value
             dropped = [it for it in self._operators[handle].input_handles if it in unexplained]
             unexplained.difference_update(folded)
-            faults.append(Fault(tuple(dropped or folded), Change(right, value)))
+            faults.append(Fault(tuple(dropped or folded), Deviation(right, value)))
             return right
 
         Evaluation(program, self._inputs, adjust=compare, state=self._state).outputs(self._written)
         if not faults and unexplained:
             last = max(unexplained)
             sources = [before[it] for it in self._operators[last].input_handles if it in before]
-            faults += [Fault((last,), Change(before[last], it)) for it in sources[:1]]
+            faults += [Fault((last,), Deviation(before[last], it)) for it in sources[:1]]
         wrong = [fault for fault in faults if fault.change.gap().problem(self._limit_db)]
         return sorted(wrong, key=lambda fault: fault.change.gap().rank_db)
 

@@ -11,12 +11,12 @@ from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another
 from opgap.tasks.engine.blame.hidden import HiddenFaults
 from opgap.tasks.engine.blame.pictures import sketch
 from opgap.tasks.engine.blame.table import fold
-from opgap.tasks.engine.comparing.course import Course
-from opgap.tasks.engine.comparing.evidence import CallTensors
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement, measure_groups
-from opgap.tasks.engine.comparing.state import compare_state, worst_of_each
-from opgap.tasks.engine.comparing.verdict import Judgement
+from opgap.tasks.engine.compare.evidence import CallTensors
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement, measure_groups
+from opgap.tasks.engine.compare.sample_tensors import SampleTensors
+from opgap.tasks.engine.compare.state import compare_state, worst_of_each
+from opgap.tasks.engine.compare.verdict import Judgement
 
 _WORSE_DB = 6.0
 
@@ -36,21 +36,21 @@ class Survey:
         self._known_faults: set[Group] = set()
         self._tried_db: dict[Group, float] = {}
 
-    def add(self, course: Course) -> None:
+    def add(self, sample_tensors: SampleTensors) -> None:
         """The failing samples come first, and the worst of them first."""
-        verdict, number = self._verdict, course.number
+        verdict, number = self._verdict, sample_tensors.number
         self.state = worst_of_each(
-            [*self.state, *compare_state(course, self._operators, verdict.limit_db)]
+            [*self.state, *compare_state(sample_tensors, self._operators, verdict.limit_db)]
         )
-        by_call = {call: self._measure(course.at(call)) for call in course.tapped}
+        by_call = {call: self._measure(sample_tensors.at(call)) for call in sample_tensors.tapped}
         if verdict.passes:
-            self.hidden.add(course, by_call)
+            self.hidden.add(sample_tensors, by_call)
         if not (number in verdict.failing_samples or verdict.tokens or verdict.is_excused):
             return
         own: dict[Group, Any] = {}
         for measured in by_call.values():
             own.update((group, fold(own.get(group), it)) for group, it in measured.items())
-        if number not in verdict.telling_samples:
+        if number not in verdict.inspected_samples:
             own = {
                 group: it
                 for group, it in own.items()
@@ -64,7 +64,7 @@ class Survey:
                 for call, groups in by_call.items()
             }
             failing = [call for call in verdict.first_failing_calls(number) if call in by_call]
-            self.findings += investigate(course, chosen, failing, verdict)
+            self.findings += investigate(sample_tensors, chosen, failing, verdict)
 
     def _measure(self, tensors: CallTensors) -> dict[Group, Measurement]:
         measured = {}

@@ -8,9 +8,9 @@ from typing import Any
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import GapRow, HandleRow
 from opgap.tasks.engine.blame.effects import Finding
-from opgap.tasks.engine.comparing.groups import Group
-from opgap.tasks.engine.comparing.measuring import Measurement
-from opgap.tasks.engine.metrics import Gap, worst
+from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.measuring import Measurement
+from opgap.tasks.graphs.gaps import Gap, worst
 from opgap.tasks.graphs.tensors import dtype_name
 
 _FIGURES = (

@@ -9,8 +9,8 @@ from torch.fx import Node
 
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.resolution import expression_of, mark_by_origin
-from opgap.tasks.engine.tracing.provenance import stamp_origins
-from opgap.tasks.engine.tracing.writes import last_writers
+from opgap.tasks.engine.model.provenance import stamp_origins
+from opgap.tasks.engine.model.writes import last_writers
 from opgap.tasks.graphs.operators import (
     call_nodes,
     first_tensor,

@@ -11,8 +11,8 @@ from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import EAGER_OUTPUTS, STATE
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.tensors import TensorKey, TensorKind, TensorWriter
-from opgap.tasks.engine.comparing.choosing import usual_calls
-from opgap.tasks.engine.tracing.state import seed_everything
+from opgap.tasks.engine.compare.choosing import usual_calls
+from opgap.tasks.engine.model.state import seed_everything
 from opgap.tasks.graphs.evaluation import Evaluation
 from opgap.tasks.graphs.operators import is_compute, producer, yields_tensor
 from opgap.tasks.graphs.program import Methods

@@ -8,12 +8,12 @@ from opgap.configs.overrides import HALF
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.handles.resolution import mark_by_origin
-from opgap.tasks.engine.script_lines import script_lines
-from opgap.tasks.engine.simulating.bench import Bench
+from opgap.tasks.engine.partition.script_lines import script_lines
 from opgap.tasks.searches.cure.changes import Move, amend
-from opgap.tasks.searches.cure.plan import Candidate, Goal, Plan
+from opgap.tasks.searches.cure.plan import Candidate, Goal, Proposal
 from opgap.tasks.searches.cure.simulated.by_layer import ByLayer
 from opgap.tasks.searches.cure.simulated.by_quantizer import ByQuantizer
+from opgap.tasks.searches.cure.simulated.simulator import Simulator
 from opgap.tasks.searches.cure.simulated.trials import Trials
 from opgap.tasks.stages.loading import backend_of, load_programs, model_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -32,14 +32,14 @@ def lines_for_script(stored: StoredCell, target: BackendTarget) -> str:
     return f"# Leave out the quantizer. {how}, as for {target.backend}-{HALF}.\n{lines}".strip()
 
 
-def simulate(stored: StoredCell, goal: Goal) -> Plan:
+def simulate(stored: StoredCell, goal: Goal) -> Proposal:
     backend, programs = backend_of(stored), load_programs(stored, stored.exported)
     target, rows = backend.target, stored.operators()
     for name, program in programs.items():
         mark_by_origin(program, [row for row in rows if row.method == name])
-    bench = Bench(programs, model_of(stored), stored.criteria, goal.samples)
-    torch.set_num_threads(goal.threads if bench.flops_per_sample > _FLOPS_WORTH_THREADS else 1)
-    trials = Trials(bench, goal, len(rows), HALF in target.uses)
+    simulator = Simulator(programs, model_of(stored), stored.criteria, goal.samples)
+    torch.set_num_threads(goal.threads if simulator.flops_per_sample > _FLOPS_WORTH_THREADS else 1)
+    trials = Trials(simulator, goal, len(rows), HALF in target.uses)
     operators = {row.debug_handle: row for row in rows}
     by_layer = ByLayer(trials, amend(target, goal.taken, operators, (), False))
     searches = []
@@ -48,7 +48,7 @@ def simulate(stored: StoredCell, goal: Goal) -> Plan:
     if target.is_calibrated:
         backend.target = amend(target, goal.taken, operators, (), False)
         by_quantizer = ByQuantizer(trials, backend, operators)
-        is_first = by_layer.least_bytes - trials.overhead > _MOSTLY_LAYERS * bench.weight_bytes
+        is_first = by_layer.least_bytes - trials.overhead > _MOSTLY_LAYERS * simulator.weight_bytes
         searches.insert(0 if is_first else len(searches), by_quantizer.search)
     found: list[list[Candidate]] = []
     for search in searches:
@@ -60,10 +60,10 @@ def simulate(stored: StoredCell, goal: Goal) -> Plan:
         return own[0].size <= trials.most_bytes, own[0].passes, own[0].level_db
 
     chosen = max(found, key=rank, default=[])
-    half = trials.untried([Move(HALF, ())], bench.weight_bytes // 2)
+    half = trials.untried([Move(HALF, ())], simulator.weight_bytes // 2)
     halves = [half] * (HALF in target.uses and half.size <= (goal.max_bytes or math.inf))
     is_hopeful = chosen and chosen[0].passes
-    return Plan(
+    return Proposal(
         [*chosen, *halves] if is_hopeful else [*halves, *chosen[: None if goal.max_bytes else 1]],
         trials.made,
     )

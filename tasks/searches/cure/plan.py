@@ -32,7 +32,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Proposal:
     to_lower: Sequence[Candidate]
     """The choice, and then what to fall back on."""
     simulated: Sequence[Candidate]

@@ -10,8 +10,8 @@ from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.store.searches import Searched
 from opgap.tasks.searches.locate.pieces import Pieces
 from opgap.tasks.searches.subsets import (
-    Found,
     OutOfTime,
+    Subset,
     halves_if_many,
     one_of_each,
     smallest_subset,
@@ -85,15 +85,15 @@ def _does_any_work(pieces: Pieces, culprits: Sequence[Culprit]) -> bool:
     return pieces.has_one_that_works
 
 
-def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Found, StageFailed]]:
+def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Subset, StageFailed]]:
     """One failure hides the next, so the model is tried again without each that is found."""
     rest, failure, kinds = pieces.units(), first, pieces.kinds
     while True:
         fails, few = functools.partial(fails_alike, pieces, failure), one_of_each(rest, kinds)
         if failure is first and first.suspect in rest and fails([first.suspect]):
-            found: Found | None = Found([first.suspect], is_minimal=True)
+            found: Subset | None = Subset([first.suspect], is_minimal=True)
         elif few and fails(few):
-            found = smallest_subset(few, fails) or Found(few, is_minimal=False)
+            found = smallest_subset(few, fails) or Subset(few, is_minimal=False)
         else:
             found = smallest_subset(rest, fails)
         if found is None:
@@ -115,7 +115,7 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
     return failure is not None and signature(failure) == signature(original)
 
 
-def _describe(pieces: Pieces, found: Found, failure: StageFailed) -> Culprit:
+def _describe(pieces: Pieces, found: Subset, failure: StageFailed) -> Culprit:
     cause = failure.headlines[-1].removeprefix("Caused by ")
     said = textwrap.shorten(cause, _LONGEST_QUOTE).rstrip('.":!')
     who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"

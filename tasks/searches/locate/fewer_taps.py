@@ -8,14 +8,14 @@ from opgap.artifacts.records import Tap
 
 
 @dataclass(frozen=True)
-class Selection:
+class TapChoice:
     harmless: list[Tap]
     disturbing: list[Tap]
 
 
 def drop_disturbing_taps(
     taps: Sequence[Tap], is_harmless: Callable[[list[Tap]], bool], has_time: Callable[[], bool]
-) -> Selection:
+) -> TapChoice:
     """Bisects `taps`, which together are known to disturb. Each trial costs a lowering.
 
     Out of time, it returns those that have proved harmless so far.
@@ -40,4 +40,4 @@ def drop_disturbing_taps(
         if rest and has_time() and is_harmless(kept + rest):
             kept += rest
             break
-    return Selection(kept, disturbing)
+    return TapChoice(kept, disturbing)

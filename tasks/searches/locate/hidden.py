@@ -7,7 +7,7 @@ from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.report.wording import short_source
 from opgap.artifacts.store.results import Compared
 from opgap.tasks.searches.locate.pieces import Pieces
-from opgap.tasks.searches.subsets import Found, OutOfTime, smallest_subset
+from opgap.tasks.searches.subsets import OutOfTime, Subset, smallest_subset
 from opgap.tasks.stages.work import Work
 
 _ADVICE = "Run 'opgap fix' for a way round it, and 'opgap repro' to report it."
@@ -47,7 +47,7 @@ def each_fault(pieces: Pieces, units: Sequence[int], compared: Compared) -> Iter
             return
 
 
-def _describe(pieces: Pieces, found: Found, compared: Compared) -> Culprit:
+def _describe(pieces: Pieces, found: Subset, compared: Compared) -> Culprit:
     progress = pieces.run(found.items).progress
     assert progress and progress.gap  # noqa: PT018
     problems = (output.problem for output in progress.gap.outputs if output.problem)

@@ -4,18 +4,18 @@ import shutil
 from typing import Any
 
 from opgap.artifacts.files import HANDLES, USER_CODE
-from opgap.artifacts.records import Part
+from opgap.artifacts.records import PieceSpec
 from opgap.artifacts.store.results import Handled
 from opgap.artifacts.store.searches import CutOut
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.reference import output_keys
-from opgap.tasks.engine.pieces.cutting import is_unit, kind_of
-from opgap.tasks.engine.pieces.standalone import export_piece
 from opgap.tasks.graphs.operators import is_quantization
 from opgap.tasks.graphs.program import as_methods
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.tags import HANDLE, get_tag
+from opgap.tasks.searches.pieces.cutting import is_unit, kind_of
+from opgap.tasks.searches.pieces.standalone import export_piece
 from opgap.tasks.stages.loading import backend_of, converted, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
@@ -33,7 +33,7 @@ def list_units(stored: StoredCell) -> dict[int, str]:
     return dict(sorted(units.items()))
 
 
-def cut_out(stored: StoredCell, entry: str, part: Part) -> CutOut:
+def cut_out(stored: StoredCell, entry: str, part: PieceSpec) -> CutOut:
     own = stored.exported.own
     is_lowered = bool(own and stored.lowers_own_graph and not own.has_quantizer)
     is_lowered &= stored.cell.target.is_quantized or not stored.cell.target.casts_to

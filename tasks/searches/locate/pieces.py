@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.files import GAPS
-from opgap.artifacts.records import Part
+from opgap.artifacts.records import PieceSpec
 from opgap.artifacts.report.schema import Cause, Culprit, Stage, Trial
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Compared
@@ -34,7 +34,7 @@ _SPARE_CALLS = 8
 
 
 @dataclass(frozen=True)
-class Result:
+class PieceResult:
     piece: CutOut | None
     """None if torch cannot export the piece, which then says nothing about the backend."""
     failure: StageFailed | None = None
@@ -51,7 +51,7 @@ class Pieces:
         self._with_taps, self._sample = with_taps, sample or 0
         self._work, self._until, self._exported = work, until, work.stored.exported
         self._deadline = time.monotonic() + work.context.search_seconds
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, PieceResult] = {}
         self._part = self._whole_part(sample)
         self.operators = {row.debug_handle: row for row in work.stored.operators()}
         self.trials: list[Trial] = []
@@ -64,7 +64,7 @@ class Pieces:
     def units(self) -> list[int]:
         return [*self.kinds]
 
-    def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> Result:
+    def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> PieceResult:
         entry, part = self._describe(handles, keeps_layouts)
         if entry not in self._results:
             self.is_out_of_time = time.monotonic() > self._deadline
@@ -78,7 +78,7 @@ class Pieces:
             )
         return self._results[entry]
 
-    def run_together(self, each: Sequence[Sequence[int]]) -> list[Result]:
+    def run_together(self, each: Sequence[Sequence[int]]) -> list[PieceResult]:
         with ThreadPoolExecutor(len(each)) as threads:
             started = [start_beside(threads, self.run, handles) for handles in each]
         return [it.result() for it in started]
@@ -123,23 +123,23 @@ class Pieces:
         }
         return culprit.model_copy(update=update)
 
-    def _describe(self, handles: Sequence[int], keeps_layouts: bool) -> tuple[str, Part]:
+    def _describe(self, handles: Sequence[int], keeps_layouts: bool) -> tuple[str, PieceSpec]:
         part = self._part.model_copy(
             update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
         )
         return self._work.entry("piece", self._work.stored.sources, part.model_dump()), part
 
-    def _run(self, piece: CutOut | None) -> Result:
+    def _run(self, piece: CutOut | None) -> PieceResult:
         if piece is None:
-            return Result(None)
+            return PieceResult(None)
         start = piece_progress(piece)
         trial = replace(
             self._work, progress=start, wants_taps=self._with_taps, fixed_size=None, samples=None
         )
         done = run_trial(trial, until=self._until)
         if done.failure:
-            return Result(piece, done.failure)
-        return Result(piece, None, done.progress, self._has_fault(done.progress.gap))
+            return PieceResult(piece, done.failure)
+        return PieceResult(piece, None, done.progress, self._has_fault(done.progress.gap))
 
     def _has_fault(self, compared: Compared | None) -> bool:
         if compared is None or not self._with_taps:
@@ -150,7 +150,7 @@ class Pieces:
             compared.verdict == "gap" and not is_noise
         )
 
-    def _whole_part(self, sample: int | None) -> Part:
+    def _whole_part(self, sample: int | None) -> PieceSpec:
         sizing, target = self._exported.sizing, self._work.cell.backend
         samples, size = [sample or 0], None
         if sample is None and not sizing and self._until == "execute":
@@ -166,7 +166,7 @@ class Pieces:
         compared = self._work.progress.gap
         known = (it.first_call for it in compared.culprits) if compared else ()
         failing = max([compared.first_failing_call(sample or 0), *known]) if compared else None
-        return Part(
+        return PieceSpec(
             samples=tuple(samples),
             fixed_size=size,
             is_calibrated=target.is_calibrated,
@@ -179,7 +179,7 @@ def piece_progress(piece: CutOut) -> Progress:
     return Progress(export=piece.export, handles=piece.handles)
 
 
-def _outcome(result: Result) -> str:
+def _outcome(result: PieceResult) -> str:
     if result.failure:
         return "fails"
     if result.progress is None:

@@ -11,7 +11,7 @@ from opgap.artifacts.store.results import Compared
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.tasks.engine.blame.pictures import draw
 from opgap.tasks.engine.blame.steps import Steps
-from opgap.tasks.engine.exporting import narrowest_dtype
+from opgap.tasks.engine.export.exporting import narrowest_dtype
 from opgap.tasks.graphs.operators import is_quantization
 from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import read_sequence
@@ -21,8 +21,8 @@ from opgap.tasks.stages.loading import (
     methods_to_lower,
     model_of,
     plan_of,
+    recorded_steps_of,
     reference_of,
-    trail_of,
     verdict_of,
 )
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -91,8 +91,8 @@ def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> S
             steps.add((own and own.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
     if with_passes:
         backend, plan = backend_of(stored).for_method(method), plan_of(stored).of_method(method)
-        trail = next(it for it in trail_of(stored).methods if it.method == method)
-        steps.add_edge_steps(backend, lowered.exported, trail, plan)
+        recorded = next(it for it in recorded_steps_of(stored).methods if it.method == method)
+        steps.add_edge_steps(backend, lowered.exported, recorded, plan)
     with TensorReader(stored.store.path(stored.executed.shipped, DEVICE)) as device:
         name = target.title if stored.partitioned.partitions else "the CPU kernels"
         steps.add_device(name, [*read_sequence(device, "output", sample, call)])

@@ -11,10 +11,10 @@ import torch
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.store.searches import ScriptRun
 from opgap.configs.targets import FORWARD
-from opgap.tasks.engine.pieces.script import TENSORS, write_script
-from opgap.tasks.engine.pieces.source import module_source, weight_names
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import varying_axes
+from opgap.tasks.searches.pieces.script import TENSORS, write_script
+from opgap.tasks.searches.pieces.source import module_source, weight_names
 from opgap.tasks.stages.loading import backend_of, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
 

@@ -1,6 +1,5 @@
 """The execute stage's work. `folder` is the job's own on a runner's device."""
 
-import pickle
 import pkgutil
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from opgap.artifacts.files import DEVICE, DRIVES, DUMP_LAYOUT, PTD, PTE
 from opgap.artifacts.keys import content_key, file_digest
+from opgap.artifacts.migrations import unpickle
 from opgap.artifacts.records import TensorCapture
 from opgap.artifacts.store.results import Built, Captured, Ran
 from opgap.configs.errors import Unavailable
@@ -16,11 +16,11 @@ from opgap.tasks.devices.contents import methods_in
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.kernels import by_library
 from opgap.tasks.devices.runner import Runner
-from opgap.tasks.engine.running import replay, tapped
-from opgap.tasks.engine.running.fidelity import Fidelity
-from opgap.tasks.engine.running.free import run_free
-from opgap.tasks.engine.running.on_device import OnDevice
-from opgap.tasks.engine.watching.programs import device_for_finished
+from opgap.tasks.engine.capture.programs import device_for_finished
+from opgap.tasks.engine.execute import replay, tapped
+from opgap.tasks.engine.execute.fidelity import Fidelity
+from opgap.tasks.engine.execute.free import run_free
+from opgap.tasks.engine.execute.on_device import OnDevice
 from opgap.tasks.stages.loading import backend_of, load_operators, model_of, only_method, verdict_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
@@ -30,7 +30,9 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
     with _load(stored, folder, stored.lowered.shipped) as program, stored.store.draft() as draft:
         ran = replay.run_shipped(program, samples, draft / DEVICE)
         if stored.exported.drives:
-            drives = pickle.loads(stored.store.path(stored.exported.drives, DRIVES).read_bytes())
+            drives = unpickle(
+                stored.store.path(stored.exported.drives, DRIVES).read_bytes(), "The stored drive"
+            )
             free_runs = run_free(
                 program, drives, {*(ran.samples or ())} - {*ran.cut_short}, stored.limit_db
             )
@@ -59,7 +61,7 @@ def run_tapped(
 
 def run_recorded(stored: StoredCell, built: Built, shipped: Ran) -> Captured:
     # Only now, since ExecuTorch's devtools take a second to import.
-    from opgap.tasks.engine.dumps import capture, dumping, layout
+    from opgap.tasks.engine.execute.dumps import capture, dumping, layout
 
     # This loads the delegate's libraries.
     open_device(stored, None, built)

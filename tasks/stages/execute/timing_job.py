@@ -8,9 +8,9 @@ from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.store.results import Built, Timed
 from opgap.artifacts.tables.rows import TimeRow
 from opgap.tasks.devices.host import Host
-from opgap.tasks.engine.timing.attribution import MethodMap, attribute
-from opgap.tasks.engine.timing.events import read_times
-from opgap.tasks.engine.timing.latency import profile_calls, summarize, time_calls
+from opgap.tasks.engine.execute.timing.attribution import MethodMap, attribute
+from opgap.tasks.engine.execute.timing.events import read_times
+from opgap.tasks.engine.execute.timing.latency import profile_calls, summarize, time_calls
 from opgap.tasks.stages.execute.job import load_on, open_device
 from opgap.tasks.stages.loading import model_of
 from opgap.tasks.stages.stored_cell import StoredCell

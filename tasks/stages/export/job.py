@@ -14,17 +14,22 @@ from opgap.artifacts.store.local import Store, Stored
 from opgap.artifacts.store.results import Exported
 from opgap.artifacts.tables.tensors import values_digest
 from opgap.configs.sources import Source, SourceKind
-from opgap.tasks.engine.custom_operators import custom_operators, defining_modules, loaded_libraries
-from opgap.tasks.engine.exporting import Export, export_model
-from opgap.tasks.engine.models.sources import load_model
-from opgap.tasks.engine.scoring.checking import check_metrics, float_accuracy
-from opgap.tasks.engine.scoring.labels import numbered_folders, store_labels
-from opgap.tasks.engine.tracing import fingerprint, provenance
-from opgap.tasks.engine.tracing.driving import Drives, freeze_drives
-from opgap.tasks.engine.tracing.failing import naming_the_line
-from opgap.tasks.engine.tracing.loaded import LoadedApp
-from opgap.tasks.engine.tracing.rehearsal import rehearse
-from opgap.tasks.engine.user_code import save_user_code
+from opgap.tasks.engine.compare.metrics.checking import check_metrics, float_accuracy
+from opgap.tasks.engine.compare.metrics.labels import numbered_folders, store_labels
+from opgap.tasks.engine.export import fingerprint
+from opgap.tasks.engine.export.checking import check_against_eager
+from opgap.tasks.engine.export.exporting import Export, export_model
+from opgap.tasks.engine.inputs.sources.loading import load_model
+from opgap.tasks.engine.model import provenance
+from opgap.tasks.engine.model.custom_operators import (
+    custom_operators,
+    defining_modules,
+    loaded_libraries,
+)
+from opgap.tasks.engine.model.driving import Drives
+from opgap.tasks.engine.model.failing import naming_the_line
+from opgap.tasks.engine.model.loaded import LoadedApp
+from opgap.tasks.engine.model.user_code import pickle_with_code, save_user_code
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code
@@ -59,7 +64,7 @@ def store_export(
         marks = Fingerprint(
             graph=graph,
             weights=weights,
-            inputs=content_key([values_digest(draft / name) for name in (INPUTS, CALIBRATION)]),
+            inputs=values_digest(draft / INPUTS, draft / CALIBRATION),
             versions=library_versions(),
         )
         own = {name for it in (*made.programs.values(), *lowered) for name in custom_operators(it)}
@@ -78,7 +83,7 @@ def store_export(
         if known := store.find(entry, Exported):
             module, call = known.diverging_module, known.diverging_call
         else:
-            module, call = rehearse(made.eager, made.programs, made.data, draft / STATE)
+            module, call = check_against_eager(made.eager, made.programs, made.data, draft / STATE)
             save_methods(made.programs, draft)
         exported = stored.commit(
             draft,
@@ -128,7 +133,7 @@ def _with_scoring(stored: StoredCell, app: LoadedApp, made: Export, exported: Ex
 def _store_drives(store: Store, drives: Drives) -> Stored:
     """Apart from the export, which an edit of the loop alone need not change."""
     with store.draft() as draft:
-        (draft / DRIVES).write_bytes(freeze_drives(drives))
+        (draft / DRIVES).write_bytes(pickle_with_code(drives))
         return store.commit(draft, Stored(entry=f"drives/{file_digest(draft / DRIVES)}"))
 
 

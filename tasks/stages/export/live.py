@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 
 from opgap.configs.errors import ConfigError
 from opgap.configs.methods import Model
-from opgap.tasks.engine.models.sources import as_app
-from opgap.tasks.engine.tracing.failing import naming_the_line
+from opgap.tasks.engine.inputs.sources.loading import as_app
+from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.stages.export.job import store_export
 from opgap.tasks.stages.failure import as_stage_failure
 from opgap.tasks.stages.work import Outcome, Work

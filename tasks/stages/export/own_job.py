@@ -24,17 +24,17 @@ from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.sources import Source
 from opgap.configs.targets import FORWARD
 from opgap.tasks.devices.contents import read_contents
-from opgap.tasks.engine.errors import ModelError
-from opgap.tasks.engine.models.sources import load_model
-from opgap.tasks.engine.tracing import provenance
-from opgap.tasks.engine.tracing.failing import naming_the_line
-from opgap.tasks.engine.watching import programs
-from opgap.tasks.engine.watching.exports import Exports
-from opgap.tasks.engine.watching.journal import Journal, Trail
-from opgap.tasks.engine.watching.lowerings import Lowerings
-from opgap.tasks.engine.watching.recipes import lower_by_recipe
-from opgap.tasks.engine.watching.steps import write_trail
-from opgap.tasks.engine.watching.watch import watch
+from opgap.tasks.engine.capture import programs
+from opgap.tasks.engine.capture.exports import Exports
+from opgap.tasks.engine.capture.journal import Journal, RecordedSteps
+from opgap.tasks.engine.capture.lowerings import Lowerings
+from opgap.tasks.engine.capture.recipes import lower_by_recipe
+from opgap.tasks.engine.capture.steps import write_steps
+from opgap.tasks.engine.capture.watch import watch
+from opgap.tasks.engine.inputs.sources.loading import load_model
+from opgap.tasks.engine.model import provenance
+from opgap.tasks.engine.model.errors import ModelError
+from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import file_of
 from opgap.tasks.graphs.shortcuts.switch import running_users_code
@@ -115,9 +115,13 @@ def take_program(stored: StoredCell) -> Exported:
     checked = programs.methods_for(contents, [*exported.interfaces])
     others = [name for name, it in contents.items() if it.takes_inputs and name not in checked]
     note = f"Only the method {', '.join(checked)} was checked, and not {', '.join(others)}."
-    first, *rest = (Trail(0, name, no_replay="it is a finished program") for name in checked)
-    trail = replace(first, others=tuple(rest), warnings=(note,) * bool(others))
-    return _store_own(stored, Recording(exported, exported.precision, None), trail, [folder], None)
+    first, *rest = (
+        RecordedSteps(0, name, no_replay="it is a finished program") for name in checked
+    )
+    recorded = replace(first, others=tuple(rest), warnings=(note,) * bool(others))
+    return _store_own(
+        stored, Recording(exported, exported.precision, None), recorded, [folder], None
+    )
 
 
 def _data_beside(program: Path) -> Path | None:
@@ -139,15 +143,17 @@ def _collect(
     hidden = partial(without_secrets, secrets=secrets_in(stored.cell.model.args))
     ending = hidden(ending)
 
-    def result(trail: Trail, program: list[Path], failure: str | None) -> Exported | StageFailed:
-        start = journal.folder_of("start", trail.start)
+    def result(
+        recorded: RecordedSteps, program: list[Path], failure: str | None
+    ) -> Exported | StageFailed:
+        start = journal.folder_of("start", recorded.start)
         if isinstance(recording := wait_for(start), StageFailed):
             return StageFailed(hidden(recording.message), recording.log, recording.blame)
-        return _store_own(stored, recording, trail, [start, *program], failure)
+        return _store_own(stored, recording, recorded, [start, *program], failure)
 
     results = [
-        result(trail, [journal.folder_of("program", number)], None)
-        for number, trail in enumerate(journal.finished)
+        result(recorded, [journal.folder_of("program", number)], None)
+        for number, recorded in enumerate(journal.finished)
     ]
     if journal.pending and (status or not results):
         results.append(result(journal.pending, [], hidden(journal.failure or ending)))
@@ -164,20 +170,20 @@ def _collect(
 def _store_own(
     stored: StoredCell,
     recording: Recording,
-    trail: Trail,
+    recorded: RecordedSteps,
     folders: Sequence[Path],
     failure: str | None,
 ) -> Exported:
     with stored.store.draft() as draft:
-        graphs = [file_of(index, WATCHED_PROGRAM) for index in range(len(trail.methods))]
+        graphs = [file_of(index, WATCHED_PROGRAM) for index in range(len(recorded.methods))]
         for folder, name in itertools.product(folders, (PTE, PTD, INSTRUCTIONS, *graphs)):
             if (folder / name).exists():
                 shutil.copy(folder / name, draft)
-        write_trail(draft / WATCHED_STEPS, trail)
+        write_steps(draft / WATCHED_STEPS, recorded)
         delegates, precision = [], recording.precision
         if failure is None:
             content = (draft / PTE).read_bytes()
-            methods = [read_contents(content)[it.method] for it in trail.methods]
+            methods = [read_contents(content)[it.method] for it in recorded.methods]
             delegates = [name for method in methods for name, _ in method.delegates]
             if not precision.is_quantized:
                 precision = lowest(
@@ -187,22 +193,22 @@ def _store_own(
         key = content_key(
             recording.exported.entry, recording.graph, [*map(file_digest, files)], failure
         )
-        classes = [name for it in trail.methods for name in it.partitioner_classes]
-        passes = dict.fromkeys(name for it in trail.methods for name in it.loose_passes)
+        classes = [name for it in recorded.methods for name in it.partitioner_classes]
+        passes = dict.fromkeys(name for it in recorded.methods for name in it.loose_passes)
         own = OwnLowering(
             entry=f"own/{key}",
             backend=programs.backend_name(delegates, classes),
             precision=precision.name,
             input_dtype=recording.input_dtype,
-            method=None if trail.method in recording.exported.interfaces else trail.method,
+            method=None if recorded.method in recording.exported.interfaces else recorded.method,
             delegates=tuple(delegates),
             has_program=failure is None,
             has_data=(draft / PTD).exists(),
             has_graph=recording.graph is not None,
-            has_quantizer=all(it.quantizer for it in trail.methods),
+            has_quantizer=all(it.quantizer for it in recorded.methods),
             loose_passes=" or ".join(passes),
             failure=failure,
-            no_replay=trail.no_replay,
-            warnings=trail.warnings,
+            no_replay=recorded.no_replay,
+            warnings=recorded.warnings,
         )
         return recording.exported.model_copy(update={"own": stored.store.commit(draft, own)})

@@ -17,18 +17,18 @@ from opgap.artifacts.files import WATCHED_PROGRAM
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.store.results import Exported
 from opgap.configs.precisions import INT8, Precision, precision_of
-from opgap.tasks.engine.tracing import fingerprint
-from opgap.tasks.engine.watching.exports import Exports, snapshot
-from opgap.tasks.engine.watching.journal import Journal
-from opgap.tasks.engine.watching.lowerings import Beginning, Lowerings
-from opgap.tasks.engine.watching.originals import Originals
+from opgap.tasks.engine.capture.exports import Exports, snapshot
+from opgap.tasks.engine.capture.journal import Journal
+from opgap.tasks.engine.capture.lowerings import Beginning, Lowerings
+from opgap.tasks.engine.capture.originals import Originals
+from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.shortcuts.switch import running_users_code, shortcuts
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 
 if TYPE_CHECKING:
-    from opgap.tasks.engine.exporting import Export
+    from opgap.tasks.engine.export.exporting import Export
 
 Beginnings = dict[str, Beginning]
 CELL = "cell.pickle"
@@ -47,8 +47,8 @@ class Recording:
 def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
     def record(beginnings: Beginnings, folder: Path) -> Recording:
         # Only in the fork, since the script's own process should import no more than it has to.
-        from opgap.tasks.engine.models.pt2 import as_loaded
-        from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+        from opgap.tasks.engine.inputs.sources.pt2 import as_loaded
+        from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
         from opgap.tasks.stages.export.job import store_export
 
         stored = pickle.loads((journal.folder / CELL).read_bytes())
@@ -72,9 +72,9 @@ def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
 def record_lowered(
     exported: Exported, made: "Export", beginnings: Beginnings, folder: Path
 ) -> Recording:
-    from opgap.tasks.engine.exporting import narrowest_dtype
-    from opgap.tasks.engine.tracing.trace import simplify_interface
-    from opgap.tasks.engine.tracing.writes import rename_buffers
+    from opgap.tasks.engine.export.exporting import narrowest_dtype
+    from opgap.tasks.engine.export.trace import simplify_interface
+    from opgap.tasks.engine.model.writes import rename_buffers
 
     programs, roots = {}, [it.root for it in beginnings.values()]
     dtype = next(filter(None, (it.input_dtype for it in roots)), None)

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opgap.tasks.engine.watching.journal import Journal
-from opgap.tasks.engine.watching.watch import watch
+from opgap.tasks.engine.capture.journal import Journal
+from opgap.tasks.engine.capture.watch import watch
 from opgap.tasks.workers.failures import describe
 
 if TYPE_CHECKING:
-    from opgap.tasks.engine.watching.lowerings import Lowerings
-    from opgap.tasks.engine.watching.originals import Originals
+    from opgap.tasks.engine.capture.lowerings import Lowerings
+    from opgap.tasks.engine.capture.originals import Originals
 
 
 def main(folder: str, script: str, *arguments: str) -> None:
@@ -32,8 +32,8 @@ def main(folder: str, script: str, *arguments: str) -> None:
     def watch_modules() -> None:
         from torch.nn.modules.module import register_module_module_registration_hook
 
-        from opgap.tasks.engine.tracing.provenance import noting_where_modules_are_built
-        from opgap.tasks.engine.watching.originals import Originals
+        from opgap.tasks.engine.capture.originals import Originals
+        from opgap.tasks.engine.model.provenance import noting_where_modules_are_built
 
         patches.enter_context(noting_where_modules_are_built())
         originals.append(Originals())
@@ -58,7 +58,7 @@ def noting_the_end(journal: Journal) -> Iterator[None]:
         yield
     except Exception as error:
         # Only now, since it imports torch.
-        from opgap.tasks.engine.tracing.failing import line_of, note_line
+        from opgap.tasks.engine.model.failing import line_of, note_line
 
         note_line(error, line_of(error))
         journal.ending = describe(error)

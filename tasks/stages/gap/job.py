@@ -9,7 +9,7 @@ from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Captured, Compared, Executed, Ran
 from opgap.configs.dims import Size
 from opgap.tasks.engine.blame import explaining
-from opgap.tasks.engine.comparing.reporting import metric_reports, size_report
+from opgap.tasks.engine.compare.reporting import metric_reports, size_report
 from opgap.tasks.graphs.program import Methods
 from opgap.tasks.stages.loading import methods_to_lower, model_of, reference_of, verdict_of
 from opgap.tasks.stages.stored_cell import StoredCell

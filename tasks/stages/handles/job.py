@@ -7,7 +7,7 @@ from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.handles.layouts import record_layouts
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import output_keys, record_reference
-from opgap.tasks.engine.tracing.failing import naming_the_line
+from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.loading import load_programs, model_of
 from opgap.tasks.stages.stored_cell import StoredCell

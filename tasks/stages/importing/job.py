@@ -7,10 +7,10 @@ from opgap.artifacts.store.results import Captured, Executed, Partitioned, Ran
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.foreign_targets import ImportedDump
-from opgap.tasks.engine.dumps.capture import DumpCapture
-from opgap.tasks.engine.dumps.etdump import DumpError
-from opgap.tasks.engine.dumps.importing import plan_from_record, read_imported, read_profile
-from opgap.tasks.engine.dumps.layout import DumpLayout
+from opgap.tasks.engine.execute.dumps.capture import DumpCapture
+from opgap.tasks.engine.execute.dumps.etdump import DumpError
+from opgap.tasks.engine.execute.dumps.importing import plan_from_record, read_imported, read_profile
+from opgap.tasks.engine.execute.dumps.layout import DumpLayout
 from opgap.tasks.stages.loading import model_of, only_method
 from opgap.tasks.stages.stored_cell import StoredCell
 

@@ -8,8 +8,8 @@ from opgap.artifacts.files import PTD, PTE
 from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built
 from opgap.configs.targets import FORWARD
-from opgap.tasks.engine.lowering import building
-from opgap.tasks.engine.watching.programs import adopt
+from opgap.tasks.engine.capture.programs import adopt
+from opgap.tasks.engine.lower import building
 from opgap.tasks.stages.loading import backend_of, methods_to_lower, model_of, only_method, plan_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
@@ -58,7 +58,7 @@ def build_tapped(
 
 def build_recorded(stored: StoredCell, folder: Path) -> Binary:
     # Only now, since ExecuTorch's devtools take a second to import.
-    from opgap.tasks.engine.dumps import recording
+    from opgap.tasks.engine.execute.dumps import recording
 
     backend, program = backend_of(stored, "recorded"), only_method(stored)
     first = stored.exported.samples_at(stored.partitioned.fixed_size)[0]

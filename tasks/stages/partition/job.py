@@ -16,13 +16,13 @@ from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.dims import Size
 from opgap.configs.targets import PROGRAM
-from opgap.tasks.engine.lowering.building import Edge, finish, lower_method
-from opgap.tasks.engine.lowering.sharing import keeping_edge
-from opgap.tasks.engine.partitioning.configured import digest_own_rules, load_rules
-from opgap.tasks.engine.partitioning.partitioner import Stopped
-from opgap.tasks.engine.partitioning.plan import Plan, Planners, plan_while_lowering
-from opgap.tasks.engine.plan_notes import departure_of, plan_warnings
-from opgap.tasks.engine.precision.converting import (
+from opgap.tasks.engine.lower.building import Edge, finish, lower_method
+from opgap.tasks.engine.lower.sharing import keeping_edge
+from opgap.tasks.engine.partition.configured import digest_own_rules, load_rules
+from opgap.tasks.engine.partition.notes import departure_of, plan_warnings
+from opgap.tasks.engine.partition.partitioner import Stopped
+from opgap.tasks.engine.partition.plan import Plan, Planners, plan_while_lowering
+from opgap.tasks.engine.quantize.converting import (
     suit_runner,
 )
 from opgap.tasks.graphs.program import Program

@@ -7,7 +7,7 @@ from executorch.exir import to_edge
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from opgap.tasks.backends.nxp.sdk import describe_target_without_sdk
-from opgap.tasks.engine.metrics import measure
+from opgap.tasks.graphs.gaps import measure
 from tests.helpers import eager_model, opgap_command, stored_values
 from tests.models import misleading
 

@@ -6,26 +6,26 @@ from opgap.artifacts.files import PTE, REFERENCE
 from opgap.artifacts.tables.placement import place_operators
 from opgap.configs.backends import target_of
 from opgap.configs.metrics import Criteria
-from opgap.configs.sweep import Model
+from opgap.configs.sweep import ModelConfig
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.blame.explaining import Case, compare
-from opgap.tasks.engine.comparing.judging import judge
-from opgap.tasks.engine.exporting import export_model
+from opgap.tasks.engine.compare.judging import judge
+from opgap.tasks.engine.execute.fidelity import Fidelity
+from opgap.tasks.engine.execute.on_device import OnDevice
+from opgap.tasks.engine.execute.replay import run_shipped
+from opgap.tasks.engine.execute.tapped import run_tapped
+from opgap.tasks.engine.export.exporting import export_model
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import record_reference
-from opgap.tasks.engine.lowering.building import all_taps, build_tapped, finish, lower_method
-from opgap.tasks.engine.partitioning.plan import plan_while_lowering
-from opgap.tasks.engine.running.fidelity import Fidelity
-from opgap.tasks.engine.running.on_device import OnDevice
-from opgap.tasks.engine.running.replay import run_shipped
-from opgap.tasks.engine.running.tapped import run_tapped
-from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+from opgap.tasks.engine.lower.building import all_taps, build_tapped, finish, lower_method
+from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
+from opgap.tasks.engine.partition.plan import plan_while_lowering
 from opgap.tasks.graphs.program import Program
 from tests.models import cases
 
 
 def test_a_module_is_taken_to_its_culprit(tmp_path):
-    settings = Model(source="live:model", name="model", import_path=tmp_path)
+    settings = ModelConfig(source="live:model", name="model", import_path=tmp_path)
     export = export_model(LoadedApp.of(LoadedModel(*cases.fractional_resize())), settings, tmp_path)
     data, facts = export.data, export.data.facts
     reference, operators = number_methods(export.programs)

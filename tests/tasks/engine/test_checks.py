@@ -11,18 +11,18 @@ from opgap.artifacts.files import EAGER_OUTPUTS, PARTS, REFERENCE
 from opgap.configs.loading import Request
 from opgap.configs.metrics import Criteria
 from opgap.configs.precisions import INT8
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.comparing.agreement import Agreement, sure_choices
-from opgap.tasks.engine.comparing.channels import Channels
-from opgap.tasks.engine.comparing.judging import judge_outputs
-from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.exporting import export_model
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.compare.agreement import Agreement, sure_choices
+from opgap.tasks.engine.compare.channels import Channels
+from opgap.tasks.engine.compare.judging import judge_outputs
+from opgap.tasks.engine.compare.metrics.checking import check_metrics
+from opgap.tasks.engine.compare.metrics.labels import store_labels
+from opgap.tasks.engine.export.exporting import export_model
 from opgap.tasks.engine.handles.layouts import record_layouts
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import record_reference
-from opgap.tasks.engine.scoring.checking import check_metrics
-from opgap.tasks.engine.scoring.labels import store_labels
-from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+from opgap.tasks.engine.model.errors import InputError
+from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.tensors import read_sequence
 from tests.models import ruined
@@ -36,7 +36,7 @@ class Judge:
 
     def __init__(self, folder, module, example, **fields):
         fields = {"source": "tests.models.ruined:identity", **fields}
-        self.model = Request(folder=folder).validated(Model, fields)
+        self.model = Request(folder=folder).validated(ModelConfig, fields)
         app = LoadedApp.of(LoadedModel(module.eval(), example))
         export = export_model(app, self.model, folder)
         methods, operators = number_methods(export.programs)

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opgap.tasks.engine.handles.numbering import functionalize, number_operators
-from opgap.tasks.engine.pieces.cutting import cut, is_unit
-from opgap.tasks.engine.pieces.source import module_source, weight_names
-from opgap.tasks.engine.tracing.provenance import stamp_origins
+from opgap.tasks.engine.model.provenance import stamp_origins
 from opgap.tasks.graphs.evaluation import Evaluation
 from opgap.tasks.graphs.tags import HANDLE, get_tag
+from opgap.tasks.searches.pieces.cutting import cut, is_unit
+from opgap.tasks.searches.pieces.source import module_source, weight_names
 from tests.models import cases, shapes, sized
 
 MODELS = [cases.healthy, shapes.branching, shapes.ranking, shapes.rotary, sized.window, sized.relay]

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.exporting import export_model
-from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.export.exporting import export_model
+from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 from tests.models.cases import Apply
 
 VARIED = np.arange(12, dtype="float32").reshape(3, 1, 4) / 12
@@ -17,7 +17,7 @@ def warnings_of(folder, module, *example, samples=None):
     inputs = [] if samples is None else [folder / "samples.npy"]
     for file in inputs:
         np.save(file, samples)
-    model = Model(source="a:b", name="b", import_path=folder, inputs=inputs)
+    model = ModelConfig(source="a:b", name="b", import_path=folder, inputs=inputs)
     loaded = LoadedApp.of(LoadedModel(module.eval(), example))
     return " ".join(export_model(loaded, model, folder).data.facts.warnings)
 
@@ -39,7 +39,9 @@ def test_samples_that_cannot_tell_right_from_wrong_are_doubted(tmp_path, functio
 def test_so_is_a_blank_picture_after_other_arguments(tmp_path):
     words, blank = torch.randn(1, 3, 2, 4), torch.zeros(1, 3, 2, 4)
     np.savez(tmp_path / "pair.npz", words, blank)
-    model = Model(source="a:b", name="b", import_path=tmp_path, inputs=[tmp_path / "pair.npz"])
+    model = ModelConfig(
+        source="a:b", name="b", import_path=tmp_path, inputs=[tmp_path / "pair.npz"]
+    )
     loaded = LoadedApp.of(LoadedModel(nn.Bilinear(4, 4, 2).eval(), (words, words + 1)))
     assert "hardly vary in 'input2'" in export_model(loaded, model, tmp_path).data.facts.warnings[0]
 

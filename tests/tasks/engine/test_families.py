@@ -6,16 +6,16 @@ import pytest
 import torch
 from PIL import Image
 
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.models.sources import load_model
-from opgap.tasks.engine.samples.reading import read_samples
-from opgap.tasks.engine.tracing.signature import Signature
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.inputs.reading import read_samples
+from opgap.tasks.engine.inputs.sources.loading import load_model
+from opgap.tasks.engine.model.errors import InputError
+from opgap.tasks.engine.model.signature import Signature
 from tests.models.families import FAMILIES, save_family
 
 
 def load(source, folder, **fields):
-    model = Model(source=source, name="model", import_path=folder, **fields)
+    model = ModelConfig(source=source, name="model", import_path=folder, **fields)
     loaded = load_model(model).methods["forward"]
     return loaded, lambda path: [*read_samples([path], model, loaded, Signature(loaded, model), [])]
 

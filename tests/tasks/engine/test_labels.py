@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from opgap.configs.metrics import Columns
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.samples.files import list_items
-from opgap.tasks.engine.samples.reading import read_samples
-from opgap.tasks.engine.tracing.loaded import LoadedModel
-from opgap.tasks.engine.tracing.signature import Signature
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.inputs.files import list_items
+from opgap.tasks.engine.inputs.reading import read_samples
+from opgap.tasks.engine.model.errors import InputError
+from opgap.tasks.engine.model.loaded import LoadedModel
+from opgap.tasks.engine.model.signature import Signature
 from tests.models.cases import Apply
 
 ROWS = [("a fine, warm film", "1"), ('he said "no"', "0"), ("dull; too long", "0")]
@@ -130,7 +130,7 @@ def test_pictures_by_folder_by_table_and_inside_parquet(tmp_path):
 def test_labels_beside_tensors(tmp_path, name, content):
     file = tmp_path / name
     np.savez(file, **content) if file.suffix == ".npz" else torch.save(content, file)
-    model = Model(
+    model = ModelConfig(
         source="a:b", name="b", import_path=Path(), metrics={"accuracy": {"kind": "accuracy"}}
     )
     loaded = LoadedModel(torch.nn.Linear(4, 3), (torch.zeros(2, 4),))
@@ -140,7 +140,7 @@ def test_labels_beside_tensors(tmp_path, name, content):
 
 
 def test_features_with_decimal_commas_and_a_note_among_them(tmp_path):
-    model = Model(source="a:b", name="b", import_path=Path())
+    model = ModelConfig(source="a:b", name="b", import_path=Path())
     loaded = LoadedModel(torch.nn.Linear(2, 3), (torch.zeros(1, 2),))
 
     def read(content):
@@ -172,7 +172,7 @@ def test_a_table_of_numbers_is_read_whatever_its_columns_are_called(
     tmp_path, module, header, row, values, label
 ):
     (file := tmp_path / "x.csv").write_text(f"{header}\n{row}\n{row}\n")
-    model = Model(source="a:b", name="b", import_path=Path())
+    model = ModelConfig(source="a:b", name="b", import_path=Path())
     loaded = LoadedModel(module, tuple(torch.tensor(values, dtype=torch.float32).mul(0)))
     first, _ = read_samples([file], model, loaded, Signature(loaded, model), warnings := [], True)
     assert ([it.tolist() for it in first.tensors], str(first.items[0].label)) == (values, label)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.configs.precisions import FP16, FP32
-from opgap.tasks.engine.comparing.evidence import Change
-from opgap.tasks.engine.comparing.measuring import is_beyond_rounding
-from opgap.tasks.engine.metrics import measure, worst
-from opgap.tasks.engine.running.fidelity import differs_by_rounding
+from opgap.tasks.engine.compare.evidence import Deviation
+from opgap.tasks.engine.compare.measuring import is_beyond_rounding
+from opgap.tasks.engine.execute.fidelity import differs_by_rounding
+from opgap.tasks.graphs.gaps import measure, worst
 
 INF, NAN = math.inf, math.nan
 t = torch.tensor
@@ -94,7 +94,7 @@ def test_taps_may_change_an_output_by_rounding_only():
 
 def test_an_error_beside_an_attention_mask_does_not_lift_the_mask():
     mask = t([torch.finfo(torch.float32).min, 0.0])
-    assert Change(mask, t([-65504.0, 0.0])).apply(mask).tolist() == [-65504, 0]
+    assert Deviation(mask, t([-65504.0, 0.0])).apply(mask).tolist() == [-65504, 0]
 
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]

@@ -3,13 +3,14 @@
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import soundfile
 import torch
 from PIL import Image
 
-from opgap.tasks.engine.errors import InputError
+from opgap.tasks.engine.model.errors import InputError
 from tests.helpers import ROOT
 from tests.models.hub import word_tokenizer
 from tests.tasks.engine.test_samples import X, read, read_sound, save, tone
@@ -54,12 +55,13 @@ def wide_png(pixels):
     )
 
 
-@pytest.mark.parametrize("kind", ["LA.png", "RGB.png", "RGBA.png", "RGB.ppm"])
+@pytest.mark.parametrize("kind", ["LA.png", "RGB.png", "RGBA.png", "RGB.ppm", "RGB.tif"])
 @pytest.mark.parametrize("bits", [8, 16])
 def test_so_do_they_in_colour_and_with_an_alpha_channel(tmp_path, kind, bits):
     planes = [np.full((2, 2), 65535) if it == "A" else RAMP << (bits - 8) for it in kind[:-4]]
     wide = np.stack(planes, -1).astype(">u2")
     data = wide_png(wide) if kind.endswith("png") else b"P6 2 2 65535\n" + wide.tobytes()
+    data = imagecodecs.tiff_encode(wide.astype("u2"), compression="lzw") if "tif" in kind else data
     (tmp_path / kind).write_bytes(data)
     assert pixels(tmp_path) == [RAMP.tolist()]
 

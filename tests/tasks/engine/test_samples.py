@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from scipy.io import wavfile
 
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.errors import InputError
-from opgap.tasks.engine.samples.reading import read_samples
-from opgap.tasks.engine.tracing.loaded import LoadedModel
-from opgap.tasks.engine.tracing.signature import Signature
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.inputs.reading import read_samples
+from opgap.tasks.engine.model.errors import InputError
+from opgap.tasks.engine.model.loaded import LoadedModel
+from opgap.tasks.engine.model.signature import Signature
 from tests.models.hub import word_tokenizer
 
 X = torch.arange(24.0).reshape(3, 2, 4)
@@ -32,7 +32,7 @@ def read(path, *example, warnings=None, **options):
         name: options.pop(name, None)
         for name in ("tokenizer", "prepare_image", "feature_extractor")
     }
-    model = Model(source="a:b", name="b", import_path=Path(), **options)
+    model = ModelConfig(source="a:b", name="b", import_path=Path(), **options)
     loaded = LoadedModel(Takes(), example, **own)
     notes = [] if warnings is None else warnings
     return [
@@ -275,7 +275,7 @@ def test_a_cut_recording_is_refused(tmp_path, kept):
 def test_of_a_large_file_only_the_samples_that_are_used_are_read(tmp_path):
     # A sparse file of 2 GB, which takes no room on the disk.
     np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2_000_000, 256))[1] = 7
-    model = Model(source="a:b", name="b", import_path=Path(), max_samples=2)
+    model = ModelConfig(source="a:b", name="b", import_path=Path(), max_samples=2)
     loaded, process = LoadedModel(Takes(), (torch.zeros(1, 256),)), psutil.Process()
     before = process.memory_info().rss
     samples = read_samples([tmp_path / "x.npy"], model, loaded, Signature(loaded, model), [])

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from opgap.configs.metrics import Metric
-from opgap.tasks.engine.scoring.built_in import FORMULAS, Answer
-from opgap.tasks.engine.scoring.score import Score
+from opgap.tasks.engine.compare.metrics.built_in import FORMULAS, Answer
+from opgap.tasks.engine.compare.metrics.score import Score
 
 
 def figure(kind, outputs, references=None, labels=None, **more):

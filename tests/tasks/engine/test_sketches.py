@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from opgap.artifacts.records import Sketch
 from opgap.tasks.engine.blame.pictures import sketch
-from opgap.tasks.engine.comparing.evidence import Change
+from opgap.tasks.engine.compare.evidence import Deviation
 
 PAIRS = st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), min_size=1, max_size=50)
 
 
 def sketch_of(right, wrong, node=None, scale=None):
-    tensors = SimpleNamespace(accumulated=lambda group: Change(right, wrong), number=0, call=0)
+    tensors = SimpleNamespace(accumulated=lambda group: Deviation(right, wrong), number=0, call=0)
     tap = SimpleNamespace(debug_handle=1, output_index=0, scale=scale, zero_point=0)
     return sketch(tensors, SimpleNamespace(tap=tap, node=node))
 

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch import nn
 
-from opgap.configs.sweep import Model
-from opgap.tasks.engine.exporting import export_model
-from opgap.tasks.engine.tracing.loaded import LoadedApp, LoadedModel
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.export.exporting import export_model
+from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 from tests.models.cases import Apply
 
 
 def exported(folder, module, *example, calibration=(), **fields):
     """Its facts, and each sample's inputs."""
-    model = Model(source="live:model", name="model", import_path=folder, **fields)
+    model = ModelConfig(source="live:model", name="model", import_path=folder, **fields)
     loaded = LoadedModel(module.eval(), example, calibration=calibration)
     data = export_model(LoadedApp.of(loaded), model, folder).data
     return data.facts, [it[0].inputs for it in data.samples(data.facts.samples_at(None))]
@@ -81,7 +81,7 @@ def test_whatever_could_hide_a_fault_is_varied(tmp_path, example):
         def forward(self, **given):
             return functools.reduce(torch.mul, given.values()) + 1
 
-    model = Model(source="live:model", name="model", import_path=tmp_path)
+    model = ModelConfig(source="live:model", name="model", import_path=tmp_path)
     data = export_model(
         LoadedApp.of(LoadedModel(Product().eval(), (), example)), model, tmp_path
     ).data

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.artifacts.report import cure_wording
-from opgap.tasks.engine.simulating.layers import Option
 from opgap.tasks.searches.cure.simulated.by_layer import upgrades
+from opgap.tasks.searches.cure.simulated.layers import Option
 from tests.helpers import fix, shipped_bytes
 from tests.models import labelled, uneven
 from tests.tasks.searches.fixing import own_script

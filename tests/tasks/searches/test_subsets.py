@@ -13,12 +13,12 @@ from opgap.artifacts.records import Tap
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.tasks.engine.blame.effects import _try_each, explains, largest_jump
 from opgap.tasks.engine.blame.narrowing import narrow_down
-from opgap.tasks.engine.lowering.tap_budget import divide
-from opgap.tasks.engine.metrics import Gap
+from opgap.tasks.engine.lower.tap_budget import divide
+from opgap.tasks.graphs.gaps import Gap
 from opgap.tasks.searches.locate.crashes import signature
 from opgap.tasks.searches.locate.diagnosis import _explained
 from opgap.tasks.searches.locate.fewer_taps import drop_disturbing_taps
-from opgap.tasks.searches.subsets import Found, OutOfTime, halves_if_many, smallest_subset
+from opgap.tasks.searches.subsets import OutOfTime, Subset, halves_if_many, smallest_subset
 from opgap.tasks.stages.failure import StageFailed
 
 
@@ -138,7 +138,7 @@ def asking(needed):
 def test_the_smallest_subset_is_found_and_one_item_takes_log_n_questions(count, data):
     needed = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=4))
     holds, asked = asking(needed)
-    assert smallest_subset(range(count), holds) == Found(sorted(needed), is_minimal=True)
+    assert smallest_subset(range(count), holds) == Subset(sorted(needed), is_minimal=True)
     allowed = math.ceil(math.log2(count)) + 1
     assert len(asked) <= (allowed if len(needed) == 1 else 3 * allowed * len(needed))
 
@@ -155,7 +155,7 @@ def test_out_of_time_the_search_gives_the_fewest_that_are_known_to_do():
             raise OutOfTime
         return holds(subset)
 
-    assert smallest_subset(range(64), hurried) == Found(list(range(16)), is_minimal=False)
+    assert smallest_subset(range(64), hurried) == Subset(list(range(16)), is_minimal=False)
 
 
 @pytest.mark.parametrize(

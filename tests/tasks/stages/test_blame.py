@@ -5,7 +5,7 @@ import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from opgap.tasks.engine.metrics import measure
+from opgap.tasks.graphs.gaps import measure
 from tests.helpers import eager_model, plug_in
 from tests.models import misleading
 from tests.planting import PlantedTarget

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from opgap.configs.overrides import EVERY_OPERATOR, FLOAT, LAYER_WAYS, SMOOTH
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.engine.precision.overrides import chosen_by
-from opgap.tasks.engine.simulating.layers import Layers, Option
+from opgap.tasks.engine.quantize.overrides import chosen_by
 from opgap.tasks.searches.cure.changes import ONLY_LAYERS, Move
 from opgap.tasks.searches.cure.plan import Candidate
-from opgap.tasks.searches.cure.simulated.trials import Trial, Trials
+from opgap.tasks.searches.cure.simulated.layers import Layers, Option
+from opgap.tasks.searches.cure.simulated.trials import Simulation, Trials
 
 Choice = tuple[Option, ...]
 """One for each layer."""
@@ -28,7 +28,7 @@ class ByLayer:
         self._own_bits = 8 if target.is_calibrated else 4
         in_float = (it for it in target.overrides if it.use == FLOAT and it.ops != EVERY_OPERATOR)
         kept = [*map(chosen_by, (*in_float, *target.rules.keep_on_cpu))]
-        self._model = Layers(trials.bench, lambda node: any(it(node) for it in kept))
+        self._model = Layers(trials.simulator, lambda node: any(it(node) for it in kept))
         self._trial = functools.cache(self._simulate)
 
     @property
@@ -60,7 +60,7 @@ class ByLayer:
         return [self._trial(chosen).candidate, *map(self._untried, others)]
 
     def _smallest(
-        self, path: Sequence[Choice], suffices: Callable[[Trial], bool], too_small: int = -1
+        self, path: Sequence[Choice], suffices: Callable[[Simulation], bool], too_small: int = -1
     ) -> Choice:
         """Or else the last. A bisection by size, which starts low, where the answer mostly is."""
         sizes, enough = [*map(self._size, path)], len(path) - 1
@@ -76,7 +76,7 @@ class ByLayer:
             too_small, enough = (too_small, middle) if is_enough else (middle, enough)
         return path[enough]
 
-    def _simulate(self, choice: Choice) -> Trial:
+    def _simulate(self, choice: Choice) -> Simulation:
         for layer, option in zip(self._model.layers, choice, strict=True):
             layer.use(option)
         return self._trials.judge(self._model.modules, self._untried(choice))

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.overrides import CALIBRATIONS, FLOAT
 from opgap.tasks.backends.base import Backend
-from opgap.tasks.engine.simulating.calibrated import Calibrated, Rounding
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.plan import Candidate
-from opgap.tasks.searches.cure.simulated.trials import Trial, Trials
+from opgap.tasks.searches.cure.simulated.calibrated import Calibrated, Rounding
+from opgap.tasks.searches.cure.simulated.trials import Simulation, Trials
 
 Moves = tuple[Move, ...]
 _WORTH_DB = 0.5
@@ -102,14 +102,14 @@ class ByQuantizer:
     def _probed(self, moves: Moves) -> list[Rounding]:
         model = self._model(moves)
         if not any(it.harm for it in model.roundings):
-            self._trials.bench.probe(model.modules)
+            self._trials.simulator.probe(model.modules)
         return sorted((it for it in model.roundings if it.handles), key=lambda it: -it.harm)
 
-    def _simulate(self, moves: Moves) -> Trial:
+    def _simulate(self, moves: Moves) -> Simulation:
         model = self._model(moves)
         return self._trials.judge(model.modules, self._trials.untried(moves, model.size))
 
     def _calibrated(self, moves: Moves) -> Calibrated:
         backend = self._backend.for_method(self._backend.method)
         backend.target = amend(backend.target, moves, self._operators, (), False)
-        return Calibrated(self._trials.bench, backend)
+        return Calibrated(self._trials.simulator, backend)

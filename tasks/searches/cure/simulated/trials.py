@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opgap.tasks.engine.simulating.bench import Bench, Modules, Results
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.plan import Candidate, Goal
+from opgap.tasks.searches.cure.simulated.simulator import Modules, Results, Simulator
 
 _SOME_ROOM_DB, _MUCH_ROOM_DB = 1.0, 6.0
 # Above this share of the float size, most weights would not be quantized any more.
@@ -15,7 +15,7 @@ _BYTES_PER_OPERATOR = 400
 
 
 @dataclass(frozen=True)
-class Trial:
+class Simulation:
     candidate: Candidate
     has_room: bool
     has_much_room: bool
@@ -23,10 +23,10 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, bench: Bench, goal: Goal, operators: int, has_half: bool) -> None:
-        self.bench, self.goal, self.made = bench, goal, list[Candidate]()
+    def __init__(self, simulator: Simulator, goal: Goal, operators: int, has_half: bool) -> None:
+        self.simulator, self.goal, self.made = simulator, goal, list[Candidate]()
         self.overhead = operators * _BYTES_PER_OPERATOR
-        most = int(bench.weight_bytes * (_MOST_OF_FLOAT if has_half else 1)) + self.overhead
+        most = int(simulator.weight_bytes * (_MOST_OF_FLOAT if has_half else 1)) + self.overhead
         self.most_bytes = goal.max_bytes or most
         self._deadline = time.monotonic() + goal.seconds
 
@@ -37,9 +37,9 @@ class Trials:
     def untried(self, moves: Sequence[Move], weight_bytes: int) -> Candidate:
         return Candidate((*self.goal.taken, *moves), weight_bytes + self.overhead)
 
-    def judge(self, modules: Modules, candidate: Candidate) -> Trial:
-        results = self.bench.outputs(modules)
-        verdict = self.bench.judge(results)
+    def judge(self, modules: Modules, candidate: Candidate) -> Simulation:
+        results = self.simulator.outputs(modules)
+        verdict = self.simulator.judge(results)
         candidate = replace(
             candidate,
             figure=verdict.figure,
@@ -52,11 +52,11 @@ class Trials:
         # A metric moves in steps, and a little more error would only make it a lottery.
         is_by_metrics = all(check.kind == "metric" or check.part for check in verdict.checks)
         has_room = candidate.passes and (is_by_metrics or self._bears(results, _SOME_ROOM_DB))
-        return Trial(candidate, has_room, has_room and self._bears(results, _MUCH_ROOM_DB))
+        return Simulation(candidate, has_room, has_room and self._bears(results, _MUCH_ROOM_DB))
 
     def _bears(self, results: Results, more_db: float) -> bool:
         gain = 10 ** (more_db / 20)
-        verdict = self.bench.judge(results, gain)
+        verdict = self.simulator.judge(results, gain)
         measured, decisions = (
             verdict.measured,
             (it for it in verdict.checks if it.kind == "decision"),

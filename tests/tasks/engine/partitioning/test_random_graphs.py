@@ -14,7 +14,7 @@ from opgap.partitioning import (
     MinOperators,
     NeedsCompute,
 )
-from opgap.tasks.engine.metrics import measure
+from opgap.tasks.graphs.gaps import measure
 from tests.models.cases import Apply
 from tests.tasks.engine.partitioning.lowering import conv, lower
 

@@ -1,0 +1,259 @@
+"""Follows a model through export and quantization, to know the float program behind any other."""
+
+import contextlib
+import copy
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from opgap.tasks.engine.capture.originals import NARROW, Originals, WithoutNarrowing
+from opgap.tasks.engine.capture.pickling import pickle_step
+from opgap.tasks.engine.export import fingerprint
+from opgap.tasks.engine.handles.recovery import Provenance
+from opgap.tasks.engine.model.provenance import copy_origins, stamp_origins
+from opgap.tasks.engine.model.state import state_restored
+from opgap.tasks.graphs.operators import arguments, call_nodes, is_training
+from opgap.tasks.graphs.tags import ORIGIN, get_tag, set_tag
+from opgap.tasks.graphs.tensors import dtype_name
+
+_ROOT, _QUANTIZATION = "opgap_root", "opgap_quantization"
+_MOST_CALIBRATION_CALLS = 64
+
+
+@dataclass
+class Root:
+    """A model as it was first exported, before any quantization or cast."""
+
+    program: ExportedProgram
+    eager: torch.nn.Module | None
+    input_dtype: str | None = None
+    """What the script has cast its float32 inputs to."""
+    has_replaced_layers: bool = False
+    loose_passes: list[str] = field(default_factory=list)
+    """Those that were called on its graph before any lowering."""
+
+    def follow_into_eval_mode(self, lowered: ExportedProgram) -> None:
+        """QAT exports a model in training mode, and ships it in eval mode."""
+        training = [*filter(is_training, call_nodes(self.program.graph_module))]
+        if not training or any(map(is_training, call_nodes(lowered.graph_module))):
+            return
+        for node in training:
+            for index, name in enumerate(arguments(node)):
+                if name in ("train", "training"):
+                    node.update_arg(index, False)
+        self.program.graph_module.recompile()
+        if self.eager is not None:
+            self.eager.eval()
+
+
+@dataclass
+class Quantization:
+    quantizer: bytes | None
+    """None if it cannot be repeated, as when it was trained."""
+    convert: bytes | None = None
+    calibration: list[Any] = field(default_factory=list)
+    """The args and kwargs of each call."""
+    hook: Any = None
+
+
+class Exports:
+    """Each method that takes an `original` stands in for that function."""
+
+    def __init__(
+        self, reference: ExportedProgram | None = None, originals: Originals | None = None
+    ) -> None:
+        """With a `reference`, every export is one of that model."""
+        self._reference, self._originals = reference, originals or Originals()
+        self._roots: dict[str, Root] = {}
+        self._quantizations: dict[str, Quantization] = {}
+
+    def export(self, original: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
+        program = original(mod, *args, **kwargs)
+        if self._key(program.graph_module, _ROOT, self._roots):
+            return program
+        with undisturbed():
+            if isinstance(mod, GraphModule | torch.jit.ScriptModule):
+                self._adopt(program, None)
+            elif not self._reference and (
+                root := self._before_any_loss(original, mod, args, kwargs)
+            ):
+                replaced = self._originals.replaced_in(mod)
+                stamp_origins(root.program, root.eager)
+                copy_origins(root.program, program, replaced)
+                root.has_replaced_layers = bool(replaced)
+                self._roots[_mark(program.graph_module, _ROOT)] = root
+            else:
+                is_float = not self._originals.is_quantized(mod)
+                self._adopt(program, self._originals.of(mod) if is_float else None)
+        return program
+
+    def _before_any_loss(self, export: Any, mod: Any, args: Any, kwargs: Any) -> Root | None:
+        """None for a model that is as it was, or that cannot be had as it was."""
+        tensors = [it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor)]
+        dtypes = {it.dtype for it in tensors if it.is_floating_point()}
+        weights = {it.dtype for it in (*mod.parameters(), *mod.buffers())}
+        # A program's float inputs are cast all alike.
+        if len(dtypes) < 2 and not {*dtypes, *weights}.isdisjoint(NARROW):
+            wide = pytree.tree_map_only(torch.Tensor, _widened, (args, kwargs))
+            input_dtype = next(map(dtype_name, dtypes & {*NARROW}), None)
+            with undisturbed():
+                eager = self._originals.in_float32(mod)
+                program = export(eager, *wide[0], **wide[1])
+                # Export alone accepts some mixed dtypes that no kernel does.
+                given, named = copy.deepcopy(program.example_inputs)
+                with state_restored(eager), torch.no_grad():
+                    eager(*given, **named)
+                return Root(program, eager, input_dtype)
+            with undisturbed(), WithoutNarrowing():
+                program = export(self._originals.in_float32(mod), *wide[0], **wide[1])
+                return Root(program, None, input_dtype)
+        if self._originals.is_quantized(mod):
+            with undisturbed():
+                eager = self._originals.of(mod)
+                return Root(export(eager, *args, **kwargs), eager)
+        return None
+
+    def load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        program = original(*args, **kwargs)
+        with undisturbed():
+            self.root_of(program)
+        return program
+
+    def loose_pass(
+        self, original: Any, graph_pass: Any, module: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(module, GraphModule) and (key := self._key(module, _ROOT, self._roots)):
+            self._roots[key].loose_passes.append(type(graph_pass).__name__)
+        return original(graph_pass, module, *args, **kwargs)
+
+    def quantize_weights(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._originals.noting_changes(model):
+            return original(model, *args, **kwargs)
+
+    def prepare(self, original: Any, model: Any, quantizer: Any, *args: Any, **kwargs: Any) -> Any:
+        noted = Quantization(None)
+        with contextlib.ExitStack() as undo:
+            with undisturbed():
+                undo.enter_context(self._keeping_origins(model, quantizer, noted, original))
+            prepared = original(model, quantizer, *args, **kwargs)
+
+        def note_call(module: Any, *given: Any) -> None:
+            if len(noted.calibration) < _MOST_CALIBRATION_CALLS:
+                noted.calibration.append(pytree.tree_map_only(torch.Tensor, _copied, given))
+
+        noted.hook = prepared.register_forward_pre_hook(note_call, with_kwargs=True)
+        self._quantizations[_mark(prepared, _QUANTIZATION)] = noted
+        return prepared
+
+    def convert(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if noted := self.quantization_of(model):
+            # By its id, since this may be a copy of the prepared module.
+            model._forward_pre_hooks.pop(noted.hook.id, None)
+            with undisturbed():
+                noted.convert = pickle_step((args, kwargs))
+        return original(model, *args, **kwargs)
+
+    def root_of(self, program: ExportedProgram) -> Root:
+        """A program that was not seen before is its own."""
+        key = self._key(program.graph_module, _ROOT, self._roots)
+        return self._roots[key or self._adopt(program, None)]
+
+    def root_behind(self, module: GraphModule) -> Root | None:
+        return self._roots.get(self._key(module, _ROOT, self._roots))
+
+    def quantization_of(self, module: GraphModule) -> Quantization | None:
+        return self._quantizations.get(self._key(module, _QUANTIZATION, self._quantizations))
+
+    def disown_strangers(self, program: ExportedProgram) -> None:
+        """A pass may have put in nodes from another export, such as that of a pattern."""
+        key = self._key(program.graph_module, _ROOT, self._roots)
+        for node in call_nodes(program.graph_module):
+            if get_tag(node, _ROOT) not in (key, None):
+                set_tag(node, ORIGIN, None)
+
+    def _adopt(self, program: ExportedProgram, eager: Any) -> str:
+        if reference := self._reference:
+            copy_origins(reference, program)
+            eager = None
+        else:
+            stamp_origins(program, eager)
+            reference = snapshot(program)
+        key = _mark(program.graph_module, _ROOT)
+        self._roots[key] = Root(reference, eager)
+        return key
+
+    def _keeping_origins(
+        self, model: Any, quantizer: Any, noted: Quantization, prepare: Any
+    ) -> Any:
+        if "qat" not in prepare.__name__ and not self.quantization_of(model):
+            noted.quantizer = pickle_step(quantizer)
+        root, transform = self.root_behind(model), quantizer.transform_for_annotation
+        if not (root and root.program.example_inputs):
+            return contextlib.nullcontext()
+        inputs = root.program.example_inputs
+        if dtype := root.input_dtype:
+            inputs = pytree.tree_map_only(torch.Tensor, partial(_cast, dtype), inputs)
+        known = Provenance(model, pytree.tree_leaves(inputs))
+
+        def transform_for_annotation(module: GraphModule) -> Any:
+            module = transform(module)
+            with undisturbed():
+                known.restore(module)
+            return module
+
+        return patch.object(quantizer, "transform_for_annotation", transform_for_annotation)
+
+    @staticmethod
+    def _key(module: GraphModule, tag: str, known: Container[str]) -> str:
+        keys = Counter(key for node in call_nodes(module) if (key := get_tag(node, tag)) in known)
+        return max(keys, key=keys.__getitem__, default="")
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """What opgap does in the user's process draws none of its random numbers, and never ends it."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    except Exception as error:
+        print(f"opgap could not follow a step: {type(error).__name__}: {error}", file=sys.stderr)
+
+
+def snapshot(program: ExportedProgram) -> ExportedProgram:
+    """Passes change a graph in place. The weights are shared."""
+    made = copy.deepcopy(program, {id(weight): weight for weight in fingerprint.weights(program)})
+    # Copying renames a node such as `input`, and the signature would no longer fit.
+    for ours, theirs in zip(made.graph.nodes, program.graph.nodes, strict=True):
+        ours.name = theirs.name
+    made.graph_module.recompile()
+    return made
+
+
+def _mark(module: GraphModule, tag: str) -> str:
+    """Unique, since a saved program may have the marks of an earlier run."""
+    key = uuid.uuid4().hex
+    for node in call_nodes(module):
+        set_tag(node, tag, key)
+    return key
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in NARROW else tensor
+
+
+def _cast(dtype: str, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()

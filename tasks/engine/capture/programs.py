@@ -1,0 +1,119 @@
+"""What a finished program says of its backend and precision, and whether it fits a model."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.runtime import Runtime
+
+from opgap.artifacts.records import Binary
+from opgap.configs.backends import installed_backends
+from opgap.configs.errors import SettingError, Unavailable
+from opgap.configs.precisions import FP32, INT8, Precision, lowest
+from opgap.configs.targets import FORWARD
+from opgap.tasks.backends.base import Backend, load_adapter
+from opgap.tasks.devices.base import Device
+from opgap.tasks.devices.board_runner import Declared, read_interface
+from opgap.tasks.devices.contents import MethodContents, read_contents
+from opgap.tasks.devices.host import Host
+from opgap.tasks.engine.lower.instrument import output_positions
+from opgap.tasks.graphs.program import Methods, Program
+from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.tensors import dtype_name
+
+
+def methods_for(contents: Mapping[str, MethodContents], wanted: Sequence[str]) -> list[str]:
+    """What the program calls a model's methods. If that has only one, any name will do."""
+    if lacking := [name for name in wanted if name not in contents]:
+        if len(wanted) > 1:
+            raise SettingError(
+                f"The program has no method '{lacking[0]}'. It has: {', '.join(contents)}."
+            )
+        return [max(contents, key=lambda name: (name == FORWARD, contents[name].takes_inputs))]
+    return [*wanted]
+
+
+def backend_name(delegates: Collection[str], partitioner_classes: Collection[str]) -> str:
+    """`partitioner_classes` has each class before its bases."""
+    installed = installed_backends()
+    found = [name for name, it in installed.items() if it.delegate_id in delegates] or [
+        name
+        for kind in partitioner_classes
+        for name, it in installed.items()
+        if it.partitioner_class == kind
+    ]
+
+    def is_plain(name: str) -> tuple[bool, bool]:
+        return not (installed[name].set_up or installed[name].needs), not installed[
+            name
+        ].delegate_id
+
+    # Of two, the one that needs more than the plain runtime has.
+    found.sort(key=is_plain)
+    return next(iter(found), min(delegates, default="other" if partitioner_classes else "portable"))
+
+
+def precision_in(content: bytes, method: MethodContents) -> Precision:
+    found = [INT8 if name.startswith("quantized_decomposed") else FP32 for name in method.operators]
+    for kind in installed_backends().values():
+        if specs := [specs for name, specs in method.delegates if name == kind.delegate_id]:
+            with contextlib.suppress(Unavailable):
+                found.append(load_adapter(kind).precision_in(content, specs[0]))
+    return lowest([FP32, *found])
+
+
+def adopt(
+    content: bytes, alias: str | None, methods: Methods, model: ModelData, cast_to: str | None
+) -> Binary:
+    """The bytes as a build of `methods`. With an alias, that is their name for the only one."""
+    contents, positions = read_contents(content), []
+    for name, program in methods.items():
+        # The reader knows only the dtypes that a runner can pass. The runtime checks any others.
+        with contextlib.suppress(ValueError):
+            declared = read_interface(content, alias or name)
+            if misfit := next(_misfits(*declared, program, model.example(name, cast_to)), None):
+                what = f"The program's {name}" if len(methods) > 1 else "The program"
+                raise SettingError(
+                    f"{what} {misfit}. It has to take and return what the float model does."
+                )
+        positions += output_positions(program, model.facts.interfaces[name].written_inputs)
+    return Binary(
+        size_bytes=len(content),
+        is_delegated=any(contents[alias or name].delegates for name in methods),
+        is_stateful=any(program.state for program in methods.values()),
+        output_positions=tuple(positions),
+        method=alias,
+    )
+
+
+def _misfits(
+    inputs: list[Declared], outputs: list[Declared], program: Program, example: Sequence[Any]
+) -> Iterator[str]:
+    if len(inputs) != len(example):
+        yield f"takes {len(inputs)} input(s), and the model {len(example)}"
+    if len(outputs) < len(program.returned()):
+        yield f"returns {len(outputs)} output(s), and the model {len(program.returned())}"
+    for index, (declared, value) in enumerate(zip(inputs, example, strict=True)):
+        if declared.kind == "tensor" and isinstance(value, torch.Tensor):
+            dtype, shape = dtype_name(value.dtype), tuple(value.shape)
+            fits = len(shape) == len(declared.bound) and (
+                declared.is_dynamic or shape == declared.bound
+            )
+            if dtype != declared.dtype or not fits:
+                yield (
+                    f"takes {declared.dtype} {list(declared.bound)} as input {index}, and the"
+                    f" model {dtype} {list(shape)}"
+                )
+
+
+def device_for_finished(backend: Backend, delegates: Collection[str]) -> Device:
+    device = backend.device() if delegates else Host()
+    known = {*Runtime.get().backend_registry.registered_backend_names, backend.target.delegate_id}
+    lacking = sorted({*delegates} - known) or [*delegates] * (device.ran_on == "ir")
+    if lacking:
+        raise Unavailable(
+            f"Nothing on this machine runs a finished program for {lacking[0]}. Check it with"
+            " 'program:' on a target that has a 'device'."
+        )
+    return device

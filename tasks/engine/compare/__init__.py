@@ -1,0 +1,1 @@
+"""Compares a device's outputs and tensors with the float model's, and gives the verdict."""

@@ -1,1 +1,0 @@
-"""Compares a device's tensors with the float model's."""

@@ -1,0 +1,1 @@
+"""Runs samples on a device, times it, and reads what it has dumped."""

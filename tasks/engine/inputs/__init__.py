@@ -1,0 +1,1 @@
+"""Loads a model from its source, and reads its samples from users' files."""

@@ -1,0 +1,98 @@
+"""Adds samples of other sizes to those of a dynamic model."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from opgap.artifacts.facts import Sizing
+from opgap.configs.dims import Size, named_sizes
+from opgap.tasks.engine.model.errors import ModelError
+from opgap.tasks.engine.model.signature import Signature
+from opgap.tasks.graphs.samples import Call, Sample, first_of_each_method
+from opgap.tasks.graphs.sizes import extremes, resize, telling_sizes
+
+
+class Sizer:
+    def __init__(self, signatures: Mapping[str, Signature], listed: Sequence[int | Size]) -> None:
+        self._signatures, every = signatures, signatures.values()
+        self._dims = {dim: bounds for it in every for dim, bounds in it.dims.items()}
+        self._example = {dim: value for it in every for dim, value in it.example_size.items()}
+        try:
+            named = named_sizes(listed, self._dims)
+        except ValueError as error:
+            raise ModelError(f"sizes: {error}") from None
+        self._listed = [{**self._example, **size} for size in named]
+        self._sizes: list[Size] = []
+        self._mixed: list[int] = []
+        self._revisit: tuple[int, int] | None = None
+        self.added = 0
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self._dims)
+
+    def extend(self, given: Iterable[Sample], first: int = 0) -> Iterator[Sample]:
+        """The given samples, then large, small and large again, then the other sizes.
+
+        Those are made of the given ones from `first` on.
+        """
+        real: dict[tuple[int, ...], Sample] = {}
+        for number, sample in enumerate(given):
+            self._note_size(sample)
+            if number >= first:
+                real.setdefault(tuple(self._sizes[-1].values()), first_of_each_method(sample))
+            yield sample
+        largest = max(real.values(), key=_elements)
+        for size in self._wanted():
+            self._sizes.append(size)
+            self.added += 1
+            calls = real.get(tuple(size.values()), largest)
+            yield [
+                Call(it.method, resize(self._signatures[it.method].arguments, it.inputs, size))
+                for it in calls
+            ]
+
+    def sizing(self) -> Sizing:
+        fixed = self._listed or [self._sizes[0], *extremes(self._dims)]
+        return Sizing(
+            of_sample=tuple(self._sizes),
+            traced={
+                dim: at for it in self._signatures.values() for dim, at in it.traced_size.items()
+            },
+            fixed=tuple(_distinct(fixed)),
+            revisit=self._revisit,
+            mixed=tuple(self._mixed),
+        )
+
+    def _note_size(self, sample: Sample) -> None:
+        where = f"sample {len(self._sizes)}"
+        sizes = [self._signatures[call.method].size_of(call.inputs, where) for call in sample]
+        found = {dim: value for size in reversed(sizes) for dim, value in size.items()}
+        if not all(size.items() <= found.items() for size in sizes):
+            self._mixed.append(len(self._sizes))
+        self._sizes.append({**self._example, **found})
+
+    def _wanted(self) -> list[Size]:
+        largest, smallest = extremes(self._dims)
+        others = [
+            self._example,
+            *(self._sizes[it] for it in self._mixed),
+            *telling_sizes(self._dims),
+        ]
+        if self._listed:
+            others = sorted(self._listed, key=lambda size: math.prod(size.values()))
+            largest, smallest = others[-1], others[0]
+        first = len(self._sizes)
+        if largest == smallest:
+            return [largest]
+        self._revisit = first, first + 2
+        tried = [size for number, size in enumerate(self._sizes) if number not in self._mixed]
+        tried += largest, smallest
+        return [largest, smallest, largest, *(it for it in _distinct(others) if it not in tried)]
+
+
+def _elements(sample: Sample) -> int:
+    return sum(tensor.numel() for call in sample for tensor in call.inputs)
+
+
+def _distinct(sizes: Sequence[Size]) -> list[Size]:
+    return [size for index, size in enumerate(sizes) if size not in sizes[:index]]

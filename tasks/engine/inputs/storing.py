@@ -1,0 +1,240 @@
+"""Writes a model's samples: from files, from its example, or from its own loops."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from opgap.artifacts.facts import Sizing
+from opgap.artifacts.files import CALIBRATION, INPUTS
+from opgap.artifacts.report.schema import InputSummary
+from opgap.artifacts.report.wording import listed
+from opgap.artifacts.tables.tensors import TensorReader
+from opgap.configs.methods import Drive
+from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.inputs.reading import read_samples
+from opgap.tasks.engine.inputs.sizing import Sizer
+from opgap.tasks.engine.inputs.varying import Variation, validator
+from opgap.tasks.engine.model.driving import Drives, record_drive
+from opgap.tasks.engine.model.eager import Eager
+from opgap.tasks.engine.model.errors import InputError, ModelError
+from opgap.tasks.engine.model.items import Item
+from opgap.tasks.engine.model.loaded import LoadedApp
+from opgap.tasks.engine.model.signature import Signature
+from opgap.tasks.engine.model.user_code import pickle_with_code
+from opgap.tasks.graphs.samples import (
+    Call,
+    Sample,
+    SampleFile,
+    Schedule,
+    read_sample,
+    write_samples,
+)
+
+
+@dataclass(frozen=True)
+class StoredSamples:
+    summary: InputSummary
+    sizing: Sizing | None
+    schedule: Schedule
+    calibration_schedule: Schedule
+    drives: Drives | None
+    items: Sequence[Sequence[Item]]
+    """Of each sample that was read from a file."""
+    why_unjudged: str | None = None
+
+
+def store_samples(
+    folder: Path, model: ModelConfig, app: LoadedApp, methods: Eager, warnings: list[str]
+) -> StoredSamples:
+    signatures = {name: method.signature for name, method in methods.items()}
+    examples = [Call(name, signature.example) for name, signature in signatures.items()]
+    first, drives = examples[0].method, None
+
+    items: list[Sequence[Item]] = [[it] for it in app.prompts]
+
+    def from_files(paths: Sequence[Path], is_test: bool) -> Iterator[Sample]:
+        """They are the first method's."""
+        method, has_labels = (
+            (app.methods[first], signatures[first]),
+            is_test and model.uses_labels,
+        )
+        for tensors, own in read_samples(paths, model, *method, warnings, has_labels):
+            items.extend([own] * is_test)
+            yield [Call(first, tensors), *examples[1:]]
+
+    given: Iterable[Sample] = from_files(model.inputs, True) if model.inputs else [examples]
+    calibration: Iterable[Sample] = from_files(model.calibration, False)
+    if app.drives:
+        if not app.prompts and (model.inputs or model.calibration):
+            raise ModelError(
+                "A model with a drive brings its own inputs. Read the files in the drive."
+            )
+        drives = Drives(_frozen(app.drives, warnings), signatures)
+        given = _driven(app.drives, methods, drives, examples, warnings)
+        calibration = (
+            record_drive(it, methods, Drives(b"", {}), []) for it in app.calibration_drives
+        )
+    elif not model.calibration:
+        calibration = _of_a_script(app, signatures)
+    schedule = write_samples(folder / INPUTS, given)
+    calibrating = write_samples(folder / CALIBRATION, calibration)
+    is_random = app.methods[first].example_is_random
+    summary = InputSummary(
+        origin="files" if model.inputs or app.prompts else "random" if is_random else "example",
+        samples=len(schedule),
+        calibration_samples=len(calibrating),
+    )
+    return StoredSamples(summary, None, schedule, calibrating, drives, items)
+
+
+def with_varied_samples(
+    folder: Path,
+    stored: StoredSamples,
+    methods: Eager,
+    programs: Mapping[str, ExportedProgram],
+    can_add: bool,
+    warnings: list[str],
+) -> StoredSamples:
+    """Where the given ones are constant, and so could not show most faults."""
+    signatures = {name: method.signature for name, method in methods.items()}
+    with TensorReader(folder / INPUTS) as inputs, TensorReader(folder / CALIBRATION) as others:
+        given = SampleFile(inputs, stored.schedule)
+        calibration = SampleFile(others, stored.calibration_schedule)
+        variation = Variation(signatures, programs, given)
+        if not variation.constant_inputs:
+            return stored
+        added = variation.from_calibration(given[0], calibration)
+        kind = "of the calibration samples"
+        if not added and can_add:
+            is_valid = validator(methods, programs, given[0])
+            added, kind = [*variation.drawn(given[0], is_valid)], "seeded random sample(s)"
+    names = listed([f"'{it}'" for it in variation.constant_inputs], ", ")
+    said = f"The samples hardly vary in {names}, which would hide most faults"
+    if not added:
+        why = f"{said}, and opgap could make no others. Give real ones with 'inputs' or --inputs."
+        return replace(stored, why_unjudged=why)
+    warnings.append(
+        f"{said}. So opgap added {len(added)} {kind}. Give real ones with 'inputs' or --inputs."
+    )
+    schedule = _rewritten(folder / INPUTS, stored.schedule, lambda own: itertools.chain(own, added))
+    counts = {"samples": len(schedule), "added_samples": len(added)}
+    return replace(stored, schedule=schedule, summary=stored.summary.model_copy(update=counts))
+
+
+def with_other_sizes(folder: Path, stored: StoredSamples, sizer: Sizer) -> StoredSamples:
+    if not sizer.is_dynamic:
+        return stored
+    added = stored.summary.added_samples
+    first = len(stored.schedule) - added if added else 0
+    schedule = _rewritten(folder / INPUTS, stored.schedule, lambda own: sizer.extend(own, first))
+    counts = {"samples": len(schedule), "resized_samples": sizer.added}
+    summary = stored.summary.model_copy(update=counts)
+    return replace(stored, schedule=schedule, summary=summary, sizing=sizer.sizing())
+
+
+def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredSamples:
+    """Each sample goes on with the inputs of those that follow it and have its shapes."""
+    summary, sizing, count = stored.summary, stored.sizing, len(stored.calibration_schedule)
+    turns = _taking_turns(
+        folder / INPUTS, stored.schedule, summary.samples - summary.resized_samples, rounds
+    )
+    if sizing and sizing.revisit and rounds > 1:
+        # A reset loads the program anew, so only within a sample can one size follow another.
+        largest = sizing.revisit[0]
+        more = {"of_sample": (*sizing.of_sample, sizing.of_sample[largest]), "mixed": (len(turns),)}
+        turns.append([largest, largest + 1])
+        sizing = sizing.model_copy(update=more)
+        counts = {"samples": len(turns), "resized_samples": summary.resized_samples + 1}
+        summary = summary.model_copy(update=counts)
+    calibrating = _taking_turns(folder / CALIBRATION, stored.calibration_schedule, count, rounds)
+    return replace(
+        stored,
+        summary=summary,
+        sizing=sizing,
+        schedule=_lengthen(folder / INPUTS, stored.schedule, turns, rounds),
+        calibration_schedule=_lengthen(
+            folder / CALIBRATION, stored.calibration_schedule, calibrating, rounds
+        ),
+    )
+
+
+def _taking_turns(file: Path, schedule: Schedule, given: int, rounds: int) -> list[list[int]]:
+    """For each sample, those whose inputs it goes round."""
+    alike: dict[str, list[int]] = defaultdict(list)
+    with TensorReader(file) as reader:
+        for number in range(given):
+            calls = read_sample(reader, number, schedule[number])
+            alike[str([(it.method, [each.shape for each in it.inputs]) for it in calls])].append(
+                number
+            )
+    turns = {
+        it: (own[at : at + rounds] + own[: min(at, rounds)])
+        for own in alike.values()
+        for at, it in enumerate(own)
+    }
+    return [turns.get(number, [number]) for number in range(len(schedule))]
+
+
+def _lengthen(
+    file: Path, schedule: Schedule, turns: Sequence[Sequence[int]], rounds: int
+) -> Schedule:
+    def longer(samples: Sequence[Sample]) -> Iterator[Iterator[Call]]:
+        for own in turns:
+            numbers = itertools.islice(itertools.cycle(own), rounds)
+            yield (call for it in numbers for call in samples[it])
+
+    return _rewritten(file, schedule, longer)
+
+
+def _rewritten(
+    file: Path, schedule: Schedule, change: Callable[[Sequence[Sample]], Iterable[Iterable[Call]]]
+) -> Schedule:
+    before = file.rename(file.with_suffix(".before"))
+    with TensorReader(before) as reader:
+        written = write_samples(file, change(SampleFile(reader, schedule)))
+    before.unlink()
+    return written
+
+
+def _frozen(drives: Sequence[Drive], warnings: list[str]) -> bytes:
+    try:
+        return pickle_with_code([*drives])
+    except Exception as error:
+        warnings.append(
+            f"The drive cannot be copied to another process ({error}), so it did not run free."
+        )
+        return pickle_with_code([])
+
+
+def _driven(
+    drives: Sequence[Drive], methods: Eager, notes: Drives, examples: Sample, warnings: list[str]
+) -> Iterator[Sample]:
+    called: set[str] = set()
+    for drive in drives:
+        sample = record_drive(drive, methods, notes, warnings)
+        called.update(call.method for call in sample)
+        yield sample
+    if idle := [call for call in examples if call.method not in called]:
+        names = ", ".join(call.method for call in idle)
+        warnings.append(f"The drive never calls {names}, which was checked on its example alone.")
+        yield idle
+
+
+def _of_a_script(app: LoadedApp, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
+    """It may calibrate on larger batches than its program takes, which are cut."""
+    for name, signature in signatures.items():
+        for call in app.methods[name].calibration:
+            tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+            with contextlib.suppress(InputError, ValueError):
+                named = {
+                    slot.name: it[: slot.lengths[0][-1]] if slot.lengths and it.dim() else it
+                    for slot, it in zip(signature.slots, tensors, strict=True)
+                }
+                yield [Call(name, signature.complete(named, "calibration"))]

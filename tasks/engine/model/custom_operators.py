@@ -1,0 +1,53 @@
+"""Where a program's custom operators come from, so that another process can have them too."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._library import custom_ops, simple_registry
+from torch.export import ExportedProgram
+
+from opgap.tasks.engine.model.errors import ModelError
+from opgap.tasks.graphs.operators import call_nodes
+
+_BUILT_IN_NAMESPACES = ("aten", "prims", "higher_order", "quantized_decomposed", "torchao")
+_PYTHON_FILE = re.compile(r"(/[^\n:]*\.py):\d+")
+
+
+def custom_operators(program: ExportedProgram) -> set[str]:
+    targets: Iterable[Any] = (node.target for node in call_nodes(program.graph_module))
+    return {
+        it.name() for it in targets if getattr(it, "namespace", "aten") not in _BUILT_IN_NAMESPACES
+    }
+
+
+def defining_modules(operators: Iterable[str]) -> tuple[str, ...]:
+    files, names = set(), set()
+    for operator in operators:
+        fake = simple_registry.singleton.find(operator).fake_impl.kernel
+        places = f"{torch._C._dispatch_dump(operator)}\n{fake.source if fake else ''}"
+        files.update(_PYTHON_FILE.findall(places))
+        if definition := custom_ops.OPDEFS.get(operator):
+            names.add(definition._init_fn.__module__)
+    modules = (it for it in list(sys.modules.items()) if isinstance(it[1], ModuleType))
+    names.update(name for name, module in modules if vars(module).get("__file__") in files)
+    if "__main__" in names:
+        raise ModelError(
+            f"The custom operator {min(operators)} is defined in the script itself, where opgap's"
+            " workers cannot get at it. Move it to a module that the script imports."
+        )
+    return tuple(sorted(name for name in names if name.partition(".")[0] not in ("torch", "opgap")))
+
+
+def loaded_libraries() -> tuple[str, ...]:
+    return tuple(sorted(path for path in torch.ops.loaded_libraries if "/torchao/" not in path))
+
+
+def load_libraries(paths: Iterable[str]) -> None:
+    """One that this machine lacks shows as a missing operator, if it is needed."""
+    for path in filter(os.path.exists, paths):
+        torch.ops.load_library(path)

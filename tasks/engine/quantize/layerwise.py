@@ -1,0 +1,86 @@
+"""Quantizes chosen layers each in its own way, and rescales them first as SmoothQuant does."""
+
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.prototype.smoothquant.core import RunningAbsMaxSmoothQuantObserver
+
+from opgap.configs.errors import SettingError, suggest
+from opgap.configs.overrides import FLOAT, LAYER_WAYS
+from opgap.tasks.engine.quantize.mixed import Choice
+from opgap.tasks.graphs.layers import drop_unused_weights, layers_of, quantize_weights, weight_of
+from opgap.tasks.graphs.state import values_restored
+
+# A channel that calibration found idle would otherwise be blown up without bound.
+_WIDEST_RESCALING = 30.0
+
+
+def quantize_layers(module: GraphModule, ways: Sequence[tuple[Choice, str]]) -> None:
+    """Changes `program.module()` in place. Export it again afterwards.
+
+    Where several choices match a layer, the last one counts.
+    """
+    for _, name in ways:
+        if name not in (FLOAT, *LAYER_WAYS):
+            raise SettingError(f"There is no way '{name}'. {suggest(name, LAYER_WAYS)}")
+
+    def way_of(node: Node, op: str) -> tuple[int, int | None] | None:
+        matching = (LAYER_WAYS.get(name) for chosen, name in reversed(ways) if chosen(node))
+        way = next((it for it in matching if it is None or it.op == op), None)
+        fits = way and weight_of(module, node).shape[1] % (way.group or 1) == 0
+        return (way.bits, way.group) if way and fits else None
+
+    quantize_weights(module, way_of)
+
+
+def smooth(module: GraphModule, chosen: Choice, calibration: Iterable[Sequence[Any]]) -> None:
+    """Changes `program.module()` in place. `calibration` has the arguments of some calls."""
+    with smoothing(module, chosen), torch.no_grad():
+        for inputs in calibration:
+            with values_restored(module.buffers()):
+                module(*inputs)
+
+
+@contextlib.contextmanager
+def smoothing(module: GraphModule, chosen: Choice) -> Iterator[None]:
+    """Moves outliers from the inputs into the weights, by what it sees until the block ends."""
+    watched = {}
+    for node in [node for node, op in layers_of(module) if op == "linear" and chosen(node)]:
+        module.add_module(name := f"{node.name}_peaks", peaks_of(weight_of(module, node)))
+        with module.graph.inserting_before(node):
+            watched[node] = module.graph.call_module(name, node.args[:1])
+    module.recompile()
+    yield
+    for node, watcher in watched.items():
+        factors = factors_from(getattr(module, str(watcher.target)))
+        module.graph.erase_node(watcher)
+        delattr(module, str(watcher.target))
+        for name, value in (
+            ("factors", 1 / factors),
+            ("weight", weight_of(module, node) * factors),
+        ):
+            module.register_parameter(f"{node.name}_{name}", torch.nn.Parameter(value, False))
+        with module.graph.inserting_before(node):
+            scaled = node.args[0], module.graph.get_attr(f"{node.name}_factors")
+            product = module.graph.call_function(torch.ops.aten.mul.Tensor, scaled)
+            product.meta = {**copy.copy(node.meta), "val": node.all_input_nodes[0].meta.get("val")}
+            node.args = product, module.graph.get_attr(f"{node.name}_weight"), *node.args[2:]
+    drop_unused_weights(module)
+
+
+def peaks_of(weight: torch.Tensor) -> torch.nn.Module:
+    """Call it on the layer's inputs."""
+    observer: torch.nn.Module = RunningAbsMaxSmoothQuantObserver(weight)
+    return observer
+
+
+def factors_from(peaks: Any) -> torch.Tensor:
+    """What to divide each channel of the input by."""
+    if not peaks.calibration_count:
+        return torch.ones(peaks.weight.shape[1])
+    factors: torch.Tensor = peaks.calculate_qparams()[0]
+    return (factors / factors.median()).clamp(1 / _WIDEST_RESCALING, _WIDEST_RESCALING)

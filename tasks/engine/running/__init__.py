@@ -1,1 +1,0 @@
-"""Replays samples on a device."""

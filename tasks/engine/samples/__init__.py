@@ -1,1 +1,0 @@
-"""Reads a model's inputs from users' files."""

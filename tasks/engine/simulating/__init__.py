@@ -1,1 +1,0 @@
-"""Tries ways of quantizing a model in PyTorch, without lowering it."""
