@@ -72,7 +72,7 @@ def as_found(
     fields = {name: getattr(own, name) for name in Target.model_fields}
     fields.update(backend=backend, precision=precision)
     target = installed_backends().get(backend, OtherBackend).model_construct(**fields)
-    target._own_cast = input_dtype
+    target._own_cast = input_dtype  # noqa: SLF001
     return target
 
 

@@ -162,7 +162,7 @@ class RunFolder:
         """The sweep's finished runs before this one, the latest first."""
         for run in reversed(RunFolder.all(self.store)):
             try:
-                report = run._load(_REPORT, Report) if run.id < self.id else None
+                report = run._load(_REPORT, Report) if run.id < self.id else None  # noqa: SLF001
             except StoreError:
                 continue  # One unreadable run must not fail every night after it.
             if report and report.sweep == sweep and not report.is_fix:

@@ -26,6 +26,7 @@ from opgap.flows.prefect.recording import close_if_abandoned
 from opgap.flows.prefect.report_server import serving_reports
 from opgap.flows.prefect.server import prefect_server
 from opgap.flows.sweep import sweep_flow
+from opgap.tasks.compat.prefect_runner import served_deployments
 from opgap.tasks.workers.lifetime import bind_descendants
 
 DEFAULT_PORT = 4200
@@ -99,7 +100,7 @@ async def _run(runner: Runner, scheduled: list[UUID]) -> None:
 
 async def _mind_stopped_schedules(runner: Runner) -> None:
     """Nothing else would take a Retry of one of their nights."""
-    served: set[UUID] = runner._deployment_registry._deployment_ids
+    served: set[UUID] = served_deployments(runner)
     own, ours = {*served}, FlowFilter(name=FlowFilterName(any_=[sweep_flow.name]))
     async with get_client() as client:
         while True:

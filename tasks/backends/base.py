@@ -24,8 +24,9 @@ from opgap.configs.errors import Unavailable
 from opgap.configs.precisions import FP32, Precision
 from opgap.configs.targets import FORWARD, BackendTarget
 from opgap.tasks.backends.lowering import Lowering, Step, load
+from opgap.tasks.compat.exir import tensor_data_of
+from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.devices.base import Device
-from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
 
 if TYPE_CHECKING:
     from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
@@ -187,7 +188,7 @@ def write_program(lowered: ExecutorchProgramManager, folder: Path) -> int:
     }
     (folder / INSTRUCTIONS).write_text(json.dumps(handles))
     # Its own way to write them names the files itself.
-    data = list(lowered._tensor_data.values())
+    data = list(tensor_data_of(lowered).values())
     if len(data) == 1:
         with (folder / PTD).open("wb") as file:
             data[0].write_to_file(file)

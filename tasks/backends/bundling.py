@@ -8,7 +8,6 @@ from typing import Any, ClassVar, cast
 import torch
 from executorch.exir import EdgeProgramManager
 from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.dialects._ops import ops as edge_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
@@ -22,6 +21,7 @@ from torch.fx import Node
 
 from opgap.artifacts.files import IR_BUNDLE, PTE
 from opgap.tasks.backends.base import Backend, Written
+from opgap.tasks.compat.exir import edge_ops
 from opgap.tasks.devices.bundles import BundlePort, IrDevice, IrPartition, Wiring
 from opgap.tasks.graphs.operators import call_nodes, producer, results_of
 from opgap.tasks.graphs.saving import flatten_signature

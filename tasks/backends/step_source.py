@@ -56,8 +56,8 @@ class StepSource:
             written = "." * statement.level + (statement.module or "")
             origin = importlib.util.resolve_name(written, sys.modules[module].__package__)
         if origin.partition(".")[0] in ("opgap", module.partition(".")[0]):
-            home = getattr(vars(sys.modules[module])[name], "__module__", origin)
-            self._include(home, name)
+            if not self._include(origin, name):
+                self._include(vars(sys.modules[module])[name].__module__, name)
         elif isinstance(statement, ast.Import | ast.ImportFrom):
             self._imports.append(ast.unparse(statement))
         else:

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.schema import RanOn
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
 from opgap.tasks.devices.host import HostSession
 

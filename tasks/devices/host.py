@@ -11,8 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
+
+from opgap.tasks.compat.runtime import reset_threadpool
 
 # The quantized kernels come second. Loaded first, they bind the runtime to torch's copy of cpuinfo,
 # which finds no CPU features, so XNNPACK takes slower kernels that round differently.
@@ -47,7 +48,7 @@ class Host:
 
 class HostSession:
     def __init__(self, program: Path | bytes, threads: int = 1, **options: Any) -> None:
-        _unsafe_reset_threadpool(threads)
+        reset_threadpool(threads)
         load = functools.partial(Runtime.get().load_program, program, **options)
         read = program.read_bytes if isinstance(program, Path) else lambda: program
         self._open = functools.partial(Loaded, load, read)

@@ -4,11 +4,11 @@ import contextlib
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest.mock import patch
 
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.tasks.compat import patches
 from opgap.tasks.graphs.operators import call_nodes, is_compute, is_helper, yields_tensor
 from opgap.tasks.graphs.tags import HANDLE, OPERATOR, PART, ROLE, SHAPE, get_tag, set_tag
 
@@ -16,20 +16,17 @@ from opgap.tasks.graphs.tags import HANDLE, OPERATOR, PART, ROLE, SHAPE, get_tag
 @contextlib.contextmanager
 def following_replacements() -> Iterator[None]:
     """New nodes that take a marked node's place become parts of its operator."""
-    replace_all, replace_one = Node.replace_all_uses_with, Node.replace_input_with
 
-    def replace_all_uses_with(old: Node, replace_with: Node, *others: Any, **named: Any) -> Any:
+    def replace_all(original: Any, old: Node, replace_with: Node, *rest: Any, **named: Any) -> Any:
         if not named.get("propagate_meta"):
             _inherit(old, replace_with)
-        return replace_all(old, replace_with, *others, **named)
+        return original(old, replace_with, *rest, **named)
 
-    def replace_input_with(user: Node, old_input: Node, new_input: Node) -> None:
+    def replace_one(original: Any, user: Node, old_input: Node, new_input: Node) -> None:
         _inherit(old_input, new_input)
-        replace_one(user, old_input, new_input)
+        original(user, old_input, new_input)
 
-    with patch.multiple(
-        Node, replace_all_uses_with=replace_all_uses_with, replace_input_with=replace_input_with
-    ):
+    with patches.REPLACE_ALL_USES.around(replace_all), patches.REPLACE_INPUT.around(replace_one):
         yield
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from opgap.artifacts.facts import Argument
+from opgap.tasks.compat.pytorch import is_non_overlapping_and_dense_or_false
 
 
 def layout_of(tensor: torch.Tensor) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+
+from opgap.tasks.compat.pytorch import pytree
 
 
 def nesting_of(program: ExportedProgram) -> tuple[str, str] | None:

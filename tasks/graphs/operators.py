@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._export.passes._node_metadata_hook import _EMPTY_NN_MODULE_STACK_KEY
 from torch.fx import Graph, GraphModule, Node
+
+from opgap.tasks.compat.pytorch import NO_MODULE, OpOverload, aten_operator, schema_of
 
 SCAN = torch.ops.higher_order.scan
 MAP = torch.ops.higher_order.map_impl
@@ -36,8 +37,8 @@ _QUANTIZATION_PREFIXES = ("quantize_", "dequantize_", "choose_qparams")
 
 def op_name(node: Node) -> str:
     """As in 'aten.conv2d.default'."""
-    target = getattr(node.target, "_op", node.target) if is_edge(node) else node.target
-    if isinstance(target, torch._ops.OpOverload):
+    target = aten_operator(node.target) if is_edge(node) else node.target
+    if isinstance(target, OpOverload):
         return str(target)
     namespace = getattr(target, "namespace", None)
     name = getattr(target, "__name__", str(target))
@@ -52,7 +53,7 @@ def base_name(node: Node) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """By the names in the operator's schema, with their defaults."""
-    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    parameters = getattr(schema_of(node.target), "arguments", ())
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
@@ -213,7 +214,7 @@ def ancestors(node: Node) -> Iterator[Any]:
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
     path = str(list(stack.values())[-1][0]) if stack else ""
-    return "" if path == _EMPTY_NN_MODULE_STACK_KEY else path
+    return "" if path == NO_MODULE else path
 
 
 def has_delegates(module: GraphModule) -> bool:

@@ -4,17 +4,14 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
-from unittest.mock import patch
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Defines the operators of a quantized .pt2.
-from torch._export.utils import _get_shape_env_from_gm
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from opgap.artifacts.files import ATEN_PROGRAM
+from opgap.tasks.compat import patches
+from opgap.tasks.compat.pytorch import bound_sympy, forget_derived_sizes, forget_example, pytree
 
 
 def flatten_signature(program: ExportedProgram) -> None:
@@ -30,8 +27,7 @@ def flatten_signature(program: ExportedProgram) -> None:
     signature.in_spec = pytree.tree_structure(((0,) * len(inputs), {}))
     signature.out_spec = pytree.tree_structure((0,) * len(outputs))
     signature.forward_arg_names = [spec.arg.name for spec in inputs]
-    program._guards_code = []
-    program._example_inputs = None
+    forget_example(program)
 
 
 def file_of(index: int, name: str = ATEN_PROGRAM) -> str:
@@ -65,7 +61,7 @@ def without_unread_values(programs: Iterable[ExportedProgram]) -> Iterator[None]
                 for name, it in program.state_dict.items()
                 if name in unread and type(it) is torch.nn.Parameter
             }
-            undoing.enter_context(patch.dict(program.state_dict, hollow))
+            undoing.enter_context(patches.changed_items(program.state_dict, hollow))
         yield
 
 
@@ -76,10 +72,7 @@ def read_program(path: Path) -> ExportedProgram:
 
 def load_saved(file: BinaryIO) -> ExportedProgram:
     program = torch.export.load(file)
-    # Loading files a size such as 2*n among the symbols, where later passes trip over it.
-    if environment := _get_shape_env_from_gm(program.graph_module):
-        for expression in [key for key in environment.var_to_range if not key.is_Symbol]:
-            del environment.var_to_range[expression]
+    forget_derived_sizes(program)
     return program
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.keys import content_key, digest, file_digest
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
+from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 
 _LIBRARIES = ("executorch", "torch", "torchao", "opgap")
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from opgap.configs.backends import DEFAULT_TARGET, target_names, target_of
 from opgap.tasks.backends.base import Backend, load_backend
-from opgap.tasks.graphs.shortcuts.switch import shortcuts
+from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.stages.execute import job as execute
 from opgap.tasks.stages.execute import timing_job
 from opgap.tasks.stages.export import job as export

@@ -13,7 +13,7 @@ from opgap.artifacts.store.results import NotRun
 from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import SCRIPT
-from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
+from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.stages.context import SEARCH_LOG, RunContext
 from opgap.tasks.stages.failure import ResultT, StageFailed
 from opgap.tasks.stages.pool import POOL

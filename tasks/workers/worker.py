@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import OpgapError
-from opgap.tasks.graphs.shortcuts.switch import shortcuts
+from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import JobRequest, Reply
 

@@ -7,7 +7,7 @@ from opgap.cli.terminal import ERRORS, RESULTS, listing, plain, print_json
 def doctor(as_json: JsonOption = False) -> None:
     """Try each backend on a tiny model, and say how to get what is missing."""
     from opgap.flows.commands.checkups import check_backends
-    from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
+    from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 
     with ERRORS.status("Lowering and running a convolution on each backend"):
         checkups = check_backends()

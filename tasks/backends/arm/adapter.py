@@ -4,15 +4,11 @@ import contextlib
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import torch
-from executorch.backends.arm.tosa.partitioner import _is_computation_free_partition
 from executorch.backends.cortex_m.quantizer.pattern_matcher import PatternMatcher
 from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
-from executorch.exir.backend.utils import WhyNoPartitionReporter
-from executorch.exir.dialects._ops import ops as edge_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -29,6 +25,9 @@ from opgap.tasks.backends.lowering import (
     to_executorch,
     unchecked_options,
 )
+from opgap.tasks.compat import patches
+from opgap.tasks.compat.arm import is_computation_free
+from opgap.tasks.compat.exir import edge_ops
 from opgap.tasks.graphs.delegation.partition import Partition
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import Fusions, is_convolution
@@ -93,7 +92,7 @@ class Arm(Backend):
                 node, f"Arm's partitioner says: {' '.join(reason.split()).rstrip('.')}"
             )
 
-        with patch.object(WhyNoPartitionReporter, "report_reject", note):
+        with patches.ARM_REJECT.replaced(note):
             yield reasons
 
 
@@ -126,7 +125,7 @@ class Tosa(Arm, IrBackend):
 
 def survives_lowering(node: Node, partition: Partition) -> str | None:
     """Arm's partitioner checks this of its own partitions. It has to hold for their pieces too."""
-    if not _is_computation_free_partition(partition.nodes):
+    if not is_computation_free(partition.nodes):
         return None
     return "Arm's passes remove every operator of its partition"
 

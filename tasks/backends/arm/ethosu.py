@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from executorch.backends.arm.arm_vela import VelaCompileResult
-from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec
+from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.exir import EdgeProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
@@ -19,6 +18,7 @@ from torch.export import ExportedProgram
 from opgap.artifacts.report.schema import Estimates
 from opgap.tasks.backends.arm.adapter import Tosa
 from opgap.tasks.backends.base import Written
+from opgap.tasks.compat import patches
 from opgap.tasks.graphs.delegation.rules import NeedsCompute
 from opgap.tasks.graphs.delegation.traits import Traits
 
@@ -46,9 +46,7 @@ class EthosU(Tosa):
         return replace(shared, rules=(*shared.rules, NeedsCompute()))
 
     def to_edge(self, program: ExportedProgram, partitioner: Any) -> EdgeProgramManager:
-        run_vela = EthosUBackend._compile_tosa_flatbuffer
-
-        def compile_graph(tosa: bytes, spec: EthosUCompileSpec) -> VelaCompileResult:
+        def compile_graph(run_vela: Any, tosa: bytes, spec: EthosUCompileSpec) -> VelaCompileResult:
             if not self.makes_program:
                 return VelaCompileResult(bytes(tosa))
             with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +55,7 @@ class EthosU(Tosa):
             _COMPILED[result.processed_bytes] = _Compiled(bytes(tosa), next(csv.DictReader(lines)))
             return result
 
-        with patch.object(EthosUBackend, "_compile_tosa_flatbuffer", compile_graph):
+        with patches.ETHOSU_COMPILE.around(compile_graph):
             return super().to_edge(program, partitioner)
 
     def ir_of(self, delegate: LoweredBackendModule) -> tuple[bytes, Collection[str]]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import tosa_reference_model
-from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.tosa.backend import TOSABackend
 
 from opgap.tasks.backends.lowering import interpret_delegates
+from opgap.tasks.compat.arm import tosa_for_vela
 from opgap.tasks.devices.bundles import Interpreted, IrDevice, IrPartition
 from opgap.tasks.devices.host import Host
 
@@ -55,11 +55,7 @@ def tosa_of(delegate: Any) -> bytes:
     """For Ethos-U, the graph that Vela was given."""
     if delegate.backend_id == TOSABackend.__name__:
         return bytes(delegate.processed_bytes)
-    spec = TOSABackend.filter_tosa_compile_specs(
-        EthosUCompileSpec._from_list(delegate.compile_specs)
-    )
-    made = TOSABackend._preprocess(copy.deepcopy(delegate.original_module), spec)
-    return bytes(made.processed_bytes)
+    return tosa_for_vela(copy.deepcopy(delegate.original_module), delegate.compile_specs)
 
 
 def interpret(edge: Any, write_program: Any) -> Any:

@@ -4,17 +4,15 @@ import pkgutil
 from typing import Any
 
 from executorch.backends.arm import quantizer as quantizers
-from executorch.backends.arm.util._factory import create_partitioner, create_quantizer
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.tasks.compat.arm import create_partitioner, create_quantizer, with_pass_pipeline
+
 
 def compile_spec(kind: str, options: dict[str, Any]) -> Any:
-    spec = pkgutil.resolve_name(f"executorch.backends.arm.{kind}")(**options)
-    # A spec that a quantizer has used has this too, and the program keeps it.
-    spec.set_pass_pipeline_config(spec._get_pass_pipeline_config())
-    return spec
+    return with_pass_pipeline(pkgutil.resolve_name(f"executorch.backends.arm.{kind}")(**options))
 
 
 def make_quantizer(spec: dict[str, Any], per_channel: bool, activations: str) -> Quantizer:

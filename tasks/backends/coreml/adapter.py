@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import coremltools
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
-from executorch.backends.apple.coreml.partition import CoreMLPartitioner, coreml_partitioner
+from executorch.backends.apple.coreml.partition import CoreMLPartitioner
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -17,12 +16,11 @@ from opgap.configs.precisions import FP16, FP32, Precision
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.coreml.target import CoreMlTarget
 from opgap.tasks.backends.lowering import Lowering, to_edge_unchecked, unchecked_options
+from opgap.tasks.compat import patches
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host, require_backend
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
-
-_CHECKER = coreml_partitioner._OperatorsSupportedForCoreMLBackend
 
 
 def make_partitioner(program: ExportedProgram, release: str | None) -> Partitioner:
@@ -60,18 +58,17 @@ class CoreMl(Backend):
     ) -> Iterator[dict[Node, str]]:
         """Its log does not name the nodes, so each reason is caught as its node is asked about."""
         reasons: dict[Node, str] = {}
-        is_supported = _CHECKER.is_node_supported
 
-        def ask(checker: Any, modules: Any, node: Node) -> bool:
+        def ask(is_supported: Any, checker: Any, modules: Any, node: Node) -> bool:
             def note(reason: str) -> None:
                 reasons.setdefault(
                     node, f"Core ML's partitioner says: {' '.join(reason.split()).rstrip('.')}"
                 )
 
-            with patch.object(checker, "log_once", note):
+            with patches.COREML_LOG.replaced(note, on=checker):
                 return bool(is_supported(checker, modules, node))
 
-        with patch.object(_CHECKER, "is_node_supported", ask):
+        with patches.COREML_IS_SUPPORTED.around(ask):
             yield reasons
 
     def device(self) -> Device:

@@ -22,8 +22,8 @@ from opgap.tasks.backends.lowering import Lowering, Step, to_executorch
 from opgap.tasks.backends.nxp import steps
 from opgap.tasks.backends.nxp.litert import LiteRt
 from opgap.tasks.backends.nxp.reasons import collect_refusals, weights_of
-from opgap.tasks.backends.nxp.sdk import has_sdk
 from opgap.tasks.backends.nxp.target import NxpTarget
+from opgap.tasks.compat.nxp_sdk import has_sdk
 from opgap.tasks.graphs.delegation.no_ops import EVERY_NO_OP
 from opgap.tasks.graphs.delegation.partition import Partition
 from opgap.tasks.graphs.delegation.rules import NeedsCompute

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
 from executorch.backends.nxp.backend.edge_program_converter import EdgeProgramToIRConverter
 from executorch.backends.nxp.neutron_partitioner import (
@@ -14,6 +13,8 @@ from executorch.backends.nxp.neutron_partitioner import (
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.tasks.compat import patches
+from opgap.tasks.compat.nxp import checks_of
 from opgap.tasks.graphs.operators import call_nodes, is_helper
 from opgap.tasks.graphs.tags import DELEGATION_TAG
 
@@ -28,9 +29,8 @@ def collect_refusals(
     partitioner: NeutronPartitioner, program: ExportedProgram
 ) -> Iterator[dict[Node, str]]:
     reasons: dict[Node, str] = {}
-    has_compute = partitioner._partition_contains_compute_nodes
 
-    def noting(partition: Any, weights: Any) -> bool:
+    def noting(has_compute: Any, partition: Any, weights: Any) -> bool:
         if has_compute(partition, weights):
             return True
         for node in partition.nodes:
@@ -38,7 +38,7 @@ def collect_refusals(
                 reasons[node] = "NXP's partitioner found that its partition computes nothing"
         return False
 
-    with patch.object(partitioner, "_partition_contains_compute_nodes", noting):
+    with patches.NXP_HAS_COMPUTE.around(noting, on=partitioner):
         yield reasons
     weights = weights_of(partitioner, program)
     for node in call_nodes(program.graph_module):
@@ -58,11 +58,12 @@ def _reason(
         return "NeutronQuantizer did not quantize all its inputs and outputs"
     if node.meta.get(NXP_DO_NOT_DELEGATE):
         return "NXP's converter does not accept it alone, or at the border of its partition"
-    if not converter._node_format_is_supported(node):
+    takes_layout, fits_ir, fits_target = checks_of(converter)
+    if not takes_layout(node):
         return "NXP's converter does not accept its tensor layout"
-    if not converter._is_supported_in_IR(node, weights, options):
+    if not fits_ir(node, weights, options):
         return "Neutron's IR cannot express it with these arguments"
     spec = partitioner.neutron_target_spec
-    if not converter._is_supported_on_target(node, spec, weights, options):
+    if not fits_target(node, spec, weights, options):
         return f"the {spec.get_name()} does not support it with these shapes, types or arguments"
     return "NXP's partitioner refused the operator that it is clustered with"

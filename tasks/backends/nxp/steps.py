@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from typing import Any
-from unittest.mock import patch
 
 from executorch.backends.nxp import nxp_backend
 from executorch.backends.nxp.backend.edge_program_converter import EdgeProgramToIRConverter
@@ -14,9 +13,7 @@ from executorch.backends.nxp.edge_passes.remove_additional_quantize_dequantize_n
 )
 from executorch.backends.nxp.neutron_partitioner import NeutronPartitioner
 from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
-from executorch.backends.nxp.quantizer.utils import _replace_histogram_observers_for_integer_inputs
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
-from executorch.exir.backend.backend_details import PreprocessResult
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -25,6 +22,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.tasks.backends.lowering import interpret_delegates, to_edge
 from opgap.tasks.backends.nxp.litert import invoke, load_ir
+from opgap.tasks.compat.nxp import replace_integer_observers, without_compiler
 
 
 def make_quantizer(soc: str) -> Quantizer:
@@ -33,7 +31,7 @@ def make_quantizer(soc: str) -> Quantizer:
 
 def prepare(module: GraphModule, quantizer: Quantizer) -> Any:
     prepared = prepare_pt2e(module, quantizer)
-    _replace_histogram_observers_for_integer_inputs(prepared)
+    replace_integer_observers(prepared)
     return prepared
 
 
@@ -54,9 +52,7 @@ def own_options(program: ExportedProgram) -> dict[str, Any]:
 
 
 def lower_to_neutron(program: Any, partitioner: Any, compiles: bool, **options: Any) -> Any:
-    """Without the compiler, each delegate is left empty. No .pte is made of such a program."""
-    empty = patch.object(nxp_backend.NeutronBackend, "preprocess", lambda *_: PreprocessResult(b""))
-    with contextlib.nullcontext() if compiles else empty:
+    with contextlib.nullcontext() if compiles else without_compiler():
         return to_edge(program, partitioner, **options, **own_options(program))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from opgap.configs.precisions import INT8
 from opgap.configs.schema import one_of
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.backends.nxp.sdk import describe_target_without_sdk
+from opgap.tasks.compat.nxp_sdk import describe_target_without_sdk
 
 
 class NxpTarget(BackendTarget):

@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from importlib import metadata
 from typing import Any
-from unittest.mock import patch
 
-from executorch.backends.openvino.partitioner import OpenvinoOperatorsSupport, OpenvinoPartitioner
+from executorch.backends.openvino.partitioner import OpenvinoPartitioner
 from executorch.backends.openvino.quantizer.quantizer import OpenVINOQuantizer, QuantizationMode
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import Partitioner
@@ -22,6 +21,8 @@ from opgap.configs.precisions import FP32, INT8, Precision
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.openvino.target import OpenVinoTarget
+from opgap.tasks.compat import patches
+from opgap.tasks.compat.openvino import SevenBitQuantizer
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.contents import delegate_data
 from opgap.tasks.devices.host import Host, require_backend
@@ -33,16 +34,6 @@ from opgap.tasks.graphs.operators import base_name
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _INTEGERS = ("i8", "u8", "i4", "u4")
 _COPIES = ("alias", "clone", "_clone_dim_order")
-
-
-class SevenBitQuantizer(OpenVINOQuantizer):
-    """Two products of such weights with 8-bit activations always fit 16 bits."""
-
-    def _get_torch_ao_qspec_from_nncf_config_for_ptq(self, point: Any) -> Any:
-        spec = super()._get_torch_ao_qspec_from_nncf_config_for_ptq(point)
-        if point.is_weight_quantization_point():
-            return dataclasses.replace(spec, quant_min=-64, quant_max=63)
-        return spec
 
 
 def make_quantizer(mode: str, weight_bits: int) -> Quantizer:
@@ -72,10 +63,10 @@ class OpenVino(Backend):
     @staticmethod
     def annotate(quantizer: Any, model: GraphModule, others: Collection[Node]) -> None:
         """It places quantizers by the whole graph, and refuses one that has annotations."""
-        own = quantizer._algo._ignored_scope
+        own = patches.OPENVINO_IGNORED.value(on=quantizer)
         names = [*own.names, *(node.name for node in others)]
         wider = dataclasses.replace(own, names=names, validate=False)
-        with patch.object(quantizer._algo, "_ignored_scope", wider):
+        with patches.OPENVINO_IGNORED.replaced(wider, on=quantizer):
             quantizer.annotate(model)
 
     @staticmethod
@@ -117,16 +108,15 @@ class OpenVino(Backend):
     ) -> Iterator[dict[Node, str]]:
         """It prints its reasons, without the nodes."""
         reasons: dict[Node, str] = {}
-        is_supported = OpenvinoOperatorsSupport.is_node_supported
 
-        def ask(checker: Any, modules: Any, node: Node) -> bool:
+        def ask(is_supported: Any, checker: Any, modules: Any, node: Node) -> bool:
             with contextlib.redirect_stdout(io.StringIO()) as said:
                 is_taken: bool = is_supported(checker, modules, node)
             if not is_taken:
                 reasons[node] = f"OpenVINO's partitioner says: {' '.join(said.getvalue().split())}"
             return is_taken
 
-        with patch.object(OpenvinoOperatorsSupport, "is_node_supported", ask):
+        with patches.OPENVINO_IS_SUPPORTED.around(ask):
             yield reasons
 
     def device(self) -> Device:

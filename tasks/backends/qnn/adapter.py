@@ -4,13 +4,10 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from executorch.backends.qualcomm.partition import qnn_partitioner
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
-from executorch.backends.qualcomm.utils import qnn_sdk_setup
 from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
 from executorch.backends.qualcomm.utils.constants import QCOM_QNN_COMPILE_SPEC
 from executorch.backends.qualcomm.utils.utils import get_qnn_context_binary_alignment
@@ -26,13 +23,15 @@ from opgap.tasks.backends.lowering import Lowering, to_executorch
 from opgap.tasks.backends.qnn import steps
 from opgap.tasks.backends.qnn.native import noting_native_tensors
 from opgap.tasks.backends.qnn.target import QnnTarget
+from opgap.tasks.compat import patches
+from opgap.tasks.compat.qnn import note_processors_vendor
+from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
 from opgap.tasks.graphs.delegation.partition import Partition
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import NORMS_AND_CLAMPS, Fusions
 from opgap.tasks.graphs.operators import call_nodes, is_helper
-from opgap.tasks.graphs.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.graphs.tags import DELEGATION_TAG
 
 _REASONS = {
@@ -50,9 +49,7 @@ class Qnn(Backend):
     def __init__(self, target: QnnTarget, purpose: Purpose, is_dynamic: bool) -> None:
         super().__init__(target, purpose, is_dynamic)
         if not why_no_shortcuts():
-            # ExecuTorch would take over a second, in every worker, to find this out.
-            with contextlib.suppress(OSError):
-                qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+            note_processors_vendor()
 
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:
@@ -109,13 +106,12 @@ class Qnn(Backend):
         """Its log does not name the nodes, so each reason is caught as its node is asked about."""
         reasons: dict[Node, str] = {}
         logged: list[str] = []
-        is_supported = qnn_partitioner.QnnOperatorSupport.is_node_supported
 
         def note(record: logging.LogRecord) -> bool:
             logged.append(record.getMessage().partition(" | ")[2])
             return record.levelno > logging.INFO
 
-        def ask(checker: Any, modules: Any, node: Node) -> bool:
+        def ask(is_supported: Any, checker: Any, modules: Any, node: Node) -> bool:
             logged.clear()
             if is_supported(checker, modules, node):
                 return True
@@ -125,7 +121,7 @@ class Qnn(Backend):
 
         qnn_partitioner.logger.addFilter(note)
         try:
-            with patch.object(qnn_partitioner.QnnOperatorSupport, "is_node_supported", ask):
+            with patches.QNN_IS_SUPPORTED.around(ask):
                 yield reasons
         finally:
             qnn_partitioner.logger.removeFilter(note)

@@ -3,23 +3,19 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
-from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from executorch.backends.qualcomm.utils import constants
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.tasks.compat import patches
 from opgap.tasks.graphs.delegation.costs import shape_of
 from opgap.tasks.graphs.encoding import Encoding, NativeTensor
 from opgap.tasks.graphs.operators import is_getitem
 
 
-@contextlib.contextmanager
-def noting_native_tensors(natives: list[NativeTensor]) -> Iterator[None]:
-    build = QnnBackend._build_op_wrappers
-
-    def noting(program: ExportedProgram, *arguments: Any) -> Any:
+def noting_native_tensors(natives: list[NativeTensor]) -> contextlib.AbstractContextManager[object]:
+    def noting(build: Any, program: ExportedProgram, *arguments: Any) -> Any:
         # The passes that come next add layout changes and conversions, some with copied handles.
         own = {node.name for node in program.graph.nodes}
         wrappers = build(program, *arguments)
@@ -30,8 +26,7 @@ def noting_native_tensors(natives: list[NativeTensor]) -> Iterator[None]:
                 natives.extend(_describe(node))
         return wrappers
 
-    with patch.object(QnnBackend, "_build_op_wrappers", staticmethod(noting)):
-        yield
+    return patches.QNN_BUILD_OPERATORS.around(noting)
 
 
 def _describe(node: Node) -> Iterator[NativeTensor]:

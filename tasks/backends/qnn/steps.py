@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
@@ -14,6 +13,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.lowering import to_edge
+from opgap.tasks.compat.qnn import get_qnn_pass_manager_cls
 
 
 def make_quantizer(soc: str, precision: str, per_channel: bool) -> Quantizer:

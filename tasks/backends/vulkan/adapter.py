@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from executorch.backends.vulkan import patterns
 from executorch.backends.vulkan.partitioner.vulkan_partitioner import (
     VulkanPartitioner,
-    VulkanSupportedOperators,
 )
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
@@ -27,6 +25,7 @@ from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.backends.vulkan.readback import check_delegates
 from opgap.tasks.backends.vulkan.runtime import VulkanHost
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
+from opgap.tasks.compat import patches
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.drivers import find_manifests, use_driver
 from opgap.tasks.graphs.delegation.partition import Partition
@@ -77,7 +76,9 @@ class Vulkan(Backend):
         with contextlib.ExitStack() as undo:
             for pattern in patterns.fusable_patterns.values():
                 if export := pattern.get_graphs_fn:
-                    undo.enter_context(patch.object(pattern, "get_graphs_fn", _remembering(export)))
+                    undo.enter_context(
+                        patches.VULKAN_PATTERN_GRAPHS.replaced(_remembering(export), on=pattern)
+                    )
             yield
 
     def to_executorch(self, edge: EdgeProgramManager, **config: Any) -> ExecutorchProgramManager:
@@ -102,7 +103,7 @@ class Vulkan(Backend):
         def note(checker: Any, node: Node, reason: str) -> None:
             reasons.setdefault(node, f"Vulkan's partitioner says: {reason}")
 
-        with patch.object(VulkanSupportedOperators, "log_skip", note):
+        with patches.VULKAN_SKIP.replaced(note):
             yield reasons
 
     def device(self) -> Device:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from executorch.backends.xnnpack._passes.decompose_batch_norm import DecomposeBatchNorm
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
@@ -23,13 +22,14 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Lowering, to_executorch
-from opgap.tasks.backends.xnnpack.idle_passes import skipping_idle_passes
 from opgap.tasks.backends.xnnpack.shortcuts import (
     skipping_batch_norm_patterns,
     skipping_idle_decompositions,
 )
 from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
 from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
+from opgap.tasks.compat.shortcuts.idle_passes import skipping_idle_passes
+from opgap.tasks.compat.xnnpack import DecomposeBatchNorm
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution

@@ -1,30 +1,34 @@
 """Spares XNNPACK's quantizer and lowering the tracing that would change nothing."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule
 
+from opgap.tasks.compat import patches
 from opgap.tasks.graphs.operators import call_nodes, is_batch_norm
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 
 
-@contextlib.contextmanager
-def skipping_idle_decompositions(is_shipped: bool, is_stock: bool) -> Iterator[None]:
+def skipping_idle_decompositions(
+    is_shipped: bool, is_stock: bool
+) -> contextlib.AbstractContextManager[object]:
     """ExecuTorch starts with an empty table, which only functionalizes.
 
     opgap has done just that. A table that has none of the program's operators would only trace it
     once more. That may rearrange symbolic sizes, writes and subgraphs, so a shipped program that
     has any goes through it. So does one that other steps than the stock ones may have edited.
     """
-    decompose = ExportedProgram.run_decompositions
 
-    def run(program: ExportedProgram, decomp_table: Any = None, *others: Any, **named: Any) -> Any:
+    def run(
+        decompose: Any,
+        program: ExportedProgram,
+        decomp_table: Any = None,
+        *others: Any,
+        **named: Any,
+    ) -> Any:
         calls = list(call_nodes(program.graph_module))
         # The patterns that a backend exports for itself have no handles, and are not functional.
         if decomp_table is not None and any(get_tag(node, HANDLE) for node in calls):
@@ -34,8 +38,7 @@ def skipping_idle_decompositions(is_shipped: bool, is_stock: bool) -> Iterator[N
                 return program
         return decompose(program, decomp_table, *others, **named)
 
-    with patch.object(ExportedProgram, "run_decompositions", run):
-        yield
+    return patches.RUN_DECOMPOSITIONS.around(run)
 
 
 def _is_plain(program: ExportedProgram) -> bool:
@@ -49,9 +52,8 @@ def _is_plain(program: ExportedProgram) -> bool:
 
 def skipping_batch_norm_patterns() -> contextlib.AbstractContextManager[object]:
     """The quantizer takes seconds to export patterns that cannot match without a batch norm."""
-    annotate = xnnpack_quantizer_utils._do_annotate_conv_bn
 
-    def run(module: GraphModule, *others: Any, **named: Any) -> Any:
+    def run(annotate: Any, module: GraphModule, *others: Any, **named: Any) -> Any:
         if any(map(is_batch_norm, module.graph.nodes)):
             return annotate(module, *others, **named)
         # All that the original would have done.
@@ -59,4 +61,4 @@ def skipping_batch_norm_patterns() -> contextlib.AbstractContextManager[object]:
         module.recompile()
         return []
 
-    return patch.object(xnnpack_quantizer_utils, "_do_annotate_conv_bn", run)
+    return patches.XNNPACK_CONV_BN.around(run)

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from executorch.exir import EdgeProgramManager
@@ -15,6 +14,7 @@ from opgap.artifacts.report.schema import Culprit, StepGap, StepKind
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import only_program
+from opgap.tasks.compat import patches
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.engine.capture.journal import RecordedSteps
 from opgap.tasks.engine.capture.replay import name_of, restore
@@ -122,7 +122,8 @@ class Steps:
             return edge
 
         with (
-            patch.multiple(EdgeProgramManager, transform=one_by_one, to_backend=delegate),
+            patches.EDGE_TRANSFORM.replaced(one_by_one),
+            patches.EDGE_TO_BACKEND.replaced(delegate),
             contextlib.suppress(Stopped),
         ):
             one_by_one(backend.to_edge(program, follow(backend, program, plan)), late_passes)

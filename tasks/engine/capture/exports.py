@@ -9,13 +9,13 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
+from opgap.tasks.compat import patches
+from opgap.tasks.compat.pytorch import forward_pre_hooks_of, pytree
 from opgap.tasks.engine.capture.originals import NARROW, Originals, WithoutNarrowing
 from opgap.tasks.engine.capture.pickling import pickle_step
 from opgap.tasks.engine.export import fingerprint
@@ -158,7 +158,7 @@ class Exports:
     def convert(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if noted := self.quantization_of(model):
             # By its id, since this may be a copy of the prepared module.
-            model._forward_pre_hooks.pop(noted.hook.id, None)
+            forward_pre_hooks_of(model).pop(noted.hook.id, None)
             with undisturbed():
                 noted.convert = pickle_step((args, kwargs))
         return original(model, *args, **kwargs)
@@ -197,7 +197,7 @@ class Exports:
     ) -> Any:
         if "qat" not in prepare.__name__ and not self.quantization_of(model):
             noted.quantizer = pickle_step(quantizer)
-        root, transform = self.root_behind(model), quantizer.transform_for_annotation
+        root = self.root_behind(model)
         if not (root and root.program.example_inputs):
             return contextlib.nullcontext()
         inputs = root.program.example_inputs
@@ -205,13 +205,13 @@ class Exports:
             inputs = pytree.tree_map_only(torch.Tensor, partial(_cast, dtype), inputs)
         known = Provenance(model, pytree.tree_leaves(inputs))
 
-        def transform_for_annotation(module: GraphModule) -> Any:
+        def keep_origins(transform: Any, module: GraphModule) -> Any:
             module = transform(module)
             with undisturbed():
                 known.restore(module)
             return module
 
-        return patch.object(quantizer, "transform_for_annotation", transform_for_annotation)
+        return patches.TRANSFORM_FOR_ANNOTATION.around(keep_origins, on=quantizer)
 
     @staticmethod
     def _key(module: GraphModule, tag: str, known: Container[str]) -> str:

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from opgap.tasks.compat.pytorch import buffers_of, children_of, parameters_of
+
 # Each holds a number, which goes along when the model is copied.
 _QUANTIZED, _REPLACED, _CAST = "_opgap_float_layer", "_opgap_replaced", "_opgap_cast"
 NARROW = (torch.float16, torch.bfloat16)
@@ -32,7 +34,7 @@ class Originals:
 
     def note_replacement(self, parent: nn.Module, name: str, layer: nn.Module | None) -> None:
         """torch calls this before it sets a module's child."""
-        old = parent._modules.get(name)
+        old = children_of(parent).get(name)
         is_new = old is not None and layer is not None and old is not layer
         if is_new and layer is not None and not isinstance(parent, torch.fx.GraphModule):
             # A script may empty the place first.
@@ -72,8 +74,8 @@ class Originals:
             for name, value in vars(source).items()
         )
         made.training = model.training
-        for name, child in source._modules.items():
-            made._modules[name] = None if child is None else self.of(child)
+        for name, child in children_of(source).items():
+            children_of(made)[name] = None if child is None else self.of(child)
         return made
 
     def in_float32(self, model: nn.Module) -> nn.Module:
@@ -86,12 +88,12 @@ class Originals:
                 if name in noted and _is_cast_of(tensor, noted[name]):
                     wide[id(tensor)] = _like(tensor, noted[name])
         for layer in made.modules():
-            for table in (layer._parameters, layer._buffers, vars(layer)):
+            for table in (parameters_of(layer), buffers_of(layer), vars(layer)):
                 for name, it in [*table.items()]:
                     if isinstance(it, torch.Tensor) and it.dtype in NARROW:
                         if id(it) not in wide:
                             wide[id(it)] = _like(it, it.detach().float())
-                        table[name] = wide[id(it)]  # type: ignore[assignment]
+                        table[name] = wide[id(it)]
         return made
 
     def _float_layer(self, layer: nn.Module) -> nn.Module | None:
@@ -121,11 +123,11 @@ class WithoutNarrowing(TorchFunctionMode):
 
 
 def _holdings(layer: nn.Module) -> list[object]:
-    return [layer, *layer._parameters.values()]
+    return [layer, *parameters_of(layer).values()]
 
 
 def _own_tensors(layer: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    own = (*layer._parameters.items(), *layer._buffers.items())
+    own = (*parameters_of(layer).items(), *buffers_of(layer).items())
     return [(name, it) for name, it in own if it is not None and not nn.parameter.is_lazy(it)]
 
 

@@ -5,12 +5,16 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
-import torch
 from torch.export import ExportedProgram
 
+from opgap.tasks.compat.exir import EDGE_OPERATORS
+from opgap.tasks.compat.pytorch import (
+    OPERATOR_NAMESPACES,
+    OpOverload,
+    OpOverloadPacket,
+    aten_operator,
+)
 from opgap.tasks.engine.model.user_code import pickle_with_code
-
-_DIALECTS = "executorch.exir.dialects._ops"
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -30,16 +34,17 @@ class _Pickler(cloudpickle.Pickler):
 def _name_among_operators(value: Any) -> str | None:
     """Operators and their namespaces are made on first use, and pickle cannot find them."""
     kind = type(value)
-    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(value, OpOverload | OpOverloadPacket):
         return f"torch:ops.{value}"
-    if isinstance(value, torch._ops._Ops | torch._ops._OpNamespace):
+    if isinstance(value, OPERATOR_NAMESPACES):
         return value.__name__.replace(".", ":", 1)
     if not kind.__module__.startswith("executorch.exir.dialects"):
         return None
     if isinstance(value, ModuleType):
-        return f"{_DIALECTS}:{value.__name__.removeprefix('exir.')}"
+        return f"{EDGE_OPERATORS}:{value.__name__.removeprefix('exir.')}"
     if "OpOverload" in kind.__name__:
-        return f"{_DIALECTS}:ops.{'backend' if 'Backend' in kind.__name__ else 'edge'}.{value._op}"
+        dialect = "backend" if "Backend" in kind.__name__ else "edge"
+        return f"{EDGE_OPERATORS}:ops.{dialect}.{aten_operator(value)}"
     return None
 
 

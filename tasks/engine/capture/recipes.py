@@ -1,11 +1,10 @@
 """Lowers a model by a user's ExportRecipe, with ExecuTorch's own driver."""
 
-from torch.utils import _pytree as pytree
-
 from opgap.configs.errors import SettingError
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.sources import Source
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.export.exporting import Export
 from opgap.tasks.engine.model.user_code import function_in, import_source
 from opgap.tasks.graphs.samples import ModelData

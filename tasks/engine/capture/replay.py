@@ -4,14 +4,13 @@ import functools
 import io
 import pickle
 import pkgutil
-import sys
 from typing import Any
-from unittest import mock
 
 from executorch import exir
 
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.lowering import only_program, to_executorch, with_edge_options
+from opgap.tasks.compat.exir import lowering_within
 
 
 def restore(frozen: bytes, program: Any = None) -> Any:
@@ -83,8 +82,7 @@ def first_call(
     function = pkgutil.resolve_name(name)
     if name.startswith("executorch.exir:"):
         return lower(program, **arguments)
-    # A backend's wrapper makes its own partitioner.
-    with mock.patch.object(sys.modules[function.__module__], "to_edge_transform_and_lower", lower):
+    with lowering_within(function, lower):
         return function(program, **arguments)
 
 

@@ -8,13 +8,13 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from opgap.configs.backends import installed_backends
-from opgap.tasks.engine.capture.hooks import Hooks
+from opgap.tasks.compat.import_hooks import ImportHooks
+from opgap.tasks.compat.patches import PROGRAM_MODULE
 
 if TYPE_CHECKING:
     from opgap.tasks.engine.capture.lowerings import Lowerings
 
 _PT2E = "torchao.quantization.pt2e.quantize_pt2e"
-_EXIR = "executorch.exir.program._program"
 _WATCHED = {
     "torch.export:export": "export",
     "torch.export:load": "exports.load",
@@ -23,18 +23,18 @@ _WATCHED = {
     f"{_PT2E}:prepare_pt2e": "prepare",
     f"{_PT2E}:prepare_qat_pt2e": "prepare",
     f"{_PT2E}:convert_pt2e": "exports.convert",
-    f"{_EXIR}:to_edge": "to_edge",
-    f"{_EXIR}:to_edge_transform_and_lower": "to_edge",
-    f"{_EXIR}:EdgeProgramManager.transform": "step",
-    f"{_EXIR}:EdgeProgramManager.to_backend": "step",
-    f"{_EXIR}:EdgeProgramManager.to_executorch": "to_executorch",
+    f"{PROGRAM_MODULE}:to_edge": "to_edge",
+    f"{PROGRAM_MODULE}:to_edge_transform_and_lower": "to_edge",
+    f"{PROGRAM_MODULE}:EdgeProgramManager.transform": "step",
+    f"{PROGRAM_MODULE}:EdgeProgramManager.to_backend": "step",
+    f"{PROGRAM_MODULE}:EdgeProgramManager.to_executorch": "to_executorch",
 }
 _WRAPPER = "wrapper"
 
 
-def watch(watcher: Callable[[], "Lowerings"]) -> Hooks:
+def watch(watcher: Callable[[], "Lowerings"]) -> ImportHooks:
     """For the rest of the process. `watcher` is asked for at the first call that is watched."""
-    hooks, watcher, inside = Hooks(), functools.cache(watcher), threading.local()
+    hooks, watcher, inside = ImportHooks(), functools.cache(watcher), threading.local()
 
     def hook(method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = getattr(inside, "method", None)

@@ -4,10 +4,8 @@ import contextlib
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from opgap.tasks.compat.pytorch import TorchDispatchMode, get_decompositions, pytree
 from opgap.tasks.engine.compare.evidence import CallTensors
 from opgap.tasks.engine.compare.groups import Group
 
@@ -59,7 +57,7 @@ class _Watcher(TorchDispatchMode):
 
 def _peak(values: Any) -> float | None:
     peaks = [0.0]
-    for value in tree_leaves(values):
+    for value in pytree.tree_leaves(values):
         if isinstance(value, float):
             value = torch.tensor(value, dtype=torch.float64)
         if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel():

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.report.calls import FreeRun
 from opgap.configs.errors import OpgapError
 from opgap.configs.methods import Drive
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.devices.base import Hints
 from opgap.tasks.devices.links import ConnectionLost, DeviceError
 from opgap.tasks.engine.execute.on_device import OnDevice

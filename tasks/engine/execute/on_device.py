@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.files import REFERENCE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.devices.base import Device, Execution, Hints, Refused
 from opgap.tasks.graphs.samples import Call, ModelData, Sample
 

@@ -3,15 +3,14 @@
 import re
 
 import torch
-from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
 from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
     GuardOnDataDependentSymNode,
 )
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from opgap.tasks.compat.pytorch import UserError, combine_args, is_traceable_wrapper_subclass
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.export.scalars import take_numbers_as_tensors
 from opgap.tasks.engine.model import provenance
@@ -44,7 +43,7 @@ def trace(
             by_position, by_name = signature.nest_plainly(
                 export_spec(signature.dynamism, names, is_strict)
             )
-            spec = torch.export.dynamic_shapes._combine_args(module, by_position, by_name)
+            spec = combine_args(module, by_position, by_name)
         with provenance.keeping_helper_frames(), state_restored(module):
             return torch.export.export(module, args, kwargs, dynamic_shapes=spec)
 

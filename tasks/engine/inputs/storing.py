@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import CALIBRATION, INPUTS
@@ -18,6 +17,7 @@ from opgap.artifacts.report.wording import listed
 from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.methods import Drive
 from opgap.configs.sweep import ModelConfig
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.reading import read_samples
 from opgap.tasks.engine.inputs.sizing import Sizer
 from opgap.tasks.engine.inputs.varying import Variation, validator

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch.utils import _pytree as pytree
 
 from opgap.configs.errors import suggest
 from opgap.configs.sweep import ModelConfig
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.columns import LABEL_NAMES
 from opgap.tasks.engine.inputs.tensor_labels import items_of, take_labels
 from opgap.tasks.engine.model.errors import InputError

@@ -5,24 +5,21 @@ That is about half of a lowering. An edge program cannot be saved, so both run i
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from executorch.exir import EdgeProgramManager
-from executorch.exir.program import _program
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.tasks.backends.lowering import only_program
+from opgap.tasks.compat import patches
 from opgap.tasks.engine.lower.instrument import return_also
 from opgap.tasks.graphs.operators import call_nodes, is_getitem, producer
 from opgap.tasks.graphs.saving import flatten_signature
 from opgap.tasks.graphs.tags import SERIAL, get_tag, set_tag
-
-_TO_EDGE = "_gen_edge_manager_for_partitioners"
 
 
 @dataclass(frozen=True)
@@ -36,20 +33,20 @@ class _Kept:
 _KEPT: dict[str, _Kept] = {}
 
 
-@contextlib.contextmanager
-def keeping_edge(method: str, program: ExportedProgram) -> Iterator[None]:
+def keeping_edge(
+    method: str, program: ExportedProgram
+) -> contextlib.AbstractContextManager[object]:
     """For the next tapped lowering in this process, which has to be of the same program."""
-    to_edge, operators = getattr(_program, _TO_EDGE), _numbered(program)
+    operators = _numbered(program)
 
-    def keep(*arguments: Any) -> EdgeProgramManager:
+    def keep(to_edge: Any, *arguments: Any) -> EdgeProgramManager:
         manager: EdgeProgramManager = to_edge(*arguments)
         # A backend also lowers patterns of its own.
         if any(it is program for it in arguments[1].values()):
             _KEPT[method] = _Kept(manager, {**only_program(manager).constants}, operators)
         return manager
 
-    with patch.object(_program, _TO_EDGE, keep):
-        yield
+    return patches.MAKE_EDGE_PROGRAM.around(keep)
 
 
 def reusing_edge(
@@ -59,7 +56,7 @@ def reusing_edge(
     kept = _KEPT.pop(method, None)
     if kept is None or kept.operators != _numbered(program):
         return contextlib.nullcontext()
-    edge, to_edge = only_program(kept.manager), getattr(_program, _TO_EDGE)
+    edge = only_program(kept.manager)
     results = _results_by_operator(edge)
     found = [it for tap in taps if (it := _counterpart(tap, results))]
     if len(found) < len(taps):
@@ -69,11 +66,11 @@ def reusing_edge(
     flatten_signature(edge)
     edge.graph.output_node().meta.pop("val", None)
 
-    def recall(*arguments: Any) -> Any:
+    def recall(to_edge: Any, *arguments: Any) -> Any:
         is_own = any(it is program for it in arguments[1].values())
         return kept.manager if is_own else to_edge(*arguments)
 
-    return patch.object(_program, _TO_EDGE, recall)
+    return patches.MAKE_EDGE_PROGRAM.around(recall)
 
 
 def _numbered(program: ExportedProgram) -> list[Any]:

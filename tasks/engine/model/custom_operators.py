@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._library import custom_ops, simple_registry
 from torch.export import ExportedProgram
 
+from opgap.tasks.compat.pytorch import definition_of
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.graphs.operators import call_nodes
 
@@ -26,13 +26,11 @@ def custom_operators(program: ExportedProgram) -> set[str]:
 
 
 def defining_modules(operators: Iterable[str]) -> tuple[str, ...]:
-    files, names = set(), set()
+    files, names = set[str](), set[str]()
     for operator in operators:
-        fake = simple_registry.singleton.find(operator).fake_impl.kernel
-        places = f"{torch._C._dispatch_dump(operator)}\n{fake.source if fake else ''}"
+        places, module = definition_of(operator)
         files.update(_PYTHON_FILE.findall(places))
-        if definition := custom_ops.OPDEFS.get(operator):
-            names.add(definition._init_fn.__module__)
+        names.update(filter(None, [module]))
     modules = (it for it in list(sys.modules.items()) if isinstance(it[1], ModuleType))
     names.update(name for name, module in modules if vars(module).get("__file__") in files)
     if "__main__" in names:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.formats import FORMAT
 from opgap.configs.errors import OpgapError
 from opgap.configs.methods import Drive
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.model.eager import Eager, afresh, named_leaves
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.signature import Signature, with_dataclasses_registered

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils import _pytree as pytree
 
 from opgap.configs.dims import size_text
 from opgap.configs.precisions import FP32
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.signature import (
     Signature,

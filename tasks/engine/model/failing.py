@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from opgap.tasks.compat import patches
 from opgap.tasks.engine.model.errors import AT
 from opgap.tasks.engine.model.provenance import Line, best_of, lines_in
 
@@ -36,15 +36,16 @@ def note_line(error: BaseException, line: Line | None) -> None:
 @contextlib.contextmanager
 def noting_restrictions() -> Iterator[list[Line]]:
     """The lines that hold for only some values of a size. Export says which size, and not where."""
-    found, log = list[Line](), ShapeEnv._log_guard
+    found = list[Line]()
 
-    def note(environment: ShapeEnv, prefix: str, guard: Any, forcing_spec: bool) -> None:
+    def note(
+        log: Any, environment: ShapeEnv, prefix: str, guard: Any, *rest: Any, **named: Any
+    ) -> None:
         if not found and _restricts(environment, guard):
-            stack = [*traceback.walk_stack(sys._getframe(1))][::-1]
-            found.extend(filter(None, [_best_in(stack)]))
-        log(environment, prefix, guard, forcing_spec)
+            found.extend(filter(None, [_best_in([*traceback.walk_stack(None)][::-1])]))
+        log(environment, prefix, guard, *rest, **named)
 
-    with patch.object(ShapeEnv, "_log_guard", note):
+    with patches.LOG_GUARD.around(note):
         yield found
 
 

@@ -1,24 +1,23 @@
 """Where each operator came from: its module, and the line of source that a user would edit."""
 
-import contextlib
 import difflib
 import itertools
 import linecache
 import re
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.proxy import TracerBase
 from torch.nn.modules import container
 
+from opgap.tasks.compat import patches
 from opgap.tasks.engine.model.user_code import LIBRARY_FOLDERS
 from opgap.tasks.graphs.operators import (
     call_nodes,
@@ -30,7 +29,7 @@ from opgap.tasks.graphs.operators import (
 )
 from opgap.tasks.graphs.tags import ORIGIN, RESULT, SOURCE, get_tag, set_tag
 
-_MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
+_MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", "<")
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in [^\n]*(?:\n    ([^\n]*))?')
 _BUILT_AT = "_opgap_built_at"
 
@@ -51,12 +50,10 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}: {self.code}".removesuffix(": ")
 
 
-@contextlib.contextmanager
-def noting_where_modules_are_built() -> Iterator[None]:
+def noting_where_modules_are_built() -> AbstractContextManager[object]:
     """Only torch calls a layer in an nn.Sequential, so its best line is where it was made."""
-    original = torch.nn.Module.__init__
 
-    def initialize(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    def initialize(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_filename.startswith(_MACHINERY):
@@ -64,26 +61,20 @@ def noting_where_modules_are_built() -> Iterator[None]:
         if frame:
             vars(module)[_BUILT_AT] = frame.f_code.co_filename, frame.f_lineno
 
-    with patch.object(torch.nn.Module, "__init__", initialize):
-        yield
+    return patches.MODULE_INIT.around(initialize)
 
 
-@contextlib.contextmanager
-def keeping_helper_frames() -> Iterator[None]:
-    """Export records only frames called `forward`, which hides helper functions and lambdas."""
+def keeping_helper_frames() -> AbstractContextManager[object]:
+    """So that a helper function or a lambda can be an operator's source line."""
 
-    def keep(tracer: TracerBase, frames: traceback.StackSummary) -> traceback.StackSummary:
+    def keep(tracer: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
         first = next((i for i, frame in enumerate(frames) if frame.name == "forward"), len(frames))
-        return traceback.StackSummary.from_list(
-            [
-                frame
-                for frame in frames[first:]
-                if frame.name == "forward" or Line(frame.filename, 0, "").rank
-            ]
+        kept = (
+            it for it in frames[first:] if it.name == "forward" or Line(it.filename, 0, "").rank
         )
+        return traceback.StackSummary.from_list([*kept])
 
-    with patch.object(TracerBase, "_filter_traceback_frames", keep):
-        yield
+    return patches.FILTER_FRAMES.replaced(keep)
 
 
 def stamp_origins(program: ExportedProgram, model: torch.nn.Module | None) -> None:

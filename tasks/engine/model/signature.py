@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.facts import Argument
 from opgap.configs.dims import Bounds, Extent, Size
 from opgap.configs.sweep import ModelConfig
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.model.dynamic import NUMBER, as_declared, as_exported
 from opgap.tasks.engine.model.errors import InputError, ModelError
 from opgap.tasks.engine.model.loaded import LoadedModel

@@ -7,8 +7,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
+from opgap.tasks.compat.pytorch import pytree, schema_of, version_of
 from opgap.tasks.graphs.operators import arguments, call_nodes, op_name
 from opgap.tasks.graphs.program import input_name
 from opgap.tasks.graphs.state import buffers_of, values_restored
@@ -28,11 +28,13 @@ def find_writes(program: ExportedProgram, inputs: Sequence[Any]) -> tuple[list[s
     buffers = buffers_of(module)
     given = {at: it for at, it in enumerate(inputs) if isinstance(it, torch.Tensor)}
     watched: dict[Any, torch.Tensor] = dict([*buffers.items(), *given.items()])
-    before = {key: (it._version, bytes(raw_bytes(it))) for key, it in watched.items()}
+    before = {key: (version_of(it), bytes(raw_bytes(it))) for key, it in watched.items()}
     with values_restored(buffers.values()), torch.no_grad(), torch.random.fork_rng(devices=[]):
         module(*inputs)
         changed = {
-            key for key, it in watched.items() if before[key] != (it._version, bytes(raw_bytes(it)))
+            key
+            for key, it in watched.items()
+            if before[key] != (version_of(it), bytes(raw_bytes(it)))
         }
     # A custom kernel that writes what was there already leaves no trace.
     custom = (
@@ -57,7 +59,7 @@ def last_writers(program: ExportedProgram) -> dict[str, Node]:
     writers: dict[str, Node] = {}
     for node in program.graph.nodes:
         writers.update((behind[it], node) for it in _written_arguments(node) if it in behind)
-        returns = getattr(getattr(node.target, "_schema", None), "returns", ())
+        returns = getattr(schema_of(node.target), "returns", ())
         if returns and returns[0].alias_info and node.all_input_nodes[0] in behind:
             behind[node] = behind[node.all_input_nodes[0]]
     return writers
@@ -106,7 +108,7 @@ def _used_buffers(program: ExportedProgram) -> list[str]:
 
 
 def _written_arguments(node: Node) -> list[Node]:
-    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    parameters = getattr(schema_of(node.target), "arguments", ())
     names = [it.name for it in parameters if it.alias_info and it.alias_info.is_write]
     given = pytree.tree_leaves([arguments(node)[name] for name in names])
     return [it for it in given if isinstance(it, Node)]

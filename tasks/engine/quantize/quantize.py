@@ -4,7 +4,6 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
@@ -12,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.compat import patches
 from opgap.tasks.engine.handles.recovery import Provenance
 from opgap.tasks.engine.model.eager import agrees, run_eager
 from opgap.tasks.engine.quantize.layerwise import quantize_layers, smoothing
@@ -120,9 +120,8 @@ def calibrate(
 
 def _prepare(module: GraphModule, backend: Backend, inputs: Sequence[Any]) -> Any:
     quantizer, provenance = quantizer_for(backend), Provenance(module, inputs)
-    transform = quantizer.transform_for_annotation
-    with patch.object(
-        quantizer, "transform_for_annotation", lambda graph: provenance.restore(transform(graph))
+    with patches.TRANSFORM_FOR_ANNOTATION.around(
+        lambda run, graph: provenance.restore(run(graph)), on=quantizer
     ):
         return backend.run_step("prepare", module, quantizer)
 

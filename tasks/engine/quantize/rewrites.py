@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_map_only
 
 from opgap.configs.errors import SettingError
 from opgap.configs.overrides import REWRITES
+from opgap.tasks.compat.pytorch import decomposition_table, pytree, schema_of
 from opgap.tasks.graphs.operators import arguments, base_name, call_nodes, is_getitem, op_name
 from opgap.tasks.graphs.tags import ORIGIN, RESULT, get_tag, set_tag
 
@@ -77,11 +76,11 @@ _DIVISIONS: dict[str, Function] = {
 def _on_inputs(node: Node, change: Callable[[torch.Tensor], torch.Tensor]) -> Function | None:
     operator: Any = node.target
     # An operator that writes into its input would write into the copy.
-    if getattr(getattr(operator, "_schema", None), "is_mutable", True):
+    if getattr(schema_of(operator), "is_mutable", True):
         return None
 
     def changed(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, change, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.Tensor, change, (args, kwargs))
         return operator(*args, **kwargs)
 
     return changed

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from opgap.tasks.compat.pytorch import FakeTensor
 from opgap.tasks.graphs.operators import base_name, call_nodes, is_random
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from opgap.tasks.compat.pytorch import OpOverload
 from opgap.tasks.graphs.operators import arguments, is_cond, is_control_flow, is_getitem, subgraphs
 from opgap.tasks.graphs.program import Program
 
@@ -82,7 +83,7 @@ def _call(node: Node, names: Mapping[Node, str]) -> str:
 def _callee(node: Node) -> str:
     if is_cond(node):
         return "torch.cond"
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         return f"torch.ops.{node.target}".removesuffix(".default")
     name = getattr(node.target, "__name__", str(node.target))
     for module in (operator, math, torch):

@@ -14,6 +14,7 @@ from opgap.artifacts.store.local import Store, Stored
 from opgap.artifacts.store.results import Exported
 from opgap.artifacts.tables.tensors import values_digest
 from opgap.configs.sources import Source, SourceKind
+from opgap.tasks.compat.shortcuts.switch import running_users_code
 from opgap.tasks.engine.compare.metrics.checking import check_metrics, float_accuracy
 from opgap.tasks.engine.compare.metrics.labels import numbered_folders, store_labels
 from opgap.tasks.engine.export import fingerprint
@@ -32,7 +33,6 @@ from opgap.tasks.engine.model.loaded import LoadedApp
 from opgap.tasks.engine.model.user_code import pickle_with_code, save_user_code
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import save_methods
-from opgap.tasks.graphs.shortcuts.switch import running_users_code
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.toolchain import library_versions, toolchain_digest
 

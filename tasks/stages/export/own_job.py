@@ -23,6 +23,7 @@ from opgap.configs.precisions import lowest
 from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.sources import Source
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat.shortcuts.switch import running_users_code
 from opgap.tasks.devices.contents import read_contents
 from opgap.tasks.engine.capture import programs
 from opgap.tasks.engine.capture.exports import Exports
@@ -37,7 +38,6 @@ from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import file_of
-from opgap.tasks.graphs.shortcuts.switch import running_users_code
 from opgap.tasks.stages.export import job, watched
 from opgap.tasks.stages.export.recording import CELL, Recording, in_a_fork, record_lowered, wait_for
 from opgap.tasks.stages.failure import StageFailed

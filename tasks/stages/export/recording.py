@@ -17,6 +17,7 @@ from opgap.artifacts.files import WATCHED_PROGRAM
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.store.results import Exported
 from opgap.configs.precisions import INT8, Precision, precision_of
+from opgap.tasks.compat.shortcuts.switch import running_users_code, shortcuts
 from opgap.tasks.engine.capture.exports import Exports, snapshot
 from opgap.tasks.engine.capture.journal import Journal
 from opgap.tasks.engine.capture.lowerings import Beginning, Lowerings
@@ -24,7 +25,6 @@ from opgap.tasks.engine.capture.originals import Originals
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
-from opgap.tasks.graphs.shortcuts.switch import running_users_code, shortcuts
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 
 if TYPE_CHECKING:

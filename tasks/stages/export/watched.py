@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opgap.tasks.compat.patches import MODULE_APPLY
 from opgap.tasks.engine.capture.journal import Journal
 from opgap.tasks.engine.capture.watch import watch
 from opgap.tasks.workers.failures import describe
@@ -37,7 +38,7 @@ def main(folder: str, script: str, *arguments: str) -> None:
 
         patches.enter_context(noting_where_modules_are_built())
         originals.append(Originals())
-        hooks.wrap("torch.nn.modules.module:Module._apply", originals[0].note_cast)
+        hooks.wrap(MODULE_APPLY, originals[0].note_cast)
         register_module_module_registration_hook(originals[0].note_replacement)
 
     hooks = watch(watcher)

@@ -6,7 +6,7 @@ import torch
 from executorch.exir import to_edge
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from opgap.tasks.backends.nxp.sdk import describe_target_without_sdk
+from opgap.tasks.compat.nxp_sdk import describe_target_without_sdk
 from opgap.tasks.graphs.gaps import measure
 from tests.helpers import eager_model, opgap_command, stored_values
 from tests.models import misleading

@@ -13,11 +13,11 @@ from opgap.artifacts.facts import Interface
 from opgap.artifacts.records import Tap
 from opgap.configs.backends import target_of
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.engine.handles.numbering import number_operators
 from opgap.tasks.engine.lower.building import lower_method
 from opgap.tasks.engine.lower.sharing import keeping_edge
 from opgap.tasks.graphs.operators import is_compute, is_getitem, yields_tensor
-from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from tests.models.cases import Apply
 
 

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 
 from opgap.configs.backends import target_of
 from opgap.tasks.backends.base import load_backend
-from opgap.tasks.graphs.shortcuts.switch import shortcuts
+from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.workers.messages import Limits
 from tests.helpers import opgap_command

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from opgap.artifacts.keys import file_digest
 from opgap.artifacts.records import Replay, TensorCapture
@@ -18,6 +17,8 @@ from opgap.configs.foreign_targets import ImportedDump
 from opgap.configs.sources import Source
 from opgap.configs.sweep import ModelConfig
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat.exir import representative_inputs_of
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.execute.dumps.capture import DumpCapture
 from opgap.tasks.engine.execute.dumps.etdump import DumpError, read_etdump
 from opgap.tasks.engine.execute.dumps.layout import DumpLayout
@@ -52,7 +53,7 @@ _NO_INPUTS = "The ETRecord has no representative inputs"
 def load_recorded_model(source: Source, model: ModelConfig) -> LoadedModel:
     record = read_etrecord(Path(source.location))
     program = _model_of(record)
-    given = record._representative_inputs
+    given = representative_inputs_of(record)
     example = program.example_inputs if given is None else given
     expected = input_values(program)
     leaves = pytree.tree_leaves(example) if example is not None else []

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat.exir import instruction_maps_of
 from opgap.tasks.graphs.encoding import NativeTensor
 
 
@@ -26,11 +27,7 @@ class DumpLayout(Record):
         """From an ETRecord. Without `natives`, it has only the names that the record maps."""
         handles, delegates, outputs = (
             {int(key): value for key, value in (by_method or {}).get(FORWARD, {}).items()}
-            for by_method in (
-                record._debug_handle_map,
-                record._delegate_map,
-                record._instruction_id_to_num_outs_map,
-            )
+            for by_method in instruction_maps_of(record)
         )
         named = (
             NativeTensor(name=str(name), et_debug_handle=its_handles[-1])

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from executorch.devtools.etrecord import parse_etrecord
-from torch._export.verifier import TrainingIRVerifier
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat.pytorch import aten_operator, verify_as_aten
 from opgap.tasks.engine.execute.dumps.etdump import DumpError
 from opgap.tasks.graphs.operators import call_nodes, is_edge
 
@@ -47,9 +47,9 @@ def as_aten(program: ExportedProgram) -> ExportedProgram:
     """In place. With ATen's operators in place of their edge twins, torch can save it."""
     for node in call_nodes(program.graph_module):
         if is_edge(node):
-            node.target = node.target._op  # type: ignore[union-attr]
+            node.target = aten_operator(node.target)
     for module in program.graph_module.modules():
         if isinstance(module, GraphModule):
             module.recompile()
-    program._verifiers = [TrainingIRVerifier]
+    verify_as_aten(program)
     return program

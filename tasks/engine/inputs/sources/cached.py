@@ -4,12 +4,13 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.integrations import executorch as exportable
 from transformers.modeling_outputs import BaseModelOutput
+
+from opgap.tasks.compat import patches
 
 
 class CausalDecoder(exportable.TorchExportableModuleWithStaticCache):
@@ -72,5 +73,5 @@ def _cache_in_buffers(module: Any) -> Iterator[None]:
                 "cumulative_length": "cumulative_length",
             }
             buffers = {own: getattr(module, f"{name}_{number}") for own, name in names.items()}
-            undo.enter_context(patch.dict(vars(layer), buffers))
+            undo.enter_context(patches.changed_items(vars(layer), buffers))
         yield

@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -19,6 +18,7 @@ from opgap.configs.schema import as_list
 from opgap.configs.sources import Source
 from opgap.configs.sweep import AUDIO_SUFFIXES, TEXT_SUFFIXES, ModelConfig
 from opgap.configs.targets import FORWARD
+from opgap.tasks.compat import patches
 from opgap.tasks.engine.inputs.audio import read_wave
 from opgap.tasks.engine.inputs.files import list_items
 from opgap.tasks.engine.inputs.sources import hubs
@@ -117,7 +117,7 @@ def _read_prompts(
     for line in (" ".join(item.texts) for item in items):
         if settings.chat_template and tokenizer.chat_template:
             chat = [{"role": "user", "content": line}]
-            with patch("transformers.utils.chat_template_utils.datetime", _STOPPED_CLOCK):
+            with patches.CHAT_TEMPLATE_CLOCK.replaced(_STOPPED_CLOCK):
                 tokens = tokenizer.apply_chat_template(
                     chat, add_generation_prompt=True, return_tensors="pt"
                 )

@@ -10,6 +10,7 @@ from PIL import Image
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source
 from opgap.configs.sweep import ModelConfig
+from opgap.tasks.compat.pytorch import BatchNorm
 from opgap.tasks.engine.inputs.text import TOKEN_TYPES, has_token_types, longest_line
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.loaded import LoadedModel
@@ -246,7 +247,7 @@ def _with_fitted_batch_norms(module: torch.nn.Module, example: torch.Tensor) -> 
     """With their initial statistics, an untrained network's activations fade to zero."""
     module.eval()
     for part in module.modules():
-        if isinstance(part, torch.nn.modules.batchnorm._BatchNorm):
+        if isinstance(part, BatchNorm):
             part.momentum = 1.0
             part.train()
     with torch.no_grad():

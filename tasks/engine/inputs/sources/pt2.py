@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from opgap.configs.sources import Source
 from opgap.configs.sweep import ModelConfig
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.loaded import LoadedModel
 from opgap.tasks.graphs.nesting import stand_in_for_classes

@@ -10,10 +10,10 @@ from torch import nn
 from opgap.configs.backends import target_names, target_of
 from opgap.partitioning import ContextPartitioner
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.devices.host import Host
 from opgap.tasks.engine.quantize.quantize import quantize
 from opgap.tasks.graphs.operators import base_name, has_delegates
-from opgap.tasks.graphs.shortcuts.switch import shortcuts
 from tests.models.cases import Apply
 
 

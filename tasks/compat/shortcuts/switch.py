@@ -32,7 +32,7 @@ def _unchecked_release() -> str | None:
 def shortcuts() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if not why_no_shortcuts():
-            from opgap.tasks.graphs.shortcuts import fake_tensors, lazy_code, lookups, retracing
+            from opgap.tasks.compat.shortcuts import fake_tensors, lazy_code, lookups, retracing
 
             undo.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_PER_COLLECTION)
@@ -47,7 +47,7 @@ def running_users_code() -> Iterator[None]:
     if why_no_shortcuts():
         yield
         return
-    from opgap.tasks.graphs.shortcuts import lazy_code
+    from opgap.tasks.compat.shortcuts import lazy_code
 
     with lazy_code.suspended():
         yield

@@ -12,7 +12,7 @@ Hook = Callable[..., Any]
 """Takes the original function, and then its arguments."""
 
 
-class Hooks:
+class ImportHooks:
     def __init__(self) -> None:
         self._before: dict[str, Callable[[], object]] = {}
         self._after: dict[str, list[Callable[[], object]]] = defaultdict(list)

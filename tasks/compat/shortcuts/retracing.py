@@ -18,7 +18,7 @@ from torch.fx import Interpreter, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.traceback import get_current_meta
 
-from opgap.tasks.graphs.shortcuts.fake_tensors import (
+from opgap.tasks.compat.shortcuts.fake_tensors import (
     LITERALS,
     Unusual,
     call_or_recall,
