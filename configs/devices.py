@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from opgap.configs.errors import SettingError
-from opgap.configs.schema import ExistingPath, Name, Section, find_path, folder_of, problem
+from opgap.configs.schema import ExistingPath, Name, Settings, find_path, folder_of, problem
 from opgap.configs.secrets import STARS, may_be_secret, without_secrets
 
 ONLY_PHONE = "any"
@@ -29,7 +29,7 @@ def _as_words(value: Any) -> Any:
         raise problem("a quote is not closed. Write the command as a list of words.") from None
 
 
-class RunnerDevice(Section):
+class RunnerDevice(Settings):
     shorthand_key = "runner"
 
     runner: Annotated[tuple[str, ...], BeforeValidator(_as_words), Field(min_length=1)]
@@ -96,7 +96,7 @@ class RunnerDevice(Section):
         if lost := [name for name, value in values.items() if value == STARS]:
             raise SettingError(
                 f"The store does not keep the value of {lost[0]} in the device's 'env', and the"
-                " sweep file no longer gives it. Mend that file, or run the sweep again."
+                " sweep file no longer gives it. Fix that file, or run the sweep again."
             )
         return values
 

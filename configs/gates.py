@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from opgap.configs.errors import ConfigError
-from opgap.configs.schema import Section, as_list, choose, find_path, folder_of
+from opgap.configs.schema import Settings, as_list, choose, find_path, folder_of
 
 Gate = Literal["worse", "slower", "larger", "less-delegated"]
 Margin = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Margins(Section):
+class Margins(Settings):
     """How much a cell has to change from one run to the next to be reported."""
 
     sqnr_db: Margin = 3.0

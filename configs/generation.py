@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from opgap.configs.schema import Count, ExistingPath, Section, as_list, one_of
+from opgap.configs.schema import Count, ExistingPath, Settings, as_list, one_of
 
 Prefill = Literal["whole", "by_token"]
 
 
-class Generate(Section):
+class Generate(Settings):
     shorthand_key = "prompts"
 
     prompts: Annotated[tuple[ExistingPath, ...], BeforeValidator(as_list), Field(min_length=1)]

@@ -12,7 +12,7 @@ from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
 from opgap.configs.foreign_targets import ImportedDump, OwnTarget
 from opgap.configs.gates import names_a_file, read_gates
-from opgap.configs.schema import Section, find_path
+from opgap.configs.schema import Settings, find_path
 from opgap.configs.secrets import decrypted, encrypted
 from opgap.configs.sweep import EVERY_TARGET, ModelConfig, Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, Target
@@ -20,7 +20,7 @@ from opgap.configs.yaml_file import Location, YamlFile
 
 _SHIPPED_SWEEPS = {path.stem: path for path in Path(__file__).resolve().parent.glob("*.yaml")}
 _MOST_PROBLEMS_SHOWN = 10
-SectionT = TypeVar("SectionT", bound=Section)
+SectionT = TypeVar("SectionT", bound=Settings)
 _FLAGS = {"models": "--model", "targets": "--target"}
 
 

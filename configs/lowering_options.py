@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from opgap.configs.rules import Names
-from opgap.configs.schema import Count, Section
+from opgap.configs.schema import Count, Settings
 
 
-class EdgeOptions(Section):
+class EdgeOptions(Settings):
     """Of EdgeCompileConfig."""
 
     check_ir_validity: bool | None = None
@@ -21,7 +21,7 @@ class EdgeOptions(Section):
         return {name if name == "preserve_ops" else f"_{name}": value for name, value in given}
 
 
-class BackendOptions(Section):
+class BackendOptions(Settings):
     """Of ExecutorchBackendConfig."""
 
     do_quant_fusion_and_const_prop: bool | None = None

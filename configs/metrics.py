@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from opgap.configs.precisions import Precision, TokenLimits
-from opgap.configs.schema import Count, Name, Section, as_list, choose, folder_of, problem
+from opgap.configs.schema import Count, Name, Settings, as_list, choose, folder_of, problem
 from opgap.configs.sources import function_source
 
 MIN_AGREEMENT = 0.95
@@ -42,7 +42,7 @@ _OTHER_NAMES = {
 }
 
 
-class Metric(Section):
+class Metric(Settings):
     kind: str
     """A built-in one, or else the source of the user's function."""
     max_drop: Annotated[Figure, Field(ge=0)] | None = None
@@ -120,7 +120,7 @@ def _by_name(written: Any, info: ValidationInfo) -> Any:
 Metrics = Annotated[dict[Name, Metric], BeforeValidator(_by_name)]
 
 
-class Columns(Section):
+class Columns(Settings):
     """Of a table. `label` is also the name of an array in a file of tensors."""
 
     text: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=2)] = ()

@@ -5,14 +5,14 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from opgap.configs.schema import Count, ExistingPath, Name, Section, as_list, folder_of, problem
+from opgap.configs.schema import Count, ExistingPath, Name, Settings, as_list, folder_of, problem
 from opgap.configs.sources import function_source
 
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class Selection(Section):
+class Selection(Settings):
     """Operators that match any of `ops`, `modules` and `handles`."""
 
     ops: Names = ()
@@ -36,7 +36,7 @@ def _rule_source(text: str, info: ValidationInfo) -> str:
     return str(function_source(text, folder, "rule")) if folder else text
 
 
-class Rules(Section):
+class Rules(Settings):
     needs_compute: bool = False
     min_operators: Count | None = None
     min_operations: Amount | None = None

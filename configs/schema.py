@@ -82,7 +82,7 @@ Megabytes = Annotated[float, Field(gt=0, le=2**30)]
 Decibels = Annotated[float, Field(allow_inf_nan=False, ge=-200, le=200)]
 
 
-class Section(BaseModel):
+class Settings(BaseModel):
     """A mapping of the sweep file. Keys may have any letter case; one left empty is not set."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, defer_build=True)

@@ -31,7 +31,7 @@ from opgap.configs.schema import (
     ExistingPath,
     Megabytes,
     Name,
-    Section,
+    Settings,
     as_list,
     choose,
     find_path,
@@ -75,7 +75,7 @@ Channels = Annotated[
 ]
 
 
-class ModelConfig(Section):
+class ModelConfig(Settings):
     shorthand_key = "source"
 
     source: str
@@ -254,7 +254,7 @@ class Cell:
         )
 
 
-class ScriptTarget(Section):
+class ScriptTarget(Settings):
     """One of the programs that a script makes. A run notes each as it finds it."""
 
     model: str
@@ -265,7 +265,7 @@ def script_target(number: int = 1) -> OwnTarget:
     return OwnTarget(name=f"{SCRIPT}-{number}" if number > 1 else SCRIPT, lowered_by="script")
 
 
-class Sweep(Section):
+class Sweep(Settings):
     name: Name
     models: Annotated[tuple[ModelConfig, ...], BeforeValidator(as_list)] = ()
     targets: Annotated[

@@ -28,7 +28,7 @@ from opgap.configs.schema import (
     Decibels,
     Megabytes,
     Name,
-    Section,
+    Settings,
     as_list,
     choose,
     problem,
@@ -51,7 +51,7 @@ CHANGES = (
 Capture = Literal["taps", "dump"]
 
 
-class Target(Section):
+class Target(Settings):
     """What the report and the comparison need to know, wherever the program comes from."""
 
     precisions: ClassVar[tuple[Precision, ...]]

@@ -24,6 +24,7 @@ from opgap.flows.starting import Start
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.driver import Task, next_task
 from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.failures import blame_for
 from opgap.tasks.workers.messages import Blame
@@ -41,6 +42,11 @@ class _TaskRun:
     """The future of the task before."""
     started: float = 0.0
 
+    @property
+    def has_worker(self) -> bool:
+        """One that waits for it, and holds its memory meanwhile."""
+        return bool(self.work.handover and self.work.handover.is_waiting)
+
     @functools.cached_property
     def priority(self) -> tuple[int, int, int]:
         """The cell that takes longest first; of two alike, the one that is nearer its end."""
@@ -49,8 +55,7 @@ class _TaskRun:
         # A lowering's time follows its nodes, and quantizing doubles them.
         nodes = handled.operators * (1 + work.cell.target.is_quantized) if handled else sys.maxsize
         weights = exported.weight_bytes if exported else sys.maxsize
-        # A paused worker holds its memory.
-        return -(sys.maxsize if work.paused else nodes), -weights, -STAGES.index(work.stage)
+        return -(sys.maxsize if self.has_worker else nodes), -weights, -STAGES.index(work.stage)
 
 
 class Scheduler:
@@ -113,7 +118,7 @@ class Scheduler:
                 run.work,
                 context=run.work.context.sized_for(run.work.progress.export),
                 cells=tuple(self._cells[index] for index in run.indices),
-                stays_here=run.executor.is_local,
+                handover=(run.work.handover or Handover()) if run.executor.is_local else None,
                 worse_below_db=self._floors.get(run.work.cell.name),
             )
             bisect.insort(self._ready[run.executor], run, key=lambda it: it.priority)
@@ -161,11 +166,13 @@ class Scheduler:
         self._plan(due, future)
 
     def _each_cell(self, run: _TaskRun, outcome: object) -> dict[int, Work]:
-        if run.work.cell.model.is_script and run.work.is_per_model and isinstance(outcome, Outcome):
+        if isinstance(outcome, Outcome) and outcome.programs:
             works = {index: _after(run, it) for index, it in self._each_program(run, outcome)}
         else:
             works = dict.fromkeys(run.indices, _after(run, outcome))
-        return {index: replace(it, cells=(self._cells[index],)) for index, it in works.items()}
+        # Cells that part ways cannot share a worker.
+        own: Any = {"handover": None} if run.work.is_per_model else {}
+        return {at: replace(it, cells=(self._cells[at],), **own) for at, it in works.items()}
 
     def _each_program(self, run: _TaskRun, outcome: Outcome) -> Iterator[tuple[int, object]]:
         """A program that the run did not know of becomes a cell."""
@@ -185,7 +192,7 @@ class Scheduler:
 
 
 def _earliness(run: _TaskRun) -> tuple[bool, int]:
-    return not run.work.paused, STAGES.index(run.work.stage)
+    return not run.has_worker, STAGES.index(run.work.stage)
 
 
 def _after(run: _TaskRun, outcome: object) -> Work:

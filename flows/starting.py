@@ -18,6 +18,7 @@ from opgap.configs.errors import ConfigError, NotFoundError, suggest
 from opgap.configs.loading import Request
 from opgap.configs.sweep import SEARCH_SECONDS, Cell, Sweep
 from opgap.configs.targets import Target
+from opgap.tasks.stages.kinds import kind_of
 
 _FORCED_BY_DEFAULT: Stage = "execute"
 _SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "tap_memory_mb", "ray")
@@ -130,7 +131,7 @@ class Rerun:
     targets: Sequence[str] = ()
     cells: Sequence[str] = ()
     runs_own_code: bool = True
-    """A script or a recipe whose cell failed runs again, since the user may have mended it."""
+    """A script or a recipe whose cell failed runs again, since the user may have fixed it."""
     checks_gaps: bool = False
     """So does any model with a gap or an error. What has not changed comes from the store."""
 
@@ -203,7 +204,6 @@ def _start_fix(parent: RunFolder, launch: Launch, is_dry: bool) -> Start:
     bad = {cell.name for cell in report.cells if cell.verdict in ("gap", "error")}
     most = launch.max_bytes or math.inf
     bad |= {cell.name for cell in report.cells if (cell.program_bytes or 0) > most}
-    require_own_lowering(parent)
     for index, cell in enumerate(report.cells):
         if cell.name in chosen or {cell.name} == bad:
             require_replay(parent, index)
@@ -216,18 +216,13 @@ def _start_fix(parent: RunFolder, launch: Launch, is_dry: bool) -> Start:
     return replace(start, sweep=sweep, to_fix=to_fix, max_bytes=launch.max_bytes, baseline=None)
 
 
-def require_own_lowering(run: RunFolder) -> None:
-    if run.header().request.imported:
-        raise ConfigError("An import cannot be lowered again. Sweep the model itself first.")
-
-
 def require_replay(run: RunFolder, index: int) -> None:
-    progress = run.progress(index)
-    own = progress.export and progress.export.own
-    if why := (own and own.no_replay) or (progress.partition and progress.partition.no_plan):
+    cell, progress = run.header().sweep.cells()[index], run.progress(index)
+    why = kind_of(cell)(cell.target, progress.export).why_no_replay if progress.export else None
+    if why := why or (progress.partition.no_plan if progress.partition else None):
         raise ConfigError(
-            f"opgap cannot lower {run.header().sweep.cells()[index].name} again: {why}. Run"
-            " 'opgap check' on a script whose steps it can repeat, or sweep the model itself."
+            f"opgap cannot lower {cell.name} again: {why}. Run 'opgap check' on a script whose"
+            " steps it can repeat, or sweep the model itself."
         )
 
 
@@ -242,13 +237,13 @@ def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:
 def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
     """The stored sweep, with what its file now says about resources and about the failed models.
 
-    That is where a user mends a time-out or a wrong path before a rerun.
+    That is where a user fixes a time-out or a wrong path before a rerun.
     """
     current = header.request.load()
     names = {cell.model.name for cell in exported_again}
-    mended = {model.name: model for model in current.models if model.name in names}
+    edited = {model.name: model for model in current.models if model.name in names}
     update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
-    update["models"] = tuple(mended.get(model.name, model) for model in header.sweep.models)
+    update["models"] = tuple(edited.get(model.name, model) for model in header.sweep.models)
     now = {target.name: target for target in current.targets}
     update["targets"] = tuple(_reconnected(it, now.get(it.name)) for it in header.sweep.targets)
     return header.sweep.model_copy(update=update)

@@ -83,7 +83,7 @@ def precisions(sweep):
 
 @pytest.fixture(scope="session")
 def nights(server, tmp_path_factory):
-    """Three runs of one sweep: healthy, after an edit that brings in a fault, and mended."""
+    """Three runs of one sweep: healthy, after an edit that brings in a fault, and fixed."""
     import opgap
     from tests.helpers import write_sweep
     from tests.models.edited import HOSTILE_NAME, model_code

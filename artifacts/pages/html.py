@@ -1,9 +1,10 @@
 """A run as one HTML file that needs nothing else. Its scripts draw it from the data made here."""
 
 import contextlib
+import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,8 @@ import jinja2
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.pages.operators import CellGraph, Strings, earlier_data, operator_data, rounded
-from opgap.artifacts.report import (
-    call_wording,
-    change_wording,
-    cost_wording,
-    cure_wording,
-    details,
-    wording,
-)
+from opgap.artifacts.report import call_wording, change_wording, cost_wording, sections, wording
+from opgap.artifacts.report.blocks import Block
 from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Report
@@ -99,40 +94,17 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
         "target": cell.target,
         "hasCalls": cell.has_sequences,
         "firstGap": _GAP_OF_CAUSE.get(cell.culprits[0].cause, "local") if cell.culprits else None,
-        "verdict": cell.verdict,
-        "verdictText": wording.verdict_text(cell),
         "tone": wording.tone(cell),
         "limit": cell.limit_db,
-        "problem": wording.whose_text(cell.error).rstrip(".")
-        if cell.error
-        else wording.problem_text(cell),
-        "error": cell.error.model_dump() if cell.error else None,
-        "facts": wording.facts_text(cell) if cell.files.gaps else "",
-        "cure": cell.cure
-        and {
-            "headline": cure_wording.headline(cell, cell.cure),
-            "changes": cell.cure.changes,
-            "notes": cell.cure.notes,
-            "front": cure_wording.front(cell, cell.cure),
-            "points": [
-                [it.program_bytes, it.figure, it.passes, it.is_lowered, it.what]
-                for it in cell.cure.front
-                if it.figure is not None and math.isfinite(it.figure)
-            ],
-            "figures": cure_wording.figures(cell, cell.cure),
-            "proof": cure_wording.proof(cell, cell.cure),
-            "sweep": cell.cure.sweep_lines,
-            "script": cell.cure.script_lines,
-        },
-        "notes": list(wording.notes(cell)),
+        "told": _plain(sections.whole_cell(cell, in_full=True)),
+        "front": [
+            [it.program_bytes, it.figure, it.passes, it.is_lowered, it.what]
+            for it in (cell.cure.front if cell.cure else ())
+            if it.figure is not None and math.isfinite(it.figure)
+        ],
         "culprits": [
             {
-                "title": wording.culprit_text(culprit),
                 "handles": culprit.handles,
-                "cause": wording.cause_text(culprit),
-                "source": wording.short_source(culprit.source),
-                "finding": wording.finding_text(cell, culprit),
-                "advice": culprit.advice,
                 "sample": culprit.sample,
                 "picture": picture.model_dump() if (picture := pictures.get(rank)) else None,
             }
@@ -142,7 +114,6 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
             [size_text(size.dims), size.verdict, rounded(size.sqnr_db), size.problem]
             for size in cell.sizes
         ],
-        "steps": wording.steps_text(cell) if cell.steps else "",
         "byStep": [
             [step.name, "gap" if step.lost_them else "pass", rounded(step.sqnr_db), None]
             for step in cell.steps
@@ -152,8 +123,6 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
             for it in sorted(layers, key=lambda it: (len(it.name), it.name))
             if it.harm_kl is not None and math.isfinite(it.harm_kl)
         ],
-        "lines": [*details.lines(cell)],
-        "listings": [*details.listings(cell, in_full=True)],
         "calls": [
             [f"{call.call} {call.method}", call.verdict, rounded(call.sqnr_db), None]
             for call in ([] if cell.generation else call_wording.calls_shown(cell))
@@ -163,6 +132,10 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
     }
 
 
+def _plain(blocks: Iterable[Block]) -> list[dict[str, Any]]:
+    return [*map(dataclasses.asdict, blocks)]
+
+
 def _cost_data(costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
     times = {f"delegate {number}": ms for number, ms in sorted(costs.partition_ms.items())}
     on_cpu = (costs.total_ms or 0) - sum(times.values())
@@ -170,13 +143,10 @@ def _cost_data(costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
     if len(times) > _MOST_COSTS:
         times = dict(sorted(times.items(), key=lambda it: -it[1]))
     return {
-        "fallbacks": [
-            cost_wording.fallback_lines(it, costs) for it in costs.fallbacks[:_MOST_COSTS]
-        ],
         "partitions": [
             [name, ms, cost_wording.timed_text(ms, costs, " ms")] for name, ms in times.items()
         ],
-        "listings": [*cost_wording.listings(costs, operators, _MOST_COSTS)],
+        "told": _plain(cost_wording.sections(costs, operators, _MOST_COSTS)),
     }
 
 

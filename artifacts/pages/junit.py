@@ -1,11 +1,12 @@
 """A run as JUnit XML: a test case for each cell."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opgap.artifacts.report import change_wording, details, metric_wording, wording
+from opgap.artifacts.report import change_wording, sections, wording
+from opgap.artifacts.report.blocks import Block, Bullet, Listing, Section, Text
 from opgap.artifacts.report.schema import CellReport, Report
 
 _NOT_ALLOWED_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -33,17 +34,16 @@ def _render(report: Report, failing: set[str]) -> str:
             _add_metrics(ElementTree.SubElement(case, "properties"), cell)
         change = report.change_of(cell)
         news = change_wording.change_lines(change) if change and change.is_news else []
-        notes = [*map(": ".join, metric_wording.lines(cell)), *wording.notes(cell)]
+        told = [*_lines(sections.whole_cell(cell, in_full=False))]
         if cell.verdict != "pass" or cell.name in failing:
             is_gated = bool(change and change.trips(report.fail_on))
             is_failure = cell.verdict == "gap" or (is_gated and cell.verdict == "pass")
             tag = "skipped" if cell.name not in failing else "failure" if is_failure else "error"
             message = unjudged.pop((cell.model, cell.target), wording.verdict_text(cell))
             message = ". ".join(news[:-1][:2]) if is_gated else message
-            lines = filter(None, [*news * is_gated, _explain(cell)])
+            lines = [*news * is_gated, *told]
             ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
-        if news or notes:
-            ElementTree.SubElement(case, "system-out").text = "\n".join([*news, *notes])
+        ElementTree.SubElement(case, "system-out").text = "\n".join([*news, *told])
     for (model, target), message in unjudged.items():
         case = ElementTree.SubElement(suite, "testcase", classname=model, name=target, time="0")
         ElementTree.SubElement(case, "error", message=message)
@@ -68,12 +68,16 @@ def _add_metrics(properties: ElementTree.Element, cell: CellReport) -> None:
             )
 
 
-def _explain(cell: CellReport) -> str:
-    lines = [wording.problem_text(cell), *map(": ".join, details.lines(cell))]
-    for culprit in cell.culprits:
-        lines += [
-            f"{wording.culprit_text(culprit)}, {wording.cause_text(culprit)}",
-            f"  {culprit.source}",
-            f"  {culprit.finding}",
-        ]
-    return "\n".join(lines)
+def _lines(blocks: Iterable[Block]) -> Iterator[str]:
+    for block in blocks:
+        match block:
+            case Text(text, _, label):
+                yield f"{label}: " * bool(label) + text
+            case Listing(_, headings, rows):
+                for row in ([it.lstrip(">=") for it in headings], *rows):
+                    yield " | ".join(it.text if isinstance(it, Text) else it for it in row)
+            case Bullet(title, rest, lines):
+                yield from (title + rest.text, *(f"  {it}" for it in _lines(lines)))
+            case Section(title, parts, status, reason):
+                yield from filter(None, [f"{title}: {status.text if status else ''}", reason])
+                yield from _lines(parts)

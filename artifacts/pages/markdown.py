@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from opgap.artifacts.report import change_wording, cost_wording, cure_wording, details, wording
-from opgap.artifacts.report.parts import Listing
-from opgap.artifacts.report.schema import CellReport, Change, Report
+from opgap.artifacts.report import sections, wording
+from opgap.artifacts.report.blocks import Block, Bullet, Listing, Section, Text, the_rest
+from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.tables.rows import GapRow
 
 _WORST_OPERATORS = 10
@@ -28,14 +28,27 @@ def text(value: object) -> str:
 
 
 def render_run(report: Report, link: str) -> str:
-    parts = [
-        f"## {text(report.sweep)}: {text(wording.count_text(report))}",
-        f"Run {text(report.run)}. [Full report]({link})",
-        _matrix(report.cells, with_costs=False),
-        _LEGEND,
-        text(change_wording.gate_text(report)),
+    parts: list[Block] = [
+        sections.matrix(report.cells, False),
+        Text(_LEGEND),
+        *sections.gate(report),
     ]
-    return "\n\n".join(filter(None, [*parts, *_news(report, None)]))
+    run = Section(report.sweep, [*parts, *_news(report, None)], Text(wording.count_text(report)))
+    return _linked([run], report, link)
+
+
+def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: str) -> str:
+    blocks = sections.whole_cell(cell, in_full=False)
+    if (change := report.change_of(cell)) and change.is_news:
+        blocks.append(Section("Changes", [sections.change(change)]))
+    worst = sorted((it for it in rows if it.status == "measured"), key=lambda it: it.own_sqnr_db)
+    headings = "handle", "operator", "module", "local dB", "quantization dB", "accumulated dB"
+    table = Listing("Worst operators", headings, [*map(_operator, worst[:_WORST_OPERATORS])])
+    return _linked([*blocks, *[table] * bool(worst)], report, link)
+
+
+def _linked(blocks: Iterable[Block], report: Report, link: str) -> str:
+    return f"{_render(blocks)}\n\nRun {text(report.run)}. [Full report]({link})"
 
 
 def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> None:
@@ -43,18 +56,20 @@ def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> 
     models = [*dict.fromkeys(cell.model for cell in (*failing, *report.cells))]
     shown = [it for it in report.cells if it.model in models[:_MOST_IN_SUMMARY]]
     places = sorted({f"{it.ran_on} ({it.device})" for it in report.cells if it.ran_on})
-    parts = [
-        f"## opgap, {text(report.sweep)}: {_outcome(report, failing)}",
-        text(change_wording.gate_text(report)),
-        *_news(report, _MOST_IN_SUMMARY),
-        "### Results",
-        _matrix(shown, with_costs=True),
-        _more(models, _MOST_IN_SUMMARY, "model"),
-        text(f"Run {report.run}: {wording.count_text(report)}."),
-        text(f"Ran on: {', '.join(places) or 'nothing'}.") + "\n",
+    results: list[Block] = [
+        sections.matrix(shown, with_costs=True),
+        *the_rest(models, _MOST_IN_SUMMARY, " model(s)"),
+        Text(f"Run {report.run}: {wording.count_text(report)}."),
+        Text(f"Ran on: {', '.join(places) or 'nothing'}."),
     ]
+    parts: list[Block] = [
+        *sections.gate(report),
+        *_news(report, _MOST_IN_SUMMARY),
+        Section("Results", results),
+    ]
+    summary = _render([Section(f"opgap, {report.sweep}", parts, Text(_outcome(report, failing)))])
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n\n".join(filter(None, parts))[:_LONGEST_SUMMARY], encoding="utf-8")
+    path.write_text(f"{summary}\n"[:_LONGEST_SUMMARY], encoding="utf-8")
 
 
 def _outcome(report: Report, failing: Sequence[CellReport]) -> str:
@@ -63,114 +78,67 @@ def _outcome(report: Report, failing: Sequence[CellReport]) -> str:
     if report.unjudged:
         return "✗ the gate could not judge every cell"
     if any(cell.is_unexpected or cell.verdict == "not_run" for cell in report.cells):
-        return f"? {text(wording.count_text(report))}"
+        return f"? {wording.count_text(report)}"
     return "? nothing to compare with" if report.fail_on and not report.changes else "✓ passes"
 
 
-def _matrix(cells: Sequence[CellReport], with_costs: bool) -> str:
-    def entry(cell: CellReport | None) -> str:
-        costs = cost_wording.costs_text(cell) if cell and with_costs else ""
-        return " · ".join(filter(None, [_verdict(cell), costs]))
-
-    by_place = {(cell.model, cell.target): cell for cell in cells}
-    targets = list(dict.fromkeys(cell.target for cell in cells))
-    rows = (
-        [model, *(entry(by_place.get((model, target))) for target in targets)]
-        for model in dict.fromkeys(cell.model for cell in cells)
-    )
-    return _table(["model", *targets], rows)
-
-
-def _news(report: Report, most: int | None) -> Iterator[str]:
+def _news(report: Report, most: int | None) -> Iterator[Section]:
     changes = [change for change in report.changes if change.is_news]
-    changes.sort(key=lambda change: not change.trips(report.fail_on))
-    if changes:
-        yield "### Changes"
-        yield "\n".join(_change(it, f"**{text(it.name)}** ") for it in changes[:most])
-        yield from filter(None, [_more(changes, most, "change")])
-    if bad := [cell for cell in report.cells if cell.verdict != "pass"]:
-        bad.sort(key=lambda cell: not cell.is_unexpected)
-        yield "### What is wrong"
-        rows = ([cell.name, wording.first_culprit_text(cell)] for cell in bad[:most])
-        yield _table(["cell", "first culprit"], rows)
-        yield from filter(None, [_more(bad, most, "cell")])
-    if warnings := [*wording.warnings_of(report).items()]:
-        yield "### Warnings"
-        yield "\n".join(
-            f"- **{text(wording.listed([it.name for it in cells]))}** {text(note)}"
-            for note, cells in warnings[:most]
-        )
-        yield from filter(None, [_more(warnings, most, "warning")])
+    if changes := sorted(changes, key=lambda it: not it.trips(report.fail_on)):
+        items = map(sections.change, changes[:most])
+        yield Section("Changes", [*items, *the_rest(changes, most, " change(s)")])
+    bad = [cell for cell in report.cells if cell.verdict != "pass"]
+    if bad := sorted(bad, key=lambda cell: not cell.is_unexpected):
+        rows = [[cell.name, wording.first_culprit_text(cell)] for cell in bad[:most]]
+        table = Listing("", ["cell", "first culprit"], rows)
+        yield Section("What is wrong", [table, *the_rest(bad, most, " cell(s)")])
+    if notes := [
+        Bullet(wording.listed([it.name for it in cells]), Text(f" {note}"), ())
+        for note, cells in wording.warnings_of(report).items()
+    ]:
+        yield Section("Warnings", [*notes[:most], *the_rest(notes, most, " warning(s)")])
 
 
-def _more(items: Sequence[object], most: int | None, noun: str) -> str:
-    return f"And {len(items) - most} more {noun}(s)." if most and len(items) > most else ""
+def _operator(row: GapRow) -> list[str]:
+    gaps = (wording.gap_text(row, gap) for gap in ("local", "quantization", "accumulated"))
+    return [str(row.debug_handle), wording.operator_name(row), row.module, *gaps]
 
 
-def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: str) -> str:
-    parts = [
-        f"## {text(cell.name)}: {text(_verdict(cell))}",
-        f"Run {text(report.run)}, on {text(cell.device or 'nothing')}. [Full report]({link})",
-        text(wording.problem_text(cell)),
-        f"**Sizes:** {text(wording.size_verdicts_text(cell))}" if cell.sizes else "",
-        f"**After each step:** {text(wording.steps_text(cell))}" if cell.steps else "",
-        *(f"**{text(label)}:** {text(line)}" for label, line in details.lines(cell)),
-        *map(_listing, details.listings(cell, in_full=False)),
-        *(
-            _change(change, "")
-            for change in report.changes
-            if change.name == cell.name and change.is_news
-        ),
-    ]
-    if cure := cell.cure:
-        parts += [f"### Fix: {text(cure_wording.headline(cell, cure))}"]
-        parts += map(text, (*cure.changes, *cure.notes))
-        if cure.changes:
-            parts += [_table(["", "before", "after"], cure_wording.figures(cell, cure))]
-            parts += [text(cure_wording.proof(cell, cure))]
-        parts += [_listing(cure_wording.front(cell, cure))] * bool(cure.front)
-    if cell.culprits:
-        parts.append("### Culprits")
-        parts += [
-            f"{rank}. **{text(wording.culprit_text(culprit))}**, "
-            f"{text(wording.cause_text(culprit))}\\\n"
-            f"   {text(wording.short_source(culprit.source) or 'no source line')}\\\n"
-            f"   {text(wording.finding_text(cell, culprit))}"
-            for rank, culprit in enumerate(cell.culprits, 1)
-        ]
-        parts.append(f"**Next:** {text(cell.culprits[0].advice)}")
-    if worst := sorted(
-        (row for row in rows if row.status == "measured"), key=lambda row: row.own_sqnr_db
-    ):
-        headings = ["handle", "operator", "module", "local dB", "quantization dB", "accumulated dB"]
-        parts += ["### Worst operators", _table(headings, map(_operator, worst[:_WORST_OPERATORS]))]
-    parts += [f"**Warning:** {text(note)}" for note in wording.notes(cell)]
-    return "\n\n".join(filter(None, parts))
+def _render(blocks: Iterable[Block], level: int = 2) -> str:
+    return "\n\n".join(_block(it, level) for it in blocks)
 
 
-def _verdict(cell: CellReport | None) -> str:
-    return f"{_MARKS[wording.tone(cell)]} {wording.verdict_text(cell)}" if cell else ""
+def _block(block: Block, level: int) -> str:
+    match block:
+        case Text(lines, "code" | "verbatim", ""):
+            return fenced(lines)
+        case Text():
+            return _line(block)
+        case Listing(title, headings, rows):
+            names = [text(it.lstrip(">=")) for it in headings]
+            table = [names, ["---"] * len(names), *([*map(_marked, row)] for row in rows)]
+            return f"**{text(title)}**\n\n" * bool(title) + "\n".join(
+                f"| {' | '.join(it)} |" for it in table
+            )
+        case Bullet(title, rest, parts, rank):
+            first = (
+                f"{f'{rank}.' if rank else '-'} **{text(title)}**{' ' * rest.text.startswith(' ')}"
+            )
+            return "\n    - ".join([first + text(rest.text), *map(_line, parts)])
+        case Section(title, inner, status, reason):
+            heading = f"{'#' * level} {text(title)}{f': {_marked(status)}' if status else ''}"
+            return "\n\n".join(filter(None, [heading, text(reason), _render(inner, level + 1)]))
 
 
-def _change(change: Change, prefix: str) -> str:
-    headline, *rest = change_wording.change_lines(change)
-    return "\n".join([f"- {prefix}{text(headline)}", *(f"  - {text(line)}" for line in rest)])
+def fenced(lines: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", lines))])
+    return f"{fence}text\n{lines}\n{fence}"
 
 
-def _operator(row: GapRow) -> list[object]:
-    return [
-        row.debug_handle,
-        wording.operator_name(row),
-        row.module,
-        *(wording.gap_text(row, gap) for gap in ("local", "quantization", "accumulated")),
-    ]
+def _line(line: Text) -> str:
+    return f"**{text(line.label)}:** " * bool(line.label) + text(line.text)
 
 
-def _listing(listing: Listing) -> str:
-    return _table([heading.lstrip(">") for heading in listing.headings], listing.rows)
-
-
-def _table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    lines = [" | ".join(map(text, row)) for row in (headings, *rows)]
-    lines.insert(1, " | ".join(["---"] * len(headings)))
-    return "\n".join(f"| {line} |" for line in lines)
+def _marked(entry: str | Text) -> str:
+    said = entry if isinstance(entry, Text) else Text(entry)
+    return text(f"{_MARKS.get(said.tone, '')} {' · '.join(said.text.splitlines())}")

@@ -1,56 +1,69 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 
-function culpritCard(culprit, rank, view) {
-  const { picture } = culprit;
-  const last = view.operators.findLast((row) => culprit.handles.includes(row.handle));
+const textOf = (entry) => entry.text ?? entry;
+
+function line({ text, tone, label }) {
+  if (tone === "verbatim" && !label) return html("pre", {}, text);
+  const said = tone === "code" || tone === "verbatim" ? html("code", {}, text) : text;
+  return html("p", { class: tone === "warning" ? "note" : `line ${tone}` }, label && html("strong", {}, `${label}: `), said);
+}
+
+function listing({ title, headings, rows }) {
+  const kind = (index) => ({ class: headings[index].startsWith(">") && "number" });
+  const head = html("tr", {}, headings.map((heading, index) => html("th", kind(index), heading.replace(/^[>=]/, ""))));
+  const body = rows.map((row) => html("tr", {}, row.map((entry, index) => html("td", kind(index), textOf(entry)))));
+  const table = html("table", {}, html("thead", {}, head), html("tbody", {}, body));
+  return html("section", { class: "listing", "aria-label": title || null }, title && html("h3", {}, title), html("div", { class: "scroll" }, table));
+}
+
+// `item` draws an entry of a numbered list.
+function blocks(told, item) {
+  return told.map((block) => {
+    if (block.rows) return listing(block);
+    if (block.lines) return item(block);
+    if (!block.parts) return line(block);
+    const isCode = block.parts.every((part) => part.tone === "code");
+    return [html("h3", {}, block.title), isCode ? block.parts.map((part) => html("pre", {}, part.text)) : blocks(block.parts, item)];
+  });
+}
+
+function culpritCard({ title, rest, lines, rank }, view) {
+  const { picture, handles, sample } = view.cell.culprits[rank - 1];
+  const last = view.operators.findLast((row) => handles.includes(row.handle));
   const figures = picture && [
     histogram([[picture.right, "accumulated"], [picture.wrong, "local"]], picture.value_range, [key("should be", "accumulated"), key("is", "local"), "log counts"]),
-    histogram([[picture.errors, "local"]], picture.error_range, `The error, on sample ${culprit.sample}.${picture.nonfinite ? ` ${picture.nonfinite} are NaN or Inf.` : ""}`),
+    histogram([[picture.errors, "local"]], picture.error_range, `The error, on sample ${sample}.${picture.nonfinite ? ` ${picture.nonfinite} are NaN or Inf.` : ""}`),
     heatMap(picture.error_map, "map", `Largest error over the last two axes of [${picture.shape.join(", ")}].`),
     picture.by_channel.length > 1 && heatMap([picture.by_channel], "strip", "Largest error along axis 1."),
   ];
   return html(
     "details",
-    { class: "culprit", open: rank === 0 && "" },
-    html("summary", {}, html("strong", {}, `${rank + 1}. ${culprit.title}`), `, ${culprit.cause}`),
-    html("p", {}, html("code", {}, culprit.source), last && [" ", html("a", { href: view.link(last) }, "Show it in the graph")]),
-    html("p", {}, culprit.finding),
-    html("p", {}, html("strong", {}, "Next: "), culprit.advice),
+    { class: "culprit", open: rank === 1 && "" },
+    html("summary", {}, html("strong", {}, `${rank}. ${title}`), rest.text),
+    lines.map(line),
+    last && html("p", {}, html("a", { href: view.link(last) }, "Show it in the graph")),
     figures && html("div", { class: "figures" }, figures),
   );
 }
 
-function cureCard(cure) {
-  const row = (tag, [name, ...figures]) => html("tr", {}, html("th", {}, name), figures.map((figure) => html(tag, {}, figure)));
-  const front = cure.points.length > 0 && [listing(cure.front), sizeAgainstFigure(cure.front[0], cure.points)];
-  const details = cure.changes.length > 0 && [
-    html("ul", {}, cure.changes.map((change) => html("li", {}, change))),
-    html("table", {}, row("th", ["", "before", "after"]), cure.figures.map((figures) => row("td", figures))),
-    html("p", {}, cure.proof),
-    ...(front || []),
-    cure.sweep && html("p", {}, "In the sweep file, in place of this target:"),
-    cure.sweep && html("pre", {}, cure.sweep),
-    html("p", {}, "In your own export script:"),
-    html("pre", {}, cure.script),
-  ];
-  const notes = cure.notes.map((note) => html("p", { class: "note" }, note));
-  return html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.headline}`), notes, details || front);
-}
-
-function listing([title, headings, rows]) {
-  const kind = (index) => ({ class: headings[index].startsWith(">") && "number" });
-  const head = html("tr", {}, headings.map((heading, index) => html("th", kind(index), heading.replace(/^>/, ""))));
-  const body = rows.map((row) => html("tr", {}, row.map((text, index) => html("td", kind(index), text))));
-  const table = html("table", {}, html("thead", {}, head), html("tbody", {}, body));
-  return html("section", { class: "listing", "aria-label": title }, html("h3", {}, title), html("div", { class: "scroll" }, table));
-}
-
-function costSection({ fallbacks, partitions, listings }) {
-  const items = fallbacks.map(([what, ...rest]) => html("li", {}, html("strong", {}, what), rest.map((line) => html("div", {}, line))));
+// The findings come first. Any other section is part of a fix.
+function story(view) {
+  const [{ title, status, reason, parts }, ...rest] = view.cell.told;
+  const [cure, ...pasted] = rest.filter((block) => block.parts);
+  const front = view.cell.front.length > 0 && sizeAgainstFigure(cure.parts.find((part) => part.rows).title, view.cell.front);
   return [
-    items.length > 0 && [html("h3", {}, "Left on the CPU, the dearest first"), html("ol", { class: "fallbacks" }, items)],
-    html("div", { class: "listings" }, partitions.length > 0 && bars("Time by partition", partitions), listings.map(listing)),
+    html("h2", {}, `${title}: `, html("span", { class: status.tone }, status.text)),
+    reason && html("p", {}, reason.replace(/\.?$/, ".")),
+    rest.filter((block) => !block.parts).map(line),
+    cure && html("div", { id: "cure" }, html("h3", {}, `Fix: ${cure.status.text}`), blocks([...cure.parts, ...pasted]), front),
+    blocks(parts, (item) => culpritCard(item, view)),
   ];
+}
+
+function costSection({ partitions, told }) {
+  const fallback = ({ title, lines, rank }) => html("div", { class: "fallback" }, html("strong", {}, `${rank}. ${title}`), lines.map(line));
+  const tables = told.filter((block) => block.rows).map(listing);
+  return [blocks(told.filter((block) => block.parts), fallback), html("div", { class: "listings" }, partitions.length > 0 && bars("Time by partition", partitions), tables)];
 }
 
 // What the parts of one cell's page share.
@@ -110,18 +123,10 @@ function showCell(index) {
   const content = html(
     "div",
     {},
-    html("h2", {}, `${cell.name}: `, html("span", { class: cell.tone }, cell.verdictText)),
-    cell.problem && html("p", {}, `${cell.problem}.`),
-    html("p", { class: "quiet" }, cell.facts),
-    cell.steps && html("p", { id: "steps" }, html("strong", {}, "After each step: "), cell.steps),
-    cell.lines.map(([label, text]) => html("p", { class: "line" }, html("strong", {}, `${label}: `), text)),
-    cell.notes.map((note) => html("p", { class: "note" }, note)),
-    cell.error && [html("pre", {}, cell.error.message), cell.error.log && html("p", {}, "Log: ", html("code", {}, cell.error.log))],
-    cell.cure && cureCard(cell.cure),
-    cell.culprits.map((culprit, rank) => culpritCard(culprit, rank, view)),
+    story(view),
     cell.byStep.length > 1 && [html("h3", {}, "Error after each step of the lowering"), errorByStep(cell.byStep, cell.limit)],
     cell.calls.length > 1 && [html("h3", {}, "Error by call"), errorByCall(cell.calls, cell.limit)],
-    html("div", { class: "listings" }, cell.listings.map(listing), cell.layers.length > 0 && bars("Error by layer", cell.layers)),
+    cell.layers.length > 0 && bars("Error by layer", cell.layers),
     cell.sizes.length > 0 && [html("h3", {}, "Error by size"), errorBySize(cell.sizes, cell.limit)],
     inside && inside.element,
     gaps.length > 0 && [

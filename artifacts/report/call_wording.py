@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from opgap.artifacts.report.blocks import Listing
 from opgap.artifacts.report.calls import CallReport, FreeRun
-from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import decibels, kl_text
 
@@ -33,7 +33,7 @@ def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
             "Tokens",
             f"top-1 agreement {tokens.top1_agreement:.1%} (at least"
             f" {tokens.min_top1_agreement:.0%}), KL {kl_text(tokens.kl)} (at most"
-            f" {tokens.max_kl:g}). Running free, {free}.",
+            f" {tokens.max_kl:g}). Generating from the device's own tokens, {free}.",
         )
         if tokens.diagnosis:
             yield "Kind", _DIAGNOSES[tokens.diagnosis]
@@ -146,9 +146,9 @@ def _state_text(cell: CellReport) -> str:
 def _free_text(run: FreeRun) -> str:
     if run.matches:
         return f"the same {run.calls} call(s) and the same result as with the float model."
-    parts = [f"it breaks off after {run.calls} call(s): {run.problem}"] if run.problem else []
+    parts = [f"it fails after {run.calls} call(s): {run.problem}"] if run.problem else []
     if run.first_divergence is not None:
-        parts.append(f"it leaves the float model's course at call {run.first_divergence}")
+        parts.append(f"its calls differ from the float model's from call {run.first_divergence}")
     if run.first_item is not None and not run.problem:
         parts.append(f"it returns {run.device_result}, and the float model {run.reference_result}")
     return f"{'; '.join(parts).rstrip('.')}."

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.report import wording
+from opgap.artifacts.report.blocks import Block, Bullet, Listing, Section, Text, the_rest
 from opgap.artifacts.report.costs import WITH_ITS_OPERATOR, Costs, Fallback
-from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.tables.rows import GapRow
 
@@ -39,7 +39,14 @@ def timed_text(ms: float | None, costs: Costs, unit: str = "") -> str:
     return f"{wording.ms_text(ms)}{unit} ({ms / costs.total_ms:.0%})"
 
 
-def fallback_lines(fallback: Fallback, costs: Costs) -> list[str]:
+def sections(costs: Costs, operators: Sequence[GapRow], most: int | None) -> Iterator[Block]:
+    yield from _listings(costs, operators, most)
+    if items := [_fallback(it, costs, rank) for rank, it in enumerate(costs.fallbacks, 1)]:
+        more = the_rest(items, most, ", which 'opgap show CELL --plan --all' lists")
+        yield Section("Left on the CPU, the most expensive first", [*items[:most], *more])
+
+
+def _fallback(fallback: Fallback, costs: Costs, rank: int) -> Bullet:
     """What and where it is, what it costs, why, and what to do."""
     op, node = wording.short_op(fallback.op), wording.short_op(fallback.node_op)
     what = op if op in node else f"{node} for {op}"
@@ -57,12 +64,12 @@ def fallback_lines(fallback: Fallback, costs: Costs) -> list[str]:
             border = f", and {converting} that cross its borders."
         cost = f"{fallback.total_ms / costs.total_ms:.0%} of the time: {spent}{border}"
     why = f"{fallback.reason} (rule {fallback.rule})" if fallback.rule else fallback.reason
-    return [
-        f"{fallback.nodes} × {what}{place}",
-        cost,
-        f"Why: {why.rstrip('.')}.",
-        f"Next: {advice(fallback)}",
+    lines = [
+        Text(cost),
+        Text(f"{why.rstrip('.')}.", label="Why"),
+        Text(advice(fallback), label="Next"),
     ]
+    return Bullet(f"{fallback.nodes} × {what}{place}", Text(""), lines, rank)
 
 
 def advice(fallback: Fallback) -> str:
@@ -93,7 +100,7 @@ def advice(fallback: Fallback) -> str:
     )
 
 
-def listings(costs: Costs, operators: Sequence[GapRow], most: int | None) -> Iterator[Listing]:
+def _listings(costs: Costs, operators: Sequence[GapRow], most: int | None) -> Iterator[Listing]:
     by_handle = {row.debug_handle: row for row in operators}
     slowest = sorted(costs.operator_ms.items(), key=lambda it: -it[1])[:most]
     rows = [

@@ -45,7 +45,7 @@ class Costs:
     operator_ms: dict[int, float]
     """By debug handle, as far as it is known."""
     fallbacks: list[Fallback]
-    """The dearest first."""
+    """The most expensive first."""
     module_bytes: dict[str, int]
     """The largest first."""
 

@@ -1,10 +1,30 @@
 """How what `opgap fix` found is put into words, the same in every place that shows it."""
 
+from collections.abc import Iterator
+
+from opgap.artifacts.report.blocks import Block, Listing, Section, Text
 from opgap.artifacts.report.cures import Cure, Standing
 from opgap.artifacts.report.metric_wording import sentence
-from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import decibels, kl_text, metric_text
+
+
+def sections(cell: CellReport) -> Iterator[Section]:
+    if (cure := cell.cure) is None:
+        return
+    parts: list[Block] = [*map(Text, (*cure.changes, *cure.notes))]
+    parts += [_front(cell, cure)] * bool(cure.front)
+    if cure.changes:
+        parts += (
+            Listing("", ("", ">before", ">after"), _figures(cell, cure)),
+            Text(_proof(cell, cure)),
+        )
+        parts.append(Section("In your own export script", [Text(cure.script_lines, "code")]))
+    status = Text(_headline(cell, cure), "good" if is_cured(cell, cure) else "bad")
+    yield Section(cell.name, parts, status)
+    if cure.sweep_lines:
+        title = f"In the sweep file, in place of {cell.target}"
+        yield Section(title, [Text(cure.sweep_lines, "code")])
 
 
 def is_cured(cell: CellReport, cure: Cure) -> bool:
@@ -12,7 +32,7 @@ def is_cured(cell: CellReport, cure: Cure) -> bool:
     return cell.verdict == "pass" and not is_too_large
 
 
-def headline(cell: CellReport, cure: Cure) -> str:
+def _headline(cell: CellReport, cure: Cure) -> str:
     tried = f"{cure.attempts} attempt(s){', before time ran out' * cure.is_out_of_time}"
     tried += f", after {cure.simulated_trials} trial(s) in PyTorch" * bool(cure.simulated_trials)
     if is_cured(cell, cure):
@@ -21,10 +41,14 @@ def headline(cell: CellReport, cure: Cure) -> str:
     if cure.changes:
         return f"{what} found in {tried}. The best of them:"
     is_tried = cure.attempts or cure.simulated_trials
-    return f"{what} found: nothing helped in {tried}" if is_tried else f"{what} applies"
+    return (
+        f"{what} found: nothing helped in {tried}"
+        if is_tried
+        else f"{what} found: opgap knows no change that could help here"
+    )
 
 
-def figures(cell: CellReport, cure: Cure) -> list[tuple[str, str, str]]:
+def _figures(cell: CellReport, cure: Cure) -> list[tuple[str, str, str]]:
     """Rows of a name, the figure before, and the figure after."""
     total = max(cell.operators.total, 1)
 
@@ -44,7 +68,7 @@ def figures(cell: CellReport, cure: Cure) -> list[tuple[str, str, str]]:
     return [(name, before.get(name, "-"), after[name]) for name in after]
 
 
-def front(cell: CellReport, cure: Cure) -> Listing:
+def _front(cell: CellReport, cure: Cure) -> Listing:
     name = cell.figure[0]
     rows = [
         (
@@ -60,7 +84,7 @@ def front(cell: CellReport, cure: Cure) -> Listing:
     return Listing(f"Size against {name}", (">bytes", f">{name}", "", ">ms", "how", "what"), rows)
 
 
-def proof(cell: CellReport, cure: Cure) -> str:
+def _proof(cell: CellReport, cure: Cure) -> str:
     proof = (
         "Calibration or the search used every sample. To check it on others, give more 'inputs',"
         " and a 'calibration' apart from them."

@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator
 
+from opgap.artifacts.report.blocks import Listing
 from opgap.artifacts.report.metrics import MetricReport
-from opgap.artifacts.report.parts import Listing
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import decibels, limit_text, metric_text
 

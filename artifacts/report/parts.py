@@ -1,7 +1,6 @@
 """What all parts of the report have in common."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import ConfigDict
 
@@ -15,10 +14,3 @@ class ReportPart(Record):
     model_config = ConfigDict(
         ser_json_inf_nan="null", serialize_by_alias=True, validate_by_name=True
     )
-
-
-class Listing(NamedTuple):
-    title: str
-    headings: Sequence[str]
-    """One that starts with '>' is that of numbers."""
-    rows: Sequence[Sequence[str]]

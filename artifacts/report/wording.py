@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from opgap.artifacts.report.blocks import Tone
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import (
     FLOAT_MODEL,
@@ -92,7 +93,7 @@ def _figure_text(cell: CellReport) -> str:
     return " exact" if cell.sqnr_db >= 200 else f" {cell.sqnr_db:.1f} dB"
 
 
-def tone(cell: CellReport) -> str:
+def tone(cell: CellReport) -> Tone:
     """How a verdict is coloured."""
     if cell.verdict in ("pass", "not_run"):
         return "good" if cell.verdict == "pass" else "idle"
@@ -315,6 +316,10 @@ def operator_name(row: GapRow) -> str:
     return f"write to {row.writes}" if row.writes else short_op(row.op)
 
 
+def operator_heading(row: GapRow, which: str = "") -> str:
+    return f"Handle {row.debug_handle}{which}: {row.op} in {row.module or '(root)'}"
+
+
 def module_name(row: GapRow, with_method: bool) -> str:
     return f"{row.method}: {row.module}".removesuffix(": ") if with_method else row.module
 
@@ -336,7 +341,10 @@ def notes(cell: CellReport) -> Iterator[str]:
         if run.problem and not cell.not_run_reason:
             yield f"Fed the device's own outputs, sample {run.sample} failed: {run.problem}"
         elif cell.verdict == "pass" and not (cell.generation or run.matches):
-            yield "Each call passes on the float model's inputs, but running free differs."
+            yield (
+                "Each call passes on the float model's inputs. Fed the device's own outputs, the"
+                " loop gives another result."
+            )
     yield from cell.warnings
 
 

@@ -164,33 +164,14 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     if shipped := progress.lower and progress.lower.shipped:
         fields.update(program_bytes=shipped.size_bytes, estimates=shipped.estimates)
     if executed := progress.execute:
-        shown = ["ran_on", "device", "driver", "kernels", "repeats_differ", "free_runs"]
-        shown += ["latency_ms", "timing", "planned_bytes"]
-        fields.update({name: getattr(executed.shipped, name) for name in shown})
+        fields.update(_shared_with_the_report(executed.shipped))
         passes = executed.tapped.passes if executed.tapped else None
         # Another fixed size may have been tapped.
         is_spared = executed.is_spared and not (progress.gap and progress.gap.captured_by)
         fields.update(taps_spared=is_spared, tap_passes=passes)
         warnings += _execution_warnings(executed, is_said=bool(progress.why_not_run))
     if compared := progress.gap:
-        found = (
-            "sqnr_db",
-            "outputs",
-            "operators",
-            "culprits",
-            "taps_faithful",
-            "captured_by",
-            "sizes",
-            "trials",
-            "steps",
-            "calls",
-            "error_grows",
-            "state",
-            "generation",
-            "metrics",
-            "flips",
-        )
-        fields.update({name: getattr(compared, name) for name in found})
+        fields.update(_shared_with_the_report(compared))
         warnings += compared.warnings
     if diagnosis := progress.diagnosis:
         trials = diagnosis.search.trials if diagnosis.search else ()
@@ -224,6 +205,11 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     )
 
 
+def _shared_with_the_report(result: Record) -> dict[str, Any]:
+    shared = CellReport.model_fields.keys() - {"verdict", "warnings"}
+    return {name: value for name, value in result if name in shared}
+
+
 def _with_its_log_in(store: Store, error: Failure) -> Failure:
     """The store may have moved since."""
     log = error.log and store.uri("/".join(error.log.split("/")[-_LOG_DEPTH:]))
@@ -248,15 +234,15 @@ def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
     search = diagnosis.search
     if search is None:
         if diagnosis.breakdown:
-            yield f"The search for the failure's cause broke off: {diagnosis.breakdown}"
+            yield f"The search for the failure's cause failed: {diagnosis.breakdown}"
     elif search.blames_everything:
         yield "Every piece of the model fails, so no operator is at fault. Try 'opgap doctor'."
     elif not search.is_complete:
         yield "The search for the failure's cause ran out of time. Raise 'search_s', and rerun."
     elif not diagnosis.culprits:
         yield (
-            "Cut out of the model, its operators do not fail this way. Look at what that leaves"
-            " behind: the model's arguments and outputs, and the device."
+            "No piece of the model fails this way on its own. So the cause may be the model's"
+            " arguments, its outputs, or the device."
         )
 
 

@@ -7,7 +7,7 @@ from opgap.artifacts.report.schema import CellReport, Culprit
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import ConfigError
 from opgap.configs.sweep import SEARCH_SECONDS
-from opgap.flows.starting import require_own_lowering, require_replay
+from opgap.flows.starting import require_replay
 from opgap.tasks.searches.repro.making import Repro, make_repro
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.pool import POOL
@@ -16,7 +16,6 @@ from opgap.tasks.stages.work import Work
 
 def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> Repro:
     culprit = _chosen_culprit(run.cell(name), rank)
-    require_own_lowering(run.folder)
     require_replay(run.folder, run.index_of(name))
     POOL.start()
     sweep, index = run.folder.header().sweep, run.index_of(name)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
@@ -57,9 +56,7 @@ class _OnRay(_InPrefect):
         most = max((it.get("memory", 0) for it in nodes if it.get("CPU")), default=0)
         # Ray gives each task one CPU. For more memory than any node has, it would wait for ever.
         with remote_options(memory=int(min(work.context.job_bytes, most))):
-            return super().submit(
-                task, replace(work, context=replace(work.context, workers=1)), after
-            )
+            return super().submit(task, work.within(workers=1), after)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,12 @@ from rich.console import Console
 
 from opgap.api import check
 from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.report.sections import whole_cell
 from opgap.artifacts.report.wording import notes
-from opgap.cli.summary import print_cell
+from opgap.cli.terminal import print_blocks
 from opgap.configs.backends import DEFAULT_TARGET
 
 __all__ = ["OpgapWarning", "assert_matches"]
-_MOST_CULPRITS = 3
 
 
 class OpgapWarning(UserWarning):
@@ -31,12 +31,10 @@ def assert_matches(
     """Raises AssertionError unless the lowered model ran, and agrees with PyTorch."""
     __tracebackhide__ = True
     cell = check(module, inputs, target=target, min_sqnr_db=min_sqnr_db)
-    doubts = [*notes(cell)]
     if cell.verdict != "pass":
         text = io.StringIO()
-        print_cell(Console(file=text, width=100, color_system=None), cell, _MOST_CULPRITS)
-        lines = [text.getvalue().rstrip(), *(f"  Warning: {it}" for it in doubts)]
-        raise AssertionError("\n".join(lines))
-    for doubt in doubts:
+        print_blocks(Console(file=text, width=100, color_system=None), whole_cell(cell, False))
+        raise AssertionError(text.getvalue().rstrip())
+    for doubt in notes(cell):
         warnings.warn(f"{cell.name}: {doubt}", OpgapWarning, stacklevel=2)
     return cell

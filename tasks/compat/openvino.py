@@ -7,7 +7,7 @@ from executorch.backends.openvino.quantizer.quantizer import OpenVINOQuantizer
 
 
 class SevenBitQuantizer(OpenVINOQuantizer):
-    """Two products of such weights with 8-bit activations always fit 16 bits. No option gives them."""
+    """Two of its weights' products with 8-bit activations fit 16 bits. No option gives them."""
 
     def _get_torch_ao_qspec_from_nncf_config_for_ptq(self, point: Any) -> Any:
         spec = super()._get_torch_ao_qspec_from_nncf_config_for_ptq(point)

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from opgap.tasks.searches.deadline import OutOfTime
+
 _LEAST_REPEATS = 3
 _MANY, _OVERLAP = 100, 8
-
-
-class OutOfTime(Exception):
-    """Raised by a question that the budget has no room for."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,17 @@ def shortest_prefix(
     items: Sequence[int], holds: Callable[[Sequence[int]], bool], too_short: int = 0
 ) -> int:
     """Its length. All of the items are known to do."""
-    enough = len(items)
-    while enough - too_short > 1:
-        middle = (too_short + enough) // 2
-        too_short, enough = (too_short, middle) if holds(items[:middle]) else (middle, enough)
-    return enough
+    return narrow(too_short, len(items), lambda count: holds(items[:count]))[1]
+
+
+def narrow(
+    too_few: int,
+    enough: int,
+    holds: Callable[[int], bool],
+    middle: Callable[[int, int], int | None] = lambda low, high: (low + high) // 2,
+) -> tuple[int, int]:
+    """Brings the two together, until they are neighbours or `middle` gives no number to try."""
+    while enough - too_few > 1 and (count := middle(too_few, enough)) is not None:
+        count = min(max(count, too_few + 1), enough - 1)
+        too_few, enough = (too_few, count) if holds(count) else (count, enough)
+    return too_few, enough

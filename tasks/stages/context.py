@@ -17,9 +17,9 @@ from opgap.configs.errors import OpgapError
 from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.sweep import Sweep, TapPolicy
 from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.workers.messages import Limits, Reply
-from opgap.tasks.workers.pool import Job
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, expected_job_bytes
 from opgap.tasks.workers.slots import Slots
 
@@ -49,8 +49,8 @@ class RunContext:
     warms_up: bool = False
     is_crowded: bool = False
     """The sweep has a cell for every worker, so two jobs side by side would gain no time."""
-    waiting: Job | None = None
-    """A worker that has offered to go on, and gets the next job."""
+    worker: Handover | None = None
+    """Keeps a worker that pauses, and gives it the next job."""
     is_alone: bool = False
     """Its jobs wait until no other runs, and none starts beside them."""
     part: str = ""
@@ -93,19 +93,16 @@ class RunContext:
     def _owner(self) -> str:
         return f"{self.run.id}/{self.part}"
 
-    def run_job(self, title: str, function: str, *arguments: Any) -> tuple[Any, Job | None]:
-        """Calls a function in a worker. Also returns the job, if it has only paused."""
-        if self.waiting and self.waiting.is_paused:
-            return self.resume(title, self.waiting, (function, pickle.dumps(arguments))), None
+    def run_job(self, title: str, function: str, *arguments: Any) -> Any:
+        """Calls a function in a worker."""
+        kept = self.worker or Handover()
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
-            reply, job = POOL.run(
+            if kept.job and kept.is_waiting:
+                return self._result(title, kept.job.send((function, pickle.dumps(arguments))))
+            reply, kept.job = POOL.run(
                 function, arguments, self.limits, self._owner, self.warms_up, self.working_folder
             )
-        return self._result(title, reply), job if job.is_paused else None
-
-    def resume(self, title: str, job: Job, message: object) -> Any:
-        with _slots(self.workers).hold(self.job_bytes):
-            return self._result(title, job.send(message))
+        return self._result(title, reply)
 
     def _result(self, title: str, reply: Reply) -> Any:
         """Keeps what the job printed as a log."""

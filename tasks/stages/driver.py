@@ -3,18 +3,23 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from opgap.artifacts.report.schema import STAGES, Stage
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import NotRun
 from opgap.configs.errors import Unavailable
+from opgap.configs.sweep import Cell
+from opgap.tasks.stages import kinds
 from opgap.tasks.stages.execute.task import execute
 from opgap.tasks.stages.export.task import export
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 from opgap.tasks.stages.gap.task import judge
 from opgap.tasks.stages.handles.task import resolve_handles
-from opgap.tasks.stages.importing.task import read_dump, read_plan, skip_lowering
+from opgap.tasks.stages.handover import Handover
+from opgap.tasks.stages.importing import task as imported
 from opgap.tasks.stages.lower.task import lower
+from opgap.tasks.stages.own import task as own
 from opgap.tasks.stages.partition.task import partition
 from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.messages import Blame
@@ -37,15 +42,24 @@ class Task:
         return self.stage == work.progress.next_stage if self.stage else self.is_needed(work)
 
 
-STAGE_TASKS = tuple(map(Task, STAGES, (export, resolve_handles, partition, lower, execute, judge)))
-IMPORT_TASKS = tuple(
-    map(Task, STAGES, (export, resolve_handles, read_plan, skip_lowering, read_dump, judge))
-)
+# Export, partition, lower and execute.
+_DIFFERING: dict[type[kinds.Stock], tuple[Callable[[Work], Outcome[Any]], ...]] = {
+    kinds.Stock: (export, partition, lower, execute),
+    kinds.Scripted: (own.run_script, own.partition, own.lower, execute),
+    kinds.Watched: (own.run_recipe, own.partition, own.lower, execute),
+    kinds.Finished: (own.take_program, own.skip_partitioning, own.lower, execute),
+    kinds.Imported: (export, imported.read_plan, imported.skip_lowering, imported.read_dump),
+}
+
+
+def stages_of(cell: Cell) -> tuple[Task, ...]:
+    first, *middle = _DIFFERING[kinds.kind_of(cell)]
+    return tuple(map(Task, STAGES, (first, resolve_handles, *middle, judge)))
 
 
 def drive(work: Work, tasks: Sequence[Task], is_trial: bool = False) -> Work:
     """Of a search's trial, a failure that says nothing about its program is raised."""
-    task, work = None, replace(work, stays_here=True, failure=None)
+    task, work = None, replace(work, handover=Handover(), failure=None)
     while task := next_task(work, tasks, after=task):
         work = replace(work, stage=task.stage or work.stage)
         outcome = run_task(task, work)
@@ -60,7 +74,7 @@ def drive(work: Work, tasks: Sequence[Task], is_trial: bool = False) -> Work:
 
 def run_trial(work: Work, *searches: Task, until: Stage = "gap") -> Work:
     """Takes a variant of a cell through the stages that it lacks, within a search."""
-    return drive(work, [*STAGE_TASKS[: STAGES.index(until) + 1], *searches], is_trial=True)
+    return drive(work, [*stages_of(work.cell)[: STAGES.index(until) + 1], *searches], is_trial=True)
 
 
 def next_task(work: Work, tasks: Sequence[Task], after: Task | None = None) -> Task | None:

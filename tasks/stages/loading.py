@@ -36,7 +36,7 @@ def model_of(stored: StoredCell) -> ModelData:
 
 def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
     backend = load_backend(stored.cell.backend, purpose, stored.exported.is_symbolic)
-    if (own := stored.exported.own) and not own.no_replay:
+    if own := stored.lowering.recorded:
         lowering = lowering_of(recorded_steps_of(stored))
         backend.own_lowering = lowering.by_method.get(own.method or "", lowering)
     return backend
@@ -74,16 +74,16 @@ def reference_of(stored: StoredCell) -> Methods:
 
 def converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> Conversion:
     """The ATen program that the cell lowers."""
-    target, handled, own = backend.target, stored.handled, stored.exported.own
+    target, handled, lowering = backend.target, stored.handled, stored.lowering
     cast = stored.exported.casts.get(target.casts_to or "")
-    if own and stored.lowers_own_graph and not stored.quantizes:
-        programs, cast = load_programs(stored, own, WATCHED_PROGRAM), own
-    elif needs_conversion(target, stored.quantizes, fixed_size):
+    if lowering.graph and not lowering.quantizes:
+        programs, cast = load_programs(stored, lowering.graph, WATCHED_PROGRAM), lowering.graph
+    elif needs_conversion(target, lowering.quantizes, fixed_size):
         programs = load_programs(stored, cast or stored.exported)
     else:
         return Conversion(load_programs(stored, handled), is_new=False)
     model, numbering = model_of(stored), (stored.operators(), handled.outputs)
-    return convert(backend, programs, model, *numbering, stored.quantizes, fixed_size, bool(cast))
+    return convert(backend, programs, model, *numbering, lowering.quantizes, fixed_size, bool(cast))
 
 
 def methods_to_lower(stored: StoredCell) -> Methods:

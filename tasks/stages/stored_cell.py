@@ -25,6 +25,7 @@ from opgap.configs.metrics import Criteria
 from opgap.configs.sweep import Cell
 from opgap.configs.targets import Capture
 from opgap.tasks.stages.failure import ResultT
+from opgap.tasks.stages.kinds import Stock, kind_of
 
 
 @dataclass(frozen=True)
@@ -79,27 +80,8 @@ class StoredCell:
         return ("taps",) if self.exported.schedule and "taps" in allowed else allowed
 
     @property
-    def quantizes(self) -> bool:
-        """Whether opgap has to. Nothing is quantized twice, and the user's own result is kept."""
-        target, own = self.cell.target, self.exported.own
-        if own:
-            return own.has_quantizer and bool(target.overrides or not self.lowers_own_graph)
-        return target.is_quantized and not self.exported.is_quantized
-
-    @property
-    def lowers_own_graph(self) -> bool:
-        """To leave out the passes that made it, a fix starts from the model again, if it can."""
-        target, own = self.cell.target, self.exported.own
-        if not (own and own.has_graph):
-            return False
-        can_start_again = own.has_quantizer or not target.is_quantized
-        return not (can_start_again and own.loose_passes in target.skip_passes)
-
-    @property
-    def ships_as_made(self) -> bool:
-        """The user's own lowering has made the program, or has failed to."""
-        own = self.exported.own
-        return bool(own and (own.has_program or own.failure) and not self.cell.target.changes)
+    def lowering(self) -> Stock:
+        return kind_of(self.cell)(self.cell.target, self.exported)
 
     def operators(self) -> list[HandleRow]:
         return read_rows(self.store.path(self.handled, HANDLES), HandleRow)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec
+from typing import Any, Concatenate, Generic, ParamSpec
+
+from typing_extensions import TypeVar
 
 from opgap.artifacts.formats import Record
 from opgap.artifacts.keys import content_key
@@ -12,27 +14,24 @@ from opgap.artifacts.store.local import StoredT
 from opgap.artifacts.store.results import NotRun
 from opgap.configs.dims import Size
 from opgap.configs.sweep import Cell
-from opgap.configs.targets import SCRIPT
-from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.stages.context import SEARCH_LOG, RunContext
 from opgap.tasks.stages.failure import ResultT, StageFailed
+from opgap.tasks.stages.handover import Handover
+from opgap.tasks.stages.kinds import kind_of
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.toolchain import toolchain_digest
-from opgap.tasks.workers.pool import Job
 
-PER_MODEL_STAGES: tuple[Stage, ...] = ("export", "handles")
-
+FoundT = TypeVar("FoundT", default=Any, covariant=True)
 Parameters = ParamSpec("Parameters")
 JobFunction = Callable[Concatenate[StoredCell, Parameters], ResultT]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    result: Any
+class Outcome(Generic[FoundT]):
+    result: FoundT
     """A stage's record, or what a search has found, which is mostly the cell's whole progress."""
     is_cached: bool = False
-    paused: Job | None = None
     seconds: float = 0.0
     peak_bytes: int = 0
     programs: Sequence[Record | StageFailed] = ()
@@ -55,10 +54,7 @@ class Work:
     wants_taps: bool = True
     samples: frozenset[int] | None = None
     """The only ones to run. None for all."""
-    stays_here: bool = False
-    """The next stage runs in this process too, so a worker can wait for it."""
-    paused: Job | None = None
-    """The worker that the stage before left waiting."""
+    handover: Handover | None = None
     worse_below_db: float | None = None
     """Below this SQNR, the cell has got worse since its baseline."""
 
@@ -68,10 +64,7 @@ class Work:
 
     @property
     def is_per_model(self) -> bool:
-        """A recipe or a program is exported for its own cell, and a script for all of its cells."""
-        if lowered_by := self.cells[0].target.lowered_by:
-            return lowered_by == SCRIPT and self.stage == "export"
-        return self.stage in PER_MODEL_STAGES
+        return self.stage in kind_of(self.cells[0]).per_model_stages
 
     @property
     def stored(self) -> StoredCell:
@@ -84,15 +77,14 @@ class Work:
         return self.context.taps == "failing" and can_wait
 
     @property
-    def shares_edge(self) -> bool:
-        """The worker that builds the shipped program goes on to the tapped one."""
-        target, is_tapped = self.cell.backend, self.wants_taps and not self.is_deferring_taps
-        is_plain = target.shares_edge and not (self.stored.exported.own or target.devtools)
-        return is_plain and is_tapped and self.context.is_crowded and not why_no_shortcuts()
-
-    @property
     def subject(self) -> str:
         return self.cell.model.name if self.is_per_model else self.cell.name
+
+    def within(self, **context: Any) -> "Work":
+        return replace(self, context=replace(self.context, **context))
+
+    def having(self, **results: object) -> "Work":
+        return replace(self, progress=self.progress.model_copy(update=results))
 
     def title(self, part: str = "") -> str:
         return f"{self.subject} {self.stage}{f' ({part})' if part else ''}"
@@ -115,9 +107,7 @@ class Work:
         **none: Parameters.kwargs,
     ) -> ResultT:
         """Calls the job in a worker, with the stored cell as its first argument."""
-        result: ResultT = self.context.run_job(self.title(part), str(job), self.stored, *arguments)[
-            0
-        ]
+        result: ResultT = self.context.run_job(self.title(part), str(job), self.stored, *arguments)
         return result
 
     def build_once(
@@ -128,24 +118,21 @@ class Work:
         job: Callable[Concatenate[StoredCell, str, Parameters], StoredT],
         *arguments: Parameters.args,
         **none: Parameters.kwargs,
-    ) -> "Found[StoredT]":
+    ) -> Outcome[StoredT]:
         """The entry from the store, or else from the job, whose second argument is its name."""
-        if known := self.reuse(part, entry, kind):
-            return known
-        made, paused = self.context.run_job(
-            self.title(part), str(job), self.stored, entry, *arguments
+        return self.reuse(part, entry, kind) or Outcome(
+            self.run(part, job, entry, *arguments, **none)
         )
-        return Found(made, False, paused)
 
-    def reuse(self, part: str, entry: str, kind: type[StoredT]) -> "Found[StoredT] | None":
+    def reuse(self, part: str, entry: str, kind: type[StoredT]) -> Outcome[StoredT] | None:
         if known := self.context.store.find(entry, kind):
             self.context.logger.info("%s: reused %s", self.title(part), entry)
-            return Found(known, True, None)
+            return Outcome(known, is_cached=True)
         if not self.context.warms_up:
             POOL.warm_up()
         return None
 
-    def after(self, outcome: Outcome | StageFailed) -> "Work":
+    def after(self, outcome: Outcome[Any] | StageFailed) -> "Work":
         """With the stage or search done."""
         stage, progress = self.stage, self.progress
         if isinstance(outcome, StageFailed):
@@ -154,16 +141,10 @@ class Work:
             failure = Failure(stage=stage, message=outcome.message, whose=whose, log=outcome.log)
             progress = progress.after(stage, "failed", failure)
             progress = progress.model_copy(update={"diagnosis": outcome.diagnosis})
-            return replace(self, progress=progress, failure=outcome, paused=None)
+            return replace(self, progress=progress, failure=outcome)
         result = outcome.result
         status: StageStatus = "cached" if outcome.is_cached else "ran"
         status = "skipped" if isinstance(result, NotRun) else status
         progress = result if isinstance(result, Progress) else progress.after(stage, status, result)
         progress = progress.costing(stage, outcome.seconds, outcome.peak_bytes)
-        return replace(self, progress=progress, paused=outcome.paused)
-
-
-class Found(NamedTuple, Generic[StoredT]):
-    result: StoredT
-    is_cached: bool
-    paused: Job | None
+        return replace(self, progress=progress)

@@ -14,7 +14,7 @@ _LONGEST_MESSAGE = 1500
 _FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PLUMBING = {*sys.stdlib_module_names, "networkx", "numpy", "pyarrow", "pydantic"}
 _LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__")
-_CALL_NATIVE_CODE = ("opgap.tasks.backends", "opgap.tasks.devices", "opgap.tasks.graphs.shortcuts")
+_CALL_NATIVE_CODE = ("opgap.tasks.backends", "opgap.tasks.devices", "opgap.tasks.compat")
 _PASSING_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
 # By name, as HTTP clients define their own, unrelated to the built-in ones.
 _PASSING_ERRORS = {"ConnectionError", "TimeoutError", "NetworkError", "TimeoutException"}

@@ -9,6 +9,7 @@ import resource
 import sys
 import tempfile
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -45,19 +46,14 @@ def work(request: JobRequest, supervisor: Connection) -> NoReturn:
         os._exit(1)
 
 
-def pause(result: object) -> Any:
-    """Gives the waiting task a result, and returns what the job is resumed with."""
+def pause(result: object) -> "partial[Any]":
+    """Gives the waiting task a result, and returns the job that this worker is given next."""
     _supervisor.send_bytes(pickle.dumps(result))
-    return _supervisor.recv()
+    return _job(*_supervisor.recv())
 
 
-def go_on(result: object) -> Any:
-    """Gives the waiting task a result, and does its next job in this process."""
-    return _call(*pause(result))
-
-
-def _call(function: str, arguments: bytes) -> Any:
-    return pkgutil.resolve_name(function)(*pickle.loads(arguments))
+def _job(function: str, arguments: bytes) -> "partial[Any]":
+    return partial(pkgutil.resolve_name(function), *pickle.loads(arguments))
 
 
 def _move_in(request: JobRequest, folder: Path) -> None:
@@ -84,7 +80,7 @@ def _move_in(request: JobRequest, folder: Path) -> None:
 
 def _attempt(request: JobRequest) -> Reply:
     try:
-        return Reply(result=pickle.dumps(_call(request.function, request.arguments)))
+        return Reply(result=pickle.dumps(_job(request.function, request.arguments)()))
     except BaseException as error:
         return Reply(
             failure=describe(error),

@@ -26,7 +26,7 @@ TOKEN = "hunter2-s3cret"
 LOGGING_IN = f"""\
 import pathlib, sys
 print("Logging in with", sys.argv[2])
-if len(sys.argv[2]) != {len(TOKEN)} or not pathlib.Path("mended").exists():
+if len(sys.argv[2]) != {len(TOKEN)} or not pathlib.Path("fixed").exists():
     raise PermissionError("refused " + sys.argv[2])
 import torch
 from executorch.exir import to_edge
@@ -64,14 +64,14 @@ def test_the_embedded_server_answers_only_this_machines_own_pages(server, header
 
 def test_a_devices_variables_reach_its_runner_and_nothing_that_is_kept(server, tmp_path):
     # It fails once, and prints its token as it does.
-    mended, store = shlex.quote(str(tmp_path / "mended")), tmp_path / "store"
-    script = f'echo "token: $TOKEN" >&2; [ -e {mended} -a ${{#TOKEN}} = 14 ] && exec {RUNNER} "$@"'
+    fixed, store = shlex.quote(str(tmp_path / "fixed")), tmp_path / "store"
+    script = f'echo "token: $TOKEN" >&2; [ -e {fixed} -a ${{#TOKEN}} = 14 ] && exec {RUNNER} "$@"'
     device = {"runner": ["sh", "-c", script, "runner"], "env": {"TOKEN": TOKEN}}
     target = {"backend": "portable", "device": device}
     file = write_sweep(tmp_path, ["tests.models.shapes:tiny"], [target], taps="failing")
     failed = opgap.run_sweep(file, store=store)
     assert "token: ****" in failed.cells[0].error.message
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     assert rerun(store).ok
     file.unlink()
     assert "does not keep the value of TOKEN" in rerun(store, failed.id).cells[0].error.message
@@ -87,7 +87,7 @@ def test_a_scripts_arguments_reach_it_again_in_a_rerun_and_nothing_that_is_kept(
     store, files = tmp_path / ".opgap", ["--junit", "j.xml", "--summary", "s.md"]
     failed = opgap_command("check", "--json", *files, "export.py", "--token", TOKEN, cwd=tmp_path)
     assert "refused ****" in json.loads(failed.stdout)["cells"][0]["error"]["message"]
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     again = rerun(store)
     assert again.cells[0].verdict == "gap"
     assert opgap_command("repro", again.id, again.cells[0].name, cwd=tmp_path).returncode == 0

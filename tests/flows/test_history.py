@@ -16,7 +16,7 @@ from tests.models.edited import HOSTILE_NAME, model_code
 
 
 def test_an_edit_that_brings_in_a_fault_is_new_and_its_operator_is_named(nights):
-    healthy, broken, mended = nights.runs
+    healthy, broken, fixed = nights.runs
     assert healthy.report.changes == ()
     (change,) = broken.report.changes
     assert (change.kinds[0], change.baseline_run) == ("newly_failing", healthy.id)
@@ -24,7 +24,7 @@ def test_an_edit_that_brings_in_a_fault_is_new_and_its_operator_is_named(nights)
     assert (moved.ops, moved.modules) == (("aten.upsample_bilinear2d.vec",), ("1",))
     assert "a new operator" in moved.what
     assert change.differences == ("graph (1 operator(s) added, 0 removed)",)
-    (change,) = mended.report.changes
+    (change,) = fixed.report.changes
     assert change.kinds == ("fixed",)
     assert re.fullmatch(
         r"the culprit was removed; its own error was 1\d\.\d dB", change.operators[0].what

@@ -124,7 +124,7 @@ def test_a_retry_repeats_the_failed_stage_and_a_custom_run_waits_its_turn(night)
     )
     assert retried.parent == night.run.id
     assert flow_runs[1]["name"] == f"my try {chosen.run}"
-    # The model is read again, in case it has been mended.
+    # The model is read again, in case it has been fixed.
     assert [list(cell.stages.values()) for cell in retried.cells] == [
         ["ran"] + ["cached"] * 3 + ["ran", "ran"],
         ["ran"] + ["cached"] * 3 + ["failed", "skipped"],

@@ -207,7 +207,7 @@ def driven_past_its_shapes():
 
 
 def misled():
-    """Running free, the wrong remainder sends the loop another way."""
+    """On its own outputs, the wrong remainder sends the loop another way."""
 
     def drive(methods):
         number, steps = torch.tensor([-3]), []

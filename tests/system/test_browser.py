@@ -69,7 +69,7 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
         page.goto(page.get_by_role("link", name="Full report").get_attribute("href"))
         expect(page.locator(".culprit")).to_contain_text(CULPRIT)
 
-        # Mended, and it reads a file by its relative path.
+        # Fixed, and it reads a file by its relative path.
         (tmp_path / "model.py").write_text(f"{model_code('')}\nopen('sweep.yaml').close()\n")
         page.goto(run_page)
         page.locator("main button[aria-haspopup=menu]").first.click()

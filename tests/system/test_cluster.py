@@ -153,17 +153,17 @@ def test_an_s3_store_is_reused_mended_pruned_and_its_reports_are_served(sweep, b
     with bucket.open_output_stream(program) as damaged:
         damaged.write(b"\0" * len(whole))
     assert "was damaged" in run().error.message
-    mended = Report.model_validate(
+    fixed = Report.model_validate(
         json.loads(opgap_command("rerun", "--json", "--store", store).stdout)
     )
-    assert (mended.cells[0].verdict, mended.cells[0].stages["lower"]) == ("pass", "ran")
+    assert (fixed.cells[0].verdict, fixed.cells[0].stages["lower"]) == ("pass", "ran")
     assert "Removed 3 run(s)" in opgap_command("gc", "--older-than", "0d", "--store", store).stdout
-    assert open_store(store).names("runs") == [mended.run]
+    assert open_store(store).names("runs") == [fixed.run]
     with bucket.open_input_stream(program) as stored:
         assert stored.read() == whole
     monkeypatch.setenv("OPGAP_REPORT_URL", f"http://127.0.0.1:{free_port()}")
     with serving_reports(open_store(store), pytest.fail):
-        assert mended.run in httpx.get(report_link(mended)).text
+        assert fixed.run in httpx.get(report_link(fixed)).text
 
 
 def test_gc_and_the_start_of_a_run_take_turns_on_s3(bucket):

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from rich.console import Console
-
 from opgap.artifacts.report import wording
+from opgap.artifacts.report.blocks import Block, Listing, Text, toned
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow
 from opgap.cli.details import GAPS, LEGEND
-from opgap.cli.terminal import listing, plain, print_json
+from opgap.cli.view import View
 from opgap.configs.errors import NotFoundError
 
 
@@ -27,9 +26,7 @@ class OnTarget:
     """Why it was not measured."""
 
 
-def print_across_targets(
-    console: Console, run: StoredRun, model: str, handle: int, output_index: int, as_json: bool
-) -> None:
+def across_view(run: StoredRun, model: str, handle: int, output_index: int) -> View:
     cells = [cell for cell in run.report.cells if cell.model.lower() == model.lower()]
     tables = {it.name: run.operator_rows(it.name) for it in cells if it.files.handles}
     rows = [row for table in tables.values() for row in table]
@@ -41,15 +38,22 @@ def print_across_targets(
         outputs = ", ".join(map(str, sorted({row.output_index for row in own})))
         raise NotFoundError(f"The outputs of handle {handle} are {outputs}.")
     found = [_on_target(cell, tables.get(cell.name, []), operator) for cell in cells]
-    if as_json:
-        print_json({"model": cells[0].model, "handle": handle, "targets": found})
-        return
-    console.print(plain(f"Handle {handle}: {operator.op} in {operator.module or '(root)'}", "bold"))
-    console.print(plain(wording.short_source(operator.source), "cyan"), soft_wrap=True)
-    _print_table(console, found)
-    for it in (it for it in found if it.reason):
-        console.print(plain(f"{it.target}: {it.reason}", "yellow"))
-    console.print(plain(f"{LEGEND} A fused operator has the figures of its whole group.", "dim"))
+    headings = (
+        "target",
+        "verdict",
+        "=runs in",
+        "group",
+        *(f">{it}" for it in GAPS.values()),
+        "culprit",
+    )
+    blocks: list[Block] = [
+        Text(wording.operator_heading(operator), "strong"),
+        Text(wording.short_source(operator.source), "code"),
+        Listing("", headings, [*map(_columns, found)]),
+        *(Text(f"{it.target}: {it.reason}", "warning") for it in found if it.reason),
+        Text(f"{LEGEND} A fused operator has the figures of its whole group.", "quiet"),
+    ]
+    return View({"model": cells[0].model, "handle": handle, "targets": found}, blocks)
 
 
 def _on_target(cell: CellReport, table: list[GapRow], wanted: GapRow) -> OnTarget:
@@ -70,22 +74,11 @@ def _on_target(cell: CellReport, table: list[GapRow], wanted: GapRow) -> OnTarge
     return OnTarget(*known, cause, row, group)
 
 
-def _print_table(console: Console, found: list[OnTarget]) -> None:
-    gaps = (f">{name}" for name in GAPS.values())
-    table = listing("target", "verdict", "=runs in", "group", *gaps, "culprit")
-    for it in found:
-        handles = it.measured.handles if it.measured else ()
-        group = ", ".join(map(str, handles)) if len(handles) > 1 else ""
-        columns = (
-            it.target,
-            it.verdict,
-            wording.operator_place(it.operator) if it.operator else "",
-            group,
-        )
-        table.add_row(
-            *map(plain, columns),
-            *(plain(wording.gap_text(it.measured, gap) if it.measured else "") for gap in GAPS),
-            plain(it.cause or ""),
-            style="bold red" if it.cause else None,
-        )
-    console.print(table)
+def _columns(it: OnTarget) -> list[Text]:
+    handles = it.measured.handles if it.measured else ()
+    group = ", ".join(map(str, handles)) if len(handles) > 1 else ""
+    place = wording.operator_place(it.operator) if it.operator else ""
+    gaps = (wording.gap_text(it.measured, gap) if it.measured else "" for gap in GAPS)
+    return toned(
+        [it.target, it.verdict, place, group, *gaps, it.cause or ""], "bad" if it.cause else ""
+    )

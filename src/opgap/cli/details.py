@@ -1,23 +1,19 @@
 """A cell's operator table, and one tensor."""
 
-import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from rich.console import Console
-from rich.table import Table
 
-from opgap.artifacts.report import wording
-from opgap.artifacts.report.schema import CellReport
+from opgap.artifacts.report import sections, wording
+from opgap.artifacts.report.blocks import Block, Listing, Section, Text, toned
 from opgap.artifacts.runs.reading import SIDES, StoredRun
 from opgap.artifacts.tables.rows import GapRow
 from opgap.artifacts.tables.tensors import TensorRow
-from opgap.cli.cures import print_cure
-from opgap.cli.summary import print_cell
-from opgap.cli.terminal import listing, plain, print_json
+from opgap.cli.view import View
 from opgap.configs.errors import NotFoundError
 
 GAPS = {"local": "local", "quantization": "quant.", "accumulated": "accum.", "effect": "effect"}
@@ -29,112 +25,72 @@ LEGEND = (
 _LARGEST_DIFFERENCES = 5
 
 
-def print_operators(
-    console: Console, run: StoredRun, name: str, sort: str, every_row: bool, as_json: bool
-) -> None:
+def operators_view(run: StoredRun, name: str, sort: str, every_row: bool) -> View:
     cell = run.cell(name)
     rows = run.gap_rows(name) if cell.files.gaps else []
     if sort != "handle":
         rows.sort(key=lambda row: _rank(row, sort))
-    if as_json:
-        print_json({"cell": cell, "operators": rows})
-        return
-    if rows:
+
+    def blocks() -> Iterator[Block]:
         blamed = {handle for culprit in cell.culprits for handle in culprit.handles}
         wanted = blamed | {row.group_handle for row in rows if row.is_compute}
-        listed = [
-            row
-            for row in rows
-            if every_row
-            or row.is_compute
-            or row.writes
-            or row.beyond_rounding
-            or row.debug_handle in wanted
-        ]
-        console.print(_operator_table(listed, blamed))
-        _print_unmeasured(console, listed)
-        console.print(plain(f"{LEGEND} 'in N': fused, and measured at handle N.", "dim"))
-        console.print()
-        console.print(plain(wording.facts_text(cell)))
+        wanted |= {
+            it.debug_handle for it in rows if it.is_compute or it.writes or it.beyond_rounding
+        }
+        if listed := [row for row in rows if every_row or row.debug_handle in wanted]:
+            yield _operator_table(listed, blamed)
+            yield from _unmeasured(listed)
+            yield Text(f"{LEGEND} 'in N': fused, and measured at handle N.", "quiet")
         if opened := sorted({row.debug_handle or 0 for row in run.node_rows(name)}):
-            hint = (
-                f"{len(opened)} operator(s) run as several nodes. To open one: --nodes {opened[0]}"
-            )
-            console.print(plain(hint))
-    _print_findings(console, cell)
+            count = f"{len(opened)} operator(s) run as several nodes."
+            yield Text(f"{count} To open one: --nodes {opened[0]}")
+        yield from sections.whole_cell(cell, in_full=True)
+        for field in ("etrecord", "etdump", "debug_buffer"):
+            if path := getattr(cell.files, field):
+                yield Text(wording.short_source(path), "verbatim", field)
+
+    return View({"cell": cell, "operators": rows}, blocks())
 
 
-def _print_unmeasured(console: Console, rows: list[GapRow]) -> None:
+def _unmeasured(rows: list[GapRow]) -> Iterator[Text]:
     handles: dict[str | None, list[int]] = defaultdict(list)
     for row in rows:
         if row.status == "unmeasured":
             handles[row.reason].append(row.debug_handle)
     for reason, (first, *others) in handles.items():
         who = f"Operator {first} and {len(others)} more are" if others else f"Operator {first} is"
-        console.print(plain(f"{who} unmeasured: {reason}.", "yellow"))
+        yield Text(f"{who} unmeasured: {reason}.", "warning")
 
 
-def _print_findings(console: Console, cell: CellReport) -> None:
-    print_cell(console, cell, len(cell.culprits), in_full=True)
-    if cell.cure:
-        print_cure(console, cell, cell.cure)
-    for field in ("etrecord", "etdump", "debug_buffer"):
-        if path := getattr(cell.files, field):
-            console.print(plain(f"{field}: {wording.short_source(path)}"), soft_wrap=True)
-    for note in wording.notes(cell):
-        console.print(plain("Warning: ", "yellow") + plain(note))
-
-
-def print_tensor(
-    console: Console,
-    run: StoredRun,
-    name: str,
-    handle: int,
-    sample: int,
-    output_index: int,
-    call: int,
-    as_json: bool,
-) -> None:
-    found: dict[str, TensorRow] = {}
-    missing = []
+def tensor_view(
+    run: StoredRun, name: str, handle: int, sample: int, output: int, call: int
+) -> View:
+    found, missing = dict[str, TensorRow](), []
     for side in SIDES:
         try:
-            found[side] = run.tensor(name, handle, side, sample, output_index, call)
+            found[side] = run.tensor(name, handle, side, sample, output, call)
         except NotFoundError as error:
             missing.append(error)
     if not found:
         raise missing[0]
     values = {side: row.to_numpy() for side, row in found.items()}
-    if as_json:
-        print_json(
-            {
-                side: {**dataclasses.asdict(row), "data": values[side].tolist()}
-                for side, row in found.items()
-            }
-        )
-        return
-    if run.cell(name).files.gaps:
-        at_call = f", call {call}" if run.cell(name).has_sequences else ""
-        operator = next(row for row in run.gap_rows(name) if row.debug_handle == handle)
-        console.print(
-            plain(
-                f"Handle {handle}, sample {sample}{at_call}:"
-                f" {operator.op} in {operator.module or '(root)'}",
-                "bold",
-            )
-        )
-        console.print(plain(wording.short_source(operator.source), "cyan"), soft_wrap=True)
-    for side, row in found.items():
-        console.print()
-        console.print(plain(f"{side}: ", "bold") + plain(_tensor_facts(row)))
-        text = np.array2string(
-            values[side], precision=4, threshold=64, edgeitems=2, max_line_width=console.width
-        )
-        console.print(plain("\n".join(line for line in text.splitlines() if line.strip())))
-    for reason in missing:
-        console.print(plain(f"\n{reason}", "yellow"))
-    if not missing and values["device"].shape == values["reference"].shape:
-        _print_differences(console, values["reference"], values["device"])
+
+    def blocks() -> Iterator[Block]:
+        if run.cell(name).files.gaps:
+            which = f", sample {sample}" + f", call {call}" * run.cell(name).has_sequences
+            operator = next(row for row in run.gap_rows(name) if row.debug_handle == handle)
+            yield Text(wording.operator_heading(operator, which), "strong")
+            yield Text(wording.short_source(operator.source), "code")
+        for side, row in found.items():
+            text = np.array2string(values[side], 96, precision=4, threshold=64, edgeitems=2)
+            lines = [Text(it, "verbatim") for it in text.splitlines() if it.strip()]
+            yield Section(side, lines, Text(_tensor_facts(row)))
+        yield from (Text(str(reason), "warning") for reason in missing)
+        if not missing and values["device"].shape == values["reference"].shape:
+            yield _differences(values["reference"], values["device"])
+
+    data = {side: vars(row) | {"data": values[side]} for side, row in found.items()}
+    return View(data, blocks())
 
 
 def _rank(row: GapRow, gap: str) -> float:
@@ -144,30 +100,27 @@ def _rank(row: GapRow, gap: str) -> float:
     return -math.inf if getattr(row, f"{gap}_nonfinite_mismatches", None) else math.inf
 
 
-def _operator_table(rows: list[GapRow], blamed: set[int]) -> Table:
+def _operator_table(rows: list[GapRow], blamed: set[int]) -> Listing:
     shown = [
         gap
         for gap in GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
     has_methods = len({row.method for row in rows}) > 1
-    table = listing(">handle", "operator", "module", "=runs in", *(f">{GAPS[it]}" for it in shown))
-    for row in rows:
-        is_blamed = row.debug_handle in blamed
-        handle = (
-            f"{'* ' * is_blamed}{row.debug_handle}{f'.{row.output_index}' * bool(row.output_index)}"
-        )
-        figures = [plain(wording.gap_text(row, gap)) for gap in shown]
+
+    def columns(row: GapRow) -> list[Text]:
+        is_blamed, output = row.debug_handle in blamed, f".{row.output_index}"
+        figures = [wording.gap_text(row, gap) for gap in shown]
         if row.status != "measured":
-            figures = [plain(f"in {row.group_handle}" if row.status == "fused" else "none", "dim")]
-        columns = (
-            handle,
-            wording.operator_name(row),
-            wording.module_name(row, has_methods),
-            wording.operator_place(row),
+            figures = [f"in {row.group_handle}" if row.status == "fused" else "none"]
+        handle = f"{'* ' * is_blamed}{row.debug_handle}{output * bool(row.output_index)}"
+        names = wording.operator_name(row), wording.module_name(row, has_methods)
+        return toned(
+            [handle, *names, wording.operator_place(row), *figures], "bad" if is_blamed else ""
         )
-        table.add_row(*map(plain, columns), *figures, style="bold red" if is_blamed else None)
-    return table
+
+    headings = ">handle", "operator", "module", "=runs in", *(f">{GAPS[it]}" for it in shown)
+    return Listing("", headings, [*map(columns, rows)])
 
 
 def _tensor_facts(row: TensorRow) -> str:
@@ -181,19 +134,19 @@ def _tensor_facts(row: TensorRow) -> str:
     return ", ".join(facts)
 
 
-def _print_differences(
-    console: Console, reference: npt.NDArray[Any], device: npt.NDArray[Any]
-) -> None:
+def _differences(reference: npt.NDArray[Any], device: npt.NDArray[Any]) -> Section:
     differs = (reference != device) & ~(np.isnan(reference) & np.isnan(device))
     with np.errstate(invalid="ignore"):
         errors = np.nan_to_num(np.abs(device.astype(np.float64) - reference), nan=np.inf)
     places = np.flatnonzero(differs)
-    count = f"{len(places):,} of {differs.size:,} elements differ"
-    console.print(plain(f"\n{count}. The furthest:" if len(places) else f"\n{count}.", "bold"))
-    for flat in places[np.argsort(-np.ravel(errors)[places], kind="stable")[:_LARGEST_DIFFERENCES]]:
-        index = [int(part) for part in np.unravel_index(flat, differs.shape)]
-        console.print(
-            plain(
-                f"  {index}: device {device.flat[flat]:.6g}, reference {reference.flat[flat]:.6g}"
-            )
+    lines = [
+        Text(
+            f"{[*map(int, np.unravel_index(at, differs.shape))]}: device {device.flat[at]:.6g},"
+            f" reference {reference.flat[at]:.6g}"
         )
+        for at in places[
+            np.argsort(-np.ravel(errors)[places], kind="stable")[:_LARGEST_DIFFERENCES]
+        ]
+    ]
+    count = f"{len(places):,} of {differs.size:,} elements differ"
+    return Section(f"{count}. The furthest" if lines else count, lines)

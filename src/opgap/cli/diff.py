@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from opgap.artifacts.report.blocks import Text
 from opgap.cli.folders import output_file
 from opgap.cli.options import FailOnOption, JsonOption, JunitOption, StoreOption, SummaryOption
-from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
+from opgap.cli.terminal import ERRORS, RESULTS, print_blocks, print_json
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ def diff(
     """Say what changed between two runs or two targets, and which operator moved."""
     from opgap.artifacts.pages.junit import write_junit
     from opgap.artifacts.pages.markdown import write_summary
+    from opgap.artifacts.report import sections
     from opgap.artifacts.store.opening import open_store
-    from opgap.cli.summary import print_gate
     from opgap.configs.gates import read_gates
 
     gates = read_gates(fail_on)
@@ -64,22 +65,14 @@ def diff(
             }
         )
     else:
-        _print_changes(report)
-    print_gate(ERRORS if as_json else RESULTS, report)
+        shown = [sections.change(it) for it in changes if it.kinds or it.differences]
+        said = f"{len(changes) - len(shown)} cell(s) did not change." * (len(shown) < len(changes))
+        said = (
+            said if changes else f"No cell of run {report.run} has a counterpart to compare with."
+        )
+        print_blocks(RESULTS, [*shown, *[Text(said)] * bool(said)])
+    print_blocks(ERRORS if as_json else RESULTS, sections.gate(report))
     raise typer.Exit(1 if report.gate_failures else 0)
-
-
-def _print_changes(report: "Report") -> None:
-    from opgap.cli.summary import print_change
-
-    changes = report.changes
-    shown = [change for change in changes if change.kinds or change.differences]
-    for change in shown:
-        print_change(RESULTS, change)
-    if not changes:
-        RESULTS.print(plain(f"No cell of run {report.run} has a counterpart to compare with."))
-    elif len(shown) < len(changes):
-        RESULTS.print(plain(f"{len(changes) - len(shown)} cell(s) did not change."))
 
 
 def _compare(

@@ -1,7 +1,8 @@
 """`opgap doctor`."""
 
+from opgap.artifacts.report.blocks import Listing, Text
 from opgap.cli.options import JsonOption
-from opgap.cli.terminal import ERRORS, RESULTS, listing, plain, print_json
+from opgap.cli.terminal import ERRORS, RESULTS, print_blocks, print_json
 
 
 def doctor(as_json: JsonOption = False) -> None:
@@ -14,22 +15,20 @@ def doctor(as_json: JsonOption = False) -> None:
     if as_json:
         print_json({"backends": checkups, "shortcuts": not why_no_shortcuts()})
         return
-    rows = listing("backend", "precisions", "lowers", "executes", "on")
-    for checkup in checkups:
-        answers = (
-            plain("yes", "green") if can else plain("no", "red")
-            for can in (checkup.can_lower, checkup.can_execute)
-        )
-        place = f"{checkup.ran_on}: {checkup.device}" if checkup.ran_on else ""
-        precisions = " ".join(it.removeprefix(f"{checkup.backend}-") for it in checkup.targets)
-        rows.add_row(plain(checkup.backend), plain(precisions), *answers, plain(place))
-    RESULTS.print(rows)
-    RESULTS.print()
-    for checkup in checkups:
-        if checkup.remedy:
-            RESULTS.print(
-                plain(f"{checkup.backend}: ", "bold") + plain(checkup.remedy), soft_wrap=True
-            )
-
+    rows = [
+        [
+            Text(it.backend),
+            Text(" ".join(name.removeprefix(f"{it.backend}-") for name in it.targets)),
+            *(
+                Text("yes", "good") if can else Text("no", "bad")
+                for can in (it.can_lower, it.can_execute)
+            ),
+            Text(f"{it.ran_on}: {it.device}" if it.ran_on else ""),
+        ]
+        for it in checkups
+    ]
+    notes = [Text(it.remedy, "verbatim", it.backend) for it in checkups if it.remedy]
     if reason := why_no_shortcuts():
-        RESULTS.print(plain(f"The shortcuts are off, so lowering is slower: {reason}."))
+        notes.append(Text(f"The shortcuts are off, so lowering is slower: {reason}."))
+    headings = "backend", "precisions", "lowers", "executes", "on"
+    print_blocks(RESULTS, [Listing("", headings, rows), *notes])

@@ -3,39 +3,34 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.table import Table
-
 from opgap.artifacts.report import cost_wording, wording
+from opgap.artifacts.report.blocks import Block, Listing, Section, Text, toned
 from opgap.artifacts.report.costs import NO_DELEGATE, WITH_ITS_OPERATOR, Costs
+from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow, PlanRow
-from opgap.cli.terminal import listing, plain, print_indented, print_json, print_listing
+from opgap.cli.view import View
 
 _MOST_LISTED = 10
 
 
-def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_json: bool) -> None:
+def plan_view(run: StoredRun, name: str, every_row: bool) -> View:
     cell, costs = run.cell(name), run.costs(name)
     # A finished program has no plan, and yet its partitions have their times.
     plan = run.plan_rows(name) if cell.files.plan or not costs.total_ms else []
-    if as_json:
-        print_json({"cell": cell, "plan": plan, "times": run.time_rows(name), "costs": costs})
-        return
-    operators = {row.debug_handle: row for row in run.operator_rows(name)}
+    operators, shown = (
+        run.operator_rows(name),
+        [it for it in plan if every_row or it.is_own or _splits(it)],
+    )
+    blocks: list[Block] = [_node_table(shown, operators)] * bool(plan)
+    blocks += [_partition_table(plan, costs)] * bool(cell.border_bytes or costs.partition_ms)
+    blocks += cost_wording.sections(costs, operators, None if every_row else _MOST_LISTED)
+    data = {"cell": cell, "plan": plan, "times": run.time_rows(name), "costs": costs}
+    return View(data, [*blocks, _totals(cell, plan)])
+
+
+def _totals(cell: CellReport, plan: Sequence[PlanRow]) -> Section:
     splitting = [row for row in plan if _splits(row)]
-    if plan:
-        shown = [row for row in plan if every_row or row.is_own or _splits(row)]
-        console.print(_node_table(shown, operators))
-    if cell.border_bytes or costs.partition_ms:
-        console.print()
-        console.print(_partition_table(plan, costs))
-    most = None if every_row else _MOST_LISTED
-    for title, headings, rows in cost_wording.listings(costs, [*operators.values()], most):
-        console.print()
-        console.print(plain(title, "bold"), end="")
-        print_listing(console, headings, rows)
-    _print_fallbacks(console, costs, most)
     compute = [row for row in plan if row.is_own and row.is_compute]
     delegated = sum(row.partition is not None for row in compute)
     counts = [f"{cell.partitions} partition(s)"]
@@ -44,14 +39,11 @@ def print_plan(console: Console, run: StoredRun, name: str, every_row: bool, as_
         counts.append(f"{delegated} of {len(compute)} compute nodes delegated ({share:.0%})")
     counts += [f"{len(splitting)} other node(s) on the CPU"] * bool(splitting)
     counts += [] if cell.border_bytes is None else [f"{cell.border_bytes:,} border bytes"]
-    console.print()
-    console.print(plain(f"{cell.name}: ", "bold") + plain(f"{', '.join(counts)}."))
-    if said := wording.program_text(cell):
-        console.print(plain(said))
+    parts: list[Block] = [Text(it) for it in [wording.program_text(cell)] if it]
     if cell.departure:
-        console.print(plain(f"{cell.departure.summary} To get it in your own script:", "yellow"))
-        for line in cell.departure.recipe.splitlines():
-            console.print(plain(f"  {line}", "cyan"), soft_wrap=True)
+        title = f"{cell.departure.summary} To get it in your own script"
+        parts.append(Section(title, [Text(cell.departure.recipe, "code")]))
+    return Section(cell.name, parts, Text(f"{', '.join(counts)}."))
 
 
 def _splits(row: PlanRow) -> bool:
@@ -60,40 +52,20 @@ def _splits(row: PlanRow) -> bool:
     return is_refused and not (row.rule or (row.is_own and row.is_compute))
 
 
-def _print_fallbacks(console: Console, costs: Costs, most: int | None) -> None:
-    if costs.fallbacks:
-        console.print()
-        console.print(plain("Left on the CPU, the dearest first", "bold"))
-    for rank, fallback in enumerate(costs.fallbacks[:most], 1):
-        what, *rest = cost_wording.fallback_lines(fallback, costs)
-        print_indented(console, plain(f"{rank}. ") + plain(what, "bold"), 2)
-        for line in rest:
-            print_indented(console, plain(line), 5)
-    if more := len(costs.fallbacks[most:]) if most else 0:
-        print_indented(console, plain(f"and {more} more, which --all lists", "dim"), 2)
-
-
-def _node_table(rows: Sequence[PlanRow], operators: dict[int, GapRow]) -> Table:
-    table = listing(">handle", "node", "module", "runs in", "why")
+def _node_table(rows: Sequence[PlanRow], operators: Sequence[GapRow]) -> Listing:
     has_methods = len({row.method for row in rows}) > 1
-    for row in rows:
-        operator = operators.get(row.debug_handle or 0)
-        place = wording.place_text(row)
-        why = f"free here: {row.no_op}" if row.no_op else wording.reason_text(row)
-        columns = (
-            row.debug_handle or "",
-            wording.short_op(row.op),
-            wording.module_name(operator, has_methods) if operator else "",
-            place,
-            why,
-        )
-        table.add_row(
-            *(plain(str(column)) for column in columns), style="yellow" if row.rule else None
-        )
-    return table
+    modules = {it.debug_handle: wording.module_name(it, has_methods) for it in operators}
+
+    def columns(row: PlanRow) -> list[Text]:
+        handle, why = row.debug_handle or 0, wording.reason_text(row)
+        names = str(handle or ""), wording.short_op(row.op), modules.get(handle, "")
+        why = f"free here: {row.no_op}" if row.no_op else why
+        return toned([*names, wording.place_text(row), why], "warning" if row.rule else "")
+
+    return Listing("", (">handle", "node", "module", "runs in", "why"), [*map(columns, rows)])
 
 
-def _partition_table(plan: Sequence[PlanRow], costs: Costs) -> Table:
+def _partition_table(plan: Sequence[PlanRow], costs: Costs) -> Listing:
     partitions: dict[int, list[PlanRow]] = defaultdict(list, {it: [] for it in costs.partition_ms})
     for row in plan:
         if row.partition is not None:
@@ -101,7 +73,7 @@ def _partition_table(plan: Sequence[PlanRow], costs: Costs) -> Table:
     is_symbolic = any(row.symbolic_border for row in plan)
     headings = ">delegate", ">nodes", ">operations", ">border bytes"
     timed = [">ms"] * bool(costs.total_ms)
-    table = listing(*headings, *timed, *["symbolic sizes at its border"] * is_symbolic)
+    table = []
     for number, rows in sorted(partitions.items()):
         figures = (
             number,
@@ -113,5 +85,5 @@ def _partition_table(plan: Sequence[PlanRow], costs: Costs) -> Table:
         texts = [f"{figure:,}" if rows or not at else "-" for at, figure in enumerate(figures)]
         texts += [cost_wording.timed_text(costs.partition_ms.get(number), costs)] * len(timed)
         texts += ["\n".join(crossing)] * is_symbolic
-        table.add_row(*map(plain, texts))
-    return table
+        table.append(texts)
+    return Listing("", [*headings, *timed, *["symbolic sizes at its border"] * is_symbolic], table)

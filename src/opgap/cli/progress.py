@@ -90,6 +90,7 @@ class LiveProgress(PlainProgress):
 
     def stage_started(self, subject: str, cells: tuple[Cell, ...], stage: Stage) -> None:
         self._running[subject] = stage, time.monotonic()
+        self._live.refresh()
 
     def _announce(self, subject: str, stage: Stage, progress: Progress) -> None:
         self._running.pop(subject, None)

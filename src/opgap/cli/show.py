@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from opgap.cli.options import CostsOption, JsonOption, RunArgument, StoreOption
-from opgap.cli.terminal import RESULTS, plain, print_json
+from opgap.cli.terminal import RESULTS, plain, print_blocks, print_json
 from opgap.configs.errors import ConfigError, OpgapError
 
 if TYPE_CHECKING:
@@ -66,7 +66,6 @@ def show(
     gc.disable()
     from opgap.artifacts.runs.folder import RunFolder
     from opgap.artifacts.store.opening import open_store
-    from opgap.cli.summary import print_summary
 
     opened = open_store(store)
     if cell is None and run and ("/" in run or (handle is not None and _is_a_model(opened, run))):
@@ -82,43 +81,43 @@ def show(
     if len(asked) > 1:
         raise ConfigError(f"Give one of {' and '.join(asked)}.")
     if cell is None and not asked:
-        report = folder.report()
-        if as_json:
-            print_json(report if report.operator_tables else _with_operators(folder))
-        else:
-            print_summary(RESULTS, report, store, costs)
-        return
+        return _show_run(folder, store, as_json, costs)
     # Only now, since Arrow takes a third of the time.
     from opgap.artifacts.runs.reading import StoredRun
     from opgap.cli import details
-    from opgap.cli.across import print_across_targets
-    from opgap.cli.nodes import print_nodes
-    from opgap.cli.plan import print_plan
+    from opgap.cli.across import across_view
+    from opgap.cli.nodes import nodes_view
+    from opgap.cli.plan import plan_view
 
     stored = StoredRun(folder)
     cell = cell or _only_choice(stored.report, asked[0])
     models = {it.model.lower() for it in stored.report.cells}
+    if overlay is not None:
+        return _write_overlay(stored, cell, overlay)
     if plan:
-        print_plan(RESULTS, stored, cell, every_row, as_json)
-    elif overlay is not None:
-        _write_overlay(stored, cell, overlay)
+        view = plan_view(stored, cell, every_row)
     elif nodes is not None:
-        print_nodes(RESULTS, stored, cell, nodes, as_json)
+        view = nodes_view(stored, cell, nodes)
     elif handle is None:
-        details.print_operators(RESULTS, stored, cell, sort, every_row, as_json)
+        view = details.operators_view(stored, cell, sort, every_row)
     elif cell.lower() in models:
-        print_across_targets(RESULTS, stored, cell, handle, output_index, as_json)
+        view = across_view(stored, cell, handle, output_index)
     else:
-        details.print_tensor(RESULTS, stored, cell, handle, sample, output_index, call, as_json)
+        view = details.tensor_view(stored, cell, handle, sample, output_index, call)
+    return print_json(view.data) if as_json else print_blocks(RESULTS, view.blocks)
 
 
-def _with_operators(folder: "RunFolder") -> "Report":
-    """The first release stored none, and a baseline needs them."""
-    from opgap.artifacts.history.saved import operator_tables
-    from opgap.artifacts.runs.reading import StoredRun
+def _show_run(folder: "RunFolder", store: str | None, as_json: bool, costs: bool) -> None:
+    from opgap.cli.summary import print_summary
 
-    run = StoredRun(folder)
-    return run.report.model_copy(update={"operator_tables": operator_tables(run)})
+    report = folder.report()
+    if as_json and not report.operator_tables:
+        # Only a finished run of format 2 has stored them, and a baseline needs them.
+        from opgap.artifacts.history.saved import operator_tables
+        from opgap.artifacts.runs.reading import StoredRun
+
+        report = report.model_copy(update={"operator_tables": operator_tables(StoredRun(folder))})
+    return print_json(report) if as_json else print_summary(RESULTS, report, store, costs)
 
 
 def _write_overlay(run: "StoredRun", cell: str, folder: Path) -> None:

@@ -39,7 +39,7 @@ _IN_PLACE = (
     " that reads it. Calibrate on sequences of calls."
 )
 _QUANTIZER_BUG = (
-    "Calibration cannot mend this. Write these layers another way, and report it to torchao."
+    "Calibration cannot fix this. Write these layers another way, and report it to torchao."
 )
 
 

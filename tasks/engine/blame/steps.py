@@ -197,16 +197,16 @@ class Steps:
         return evaluation.outputs(self._written), values
 
     def _has_lost_them(self, index: int) -> bool:
-        """The device has to bear it out, since a later step may undo what this one did."""
+        """The device has to confirm it, since a later step may undo what this one did."""
         step, device = self.measured[index], self.measured[-1].outputs
         before = self.measured[index - 1].outputs if index else self._eager
-        is_borne_out = self._gap(step.outputs, device).rank_db >= self._gap(before, device).rank_db
+        is_confirmed = self._gap(step.outputs, device).rank_db >= self._gap(before, device).rank_db
         is_undone = any(
             not self._gap(before, it.outputs).problem(self._limit_db)
             for it in self.measured[index:]
         )
         was_broken = index and self._gap(self._eager, before).sqnr_db is None
-        return is_borne_out and not (is_undone or was_broken)
+        return is_confirmed and not (is_undone or was_broken)
 
     def _faults(self, program: Program) -> list[Fault]:
         """The worst first. Each operator gets its inputs as they were before the step."""

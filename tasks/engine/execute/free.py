@@ -36,10 +36,10 @@ def run_free(
 ) -> Iterator[FreeRun]:
     for number, drive in enumerate(pickle.loads(drives.frozen)):
         if number in samples:
-            yield _FreeCourse(program, drives, number).run(drive, limit_db)
+            yield _FreeRunner(program, drives, number).run(drive, limit_db)
 
 
-class _FreeCourse:
+class _FreeRunner:
     def __init__(self, program: OnDevice, drives: Drives, number: int) -> None:
         self._program, self._drives, self._number = program, drives, number
         (self._expected,) = program.model.samples([number], program.cast_to)

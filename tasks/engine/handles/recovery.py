@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from opgap.tasks.graphs.fusions import is_convolution
 from opgap.tasks.graphs.operators import is_batch_norm, is_getitem, producer
+from opgap.tasks.graphs.state import values_restored
 from opgap.tasks.graphs.tags import ORIGIN, RESULT, get_tag, set_tag
 
 _SAMPLED_ELEMENTS = 256
@@ -60,11 +61,9 @@ class _Sketcher(Interpreter):
 
 @torch.no_grad()
 def _sketch(module: GraphModule, inputs: Sequence[Any]) -> dict[Node, _Sketch]:
-    state = [(buffer, buffer.clone()) for buffer in module.buffers()]
     sketcher = _Sketcher(module)
-    sketcher.run(*copy.deepcopy(inputs), enable_io_processing=False)
-    for buffer, value in state:
-        buffer.copy_(value)
+    with values_restored(module.buffers()):
+        sketcher.run(*copy.deepcopy(inputs), enable_io_processing=False)
     return sketcher.sketches
 
 

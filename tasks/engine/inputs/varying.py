@@ -1,6 +1,7 @@
 """Makes varied, valid samples for a model whose own are constant, as an example of zeros is."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +12,7 @@ from torch.fx import Node
 
 from opgap.artifacts.keys import digest
 from opgap.tasks.engine.inputs.variety import is_level
-from opgap.tasks.engine.model.eager import Eager, afresh, run_sample
+from opgap.tasks.engine.model.eager import Eager, run_graphs, run_sample
 from opgap.tasks.engine.model.signature import Signature
 from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.operators import CASTS, base_name, is_rearrangement
@@ -128,9 +129,11 @@ def validator(
     def is_valid(sample: Sample) -> bool:
         try:
             is_finite = broken_values(sample) <= usual
-            with afresh(modules.values()):
-                for method, inputs in sample if is_finite else ():
-                    modules[method](*lay_out(methods[method].signature.program_arguments, inputs))
+            calls = (
+                Call(it, lay_out(methods[it].signature.program_arguments, own))
+                for it, own in sample
+            )
+            deque(run_graphs(modules, calls if is_finite else ()), 0)
         except Exception as error:
             print(f"The model does not take a sample that opgap made: {error}")
             return False

@@ -1,7 +1,7 @@
 """Runs the model in eager PyTorch, and checks the exported program against it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,8 @@ from opgap.tasks.engine.model.state import seed_everything, state_restored
 from opgap.tasks.graphs.gaps import measure
 from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.operators import module_path
-from opgap.tasks.graphs.samples import Sample
+from opgap.tasks.graphs.samples import Call, Sample
+from opgap.tasks.graphs.state import values_restored
 
 Outputs = list[tuple[str, Any]]
 """Each leaf of what the model returns, with its name."""
@@ -79,6 +80,18 @@ def run_sample(methods: Eager, sample: Sample, number: int) -> Iterator[tuple[Ou
                     f" {type(error).__name__}: {error}{advice}"
                 ) from error
             yield named_leaves(result), pytree.tree_leaves(given)
+
+
+def run_graphs(
+    modules: Mapping[str, Callable[..., Any]],
+    sample: Iterable[Call],
+    state: Iterable[torch.Tensor] | None = None,
+) -> Iterator[Any]:
+    """What each call returns. With `state`, only that is put back, and no observer's buffers."""
+    parts = [it for it in modules.values() if isinstance(it, torch.nn.Module)]
+    with afresh(parts) if state is None else torch.no_grad(), values_restored(state or ()):
+        for method, inputs in sample:
+            yield modules[method](*inputs)
 
 
 def attributes_changed_by(

@@ -137,12 +137,12 @@ class ContextPartitioner(Partitioner):
         known = -1
         while known < len(self._decomposed):
             known = len(self._decomposed)
-            self._rehearse(copy.deepcopy(program))
+            self._run_dry(copy.deepcopy(program))
 
-    def _rehearse(self, program: ExportedProgram) -> None:
+    def _run_dry(self, program: ExportedProgram) -> None:
         try:
             options = self._traits.edge_options(program)
-            to_edge_transform_and_lower(program, partitioner=[_Rehearsal(self)], **options)
+            to_edge_transform_and_lower(program, partitioner=[_DryRun(self)], **options)
         except Stopped:
             pass
         except Exception as error:
@@ -150,7 +150,7 @@ class ContextPartitioner(Partitioner):
             logging.getLogger("opgap").warning("The trial partitioning failed: %s", error)
 
 
-class _Rehearsal(Partitioner):
+class _DryRun(Partitioner):
     def __init__(self, real: ContextPartitioner) -> None:
         super().__init__()
         self._real = real

@@ -101,7 +101,7 @@ class Planner(ContextPartitioner):
         return result
 
     def _prepare(self, program: ExportedProgram) -> None:
-        """The handles are there already, and the plan's own lowering is the rehearsal."""
+        """The handles are there already, and the plan's own lowering is the dry run."""
         note_shapes(program)
 
     def _operator_of(self, node: Node) -> int | None:

@@ -11,9 +11,11 @@ from torchao.prototype.smoothquant.core import RunningAbsMaxSmoothQuantObserver
 
 from opgap.configs.errors import SettingError, suggest
 from opgap.configs.overrides import FLOAT, LAYER_WAYS
+from opgap.configs.targets import FORWARD
+from opgap.tasks.engine.model.eager import run_graphs
 from opgap.tasks.engine.quantize.mixed import Choice
 from opgap.tasks.graphs.layers import drop_unused_weights, layers_of, quantize_weights, weight_of
-from opgap.tasks.graphs.state import values_restored
+from opgap.tasks.graphs.samples import Call
 
 # A channel that calibration found idle would otherwise be blown up without bound.
 _WIDEST_RESCALING = 30.0
@@ -39,10 +41,9 @@ def quantize_layers(module: GraphModule, ways: Sequence[tuple[Choice, str]]) -> 
 
 def smooth(module: GraphModule, chosen: Choice, calibration: Iterable[Sequence[Any]]) -> None:
     """Changes `program.module()` in place. `calibration` has the arguments of some calls."""
-    with smoothing(module, chosen), torch.no_grad():
+    with smoothing(module, chosen):
         for inputs in calibration:
-            with values_restored(module.buffers()):
-                module(*inputs)
+            [*run_graphs({FORWARD: module}, [Call(FORWARD, inputs)], module.buffers())]
 
 
 @contextlib.contextmanager

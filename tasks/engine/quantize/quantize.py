@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.compat import patches
 from opgap.tasks.engine.handles.recovery import Provenance
-from opgap.tasks.engine.model.eager import agrees, run_eager
+from opgap.tasks.engine.model.eager import agrees, run_graphs
 from opgap.tasks.engine.quantize.layerwise import quantize_layers, smoothing
 from opgap.tasks.engine.quantize.overrides import (
     layer_ways_of,
@@ -26,7 +27,7 @@ from opgap.tasks.graphs.operators import base_name, is_dequantize
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.samples import Call, Sample
 from opgap.tasks.graphs.saving import export_again
-from opgap.tasks.graphs.state import tie_state, values_restored
+from opgap.tasks.graphs.state import tie_state
 
 
 def quantize(
@@ -72,13 +73,11 @@ def _smooth(
     state: Sequence[str],
 ) -> None:
     buffers = tie_state(modules.values(), state).values()
-    with contextlib.ExitStack() as watching, torch.no_grad():
+    with contextlib.ExitStack() as watching:
         for module in modules.values():
             watching.enter_context(smoothing(module, chosen))
         for sample in calibration:
-            with values_restored(buffers):
-                for call in sample:
-                    modules[call.method](*call.inputs)
+            deque(run_graphs(modules, sample, buffers), 0)
 
 
 def calibrate(
@@ -94,8 +93,7 @@ def calibrate(
     buffers = [buffer for module in modules.values() for buffer in module.buffers()]
     samples = iter(calibration)
     first = next(samples)
-    with values_restored(buffers):
-        expected = run_eager(modules[first[0].method], copy.deepcopy(first[0].inputs), {})
+    (expected,) = map(copy.deepcopy, run_graphs(modules, copy.deepcopy([first[0]]), buffers))
     for name, module in modules.items():
         given = next((call.inputs for call in first if call.method == name), examples[name])
         modules[name] = _prepare(module, backend.for_method(name), given)
@@ -103,13 +101,12 @@ def calibrate(
 
     def observe(sample: Sample) -> list[Any]:
         unseen.difference_update(call.method for call in sample)
-        with values_restored(buffers), torch.no_grad():
-            outputs = copy.deepcopy(modules[sample[0].method](*sample[0].inputs))
-            for call in sample[1:]:
-                modules[call.method](*call.inputs)
+        results = run_graphs(modules, sample, buffers)
+        outputs = copy.deepcopy(next(results))
+        deque(results, 0)
         return [*outputs]
 
-    pairs = zip((value for _, value in expected), observe(first), strict=True)
+    pairs = zip(expected, observe(first), strict=True)
     is_rewritten = not all(agrees(*pair) for pair in pairs if isinstance(pair[0], torch.Tensor))
     for sample in samples:
         observe(sample)

@@ -1,1 +1,1 @@
-"""Changes to a lowering that mend a cell, and the search for the cheapest."""
+"""Changes to a lowering that fix a cell, and the search for the cheapest."""

@@ -1,7 +1,6 @@
 """Lowers a cell with some changes, and runs it on its own backend and device."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,11 +11,11 @@ from opgap.artifacts.report.wording import verdict_text
 from opgap.artifacts.runs.progress import report_cell
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.cure.changes import Move, amend, describe_moves
+from opgap.tasks.searches.deadline import Deadline
 from opgap.tasks.searches.fixed_sizes import SIZES
 from opgap.tasks.searches.locate.diagnosis import diagnose
 from opgap.tasks.searches.locate.steps import STEPS
 from opgap.tasks.searches.locate.taps import TAPS
-from opgap.tasks.searches.subsets import OutOfTime
 from opgap.tasks.stages.driver import run_trial
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.messages import Blame
@@ -76,18 +75,13 @@ class Attempts:
         self.unseen = frozenset[int]()
         """The samples that are set aside."""
         self.made: dict[tuple[frozenset[Move], frozenset[int], Aim], Attempt] = {}
-        self.is_out_of_time = False
-        self._deadline = time.monotonic() + work.context.search_seconds
+        self.deadline = Deadline(work.context.search_seconds)
         has_fault = any(culprit.cause != "quantization" for culprit in self.cell.culprits)
         shows = self.cell.error or any(output.problem for output in self.cell.outputs)
         self._needs_taps = has_fault and bool(
             self.cell.generation or self.cell.metrics or not shows
         )
         """The outputs may meet their limits with the fault still there."""
-
-    @property
-    def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
 
     @property
     def unchanged(self) -> Attempt:
@@ -123,9 +117,7 @@ class Attempts:
         """A result runs on the unseen samples too."""
         key = frozenset(moves), self.unseen, aim
         if key not in self.made:
-            self.is_out_of_time = self.seconds_left < 0
-            if self.is_out_of_time:
-                raise OutOfTime
+            self.deadline.require_time()
             attempt = self.made[key] = self.lower(moves, self.unseen, aim)
             self.work.tell(self._news(attempt, aim))
         return self.made[key]
@@ -138,8 +130,7 @@ class Attempts:
         apart = self.uncalibrated(moves, unseen - left_out)
         cure = Cure(changes=(), before=self.cell.standing, attempts=0, unseen_samples=apart)
         trial = replace(
-            work,
-            context=replace(work.context, search_seconds=max(self.seconds_left, 1)),
+            work.within(search_seconds=max(self.deadline.seconds_left, 1)),
             cells=(cell,),
             progress=work.progress.before("partition").model_copy(update={"cure": cure}),
             wants_taps=aim != "verdict" or self._needs_taps,

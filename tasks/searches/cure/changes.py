@@ -12,54 +12,17 @@ import yaml
 
 from opgap.artifacts.report.wording import operators_text, short_op
 from opgap.artifacts.tables.rows import HandleRow
-from opgap.configs.lowering_options import NEEDED_OPTIONS
 from opgap.configs.overrides import (
-    CALIBRATIONS,
     EVERY_OPERATOR,
     FLOAT,
-    HALF,
-    LAYER_WAYS,
     REWRITES,
-    SMOOTH,
     Override,
 )
 from opgap.configs.rules import Selection
 from opgap.configs.targets import SCRIPT, BackendTarget, Target
+from opgap.tasks.searches.cure.ways import CPU, ONLY_LAYERS, ways_among
 
-CPU = "cpu"
-INITIALIZE = "initialize_buffers"
-CONTIGUOUS = "contiguous_inputs"
-ONLY_LAYERS = "only_layers"
-"""Everything starts in float, and only what other moves name is quantized."""
-SKIP = "skip "
-"""Followed by the name of a pass."""
 _MOST_NAMED = 3
-_OPTIONS = {option.name: option for option in NEEDED_OPTIONS}
-_PHRASES = {
-    **{name: f"Lower with {option.code}" for name, option in _OPTIONS.items()},
-    INITIALIZE: "Store the initial values of mutable buffers",
-    CONTIGUOUS: "Call .contiguous() on the model's inputs, for export and for every call",
-    HALF: "Lower the whole model in fp16",
-    ONLY_LAYERS: "Leave everything in float32, but for these layers",
-    "min_max": "Calibrate each range to its least and greatest value",
-    "percentile": "Calibrate each range to all but the outer 0.01% of its values",
-    "least_error": "Calibrate each range to the least squared error",
-    SMOOTH: "Move the outliers of the inputs of {} into the weights, as SmoothQuant does",
-    **{
-        name: f"Give {{}} {way.bits}-bit weights"
-        + f" in groups of {way.group}" * bool(way.group)
-        + " and a scale for each token's input" * (way.op == "linear")
-        for name, way in LAYER_WAYS.items()
-    },
-    CPU: "Keep {} on the CPU",
-    FLOAT: "Leave {} in float32",
-    "identity": "Write {} with other operators",
-    "decomposed": "Decompose {}",
-    "contiguous": "Make the inputs of {} contiguous",
-    "float64": "Compute {} in float64",
-}
-
-
 TargetT = TypeVar("TargetT", bound=Target)
 
 
@@ -83,11 +46,12 @@ def amend(
     models: tuple[str, ...],
     float_needs_cpu: bool,
 ) -> TargetT:
-    by_way = _by_way(moves)
-    for way in [*by_way]:
-        if update := _setting(target, way):
-            target = target.model_copy(update=update)
-            del by_way[way]
+    given, by_way = _by_way(moves), dict[str, list[int]]()
+    for name, way in ways_among(given, target):
+        if way.setting:
+            target = target.model_copy(update=way.setting(target))
+        else:
+            by_way[name] = given[name]
     if float_needs_cpu and FLOAT in by_way:
         by_way[CPU] = sorted({*by_way.get(CPU, []), *by_way[FLOAT]})
     chosen = {
@@ -102,28 +66,11 @@ def amend(
     return target.model_copy(update={"rules": rules, "overrides": (*target.overrides, *overrides)})
 
 
-def _setting(target: Target, way: str) -> dict[str, Any]:
-    """Empty for a way that applies to chosen operators."""
-    if way.startswith(SKIP):
-        return {"skip_passes": tuple(dict.fromkeys([*target.skip_passes, way.removeprefix(SKIP)]))}
-    if option := _OPTIONS.get(way):
-        section = getattr(target, option.section)
-        return {option.section: section.model_copy(update={way.lstrip("_"): option.value})}
-    return {way: True} if way in (INITIALIZE, CONTIGUOUS) else {}
-
-
 def describe_moves(
     target: BackendTarget, moves: Sequence[Move], operators: Mapping[int, HandleRow]
 ) -> tuple[str, ...]:
-    return tuple(
-        f"Leave out the pass {way.removeprefix(SKIP)}."
-        if way.startswith(SKIP)
-        else (_PHRASES.get(way) or target.other_quantizers[way].phrase).format(
-            _named([operators[it] for it in handles])
-        )
-        + "."
-        for way, handles in _by_way(moves).items()
-    )
+    named = {way: _named([operators[it] for it in own]) for way, own in _by_way(moves).items()}
+    return tuple(f"{way.phrase.format(named[name])}." for name, way in ways_among(named, target))
 
 
 def _named(rows: Sequence[HandleRow]) -> str:
@@ -161,15 +108,11 @@ def sweep_lines(target: Target) -> str:
 
 
 def _by_way(moves: Sequence[Move]) -> dict[str, list[int]]:
-    """Float after the finer quantizers, since the last override that matches counts."""
     handles: dict[str, set[int]] = defaultdict(set)
     for move in moves:
         handles[move.way].update(move.handles)
     everywhere = {move.way for move in moves if not move.handles}
-    finer = [way for way in handles if way not in _PHRASES]
-    first = (*_OPTIONS, INITIALIZE, CONTIGUOUS, *REWRITES, HALF, *CALIBRATIONS, ONLY_LAYERS, SMOOTH)
-    order = [way for way in (*first, *finer, *LAYER_WAYS, FLOAT, CPU) if way in handles]
-    return {way: [] if way in everywhere else sorted(handles[way]) for way in order}
+    return {way: [] if way in everywhere else sorted(own) for way, own in handles.items()}
 
 
 def _selection(handles: Sequence[int], operators: Mapping[int, HandleRow]) -> dict[str, Any]:

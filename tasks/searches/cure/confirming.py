@@ -1,4 +1,4 @@
-"""Lowers what a search in PyTorch proposes, until the backend bears one out."""
+"""Lowers what a search in PyTorch proposes, until the backend confirms one."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -33,8 +33,7 @@ class Confirming:
 
     def applies_to(self, current: Attempt) -> bool:
         """The precision is among the causes, and opgap can quantize the model again."""
-        stored = self._attempts.work.stored
-        can_quantize = own.has_quantizer if (own := stored.exported.own) else stored.quantizes
+        can_quantize = self._attempts.work.stored.lowering.can_quantize
         return can_quantize and not self.has_run and _is_noisy(current)
 
     def run(self, start: Attempt) -> Iterator[Attempt]:
@@ -45,7 +44,7 @@ class Confirming:
             fails=start.cell.verdict != "pass",
             samples=tuple(sorted(attempts.every_sample - self._attempts.unseen)),
             max_bytes=attempts.max_bytes,
-            seconds=_SHARE_OF_TIME * attempts.seconds_left,
+            seconds=_SHARE_OF_TIME * attempts.deadline.seconds_left,
             threads=attempts.threads,
         )
         work.tell("searching in PyTorch")
@@ -63,7 +62,7 @@ class Confirming:
             yield (made := self._lower(candidate))
             if made.cell and not (_is_noisy(made) or made.is_too_large):
                 self._note(
-                    "The backend has a fault that no simulation shows, so the search went on there."
+                    "The backend has a fault that no simulation shows, so each trial is a lowering."
                 )
                 return
             if made.is_too_large and made.cell and made.cell.program_bytes:
@@ -81,7 +80,7 @@ class Confirming:
     def _lower(self, candidate: Candidate) -> Attempt:
         if candidate is self._half:
             precision = self._attempts.work.cell.target.precision
-            self._note(f"Nothing in {precision} held, so fp16 was tried.")
+            self._note(f"No change in {precision} met the limits, so fp16 was tried.")
         return self._attempts.make(candidate.moves, "result")
 
     def front(self, lowered: Sequence[Attempt]) -> tuple[FrontPoint, ...]:
@@ -113,7 +112,7 @@ class Confirming:
         return executed.shipped.latency_ms if executed else None
 
     def _explain(self, candidate: Candidate, made: Attempt) -> None:
-        """Why the backend does not bear out a candidate."""
+        """Why the backend does not confirm a candidate."""
         if made.work is None or made.cell is None:
             self._note(f"The backend cannot run what was chosen: {made.failure.splitlines()[0]}")
             return
@@ -131,7 +130,7 @@ class Confirming:
         if candidate.figure is not None and (is_lower or fails_on_seen):
             self._note(
                 f"The backend disagrees with the simulation ({name}: {metric_text(figure)}, against"
-                f" {metric_text(candidate.figure)}), so the search went on on the backend."
+                f" {metric_text(candidate.figure)}), so the search went on by lowering."
             )
         elif self._attempts.unseen and not fails_on_seen:
             self._note(

@@ -12,7 +12,8 @@ from opgap.artifacts.tables.rows import GapRow, HandleRow
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.overrides import FLOAT, REWRITES
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.searches.cure.changes import CONTIGUOUS, CPU, INITIALIZE, ONLY_LAYERS, SKIP, Move
+from opgap.tasks.searches.cure.changes import Move
+from opgap.tasks.searches.cure.ways import CONTIGUOUS, CPU, INITIALIZE, ONLY_LAYERS, skipping
 
 _FAULTS = ("backend", "interaction", "crash")
 # Errors do not quite add up as independent noise, so some room is left.
@@ -39,7 +40,7 @@ class Situation:
     def _lowering_changes(self) -> Iterator[list[Move]]:
         ways = [option.name for option in needed_options(self.failure)]
         passes = [*(it.pass_name for it in self.culprits), *_FAILED_PASS.findall(self.failure)]
-        ways += (SKIP + name for name in passes if name and self.target.lowered_by)
+        ways += (skipping(name) for name in passes if name and self.target.lowered_by)
         if moves := [
             Move(way, ()) for way in dict.fromkeys(ways) if Move(way, ()) not in self.taken
         ]:
@@ -47,7 +48,7 @@ class Situation:
 
     def _operator_changes(self) -> list[list[Move]]:
         faults = [culprit for culprit in self.culprits if culprit.cause in _FAULTS]
-        choices = [choice for fault in faults if (choice := self._ways_round(fault))]
+        choices = [choice for fault in faults if (choice := self._workarounds(fault))]
         if not choices:
             return [moves for moves in self._more_precision() if moves]
         # Every fault takes its first way, then its second, and so on.
@@ -56,7 +57,7 @@ class Situation:
             for turn in range(max(map(len, choices)))
         ]
 
-    def _ways_round(self, fault: Culprit) -> list[list[Move]]:
+    def _workarounds(self, fault: Culprit) -> list[list[Move]]:
         if fault.reads_unset_buffer:
             return [[Move(INITIALIZE, ())]]
         if fault.misreads_strides:

@@ -12,7 +12,8 @@ from opgap.tasks.searches.cure.attempts import Aim, Attempt, Attempts, Moves
 from opgap.tasks.searches.cure.changes import Move, describe_moves, with_moves
 from opgap.tasks.searches.cure.confirming import Confirming
 from opgap.tasks.searches.cure.proposals import Situation
-from opgap.tasks.searches.subsets import OutOfTime, shortest_prefix
+from opgap.tasks.searches.deadline import OutOfTime
+from opgap.tasks.searches.subsets import shortest_prefix
 
 _MOST_ROUNDS = 8
 _MOST_LAYERS_UNDONE_SINGLY = 6
@@ -37,7 +38,7 @@ class CureSearch:
             before=self._cell.standing,
             attempts=len({it.moves for it in lowered}),
             simulated_trials=len(self._confirming.simulated),
-            is_out_of_time=attempts.is_out_of_time,
+            is_out_of_time=attempts.deadline.was_missed,
             notes=(*notes, *self._confirming.notes),
             front=self._confirming.front([attempts.unchanged, *lowered]),
             max_bytes=attempts.max_bytes,

@@ -1,8 +1,6 @@
 """Runs each operator that taps accuse on its own. One that is right there is only a victim."""
 
 import contextlib
-import time
-from dataclasses import replace
 
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.report.wording import culprit_text
@@ -12,14 +10,14 @@ from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
+from opgap.tasks.searches.deadline import Deadline, OutOfTime
 from opgap.tasks.searches.locate.hidden import each_fault
 from opgap.tasks.searches.locate.pieces import Pieces
-from opgap.tasks.searches.subsets import OutOfTime
 from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 from opgap.tasks.stages.work import Work
 
-_RIGHT_ALONE = "Cut out of the model it is right, and what makes it wrong here was not located."
+_RIGHT_ALONE = "On its own it is right. What makes it wrong inside the model was not located."
 _ADVICE = "Run 'opgap repro' to look for the operators that it needs to go wrong."
 
 
@@ -54,8 +52,10 @@ def _with_culprits_tried(work: Work) -> Compared:
         at = culprits.index(victims[0])
         culprits = [*culprits[:at], *found, *(it for it in culprits[at:] if it not in victims)]
         compared = compared.model_copy(update={"has_pictures": False})
-    if any(pieces.is_out_of_time for pieces in inquiry.pieces.values()):
-        compared = compared.warning("Time ran out for trying the culprits alone. Raise 'search_s'.")
+    if inquiry.deadline.was_missed:
+        compared = compared.warning(
+            "Not every culprit was run on its own in time. Raise 'search_s'."
+        )
     trials = (*compared.trials, *(it for each in inquiry.pieces.values() for it in each.trials))
     return compared.model_copy(update={"culprits": tuple(culprits), "trials": trials})
 
@@ -71,7 +71,7 @@ def _without(compared: Compared, cleared: Culprit, is_pass: bool) -> Compared:
 
 class _Inquiry:
     def __init__(self, work: Work) -> None:
-        self._work, self._deadline = work, time.monotonic() + work.context.search_seconds
+        self._work, self.deadline = work.within(taps="all"), Deadline(work.context.search_seconds)
         self.pieces: dict[tuple[int, bool], Pieces] = {}
 
     def tried(self, culprit: Culprit) -> Culprit:
@@ -120,11 +120,8 @@ class _Inquiry:
 
     def _pieces(self, sample: int, with_taps: bool) -> Pieces:
         if (sample, with_taps) not in self.pieces:
-            left = self._deadline - time.monotonic()
-            work = replace(
-                self._work, context=replace(self._work.context, search_seconds=left, taps="all")
-            )
-            self.pieces[sample, with_taps] = Pieces(work, sample, with_taps=with_taps)
+            pieces = Pieces(self._work, sample, with_taps=with_taps, deadline=self.deadline)
+            self.pieces[sample, with_taps] = pieces
         return self.pieces[sample, with_taps]
 
 

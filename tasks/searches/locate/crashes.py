@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.store.searches import Searched
+from opgap.tasks.searches.deadline import OutOfTime
 from opgap.tasks.searches.locate.pieces import Pieces
 from opgap.tasks.searches.subsets import (
-    OutOfTime,
     Subset,
     halves_if_many,
     one_of_each,
@@ -66,7 +66,7 @@ def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Search
                     is_complete=False,
                     blames_everything=True,
                 )
-        is_complete = not pieces.is_out_of_time
+        is_complete = not pieces.deadline.was_missed
     searched = Searched(
         entry=entry, culprits=tuple(culprits), trials=tuple(pieces.trials), is_complete=is_complete
     )
@@ -100,8 +100,8 @@ def _each_fault(pieces: Pieces, first: StageFailed) -> Iterator[tuple[Subset, St
             return
         yield found, failure
         rest = [handle for handle in rest if handle not in found.items]
-        has_twin = {kinds[it] for it in found.items} <= {kinds[it] for it in rest}
-        if has_twin and (few := one_of_each(rest, kinds)) and fails(few):
+        is_repeated = {kinds[it] for it in found.items} <= {kinds[it] for it in rest}
+        if is_repeated and (few := one_of_each(rest, kinds)) and fails(few):
             continue
         results = pieces.run_together(halves_if_many(rest)) if rest else []
         later = next((it.failure for it in results if it.failure), None)
@@ -118,9 +118,10 @@ def fails_alike(pieces: Pieces, original: StageFailed, handles: Sequence[int]) -
 def _describe(pieces: Pieces, found: Subset, failure: StageFailed) -> Culprit:
     cause = failure.headlines[-1].removeprefix("Caused by ")
     said = textwrap.shorten(cause, _LONGEST_QUOTE).rstrip('.":!')
-    who = "It fails on its own" if len(found.items) == 1 else "They fail together, and no fewer do"
+    who = f"These {len(found.items)} operators fail together, and without any one of them they work"
+    who = "It fails on its own" if len(found.items) == 1 else who
     if not found.is_minimal:
-        who = "Time ran out, and the cause is among these"
-    advice = "Run 'opgap fix' for a way round it, and 'opgap repro' to report it."
+        who = "The search ran out of time, and the cause is among these operators"
+    advice = "Run 'opgap fix' for a workaround, and 'opgap repro' to report it."
     culprit = pieces.culprit(found.items, "crash", f"{who}: {said}.", advice)
     return pieces.with_layout(culprit, found.items)

@@ -45,8 +45,7 @@ def diagnose(work: Work) -> StageFailed:
         if MISSING_BACKEND.search(failure.message):
             return _explained(failure, diagnosis, is_script)
         diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
-        own = work.stored.exported.own
-        if work.context.search_seconds and not (own and own.no_replay):
+        if work.context.search_seconds and not work.stored.lowering.why_no_replay:
             searched = locate_crash(work, failure, _failing_sample(work, diagnosis))
             diagnosis = diagnosis.model_copy(update={"search": searched})
     except StageFailed as breakdown:
@@ -104,11 +103,11 @@ def _explained(
         setting = f", which a target sets with '{option.setting}'" * (not is_script)
         leads.append(f"This model needs {option.code}{setting}. 'opgap fix' tries that.")
     is_delegated = has_delegates and not diagnosis.without_kernel
-    way_round = "keep it off the delegate" if is_delegated else "write it with other operators"
+    workaround = "keep it off the delegate" if is_delegated else "write it with other operators"
     if missing := dict.fromkeys(_MISSING_OPERATOR.findall(failure.message)):
         leads.append(
             f"The runtime lacks the operator {', '.join(missing)}. Use a runtime that was built"
-            f" from this ExecuTorch release with that operator, or {way_round}."
+            f" from this ExecuTorch release with that operator, or {workaround}."
         )
     if backend := MISSING_BACKEND.search(failure.message):
         leads.append(f"The runtime was built without {backend[1]}. Use one that links it.")

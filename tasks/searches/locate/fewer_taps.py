@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opgap.artifacts.records import Tap
+from opgap.tasks.searches.subsets import narrow
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,14 @@ def drop_disturbing_taps(
     kept = [tap for tap in taps if tap.is_model_output]
     rest = [tap for tap in taps if not tap.is_model_output]
     disturbing: list[Tap] = []
+
+    def are_harmful(count: int) -> bool:
+        return not is_harmless(kept + rest[:count])
+
     while rest and has_time():
-        good, bad = 0, len(rest)
-        while bad - good > 1 and has_time():
-            middle = (good + bad) // 2
-            good, bad = (middle, bad) if is_harmless(kept + rest[:middle]) else (good, middle)
+        good, bad = narrow(
+            0, len(rest), are_harmful, lambda *ends: sum(ends) // 2 if has_time() else None
+        )
         kept += rest[:good]
         if bad - good > 1:
             break

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.report.wording import short_source
 from opgap.artifacts.store.results import Compared
+from opgap.tasks.searches.deadline import OutOfTime
 from opgap.tasks.searches.locate.pieces import Pieces
-from opgap.tasks.searches.subsets import OutOfTime, Subset, smallest_subset
+from opgap.tasks.searches.subsets import Subset, smallest_subset
 from opgap.tasks.stages.work import Work
 
-_ADVICE = "Run 'opgap fix' for a way round it, and 'opgap repro' to report it."
+_ADVICE = "Run 'opgap fix' for a workaround, and 'opgap repro' to report it."
 
 
 def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
@@ -21,7 +22,7 @@ def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
     is_wanted = (is_blind and not is_noise) or (vague and not is_blind)
     if compared.verdict == "pass" or not (is_wanted and work.context.search_seconds):
         return compared
-    work.tell("taps hide the fault, so pieces of the model are tried without them")
+    work.tell("reading intermediate tensors hides the fault, so pieces of the model are tried")
     pieces = Pieces(work, compared.worst_sample)
     units, found = pieces.units(), list[Culprit]()
     spans = [(min(it.handles), max(it.handles)) for it in vague]
@@ -29,8 +30,11 @@ def locate_hidden(work: Work, compared: Compared, is_blind: bool) -> Compared:
         for low, high in [(units[0], units[-1])] if is_blind else spans:
             found.extend(each_fault(pieces, [it for it in units if low <= it <= high], compared))
     update: dict[str, object] = {"trials": tuple(pieces.trials)}
-    if pieces.is_out_of_time:
-        note = "The search for what taps hide ran out of time. Raise 'search_s'."
+    if pieces.deadline.was_missed:
+        note = (
+            "The fault disappears when opgap reads intermediate tensors. The search for it stopped"
+            f" after {work.context.search_seconds:g} s. Raise 'search_s'."
+        )
         update["warnings"] = (*compared.warnings, note)
     if found:
         named = {handle for culprit in found for handle in culprit.handles}
@@ -54,7 +58,7 @@ def _describe(pieces: Pieces, found: Subset, compared: Compared) -> Culprit:
     is_alone = len(found.items) == 1
     who = "It is wrong on its own" if is_alone else "They are wrong only together"
     if not found.is_minimal:
-        who = "Time ran out, and the fault is among these"
+        who = "The search ran out of time, and the fault is among these operators"
     finding = f"{who}, cut out of the model: {next(problems, 'the error is more than rounding')}."
     cause: Cause = "backend" if is_alone else "interaction"
     first, last = (pieces.operators[found.items[end]] for end in (0, -1))

@@ -1,7 +1,6 @@
 """Stores a piece of a model as a model of its own, which the later stages can take as it is."""
 
 import shutil
-from typing import Any
 
 from opgap.artifacts.files import HANDLES, USER_CODE
 from opgap.artifacts.records import PieceSpec
@@ -14,7 +13,7 @@ from opgap.tasks.graphs.operators import is_quantization
 from opgap.tasks.graphs.program import as_methods
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.searches.pieces.cutting import is_unit, kind_of
+from opgap.tasks.searches.pieces.cutting import is_unit, operator_kind
 from opgap.tasks.searches.pieces.standalone import export_piece
 from opgap.tasks.stages.loading import backend_of, converted, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -24,7 +23,7 @@ def list_units(stored: StoredCell) -> dict[int, str]:
     """By handle, in order, what each has in common with the operators of its kind."""
     methods, writes = reference_of(stored).values(), stored.exported.state
     units = {
-        get_tag(node, HANDLE): kind_of(node)
+        get_tag(node, HANDLE): operator_kind(node)
         for program in methods
         for node in program.calls
         if is_unit(program, node)
@@ -34,8 +33,7 @@ def list_units(stored: StoredCell) -> dict[int, str]:
 
 
 def cut_out(stored: StoredCell, entry: str, part: PieceSpec) -> CutOut:
-    own = stored.exported.own
-    is_lowered = bool(own and stored.lowers_own_graph and not own.has_quantizer)
+    is_lowered = bool(stored.lowering.graph) and not stored.lowering.can_quantize
     is_lowered &= stored.cell.target.is_quantized or not stored.cell.target.casts_to
     # Where opgap cannot repeat what was done to the graph, the piece is cut from the result.
     whole = (
@@ -52,14 +50,9 @@ def cut_out(stored: StoredCell, entry: str, part: PieceSpec) -> CutOut:
         if stored.exported.user_code:
             shutil.copy(stored.model_file(USER_CODE), draft)
         operators = sum(row.is_compute for row in table)
-        if own:
-            first = next(it for it in stored.operators() if it.debug_handle in part.handles)
-            unmade: dict[str, Any] = {"has_program": False, "has_graph": False, "failure": None}
-            unmade["method"] = first.method if len(methods) == 1 else None
-            facts["own"] = own.model_copy(update=unmade)
-            facts["is_quantized"] = any(
-                is_quantization(node) for it in methods.values() for node in it.calls
-            )
+        first = next(it for it in stored.operators() if it.debug_handle in part.handles)
+        is_quantized = any(is_quantization(node) for it in methods.values() for node in it.calls)
+        facts |= stored.lowering.of_piece(first.method if len(methods) == 1 else None, is_quantized)
         facts |= {"entry": entry, "casts": {}, "scoring": None, "tap_samples": None}
         export = stored.exported.model_copy(update=facts)
         handles = Handled(entry=entry, operators=operators, outputs=output_keys(methods, export))

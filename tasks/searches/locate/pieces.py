@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import GapRow
 from opgap.tasks.devices.kernels import libraries_behind
 from opgap.tasks.engine.blame.naming import culprit_of
-from opgap.tasks.searches.subsets import OutOfTime
+from opgap.tasks.searches.deadline import Deadline, OutOfTime
 from opgap.tasks.stages.driver import run_trial
 from opgap.tasks.stages.failure import StageFailed, attempt
 from opgap.tasks.stages.pool import InWorker, start_beside
@@ -45,17 +44,21 @@ class PieceResult:
 
 class Pieces:
     def __init__(
-        self, work: Work, sample: int | None, until: Stage = "gap", with_taps: bool = False
+        self,
+        work: Work,
+        sample: int | None,
+        until: Stage = "gap",
+        with_taps: bool = False,
+        deadline: Deadline | None = None,
     ) -> None:
         """`sample` is one that fails, if that is known. Taps tell a fault from a low precision."""
         self._with_taps, self._sample = with_taps, sample or 0
         self._work, self._until, self._exported = work, until, work.stored.exported
-        self._deadline = time.monotonic() + work.context.search_seconds
+        self.deadline = deadline or Deadline(work.context.search_seconds)
         self._results: dict[str, PieceResult] = {}
         self._part = self._whole_part(sample)
         self.operators = {row.debug_handle: row for row in work.stored.operators()}
         self.trials: list[Trial] = []
-        self.is_out_of_time = False
 
     @functools.cached_property
     def kinds(self) -> dict[int, str]:
@@ -67,9 +70,7 @@ class Pieces:
     def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> PieceResult:
         entry, part = self._describe(handles, keeps_layouts)
         if entry not in self._results:
-            self.is_out_of_time = time.monotonic() > self._deadline
-            if self.is_out_of_time:
-                raise OutOfTime
+            self.deadline.require_time()
             result = self._results[entry] = self._run(self.cut_out(handles, keeps_layouts))
             outcome = _outcome(result)
             self.trials.append(Trial(handles=part.handles, outcome=outcome))

@@ -17,7 +17,9 @@ else:
 
 def has_own_steps(work: Work) -> bool:
     is_compared = work.progress.gap and work.wants_taps
-    return bool(is_compared and work.stored.exported.own and not work.stored.partitioned.no_plan)
+    return bool(
+        is_compared and work.stored.lowering.recorded and not work.stored.partitioned.no_plan
+    )
 
 
 def compare_steps(work: Work) -> Progress:

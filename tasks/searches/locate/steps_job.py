@@ -40,8 +40,8 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
     sample = (*compared.failing_samples, *compared.by_sample)[0]
     # Where none fails, the first call that returns anything.
     facts = stored.exported
-    telling = (at for at, it in enumerate(facts.calls_of(sample)) if facts.interfaces[it].outputs)
-    call = compared.first_failing_call(sample) or next(telling, 0)
+    returning = (at for at, it in enumerate(facts.calls_of(sample)) if facts.interfaces[it].outputs)
+    call = compared.first_failing_call(sample) or next(returning, 0)
     steps = _measure(stored, sample, call, with_passes)
     gaps = steps.gaps(is_failing=compared.verdict == "gap")
     compared = compared.model_copy(update={"steps": gaps})
@@ -87,7 +87,7 @@ def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> S
         elif narrowest_dtype([lowered.exported]) != stored.exported.dtype:
             steps.add(f"the cast to {narrowest_dtype([lowered.exported])}", "quantization", lowered)
         else:
-            own = stored.exported.own
+            own = stored.lowering.recorded
             steps.add((own and own.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
     if with_passes:
         backend, plan = backend_of(stored).for_method(method), plan_of(stored).of_method(method)

@@ -1,13 +1,11 @@
 """Gets true tensors for a cell whose taps were spared, or changed or broke its program."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 
-from opgap.artifacts.formats import Record
 from opgap.artifacts.records import Tap
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Captured, Compared, Lowered
+from opgap.tasks.searches.deadline import Deadline
 from opgap.tasks.searches.locate.fewer_taps import drop_disturbing_taps
 from opgap.tasks.searches.locate.hidden import locate_hidden
 from opgap.tasks.stages.driver import Task
@@ -41,17 +39,12 @@ def lacks_tensors(work: Work) -> bool:
 
 def find_tensors(work: Work) -> Progress:
     """Builds the tapped program that was spared, or looks for a capture that does no harm."""
-
-    def having(**results: Record) -> Work:
-        return replace(work, progress=work.progress.model_copy(update=results))
-
     if work.stored.executed.is_spared:
-        work = having(
-            lower=Lowered(shipped=work.stored.lowered.shipped, **dict(build_instrumented(work)[0]))
-        )
-        work = having(execute=run_instrumented(work, work.stored.executed.shipped))
-        work = having(gap=compare_best(work))
-    return having(gap=_compare_faithfully(work)).progress if lacks_tensors(work) else work.progress
+        shipped, others = work.stored.lowered.shipped, build_instrumented(work).result
+        work = work.having(lower=Lowered(shipped=shipped, **dict(others)))
+        work = work.having(execute=run_instrumented(work, work.stored.executed.shipped))
+        work = work.having(gap=compare_best(work))
+    return (work.having(gap=_compare_faithfully(work)) if lacks_tensors(work) else work).progress
 
 
 def _compare_faithfully(work: Work) -> Compared:
@@ -60,8 +53,8 @@ def _compare_faithfully(work: Work) -> Compared:
         dumped, _ = attempt(lambda: read_dump(work, build_recorded(work).result, executed.shipped))
         if dumped and dumped.is_faithful:
             return compare(work, dumped)
-    what = f"Taps broke the program ({executed.tap_failure})"
-    what = "Taps changed the outputs" if executed.tapped else what
+    what = f"Reading intermediate tensors broke the program ({executed.tap_failure})"
+    what = "Reading intermediate tensors changed the outputs" if executed.tapped else what
     if executed.tapped and compared.verdict == "pass" and not compared.is_excused:
         return compared.warning(
             f"{what}, so the operator table describes a slightly different program."
@@ -70,11 +63,13 @@ def _compare_faithfully(work: Work) -> Compared:
     taps = executed.tapped.taps if executed.tapped else list_taps(work)
     faithful, disturbing = _capture_with_fewer_taps(work, taps)
     if faithful is None:
-        note = f"{what}, also with fewer taps, so the operator table shows another program."
+        note = (
+            f"{what}, also with fewer of them, so the operator table is not of the shipped program."
+        )
         return locate_hidden(work, compared.warning(note), is_blind=True)
     hiding = [tap.debug_handle for tap in disturbing] if executed.tapped else []
     note = (
-        f"{what}. The operator table uses the {len(faithful.taps)} of {len(taps)} that do no harm."
+        f"{what}. The operator table has the {len(faithful.taps)} of {len(taps)} that are harmless."
     )
     compared = compare(work, faithful, hiding).warning(note)
     compared = compared.model_copy(update={"taps_faithful": executed.tapped is None})
@@ -82,7 +77,7 @@ def _compare_faithfully(work: Work) -> Compared:
 
 
 def _capture_with_fewer_taps(work: Work, taps: Sequence[Tap]) -> tuple[Captured | None, list[Tap]]:
-    deadline = time.monotonic() + work.context.limits.seconds
+    deadline = Deadline(work.context.limits.seconds)
     trials: dict[frozenset[str], Captured | None] = {}
 
     def capture_only(nodes: list[str]) -> Captured:
@@ -100,7 +95,7 @@ def _capture_with_fewer_taps(work: Work, taps: Sequence[Tap]) -> tuple[Captured 
     selection = drop_disturbing_taps(
         taps,
         is_harmless=lambda subset: try_out(subset) is not None,
-        has_time=lambda: len(trials) < _MOST_TRIALS and time.monotonic() < deadline,
+        has_time=lambda: len(trials) < _MOST_TRIALS and deadline.has_time,
     )
     return try_out(selection.harmless), selection.disturbing
 

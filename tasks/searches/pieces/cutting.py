@@ -34,7 +34,7 @@ def is_unit(program: Program, node: Node) -> bool:
     return node in program.varying and not is_helper
 
 
-def kind_of(node: Node) -> str:
+def operator_kind(node: Node) -> str:
     """Its operator and arguments, with only the dtype and the rank of a tensor."""
 
     def describe(source: Node) -> object:

@@ -19,7 +19,7 @@ from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.handles.numbering import functionalize
 from opgap.tasks.engine.handles.resolution import resolve
-from opgap.tasks.engine.model.eager import afresh
+from opgap.tasks.engine.model.eager import run_graphs
 from opgap.tasks.engine.model.state import seed_everything
 from opgap.tasks.graphs.evaluation import Evaluation, State
 from opgap.tasks.graphs.layouts import lay_out, layout_of
@@ -154,9 +154,8 @@ def _write_outputs(
 ) -> None:
     with TensorWriter(folder / EAGER_OUTPUTS) as writer:
         for number, sample in enumerate(samples):
-            with afresh(modules.values()):
-                for turn, (name, inputs) in enumerate(sample):
-                    write_sequence(writer, "output", number, modules[name](*inputs), turn, name)
+            for turn, outputs in enumerate(run_graphs(modules, sample)):
+                write_sequence(writer, "output", number, outputs, turn, sample[turn].method)
     shutil.copy(folder / EAGER_OUTPUTS, folder / REFERENCE)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from opgap.artifacts.pages.markdown import text
+from opgap.artifacts.pages.markdown import fenced, text
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.store.searches import ScriptRun
@@ -55,8 +55,6 @@ def write_bug_report(
         if is_confirmed
         else f"**The script did not show the fault of {cell.ran_on or 'the sweep'} here.** "
     )
-    printed = "\n".join(printed_lines(ran))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", printed))])
     system = {"Python": platform.python_version(), "system": platform.platform()}
     system |= (
         {"device": cell.device}
@@ -77,7 +75,8 @@ def write_bug_report(
         "## Expected",
         expected,
         "## Actual",
-        f"Exit status {ran.status}:\n\n{fence}text\n{printed}\n{fence}",
+        f"Exit status {ran.status}:",
+        fenced("\n".join(printed_lines(ran))),
         "## Versions",
         "\n".join(f"- {text(name)}: {text(it)}" for name, it in {**versions, **system}.items()),
     ]

@@ -46,7 +46,7 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
     code = stored.exported.user_code
     imports = [*(code.defining_modules if code else ())]
     imports += ["executorch.exir"] if stored.exported.is_quantized else []
-    written = module_source(program, weights), shapes, limit_db, stored.quantizes, imports
+    written = module_source(program, weights), shapes, limit_db, stored.lowering.quantizes, imports
     source, files = write_script(backend, *written)
     for name, content in files.items():
         (folder / name).write_bytes(content)

@@ -14,11 +14,12 @@ from opgap.artifacts.runs.progress import report_cell
 from opgap.artifacts.store.searches import CutOut, ScriptRun
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import OpgapError
+from opgap.tasks.searches.deadline import OutOfTime
 from opgap.tasks.searches.locate.crashes import fails_alike, is_told_in
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.searches.pieces.script import WRONG
 from opgap.tasks.searches.repro.bug_report import write_bug_report
-from opgap.tasks.searches.subsets import OutOfTime, smallest_subset
+from opgap.tasks.searches.subsets import smallest_subset
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.toolchain import library_versions, vendor_versions

@@ -1,7 +1,6 @@
 """The execute stage's task."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Built, Captured, Executed, Ran
@@ -47,7 +46,7 @@ def run_instrumented(work: Work, shipped: Ran) -> Executed:
 
 def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
     job_bytes = work.context.job_bytes + max(built.tap_bytes for built in passes)
-    work = replace(work, context=replace(work.context, job_bytes=job_bytes))
+    work = work.within(job_bytes=job_bytes)
     with holding_device(work.cell.backend.device, work.context) as folder:
         return work.run("tapped", job.run_tapped, folder, passes, shipped)
 

@@ -1,6 +1,5 @@
 """The handles stage's task."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Handled
@@ -17,5 +16,5 @@ def resolve_handles(work: Work) -> Outcome:
     """Gives every operator a debug handle, and records the float reference tensors."""
     entry = work.entry("handles", work.stored.exported.entry)
     # New handles mean new lowerings, and this job need not wait for the workers to get ready.
-    work = replace(work, context=replace(work.context, warms_up=True))
-    return Outcome(*work.build_once("", entry, Handled, job.resolve_handles))
+    work = work.within(warms_up=True)
+    return work.build_once("", entry, Handled, job.resolve_handles)

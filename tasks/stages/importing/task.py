@@ -19,7 +19,7 @@ def read_plan(work: Work) -> Outcome:
     target = work.cell.target
     assert isinstance(target, ImportedDump)
     entry = work.entry("partition", work.stored.handled.entry, file_digest(target.etrecord))
-    return Outcome(*work.build_once("", entry, Partitioned, job.read_plan, target))
+    return work.build_once("", entry, Partitioned, job.read_plan, target)
 
 
 def skip_lowering(work: Work) -> Outcome:

@@ -1,14 +1,11 @@
 """The lower stage's work."""
 
-import filecmp
 from collections.abc import Sequence
 from pathlib import Path
 
-from opgap.artifacts.files import PTD, PTE
 from opgap.artifacts.records import Binary, Tap
 from opgap.artifacts.store.results import Built
 from opgap.configs.targets import FORWARD
-from opgap.tasks.engine.capture.programs import adopt
 from opgap.tasks.engine.lower import building
 from opgap.tasks.stages.loading import backend_of, methods_to_lower, model_of, only_method, plan_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -19,25 +16,6 @@ def build_shipped(stored: StoredCell, entry: str) -> Built:
     with stored.store.draft() as draft:
         binary = building.build_shipped(backend, methods, stored.exported, plan_of(stored), draft)
         return stored.commit(draft, Built, entry, binary)
-
-
-def adopt_shipped(stored: StoredCell) -> Built:
-    own = stored.exported.own
-    assert own is not None
-    content = stored.store.path(own, PTE).read_bytes()
-    methods, cast_to = methods_to_lower(stored), stored.cell.target.casts_to
-    binary = adopt(content, own.method, methods, model_of(stored), cast_to)
-    return Built(entry=own.entry, **dict(binary) | {"has_data": own.has_data})
-
-
-def adopt_with_ir(stored: StoredCell, repeated: Built) -> Built:
-    """A repeated lowering has the IR. It stands for the user's program only if it is the same."""
-    own, path = adopt_shipped(stored), stored.store.path
-    names = (PTE, *[PTD] * own.has_data)
-    is_alike = repeated.size_bytes is not None and repeated.has_data == own.has_data
-    if is_alike and all(filecmp.cmp(path(own, it), path(repeated, it), False) for it in names):
-        return repeated
-    return own
 
 
 def build_tapped(

@@ -15,7 +15,6 @@ from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.dims import Size
-from opgap.configs.targets import PROGRAM
 from opgap.tasks.engine.lower.building import Edge, finish, lower_method
 from opgap.tasks.engine.lower.sharing import keeping_edge
 from opgap.tasks.engine.partition.configured import digest_own_rules, load_rules
@@ -29,7 +28,7 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import file_of, read_program, save_methods, without_unread_values
 from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
-from opgap.tasks.workers.worker import go_on, pause
+from opgap.tasks.workers.worker import pause
 
 
 def digest_rules(stored: StoredCell) -> str:
@@ -39,16 +38,15 @@ def digest_rules(stored: StoredCell) -> str:
 def partition(
     stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool, shares_edge: bool
 ) -> Any:
-    """If it `waits`, it pauses with its result in the middle of the lowering. The lower stage then
-    resumes it with the name of the shipped program, which it returns. If it `shares_edge`, it
-    stays for one more job after that.
+    """If it `waits`, it pauses with its result in the middle of the lowering, and finishes that as
+    the job for the shipped program. If it `shares_edge`, it stays for one more job after that.
     """
     result = _partition(stored, entry, fixed_size, waits, shares_edge)
     if not shares_edge:
         return result
     # The shipped program's bytes, which only reference cycles still hold.
     gc.collect()
-    return go_on(result)
+    return pause(result)()
 
 
 def _partition(
@@ -56,7 +54,7 @@ def _partition(
 ) -> Any:
     store, backend, operators = stored.store, backend_of(stored), stored.operators()
     rules, made = load_rules(backend.target.rules), converted(stored, backend, fixed_size)
-    if backend.target.device and not stored.ships_as_made:
+    if backend.target.device and not stored.lowering.ships_as_made:
         suit_runner(made)
     # The float program's weights, which only reference cycles still hold.
     gc.collect()
@@ -86,7 +84,7 @@ def _partition(
         store.commit(draft, partitioned)
         if not waits:
             raise Stopped(partitioned)
-        shipped_entry = pause(partitioned)
+        _, shipped_entry = pause(partitioned).args
 
     def lower(index: int, method: str) -> Edge:
         file = draft / file_of(index) if made.is_new else store.path(stored.handled, file_of(index))
@@ -114,24 +112,3 @@ def _partition(
             return stopped.args[0]
     with store.draft() as folder:
         return stored.commit(folder, Built, shipped_entry, finish(backend, edges, folder))
-
-
-def without_plan(stored: StoredCell, entry: str, why: str) -> Partitioned:
-    assert stored.exported.own is not None
-    note = f"Only the outputs could be compared, since opgap cannot repeat the lowering: {why}."
-    if stored.cell.target.lowered_by == PROGRAM:
-        note = (
-            "A finished program shows only its outputs. To see its operators, run 'opgap check' on"
-            " the script that makes it, or 'opgap import' on its ETRecord and ETDump."
-        )
-    with stored.store.draft() as draft:
-        write_rows(draft / PLAN, PlanRow, [])
-        partitioned = Partitioned(
-            entry=entry,
-            program=Stored(entry=stored.handled.entry),
-            partitions=len(stored.exported.own.delegates),
-            is_rewritten=False,
-            warnings=(note,) * stored.exported.own.has_program,
-            no_plan=why,
-        )
-        return stored.store.commit(draft, partitioned)

@@ -13,15 +13,15 @@ import torch
 from executorch.devtools import Inspector
 from executorch.runtime import Runtime
 
-import opgap
 from opgap.tasks.backends.qnn.sdk import load_libraries
 from opgap.tasks.backends.qnn.target import QnnTarget
-from tests.helpers import rerun, run_plainly
 from tests.helpers import (
     eager_model,
     import_dump,
     opgap_command,
     plug_in,
+    rerun,
+    run_plainly,
     shipped_bytes,
     write_sweep,
 )
@@ -232,15 +232,13 @@ def test_a_qnn_dump_can_be_imported_without_knowing_its_layouts(ranking, store, 
 
 
 def test_without_qualcomms_libraries_a_cell_is_not_run_until_a_rerun_finds_them(
-    server, store, tmp_path, monkeypatch
+    store, tmp_path, monkeypatch
 ):
-    from opgap.artifacts.runs.folder import RunFolder
-    from opgap.artifacts.store.opening import open_store
-        from opgap.flows.observer import Observer
-    from opgap.flows.starting import Rerun
 
     monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path))
-    run = run_plainly(store, sweep_file=str(write_sweep(tmp_path, [f"{SHAPES}:tiny"], ["qnn-fp16"])))
+    run = run_plainly(
+        store, sweep_file=str(write_sweep(tmp_path, [f"{SHAPES}:tiny"], ["qnn-fp16"]))
+    )
     (cell,) = run.cells
     assert (cell.verdict, cell.error, cell.stages["partition"]) == ("not_run", None, "skipped")
     assert "pip install 'opgap[qnn]'" in cell.not_run_reason

@@ -37,7 +37,7 @@ def test_they_are_off_on_a_release_that_they_were_not_checked_against(library, t
     (tmp_path / f"{library}-9.9.dist-info").mkdir()
     (tmp_path / f"{library}-9.9.dist-info/METADATA").write_text(f"Name: {library}\nVersion: 9.9\n")
     script = (
-        "import sys; from opgap.tasks.graphs.shortcuts import switch\n"
+        "import sys; from opgap.tasks.compat.shortcuts import switch\n"
         "with switch.shortcuts(): print(switch.why_no_shortcuts(), 'torch' in sys.modules)"
     )
     said = opgap_command("-c", script, command=sys.executable, PYTHONPATH=tmp_path).stdout

@@ -120,7 +120,7 @@ def test_under_a_size_it_finds_the_best_and_says_when_nothing_fits(gaps, cured, 
     )
     assert cured[1].program_bytes < better.program_bytes <= most
     assert better.sqnr_db > cured[1].sqnr_db
-    assert cure_wording.headline(none, none.cure).startswith("no cure of at most 1,000 bytes")
+    assert "no cure of at most 1,000 bytes" in next(cure_wording.sections(none)).status.text
 
 
 def test_where_nothing_quantized_holds_it_goes_to_fp16_for_that_model_alone(sweep, store, inputs):

@@ -15,10 +15,11 @@ from opgap.tasks.engine.blame.effects import _try_each, explains, largest_jump
 from opgap.tasks.engine.blame.narrowing import narrow_down
 from opgap.tasks.engine.lower.tap_budget import divide
 from opgap.tasks.graphs.gaps import Gap
+from opgap.tasks.searches.deadline import OutOfTime
 from opgap.tasks.searches.locate.crashes import signature
 from opgap.tasks.searches.locate.diagnosis import _explained
 from opgap.tasks.searches.locate.fewer_taps import drop_disturbing_taps
-from opgap.tasks.searches.subsets import OutOfTime, Subset, halves_if_many, smallest_subset
+from opgap.tasks.searches.subsets import Subset, halves_if_many, smallest_subset
 from opgap.tasks.stages.failure import StageFailed
 
 

@@ -1,4 +1,4 @@
-"""Faults planted in the real backend, so that blame stays tested when upstream mends its own."""
+"""Faults planted in the real backend, so that blame stays tested when upstream fixes its own."""
 
 import pytest
 import torch

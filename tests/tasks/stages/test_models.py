@@ -87,9 +87,9 @@ def test_an_operator_under_no_grad_keeps_its_own_line(run):
 
 
 def test_a_buffer_that_loses_its_initial_value_is_explained_and_the_mend_works(sweep):
-    mended = {"name": "mended", "backend": "portable", "initialize_buffers": True}
+    fixed = {"name": "fixed", "backend": "portable", "initialize_buffers": True}
     stock, fixed = sweep(
-        ["tests.models.shapes:accumulator_from_five"], ["portable-fp32", mended]
+        ["tests.models.shapes:accumulator_from_five"], ["portable-fp32", fixed]
     ).cells
     assert "mutable buffer 'total'" in stock.culprits[0].finding
     assert fixed.verdict == "pass"

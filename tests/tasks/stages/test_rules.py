@@ -14,7 +14,7 @@ from tests.models import cases as models
 
 
 @pytest.fixture(scope="module")
-def mended(sweep):
+def fixed(sweep):
     keep = [{"handles": 4, "models": "fractional_resize"}, {"modules": "7*", "models": "healthy"}]
     target = {"backend": "xnnpack", "rules": {"keep_on_cpu": keep, "min_operators": 2}}
     return sweep(
@@ -22,8 +22,8 @@ def mended(sweep):
     )
 
 
-def test_keeping_the_culprit_on_the_cpu_mends_the_cell_and_the_cell_says_so(mended):
-    cell = mended.cell("fractional_resize/xnnpack-fp32")
+def test_keeping_the_culprit_on_the_cpu_fixes_the_cell_and_the_cell_says_so(fixed):
+    cell = fixed.cell("fractional_resize/xnnpack-fp32")
     assert (cell.verdict, cell.differs_from_stock, cell.taps_faithful) == ("pass", True, True)
     assert cell.operators.model_dump() == {"total": 5, "measured": 5, "delegated": 3}
     plan = pq.read_table(cell.files.plan).to_pylist()
@@ -34,14 +34,14 @@ def test_keeping_the_culprit_on_the_cpu_mends_the_cell_and_the_cell_says_so(mend
     assert (cell.partitions, cell.border_bytes) == (1, (3 + 8) * 9 * 9 * 4)
 
 
-def test_rules_that_change_nothing_leave_the_stock_program_and_a_typo_is_named(mended, cases):
-    cell, stock = (run.cell("healthy/xnnpack-fp32") for run in (mended, cases))
+def test_rules_that_change_nothing_leave_the_stock_program_and_a_typo_is_named(fixed, cases):
+    cell, stock = (run.cell("healthy/xnnpack-fp32") for run in (fixed, cases))
     assert (cell.differs_from_stock, shipped_bytes(cell)) == (False, shipped_bytes(stock))
     assert "keep_on_cpu: no operator matches module '7*'." in cell.warnings
 
 
-def test_the_recipe_gives_the_same_program_in_a_users_own_script(mended, tmp_path):
-    cell = mended.cell("fractional_resize/xnnpack-fp32")
+def test_the_recipe_gives_the_same_program_in_a_users_own_script(fixed, tmp_path):
+    cell = fixed.cell("fractional_resize/xnnpack-fp32")
     module, inputs = eager_model(models.fractional_resize)
     script = {
         "program": torch.export.export(module, inputs),

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from opgap.tasks.workers.worker import go_on, pause
+from opgap.tasks.workers.worker import pause
 
 
 def state(store):
@@ -41,14 +41,14 @@ def hang_with_child(store, pid_file):
 
 
 def two_entries(store, dies):
-    resumed_with = pause("first")
+    resumed_with = pause("first").args[0]
     if dies:
         os.abort()
     return f"then {resumed_with}"
 
 
 def staying(store):
-    return go_on(state(store))
+    return pause(state(store))()
 
 
 def is_patched():

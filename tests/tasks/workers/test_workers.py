@@ -10,6 +10,7 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.workers.messages import Limits
 from opgap.tasks.workers.slots import Slots
@@ -74,15 +75,16 @@ def test_cancelling_ends_the_worker_and_what_it_started(tmp_path):
 def test_a_paused_job_holds_no_slot_and_goes_on_with_what_it_is_resumed_with(tmp_path, dies):
     context = RunContext(RunFolder(open_store(tmp_path), "run"), Limits(120, None), workers=1)
     job = "tests.tasks.workers.jobs:two_entries"
-    (first, paused), (_, other) = (context.run_job("first", job, None, dies) for _ in "ab")
-    assert (first, paused.is_paused, other.is_paused) == ("first", True, True)
-    for waiting, word in ((other, "this"), (paused, "that")):
+    one, other = (replace(context, worker=Handover()) for _ in "ab")
+    assert [it.run_job("first", job, None, dies) for it in (one, other)] == ["first", "first"]
+    for waiting, word in ((other, "this"), (one, "that")):
+        assert waiting.worker.is_waiting
         if dies:
             with pytest.raises(StageFailed, match="SIGABRT"):
-                context.resume("second", waiting, word)
+                waiting.run_job("second", job, word)
         else:
-            assert context.resume("second", waiting, word) == f"then {word}"
-        assert not waiting.is_paused
+            assert waiting.run_job("second", job, word) == f"then {word}"
+        assert not waiting.worker.is_waiting
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def final_edge_program(record: Any) -> ExportedProgram:
 
 
 def as_aten(program: ExportedProgram) -> ExportedProgram:
-    """In place. With ATen's operators in place of their edge twins, torch can save it."""
+    """In place. With ATen's operators in place of the edge dialect's, torch can save it."""
     for node in call_nodes(program.graph_module):
         if is_edge(node):
             node.target = aten_operator(node.target)

@@ -60,7 +60,7 @@ def load_model(model: ModelConfig) -> LoadedApp:
 
 def as_app(built: Any, said: str) -> LoadedApp:
     """From `(module, inputs)` or an `opgap.Model`. `said` leads up to what was given instead."""
-    if not isinstance(built, methods.ModelConfig):
+    if not isinstance(built, methods.Model):
         return LoadedApp.of(_as_method(built, said))
     names = [*built.methods]
     if not names or not all(isinstance(name, str) and name.isidentifier() for name in names):
@@ -138,9 +138,9 @@ def _with_forward(method: MethodType) -> torch.nn.Module:
             waiting.append(method.__func__)
 
     kind = type(type(owner).__name__, (type(owner),), {"forward": forward})
-    twin: torch.nn.Module = object.__new__(kind)
-    vars(twin).update(vars(owner))
-    return twin
+    alike: torch.nn.Module = object.__new__(kind)
+    vars(alike).update(vars(owner))
+    return alike
 
 
 def _exported_with(loaded: LoadedModel, shapes: Any) -> LoadedModel:

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from opgap.configs.overrides import EVERY_OPERATOR, FLOAT, LAYER_WAYS, SMOOTH
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.engine.quantize.overrides import chosen_by
-from opgap.tasks.searches.cure.changes import ONLY_LAYERS, Move
+from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.plan import Candidate
 from opgap.tasks.searches.cure.simulated.layers import Layers, Option
 from opgap.tasks.searches.cure.simulated.trials import Simulation, Trials
+from opgap.tasks.searches.cure.ways import ONLY_LAYERS
+from opgap.tasks.searches.subsets import narrow
 
 Choice = tuple[Option, ...]
 """One for each layer."""
@@ -63,18 +65,18 @@ class ByLayer:
         self, path: Sequence[Choice], suffices: Callable[[Simulation], bool], too_small: int = -1
     ) -> Choice:
         """Or else the last. A bisection by size, which starts low, where the answer mostly is."""
-        sizes, enough = [*map(self._size, path)], len(path) - 1
-        while enough - too_small > 1 and self._trials.has_time:
-            low = sizes[max(too_small, 0)]
+        sizes = [*map(self._size, path)]
+
+        def middle(small: int, enough: int) -> int | None:
+            low = sizes[max(small, 0)]
             is_close = sizes[enough] <= low * _CLOSE_ENOUGH
-            if is_close and too_small >= 0:
-                break
+            if (is_close and small >= 0) or not self._trials.deadline.has_time:
+                return None
             aim = min(math.sqrt(low * sizes[enough]), low * _LONGEST_STRIDE)
-            middle = 0 if is_close else bisect.bisect(sizes, aim)
-            middle = min(max(middle, too_small + 1), enough - 1)
-            is_enough = suffices(self._trial(path[middle]))
-            too_small, enough = (too_small, middle) if is_enough else (middle, enough)
-        return path[enough]
+            return 0 if is_close else bisect.bisect(sizes, aim)
+
+        found = narrow(too_small, len(path) - 1, lambda at: suffices(self._trial(path[at])), middle)
+        return path[found[1]]
 
     def _simulate(self, choice: Choice) -> Simulation:
         for layer, option in zip(self._model.layers, choice, strict=True):

@@ -1,6 +1,7 @@
 """Keeps the backend's quantizer, and changes its calibration and what the worst tensors get."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 from opgap.artifacts.tables.rows import HandleRow
@@ -10,6 +11,7 @@ from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.plan import Candidate
 from opgap.tasks.searches.cure.simulated.calibrated import Calibrated, Rounding
 from opgap.tasks.searches.cure.simulated.trials import Simulation, Trials
+from opgap.tasks.searches.subsets import narrow
 
 Moves = tuple[Move, ...]
 _WORTH_DB = 0.5
@@ -59,7 +61,7 @@ class ByQuantizer:
 
     def _is_done(self, moves: Moves) -> bool:
         has_room = self._trial(moves).has_room and not self._trials.goal.max_bytes
-        return has_room or not self._trials.has_time
+        return has_room or not self._trials.deadline.has_time
 
     def _better(self, moves: Moves, other: Moves) -> Moves:
         old, new = self._trial(moves).candidate, self._trial(other).candidate
@@ -90,14 +92,15 @@ class ByQuantizer:
         return found
 
     def _fewest(self, moves: Moves, ranked: Sequence[Move], whole: Moves) -> Moves:
-        too_few, enough, best = 0, len(ranked) + 1, whole
-        while enough > max(too_few + 1, too_few * _CLOSE_ENOUGH) and self._trials.has_time:
-            middle = min(max(round((max(too_few, 1) * enough) ** 0.5), too_few + 1), enough - 1)
-            if self._trial(fewer := (*moves, *ranked[:middle])).has_room:
-                enough, best = middle, fewer
-            else:
-                too_few = middle
-        return best
+        def middle(too_few: int, enough: int) -> int | None:
+            is_open = enough > too_few * _CLOSE_ENOUGH and self._trials.deadline.has_time
+            return round(math.sqrt(max(too_few, 1) * enough)) if is_open else None
+
+        def has_room(count: int) -> bool:
+            return self._trial((*moves, *ranked[:count])).has_room
+
+        _, count = narrow(0, len(ranked) + 1, has_room, middle)
+        return whole if count > len(ranked) else (*moves, *ranked[:count])
 
     def _probed(self, moves: Moves) -> list[Rounding]:
         model = self._model(moves)

@@ -20,6 +20,7 @@ from opgap.tasks.engine.compare.parts import PartMaps
 from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.engine.export.decisions import floats_behind
 from opgap.tasks.engine.export.fingerprint import weights
+from opgap.tasks.engine.model.eager import run_graphs
 from opgap.tasks.graphs.operators import results_of
 from opgap.tasks.graphs.samples import Call, ModelData, Sample
 from opgap.tasks.graphs.saving import computed_outputs
@@ -140,7 +141,7 @@ class Simulator:
         self, call: Call, number: int, turn: int, modules: Modules
     ) -> Iterator[torch.Tensor]:
         """The call's outputs, and each part of a joined one, which has a limit of its own."""
-        for index, output in enumerate(self._call(modules, call)):
+        for index, output in enumerate(self._call(modules[call.method], call.method, *call.inputs)):
             regions = self._parts.regions((call.method, index))
             chosen = (region((number, turn), output.shape) for region in regions)
             yield from (output, *(output[it] for it in chosen if it is not None))
@@ -169,18 +170,19 @@ class Simulator:
 
     def _outputs(self, modules: Modules, sample: Sample) -> Iterator[list[torch.Tensor]]:
         """Each call's."""
-        with values_restored(tie_state(modules.values(), self.model.facts.state).values()):
-            for call, lengths in self._joined(sample):
-                with torch.no_grad():
-                    outputs = [it.clone() for it in self._call(modules, call)]
-                yield from ([it] for it in outputs[0].split(lengths, 1)) if lengths else [outputs]
+        state, calls = tie_state(modules.values(), self.model.facts.state), self._joined(sample)
+        methods = {name: partial(self._call, modules[name], name) for name in modules}
+        results = run_graphs(methods, (call for call, _ in calls), state.values())
+        for returned, (_, lengths) in zip(results, calls, strict=True):
+            outputs = [it.clone() for it in returned]
+            yield from ([it] for it in outputs[0].split(lengths, 1)) if lengths else [outputs]
 
-    def _call(self, modules: Modules, call: Call) -> list[torch.Tensor]:
-        inputs = copy.deepcopy(call.inputs)
-        returned = modules[call.method](*inputs)
-        written = self.model.facts.interfaces[call.method].written_inputs
+    def _call(self, module: GraphModule, method: str, *given: Any) -> list[torch.Tensor]:
+        inputs = copy.deepcopy(given)
+        returned = module(*inputs)
+        written = self.model.facts.interfaces[method].written_inputs
         outputs = [
-            *(returned[at] for at in self._computed[call.method]),
+            *(returned[at] for at in self._computed[method]),
             *(inputs[at] for at in written),
         ]
         return [it if isinstance(it, torch.Tensor) else as_tensor(it) for it in outputs]

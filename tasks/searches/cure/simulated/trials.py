@@ -1,12 +1,12 @@
 """Judges simulated models, with the room that they need to leave for samples not yet seen."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.plan import Candidate, Goal
 from opgap.tasks.searches.cure.simulated.simulator import Modules, Results, Simulator
+from opgap.tasks.searches.deadline import Deadline
 
 _SOME_ROOM_DB, _MUCH_ROOM_DB = 1.0, 6.0
 # Above this share of the float size, most weights would not be quantized any more.
@@ -28,11 +28,7 @@ class Trials:
         self.overhead = operators * _BYTES_PER_OPERATOR
         most = int(simulator.weight_bytes * (_MOST_OF_FLOAT if has_half else 1)) + self.overhead
         self.most_bytes = goal.max_bytes or most
-        self._deadline = time.monotonic() + goal.seconds
-
-    @property
-    def has_time(self) -> bool:
-        return time.monotonic() < self._deadline
+        self.deadline = Deadline(goal.seconds)
 
     def untried(self, moves: Sequence[Move], weight_bytes: int) -> Candidate:
         return Candidate((*self.goal.taken, *moves), weight_bytes + self.overhead)

@@ -38,9 +38,10 @@ from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import file_of
-from opgap.tasks.stages.export import job, watched
-from opgap.tasks.stages.export.recording import CELL, Recording, in_a_fork, record_lowered, wait_for
+from opgap.tasks.stages.export import job
 from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.own import watched
+from opgap.tasks.stages.own.recording import CELL, Recording, in_a_fork, record_lowered, wait_for
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.workers.failures import describe
 

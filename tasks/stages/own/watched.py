@@ -26,7 +26,7 @@ def main(folder: str, script: str, *arguments: str) -> None:
     originals: list[Originals] = []
 
     def watcher() -> "Lowerings":
-        from opgap.tasks.stages.export.recording import script_watcher
+        from opgap.tasks.stages.own.recording import script_watcher
 
         return script_watcher(journal, *originals)
 

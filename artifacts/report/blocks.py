@@ -1,0 +1,55 @@
+"""What a result is told in. The terminal, Markdown, HTML and JUnit only render these."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Tone = Literal["", "good", "known", "bad", "idle", "quiet", "warning", "strong", "code", "verbatim"]
+"""The last two are never wrapped, so that they can be copied."""
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Tone = ""
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    headings: Sequence[str]
+    """One starts with '>' for numbers, and with '=' for other text that is never folded."""
+    rows: Sequence[Sequence[str | Text]]
+
+
+@dataclass(frozen=True)
+class Bullet:
+    """One of several alike: a culprit, a change or a fallback."""
+
+    title: str
+    rest: Text
+    lines: Sequence[Text]
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence["Block"]
+    status: Text | None = None
+    reason: str = ""
+    """Why it has that status."""
+
+
+Block = Text | Listing | Bullet | Section
+
+
+def toned(row: Iterable[str], tone: Tone) -> list[Text]:
+    return [Text(it, tone) for it in row]
+
+
+def the_rest(items: Sequence[object], most: int | None, where: str = "") -> list[Text]:
+    """A list that is cut says so."""
+    count = len(items[most:]) if most else 0
+    return [Text(f"and {count} more{where}", "quiet")] * bool(count)
