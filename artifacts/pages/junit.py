@@ -43,7 +43,8 @@ def _render(report: Report, failing: set[str]) -> str:
             message = ". ".join(news[:-1][:2]) if is_gated else message
             lines = [*news * is_gated, *told]
             ElementTree.SubElement(case, tag, message=message).text = "\n".join(lines)
-        ElementTree.SubElement(case, "system-out").text = "\n".join([*news, *told])
+        if news or cell.metrics or any(wording.notes(cell)):
+            ElementTree.SubElement(case, "system-out").text = "\n".join([*news, *told])
     for (model, target), message in unjudged.items():
         case = ElementTree.SubElement(suite, "testcase", classname=model, name=target, time="0")
         ElementTree.SubElement(case, "error", message=message)
@@ -73,8 +74,8 @@ def _lines(blocks: Iterable[Block]) -> Iterator[str]:
         match block:
             case Text(text, _, label):
                 yield f"{label}: " * bool(label) + text
-            case Listing(_, headings, rows):
-                for row in ([it.lstrip(">=") for it in headings], *rows):
+            case Listing():
+                for row in (block.names, *block.rows):
                     yield " | ".join(it.text if isinstance(it, Text) else it for it in row)
             case Bullet(title, rest, lines):
                 yield from (title + rest.text, *(f"  {it}" for it in _lines(lines)))

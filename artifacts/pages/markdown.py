@@ -114,8 +114,8 @@ def _block(block: Block, level: int) -> str:
             return fenced(lines)
         case Text():
             return _line(block)
-        case Listing(title, headings, rows):
-            names = [text(it.lstrip(">=")) for it in headings]
+        case Listing(title, _, rows):
+            names = [*map(text, block.names)]
             table = [names, ["---"] * len(names), *([*map(_marked, row)] for row in rows)]
             return f"**{text(title)}**\n\n" * bool(title) + "\n".join(
                 f"| {' | '.join(it)} |" for it in table

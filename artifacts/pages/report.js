@@ -10,7 +10,7 @@ function line({ text, tone, label }) {
 
 function listing({ title, headings, rows }) {
   const kind = (index) => ({ class: headings[index].startsWith(">") && "number" });
-  const head = html("tr", {}, headings.map((heading, index) => html("th", kind(index), heading.replace(/^[>=]/, ""))));
+  const head = html("tr", {}, headings.map((heading, index) => html("th", kind(index), heading.replace(/^[<=>]/, ""))));
   const body = rows.map((row) => html("tr", {}, row.map((entry, index) => html("td", kind(index), textOf(entry)))));
   const table = html("table", {}, html("thead", {}, head), html("tbody", {}, body));
   return html("section", { class: "listing", "aria-label": title || null }, title && html("h3", {}, title), html("div", { class: "scroll" }, table));

@@ -1,5 +1,6 @@
 """What a result is told in. The terminal, Markdown, HTML and JUnit only render these."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -19,8 +20,12 @@ class Text:
 class Listing:
     title: str
     headings: Sequence[str]
-    """One starts with '>' for numbers, and with '=' for other text that is never folded."""
+    """One may start with a mark: '>' for numbers, '=' for text that is never folded, or '<'."""
     rows: Sequence[Sequence[str | Text]]
+
+    @property
+    def names(self) -> list[str]:
+        return [re.sub("^[<=>]", "", it) for it in self.headings]
 
 
 @dataclass(frozen=True)

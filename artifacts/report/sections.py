@@ -81,7 +81,7 @@ def matrix(cells: Sequence[CellReport], with_costs: bool) -> Listing:
     targets = [*dict.fromkeys(cell.target for cell in cells)]
     models = dict.fromkeys(cell.model for cell in cells)
     rows = [[Text(it), *(entry(by_place.get((it, at))) for at in targets)] for it in models]
-    return Listing("", ["model", *targets], rows)
+    return Listing("", ["model", *(f"<{it}" for it in targets)], rows)
 
 
 def change(it: Change) -> Bullet:

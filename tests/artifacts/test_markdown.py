@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from opgap.artifacts.pages import markdown
+from opgap.artifacts.report.blocks import Listing
 from opgap.flows.prefect.publishing import artifact_key
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -12,7 +13,7 @@ PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 @example("<script>|*x*")
 @example("1. __init__ &amp; [a](b)")
 def test_any_text_stays_text_alone_and_in_a_table(name):
-    for source in (markdown.text(name), markdown._table([name], [])):
+    for source in (markdown.text(name), markdown._block(Listing("", [f"<{name}"], []), 2)):
         tokens = PARSER.parse(source)
         (inline,) = [token for token in tokens if token.type == "inline"]
         assert tokens[0].type in ("paragraph_open", "table_open")

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TextIO
 
@@ -67,9 +67,9 @@ def _print_block(console: Console, block: Block, indent: int) -> None:
                 console.print(plain(" " * indent) + line, soft_wrap=True)
         case Text():
             _print_wrapped(console, _styled(block), indent)
-        case Listing(title, headings, rows):
+        case Listing(title):
             print_blocks(console, [Text(title, "strong")] * bool(title), indent)
-            console.print(Padding(_table(headings, rows), (0, 0, 0, indent), expand=False))
+            console.print(Padding(_table(block), (0, 0, 0, indent), expand=False))
         case Bullet(title, rest, lines, rank):
             number = plain(f"{rank}. " if rank else "")
             _print_wrapped(console, number + plain(title, "bold") + _styled(rest), indent)
@@ -93,13 +93,13 @@ def _styled(text: str | Text) -> RichText:
     return plain(text.text, style)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+def _table(listing: Listing) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for it in headings:
+    for it, name in zip(listing.headings, listing.names, strict=True):
         side: Any = "right" if it.startswith(">") else "left"
         is_whole = it.startswith((">", "="))
-        table.add_column(plain(it.lstrip(">=")), justify=side, overflow="fold", no_wrap=is_whole)
-    for row in rows:
+        table.add_column(plain(name), justify=side, overflow="fold", no_wrap=is_whole)
+    for row in listing.rows:
         table.add_row(*map(_styled, row))
     return table
 

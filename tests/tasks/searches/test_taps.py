@@ -78,15 +78,15 @@ def test_a_tap_before_a_copy_that_leaves_the_delegate_does_no_harm(sweep):
 def test_a_fresh_worker_builds_the_taps_that_the_shipping_one_could_not(
     sweep, cases, tmp_path, monkeypatch
 ):
-    resume, left = RunContext.resume, []
+    run_job, left = RunContext.run_job, []
 
-    def out_of_memory(context, title, job, message):
-        if "tapped" not in title:
-            return resume(context, title, job, message)
-        left.append(job)
+    def out_of_memory(context, title, *job):
+        if not ("tapped" in title and context.worker):
+            return run_job(context, title, *job)
+        left.append(context.worker.job)
         raise StageFailed("The worker passed its memory limit.", blame=Blame.LIMIT)
 
-    monkeypatch.setattr(RunContext, "resume", out_of_memory)
+    monkeypatch.setattr(RunContext, "run_job", out_of_memory)
     (cell,) = sweep(CASES[:1], ["xnnpack-fp32"], store=tmp_path, workers=1).cells
     assert essence(cell) == essence(cases.cell(cell.name))
     assert [job.socket.fileno() for job in left] == [-1]

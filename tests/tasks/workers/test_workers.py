@@ -20,7 +20,7 @@ from tests.helpers import is_alive, wait_until
 def call(folder, job, *arguments, seconds=120, gigabytes=8):
     run = RunFolder(open_store(folder), folder.name)
     context = RunContext(run, Limits(seconds, int(gigabytes * 2**30)), workers=2)
-    return context.run_job(job, f"tests.tasks.workers.jobs:{job}", run.store, *arguments)[0]
+    return context.run_job(job, f"tests.tasks.workers.jobs:{job}", run.store, *arguments)
 
 
 def test_each_job_gets_a_fresh_single_threaded_process_with_the_imports_done(tmp_path, monkeypatch):
@@ -30,10 +30,9 @@ def test_each_job_gets_a_fresh_single_threaded_process_with_the_imports_done(tmp
 
 def test_a_worker_that_goes_on_does_the_next_job_and_no_other(tmp_path):
     run, jobs = RunFolder(open_store(tmp_path), tmp_path.name), "tests.tasks.workers.jobs"
-    context = RunContext(run, Limits(120, None), workers=2)
-    first, waiting = context.run_job("first", f"{jobs}:staying", run.store)
-    context = replace(context, waiting=waiting)
-    later = [context.run_job("later", f"{jobs}:state", run.store)[0] for _ in range(2)]
+    context = RunContext(run, Limits(120, None), workers=2, worker=Handover())
+    first = context.run_job("first", f"{jobs}:staying", run.store)
+    later = [context.run_job("later", f"{jobs}:state", run.store) for _ in range(2)]
     assert [has_been_used for has_been_used, *_ in (first, *later)] == [False, True, False]
 
 

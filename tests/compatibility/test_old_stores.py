@@ -1,6 +1,7 @@
-"""A store that the first release wrote, with what its `opgap show --json` printed for each run.
+"""Stores that released commits wrote, with what their `opgap show --json` printed for each run.
 
-Its runs are a night that passes, a night with a fault, a fix of that, and an import.
+Format 1 has a night that passes, a night with a fault, a fix of that, and an import. Format 2 has
+two nights of a script, a model with state and one with metrics, and a fix between them.
 """
 
 import json
@@ -12,8 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 import opgap
+from opgap.artifacts.formats import StoreError
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import entries_in
+from opgap.artifacts.runs.pruning import plan_pruning
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.opening import open_store
 from tests.helpers import RUNNER, opgap_command, rerun
@@ -21,9 +24,14 @@ from tests.helpers import RUNNER, opgap_command, rerun
 WRITTEN_AT = "/srv/project/.opgap"
 
 
+BOTH = pytest.mark.parametrize("old", [1, 2], indirect=True)
+SECOND = pytest.mark.parametrize("old", [2], indirect=True)
+
+
 @pytest.fixture
-def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+def old(request, tmp_path):
+    name = f"format-{getattr(request, 'param', 1)}.tar.xz"
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
         archive.extractall(tmp_path, filter="data")
     shown = {
         file.stem: json.loads(file.read_text().replace(WRITTEN_AT, str(tmp_path / "store")))
@@ -41,8 +49,9 @@ def within(new, old):
     return new
 
 
+@BOTH
 def test_every_run_shows_as_it_did(old):
-    assert len(old.runs) == 4
+    assert len(old.runs) == len(RunFolder.all(open_store(old.store))) > 2
     for run, shown in old.shown.items():
         now = json.loads(opgap_command("show", run, "--json", "--store", old.store).stdout)
         assert within(now, shown) == shown
@@ -56,6 +65,7 @@ def test_its_tables_and_tensors_open(old):
     assert "upsample_bilinear2d" in plan
 
 
+@BOTH
 def test_it_diffs(old):
     done = opgap_command("diff", *old.runs[:2], "--json", "--store", old.store)
     then = old.shown[old.runs[1]]["changes"]
@@ -63,7 +73,7 @@ def test_it_diffs(old):
 
 
 @pytest.mark.parametrize("stage", ["handles", "lower", "gap"])
-def test_it_reruns_from_what_each_stage_stored(server, old, monkeypatch, stage):
+def test_it_reruns_from_what_each_stage_stored(old, monkeypatch, stage):
     monkeypatch.setenv("PATH", str(Path(RUNNER).parent), prepend=os.pathsep)
     run = rerun(old.store, old.runs[1], from_stage=stage, targets=["xnnpack-int8"])
     then, now = old.shown[old.runs[1]]["cells"][1], run.cells[1]
@@ -77,6 +87,56 @@ def test_it_reruns_from_what_each_stage_stored(server, old, monkeypatch, stage):
     )
 
 
+@SECOND
+def test_its_steps_loops_and_metrics_run_again_without_the_users_files(old):
+    run = rerun(old.store, old.runs[0], from_stage="partition")
+    for now, then in zip(run.cells, old.shown[old.runs[0]]["cells"], strict=True):
+        assert (now.stages["export"], now.stages["lower"]) == ("cached", "ran")
+        assert (now.verdict, now.sqnr_db) == (
+            then["verdict"],
+            pytest.approx(then["sqnr_db"], abs=9),
+        )
+        assert [list(it.handles) for it in now.culprits] == [
+            it["handles"] for it in then["culprits"]
+        ]
+    counter, classifier, script = run.cells
+    assert (counter.free_runs[0].matches, len(counter.calls)) == (True, 3)
+    assert [it.device for it in classifier.metrics] == [1, pytest.approx(19.02, abs=0.01)]
+    assert (script.operators.measured, script.taps_faithful) == (2, True)
+    assert not any("inputs" in change.differences for change in run.report.changes)
+
+
+@SECOND
+def test_a_manifest_of_a_later_release_is_refused_and_kept(old):
+    manifest = next(old.store.glob("export/*/manifest.json"))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    with pytest.raises(StoreError, match=r"has format 3.*Upgrade opgap"):
+        open_store(old.store).find(f"export/{manifest.parent.name}", Stored)
+    assert manifest.exists()
+
+
+def test_a_half_export_and_programs_that_were_built_late_are_found_where_they_are_now(old):
+    run = RunFolder(open_store(old.store), old.runs[1])
+    file, whole = old.store / run.folder / "cells/1.json", run.progress(1)
+    fields = json.loads(file.read_text())
+    fields["export"]["half"] = {"entry": "half/abc"}
+    fields["execute"]["built_late"] = {"tapped": fields["lower"].pop("tapped")}
+    file.write_text(json.dumps(fields))
+    assert run.progress(1).export.casts == {"float16": Stored(entry="half/abc")}
+    assert run.progress(1).lower.tapped == whole.lower.tapped is not None
+
+
+def test_an_entry_of_a_new_kind_is_pruned_and_a_strangers_folder_is_not(old):
+    store, stranger = open_store(old.store), old.store / "photos" / ("a" * 24) / "cat.png"
+    with store.draft() as draft:
+        entry = store.commit(draft, Stored(entry=f"novel/{'b' * 24}")).entry
+    stranger.parent.mkdir(parents=True)
+    stranger.touch()
+    plan_pruning(store, None, None).carry_out(store)
+    assert (store.find(entry, Stored), stranger.exists()) == (None, True)
+
+
+@BOTH
 def test_it_prunes_and_keeps_what_the_other_runs_need(old):
     done = opgap_command("gc", "--older-than", "0", "--store", old.store)
     assert f"Removed run {old.runs[0]}" in done.stdout
