@@ -17,17 +17,13 @@ _MOST_REASONS = 2
 def plan_warnings(backend: Backend, plan: Plan, sizing: Sizing | None) -> Iterator[str]:
     """`sizing` is that of a model which got a program for each size."""
     if sizing:
-        yield _fixed_sizes_note(backend, sizing)
+        yield (
+            f"{backend.target.title} cannot do dynamic shapes, so it got one program for each of"
+            f" the fixed sizes {sizes_text(sizing.fixed)}. Choose others with 'sizes'."
+        )
     yield from (f"keep_on_cpu: no operator matches {text}." for text in plan.unmatched)
     if backend.target.delegates and all(row.partition is None for row in plan.rows):
         yield f"Nothing was delegated, so CPU kernels ran it all.{_main_reasons(plan.rows)}"
-
-
-def _fixed_sizes_note(backend: Backend, sizing: Sizing) -> str:
-    return (
-        f"{backend.target.title} cannot do dynamic shapes, so it got one program for each of"
-        f" the fixed sizes {sizes_text(sizing.fixed)}. Choose others with 'sizes'."
-    )
 
 
 def _main_reasons(plan: Sequence[PlanRow]) -> str:

@@ -47,6 +47,8 @@ class ContextPartitioner(Partitioner):
     was taken back.
     """
 
+    _operator_tag = SERIAL
+
     def __init__(self, partitioner: Partitioner, rules: Iterable[Rule] = ()) -> None:
         super().__init__()
         self.partitions: list[Partition] = []
@@ -74,12 +76,11 @@ class ContextPartitioner(Partitioner):
         # Without a filter ExecuTorch decomposes by another route, so none is added needlessly.
         if not self._decomposed:
             return ops, keeps
-        return (
-            ops,
-            lambda node: (
-                self._operator_of(node) not in self._decomposed and (keeps is None or keeps(node))
-            ),
-        )
+
+        def stays_whole(node: Node) -> bool:
+            return self._operator_of(node) not in self._decomposed and (not keeps or keeps(node))
+
+        return ops, stays_whole
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         # NXP's partitioner reseeds the global generator.
@@ -112,7 +113,7 @@ class ContextPartitioner(Partitioner):
     def _operator_of(self, node: Node) -> int | None:
         """What an ATen operator has in common with the edge nodes that it becomes."""
         is_own = node.op == "call_function" and get_tag(node, ROLE) != INSERTED
-        return get_tag(node, SERIAL) if is_own and not is_helper(node) else None
+        return get_tag(node, self._operator_tag) if is_own and not is_helper(node) else None
 
     def _decided(self, program: ExportedProgram) -> Mapping[Node, Withdrawal]:
         operators = ((node, self._operator_of(node)) for node in call_nodes(program.graph_module))

@@ -1,7 +1,8 @@
 """The plan: each edge node's partition, or why it stays on the CPU."""
 
 import functools
-from collections import Counter
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -16,12 +17,12 @@ from opgap.artifacts.tables.rows import HandleRow, PlanRow
 from opgap.configs.rules import Rules
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.resolution import adopt_orphans
-from opgap.tasks.engine.partition.borders import symbol_names, symbolic_borders
+from opgap.tasks.engine.partition.borders import find_borders
 from opgap.tasks.engine.partition.configured import unmatched_selectors
 from opgap.tasks.engine.partition.partitioner import ContextPartitioner, Stopped
 from opgap.tasks.engine.partition.rounds import Withdrawal
 from opgap.tasks.graphs.delegation.costs import bytes_of, operations_of, weight_bytes
-from opgap.tasks.graphs.delegation.partition import Partition, Rule
+from opgap.tasks.graphs.delegation.partition import Rule
 from opgap.tasks.graphs.following import note_shapes, return_borrowed_views
 from opgap.tasks.graphs.operators import (
     CASTS,
@@ -68,6 +69,8 @@ class Plan:
 class Planner(ContextPartitioner):
     """Repeats an earlier plan's withdrawals, asks the rules, and shows the result to `on_plan`."""
 
+    _operator_tag = HANDLE
+
     def __init__(
         self,
         backend: Backend,
@@ -95,18 +98,13 @@ class Planner(ContextPartitioner):
             result = super().partition(exported_program)
         ids = node_ids(result.tagged_exported_program.graph_module)
         rows = self._rows(ids, refusals, result.tagged_exported_program)
-        self._on_plan(
-            Plan(rows, sorted(self._decomposed), unmatched_selectors(self._rules, [*ids]))
-        )
+        unmatched = unmatched_selectors(self._rules, [*ids])
+        self._on_plan(Plan(rows, sorted(self._decomposed), unmatched))
         return result
 
     def _prepare(self, program: ExportedProgram) -> None:
         """The handles are there already, and the plan's own lowering is the dry run."""
         note_shapes(program)
-
-    def _operator_of(self, node: Node) -> int | None:
-        is_own = node.op == "call_function" and get_tag(node, ROLE) != INSERTED
-        return get_tag(node, HANDLE) if is_own and not is_helper(node) else None
 
     def _decided(self, program: ExportedProgram) -> Mapping[Node, Withdrawal]:
         """By handle and operator, since taps change the names of nodes."""
@@ -125,14 +123,10 @@ class Planner(ContextPartitioner):
     def _rows(
         self, ids: Mapping[Node, str], refusals: Mapping[Node, str], program: ExportedProgram
     ) -> list[PlanRow]:
-        names, weights = symbol_names(program), weight_bytes(program)
         homes = {node: piece for piece in self.partitions for node in piece.nodes}
         in_order = dict.fromkeys(homes[node] for node in ids if node in homes)
         numbers = {piece: number for number, piece in enumerate(in_order)}
-        crossing = {node: size for piece in in_order for node, size in _crossing(piece).items()}
-        borders = {
-            node: it for piece in in_order for node, it in symbolic_borders(piece, names).items()
-        }
+        borders, weights = find_borders(in_order, program), weight_bytes(program)
         busy = {node for piece in in_order for node in piece.compute}
         rows = []
         for node, node_id in ids.items():
@@ -153,10 +147,10 @@ class Planner(ContextPartitioner):
                     round=cause.round if cause else None,
                     no_op=home.no_ops.get(node) if home else None,
                     operations=operations_of(node) if node in busy else 0,
-                    border_bytes=crossing.get(node, 0),
+                    border_bytes=borders[node].bytes,
                     output_bytes=bytes_of(node),
                     weight_bytes=weights[node],
-                    symbolic_border=tuple(borders.get(node, ())),
+                    symbolic_border=tuple(borders[node].symbolic),
                     inputs=tuple(ids[source] for source in node.all_input_nodes if source in ids),
                 )
             )
@@ -294,19 +288,6 @@ def _renumbered(rows: Iterable[PlanRow], shift: int, method: str) -> list[PlanRo
 
 
 def _numbered(keys: Iterable[object]) -> list[tuple[object, int]]:
-    seen: Counter[object] = Counter()
-    numbered = []
-    for key in keys:
-        numbered.append((key, seen[key]))
-        seen[key] += 1
-    return numbered
-
-
-def _crossing(piece: Partition) -> Counter[Node]:
-    """An output's bytes go to the node that makes it, and an input's to its first reader."""
-    sizes = Counter({node: bytes_of(node) for node in piece.outputs})
-    unread = set(piece.inputs)
-    for node in piece.nodes:
-        sizes[node] += sum(bytes_of(source) for source in node.all_input_nodes if source in unread)
-        unread.difference_update(node.all_input_nodes)
-    return sizes
+    """Each with the number of times that it came before."""
+    counters: dict[object, Iterator[int]] = defaultdict(itertools.count)
+    return [(key, next(counters[key])) for key in keys]

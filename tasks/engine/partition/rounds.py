@@ -12,6 +12,9 @@ from opgap.tasks.graphs.delegation.constants import Constants
 from opgap.tasks.graphs.delegation.partition import Partition, Rule, rule_name
 from opgap.tasks.graphs.operators import is_helper
 
+_ENTANGLED = "it is delegated only together with nodes on both sides of a withdrawn node"
+_UNUSED = "the operators that it serves were withdrawn"
+
 
 @dataclass(frozen=True)
 class Withdrawal:
@@ -60,14 +63,14 @@ class Negotiation:
             )
             withdrawn.update(rejected)
             for node, cause in rejected.items():
-                _follow(clusters[node], withdrawn, cause, f"it belongs with {node.name}")
+                _withdraw(clusters[node], withdrawn, cause, f"it belongs with {node.name}")
             node, cause = next(iter(rejected.items()))
             stuck = entangled(proposal, clusters, withdrawn)
-            _follow(stuck, withdrawn, cause, "it shares a cluster across a withdrawn node")
+            _withdraw(stuck, withdrawn, cause, _ENTANGLED)
             pieces = []
             for nodes in split(proposal, clusters, withdrawn, self.constants):
                 if all(is_helper(part) or part in self.constants for part in nodes):
-                    _follow(nodes, withdrawn, cause, "the operators that it serves were withdrawn")
+                    _withdraw(nodes, withdrawn, cause, _UNUSED)
                 else:
                     pieces.append(self.view(nodes))
         return pieces, withdrawn
@@ -93,7 +96,7 @@ class Negotiation:
         return {node: cause for node, cause in known if cause and cause.round <= number}
 
 
-def _follow(
+def _withdraw(
     nodes: Iterable[Node], withdrawn: dict[Node, Withdrawal], cause: Withdrawal, reason: str
 ) -> None:
     for node in nodes:

@@ -13,6 +13,17 @@ from opgap.tasks.compat.pytorch import FakeTensor
 from opgap.tasks.graphs.operators import base_name, call_nodes, is_random
 
 
+def constant_inputs(program: ExportedProgram) -> dict[Node, str]:
+    """The placeholders that are neither the caller's nor state, with their stored names."""
+    signature, placeholders = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    mutated = {*signature.buffers_to_mutate.values()}
+    return {
+        node: str(spec.target)
+        for node, spec in zip(placeholders, signature.input_specs, strict=True)
+        if spec.kind is not InputKind.USER_INPUT and spec.target not in mutated
+    }
+
+
 class _Unknown(Exception):
     pass
 
@@ -20,16 +31,9 @@ class _Unknown(Exception):
 class Constants:
     def __init__(self, program: ExportedProgram, weights: Mapping[str, Any]) -> None:
         """`weights` is the real state dictionary. A partitioner's program has a fake one."""
-        signature = program.graph_signature
         stored = {**program.constants, **program.state_dict}
         stored.update({name: weights[name] for name in program.state_dict if name in weights})
-        mutated = set(signature.buffers_to_mutate.values())
-        placeholders = program.graph.find_nodes(op="placeholder")
-        self._stored = {
-            node: stored.get(str(spec.target))
-            for node, spec in zip(placeholders, signature.input_specs, strict=True)
-            if spec.kind is not InputKind.USER_INPUT and spec.target not in mutated
-        }
+        self._stored = {node: stored.get(name) for node, name in constant_inputs(program).items()}
         self._nodes = set(self._stored)
         for node in call_nodes(program.graph_module):
             has_fixed_inputs = self._nodes.issuperset(node.all_input_nodes) or _reads_a_shape(node)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from opgap.tasks.graphs.delegation.constants import constant_inputs
 from opgap.tasks.graphs.operators import arguments, base_name, first_tensor, is_dequantize
 
 # Which argument's last axis is summed over.
@@ -31,12 +31,9 @@ def bytes_of(node: Node) -> int:
 
 def weight_bytes(program: ExportedProgram) -> Counter[Node]:
     """Each constant's bytes go to its first reader. State is no part of a program's bytes."""
-    signature, sizes = program.graph_signature, Counter[Node]()
-    mutated = {*signature.buffers_to_mutate.values()}
-    for node, spec in zip(
-        program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
-    ):
-        if node.users and spec.kind is not InputKind.USER_INPUT and spec.target not in mutated:
+    sizes = Counter[Node]()
+    for node in constant_inputs(program):
+        if node.users:
             reader = min(node.users)
             sizes[reader] += bytes_of(node) // (2 if _has_four_bits(node, reader) else 1)
     return sizes

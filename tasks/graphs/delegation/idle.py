@@ -23,13 +23,6 @@ _PERMUTES = ("permute", "transpose", "t")
 
 
 @dataclass(frozen=True)
-class Idleness:
-    no_ops: dict[Node, NoOp]
-    requantizations: list[Node]
-    """Quantize nodes that give an otherwise unchanged tensor another scale or zero point."""
-
-
-@dataclass(frozen=True)
 class _Carried:
     """What has happened to a tensor's elements since the last operator that computed."""
 
@@ -38,7 +31,10 @@ class _Carried:
     encoding: tuple[Any, ...] | None = None
 
 
-def find_idle(nodes: Sequence[Node], constants: Constants, free: Collection[NoOp]) -> Idleness:
+def find_idle(
+    nodes: Sequence[Node], constants: Constants, free: Collection[NoOp]
+) -> tuple[dict[Node, NoOp], list[Node]]:
+    """The no-ops, and the quantizes that give an unchanged tensor another scale or zero point."""
     fixed = (node for node in nodes if node in constants and not is_helper(node))
     no_ops: dict[Node, NoOp] = dict.fromkeys(fixed if "constant" in free else (), "constant")
     carried: dict[Node, _Carried] = {}
@@ -62,7 +58,7 @@ def find_idle(nodes: Sequence[Node], constants: Constants, free: Collection[NoOp
         elif (match := match_no_op(node, constants)) and match[0] in free:
             no_ops[node], carried[node] = match[0], carried.get(match[1], _Carried())
     no_ops.update(dict.fromkeys(_cancelled_permutes(carried), "cancelled permute"))
-    return Idleness(no_ops, requantizations)
+    return no_ops, requantizations
 
 
 def _encoding(node: Node) -> tuple[Any, ...]:

@@ -71,8 +71,8 @@ def _keeps_size(source: Node, node: Node) -> bool:
     return statically_known_true(before.numel() == after.numel())
 
 
-def _keeps_shape(node: Node, source: Node | None = None) -> bool:
-    before = _tensor(source or node.all_input_nodes[0]).shape
+def _keeps_shape(node: Node) -> bool:
+    before = _tensor(node.all_input_nodes[0]).shape
     return statically_known_true(sym_eq(tuple(before), tuple(_tensor(node).shape)))
 
 

@@ -24,17 +24,17 @@ class Partition:
     ) -> None:
         # All at once, since lowering moves the nodes out of their graph.
         self._members = members = frozenset(nodes)
-        idle = find_idle(nodes, constants, free)
+        no_ops, requantizations = find_idle(nodes, constants, free)
         sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
         self.program = program
         self.nodes = tuple(nodes)
         """Every call node, in the graph's order."""
         self.operators = tuple(node for node in nodes if not is_helper(node))
         """The nodes without their quantizes, dequantizes and getitems."""
-        self.no_ops = idle.no_ops
+        self.no_ops = no_ops
         """The operators that are free for this backend here, each with its kind."""
-        busy = (node for node in self.operators if node not in idle.no_ops)
-        self.compute = (*busy, *idle.requantizations)
+        busy = (node for node in self.operators if node not in no_ops)
+        self.compute = (*busy, *requantizations)
         """The other operators, and any requantization that changes values."""
         self.operations = sum(map(operations_of, self.compute))
         self.inputs = tuple(
