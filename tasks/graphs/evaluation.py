@@ -33,7 +33,7 @@ def unchanged(node: Node, value: Any, steps: Steps) -> Any:
     return value
 
 
-def besides(wanted: Node, known: Known) -> Known:
+def known_except(wanted: Node, known: Known) -> Known:
     """So that one node is computed again, from what is known of the others."""
     return lambda node: None if node is wanted else known(node)
 
@@ -180,16 +180,12 @@ class Evaluation:
         if is_loop(node) and self._steps(node):
             return self._loop_result(node)
         constants, weights = self._program.constants, self._program.dequantized
-        if is_dequantize(node) and all(
-            self._values[it] is constants.get(it) for it in node.all_input_nodes
-        ):
-            if (
-                node not in weights
-                and sum(it.nbytes for it in weights.values()) < _KEPT_WEIGHT_BYTES
-            ):
-                weights[node] = self._call(node)
-            return weights[node] if node in weights else self._call(node)
-        return self._call(node)
+        is_stored = (self._values[it] is constants.get(it) for it in node.all_input_nodes)
+        if not (is_dequantize(node) and all(is_stored)):
+            return self._call(node)
+        if node not in weights and sum(it.nbytes for it in weights.values()) < _KEPT_WEIGHT_BYTES:
+            weights[node] = self._call(node)
+        return weights[node] if node in weights else self._call(node)
 
     def _call(self, node: Node) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)

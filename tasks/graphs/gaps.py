@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opgap.tasks.graphs.tensors import as_tensor
+from opgap.tasks.graphs.tensors import as_tensor, same_values
 
 EXACT_DB = 200.0
 # Small enough that the float64 copies stay in the processor's cache.
@@ -160,7 +160,7 @@ class _Sums:
         noise = float(difference @ difference)
         if not math.isfinite(noise):
             finite = wanted.isfinite() & got.isfinite()
-            differs = ~finite & (wanted != got) & ~(wanted.isnan() & got.isnan())
+            differs = ~finite & ~same_values(wanted, got)
             self.nonfinite_mismatches += int(differs.sum())
             self.new_nonfinite += int((differs & ~got.isfinite()).sum())
             wanted, got, difference = wanted[finite], got[finite], difference[finite]

@@ -44,11 +44,8 @@ def _register_stand_in(name: str) -> None:
 
         def with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
             # A dataclass saves its fields and those that are None. A ModelOutput saves its keys.
-            fields = (
-                self.context[0]
-                if self.context and isinstance(self.context[0], list)
-                else self.context
-            )
+            is_dataclass = self.context and isinstance(self.context[0], list)
+            fields = self.context[0] if is_dataclass else self.context
             keys = map(pytree.GetAttrKey, fields or map(str, range(len(self.values))))
             return list(zip(keys, self.values, strict=False)), self.context
 

@@ -1,10 +1,11 @@
 """A sample is a sequence of calls, which starts from the model's state as it was loaded."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from opgap.artifacts.facts import ModelFacts, OutputLayout
 from opgap.artifacts.files import INPUTS
@@ -15,6 +16,7 @@ from opgap.tasks.graphs.sizes import resize
 from opgap.tasks.graphs.tensors import read_sequence, write_sequence
 
 _CALLS_IN_MEMORY = 16
+ItemT = TypeVar("ItemT")
 
 
 class Call(NamedTuple):
@@ -27,34 +29,33 @@ Schedule = tuple[tuple[str, ...], ...]
 """The method of each call of each sample."""
 
 
-class StoredSample(Sequence[Call]):
-    """Reads each call when it is wanted, so a long one takes no more memory than a short one."""
-
-    def __init__(self, read: Callable[[int], Call], turns: range) -> None:
-        self._read, self._turns = read, turns
-
-    @classmethod
-    def of(cls, read: Callable[[int], Call], count: int) -> "StoredSample":
-        # A call keeps its tensors while it is in use, since a program may write into them.
-        return cls(functools.lru_cache(_CALLS_IN_MEMORY)(read), range(count))
+class _OnDemand(Sequence[ItemT]):
+    def __init__(self, read: Callable[[int], ItemT], places: range) -> None:
+        self._read, self._places = read, places
 
     def __len__(self) -> int:
-        return len(self._turns)
+        return len(self._places)
 
     @overload
-    def __getitem__(self, at: int) -> Call: ...
+    def __getitem__(self, at: int) -> ItemT: ...
     @overload
-    def __getitem__(self, at: slice) -> Sample: ...
-    def __getitem__(self, at: int | slice) -> Call | Sample:
-        turns = self._turns[at]
-        return StoredSample(self._read, turns) if isinstance(turns, range) else self._read(turns)
+    def __getitem__(self, at: slice) -> Sequence[ItemT]: ...
+    def __getitem__(self, at: int | slice) -> ItemT | Sequence[ItemT]:
+        places = self._places[at]
+        return _OnDemand(self._read, places) if isinstance(places, range) else self._read(places)
 
-    def __iter__(self) -> Iterator[Call]:
-        return map(self._read, self._turns)
+    def __iter__(self) -> Iterator[ItemT]:
+        return map(self._read, self._places)
+
+
+def lazy_sample(read: Callable[[int], Call], count: int) -> Sample:
+    """Reads each call when it is wanted, so a long one takes no more memory than a short one."""
+    # A call keeps its tensors while it is in use, since a program may write into them.
+    return _OnDemand(functools.lru_cache(_CALLS_IN_MEMORY)(read), range(count))
 
 
 def mapped(function: Callable[[Call], Call], sample: Sample) -> Sample:
-    return StoredSample.of(lambda turn: function(sample[turn]), len(sample))
+    return lazy_sample(lambda turn: function(sample[turn]), len(sample))
 
 
 def write_samples(path: Path, samples: Iterable[Iterable[Call]]) -> Schedule:
@@ -75,20 +76,14 @@ def read_sample(reader: TensorReader, number: int, methods: Sequence[str]) -> Sa
     def read(turn: int) -> Call:
         return Call(methods[turn], read_sequence(reader, "input", number, turn))
 
-    return StoredSample.of(read, len(methods))
+    return lazy_sample(read, len(methods))
 
 
-class SampleFile(Sequence[Sample]):
+@contextlib.contextmanager
+def open_samples(path: Path, schedule: Schedule) -> Iterator[Sequence[Sample]]:
     """All of a table's samples, each read when it is wanted."""
-
-    def __init__(self, reader: TensorReader, schedule: Schedule) -> None:
-        self._reader, self._schedule = reader, schedule
-
-    def __len__(self) -> int:
-        return len(self._schedule)
-
-    def __getitem__(self, at: Any) -> Any:
-        return read_sample(self._reader, at, self._schedule[at])
+    with TensorReader(path) as reader:
+        yield _OnDemand(lambda at: read_sample(reader, at, schedule[at]), range(len(schedule)))
 
 
 def first_of_each_method(sample: Sample) -> Sample:

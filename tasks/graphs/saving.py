@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -67,11 +67,7 @@ def without_unread_values(programs: Iterable[ExportedProgram]) -> Iterator[None]
 
 def read_program(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
-        return load_saved(file)
-
-
-def load_saved(file: BinaryIO) -> ExportedProgram:
-    program = torch.export.load(file)
+        program = torch.export.load(file)
     forget_derived_sizes(program)
     return program
 

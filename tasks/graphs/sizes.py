@@ -38,9 +38,9 @@ def extremes(dims: Mapping[str, Bounds]) -> tuple[Size, Size]:
     return largest, smallest
 
 
-def telling_sizes(dims: Mapping[str, Bounds]) -> list[Size]:
+def awkward_sizes(dims: Mapping[str, Bounds]) -> list[Size]:
     """Every dimension moves at once, out of step, so that their number does not multiply."""
-    lists = {dim: _telling_values(*bounds) for dim, bounds in dims.items()}
+    lists = {dim: _awkward_values(*bounds) for dim, bounds in dims.items()}
     return [
         {
             dim: values[(turn + shift) % len(values)]
@@ -50,7 +50,7 @@ def telling_sizes(dims: Mapping[str, Bounds]) -> list[Size]:
     ]
 
 
-def _telling_values(low: int, high: int) -> list[int]:
+def _awkward_values(low: int, high: int) -> list[int]:
     base = 0 if low < _AROUND_MULTIPLES[1] else (low + 1) // _BLOCK * _BLOCK
     middle = (low + high) // 2 // _BLOCK * _BLOCK
     near = {base + step for step in _AROUND_MULTIPLES} | {middle + 1, high - 1}

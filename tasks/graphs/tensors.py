@@ -26,6 +26,11 @@ def as_tensor(value: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
+def same_values(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Element by element. A NaN is the same as another."""
+    return (one == other) | (one.isnan() & other.isnan())
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The elements in logical order."""
     flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)

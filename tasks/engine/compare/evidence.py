@@ -20,7 +20,7 @@ from opgap.tasks.graphs.evaluation import (
     Known,
     State,
     Steps,
-    besides,
+    known_except,
     unchanged,
 )
 from opgap.tasks.graphs.gaps import Gap, measure
@@ -35,7 +35,7 @@ from opgap.tasks.graphs.operators import (
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import HANDLE, get_tag
-from opgap.tasks.graphs.tensors import as_tensor, from_row
+from opgap.tasks.graphs.tensors import as_tensor, from_row, same_values
 
 _RECENT_TENSORS = 16
 _SATURATION_SHARE = 0.1
@@ -100,7 +100,7 @@ class Deviation:
         right, wrong = self.right.to(value.dtype), self.wrong.to(value.dtype)
         if not value.shape == right.shape == wrong.shape:
             return wrong
-        is_same = (right == wrong) | (right.isnan() & wrong.isnan())
+        is_same = same_values(right, wrong)
         if not value.is_floating_point():
             return torch.where(is_same, value, wrong)
         # Not value + (wrong - right): beside an attention mask of -3e38, that would cancel to 0.
@@ -128,9 +128,8 @@ class CallTensors:
     @functools.cached_property
     def outputs(self) -> list[Any]:
         """The float program's."""
-        return self.in_reference(self.reference_value).outputs(
-            self.evidence.interface.written_inputs
-        )
+        written = self.evidence.interface.written_inputs
+        return self.in_reference(self.reference_value).outputs(written)
 
     def in_reference(self, known: Known, adjust: Adjust = unchanged) -> Evaluation:
         program, state = self.evidence.reference, self.reference_state.before
@@ -147,11 +146,8 @@ class CallTensors:
             return self.reference_state.after(group.writes) if group and group.writes else None
         if not (yields_tensor(node) or is_symbolic(node)):
             return None
-        key = (
-            "symbolic" if is_symbolic(node) else "operator",
-            get_tag(node, HANDLE),
-            producer(node)[1],
-        )
+        kind = "symbolic" if is_symbolic(node) else "operator"
+        key = kind, get_tag(node, HANDLE), producer(node)[1]
         values = (self._read(reader, *key) for reader in self.evidence.reference_tensors)
         return next((value for value in values if value is not None), None)
 
@@ -166,10 +162,8 @@ class CallTensors:
                 # The quantizer has dropped the write, so the input stays as it came.
                 return self._target_inputs[target.inputs.index(target.outside(node))]
             return written
-        tap = group.tap
-        return self._read(
-            self.evidence.device_tensors, tap.kind, tap.debug_handle, tap.output_index
-        )
+        tap, reader = group.tap, self.evidence.device_tensors
+        return self._read(reader, tap.kind, tap.debug_handle, tap.output_index)
 
     def why_unmeasured(self, group: Group) -> str | None:
         if not self.in_target(self.device_value).is_reached(group.node):
@@ -182,14 +176,12 @@ class CallTensors:
 
     def accumulated(self, group: Group) -> Deviation | None:
         """The device against the float model. None if the float model took another branch."""
-        reference = self.reference_value(group.reference_node)
-        return (
-            None if reference is None else Deviation(as_tensor(reference), self._on_device(group))
-        )
+        right = self.reference_value(group.reference_node)
+        return None if right is None else Deviation(as_tensor(right), self._on_device(group))
 
     def local(self, group: Group) -> Deviation:
         """The device against the target's own operators in PyTorch, on the device's inputs."""
-        expected = self.in_target(besides(group.node, self.device_value)).value(group.node)
+        expected = self.in_target(known_except(group.node, self.device_value)).value(group.node)
         return Deviation(group.dequantize(as_tensor(expected)), self._on_device(group))
 
     def quantization(self, group: Group) -> Deviation | None:
@@ -212,7 +204,7 @@ class CallTensors:
             return source.dequantize(value).to(node.meta["val"].dtype)
 
         last = group.reference_node
-        right = self.in_reference(besides(last, rounded)).value(last)
+        right = self.in_reference(known_except(last, rounded)).value(last)
         wrong = self._in_precision(group).value(group.node)
         return Deviation(as_tensor(right), group.dequantize(as_tensor(wrong)))
 
@@ -226,10 +218,9 @@ class CallTensors:
                 return self._represented(node)
             return self.reference_value(source.reference_node)
 
-        known, state = besides(group.node, unrounded), self.reference_state.before
-        wrong = Evaluation(evidence.target, self._target_inputs, known, state=state).value(
-            group.node
-        )
+        known, state = known_except(group.node, unrounded), self.reference_state.before
+        evaluation = Evaluation(evidence.target, self._target_inputs, known, state=state)
+        wrong = evaluation.value(group.node)
         return Deviation(self.reference_value(group.reference_node), group.dequantize(wrong))
 
     def saturation(self, group: Group) -> tuple[float, float] | None:
@@ -252,7 +243,8 @@ class CallTensors:
         def known(node: Node) -> torch.Tensor | None:
             return self.reference_value(node) if node in self.evidence.groups_by_reference else None
 
-        return self.in_reference(besides(group.reference_node, known)).value(group.reference_node)
+        last = group.reference_node
+        return self.in_reference(known_except(last, known)).value(last)
 
     def _represented(self, node: Node) -> torch.Tensor | None:
         source = self.evidence.groups.get(node)
@@ -265,7 +257,7 @@ class CallTensors:
         return Evaluation(
             self.evidence.target,
             [narrow(value) for value in self._target_inputs],
-            besides(group.node, self._represented),
+            known_except(group.node, self._represented),
             lambda node, value, steps: narrow(value),
             self.reference_state.before,
         )

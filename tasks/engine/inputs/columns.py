@@ -28,7 +28,7 @@ _COUNTERS = ("id", "idx", "index", "column 1", "__index_level_0__")
 _FILE_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES, *TENSOR_SUFFIXES)
 
 
-class Numbers(NamedTuple):
+class NumericInputs(NamedTuple):
     """What a model without a tokenizer takes from a table."""
 
     arguments: Sequence[str]
@@ -38,7 +38,11 @@ class Numbers(NamedTuple):
 
 
 def items_in_table(
-    table: Path, chosen: Columns, has_labels: bool, numbers: Numbers | None, warnings: list[str]
+    table: Path,
+    chosen: Columns,
+    has_labels: bool,
+    numbers: NumericInputs | None,
+    warnings: list[str],
 ) -> Iterator[Item]:
     rows = read_rows(table)
     names = [*dict.fromkeys(name for row in rows.values() for name in row)]
@@ -75,7 +79,7 @@ def _roles(
     names: Sequence[str],
     chosen: Columns,
     has_labels: bool,
-    numbers: Numbers | None,
+    numbers: NumericInputs | None,
 ) -> tuple[Sequence[str], str | None, str | None]:
     """The columns of text, of files and of labels. With neither of the first, values are left."""
     known = {name.casefold(): name for name in names}
@@ -127,7 +131,7 @@ def _roles(
 
 
 def _value_columns(
-    free: Sequence[str], words: Sequence[str], labels: Sequence[str], numbers: Numbers
+    free: Sequence[str], words: Sequence[str], labels: Sequence[str], numbers: NumericInputs
 ) -> list[str]:
     """Empty for a table of text. A column called y is no label if the model needs it."""
     plain = [it for it in free if it not in words and it not in labels]

@@ -8,7 +8,7 @@ from typing import Any
 from opgap.configs.metrics import Columns
 from opgap.configs.sweep import TABLE_SUFFIXES, TEXT_SUFFIXES
 from opgap.configs.text import read_text
-from opgap.tasks.engine.inputs.columns import Numbers, items_in_table
+from opgap.tasks.engine.inputs.columns import NumericInputs, items_in_table
 from opgap.tasks.engine.inputs.folders import search
 from opgap.tasks.engine.inputs.raw import is_input_list, items_in_list
 from opgap.tasks.engine.model.errors import InputError
@@ -20,7 +20,7 @@ def list_items(
     columns: Columns,
     warnings: list[str],
     has_labels: bool = False,
-    numbers: Numbers | None = None,
+    numbers: NumericInputs | None = None,
 ) -> Iterator[Item]:
     """A file of tensors is one item here. In a folder for each class, that is the label."""
     for path in paths:

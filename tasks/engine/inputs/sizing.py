@@ -8,7 +8,7 @@ from opgap.configs.dims import Size, named_sizes
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.signature import Signature
 from opgap.tasks.graphs.samples import Call, Sample, first_of_each_method
-from opgap.tasks.graphs.sizes import extremes, resize, telling_sizes
+from opgap.tasks.graphs.sizes import awkward_sizes, extremes, resize
 
 
 class Sizer:
@@ -73,11 +73,8 @@ class Sizer:
 
     def _wanted(self) -> list[Size]:
         largest, smallest = extremes(self._dims)
-        others = [
-            self._example,
-            *(self._sizes[it] for it in self._mixed),
-            *telling_sizes(self._dims),
-        ]
+        mixed = [self._sizes[it] for it in self._mixed]
+        others = [self._example, *mixed, *awkward_sizes(self._dims)]
         if self._listed:
             others = sorted(self._listed, key=lambda size: math.prod(size.values()))
             largest, smallest = others[-1], others[0]

@@ -14,7 +14,6 @@ from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.report.schema import InputSummary
 from opgap.artifacts.report.wording import listed
-from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.methods import Drive
 from opgap.configs.sweep import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
@@ -31,9 +30,8 @@ from opgap.tasks.engine.model.user_code import pickle_with_code
 from opgap.tasks.graphs.samples import (
     Call,
     Sample,
-    SampleFile,
     Schedule,
-    read_sample,
+    open_samples,
     write_samples,
 )
 
@@ -56,16 +54,13 @@ def store_samples(
     signatures = {name: method.signature for name, method in methods.items()}
     examples = [Call(name, signature.example) for name, signature in signatures.items()]
     first, drives = examples[0].method, None
-
     items: list[Sequence[Item]] = [[it] for it in app.prompts]
 
     def from_files(paths: Sequence[Path], is_test: bool) -> Iterator[Sample]:
         """They are the first method's."""
-        method, has_labels = (
-            (app.methods[first], signatures[first]),
-            is_test and model.uses_labels,
-        )
-        for tensors, own in read_samples(paths, model, *method, warnings, has_labels):
+        loaded, signature = app.methods[first], signatures[first]
+        has_labels = is_test and model.uses_labels
+        for tensors, own in read_samples(paths, model, loaded, signature, warnings, has_labels):
             items.extend([own] * is_test)
             yield [Call(first, tensors), *examples[1:]]
 
@@ -76,13 +71,13 @@ def store_samples(
             raise ModelError(
                 "A model with a drive brings its own inputs. Read the files in the drive."
             )
-        drives = Drives(_frozen(app.drives, warnings), signatures)
-        given = _driven(app.drives, methods, drives, examples, warnings)
+        drives = Drives(_pickled(app.drives, warnings), signatures)
+        given = _recorded_drives(app.drives, methods, drives, examples, warnings)
         calibration = (
             record_drive(it, methods, Drives(b"", {}), []) for it in app.calibration_drives
         )
     elif not model.calibration:
-        calibration = _of_a_script(app, signatures)
+        calibration = _calibration_of_script(app, signatures)
     schedule = write_samples(folder / INPUTS, given)
     calibrating = write_samples(folder / CALIBRATION, calibration)
     is_random = app.methods[first].example_is_random
@@ -104,9 +99,10 @@ def with_varied_samples(
 ) -> StoredSamples:
     """Where the given ones are constant, and so could not show most faults."""
     signatures = {name: method.signature for name, method in methods.items()}
-    with TensorReader(folder / INPUTS) as inputs, TensorReader(folder / CALIBRATION) as others:
-        given = SampleFile(inputs, stored.schedule)
-        calibration = SampleFile(others, stored.calibration_schedule)
+    with (
+        open_samples(folder / INPUTS, stored.schedule) as given,
+        open_samples(folder / CALIBRATION, stored.calibration_schedule) as calibration,
+    ):
         variation = Variation(signatures, programs, given)
         if not variation.constant_inputs:
             return stored
@@ -141,79 +137,69 @@ def with_other_sizes(folder: Path, stored: StoredSamples, sizer: Sizer) -> Store
 
 def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredSamples:
     """Each sample goes on with the inputs of those that follow it and have its shapes."""
-    summary, sizing, count = stored.summary, stored.sizing, len(stored.calibration_schedule)
-    turns = _taking_turns(
-        folder / INPUTS, stored.schedule, summary.samples - summary.resized_samples, rounds
-    )
+    summary, sizing, count = stored.summary, stored.sizing, len(stored.schedule)
+    given, extra = summary.samples - summary.resized_samples, []
     if sizing and sizing.revisit and rounds > 1:
         # A reset loads the program anew, so only within a sample can one size follow another.
         largest = sizing.revisit[0]
-        more = {"of_sample": (*sizing.of_sample, sizing.of_sample[largest]), "mixed": (len(turns),)}
-        turns.append([largest, largest + 1])
-        sizing = sizing.model_copy(update=more)
-        counts = {"samples": len(turns), "resized_samples": summary.resized_samples + 1}
-        summary = summary.model_copy(update=counts)
-    calibrating = _taking_turns(folder / CALIBRATION, stored.calibration_schedule, count, rounds)
-    return replace(
-        stored,
-        summary=summary,
-        sizing=sizing,
-        schedule=_lengthen(folder / INPUTS, stored.schedule, turns, rounds),
-        calibration_schedule=_lengthen(
-            folder / CALIBRATION, stored.calibration_schedule, calibrating, rounds
-        ),
+        extra.append([largest, largest + 1])
+        more = {"of_sample": (*sizing.of_sample, sizing.of_sample[largest]), "mixed": (count,)}
+        counts = {"samples": count + 1, "resized_samples": summary.resized_samples + 1}
+        stored = replace(
+            stored, sizing=sizing.model_copy(update=more), summary=summary.model_copy(update=counts)
+        )
+    schedule = _rewritten(
+        folder / INPUTS, stored.schedule, lambda own: _lengthened(own, given, rounds, extra)
     )
+    calibrating = _rewritten(
+        folder / CALIBRATION,
+        stored.calibration_schedule,
+        lambda own: _lengthened(own, len(own), rounds),
+    )
+    return replace(stored, schedule=schedule, calibration_schedule=calibrating)
 
 
-def _taking_turns(file: Path, schedule: Schedule, given: int, rounds: int) -> list[list[int]]:
-    """For each sample, those whose inputs it goes round."""
+def _lengthened(
+    samples: Sequence[Sample], given: int, rounds: int, extra: Sequence[list[int]] = ()
+) -> Iterator[Iterator[Call]]:
+    """The first `given` take turns. Each of `extra` lists the samples that a new one goes round."""
     alike: dict[str, list[int]] = defaultdict(list)
-    with TensorReader(file) as reader:
-        for number in range(given):
-            calls = read_sample(reader, number, schedule[number])
-            alike[str([(it.method, [each.shape for each in it.inputs]) for it in calls])].append(
-                number
-            )
+    for number, sample in enumerate(samples[:given]):
+        shapes = [(call.method, [it.shape for it in call.inputs]) for call in sample]
+        alike[str(shapes)].append(number)
     turns = {
         it: (own[at : at + rounds] + own[: min(at, rounds)])
         for own in alike.values()
         for at, it in enumerate(own)
     }
-    return [turns.get(number, [number]) for number in range(len(schedule))]
-
-
-def _lengthen(
-    file: Path, schedule: Schedule, turns: Sequence[Sequence[int]], rounds: int
-) -> Schedule:
-    def longer(samples: Sequence[Sample]) -> Iterator[Iterator[Call]]:
-        for own in turns:
-            numbers = itertools.islice(itertools.cycle(own), rounds)
-            yield (call for it in numbers for call in samples[it])
-
-    return _rewritten(file, schedule, longer)
+    for own in (*(turns.get(it, [it]) for it in range(len(samples))), *extra):
+        numbers = itertools.islice(itertools.cycle(own), rounds)
+        yield (call for it in numbers for call in samples[it])
 
 
 def _rewritten(
     file: Path, schedule: Schedule, change: Callable[[Sequence[Sample]], Iterable[Iterable[Call]]]
 ) -> Schedule:
     before = file.rename(file.with_suffix(".before"))
-    with TensorReader(before) as reader:
-        written = write_samples(file, change(SampleFile(reader, schedule)))
+    with open_samples(before, schedule) as samples:
+        written = write_samples(file, change(samples))
     before.unlink()
     return written
 
 
-def _frozen(drives: Sequence[Drive], warnings: list[str]) -> bytes:
+def _pickled(drives: Sequence[Drive], warnings: list[str]) -> bytes:
     try:
         return pickle_with_code([*drives])
     except Exception as error:
         warnings.append(
-            f"The drive cannot be copied to another process ({error}), so it did not run free."
+            f"The drive cannot be copied to another process ({error}). So each call was checked on"
+            " the float model's inputs, but the loop was not run on the device's own outputs. To"
+            " check that too, keep what cannot be pickled out of the drive."
         )
         return pickle_with_code([])
 
 
-def _driven(
+def _recorded_drives(
     drives: Sequence[Drive], methods: Eager, notes: Drives, examples: Sample, warnings: list[str]
 ) -> Iterator[Sample]:
     called: set[str] = set()
@@ -227,7 +213,7 @@ def _driven(
         yield idle
 
 
-def _of_a_script(app: LoadedApp, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
+def _calibration_of_script(app: LoadedApp, signatures: Mapping[str, Signature]) -> Iterator[Sample]:
     """It may calibrate on larger batches than its program takes, which are cut."""
     for name, signature in signatures.items():
         for call in app.methods[name].calibration:

@@ -57,7 +57,7 @@ def _json_lines(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         except ValueError:
             row = None
         if not isinstance(row, dict):
-            raise InputError(f"{file}, line {number} is no JSON object. Write one on each line.")
+            raise InputError(f"{file}, line {number} is not a JSON object. Write one on each line.")
         if row:
             yield f"line {number}", row
 

@@ -43,15 +43,10 @@ def read_tensor_file(
             names = [*map(str, content)] if isinstance(content, Mapping) else []
             hint = suggest(model.columns.label, names) if names else "Save them under that name."
             raise InputError(f"{file} has no labels '{model.columns.label}'. {hint}")
-        given, labels = (
-            _by_argument(content, signature, file, warnings),
-            labels if has_labels else None,
-        )
-        stacks = {
-            slot.name: _unstack(given[slot.name], slot)
-            for slot in signature.slots
-            if slot.name in given
-        }
+        given = _by_argument(content, signature, file, warnings)
+        labels = labels if has_labels else None
+        slots = (it for it in signature.slots if it.name in given)
+        stacks = {slot.name: _unstack(given[slot.name], slot) for slot in slots}
         counts = {name: len(stack) for name, stack in stacks.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             raise InputError(
@@ -59,7 +54,7 @@ def read_tensor_file(
                 f" Found: {counts or 'no tensors'}."
             )
         used = {name: stack[: model.max_samples] for name, stack in stacks.items()}
-        warnings.extend(_doubts(given, used, signature, file))
+        warnings.extend(_warnings(given, used, signature, file))
         # Labels are counted against all samples. With one to spare, even a first is numbered.
         most = model.max_samples + 1 if model.max_samples and labels is None else None
         every = [*zip(*(stack[:most] for stack in stacks.values()), strict=True)]
@@ -127,17 +122,15 @@ def _split_list(content: Any, signature: Signature) -> list[Any]:
     if not isinstance(content, list | tuple) or not content:
         return [content]
     arguments = {argument.name.partition(".")[0] for argument in signature.arguments}
-    if all(isinstance(item, Mapping) and not arguments.isdisjoint(item) for item in content):
-        return list(content)
+    named = (isinstance(item, Mapping) and not arguments.isdisjoint(item) for item in content)
     whole = (len(pytree.tree_leaves(item)) == len(signature.arguments) > 1 for item in content)
-    if all(whole):
+    if all(named) or all(whole):
         return list(content)
     leaves = pytree.tree_leaves(content)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     # A Python number may stand for a scalar tensor.
-    is_one = len(tensors) == len(signature.slots) or len(tensors) < len(leaves) == len(
-        signature.arguments
-    )
+    has_numbers = len(tensors) < len(leaves) == len(signature.arguments)
+    is_one = has_numbers or len(tensors) == len(signature.slots)
     return [content] if is_one and len(content) > 1 else list(content)
 
 
@@ -175,7 +168,7 @@ def _by_argument(
     taken = {*map(id, given.values())}
     unused = [name for name, leaf in leaves.items() if id(leaf) not in taken]
     if unused and isinstance(content, Mapping):
-        warnings.append(f"These arrays are no arguments, and were skipped: {', '.join(unused)}.")
+        warnings.append(f"These arrays match no argument, and were skipped: {', '.join(unused)}.")
     for name in slot_names:
         if given.get(name) is _OBJECTS or isinstance(given.get(name), np.ndarray):
             raise InputError(f"{file} cannot be read: '{name}' holds no numbers. Save it again.")
@@ -220,7 +213,7 @@ def cast_warning(slot: Slot, stored: torch.dtype) -> str:
     )
 
 
-def _doubts(
+def _warnings(
     given: dict[str, Any], stacks: dict[str, torch.Tensor], signature: Signature, file: Path
 ) -> Iterator[str]:
     yield from signature.taken_from_the_example(given)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from opgap.tasks.engine.inputs.columns import Numbers
+from opgap.tasks.engine.inputs.columns import NumericInputs
 from opgap.tasks.engine.model.errors import InputError
 from opgap.tasks.engine.model.items import Batch, Item, batches
 from opgap.tasks.engine.model.signature import Signature, Slot
 
 
-def numbers_taken_by(signature: Signature) -> Numbers:
+def numbers_taken_by(signature: Signature) -> NumericInputs:
     slots = signature.slots
     if len(slots) == 1:
-        return Numbers((), math.prod(slots[0].example.shape[slots[0].example.dim() > 1 :]))
-    return Numbers([slot.name for slot in slots], None)
+        return NumericInputs((), math.prod(slots[0].example.shape[slots[0].example.dim() > 1 :]))
+    return NumericInputs([slot.name for slot in slots], None)
 
 
 def read_values(items: Sequence[Item], signature: Signature) -> Iterator[Batch]:
@@ -49,9 +49,8 @@ def _stacked(items: Sequence[Item], columns: Sequence[str], slot: Slot) -> torch
     for item in items:
         parts = [_array(item, name) for name in columns]
         row = parts[0] if len(parts) == 1 else np.concatenate([it.ravel() for it in parts])
-        if row.size != math.prod(shape) and (
-            len(parts) > 1 or (rows and row.shape != rows[0].shape)
-        ):
+        is_uneven = rows and row.shape != rows[0].shape
+        if row.size != math.prod(shape) and (len(parts) > 1 or is_uneven):
             raise InputError(
                 f"{item.name} has {row.size} values in {', '.join(columns[:8])}, and '{slot.name}'"
                 f" takes {math.prod(shape)}. Remove the other columns, or name the 'label' in"
@@ -67,5 +66,5 @@ def _array(item: Item, column: str) -> np.ndarray[Any, Any]:
         return np.array(value, np.float64)
     except (TypeError, ValueError):
         raise InputError(
-            f"{item.name}: '{column}' is {str(value)[:40]!r}, and no plain number such as 1234.5."
+            f"{item.name}: '{column}' is {str(value)[:40]!r}. Write a plain number such as 1234.5."
         ) from None

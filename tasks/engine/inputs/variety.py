@@ -10,7 +10,7 @@ import torch
 from opgap.artifacts.keys import digest
 from opgap.artifacts.report.wording import listed
 from opgap.tasks.graphs.samples import Call
-from opgap.tasks.graphs.tensors import as_tensor, raw_bytes
+from opgap.tasks.graphs.tensors import as_tensor, raw_bytes, same_values
 
 _MOST_NAMED = 5
 _SAYS_LITTLE = "so a pass says little"
@@ -20,7 +20,7 @@ _SHOW_NO_FAULT = "which can show no fault"
 @dataclass
 class _Output:
     is_float: bool = False
-    is_level: bool = True
+    is_uniform: bool = True
     """It has several elements, and one value in all of them so far."""
     has_numbers: bool = False
     first: torch.Tensor | None = None
@@ -44,12 +44,12 @@ class Variety:
         # Later arguments are often masks and blank states, which are meant to be constant.
         watched = [*call.inputs[:1], *filter(_is_a_picture, call.inputs[1:])]
         if leading := [tensor for tensor in watched if tensor.numel() > 1]:
-            is_blank = any(map(is_level, leading))
+            is_blank = any(map(is_uniform, leading))
             self._is_level[sample] = self._is_level.get(sample, True) and is_blank
         for name, tensor in zip(names, map(as_tensor, outputs), strict=True):
             seen, flat = self._outputs[name], tensor.flatten()
             seen.first = flat[:1].clone() if seen.first is None else seen.first
-            seen.is_level &= len(flat) > 1 and is_level(torch.cat([seen.first, flat]))
+            seen.is_uniform &= len(flat) > 1 and is_uniform(torch.cat([seen.first, flat]))
             seen.is_float = tensor.is_floating_point()
             seen.has_numbers |= not len(flat) or not bool(flat.isnan().all())
             is_narrow = seen.is_float and tensor.element_size() == 2
@@ -60,10 +60,10 @@ class Variety:
 
     def doubts(self) -> Iterator[str]:
         count, distinct = len(self._inputs), self._distinct
-        level = [str(sample) for sample, is_blank in self._is_level.items() if is_blank]
-        if level and count == self._own_samples:
+        blank = [str(sample) for sample, is_blank in self._is_level.items() if is_blank]
+        if blank and count == self._own_samples:
             yield (
-                f"The input is constant in sample {listed(level, ', ', _MOST_NAMED)},"
+                f"The input is constant in sample {listed(blank, ', ', _MOST_NAMED)},"
                 f" {_SAYS_LITTLE} there. Check how it was read."
             )
         if count > 1 and 2 * distinct <= count:
@@ -71,13 +71,13 @@ class Variety:
             yield f"The {count} samples {how}, {_SAYS_LITTLE}. Check how they were read."
         if self.constant_outputs:
             yield self.constant_outputs
-        elif names := [name for name, it in self._outputs.items() if it.is_level and it.is_float]:
+        elif names := [name for name, it in self._outputs.items() if it.is_uniform and it.is_float]:
             yield f"The output '{names[0]}' is constant, {_SAYS_LITTLE} about it."
 
     @property
     def constant_outputs(self) -> str | None:
         outputs, advice = self._outputs.values(), "Check its weights, or give other inputs."
-        if outputs and all(it.is_level for it in outputs):
+        if outputs and all(it.is_uniform for it in outputs):
             return (
                 f"The model returns one and the same value everywhere, {_SHOW_NO_FAULT}. {advice}"
             )
@@ -110,10 +110,9 @@ def _is_a_picture(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dim() == 4 and tensor.shape[1] == 3
 
 
-def is_level(tensor: torch.Tensor) -> bool:
+def is_uniform(tensor: torch.Tensor) -> bool:
     """A blank picture has a value for each channel, once it is normalized."""
     readings = [tensor.reshape(1, -1)]
     if tensor.dim() > 2 and (tensor.dim() > 3 or 1 not in tensor.shape):
         readings += (tensor.movedim(at, 0).flatten(1) for at in (-3, -1) if tensor.shape[at] <= 4)
-    alike = ((it == it[:, :1]) | (it.isnan() & it[:, :1].isnan()) for it in readings)
-    return any(it.shape[1] > 1 and bool(it.all()) for it in alike)
+    return any(it.shape[1] > 1 and bool(same_values(it, it[:, :1]).all()) for it in readings)

@@ -1,5 +1,6 @@
 """Makes varied, valid samples for a model whose own are constant, as an example of zeros is."""
 
+import copy
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.artifacts.keys import digest
-from opgap.tasks.engine.inputs.variety import is_level
+from opgap.tasks.engine.inputs.variety import is_uniform
 from opgap.tasks.engine.model.eager import Eager, run_graphs, run_sample
 from opgap.tasks.engine.model.signature import Signature
 from opgap.tasks.graphs.layouts import lay_out
@@ -19,7 +20,7 @@ from opgap.tasks.graphs.operators import CASTS, base_name, is_rearrangement
 from opgap.tasks.graphs.samples import Call, Sample
 from opgap.tasks.graphs.tensors import raw_bytes
 
-ADDED_SAMPLES = 3
+_ADDED_SAMPLES = 3
 Role = Literal["data", "ids", "mask", "position", "gain", "setting"]
 _POSITION = re.compile(r"(^|[._])(pos|positions?|offsets?|steps?)($|[._])")
 _SETTING = re.compile(r"(^|[._])(len|lens|lengths?|shapes?|sizes?)($|[._])")
@@ -55,7 +56,7 @@ class _Input:
             self.is_constant = len(self.ids) <= max(few, 1)
         elif self.is_constant:
             is_single = tensor.numel() == 1 and tensor.item() in (0, 1)
-            self.is_constant = is_single or is_level(tensor)
+            self.is_constant = is_single or is_uniform(tensor)
 
 
 class Variation:
@@ -66,10 +67,8 @@ class Variation:
         given: Iterable[Sample],
     ) -> None:
         self._inputs = {name: [*_inputs(it, programs[name])] for name, it in signatures.items()}
-        self._is_varied = _add_all(self._inputs, given)
-        self._calibration = {
-            name: [*_inputs(it, programs[name])] for name, it in signatures.items()
-        }
+        self._calibration = copy.deepcopy(self._inputs)
+        self._is_varied = _observe(self._inputs, given)
 
     @property
     def constant_inputs(self) -> list[str]:
@@ -84,19 +83,19 @@ class Variation:
 
     def from_calibration(self, base: Sample, calibration: Sequence[Sample]) -> list[Sample]:
         """Those are valid, and lie within the ranges that the program was made for."""
-        is_varied = _add_all(self._calibration, calibration)
+        is_varied = _observe(self._calibration, calibration)
         inputs = (it for own in self._calibration.values() for it in own if it.has_to_vary)
         # Where they differ, the user has shown what stays the same.
         if not (calibration and (is_varied or not any(it.is_constant for it in inputs))):
             return []
-        step = max(len(calibration) // ADDED_SAMPLES, 1)
-        numbers = range(0, len(calibration), step)[:ADDED_SAMPLES]
+        step = max(len(calibration) // _ADDED_SAMPLES, 1)
+        numbers = range(0, len(calibration), step)[:_ADDED_SAMPLES]
         by_method = ({it.method: it for it in calibration[at]} for at in numbers)
         return [[own.get(call.method, call) for call in base] for own in by_method]
 
     def drawn(self, base: Sample, is_valid: Callable[[Sample], bool]) -> Iterator[Sample]:
         """Each is the boldest that the float model takes."""
-        for number in range(ADDED_SAMPLES):
+        for number in range(_ADDED_SAMPLES):
             tries = (self._draw(base, number, caution) for caution in range(4))
             if sample := next(filter(is_valid, tries), None):
                 yield sample
@@ -143,7 +142,7 @@ def validator(
     return is_valid
 
 
-def _add_all(inputs: Mapping[str, Sequence[_Input]], samples: Iterable[Sample]) -> bool:
+def _observe(inputs: Mapping[str, Sequence[_Input]], samples: Iterable[Sample]) -> bool:
     """Whether any two calls of a method differ."""
     first: dict[str, str] = {}
     is_varied = False
@@ -210,9 +209,8 @@ def _varied(
     if known.role == "position":
         steps = torch.arange(length) if length > 1 else torch.tensor(number + 1)
         return like + steps.to(like.dtype)
-    is_flags = like.dim() == 2 and like.flatten()[0] in (
-        (1,) if like.is_floating_point() else (0, 1)
-    )
+    flags = (1,) if like.is_floating_point() else (0, 1)
+    is_flags = like.dim() == 2 and like.flatten()[0] in flags
     if not (is_flags and number and length > 1):
         return like
     # As padding would. A mask of zeros may mark what to keep or what to hide, so it gets both.
@@ -230,9 +228,8 @@ def _drawn_data(like: torch.Tensor, caution: int, random: torch.Generator) -> to
         return (fractions * size if caution == 1 else like + fractions / 10).to(like.dtype)
     low, high = 0, 2
     if like.dtype is not torch.bool and caution < 2:
-        is_pixels = like.element_size() <= 2 and not caution
-        limits = torch.iinfo(like.dtype)
-        low, high = (
-            (limits.min, limits.max + 1) if is_pixels else (0, _UNKNOWN_INTEGERS // 10**caution)
-        )
+        high = _UNKNOWN_INTEGERS // 10**caution
+        if like.element_size() <= 2 and not caution:
+            # Such small integers are pixels or sound, which fill their range.
+            low, high = torch.iinfo(like.dtype).min, torch.iinfo(like.dtype).max + 1
     return torch.randint(low, high, like.shape, generator=random).to(like.dtype)

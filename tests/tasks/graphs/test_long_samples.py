@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from opgap.artifacts.tables.state import only_changes
 from opgap.artifacts.tables.tensors import TensorKey
-from opgap.tasks.graphs.samples import Call, StoredSample
+from opgap.tasks.graphs.samples import Call, lazy_sample
 from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import to_row
 
@@ -17,14 +17,14 @@ from opgap.tasks.graphs.tensors import to_row
 @given(st.lists(st.slices(40), max_size=3))
 def test_a_stored_sample_is_sliced_as_a_list_is(slices):
     calls = [Call("forward", [turn]) for turn in range(40)]
-    sample = StoredSample.of(calls.__getitem__, len(calls))
+    sample = lazy_sample(calls.__getitem__, len(calls))
     for part in slices:
         calls, sample = calls[part], sample[part]
     assert ([*sample], [sample[~at] for at in range(len(sample))]) == (calls, calls[::-1])
 
 
 def test_it_keeps_the_call_in_use_and_lets_the_old_ones_go():
-    sample, seen = StoredSample.of(lambda turn: Call("forward", [torch.zeros(1)]), 500), []
+    sample, seen = lazy_sample(lambda turn: Call("forward", [torch.zeros(1)]), 500), []
     for turn, call in enumerate(sample):
         call.inputs[0].add_(1)
         assert sample[turn].inputs[0] == 1

@@ -13,7 +13,7 @@ from opgap.artifacts.tables.rows import NodeRow, PlanRow
 from opgap.artifacts.tables.tensors import TensorKey, TensorWriter
 from opgap.tasks.engine.execute.dumps.candidates import DumpedTensor
 from opgap.tasks.engine.execute.dumps.etdump import Logged
-from opgap.tasks.graphs.evaluation import Evaluation, besides
+from opgap.tasks.graphs.evaluation import Evaluation, known_except
 from opgap.tasks.graphs.gaps import Gap, measure, worst
 from opgap.tasks.graphs.operators import node_ids, producer, yields_tensor
 from opgap.tasks.graphs.program import Program
@@ -55,7 +55,7 @@ class NodeGaps:
                 continue
             candidate, tensor = seen[node]
             row, encoding, index = candidate.nodes[0], candidate.encoding, producer(node)[1]
-            expected = Evaluation(self._edge, inputs, besides(node, on_device)).value(node)
+            expected = Evaluation(self._edge, inputs, known_except(node, on_device)).value(node)
             if encoding:
                 expected = encoding.dequantize(encoding.quantize(expected))
             actual = _real(candidate, tensor)

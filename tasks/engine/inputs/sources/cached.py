@@ -65,13 +65,9 @@ class CrossDecoder(exportable.Seq2SeqLMDecoderExportableModuleWithStaticCache):
 @contextlib.contextmanager
 def _cache_in_buffers(module: Any) -> Iterator[None]:
     """A cast or an export swaps the buffers, and the cache would keep the old tensors."""
+    names = {"keys": "key_cache", "values": "value_cache", "cumulative_length": "cumulative_length"}
     with contextlib.ExitStack() as undo:
         for number, layer in enumerate(module.static_cache.layers):
-            names = {
-                "keys": "key_cache",
-                "values": "value_cache",
-                "cumulative_length": "cumulative_length",
-            }
             buffers = {own: getattr(module, f"{name}_{number}") for own, name in names.items()}
             undo.enter_context(patches.changed_items(vars(layer), buffers))
         yield

@@ -59,10 +59,10 @@ def load_timm(source: Source, model: ModelConfig) -> LoadedModel:
 def _timm_classes(timm: Any, module: Any) -> list[list[str]]:
     if names := module.pretrained_cfg.get("label_names"):
         return [[name] for name in names]
-    subset = timm.data.infer_imagenet_subset(module)
-    info = timm.data.ImageNetInfo(subset) if subset else None
-    synsets = info.label_names() if info else ()
-    return [[info.label_name_to_description(it), it] for it in synsets] if info else []
+    if not (subset := timm.data.infer_imagenet_subset(module)):
+        return []
+    info = timm.data.ImageNetInfo(subset)
+    return [[info.label_name_to_description(it), it] for it in info.label_names()]
 
 
 def load_torchvision(source: Source, model: ModelConfig) -> LoadedModel:
@@ -145,7 +145,7 @@ def load_hf(source: Source, model: ModelConfig) -> LoadedModel:
     module, warnings = load_pretrained(repository, model, uses_cache=False)
     config, main_input = module.config, module.main_input_name
     # DETR's decoder asks its own questions, so it runs whole.
-    if config.is_encoder_decoder and _needs_decoder_input(module):
+    if config.is_encoder_decoder and _takes(module, "decoder_input_ids"):
         module = module.get_encoder()
         warnings.append("Only the encoder is swept. For the decoder too, give it 'generate'.")
     tokenizer = prepare_image = extractor = None
@@ -153,9 +153,7 @@ def load_hf(source: Source, model: ModelConfig) -> LoadedModel:
         if model.tokenizer or model.inputs or model.calibration:
             tokenizer = _tokenizer_if_needed(model, repository)
         kwargs = _text_example(model, getattr(config, "text_config", config), tokenizer)
-        if TOKEN_TYPES in inspect.signature(module.forward).parameters and has_token_types(
-            model, tokenizer
-        ):
+        if _takes(module, TOKEN_TYPES) and has_token_types(model, tokenizer):
             kwargs[TOKEN_TYPES] = torch.zeros_like(kwargs["input_ids"])
         others = [it for it in ("vision", "audio") if getattr(config, f"{it}_config", None)]
         if others == ["vision"] and not module.can_generate():
@@ -187,8 +185,8 @@ def load_hf(source: Source, model: ModelConfig) -> LoadedModel:
     )
 
 
-def _needs_decoder_input(module: Any) -> bool:
-    return "decoder_input_ids" in inspect.signature(module.forward).parameters
+def _takes(module: Any, argument: str) -> bool:
+    return argument in inspect.signature(module.forward).parameters
 
 
 def _tokenizer_if_needed(model: ModelConfig, repository: str) -> Any:

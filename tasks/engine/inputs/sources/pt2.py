@@ -15,7 +15,7 @@ from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.loaded import LoadedModel
 from opgap.tasks.graphs.nesting import stand_in_for_classes
 from opgap.tasks.graphs.operators import call_nodes, is_training
-from opgap.tasks.graphs.saving import input_values, load_saved, size_bounds
+from opgap.tasks.graphs.saving import input_values, read_program, size_bounds
 
 _UNBOUNDED_EXAMPLE_SIZE = 8
 _TRAINING = (
@@ -26,11 +26,10 @@ _TRAINING = (
 def load_pt2(source: Source, model: ModelConfig) -> LoadedModel:
     path = Path(source.location)
     if not zipfile.is_zipfile(path):
-        raise ModelError(f"{path.name} is damaged or no .pt2. Save it with torch.export.save().")
+        raise ModelError(f"{path.name} is damaged or not a .pt2. Save it with torch.export.save().")
     try:
         stand_in_for_classes(_nestings(path))
-        with path.open("rb") as file:
-            program = load_saved(file)
+        program = read_program(path)
     except Exception as error:
         raise ModelError(
             f"torch {torch.__version__} cannot load {path.name}; the log says why. If it uses your"
