@@ -22,7 +22,7 @@ from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
 from opgap.tasks.graphs.gaps import EXACT_DB, Gap, worst
 from opgap.tasks.graphs.operators import is_random
 
-MOST_ROUNDING_CULPRITS = 10
+_MOST_ROUNDING_CULPRITS = 10
 _MOST_SHARED_CULPRITS = 5
 _NEAR_DB = 10.0
 _CLEAN_DB = 120.0
@@ -90,9 +90,8 @@ def investigate(
     is_full = sample_tensors.at(0).evidence.precision.is_full
     if not is_full or not any(found.fails_alone for found in findings):
         for window in windows:
-            findings += _try_each(
-                _suspects_in(sample_tensors, measured, False, window), try_out, most_trials
-            )
+            rounding = _suspects_in(sample_tensors, measured, False, window)
+            findings += _try_each(rounding, try_out, most_trials)
     return findings
 
 
@@ -181,7 +180,7 @@ def select_culprits(findings: Sequence[Finding], limit_db: float) -> list[Findin
         if found.suspect.is_fault
         and (found.fails_alone or found.effect.rank_db < limit_db + _NEAR_DB)
     ]
-    return sorted(faults + rounding[:MOST_ROUNDING_CULPRITS], key=lambda found: found.rank)
+    return sorted(faults + rounding[:_MOST_ROUNDING_CULPRITS], key=lambda found: found.rank)
 
 
 def explains(findings: Sequence[Finding], observed: Gap) -> bool:
@@ -212,19 +211,15 @@ def largest_jump(totals: dict[Group, Measurement]) -> tuple[Group, float] | None
 
 
 def _has_rounding(measured: Measurement) -> bool:
-    return bool(measured.quantization and not measured.quantization.is_exact) or (
-        _local_is_rounding(measured) and not measured.local.is_exact
-    )
+    return measured.loses_precision or (_is_only_rounded(measured) and not measured.local.is_exact)
 
 
-def _local_is_rounding(measured: Measurement) -> bool:
+def _is_only_rounded(measured: Measurement) -> bool:
     return not (measured.is_fault or measured.reads_broken_input)
 
 
 def _try_each(
-    suspects: list[Suspect],
-    try_out: Callable[[Sequence[Suspect]], Finding],
-    most_trials: int = _MOST_TRIALS,
+    suspects: list[Suspect], try_out: Callable[[Sequence[Suspect]], Finding], most_trials: int
 ) -> list[Finding]:
     likely = narrow_down(suspects, lambda run: try_out(run).rank, most_trials)
     return [try_out([suspect]) for suspect in likely]
@@ -235,7 +230,7 @@ def deviations_of(tensors: CallTensors, suspect: Suspect) -> list[Deviation]:
         return [tensors.local(suspect.group)]
     if suspect.has_float_inputs:
         return [tensors.quantized_alone(suspect.group)]
-    local = tensors.local(suspect.group) if _local_is_rounding(suspect.measurement) else None
+    local = tensors.local(suspect.group) if _is_only_rounded(suspect.measurement) else None
     return [change for change in (tensors.quantization(suspect.group), local) if change]
 
 
@@ -252,10 +247,9 @@ def _effects(
             state = None
             continue
         tensors = sample_tensors.at(call)
+        active = (it for it in suspects if call in it.calls)
+        errors = {it.group: partial(deviations_of, tensors, it) for it in active}
         try:
-            errors = {
-                it.group: partial(deviations_of, tensors, it) for it in suspects if call in it.calls
-            }
             evaluation = with_errors(tensors, errors, state)
             changed = evaluation.outputs(tensors.evidence.interface.written_inputs)
             is_logits = prompts and sample_tensors.methods[call] == prompts.decoder

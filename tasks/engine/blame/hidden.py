@@ -1,5 +1,7 @@
 """Errors inside a program whose outputs pass, which other inputs or a phone would let out."""
 
+from collections.abc import Iterator
+
 import torch
 
 from opgap.tasks.engine.blame.effects import ByCall, Finding, Suspect, try_suspects
@@ -14,34 +16,30 @@ _MOST_TRIED = 10
 _RANKINGS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue", "median")
 
 
-class HiddenFaults:
-    """Is shown every tapped sample."""
+def hidden_faults(
+    sample_tensors: SampleTensors, measured: ByCall, verdict: Judgement, tried: set[Group]
+) -> Iterator[Finding]:
+    """Each group is tried once over all samples, and is then added to `tried`."""
+    for call, groups in measured.items():
+        for group, it in groups.items():
+            if group in tried or len(tried) >= _MOST_TRIED:
+                continue
+            is_fault = _misses_limit(sample_tensors.at(call), group, it, verdict.criteria.limit_db)
+            is_fault = is_fault and not _reads_unwritten_state(sample_tensors, call, group)
+            if is_fault or it.overflow:
+                tried.add(group)
+                suspect = Suspect(group, it, sample_tensors.number, is_fault, (call,))
+                found = try_suspects(sample_tensors, verdict, [suspect])
+                # x86 may carry fp16 in float32, so an overflow counts by what it would do.
+                if is_fault or found.fails_alone:
+                    yield found
 
-    def __init__(self, verdict: Judgement) -> None:
-        self._verdict, self._tried = verdict, set[Group]()
-        self.findings: list[Finding] = []
 
-    def add(self, sample_tensors: SampleTensors, measured: ByCall) -> None:
-        for call, groups in measured.items():
-            for group, it in groups.items():
-                if group in self._tried or len(self._tried) >= _MOST_TRIED:
-                    continue
-                is_fault = self._misses_the_limit(sample_tensors.at(call), group, it)
-                is_fault = is_fault and not _reads_unwritten_state(sample_tensors, call, group)
-                if is_fault or it.overflow:
-                    self._tried.add(group)
-                    suspect = Suspect(group, it, sample_tensors.number, is_fault, (call,))
-                    found = try_suspects(sample_tensors, self._verdict, [suspect])
-                    # x86 may carry fp16 in float32, so an overflow counts by what it would do.
-                    self.findings += [found] * (is_fault or found.fails_alone)
-
-    def _misses_the_limit(self, tensors: CallTensors, group: Group, measured: Measurement) -> bool:
-        local, limit_db = measured.local, self._verdict.criteria.limit_db
-        if not (measured.is_fault and local.problem(limit_db)) or group.is_random:
-            return False
-        return not (
-            is_within_input_rounding(tensors, group, local) or _breaks_a_tie(tensors, group)
-        )
+def _misses_limit(tensors: CallTensors, group: Group, own: Measurement, limit_db: float) -> bool:
+    if not (own.is_fault and own.local.problem(limit_db)) or group.is_random:
+        return False
+    is_rounding = is_within_input_rounding(tensors, group, own.local)
+    return not (is_rounding or _breaks_a_tie(tensors, group))
 
 
 def _reads_unwritten_state(sample_tensors: SampleTensors, call: int, group: Group) -> bool:

@@ -12,10 +12,10 @@ from opgap.artifacts.report.calls import LayerGap, StateGap, TokenFault
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.tasks.engine.blame.effects import with_errors
+from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.measuring import Measurement
-from opgap.tasks.engine.compare.sample_tensors import SampleTensors
 from opgap.tasks.engine.compare.tokens import compare_logits
 from opgap.tasks.engine.compare.verdict import Judgement
 
@@ -26,33 +26,27 @@ _Layers = Mapping[str, Mapping[Group, Measurement]]
 _BY_CAUSE: dict[str, TokenFault] = {"export": "export", "interaction": "unknown"}
 
 
-def layer_of(module: str) -> str:
+def _layer_of(module: str) -> str:
     """As in 'model.layers.3'. What is in no numbered layer stands for itself."""
     return found[0] if (found := _LAYER.match(module)) else module
 
 
-def rank_layers(
-    tensors_of: Callable[[int], SampleTensors],
-    verdict: Judgement,
-    totals: Mapping[Group, Measurement | str],
-    operators: Mapping[int, HandleRow],
-) -> list[LayerGap]:
+def rank_layers(survey: Survey) -> list[LayerGap]:
     """The most harmful first. Its precision and its faults add up to a layer's harm."""
-    facts = verdict.facts
+    facts = survey.verdict.facts
     assert facts.prompts is not None
     members: dict[str, dict[Group, Measurement]] = defaultdict(dict)
-    for group, total in totals.items():
-        if isinstance(total, Measurement) and not group.writes:
-            row = operators[group.tap.debug_handle]
+    decoding = {}
+    for group, total in survey.measured.items():
+        if not group.writes:
+            row = survey.case.by_handle[group.tap.debug_handle]
             method = f"{row.method}: " * (len(facts.interfaces) > 1)
-            members[method + (layer_of(row.module) or "(root)")][group] = total
-    decoding = {
-        name: own
-        for name, own in members.items()
-        if next(iter(own)).tap.method == facts.prompts.decoder
-    }
-    harms = _harm_of_precision(tensors_of, verdict, decoding)
-    for name, kl in _harm_of_faults(tensors_of, decoding).items():
+            name = method + (_layer_of(row.module) or "(root)")
+            members[name][group] = total
+            if group.tap.method == facts.prompts.decoder:
+                decoding[name] = members[name]
+    harms = _harm_of_precision(survey, decoding)
+    for name, kl in _harm_of_faults(survey, decoding):
         harms[name] = harms.get(name, 0) + kl
     layers = [
         LayerGap(name=name, sqnr_db=levels[-1], harm_kl=harms.get(name))
@@ -63,40 +57,29 @@ def rank_layers(
     return sorted(layers, key=lambda it: -(it.harm_kl or 0))
 
 
-def _harm_of_precision(
-    tensors_of: Callable[[int], SampleTensors], verdict: Judgement, layers: _Layers
-) -> dict[str, float]:
+def _harm_of_precision(survey: Survey, layers: _Layers) -> dict[str, float]:
     """On the generated tokens, taken together so that each trial is one forward pass for many."""
     rounded = {
         name: groups
         for name, own in layers.items()
-        if (
-            groups := [
-                it
-                for it, total in own.items()
-                if total.quantization and not total.quantization.is_exact
-            ]
-        )
+        if (groups := [it for it, total in own.items() if total.loses_precision])
     }
     found: dict[str, list[float]] = defaultdict(list)
-    for number, calls in itertools.islice(_runs_of_tokens(verdict), _MOST_RUNS if rounded else 0):
-        tensors = tensors_of(number).joined(calls)
+    runs = itertools.islice(_runs_of_tokens(survey.verdict), _MOST_RUNS)
+    for number, calls in runs if rounded else ():
+        tensors = survey.tensors_of(number).joined(calls)
         for name, groups in rounded.items():
             found[name] += _kl_with(tensors, groups, tensors.quantization, len(calls)) * len(calls)
     return {name: fmean(each) for name, each in found.items() if each}
 
 
-def _harm_of_faults(
-    tensors_of: Callable[[int], SampleTensors], layers: _Layers
-) -> dict[str, float]:
+def _harm_of_faults(survey: Survey, layers: _Layers) -> Iterator[tuple[str, float]]:
     """At each layer's worst call, since only the device has them."""
-    found: dict[str, float] = {}
     for name, own in layers.items():
         faults = {group: total for group, total in own.items() if total.is_fault}
         if first := min(faults.values(), key=lambda it: it.own_db, default=None):
-            tensors = tensors_of(first.sample).at(first.call)
-            found.update((name, kl) for kl in _kl_with(tensors, faults, tensors.local))
-    return found
+            tensors = survey.tensors_of(first.sample).at(first.call)
+            yield from ((name, kl) for kl in _kl_with(tensors, faults, tensors.local))
 
 
 def _runs_of_tokens(verdict: Judgement) -> Iterator[tuple[int, range]]:
@@ -130,20 +113,13 @@ def _kl_with(
 
 
 def diagnose(
-    culprits: Sequence[Culprit],
-    state: Sequence[StateGap],
-    operators: Mapping[int, HandleRow],
+    culprits: Sequence[Culprit], state: Sequence[StateGap], operators: Sequence[HandleRow]
 ) -> TokenFault:
-    into_state = {
-        it
-        for row in operators.values()
-        if row.writes
-        for it in (row.debug_handle, *row.input_handles)
-    }
+    writes = (row for row in operators if row.writes)
+    into_state = {it for row in writes for it in (row.debug_handle, *row.input_handles)}
     broken = [it for it in culprits if it.cause != "quantization" or it.saturates]
-    if any(gap.misplaced for gap in state) or any(
-        into_state.intersection(it.handles) for it in broken
-    ):
+    spoils_state = any(into_state.intersection(it.handles) for it in broken)
+    if spoils_state or any(gap.misplaced for gap in state):
         return "cache"
     if any(_POSITIONAL.search(f"{it.modules} {it.source.rpartition(': ')[2]}") for it in broken):
         return "position"

@@ -1,6 +1,7 @@
 """Makes a culprit of some operators."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.tables.rows import HandleRow
@@ -15,6 +16,7 @@ def culprit_of(
     advice: str,
     sample: int,
     effect_db: float | None = None,
+    **details: Any,
 ) -> Culprit:
     rows = [operators[handle] for handle in handles]
     return Culprit(
@@ -28,4 +30,5 @@ def culprit_of(
         finding=finding,
         advice=advice,
         method=rows[-1].method if rows else FORWARD,
+        **details,
     )

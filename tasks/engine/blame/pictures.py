@@ -10,6 +10,7 @@ from opgap.artifacts.records import Picture, Sketch
 from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.graphs.operators import is_static_quantize
+from opgap.tasks.graphs.tensors import same_values
 
 _BINS = 48
 _MAP_SIDE = 64
@@ -17,12 +18,10 @@ _SKETCH_BINS = 32
 
 
 def draw(change: Deviation) -> Picture | None:
-    shape = change.right.shape
-    if shape != change.wrong.shape or not shape.numel() or change.right.is_complex():
+    if not _is_drawable(change):
         return None
-    right, wrong = change.right.double(), change.wrong.double()
-    is_same = (right == wrong) | (right.isnan() & wrong.isnan())
-    errors = torch.where(is_same, 0.0, wrong - right)
+    shape, right, wrong = change.right.shape, change.right.double(), change.wrong.double()
+    errors = torch.where(same_values(right, wrong), 0.0, wrong - right)
     magnitudes = errors.abs().nan_to_num(nan=math.inf, posinf=math.inf)
     value_range, error_range = _range(right, wrong), _range(errors)
     plane = torch.atleast_2d(magnitudes)
@@ -42,20 +41,14 @@ def draw(change: Deviation) -> Picture | None:
 
 def sketch(tensors: CallTensors, group: Group) -> Sketch | None:
     change = tensors.accumulated(group)
-    if change is None or change.right.shape != change.wrong.shape:
-        return None
-    if not change.right.numel() or change.right.is_complex():
+    if change is None or not _is_drawable(change):
         return None
     right, wrong, tap = change.right.float(), change.wrong.float(), group.tap
     errors, nonfinite = (wrong - right).abs_(), 0
     if not errors.sum().isfinite():
-        is_same = (right == wrong) | (right.isnan() & wrong.isnan())
-        nonfinite = int((~is_same & ~errors.isfinite()).sum())
-        errors, right, wrong = (
-            errors.nan_to_num(0, 0),
-            right[right.isfinite()],
-            wrong[wrong.isfinite()],
-        )
+        nonfinite = int((~same_values(right, wrong) & ~errors.isfinite()).sum())
+        errors = errors.nan_to_num(0, 0)
+        right, wrong = right[right.isfinite()], wrong[wrong.isfinite()]
     errors = torch.atleast_1d(errors)
     axis = 1 if errors.dim() > 3 else errors.dim() - 1
     others = [it for it in range(errors.dim()) if it != axis]
@@ -63,9 +56,8 @@ def sketch(tensors: CallTensors, group: Group) -> Sketch | None:
     ends = [float(it) for side in (right, wrong) if side.numel() for it in torch.aminmax(side)]
     value_range, bounds, clipped = _range(torch.tensor(ends)), None, 0
     if tap.scale and math.isfinite(tap.scale) and is_static_quantize(group.node):
-        low, high = (
-            (it - (tap.zero_point or 0)) * tap.scale for it in list[Any](group.node.args[3:5])
-        )
+        limits = list[Any](group.node.args[3:5])
+        low, high = ((it - (tap.zero_point or 0)) * tap.scale for it in limits)
         clipped = int(((right < low - tap.scale / 2) | (right > high + tap.scale / 2)).sum())
         bounds = low, high
     reference, device = (_counts(it, value_range) for it in (right, wrong))
@@ -83,6 +75,11 @@ def sketch(tensors: CallTensors, group: Group) -> Sketch | None:
         bounds=bounds,
         clipped=clipped,
     )
+
+
+def _is_drawable(change: Deviation) -> bool:
+    right = change.right
+    return right.shape == change.wrong.shape and right.numel() > 0 and not right.is_complex()
 
 
 def _counts(values: torch.Tensor, bounds: tuple[float, float]) -> tuple[int, ...]:

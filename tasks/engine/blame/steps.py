@@ -93,9 +93,8 @@ class Steps:
         last_pass = max((i for i, it in enumerate(functions) if it == "transform"), default=0)
         # ExecuTorch runs those of an ExecutorchBackendConfig first, on the delegated edge program.
         late_passes = getattr(restore(recorded.config) if recorded.config else None, "passes", ())
-        delegations = [
-            sum(count for _, _, count in recorded.calls[: None if late_passes else last_pass])
-        ]
+        wanted = recorded.calls[: None if late_passes else last_pass]
+        delegations = sum(count for _, _, count in wanted)
 
         def arrive(edge: Any) -> None:
             if all(step.kind != "to_edge" for step in self.measured):
@@ -111,9 +110,10 @@ class Steps:
             return edge
 
         def delegate(edge: Any, partitioner: Any) -> Any:
+            nonlocal delegations
             arrive(edge)
-            delegations[0] -= 1
-            if delegations[0] < 0:
+            delegations -= 1
+            if delegations < 0:
                 raise Stopped
             edge = to_backend(edge, partitioner)
             # What is inside a delegate is out of a later pass's reach.
@@ -129,29 +129,23 @@ class Steps:
             one_by_one(backend.to_edge(program, follow(backend, program, plan)), late_passes)
 
     def add_device(self, name: str, outputs: list[Any]) -> None:
-        self.measured.append(
-            Measured(name, "backend", outputs, self._gap(self._last_outputs, outputs))
-        )
+        own = self._gap(self._last_outputs, outputs)
+        self.measured.append(Measured(name, "backend", outputs, own))
 
     def gaps(self, is_failing: bool) -> tuple[StepGap, ...]:
         totals = [self._gap(self._eager, step.outputs) for step in self.measured]
         below = [bool(gap.problem(self._limit_db)) for gap in totals]
-        lost = [i for i in range(len(totals)) if self._has_lost_them(i)] or [
-            i for i in range(len(totals)) if all(below[i:])
-        ][:1]
+        places = range(len(totals))
+        lost = [*filter(self._lost_accuracy, places)] or [i for i in places if all(below[i:])][:1]
+        lost = lost if is_failing else []
         return tuple(
-            StepGap(
-                name=step.name,
-                kind=step.kind,
-                sqnr_db=gap.sqnr_db,
-                lost_them=is_failing and i in lost,
-            )
-            for i, (step, gap) in enumerate(zip(self.measured, totals, strict=True))
+            StepGap(name=step.name, kind=step.kind, sqnr_db=totals[i].sqnr_db, lost_them=i in lost)
+            for i, step in enumerate(self.measured)
         )
 
     def culprits(self, sample: int, call: int) -> Iterator[tuple[Culprit, Deviation | None]]:
         for index, step in enumerate(self.measured):
-            if step.kind != "pass" or not self._has_lost_them(index):
+            if step.kind != "pass" or not self._lost_accuracy(index):
                 continue
             advice = f"Correct {step.name}, or leave it out."
             faults: list[Fault | None] = [*step.faults[:_MOST_CULPRITS]]
@@ -163,10 +157,8 @@ class Steps:
                 culprit = culprit_of(
                     self._operators, handles, "pass", finding, advice, sample, step.own.sqnr_db
                 )
-                yield (
-                    culprit.model_copy(update={"pass_name": step.name, "first_call": call}),
-                    fault.change if fault else None,
-                )
+                details = {"pass_name": step.name, "first_call": call}
+                yield culprit.model_copy(update=details), fault.change if fault else None
 
     @property
     def _last_outputs(self) -> list[Any]:
@@ -196,7 +188,7 @@ class Steps:
         evaluation = Evaluation(program, self._inputs, adjust=keep, state=state)
         return evaluation.outputs(self._written), values
 
-    def _has_lost_them(self, index: int) -> bool:
+    def _lost_accuracy(self, index: int) -> bool:
         """The device has to confirm it, since a later step may undo what this one did."""
         step, device = self.measured[index], self.measured[-1].outputs
         before = self.measured[index - 1].outputs if index else self._eager

@@ -1,56 +1,21 @@
 """The gap table: a row for every operator, with its figures or the reason that it has none."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from opgap.artifacts.tables.placement import Placement
 from opgap.artifacts.tables.rows import GapRow, HandleRow
-from opgap.tasks.engine.blame.effects import Finding
+from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.measuring import Measurement
-from opgap.tasks.graphs.gaps import Gap, worst
 from opgap.tasks.graphs.tensors import dtype_name
 
-_FIGURES = (
-    "sqnr_db",
-    "max_abs_error",
-    "mean_abs_error",
-    "mse",
-    "cosine",
-    "max_steps",
-    "mismatches",
-    "nonfinite_mismatches",
-)
+_FIGURES = [it.name.removeprefix("local_") for it in fields(GapRow) if it.name.startswith("local_")]
 
 
-def fold(total: Measurement | str | None, sample: Measurement | str) -> Measurement | str:
-    """The worst over samples and calls. One measurement outweighs any number of reasons."""
-    if not isinstance(total, Measurement):
-        return sample
-    if isinstance(sample, str):
-        return total
-    worse = min(total, sample, key=lambda it: (not it.is_fault, it.own_db))
-    return Measurement(
-        local=worst([total.local, sample.local]),
-        quantization=_worst_known(total.quantization, sample.quantization),
-        accumulated=_worst_known(total.accumulated, sample.accumulated),
-        is_fault=total.is_fault or sample.is_fault,
-        reads_broken_input=total.reads_broken_input or sample.reads_broken_input,
-        overflow=total.overflow or sample.overflow,
-        sample=worse.sample,
-        call=worse.call,
-    )
-
-
-def build_table(
-    operators: Sequence[HandleRow],
-    placements: dict[int, Placement],
-    results: dict[Group, Measurement | str],
-    findings: Sequence[Finding],
-    no_taps_reason: str | None,
-) -> list[GapRow]:
+def build_table(survey: Survey) -> list[GapRow]:
+    case, results = survey.case, survey.results
     own: dict[int, list[Group]] = defaultdict(list)
     member_of: dict[int, Group] = {}
     for group in results:
@@ -58,12 +23,12 @@ def build_table(
         for handle in group.handles:
             member_of.setdefault(handle, group)
     effects: dict[Group, float | None] = {}
-    for finding in sorted(findings, key=lambda found: found.effect.rank_db):
+    for finding in sorted([*survey.findings, *survey.hidden], key=lambda it: it.effect.rank_db):
         effects.setdefault(finding.suspect.group, finding.effect.sqnr_db)
-    rows = []
-    for operator in operators:
+    rows, no_taps_reason = [], None if case.capture else case.why_no_capture
+    for operator in case.operators:
         handle = operator.debug_handle
-        row = _blank_row(operator, placements)
+        row = _blank_row(operator, case.placements.get(handle, Placement()))
         if handle in own:
             groups = sorted(own[handle], key=lambda group: group.tap.output_index)
             rows += [_group_row(row, group, results[group], effects.get(group)) for group in groups]
@@ -74,13 +39,7 @@ def build_table(
     return rows
 
 
-def _worst_known(*gaps: Gap | None) -> Gap | None:
-    known = [gap for gap in gaps if gap]
-    return worst(known) if known else None
-
-
-def _blank_row(operator: HandleRow, placements: dict[int, Placement]) -> GapRow:
-    placement = placements.get(operator.debug_handle, Placement())
+def _blank_row(operator: HandleRow, placement: Placement) -> GapRow:
     return replace(
         GapRow.blank(operator),
         delegated=placement.is_delegated,

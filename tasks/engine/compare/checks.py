@@ -3,9 +3,10 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from opgap.artifacts.facts import ModelFacts
+from opgap.artifacts.report.metrics import Flip
 from opgap.artifacts.report.schema import CheckKind
 from opgap.configs.metrics import Criteria
 from opgap.tasks.engine.compare.agreement import Agreement
@@ -36,20 +37,22 @@ class Measurements:
     """All that comparing a program's outputs with the float model's has found."""
 
     facts: ModelFacts
+    criteria: Criteria
     calls: dict[int, list[CallGap]]
     """Those that were made, by sample."""
-    parts: Sequence[PartGaps] = ()
-    agreements: Mapping[Output, Agreement] = field(default_factory=dict)
-    scores: Sequence[Score] = ()
-    speaks_for: Callable[[str, Output, PartGaps | None], bool] = lambda *_: False
-    """Whether the metric of that name would notice if an output, or a part of it, were ruined."""
-    has_enough_samples: bool = False
+    parts: Sequence[PartGaps]
+    agreements: Mapping[Output, Agreement]
+    scores: Sequence[Score]
+    flips: Sequence[Flip]
+    notices_ruin: Callable[[str, Output, PartGaps | None], bool]
+    """Whether the metric of that name would, of an output or of a part of it."""
+    has_enough_samples: bool
     """For a metric to judge anything."""
-    lost_classes: Mapping[Output, str] = field(default_factory=dict)
+    lost_classes: Mapping[Output, str]
     """A metric that holds all the same has overlooked that ruin."""
 
     @functools.cached_property
-    def gaps(self) -> dict[Output, dict[Place, Gap]]:
+    def by_output(self) -> dict[Output, dict[Place, Gap]]:
         found: dict[Output, dict[Place, Gap]] = {}
         for sample, calls in self.calls.items():
             for turn, call in enumerate(calls):
@@ -65,6 +68,11 @@ class Measurements:
     @functools.cached_property
     def missed(self) -> list[Score]:
         return [score for score in self.scores if not score.holds]
+
+    @property
+    def metrics_may_judge(self) -> bool:
+        is_exported_right = self.facts.diverging_module is None
+        return is_exported_right and not (self.criteria.precision.is_full or self.missed)
 
     def call(self, place: Place) -> CallGap:
         return self.calls[place[0]][place[1]]
@@ -83,66 +91,58 @@ class Check:
     part: PartGaps | None = None
 
 
-def run_checks(measured: Measurements, criteria: Criteria, limit_db: float) -> Iterator[Check]:
+def run_checks(measured: Measurements, limit_db: float) -> Iterator[Check]:
     """A call's output goes to the first that can judge it: a metric, tokens, agreement, or dB."""
-    for output in measured.gaps:
-        checks = [*check_metrics(measured, criteria, output)]
-        by_metrics = [*checks]
-        checks += _check_the_rest(measured, criteria, output, by_metrics, limit_db)
+    for output in measured.by_output:
+        by_metrics = [*check_metrics(measured, output)]
+        checks = [*by_metrics, *_check_the_rest(measured, output, by_metrics, limit_db)]
         for part in (it for it in measured.parts if it.output == output):
             # Where more is wrong, flat channels are only a symptom.
             if not (part.collapse and any(it.problem for it in checks)):
-                checks.append(check_part(measured, criteria, part, by_metrics))
+                checks.append(check_part(measured, part, by_metrics))
         yield from checks
 
 
 def _check_the_rest(
-    measured: Measurements,
-    criteria: Criteria,
-    output: Output,
-    by_metrics: Sequence[Check],
-    limit_db: float,
+    measured: Measurements, output: Output, by_metrics: Sequence[Check], limit_db: float
 ) -> Iterator[Check]:
-    gaps, prompts = measured.gaps[output], measured.facts.prompts
+    gaps, prompts = measured.by_output[output], measured.facts.prompts
     scored = {place for check in by_metrics for place in check.problems}
     rest = {place: gap for place, gap in gaps.items() if place not in scored}
     if rest and measured.tokens and prompts and output[0] == prompts.decoder:
-        yield check_tokens(measured, criteria, output, rest)
+        yield check_tokens(measured, output, rest)
     elif rest and output in measured.agreements:
-        yield check_decision(measured, criteria, output, rest)
+        yield check_decision(measured, output, rest)
     elif rest:
         # A sample that was made for another size has no label, and is held to the others.
         level_db = worst(gaps[it] for it in scored).rank_db if scored else math.inf
         yield check_tensor(measured, output, rest, limit_db, level_db - _RESIZED_DB)
 
 
-def check_metrics(measured: Measurements, criteria: Criteria, output: Output) -> Iterator[Check]:
+def check_metrics(measured: Measurements, output: Output) -> Iterator[Check]:
     """Metrics that hold say what a lower precision may cost. They excuse no NaN and no shape."""
-    if criteria.precision.is_full or measured.missed or measured.facts.diverging_module is not None:
+    if not measured.metrics_may_judge:
         return
-    gaps = {at: it for at, it in measured.gaps[output].items() if measured.call(at).is_scored}
-    can_speak = gaps and measured.has_enough_samples and output not in measured.lost_classes
-    for score in measured.scores if can_speak else ():
-        if score.metric.has_limit and measured.speaks_for(score.name, output, None):
+    gaps = {at: it for at, it in measured.by_output[output].items() if measured.call(at).is_scored}
+    can_judge = gaps and measured.has_enough_samples and output not in measured.lost_classes
+    for score in measured.scores if can_judge else ():
+        if score.metric.has_limit and measured.notices_ruin(score.name, output, None):
             problems = {place: gap.breakdown for place, gap in gaps.items()}
             yield Check("metric", output, problems, worst(gaps.values()).breakdown, score.name)
 
 
-def check_tokens(
-    measured: Measurements, criteria: Criteria, output: Output, places: Collection[Place]
-) -> Check:
+def check_tokens(measured: Measurements, output: Output, places: Collection[Place]) -> Check:
     """By their mean, and only where that fails does a single one. They rest on earlier calls."""
     assert measured.tokens is not None
-    problem = measured.tokens.problem(criteria.tokens)
+    limits = measured.criteria.tokens
+    problem = measured.tokens.problem(limits)
     tokens = {at: measured.call(at).token if problem or measured.missed else None for at in places}
-    problems = {at: it.problem(criteria.tokens) if it else None for at, it in tokens.items()}
+    problems = {at: it.problem(limits) if it else None for at, it in tokens.items()}
     return Check("token", output, problems, problem)
 
 
-def check_decision(
-    measured: Measurements, criteria: Criteria, output: Output, gaps: Mapping[Place, Gap]
-) -> Check:
-    agreement, least = measured.agreements[output], criteria.min_agreement
+def check_decision(measured: Measurements, output: Output, gaps: Mapping[Place, Gap]) -> Check:
+    agreement, least = measured.agreements[output], measured.criteria.min_agreement
     flipped = {place for place, gap in gaps.items() if gap.mismatches}
     problem, places = agreement.lost_class(least) or (None, set())
     if agreement.share < least or (measured.missed and flipped):
@@ -172,13 +172,12 @@ def check_tensor(
     return Check("tensor", output, problems, overall)
 
 
-def check_part(
-    measured: Measurements, criteria: Criteria, part: PartGaps, by_metrics: Sequence[Check]
-) -> Check:
+def check_part(measured: Measurements, part: PartGaps, by_metrics: Sequence[Check]) -> Check:
+    criteria = measured.criteria
     limit_db = part.limit_db(criteria.limit_db, criteria.precision.is_quantized)
     failing = [at for at, gap in part.gaps.items() if gap.rank_db < limit_db]
-    speaking = (it for it in by_metrics if measured.speaks_for(it.name, part.output, part))
-    if failing and (metric := next(speaking, None)):
+    noticing = (it for it in by_metrics if measured.notices_ruin(it.name, part.output, part))
+    if failing and (metric := next(noticing, None)):
         given = measured.facts.given_samples
         failing = [at for at in failing if at not in metric.problems and at[0] < given]
     problem = None

@@ -1,9 +1,8 @@
 """Compares the outputs of a program, or of a simulation, with eager PyTorch's."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,12 +14,12 @@ from opgap.artifacts.tables.tensors import TensorKey, TensorReader
 from opgap.configs.metrics import Criteria
 from opgap.tasks.engine.compare.agreement import Agreement, sure_choices
 from opgap.tasks.engine.compare.channels import Channels
-from opgap.tasks.engine.compare.checks import CallGap, Measurements
-from opgap.tasks.engine.compare.metrics import ruins
+from opgap.tasks.engine.compare.checks import CallGap
 from opgap.tasks.engine.compare.metrics.built_in import Answer
+from opgap.tasks.engine.compare.metrics.ruins import RuinTest
 from opgap.tasks.engine.compare.metrics.score import FEWEST_SAMPLES
 from opgap.tasks.engine.compare.metrics.scorer import Outputs, Scorer, as_scored, scored_samples
-from opgap.tasks.engine.compare.parts import Output, PartGaps, Parts, Place, mean_power
+from opgap.tasks.engine.compare.parts import Output, Parts, Place, mean_power
 from opgap.tasks.engine.compare.tokens import compare_logits
 from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.graphs.gaps import measure
@@ -34,10 +33,13 @@ Pairs = Iterable[tuple[Outputs, Outputs]]
 def judge(model: ModelData, replay: Replay, outputs: Path, criteria: Criteria) -> Judgement:
     texts = {it.sample: (it.reference_result, it.device_result) for it in replay.free_runs}
     with model.read(EAGER_OUTPUTS) as eager, TensorReader(outputs) as shipped:
-        samples = (
-            (it, _stored(model, it, eager, shipped, replay.cut_short.get(it)))
-            for it in replay.samples_of(model.facts)
-        )
+
+        def pairs(sample: int) -> Pairs:
+            for call in range(len(model.facts.calls_of(sample)[: replay.cut_short.get(sample)])):
+                right = read_sequence(eager, "output", sample, call)
+                yield right, read_sequence(shipped, "output", sample, call)
+
+        samples = ((it, pairs(it)) for it in replay.samples_of(model.facts))
         return judge_outputs(model, samples, criteria, texts)
 
 
@@ -49,8 +51,8 @@ def judge_outputs(
 ) -> Judgement:
     """A sample with a negative number is none of the test samples."""
     facts, calls = model.facts, dict[int, list[CallGap]]()
-    with _Closely(model, criteria) as closely:
-        scorer = model.scoring and closely.enter_context(Scorer(model, criteria.metrics))
+    with _Inspector(model, criteria) as inspector:
+        scorer = model.scoring and inspector.enter_context(Scorer(model, criteria.metrics))
         to_score = {*scored_samples(facts)} if scorer else set()
         for number, pairs in samples:
             methods, scored, calls[number] = facts.calls_of(max(number, 0)), [], []
@@ -60,27 +62,29 @@ def judge_outputs(
                 gaps = [measure(*pair) for pair in zip(right, wrong, strict=True)]
                 token = compare_logits(right[0][:, -1], wrong[0][:, -1]) if is_token else None
                 calls[number].append(CallGap(methods[turn], gaps, token, is_scored))
-                closely.add(methods[turn], (number, turn), right, wrong)
+                inspector.add(methods[turn], (number, turn), right, wrong)
                 scored += [(right, wrong)] if is_scored and (is_token or not turn) else []
             if scorer and scored:
                 sides = (as_scored(facts, number, side) for side in zip(*scored, strict=True))
                 for choice in scorer.add(number, next(sides), next(sides), texts.get(number)):
-                    closely.add_mask(methods[0], number, *choice)
+                    inspector.add_mask(methods[0], number, *choice)
         scores, flips = ([*scorer.scores()], scorer.flips) if scorer else ((), ())
-    measured = Measurements(
+    ruins = RuinTest(model, criteria.metrics, sorted(to_score & calls.keys()), bool(texts))
+    return Judgement(
         facts,
-        _beside_the_added(facts, calls),
-        [*closely.parts.gaps(), *closely.channels.collapsed(criteria.limit_db)],
-        closely.agreements,
+        criteria,
+        _with_signal_of_added_samples(facts, calls),
+        [*inspector.parts.gaps(), *inspector.channels.collapsed(criteria.limit_db)],
+        inspector.agreements,
         scores,
-        partial(_speaks_for, model, criteria, sorted(to_score & calls.keys()), bool(texts)),
+        flips,
+        ruins.is_noticed,
         has_enough_samples=len(scorer.distinct if scorer else ()) >= FEWEST_SAMPLES,
-        lost_classes=dict(closely.lost_classes(criteria.min_agreement)),
+        lost_classes=dict(inspector.lost_classes(criteria.min_agreement)),
     )
-    return Judgement(measured, criteria, flips)
 
 
-class _Closely(contextlib.ExitStack):
+class _Inspector(contextlib.ExitStack):
     """Looks into each output for what its SQNR would not show."""
 
     def __init__(self, model: ModelData, criteria: Criteria) -> None:
@@ -141,7 +145,7 @@ class _Closely(contextlib.ExitStack):
         return sure_choices(from_row(row), chosen, self._limit_db) if row else None
 
 
-def _beside_the_added(
+def _with_signal_of_added_samples(
     facts: ModelFacts, calls: dict[int, list[CallGap]]
 ) -> dict[int, list[CallGap]]:
     """A constant input leaves little signal, so its error is held to that of the added samples."""
@@ -155,31 +159,3 @@ def _beside_the_added(
 
     own = calls.keys() & range(facts.own_samples if added else 0)
     return {at: [*map(beside, each)] if at in own else each for at, each in calls.items()}
-
-
-def _speaks_for(
-    model: ModelData,
-    criteria: Criteria,
-    samples: Sequence[int],
-    has_run_free: bool,
-    name: str,
-    output: Output,
-    part: PartGaps | None,
-) -> bool:
-    method, index = output
-    if (prompts := model.facts.prompts) and method != prompts.decoder:
-        # The decoder's calls get the float encoder's output. Only free text rests on the device's.
-        is_text = criteria.metrics[name].kind == "wer" and has_run_free
-        return is_text and ruins.speaks_for(model, name, criteria.metrics, samples, 0)
-    region = (part.name, lambda sample, shape: part.region((sample, 0), shape)) if part else None
-    return ruins.speaks_for(model, name, criteria.metrics, samples, index, region)
-
-
-def _stored(
-    model: ModelData, sample: int, eager: TensorReader, other: TensorReader, most: int | None
-) -> Iterator[tuple[Outputs, Outputs]]:
-    for call in range(len(model.facts.calls_of(sample)[:most])):
-        yield (
-            read_sequence(eager, "output", sample, call),
-            read_sequence(other, "output", sample, call),
-        )

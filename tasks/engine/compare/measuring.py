@@ -10,7 +10,7 @@ from opgap.configs.precisions import INT8
 from opgap.tasks.engine.compare.evidence import CallTensors
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.overflow import find_overflow
-from opgap.tasks.graphs.gaps import Gap
+from opgap.tasks.graphs.gaps import Gap, worst
 from opgap.tasks.graphs.operators import base_name
 
 # Honest kernels stay above these, also when they accumulate in the tensor's own type.
@@ -39,6 +39,30 @@ class Measurement:
     def own_db(self) -> float:
         return min(gap.rank_db for gap in (self.local, self.quantization) if gap)
 
+    @property
+    def loses_precision(self) -> bool:
+        """The target's precision alone changes its result."""
+        return bool(self.quantization and not self.quantization.is_exact)
+
+    def merged(self, other: "Measurement") -> "Measurement":
+        """The worst of two samples or calls."""
+        worse = min(self, other, key=lambda it: (not it.is_fault, it.own_db))
+        return Measurement(
+            local=worst([self.local, other.local]),
+            quantization=_worst_known(self.quantization, other.quantization),
+            accumulated=_worst_known(self.accumulated, other.accumulated),
+            is_fault=self.is_fault or other.is_fault,
+            reads_broken_input=self.reads_broken_input or other.reads_broken_input,
+            overflow=self.overflow or other.overflow,
+            sample=worse.sample,
+            call=worse.call,
+        )
+
+
+def _worst_known(*gaps: Gap | None) -> Gap | None:
+    known = [gap for gap in gaps if gap]
+    return worst(known) if known else None
+
 
 def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
     """A measurement for each group, or the reason that there is none."""
@@ -56,10 +80,8 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
             local = tensors.local(group).gap(group.tap.scale)
             change = tensors.quantization(group)
         except (RuntimeError, IndexError, ValueError) as error:
-            first_line = str(error).partition("\n")[0]
-            results[group] = (
-                f"PyTorch could not recompute it from the device's inputs: {first_line}"
-            )
+            reason = str(error).partition("\n")[0]
+            results[group] = f"PyTorch could not recompute it from the device's inputs: {reason}"
             continue
         quantization = change.gap() if change else None
         reads_broken_input = not broken.isdisjoint(group.reads)

@@ -1,12 +1,12 @@
-"""What a cell's report says of its outputs, checks, calls, sizes and metrics."""
+"""What a cell's report says of its outputs, checks, calls, tokens, sizes and metrics."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean, mode
 
 from opgap.artifacts.facts import Sizing
 from opgap.artifacts.records import Replay, TensorCapture
-from opgap.artifacts.report.calls import CallReport
+from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, Position
 from opgap.artifacts.report.cures import Unseen
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CheckReport, OutputGap, SizeReport
@@ -23,15 +23,14 @@ _FALLING_SHARE = 0.75
 
 
 def output_reports(verdict: Judgement) -> Iterator[OutputGap]:
-    measured = verdict.measured
     # With the limit as it was set, which a failing metric raises for blame alone.
-    checks = [*run_checks(measured, verdict.criteria, verdict.criteria.limit_db)]
+    checks = [*run_checks(verdict, verdict.criteria.limit_db)]
     for method, interface in verdict.facts.interfaces.items():
         for output in ((method, index) for index in range(interface.outputs)):
-            if output not in measured.gaps:
+            if output not in verdict.by_output:
                 continue
-            gap = worst(measured.gaps[output].values())
-            own, agreement = [it for it in checks if it.output == output], measured.agreements
+            gap = worst(verdict.by_output[output].values())
+            own, agreement = [it for it in checks if it.output == output], verdict.agreements
             yield OutputGap(
                 name=_name_of(verdict, output),
                 sqnr_db=gap.sqnr_db,
@@ -77,20 +76,36 @@ def why_unjudged(verdict: Judgement, replay: Replay, capture: TensorCapture | No
 
 
 def metric_reports(verdict: Judgement) -> Iterator[MetricReport]:
-    measured = verdict.measured
-    can_judge = not (verdict.criteria.precision.is_full or measured.missed)
-    for score in measured.scores:
+    for score in verdict.scores:
         own = (it for it in verdict.checks if it.kind == "metric" and it.name == score.name)
         outputs, why = tuple(_name_of(verdict, it.output) for it in own), None
-        if can_judge and score.metric.has_limit and verdict.facts.diverging_module is None:
+        if verdict.metrics_may_judge and score.metric.has_limit:
             why = "on these samples, a program that ignores its input could hold it too"
-            if not measured.has_enough_samples:
+            if not verdict.has_enough_samples:
                 why = f"that takes at least {FEWEST_SAMPLES} different samples"
-            elif lost := next(iter(measured.lost_classes.values()), None):
+            elif lost := next(iter(verdict.lost_classes.values()), None):
                 why = f"it overlooks that {lost}"
-        yield score.report().model_copy(
-            update={"judges": outputs, "why_not": None if outputs else why}
-        )
+        judged = {"judges": outputs, "why_not": None if outputs else why}
+        yield score.report().model_copy(update=judged)
+
+
+def generation_report(verdict: Judgement, free_runs: Sequence[FreeRun]) -> Generation | None:
+    prompts, mean = verdict.facts.prompts, verdict.tokens
+    if prompts is None or mean is None:
+        return None
+    tokens = ([call.token for call in calls if call.token] for calls in verdict.calls.values())
+    by_position = (mean_of(filter(None, column)) for column in itertools.zip_longest(*tokens))
+    diverging = (run.first_item for run in free_runs if run.first_item is not None)
+    return Generation(
+        top1_agreement=mean.agreement,
+        kl=mean.kl,
+        first_divergence=min(diverging, default=None),
+        prompts=tuple(prompts.labels[run.sample] for run in free_runs),
+        reference_text=tuple(run.reference_result for run in free_runs),
+        device_text=tuple(run.device_result for run in free_runs),
+        by_position=tuple(Position(top1_agreement=it.agreement, kl=it.kl) for it in by_position),
+        **verdict.criteria.tokens._asdict(),
+    )
 
 
 def unseen_report(verdict: Judgement, samples: Collection[int]) -> Unseen | None:
@@ -98,7 +113,7 @@ def unseen_report(verdict: Judgement, samples: Collection[int]) -> Unseen | None
     if not calls:
         return None
     tokens = mean_of(known) if (known := [it.token for it in calls if it.token]) else None
-    scores = (score.on(samples) for score in verdict.measured.scores)
+    scores = (score.on(samples) for score in verdict.scores)
     return Unseen(
         metrics=tuple(it.report() for it in scores if it.count),
         kl=tokens and tokens.kl,

@@ -3,16 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from opgap.artifacts.facts import ModelFacts
-from opgap.artifacts.report.metrics import Flip
-from opgap.configs.metrics import Criteria
-from opgap.tasks.engine.compare.checks import CallGap, Check, Measurements, run_checks
+from opgap.tasks.engine.compare.checks import Check, Measurements, run_checks
 from opgap.tasks.engine.compare.parts import Output, PartGaps, Place
-from opgap.tasks.engine.compare.tokens import TokenGap, mean_of
+from opgap.tasks.engine.compare.tokens import mean_of
 from opgap.tasks.graphs.gaps import EXACT_DB, Gap, measure, worst
 
 ROUNDING_DB = 120.0
@@ -20,32 +16,15 @@ _MOST_INSPECTED_SAMPLES = 3
 _BLAMED_DB = 3.0
 
 
-@dataclass(frozen=True)
-class Judgement:
-    measured: Measurements
-    criteria: Criteria
-    flips: Sequence[Flip] = ()
-
-    @property
-    def facts(self) -> ModelFacts:
-        return self.measured.facts
-
-    @property
-    def calls(self) -> dict[int, list[CallGap]]:
-        return self.measured.calls
-
-    @property
-    def tokens(self) -> TokenGap | None:
-        return self.measured.tokens
-
+class Judgement(Measurements):
     @functools.cached_property
     def checks(self) -> list[Check]:
-        return [*run_checks(self.measured, self.criteria, self.limit_db)]
+        return [*run_checks(self, self.limit_db)]
 
     @property
     def passes(self) -> bool:
         """As far as the outputs tell."""
-        return not (self.problems or self.measured.missed)
+        return not (self.problems or self.missed)
 
     @functools.cached_property
     def problems(self) -> dict[Place, str]:
@@ -66,7 +45,7 @@ class Judgement:
     def limit_db(self) -> float:
         """What errors are blamed by. Where a metric fails above it, the worst still count."""
         limit_db, level_db = self.criteria.limit_db, self.overall.rank_db
-        is_lost = any(it.allowance >= 0 for it in self.measured.missed) and level_db < ROUNDING_DB
+        is_lost = any(it.allowance >= 0 for it in self.missed) and level_db < ROUNDING_DB
         return max(limit_db, level_db + _BLAMED_DB) if is_lost else limit_db
 
     @functools.cached_property
@@ -98,7 +77,7 @@ class Judgement:
     def observed(self, place: Place) -> Gap:
         """The worst of what `compare` gives for the device's own outputs."""
         parts = (it.gaps[place] for it in self.failing_parts if place in it.gaps)
-        return worst([self.measured.call(place).worst, *parts])
+        return worst([self.call(place).worst, *parts])
 
     @functools.cached_property
     def levels(self) -> dict[int, float]:
@@ -147,15 +126,14 @@ class Judgement:
         if self.tokens:
             return (self.failing_samples or self.worst_first)[:1]
         is_wanted = self.is_excused or self.facts.tap_samples
-        return (self.failing_samples or self.worst_first * bool(is_wanted))[
-            :_MOST_INSPECTED_SAMPLES
-        ]
+        samples = self.failing_samples or (self.worst_first if is_wanted else [])
+        return samples[:_MOST_INSPECTED_SAMPLES]
 
     @property
     def figure(self) -> float | None:
         """The one that a user weighs against size. It is the same as a cell's `figure`."""
-        if scores := self.measured.scores:
-            return min(scores, key=lambda it: not it.metric.has_limit).device
+        if self.scores:
+            return min(self.scores, key=lambda it: not it.metric.has_limit).device
         if self.tokens:
             return self.tokens.kl
         level_db = min(self.levels.values())
@@ -172,5 +150,5 @@ class Judgement:
     @property
     def _shares(self) -> list[float]:
         """Each output's agreement, if all of them are decisions."""
-        shares = [it.share for it in self.measured.agreements.values()]
+        shares = [it.share for it in self.agreements.values()]
         return shares if len(shares) == len(self.facts.output_names) else []

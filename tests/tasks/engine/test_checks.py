@@ -229,7 +229,7 @@ def test_accuracy_over_pixels_does_not_excuse_a_class_that_is_gone(tmp_path):
     judge = Judge(tmp_path, Apply(torch.relu), (x[:1],), inputs="masks.npz", metrics=ACCURACY)
     assert judge(lambda it: [it * 2]).passes
     verdict = judge(lambda it: [it * (it < 2)])
-    assert (verdict.measured.missed, objections(verdict)[0]) == ([], ("tensor", 0))
+    assert (verdict.missed, objections(verdict)[0]) == ([], ("tensor", 0))
 
 
 def classifier(folder, count=60, labels=lambda it: it, metrics=ACCURACY, x=None, **fields):
@@ -273,7 +273,7 @@ def test_your_own_function_judges_the_outputs_that_it_turns_out_to_read(
 )
 def test_a_metric_that_a_ruined_program_could_hold_judges_nothing(tmp_path, case):
     verdict = classifier(tmp_path, **case)(lambda logits, boxes: [logits * 2, boxes])
-    assert (verdict.measured.missed, objections(verdict)) == ([], [("tensor", 0)])
+    assert (verdict.missed, objections(verdict)) == ([], [("tensor", 0)])
 
 
 def test_a_metric_does_not_judge_a_part_that_it_hardly_notices(tmp_path):
@@ -312,13 +312,13 @@ def test_a_weak_model_that_beats_chance_keeps_its_labels(tmp_path):
     judge = classifier(
         tmp_path, 120, lambda it: torch.where(torch.arange(120) % 5 < 2, it.roll(1), it)
     )
-    assert judge(lambda *both: [*both]).measured.scores[0].reference == pytest.approx(0.6)
+    assert judge(lambda *both: [*both]).scores[0].reference == pytest.approx(0.6)
 
 
 def test_so_does_one_whose_first_samples_are_all_of_one_class(tmp_path):
     x = ruined.labelled(300)[0][[*range(0, 210, 3), *range(1, 46, 3), *range(2, 47, 3)]]
     judge = classifier(tmp_path, x=x, labels=torch.zeros_like)
-    assert judge(lambda *both: [*both]).measured.scores[0].reference == pytest.approx(0.7)
+    assert judge(lambda *both: [*both]).scores[0].reference == pytest.approx(0.7)
 
 
 def test_a_call_that_was_not_made_is_plain_to_see(tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from opgap.artifacts.records import Tap
 from opgap.artifacts.store.searches import Diagnosis
-from opgap.tasks.engine.blame.effects import _try_each, explains, largest_jump
+from opgap.tasks.engine.blame.effects import _MOST_TRIALS, _try_each, explains, largest_jump
 from opgap.tasks.engine.blame.narrowing import narrow_down
 from opgap.tasks.engine.lower.tap_budget import divide
 from opgap.tasks.graphs.gaps import Gap
@@ -76,7 +76,7 @@ def test_the_worst_of_thousands_of_suspects_is_found_in_a_bounded_number_of_tria
         trials.append(suspects)
         return SimpleNamespace(rank=guilty not in suspects, suspects=suspects)
 
-    findings = _try_each(list(range(5000)), try_out)
+    findings = _try_each(list(range(5000)), try_out, _MOST_TRIALS)
     assert min(findings, key=lambda found: found.rank).suspects == [guilty]
     assert len(trials) <= 96
 

@@ -15,7 +15,7 @@ from opgap.tasks.graphs.tensors import read_sequence
 _SAMPLES_LOOKED_AT = 64
 
 
-class Reading:
+class AnswerReader:
     def __init__(self, model: ModelData, labels: TensorReader, padding: int | None) -> None:
         facts = self._facts = model.facts
         self._padding, samples = padding, range(min(facts.own_samples, _SAMPLES_LOOKED_AT))
@@ -63,11 +63,8 @@ class Reading:
             mask = rows[name] == 0 if is_inverse else rows[name] != 0
         # A vector of as many classes as there are tokens is still no sequence.
         is_sequence = answer.output.dim() > 1 or not answer.output.is_floating_point()
-        mask = (
-            mask
-            if mask is not None and is_sequence and answer.output.shape[:1] == mask.shape
-            else None
-        )
+        if mask is not None and not (is_sequence and answer.output.shape[:1] == mask.shape):
+            mask = None
         ids = ids if ids is None or mask is None else ids[mask]
         following = None if ids is None or len(ids) < 2 else ids[1:].long()
         return replace(answer, mask=mask, next_tokens=following)

@@ -93,7 +93,7 @@ class Score:
         limits = [(self.metric.bound, interval)]
         if (worsening := self.metric.worsening) is not None:
             limits.append((-self._sign * worsening, change))
-        is_open = any(it is not None and not _is_outside(it, ends) for it, ends in limits)
+        is_open = any(it is not None and ends and ends[0] < it < ends[1] for it, ends in limits)
         return MetricReport(
             name=self.name,
             reference=self.reference,
@@ -149,7 +149,3 @@ class Score:
 def _middle(values: npt.NDArray[np.float64]) -> tuple[float, float] | None:
     low, high = np.percentile(values, [2.5, 97.5]) if np.isfinite(values).all() else (None, None)
     return None if low is None or high is None else (float(low), float(high))
-
-
-def _is_outside(limit: float, ends: tuple[float, float] | None) -> bool:
-    return ends is None or not ends[0] < limit < ends[1]

@@ -22,7 +22,7 @@ from opgap.configs.metrics import BUILT_IN, Metric
 from opgap.tasks.engine.compare.metrics.built_in import FORMULAS, Answer, Formula, Tally, Unfit
 from opgap.tasks.engine.compare.metrics.labels import Scorers
 from opgap.tasks.engine.compare.metrics.own import OwnFunction
-from opgap.tasks.engine.compare.metrics.reading import Reading
+from opgap.tasks.engine.compare.metrics.reading import AnswerReader
 from opgap.tasks.engine.compare.metrics.score import FEWEST_SAMPLES, Score
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.graphs.samples import ModelData
@@ -54,7 +54,7 @@ class Scorer(contextlib.ExitStack):
         method = facts.prompts.decoder if facts.prompts else facts.first_method
         self._names = facts.output_names[facts.outputs_of(method)]
         self._chosen = {name: self._output_of(name, it) for name, it in metrics.items()}
-        self._reading = Reading(model, self._labels, self._stored.padding)
+        self._reading = AnswerReader(model, self._labels, self._stored.padding)
         self._tallies: dict[str, list[list[Sequence[float]]]] = defaultdict(list)
         self._own = {
             name: OwnFunction(name, self._stored.functions[it.kind])
@@ -92,9 +92,8 @@ class Scorer(contextlib.ExitStack):
                 at = self._chosen[name]
                 if own := self._own.get(name):
                     chosen = slice(None) if metric.output is None else slice(at, at + 1)
-                    own.add(
-                        theirs[chosen], ours[chosen], item.transcript if label is None else label
-                    )
+                    truth = item.transcript if label is None else label
+                    own.add(theirs[chosen], ours[chosen], truth)
                     continue
                 answer = self._reading.answer(metric, at, theirs[at], label, given)
                 pair = [answer, replace(answer, output=ours[at])]
@@ -112,9 +111,8 @@ class Scorer(contextlib.ExitStack):
     def scores(self) -> Iterator[Score]:
         for name, metric in self._metrics.items() if self._samples else ():
             if own := self._own.get(name):
-                yield Score(
-                    name, metric, self._samples, partial(own.figure, 0), partial(own.figure, 1)
-                )
+                of_float, of_device = partial(own.figure, 0), partial(own.figure, 1)
+                yield Score(name, metric, self._samples, of_float, of_device)
                 continue
             width = max(len(side) for pair in self._tallies[name] for side in pair)
             sides = np.zeros((2, len(self._samples), width))
@@ -183,9 +181,8 @@ def scored_samples(facts: ModelFacts) -> list[int]:
 
 def scored_outputs(model: ModelData, reader: TensorReader, sample: int) -> Outputs:
     calls = range(len(model.facts.calls_of(sample)) if model.facts.prompts else 1)
-    return as_scored(
-        model.facts, sample, [read_sequence(reader, "output", sample, it) for it in calls]
-    )
+    outputs = [read_sequence(reader, "output", sample, it) for it in calls]
+    return as_scored(model.facts, sample, outputs)
 
 
 def as_scored(facts: ModelFacts, sample: int, calls: Sequence[Outputs]) -> Outputs:

@@ -53,11 +53,8 @@ class Trials:
     def _bears(self, results: Results, more_db: float) -> bool:
         gain = 10 ** (more_db / 20)
         verdict = self.simulator.judge(results, gain)
-        measured, decisions = (
-            verdict.measured,
-            (it for it in verdict.checks if it.kind == "decision"),
-        )
+        decisions = (it for it in verdict.checks if it.kind == "decision")
         # Integers have no error to make larger, but flip in step with it.
         most_flips = (1 - verdict.criteria.min_agreement) / gain
-        agree = all(1 - measured.agreements[it.output].share <= most_flips for it in decisions)
-        return verdict.passes and agree and all(score.is_safe for score in measured.scores)
+        agree = all(1 - verdict.agreements[it.output].share <= most_flips for it in decisions)
+        return verdict.passes and agree and all(score.is_safe for score in verdict.scores)
