@@ -7,11 +7,7 @@ from typing import Any
 from pydantic import ValidationInfo, field_validator
 
 from opgap.configs.precisions import FP16, FP32, INT8, STANDARD, Precision
-from opgap.configs.schema import (
-    ExistingPath,
-    folder_of,
-    problem,
-)
+from opgap.configs.schema import ExistingPath, folder_of, problem
 from opgap.configs.sources import function_source
 from opgap.configs.targets import CHANGES, PROGRAM, BackendTarget, Capture, Target
 
@@ -65,14 +61,11 @@ class ImportedDump(Target):
     """What a user lowered, ran and captured elsewhere. Only `opgap import` makes one."""
 
     precisions = (FP32, FP16)
+    narrows_to_fp16 = True
 
     etrecord: Path
     etdump: Path
     debug_buffer: Path | None = None
-
-    @property
-    def computes_in(self) -> str | None:
-        return None if self.numerics == FP32 else self.numerics.dtype
 
     @property
     def captures(self) -> tuple[Capture, ...]:

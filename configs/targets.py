@@ -63,6 +63,8 @@ class Target(Settings):
     """They say how a program is run. A rerun reads them again from the sweep file."""
     report_options: ClassVar[tuple[str, ...]] = ("name", "min_sqnr_db", "devtools")
     """They change neither the program nor how it is run."""
+    narrows_to_fp16: ClassVar[bool] = False
+    """In fp16, its delegate takes float32 tensors and narrows them itself."""
 
     name: Name
     backend: str
@@ -121,7 +123,7 @@ class Target(Settings):
     @property
     def computes_in(self) -> str | None:
         """A narrower dtype that the delegate works in, though it takes float32 tensors."""
-        return None
+        return FP16.dtype if self.narrows_to_fp16 and self.numerics == FP16 else None
 
     @property
     def casts_to(self) -> str | None:
@@ -210,6 +212,8 @@ class BackendTarget(Target):
     """The vendor's own, whose versions can change a result."""
     default_environment: ClassVar[Mapping[str, str]] = {}
     """Variables that every worker gets, unless the user has set them."""
+    options_by_precision: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Options that have to keep their defaults at any other precision."""
     has_dynamic_shapes: ClassVar[bool] = True
     runs_as_ir: ClassVar[bool] = False
     """Only a lowering that opgap has made or repeated can be run without a device."""
@@ -260,6 +264,14 @@ class BackendTarget(Target):
             if override.use in (HALF, *CALIBRATIONS) and override.ops != EVERY_OPERATOR:
                 message = f"'{override.use}' applies to a whole model. Write ops: '*'."
                 raise problem(message, "overrides", index)
+        return self
+
+    @model_validator(mode="after")
+    def _options_suit_the_precision(self) -> Self:
+        for precision, options in self.options_by_precision.items():
+            for option in options if precision != self.precision else ():
+                if getattr(self, option) != type(self).model_fields[option].default:
+                    raise problem(f"'{option}' only applies to precision {precision}.", option)
         return self
 
     @property

@@ -12,7 +12,7 @@ import json
 import pkgutil
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -51,6 +51,15 @@ class Written:
     estimates: Estimates | None = None
 
 
+@dataclass(frozen=True)
+class Refusals:
+    """A partitioner's own reasons for the nodes of a program that it leaves out."""
+
+    partitioner: Partitioner
+    program: ExportedProgram
+    reasons: dict[Node, str] = field(default_factory=dict)
+
+
 class Backend:
     """ExecuTorch with no delegate. An adapter overrides what its backend does differently."""
 
@@ -62,6 +71,8 @@ class Backend:
     """What a repro script needs besides torch and ExecuTorch."""
     with_own_partitioner: ClassVar[Step | None] = None
     """For a user's script, where the backend's usual entry point takes no partitioner."""
+    partitioner_arguments: ClassVar[str] = ""
+    """What stands for them in `partitioner_code`."""
 
     def __init__(self, target: BackendTarget, purpose: Purpose, is_dynamic: bool) -> None:
         self.target, self.purpose, self.is_dynamic = target, purpose, is_dynamic
@@ -109,11 +120,9 @@ class Backend:
         """What one of its delegates in a finished .pte computes in."""
         return FP32
 
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> AbstractContextManager[dict[Node, str]]:
-        """Collects the partitioner's own reasons for the nodes that it leaves out."""
-        return contextlib.nullcontext({})
+    def noting_refusals(self, refusals: Refusals) -> AbstractContextManager[object]:
+        """Around the partitioning. It fills in the reasons."""
+        return contextlib.nullcontext()
 
     def shortcuts(self, step: str) -> AbstractContextManager[object]:
         """Patches that spare `prepare` or `to_edge` some work, and change no program."""
@@ -121,7 +130,7 @@ class Backend:
 
     def partitioner_code(self) -> str:
         """What stands for the user's own partitioner in lines for their script."""
-        return f"{self.target.partitioner_class}()"
+        return f"{self.target.partitioner_class}({self.partitioner_arguments})"
 
     def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
         return Written(has_data=bool(write_program(self.to_executorch(edge, **config), folder)))

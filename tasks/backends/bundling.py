@@ -27,6 +27,8 @@ from opgap.tasks.graphs.operators import call_nodes, producer, results_of
 from opgap.tasks.graphs.saving import flatten_signature
 from opgap.tasks.graphs.tensors import dtype_name
 
+_USE_A_DEVICE = "Give the target a 'device' to run the program on."
+
 
 class IrBackend(Backend):
     """Nothing on this machine runs its delegates, but something runs what they are made from."""
@@ -68,7 +70,7 @@ class IrBackend(Backend):
         # From a copy, since to_executorch() changes the program that it is given.
         whole = self.makes_program and super().write(copy.deepcopy(edge), folder, **config)
         if why := next((it for one in programs.values() for it in self.obstacles(one)), None):
-            said = f"The partitions cannot be run apart from the program: {why}. Give a 'device'."
+            said = f"No interpreter can run the partitions here, since {why}. {_USE_A_DEVICE}"
             self.interpreter.write(folder / IR_BUNDLE, Wiring(obstacle=said), (), b"")
         else:
             cut = [pair for name in programs for pair in self._cut_out(name, programs[name])]

@@ -60,6 +60,9 @@ class Gpu:
     driver: str
     kind: int
 
+    def __str__(self) -> str:
+        return f"{self.name}, driver {self.driver}"
+
 
 def find_gpu() -> Gpu:
     try:

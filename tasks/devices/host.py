@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +25,27 @@ from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
 from opgap.tasks.devices.board_runner import Loaded
 
+_USE_A_RUNNER = "Give the target a 'device' whose runner has it."
 
+
+@dataclass
 class Host:
+    delegate: str = ""
+    """What runs the delegates, where the wheel does not do that alone."""
     ran_on: RanOn = "host"
     driver: str | None = None
-    keeps_state = True
-    threads = 1
+    threads: int = 1
     """Cells run side by side, one to a core."""
-    profiles = False
+    profiles: bool = False
+    keeps_state = True
 
     def describe(self) -> str:
         name = platform.processor()
         with contextlib.suppress(OSError):
             found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
             name = found[1] if found else name
-        return f"{name} ({platform.system()} {platform.machine()})".strip()
+        machine = f"{name} ({platform.system()} {platform.machine()})".strip()
+        return f"{self.delegate}, {machine}" if self.delegate else machine
 
     def open(self, program: Path, data: Path | None = None) -> Session:
         kind = _ProfiledSession if self.profiles else HostSession
@@ -82,6 +88,6 @@ def has_backend(delegate_id: str) -> bool:
     return delegate_id in Runtime.get().backend_registry.registered_backend_names
 
 
-def require_backend(delegate_id: str, remedy: str) -> None:
+def require_backend(delegate_id: str, remedy: str = _USE_A_RUNNER) -> None:
     if not has_backend(delegate_id):
         raise Unavailable(f"This machine's ExecuTorch runtime has no {delegate_id}. {remedy}")

@@ -115,7 +115,7 @@ class Link:
             raise self._lost(f"no answer in {seconds:g} s") from None
 
     def _lost(self, said: str) -> ConnectionLost:
-        reason = said.splitlines()[-1].strip().rstrip(".") if said else "it closed without a word"
+        reason = said.splitlines()[-1].strip().rstrip(".") if said else "it closed with no message"
         return ConnectionLost(f"The connection to {self.device.address} failed: {reason}.")
 
 

@@ -9,7 +9,7 @@ import signal
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ _LOGCAT = (
     '[ "$status" = 0 ] || sleep 1; logcat -d -v brief --pid="$(cat runner)" -T "$since" 2>/dev/null'
     " | grep -v '^-----'"
 )
-_ONLY_THE_BOUND = (
+_NO_INPUT_SHAPES = (
     "This runner lacks --input_shapes, so it takes only the upper bound. Use a newer"
     " executor_runner, or opgap-runner."
 )
@@ -94,36 +94,35 @@ class Runner:
 
 
 class RunnerSession:
-    def __init__(self, runner: Runner, program: Path, data: Path | None) -> None:
-        self._data_flag = [f"--data_path={data.name}"] if data else []
-        self._device, self._folder, self._link = runner.settings, runner.folder, runner.link
-        self._runner, self.program, self._has_refused_shapes = runner, program, False
-        self.ports = functools.cache(functools.partial(read_ports, program))
-        self.made_ahead: deque[Execution] = deque()
+    takes_shapes = True
+    """Until the runner has refused --input_shapes."""
 
-    @property
-    def takes_shapes(self) -> bool:
-        return not self._has_refused_shapes
+    def __init__(self, runner: Runner, program: Path, data: Path | None) -> None:
+        self._runner, self.program = runner, program
+        self._data_flag = [f"--data_path={data.name}"] if data else []
+        self.ports = functools.cache(functools.partial(read_ports, program))
+        self._made_ahead: deque[Execution] = deque()
 
     def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        if self.made_ahead:
-            return self.made_ahead.popleft()
-        with tempfile.TemporaryDirectory() as name:
-            call, scratch = Call(method, inputs), Path(name)
-            if hints.earlier or hints.later:
-                self.made_ahead += self._call_in_turn(hints.earlier, [call, *hints.later], scratch)
-                return self.made_ahead.popleft()
-            files, flags = self._prepare(call, scratch, "input")
-            flags += [f"--num_executions={hints.executions}", "--output_file=out/output"]
-            answer = self.exchange(files, flags, scratch)
-            ports = self.ports(method)[1]
-            shapes = [hints.shape_of(index - len(ports)) for index in range(len(ports))]
-            outputs = self.read(f"{scratch}/output-{{}}.bin", ports, shapes)
-            seconds = seconds_in(answer.text)
-            return Execution(outputs, seconds[-1] if seconds else None, seconds[:-1])
+        if not self._made_ahead:
+            with tempfile.TemporaryDirectory() as scratch:
+                self._made_ahead += self.run_process(Call(method, inputs), hints, Path(scratch))
+        return self._made_ahead.popleft()
 
     def reset(self) -> None:
-        self.made_ahead.clear()
+        self._made_ahead.clear()
+
+    def run_process(self, call: Call, hints: Hints, scratch: Path) -> Iterable[Execution]:
+        """Makes this call, and those that are known to follow."""
+        if hints.earlier or hints.later:
+            return self._call_in_turn(hints.earlier, [call, *hints.later], scratch)
+        files, flags = self._prepare(call, scratch, "input")
+        flags += [f"--num_executions={hints.executions}", "--output_file=out/output"]
+        seconds = seconds_in(self.exchange(files, flags, scratch).text)
+        ports = self.ports(call.method)[1]
+        shapes = [hints.shape_of(index - len(ports)) for index in range(len(ports))]
+        outputs = self.read(f"{scratch}/output-{{}}.bin", ports, shapes)
+        return [Execution(outputs, seconds[-1] if seconds else None, seconds[:-1])]
 
     def _call_in_turn(
         self, earlier: Sequence[Call], wanted: Sequence[Call], scratch: Path
@@ -146,7 +145,7 @@ class RunnerSession:
     def write_inputs(self, call: Call, folder: Path, base: str) -> list[Path]:
         ports = self.ports(call.method)[0]
         if _shapes_flag(ports, call.inputs) and not self.takes_shapes:
-            raise Refused(_ONLY_THE_BOUND)
+            raise Refused(_NO_INPUT_SHAPES)
         files = [folder / f"{base}-{index}.bin" for index in range(len(ports))]
         for file, port, value in zip(files, ports, call.inputs, strict=True):
             file.write_bytes(port.encode(value) if port else encode_number(value))
@@ -165,33 +164,33 @@ class RunnerSession:
 
     def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> CommandResult:
         """Safe to repeat."""
+        runner, limit = self._runner, self._runner.settings.timeout_s
         if inputs:
-            self._link.push(inputs, self._folder)
-        limit = self._device.timeout_s
+            runner.link.push(inputs, runner.folder)
         flags = [f"--model_path={self.program.name}", *flags, *self._data_flag]
         start = time.monotonic()
-        answer = self._link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
+        answer = runner.link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
         said = (answer.output.decode(errors="replace"), answer.errors)
-        log, errors = map(self._device.without_secrets, said)
+        log, errors = map(runner.settings.without_secrets, said)
         answer = CommandResult(answer.status, log.encode(), errors)
         # BusyBox's timeout passes on the status of the process that it ended.
         if answer.status == KILLED + signal.SIGTERM and time.monotonic() - start >= limit:
             answer = replace(answer, status=_TIMED_OUT)
         if answer.status and re.search(r"unknown command line flag.*input_shapes", answer.text):
-            self._has_refused_shapes = True
-            raise Refused(_ONLY_THE_BOUND)
+            self.takes_shapes = False
+            raise Refused(_NO_INPUT_SHAPES)
         if answer.status:
             print(answer.text)
-            raise self._runner.failure(answer)
-        self._link.pull(f"{self._folder}/out", into)
+            raise runner.failure(answer)
+        runner.link.pull(f"{runner.folder}/out", into)
         return answer
 
     def _script(self, flags: Sequence[str]) -> str:
-        device = self._device
+        device = self._runner.settings
         command = " ".join([*map(quote_path, device.runner), *map(shlex.quote, flags)])
         return "\n".join(
             [
-                f"cd {shlex.quote(self._folder)} || exit 1",
+                f"cd {shlex.quote(self._runner.folder)} || exit 1",
                 STOP_RUNNER,
                 "rm -rf out && mkdir out || exit 1",
                 *self._runner.exports(),

@@ -1,7 +1,7 @@
 """What Arm's backends share, and the one whose delegates are plain TOSA graphs."""
 
-import contextlib
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from opgap.configs.precisions import FP32, INT8, Precision
 from opgap.tasks.backends.arm import reference, steps
 from opgap.tasks.backends.arm.targets import ArmTarget
-from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.base import Backend, Refusals
 from opgap.tasks.backends.bundling import IrBackend
 from opgap.tasks.backends.lowering import (
     Lowering,
@@ -35,11 +35,12 @@ from opgap.tasks.graphs.operators import call_nodes, is_batch_norm, is_quantizat
 
 _CORTEX_M = "cortex_m."
 # They differ from ExecuTorch's own only in the library that has their kernels.
-_STAND_INS = ("quantize_per_tensor.default", "dequantize_per_tensor.default")
+_HAVE_PLAIN_KERNELS = ("quantize_per_tensor.default", "dequantize_per_tensor.default")
 
 
 class Arm(Backend):
     has_int64 = False
+    partitioner_arguments = "compile_spec"
     compile_spec_class: ClassVar[str]
     """As module:class, below executorch.backends.arm."""
     target: ArmTarget
@@ -64,9 +65,6 @@ class Arm(Backend):
     def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
         return FP32 if b"+FP" in compile_specs.get("tosa_spec", b"+FP") else INT8
 
-    def partitioner_code(self) -> str:
-        return f"{self.target.partitioner_class}(compile_spec)"
-
     def lowering(self) -> Lowering:
         spec = {"kind": self.compile_spec_class, "options": self.target.compile_options}
         options = self.target.model_dump(include={"per_channel", "activations"})
@@ -81,19 +79,12 @@ class Arm(Backend):
     def fusions(self) -> Fusions:
         return Fusions(_has_no_quantize if self.target.is_quantized else _is_folded)
 
-    @contextlib.contextmanager
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[dict[Node, str]]:
-        reasons: dict[Node, str] = {}
-
+    def noting_refusals(self, refusals: Refusals) -> AbstractContextManager[object]:
         def note(reporter: Any, node: Node, reason: str) -> None:
-            reasons.setdefault(
-                node, f"Arm's partitioner says: {' '.join(reason.split()).rstrip('.')}"
-            )
+            said = " ".join(reason.split()).rstrip(".")
+            refusals.reasons.setdefault(node, f"Arm's partitioner says: {said}")
 
-        with patches.ARM_REJECT.replaced(note):
-            yield reasons
+        return patches.ARM_REJECT.replaced(note)
 
 
 class Tosa(Arm, IrBackend):
@@ -107,15 +98,14 @@ class Tosa(Arm, IrBackend):
     def obstacles(self, program: ExportedProgram) -> Iterator[str]:
         yield from super().obstacles(program)
         for name in _cortex_m_nodes(program).values():
-            if name not in _STAND_INS:
-                yield f"only a Cortex-M runs its {_CORTEX_M}{name}"
+            if name not in _HAVE_PLAIN_KERNELS:
+                yield f"the program has {_CORTEX_M}{name}, which only a Cortex-M can run"
 
     def write_rest(self, edge: EdgeProgramManager, **config: Any) -> bytes:
         for program in map(edge.exported_program, edge.methods):
             for node, name in _cortex_m_nodes(program).items():
-                node.target = getattr(
-                    edge_ops.edge.quantized_decomposed, name.split(".")[0]
-                ).default
+                packet = getattr(edge_ops.edge.quantized_decomposed, name.split(".")[0])
+                node.target = packet.default
             program.graph_module.recompile()
         return super().write_rest(edge, **config)
 

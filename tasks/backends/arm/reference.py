@@ -20,7 +20,7 @@ class ReferenceModel(IrDevice):
     suffix = ".tosa"
 
     def describe(self) -> str:
-        return f"TOSA's reference model {metadata.version('tosa-tools')}, {Host().describe()}"
+        return Host(f"TOSA's reference model {metadata.version('tosa-tools')}").describe()
 
     def load(self, model: bytes, partition: IrPartition) -> Interpreted:
         return partial(

@@ -1,7 +1,6 @@
 """The precisions and options of Arm's three backends."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -9,8 +8,7 @@ from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP32, INT8
 from opgap.configs.schema import one_of, problem
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.backends.driven import DrivenTarget
-from opgap.tasks.backends.options import require_precision
+from opgap.tasks.backends.vulkan_driver import VulkanDriverTarget
 
 ACCELERATORS = [
     *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
@@ -28,19 +26,20 @@ MEMORY_MODES = [
     "Shared_Sram",
     *(f"Dedicated_Sram{size}" for size in ("", "_256KB", "_384KB", "_512KB")),
 ]
-WIDER = "16a8w"
+A16W8 = "16a8w"
 
 
 class ArmTarget(BackendTarget):
     has_dynamic_shapes = False
+    options_by_precision: ClassVar = {INT8.name: ("per_channel", "activations")}
 
     per_channel: bool = True
-    activations: Annotated[Literal["int8", "int16"], one_of("int8", "int16")] = "int8"
+    activations: Annotated[str, one_of("int8", "int16")] = "int8"
 
     @property
     def compile_options(self) -> dict[str, Any]:
         """The arguments of its compile spec."""
-        is_wide = self.activations == "int16" or any(it.use == WIDER for it in self.overrides)
+        is_wide = self.activations == "int16" or any(it.use == A16W8 for it in self.overrides)
         profile = f"INT{'+int16' * is_wide}" if self.is_quantized else "FP"
         return {"tosa_spec": f"TOSA-1.0+{profile}"}
 
@@ -49,12 +48,7 @@ class ArmTarget(BackendTarget):
         # A user's own compile spec may not allow 16 bits.
         if not self.is_quantized or self.activations == "int16" or self.lowered_by:
             return {}
-        return {WIDER: Finer({"activations": "int16"}, "Give {} 16-bit activations")}
-
-    @model_validator(mode="after")
-    def _options_suit_the_precision(self) -> Self:
-        require_precision(self, INT8.name, "per_channel", "activations")
-        return self
+        return {A16W8: Finer({"activations": "int16"}, "Give {} 16-bit activations")}
 
 
 class ReferenceTarget(ArmTarget):
@@ -69,7 +63,7 @@ class TosaTarget(ReferenceTarget):
     partitioner_class = "TOSAPartitioner"
     quantizer_class = "TOSAQuantizer"
     delegate_id = "TOSABackend"
-    needs: ClassVar[Mapping[str, str]] = {"tosa_reference_model": "opgap[tosa]"}
+    needs: ClassVar = {"tosa_reference_model": "opgap[tosa]"}
     packages = ("tosa-tools",)
 
 
@@ -80,9 +74,7 @@ class EthosUTarget(ReferenceTarget):
     partitioner_class = "EthosUPartitioner"
     quantizer_class = "EthosUQuantizer"
     delegate_id = "EthosUBackend"
-    needs: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("ethosu", "tosa_reference_model"), "opgap[ethosu]"
-    )
+    needs: ClassVar = dict.fromkeys(("ethosu", "tosa_reference_model"), "opgap[ethosu]")
     packages = ("tosa-tools", "ethos-u-vela")
 
     accelerator: Annotated[str, one_of(*ACCELERATORS)] = "ethos-u55-128"
@@ -103,14 +95,12 @@ class EthosUTarget(ReferenceTarget):
         return self
 
 
-class VgfTarget(DrivenTarget, ArmTarget):
+class VgfTarget(VulkanDriverTarget, ArmTarget):
     title = "VGF"
     adapter = "opgap.tasks.backends.arm.vgf:Vgf"
     precisions = (FP32, INT8)
     partitioner_class = "VgfPartitioner"
     quantizer_class = "VgfQuantizer"
     delegate_id = "VgfBackend"
-    needs: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("model_converter", "tosa_serializer"), "opgap[vgf]"
-    )
+    needs: ClassVar = dict.fromkeys(("model_converter", "tosa_serializer"), "opgap[vgf]")
     packages = ("tosa-tools", "ai_ml_sdk_model_converter", "ai_ml_emulation_layer_for_vulkan")

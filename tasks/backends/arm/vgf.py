@@ -11,7 +11,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from opgap.artifacts.report.schema import RanOn
 from opgap.configs.errors import Unavailable
 from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
 from opgap.tasks.backends.arm.adapter import Arm
@@ -19,7 +18,7 @@ from opgap.tasks.backends.arm.targets import VgfTarget
 from opgap.tasks.backends.lowering import Step, load
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.contents import delegate_data
-from opgap.tasks.devices.drivers import find_manifests, use_driver
+from opgap.tasks.devices.drivers import use_driver
 from opgap.tasks.devices.gpu import find_gpu
 from opgap.tasks.devices.host import Host, require_backend
 
@@ -68,11 +67,18 @@ class Vgf(Arm):
         return lowest(found)
 
     def script_loader(self) -> Step:
-        driver = self.target.driver
-        return partial(load_on_emulator, driver=driver and find_manifests(driver))
+        return partial(load_on_emulator, driver=self.target.driver_manifests())
 
     def device(self) -> Device:
-        return _EmulationLayer(self.target)
+        require_backend(self.target.delegate_id)
+        use_driver(self.target.driver_manifests())
+        gpu = find_gpu()
+        try:
+            load_emulation_layer()
+        except (ImportError, OSError) as error:
+            raise Unavailable(str(error)) from None
+        version = metadata.version("ai_ml_emulation_layer_for_vulkan")
+        return Host(f"Arm's emulation layer {version} on {gpu}", "emulator", gpu.driver)
 
 
 def _instructions(data: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -85,24 +91,3 @@ def _instructions(data: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
                 break
             yield opcode, struct.unpack_from(f"<{length - 1}I", data, at + 4)
             at += 4 * length
-
-
-class _EmulationLayer(Host):
-    ran_on: RanOn = "emulator"
-
-    def __init__(self, target: VgfTarget) -> None:
-        require_backend(target.delegate_id, "Give the target a 'device' whose runner has it.")
-        use_driver(target.driver and find_manifests(target.driver))
-        self._gpu = find_gpu()
-        self.driver = self._gpu.driver
-        try:
-            load_emulation_layer()
-        except (ImportError, OSError) as error:
-            raise Unavailable(str(error)) from None
-
-    def describe(self) -> str:
-        version = metadata.version("ai_ml_emulation_layer_for_vulkan")
-        return (
-            f"Arm's emulation layer {version} on {self._gpu.name}, driver {self.driver},"
-            f" {super().describe()}"
-        )

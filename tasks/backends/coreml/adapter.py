@@ -1,7 +1,6 @@
 """The Core ML delegate's lowering and reasons. Only a Mac's runtime has it."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.configs.precisions import FP16, FP32, Precision
-from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.base import Backend, Refusals
 from opgap.tasks.backends.coreml.target import CoreMlTarget
 from opgap.tasks.backends.lowering import Lowering, to_edge_unchecked, unchecked_options
 from opgap.tasks.compat import patches
@@ -52,24 +51,18 @@ class CoreMl(Backend):
     def fusions(self) -> Fusions:
         return NORMS_AND_CLAMPS
 
-    @contextlib.contextmanager
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[dict[Node, str]]:
+    def noting_refusals(self, refusals: Refusals) -> AbstractContextManager[object]:
         """Its log does not name the nodes, so each reason is caught as its node is asked about."""
-        reasons: dict[Node, str] = {}
 
         def ask(is_supported: Any, checker: Any, modules: Any, node: Node) -> bool:
             def note(reason: str) -> None:
-                reasons.setdefault(
-                    node, f"Core ML's partitioner says: {' '.join(reason.split()).rstrip('.')}"
-                )
+                said = " ".join(reason.split()).rstrip(".")
+                refusals.reasons.setdefault(node, f"Core ML's partitioner says: {said}")
 
             with patches.COREML_LOG.replaced(note, on=checker):
                 return bool(is_supported(checker, modules, node))
 
-        with patches.COREML_IS_SUPPORTED.around(ask):
-            yield reasons
+        return patches.COREML_IS_SUPPORTED.around(ask)
 
     def device(self) -> Device:
         require_backend(self.target.delegate_id, "Core ML only runs on a Mac. Run opgap on one.")

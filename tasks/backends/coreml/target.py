@@ -1,6 +1,5 @@
 """Core ML's precision and option."""
 
-from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 from opgap.configs.precisions import FP16
@@ -16,11 +15,8 @@ class CoreMlTarget(BackendTarget):
     precisions = (FP16,)
     partitioner_class = "CoreMLPartitioner"
     delegate_id = "CoreMLBackend"
-    needs: ClassVar[Mapping[str, str]] = {"coremltools": "opgap[coreml]"}
+    needs: ClassVar = {"coremltools": "opgap[coreml]"}
     packages = ("coremltools",)
+    narrows_to_fp16 = True
 
     deployment_target: Annotated[str, one_of(*_RELEASES)] | None = None
-
-    @property
-    def computes_in(self) -> str | None:
-        return FP16.dtype if self.numerics == FP16 else None

@@ -1,6 +1,5 @@
 """The Neutron delegate's lowering, rules, fusions and reasons."""
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -37,6 +36,8 @@ _FUSED = ("relu", "hardtanh", "clamp", "sigmoid", "tanh")
 class Neutron(IrBackend):
     interpreter = LiteRt
     script_needs = "ai-edge-litert"
+    partitioner_arguments = "..."
+    noting_refusals = staticmethod(collect_refusals)
     target: NxpTarget
 
     @staticmethod
@@ -47,9 +48,6 @@ class Neutron(IrBackend):
             clusters=_clusters,
             edge_options=steps.own_options,
         )
-
-    def partitioner_code(self) -> str:
-        return "NeutronPartitioner(...)"
 
     def lowering(self) -> Lowering:
         return Lowering(
@@ -78,11 +76,6 @@ class Neutron(IrBackend):
             # The converter can call a permute's output channels-first while it is not.
             hides=lambda operator: base_name(operator) in ("permute", "transpose"),
         )
-
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> contextlib.AbstractContextManager[dict[Node, str]]:
-        return collect_refusals(partitioner, program)
 
 
 class _ConvertersAccept:

@@ -23,7 +23,7 @@ class LiteRt(IrDevice):
 
     def describe(self) -> str:
         version = metadata.version("ai-edge-litert")
-        return f"NXP's IR on LiteRT {version}'s reference kernels, {Host().describe()}"
+        return Host(f"NXP's IR on LiteRT {version}'s reference kernels").describe()
 
     def load(self, model: bytes, partition: IrPartition) -> Interpreted:
         loaded, sides = load_ir(model), (partition.inputs, partition.outputs)

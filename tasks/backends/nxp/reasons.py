@@ -13,6 +13,7 @@ from executorch.backends.nxp.neutron_partitioner import (
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from opgap.tasks.backends.base import Refusals
 from opgap.tasks.compat import patches
 from opgap.tasks.compat.nxp import checks_of
 from opgap.tasks.graphs.operators import call_nodes, is_helper
@@ -25,10 +26,8 @@ def weights_of(partitioner: NeutronPartitioner, program: ExportedProgram) -> Any
 
 
 @contextlib.contextmanager
-def collect_refusals(
-    partitioner: NeutronPartitioner, program: ExportedProgram
-) -> Iterator[dict[Node, str]]:
-    reasons: dict[Node, str] = {}
+def collect_refusals(refusals: Refusals) -> Iterator[None]:
+    partitioner, program, reasons = refusals.partitioner, refusals.program, refusals.reasons
 
     def noting(has_compute: Any, partition: Any, weights: Any) -> bool:
         if has_compute(partition, weights):
@@ -39,7 +38,7 @@ def collect_refusals(
         return False
 
     with patches.NXP_HAS_COMPUTE.around(noting, on=partitioner):
-        yield reasons
+        yield
     weights = weights_of(partitioner, program)
     for node in call_nodes(program.graph_module):
         if not (is_helper(node) or DELEGATION_TAG in node.meta or node in reasons):

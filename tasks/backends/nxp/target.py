@@ -1,6 +1,6 @@
 """Neutron's precision and options."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from opgap.configs.precisions import INT8
 from opgap.configs.schema import one_of
@@ -21,7 +21,7 @@ class NxpTarget(BackendTarget):
     runs_as_ir = True
     without_etdump = "NXP's IR runs outside ExecuTorch, so it has no ETDump."
 
-    soc: Annotated[Literal["imxrt700"], one_of("imxrt700")] = "imxrt700"
+    soc: Annotated[str, one_of("imxrt700")] = "imxrt700"
 
     @property
     def how_to_keep_in_float(self) -> str:

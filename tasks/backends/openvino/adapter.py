@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import io
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -18,7 +18,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.precisions import FP32, INT8, Precision
-from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.base import Backend, Refusals
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.openvino.target import OpenVinoTarget
 from opgap.tasks.compat import patches
@@ -54,6 +54,7 @@ class OpenVino(Backend):
     # It makes one operator of a quantize and its dequantize, which gives floats.
     returns_quantized = False
     script_needs = "openvino and nncf"
+    partitioner_arguments = "compile_spec"
     target: OpenVinoTarget
 
     @staticmethod
@@ -87,14 +88,10 @@ class OpenVino(Backend):
                 }
         return FP32 if found.isdisjoint(_INTEGERS) else INT8
 
-    def partitioner_code(self) -> str:
-        return "OpenvinoPartitioner(compile_spec)"
-
     def lowering(self) -> Lowering:
+        options = self.target.model_dump(include={"mode", "weight_bits"})
         return Lowering(
-            quantizer=partial(
-                make_quantizer, **self.target.model_dump(include={"mode", "weight_bits"})
-            ),
+            quantizer=partial(make_quantizer, **options),
             convert=convert,
             partitioner=make_partitioner,
         )
@@ -102,33 +99,22 @@ class OpenVino(Backend):
     def fusions(self) -> Fusions:
         return NORMS_AND_CLAMPS
 
-    @contextlib.contextmanager
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[dict[Node, str]]:
+    def noting_refusals(self, refusals: Refusals) -> contextlib.AbstractContextManager[object]:
         """It prints its reasons, without the nodes."""
-        reasons: dict[Node, str] = {}
 
         def ask(is_supported: Any, checker: Any, modules: Any, node: Node) -> bool:
-            with contextlib.redirect_stdout(io.StringIO()) as said:
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
                 is_taken: bool = is_supported(checker, modules, node)
             if not is_taken:
-                reasons[node] = f"OpenVINO's partitioner says: {' '.join(said.getvalue().split())}"
+                said = " ".join(printed.getvalue().split())
+                refusals.reasons[node] = f"OpenVINO's partitioner says: {said}"
             return is_taken
 
-        with patches.OPENVINO_IS_SUPPORTED.around(ask):
-            yield reasons
+        return patches.OPENVINO_IS_SUPPORTED.around(ask)
 
     def device(self) -> Device:
-        return _OnOpenVino(self.target)
-
-
-class _OnOpenVino(Host):
-    def __init__(self, target: OpenVinoTarget) -> None:
-        require_backend(target.delegate_id, "Give the target a 'device' whose runner has it.")
-
-    def describe(self) -> str:
-        return f"OpenVINO {metadata.version('openvino')}, {super().describe()}"
+        require_backend(self.target.delegate_id)
+        return Host(f"OpenVINO {metadata.version('openvino')}")
 
 
 def copies_no_input(node: Node, partition: Partition) -> str | None:

@@ -2,18 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP32, INT8
 from opgap.configs.schema import one_of
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.backends.options import require_precision
 
-MODES = ("int8_sym", "int8_mixed", "int8_transformer")
 SEVEN_BITS = "seven_bits"
 _PRODUCTS = re.compile(r"\.(conv(\d|_|olution)|linear|addmm)")
 
@@ -39,15 +37,13 @@ class OpenVinoTarget(BackendTarget):
     partitioner_class = "OpenvinoPartitioner"
     quantizer_class = "OpenVINOQuantizer"
     delegate_id = "OpenvinoBackend"
-    needs: ClassVar[Mapping[str, str]] = dict.fromkeys(("openvino", "nncf"), "opgap[openvino]")
+    needs: ClassVar = dict.fromkeys(("openvino", "nncf"), "opgap[openvino]")
     packages = ("openvino", "nncf")
     # A user's script imports it without `set_up`.
-    default_environment: ClassVar[Mapping[str, str]] = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
+    default_environment: ClassVar = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
+    options_by_precision: ClassVar = {INT8.name: ("mode", "weight_bits")}
 
-    mode: Annotated[Literal["int8_sym", "int8_mixed", "int8_transformer"], one_of(*MODES)] = (
-        "int8_sym"
-    )
-
+    mode: Annotated[str, one_of("int8_sym", "int8_mixed", "int8_transformer")] = "int8_sym"
     weight_bits: Annotated[int, Field(ge=7, le=8)] = 8
 
     @property
@@ -65,8 +61,3 @@ class OpenVinoTarget(BackendTarget):
             "This CPU has no VNNI, and OpenVINO's 8-bit products then saturate at 16 bits."
             f" {how} weights that cannot, or run it on a CPU with VNNI."
         )
-
-    @model_validator(mode="after")
-    def _options_suit_the_precision(self) -> Self:
-        require_precision(self, INT8.name, "mode", "weight_bits")
-        return self

@@ -16,9 +16,8 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opgap.artifacts.report.schema import RanOn
 from opgap.configs.precisions import FP16, INT8, Precision
-from opgap.tasks.backends.base import Backend, Purpose
+from opgap.tasks.backends.base import Backend, Purpose, Refusals
 from opgap.tasks.backends.lowering import Lowering, to_executorch
 from opgap.tasks.backends.qnn import steps
 from opgap.tasks.backends.qnn.native import noting_native_tensors
@@ -44,6 +43,7 @@ class Qnn(Backend):
     has_int64 = False
     script_needs = "a QNN SDK in QNN_SDK_ROOT, or else onnxruntime-qnn"
     with_own_partitioner = steps.lower_to_qnn
+    partitioner_arguments = "compiler_specs"
     target: QnnTarget
 
     def __init__(self, target: QnnTarget, purpose: Purpose, is_dynamic: bool) -> None:
@@ -59,29 +59,17 @@ class Qnn(Backend):
             edge_options=partial(steps.own_options, compiler_specs=specs),
         )
 
-    def partitioner_code(self) -> str:
-        return "QnnPartitioner(compiler_specs)"
-
     @staticmethod
     def precision_in(program: bytes, compile_specs: dict[str, bytes]) -> Precision:
         options = flatbuffer_to_option(compile_specs[QCOM_QNN_COMPILE_SPEC]).backend_options
         return INT8 if options.htp_options and not options.htp_options.precision else FP16
 
     def lowering(self) -> Lowering:
-        soc, precision, per_channel = (
-            self.target.soc,
-            self.target.precision,
-            self.target.per_channel,
-        )
-        htp = {
-            "soc": soc,
-            "use_fp16": not self.target.is_quantized,
-            "dumps": self.purpose == "recorded",
-        }
+        target, dumps = self.target, self.purpose == "recorded"
+        options = {it: getattr(target, it) for it in ("soc", "precision", "per_channel")}
+        htp = {"soc": target.soc, "use_fp16": not target.is_quantized, "dumps": dumps}
         return Lowering(
-            quantizer=partial(
-                steps.make_quantizer, soc=soc, precision=precision, per_channel=per_channel
-            ),
+            quantizer=partial(steps.make_quantizer, **options),
             partitioner=partial(steps.make_partitioner, htp=htp),
             to_edge=partial(steps.lower_to_htp, htp=htp),
             # As in Qualcomm's own scripts, so that each context binary is aligned in the file.
@@ -90,9 +78,7 @@ class Qnn(Backend):
             ),
         )
 
-    def to_edge(
-        self, program: ExportedProgram, partitioner: Partitioner | None
-    ) -> EdgeProgramManager:
+    def to_edge(self, program: ExportedProgram, partitioner: Any) -> EdgeProgramManager:
         with noting_native_tensors(self.natives):
             return super().to_edge(program, partitioner)
 
@@ -100,12 +86,9 @@ class Qnn(Backend):
         return NORMS_AND_CLAMPS
 
     @contextlib.contextmanager
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[dict[Node, str]]:
+    def noting_refusals(self, refusals: Refusals) -> Iterator[None]:
         """Its log does not name the nodes, so each reason is caught as its node is asked about."""
-        reasons: dict[Node, str] = {}
-        logged: list[str] = []
+        reasons, logged = refusals.reasons, list[str]()
 
         def note(record: logging.LogRecord) -> bool:
             logged.append(record.getMessage().partition(" | ")[2])
@@ -122,27 +105,17 @@ class Qnn(Backend):
         qnn_partitioner.logger.addFilter(note)
         try:
             with patches.QNN_IS_SUPPORTED.around(ask):
-                yield reasons
+                yield
         finally:
             qnn_partitioner.logger.removeFilter(note)
-        for node in call_nodes(program.graph_module):
+        for node in call_nodes(refusals.program.graph_module):
             if not (is_helper(node) or DELEGATION_TAG in node.meta):
                 reasons.setdefault(node, "its partition would read nothing at run time")
 
     def device(self) -> Device:
-        return _Emulator("the program's own SoC" if self.target.lowered_by else self.target.soc)
-
-
-class _Emulator(Host):
-    """With Qualcomm's x86 libraries loaded, the wheel's own runtime calls the emulator."""
-
-    ran_on: RanOn = "emulator"
-
-    def __init__(self, soc: str) -> None:
-        self._soc = soc
-
-    def describe(self) -> str:
-        return f"QNN {get_sdk_build_id()} HTP emulator for {self._soc}, {super().describe()}"
+        """With Qualcomm's x86 libraries loaded, the wheel's own runtime calls the emulator."""
+        soc = "the program's own SoC" if self.target.lowered_by else self.target.soc
+        return Host(f"QNN {get_sdk_build_id()} HTP emulator for {soc}", "emulator")
 
 
 def has_runtime_input(node: Node, partition: Partition) -> str | None:

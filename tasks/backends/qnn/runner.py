@@ -3,16 +3,13 @@
 import os
 import re
 import shlex
-import tempfile
-from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from opgap.configs.devices import RunnerDevice
 from opgap.configs.errors import Unavailable
 from opgap.tasks.backends.qnn.sdk import LIBRARY_FOLDER
 from opgap.tasks.backends.qnn.target import QnnTarget
-from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Refused, Session
+from opgap.tasks.devices.base import Execution, Hints, Refused, Session
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.devices.contents import read_contents
 from opgap.tasks.devices.links import CommandResult, quote_path
@@ -101,23 +98,19 @@ class QnnRunner(Runner):
 class _QualcommSession(RunnerSession):
     """Each line of its input list is one call, on a method that stays loaded."""
 
-    def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        if not self.made_ahead:
-            # Its own --iteration would not set the inputs again, whose memory a call may reuse.
-            before = [*hints.earlier, *[Call(method, inputs)] * (hints.executions - 1)]
-            with tempfile.TemporaryDirectory() as folder:
-                calls = [*before, Call(method, inputs), *hints.later]
-                self.made_ahead += self._run(method, calls, len(before), Path(folder))
-        return self.made_ahead.popleft()
+    takes_shapes = False
 
-    def _run(self, method: str, calls: list[Call], skipped: int, folder: Path) -> list[Execution]:
-        if any(call.method != method for call in calls):
+    def run_process(self, call: Call, hints: Hints, scratch: Path) -> list[Execution]:
+        # Its own --iteration would not set the inputs again, whose memory a call may reuse.
+        before = [*hints.earlier, *[call] * (hints.executions - 1)]
+        method, calls = call.method, [*before, call, *hints.later]
+        if any(it.method != method for it in calls):
             raise Refused(f"{OWN_RUNNER} loads one method, so it cannot share state among several.")
         inputs, outputs = self.ports(method)
         if not inputs or None in (*inputs, *outputs):
             raise Refused(f"{OWN_RUNNER} only runs a method that takes and returns only tensors.")
-        files = [self.write_inputs(it, folder, f"input{turn}") for turn, it in enumerate(calls)]
-        listing = folder / "input_list.txt"
+        files = [self.write_inputs(it, scratch, f"input{turn}") for turn, it in enumerate(calls)]
+        listing = scratch / "input_list.txt"
         listing.write_text("".join(f"{' '.join(it.name for it in line)}\n" for line in files))
         flags = [
             f"--method_index={[*read_contents(self.program.read_bytes())].index(method)}",
@@ -125,19 +118,15 @@ class _QualcommSession(RunnerSession):
             "--output_folder_path=out",
             "--iteration=1",
         ]
-        answer = self.exchange([listing, *(it for line in files for it in line)], flags, folder)
+        answer = self.exchange([listing, *(it for line in files for it in line)], flags, scratch)
         seconds = [float(it) / 1000 for it in _LATENCY.findall(answer.text)]
         return [
             Execution(
-                self.read(f"{folder}/output_{turn}_{{}}.raw", outputs, [None] * len(outputs)),
+                self.read(f"{scratch}/output_{turn}_{{}}.raw", outputs, [None] * len(outputs)),
                 seconds[turn] if len(seconds) == len(calls) else None,
             )
-            for turn in range(skipped, len(calls))
+            for turn in range(len(before), len(calls))
         ]
-
-    @property
-    def takes_shapes(self) -> bool:
-        return False
 
 
 def _htp_versions(program: Path) -> set[int]:

@@ -1,7 +1,7 @@
 """QNN's precisions and options."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -34,7 +34,7 @@ class QnnTarget(BackendTarget):
     entry_points = ("executorch.backends.qualcomm.utils.utils:to_edge_transform_and_lower_to_qnn",)
     packages = ("onnxruntime-qnn",)
     # ExecuTorch downloads Qualcomm's SDK when this is unset.
-    default_environment: ClassVar[Mapping[str, str]] = {"QNN_SDK_ROOT": ""}
+    default_environment: ClassVar = {"QNN_SDK_ROOT": ""}
     report_options = (*BackendTarget.report_options, "capture")
     float_needs_cpu = True
     has_dynamic_shapes = False

@@ -11,23 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from executorch.backends.vulkan import patterns
-from executorch.backends.vulkan.partitioner.vulkan_partitioner import (
-    VulkanPartitioner,
-)
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.configs.precisions import FP16, FP32, Precision
-from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.base import Backend, Refusals
 from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.backends.vulkan.readback import check_delegates
-from opgap.tasks.backends.vulkan.runtime import VulkanHost
+from opgap.tasks.backends.vulkan.runtime import vulkan_host
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
 from opgap.tasks.compat import patches
 from opgap.tasks.devices.base import Device
-from opgap.tasks.devices.drivers import find_manifests, use_driver
+from opgap.tasks.devices.drivers import use_driver
 from opgap.tasks.graphs.delegation.partition import Partition
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
@@ -36,7 +34,8 @@ from opgap.tasks.graphs.tags import DELEGATION_TAG
 
 # Importing the backend makes the root logger list every operator of every delegate.
 logging.getLogger().setLevel(logging.WARNING)
-_remembering = functools.cache(functools.cache)
+_cached = functools.cache(functools.cache)
+"""Gives each function one cache, however often it is asked."""
 
 
 def make_partitioner(program: ExportedProgram, options: dict[str, bool]) -> Partitioner:
@@ -77,7 +76,7 @@ class Vulkan(Backend):
             for pattern in patterns.fusable_patterns.values():
                 if export := pattern.get_graphs_fn:
                     undo.enter_context(
-                        patches.VULKAN_PATTERN_GRAPHS.replaced(_remembering(export), on=pattern)
+                        patches.VULKAN_PATTERN_GRAPHS.replaced(_cached(export), on=pattern)
                     )
             yield
 
@@ -87,27 +86,21 @@ class Vulkan(Backend):
         return lowered
 
     def script_loader(self) -> Step:
-        driver = self.target.driver
-        return partial(load_on_vulkan, driver=driver and find_manifests(driver))
+        return partial(load_on_vulkan, driver=self.target.driver_manifests())
 
     def fusions(self) -> Fusions:
         return Fusions(_fuses)
 
-    @contextlib.contextmanager
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[dict[Node, str]]:
+    def noting_refusals(self, refusals: Refusals) -> contextlib.AbstractContextManager[object]:
         """Its log does not name the nodes, so each reason is caught on its way there."""
-        reasons: dict[Node, str] = {}
 
         def note(checker: Any, node: Node, reason: str) -> None:
-            reasons.setdefault(node, f"Vulkan's partitioner says: {reason}")
+            refusals.reasons.setdefault(node, f"Vulkan's partitioner says: {reason}")
 
-        with patches.VULKAN_SKIP.replaced(note):
-            yield reasons
+        return patches.VULKAN_SKIP.replaced(note)
 
     def device(self) -> Device:
-        return VulkanHost(self.target)
+        return vulkan_host(self.target)
 
     @property
     def _options(self) -> dict[str, bool]:

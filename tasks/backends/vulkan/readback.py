@@ -59,11 +59,10 @@ def read_delegates(program: schema.Program) -> Iterator[Delegate]:
     plan = program.execution_plan[0]
     for instruction in plan.chains[0].instructions:
         if isinstance(call := instruction.instr_args, schema.DelegateCall):
-            blob = program.backend_delegate_data[
-                plan.delegates[call.delegate_index].processed.index
-            ]
+            index = plan.delegates[call.delegate_index].processed.index
+            blob = program.backend_delegate_data[index]
             graph = flatbuffer_to_vk_graph(extract_vk_flatbuffer(bytes(blob.data)))
-            yield Delegate(graph, [plan.values[index].val for index in call.args])
+            yield Delegate(graph, [plan.values[it].val for it in call.args])
 
 
 def check_delegates(program: schema.Program) -> None:
@@ -100,7 +99,6 @@ def _dtype(tensor: Any) -> str:
 
 def _describe(value: Any) -> str:
     if isinstance(value, vulkan.VkTensor | schema.Tensor):
-        return (
-            f"{_dtype(value)} {list(getattr(value, 'dims', None) or getattr(value, 'sizes', ()))}"
-        )
+        shape = value.sizes if isinstance(value, schema.Tensor) else value.dims
+        return f"{_dtype(value)} {list(shape)}"
     return type(value).__name__

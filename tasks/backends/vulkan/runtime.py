@@ -4,20 +4,16 @@ import ctypes
 
 from opgap.configs.errors import Unavailable
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
-from opgap.tasks.devices.drivers import find_manifests, use_driver
+from opgap.tasks.devices.drivers import use_driver
 from opgap.tasks.devices.gpu import find_gpu
 from opgap.tasks.devices.host import Host, has_backend
 
 
-class VulkanHost(Host):
-    def __init__(self, target: VulkanTarget) -> None:
-        use_driver(target.driver and find_manifests(target.driver))
-        _load_delegate(target)
-        self._gpu = find_gpu()
-        self.driver = self._gpu.driver
-
-    def describe(self) -> str:
-        return f"Vulkan on {self._gpu.name}, driver {self.driver}, {super().describe()}"
+def vulkan_host(target: VulkanTarget) -> Host:
+    use_driver(target.driver_manifests())
+    _load_delegate(target)
+    gpu = find_gpu()
+    return Host(f"Vulkan on {gpu}", driver=gpu.driver)
 
 
 def _load_delegate(target: VulkanTarget) -> None:

@@ -20,7 +20,7 @@ from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
-from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.base import Backend, Refusals
 from opgap.tasks.backends.lowering import Lowering, to_executorch
 from opgap.tasks.backends.xnnpack.shortcuts import (
     skipping_batch_norm_patterns,
@@ -86,9 +86,8 @@ class Xnnpack(Backend):
         if self.target.precision == FOUR_BITS.name:
             options = self.target.model_dump(include={"group_size", "embedding"})
             # Only this turns a quantized embedding into an operator that the runtime has.
-            fuses = (
-                {"do_quant_fusion_and_const_prop": True} if options["embedding"] != "float" else {}
-            )
+            is_float = self.target.embedding == "float"
+            fuses = {} if is_float else {"do_quant_fusion_and_const_prop": True}
             return Lowering(
                 quantize_weights=partial(quantize_in_four_bits, **options),
                 partitioner=make_partitioner,
@@ -127,28 +126,24 @@ class Xnnpack(Backend):
         return name in _PADS and self.target.is_quantized and is_convolution(reader)
 
     @contextlib.contextmanager
-    def refusals(
-        self, partitioner: Partitioner, program: ExportedProgram
-    ) -> Iterator[dict[Node, str]]:
-        reasons: dict[Node, str] = {}
+    def noting_refusals(self, refusals: Refusals) -> Iterator[None]:
+        reasons = refusals.reasons
 
         def note(record: logging.LogRecord) -> bool:
             if isinstance(record.msg, WhyNoPartition):
                 reasons.setdefault(record.msg.node, record.msg.reason)
             return record.levelno > logging.DEBUG
 
-        names = [
-            name for name in logging.root.manager.loggerDict if name.startswith(_CONFIG_LOGGERS)
-        ]
+        names = [it for it in logging.root.manager.loggerDict if it.startswith(_CONFIG_LOGGERS)]
         with contextlib.ExitStack() as undo:
             for logger in map(logging.getLogger, names):
                 undo.callback(logger.setLevel, logger.level)
                 undo.callback(logger.removeFilter, note)
                 logger.setLevel(logging.DEBUG)
                 logger.addFilter(note)
-            yield reasons
-        known = getattr(partitioner, "target_partitioner_configs", None)
-        for node in call_nodes(program.graph_module):
+            yield
+        known = getattr(refusals.partitioner, "target_partitioner_configs", None)
+        for node in call_nodes(refusals.program.graph_module):
             if reasons.get(node) == "invalid dtype":
                 reasons[node] = _what_is_invalid(node)
             elif known and not (is_getitem(node) or is_quantization(node)):

@@ -1,15 +1,14 @@
 """XNNPACK's precisions and options."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from opgap.configs.overrides import LAYER_WAYS, Finer
 from opgap.configs.precisions import BF16, FP16, FP32, INT8
 from opgap.configs.schema import Count, one_of
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.backends.options import require_precision
 
 FOUR_BITS = replace(INT8, name="8da4w")
 _OPTIONS = {INT8.name: ("per_channel", "activations"), FOUR_BITS.name: ("group_size", "embedding")}
@@ -50,14 +49,13 @@ class XnnpackTarget(BackendTarget):
     delegate_id = "XnnpackBackend"
     profiled_kernels = _KERNELS
     converting_kernels = "Transpose|Convert|Copy|Pack LH"
+    options_by_precision = _OPTIONS
 
     per_channel: bool = True
-    activations: Annotated[Literal["static", "dynamic"], one_of("static", "dynamic")] = "static"
+    activations: Annotated[str, one_of("static", "dynamic")] = "static"
     # XNNPACK's kernels take no other.
     group_size: Annotated[Count, Field(multiple_of=32)] = 32
-    embedding: Annotated[Literal["float", "int8", "int4"], one_of("float", "int8", "int4")] = (
-        "float"
-    )
+    embedding: Annotated[str, one_of("float", "int8", "int4")] = "float"
 
     @property
     def is_calibrated(self) -> bool:
@@ -89,9 +87,3 @@ class XnnpackTarget(BackendTarget):
     @property
     def layer_ways(self) -> tuple[str, ...]:
         return (*LAYER_WAYS,) * self.is_quantized
-
-    @model_validator(mode="after")
-    def _options_suit_the_precision(self) -> Self:
-        for precision, options in _OPTIONS.items():
-            require_precision(self, precision, *options)
-        return self

@@ -15,7 +15,7 @@ from opgap.artifacts.report.costs import NO_DELEGATE, WITH_ITS_OPERATOR
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.rows import HandleRow, PlanRow
 from opgap.configs.rules import Rules
-from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.base import Backend, Refusals
 from opgap.tasks.engine.handles.resolution import adopt_orphans
 from opgap.tasks.engine.partition.borders import find_borders
 from opgap.tasks.engine.partition.configured import unmatched_selectors
@@ -94,10 +94,10 @@ class Planner(ContextPartitioner):
         calls = list(call_nodes(exported_program.graph_module))
         return_borrowed_views(calls)
         adopt_orphans(calls)
-        with self._backend.refusals(self._inner, exported_program) as refusals:
+        with self._backend.noting_refusals(refusals := Refusals(self._inner, exported_program)):
             result = super().partition(exported_program)
         ids = node_ids(result.tagged_exported_program.graph_module)
-        rows = self._rows(ids, refusals, result.tagged_exported_program)
+        rows = self._rows(ids, refusals.reasons, result.tagged_exported_program)
         unmatched = unmatched_selectors(self._rules, [*ids])
         self._on_plan(Plan(rows, sorted(self._decomposed), unmatched))
         return result

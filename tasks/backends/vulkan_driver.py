@@ -6,13 +6,16 @@ from pydantic import ValidationInfo, field_validator, model_validator
 
 from opgap.configs.schema import Name, find_path, folder_of, problem
 from opgap.configs.targets import BackendTarget
-from opgap.tasks.devices.drivers import is_path
+from opgap.tasks.devices.drivers import find_manifests, is_path
 
 
-class DrivenTarget(BackendTarget):
+class VulkanDriverTarget(BackendTarget):
     device_options = (*BackendTarget.device_options, "driver")
 
     driver: Name | None = None
+
+    def driver_manifests(self) -> str | None:
+        return self.driver and find_manifests(self.driver)
 
     @field_validator("driver")
     @classmethod
@@ -21,9 +24,9 @@ class DrivenTarget(BackendTarget):
         return str(find_path(driver, folder)) if driver and folder and is_path(driver) else driver
 
     @model_validator(mode="after")
-    def _runners_bring_their_own(self) -> Self:
+    def _not_with_a_runner(self) -> Self:
         for option in sorted({*self.device_options} - {*BackendTarget.device_options}):
             if self.device and getattr(self, option):
-                message = f"a runner has its own {option}. Give it variables in the device's 'env'."
+                message = f"a runner ignores '{option}'. Choose it with the device's 'env'."
                 raise problem(message, option)
         return self
