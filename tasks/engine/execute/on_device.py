@@ -17,9 +17,9 @@ from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.devices.base import Device, Execution, Hints, Refused
 from opgap.tasks.graphs.samples import Call, ModelData, Sample
 
-_NO_SESSION = (
-    "This device starts afresh for each call, so it cannot keep the state. Of the runners,"
-    " opgap-runner can."
+_STATE_IS_LOST = (
+    "This device's runner loads the program anew for each call, so the model's state is lost"
+    " between calls. To keep it, use opgap-runner as the device's 'runner'."
 )
 
 
@@ -50,7 +50,7 @@ class OnDevice(contextlib.ExitStack):
     def call(self, call: Call, hints: Hints, so_far: Sample | None = None) -> Execution:
         """`so_far` has the calls since the start, this one included."""
         if self._earlier and not self.device.keeps_state:
-            raise Refused(_NO_SESSION)
+            raise Refused(_STATE_IS_LOST)
         hints = replace(hints, earlier=self._earlier)
         if self.binary.is_stateful:
             self._earlier = so_far or [*self._earlier, call]

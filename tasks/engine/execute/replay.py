@@ -74,7 +74,7 @@ class _Repeats:
             runs = program.run(number, sample, 1 if program.binary.is_stateful else count)
             for turn, (call, execution) in enumerate(zip(sample, runs, strict=True)):
                 outputs = program.model_outputs(call, execution)
-                if _bits(outputs) != _bits(first[turn]):
+                if _bytes_of(outputs) != _bytes_of(first[turn]):
                     self.differ = True
                     kept[turn] = self._worse(number, turn, kept[turn], _copied(outputs))
                 if execution.seconds is not None:
@@ -93,5 +93,5 @@ def _copied(outputs: Sequence[Any]) -> Outputs:
     return [as_tensor(output).clone() for output in outputs]
 
 
-def _bits(outputs: Sequence[Any]) -> list[bytes]:
+def _bytes_of(outputs: Sequence[Any]) -> list[bytes]:
     return [bytes(raw_bytes(as_tensor(output))) for output in outputs]

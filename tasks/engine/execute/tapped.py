@@ -19,8 +19,8 @@ from opgap.tasks.graphs.samples import Call
 from opgap.tasks.graphs.state import StateLog, StateWriter
 from opgap.tasks.graphs.tensors import as_tensor, to_row
 
-_TURN_DB = 8.0
-_MOST_TURNS = 3
+_DROP_DB = 8.0
+_MOST_DROPS = 3
 
 
 def run_tapped(
@@ -39,7 +39,7 @@ def run_tapped(
                     sample = sample[: len(verdict.calls[number])]
                     for turn, execution in enumerate(program.run(number, sample)):
                         call = sample[turn]
-                        if watch.takes_a_turn(turn, call, execution):
+                        if watch.store_and_check(turn, call, execution):
                             chosen[number].add(turn)
                         if turn in chosen[number]:
                             _write_taps(writer, program.binary, number, turn, call, execution)
@@ -58,28 +58,29 @@ def run_tapped(
 
 
 class _StateWatch:
-    """Stores a sample's state after every call, and notices where it takes a turn for the worse."""
+    """Stores a sample's state after every call, and notices where its SQNR drops."""
 
     def __init__(
         self, program: OnDevice, writer: TensorWriter, verdict: Judgement, number: int
     ) -> None:
         self._writes, self._number = program.binary.writes, number
         self._limit_db, self._writer = verdict.limit_db, StateWriter(writer)
-        self._reference, self._lowest_db, self._turns = StateLog(()), dict[str, float](), 0
+        self._reference, self._lowest_db, self._drops = StateLog(()), dict[str, float](), 0
         if self._writes and number in verdict.inspected_samples:
             with program.model.read(REFERENCE) as reader:
                 self._reference = StateLog(reader.state(number))
 
-    def takes_a_turn(self, turn: int, call: Call, execution: Execution) -> bool:
-        has_turned = False
+    def store_and_check(self, turn: int, call: Call, execution: Execution) -> bool:
+        """Whether the state has dropped in this call."""
+        has_dropped = False
         for write in (it for it in self._writes if it.method == call.method):
             key = TensorKey("state", self._number, write.debug_handle, 0, turn)
             value = as_tensor(execution.outputs[write.position])
             self._writer.write(key, call.method, write.name, value)
-            if self._turns < _MOST_TURNS and write.name in self._reference.written_in(turn):
-                has_turned |= self._is_new_low(write.name, turn, value)
-        self._turns += has_turned
-        return has_turned
+            if self._drops < _MOST_DROPS and write.name in self._reference.written_in(turn):
+                has_dropped |= self._is_new_low(write.name, turn, value)
+        self._drops += has_dropped
+        return has_dropped
 
     def _is_new_low(self, name: str, turn: int, value: torch.Tensor) -> bool:
         right, is_new = self._reference.with_changes(name, turn)
@@ -87,7 +88,7 @@ class _StateWatch:
             right, value = right[is_new], value[is_new]
         level, lowest = measure(right, value).rank_db, self._lowest_db.get(name, math.inf)
         self._lowest_db[name] = min(level, lowest)
-        return level < min(self._limit_db, lowest - _TURN_DB)
+        return level < min(self._limit_db, lowest - _DROP_DB)
 
 
 def _write_taps(

@@ -1,7 +1,7 @@
 """Says which nodes of the plan each logged tensor can be the value of."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,13 +23,19 @@ class DumpedTensor:
     axis_order: Sequence[int] | None = ()
     encoding: Encoding | None = None
 
-    def readings(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+    def readings(self, logged: Logged) -> list[torch.Tensor]:
         """In logical order. If the layout is not known, in each that a backend uses."""
+        tensor = logged.tensors[self.place]
         if self.axis_order is None:
             return [tensor, tensor.movedim(-1, 1)] if tensor.dim() > 2 else [tensor]
         if len(self.axis_order) != tensor.dim():
             return [tensor]
         return [tensor.permute([list(self.axis_order).index(axis) for axis in range(tensor.dim())])]
+
+    def real(self, reading: torch.Tensor) -> torch.Tensor:
+        if self.encoding and not reading.is_floating_point():
+            return self.encoding.dequantize(reading)
+        return reading
 
 
 class Candidates:
@@ -48,9 +54,7 @@ class Candidates:
         self._exits = {row.node_id for row in plan if readers[row.node_id] != {row.partition}}
 
     def in_execution(self, logged: Logged) -> Iterator[DumpedTensor]:
-        counts: dict[int, int] = {}
-        for place in logged.tensors:
-            counts.update({place.instruction: place.position + 1} if place.name is None else {})
+        counts = Counter(place.instruction for place in logged.tensors if place.name is None)
         for place in logged.tensors:
             instruction = self._layout.instructions.get(place.instruction)
             if instruction is None:
@@ -64,9 +68,8 @@ class Candidates:
                 index = place.position if counts[place.instruction] > 1 else None
                 yield DumpedTensor(place, tuple(operators[-1:]), index)
             elif place.position >= counts[place.instruction] - instruction.outputs:
-                yield DumpedTensor(
-                    place, tuple(row for row in rows if row.node_id in self._exits), None
-                )
+                exits = tuple(row for row in rows if row.node_id in self._exits)
+                yield DumpedTensor(place, exits, None)
 
     def _inside_delegate(
         self, place: Place, rows: list[PlanRow], delegate_id: str | None

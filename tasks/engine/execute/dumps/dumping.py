@@ -48,12 +48,8 @@ def run_recorded(
             candidates = capture.write(writer, number, logged)
             if nodes:
                 nodes.add(writer, number, untouched.inputs, logged, candidates)
-            fidelity.compare(
-                number,
-                0,
-                binary.model_outputs(capture.model.facts, call.method, call.inputs, outputs),
-                writer,
-            )
+            own = binary.model_outputs(capture.model.facts, call.method, call.inputs, outputs)
+            fidelity.compare(number, 0, own, writer)
             for file in files:
                 if target.devtools and number == numbers[0]:
                     shutil.copy(file, folder)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.artifacts.keys import file_digest
@@ -25,7 +24,7 @@ from opgap.tasks.engine.execute.dumps.layout import DumpLayout
 from opgap.tasks.engine.execute.dumps.records import (
     as_aten,
     final_edge_program,
-    first_edge_program,
+    original_program,
     read_etrecord,
 )
 from opgap.tasks.engine.execute.timing.attribution import MethodMap, attribute
@@ -52,7 +51,7 @@ _NO_INPUTS = "The ETRecord has no representative inputs"
 
 def load_recorded_model(source: Source, model: ModelConfig) -> LoadedModel:
     record = read_etrecord(Path(source.location))
-    program = _model_of(record)
+    program = as_aten(original_program(record))
     given = representative_inputs_of(record)
     example = program.example_inputs if given is None else given
     expected = input_values(program)
@@ -71,11 +70,6 @@ def load_recorded_model(source: Source, model: ModelConfig) -> LoadedModel:
         ]
     flatten_signature(program)
     return LoadedModel(program, tuple(leaves), warnings=tuple(warnings))
-
-
-def _model_of(record: Any) -> ExportedProgram:
-    program: ExportedProgram = record.exported_program or first_edge_program(record)
-    return as_aten(program)
 
 
 def plan_from_record(
@@ -112,9 +106,7 @@ def plan_from_record(
 def _tag_with_handles(record: Any, edge_nodes: Sequence[Node], table: Sequence[HandleRow]) -> None:
     """Through each node's lineage, since a backend may have renumbered ExecuTorch's handles."""
     by_origin = rows_by_origin(table)
-    originals = list(
-        call_nodes((record.exported_program or first_edge_program(record)).graph_module)
-    )
+    originals = list(call_nodes(original_program(record).graph_module))
     origins: Mapping[str, int] = {node.name: n for n, node in enumerate(originals)}
     by_node = {node: n for n, node in enumerate(originals)}
     for node in edge_nodes:
@@ -131,7 +123,7 @@ def read_imported(target: ImportedDump, capture: DumpCapture, table: Path) -> Te
     assert target.debug_buffer is not None
     executions, returned = read_etdump(target.etdump, target.debug_buffer), capture.returned
     samples = capture.model.facts.inputs.samples
-    _check(executions, target, samples, len(returned))
+    _check_dump(executions, target, samples, len(returned))
     with TensorWriter(table) as writer:
         for sample, logged in enumerate(executions[:samples]):
             capture.write(writer, sample, logged)
@@ -168,7 +160,9 @@ def read_profile(
     return Replay(ran_on="device", device=device, latency_ms=latency, timing=timing), rows
 
 
-def _check(executions: Sequence[Any], target: ImportedDump, samples: int, outputs: int) -> None:
+def _check_dump(
+    executions: Sequence[Any], target: ImportedDump, samples: int, outputs: int
+) -> None:
     if not executions or not executions[0].outputs:
         raise DumpError(
             f"{target.etdump.name} has no tensors. Capture it with a debug buffer, and with the"

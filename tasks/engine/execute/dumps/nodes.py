@@ -43,12 +43,15 @@ class NodeGaps:
         seen: dict[Node, tuple[DumpedTensor, torch.Tensor]] = {}
         for candidate in (candidate for candidate in candidates if len(candidate.nodes) == 1):
             node = self._holders.get((candidate.nodes[0].node_id, candidate.output_index or 0))
-            tensor = candidate.readings(logged.tensors[candidate.place])[0]
+            tensor = candidate.readings(logged)[0]
             if node and node not in seen and tensor.shape == node.meta["val"].shape:
                 seen[node] = candidate, tensor
 
         def on_device(node: Node) -> torch.Tensor | None:
-            return _real(*seen[node]).to(node.meta["val"].dtype) if node in seen else None
+            if node not in seen:
+                return None
+            candidate, tensor = seen[node]
+            return candidate.real(tensor).to(node.meta["val"].dtype)
 
         for node, in_pytorch in Evaluation(self._edge, inputs).walk():
             if node not in seen or seen[node][0].nodes[0].node_id not in self._wanted:
@@ -58,13 +61,9 @@ class NodeGaps:
             expected = Evaluation(self._edge, inputs, known_except(node, on_device)).value(node)
             if encoding:
                 expected = encoding.dequantize(encoding.quantize(expected))
-            actual = _real(candidate, tensor)
-            self._gaps[row.node_id, index].append(
-                (
-                    measure(expected, actual, encoding.scale if encoding else None),
-                    measure(in_pytorch, actual),
-                )
-            )
+            actual = candidate.real(tensor)
+            local = measure(expected, actual, encoding.scale if encoding else None)
+            self._gaps[row.node_id, index].append((local, measure(in_pytorch, actual)))
             scaling = (encoding.scale, encoding.zero_point) if encoding else (None, None)
             stored = to_row(TensorKey("node", sample, row.debug_handle, index), tensor, *scaling)
             writer.write(replace(stored, node_id=row.node_id))
@@ -86,8 +85,3 @@ class NodeGaps:
                 )
             )
         return rows
-
-
-def _real(candidate: DumpedTensor, tensor: torch.Tensor) -> torch.Tensor:
-    is_quantized = candidate.encoding and not tensor.is_floating_point()
-    return candidate.encoding.dequantize(tensor) if candidate.encoding and is_quantized else tensor

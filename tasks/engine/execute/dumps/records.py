@@ -25,7 +25,12 @@ def read_etrecord(path: Path) -> Any:
         ) from error
 
 
-def first_edge_program(record: Any) -> ExportedProgram:
+def original_program(record: Any) -> ExportedProgram:
+    """The one that is nearest to the model."""
+    return record.exported_program or _first_edge_program(record)
+
+
+def _first_edge_program(record: Any) -> ExportedProgram:
     edge = record.edge_dialect_program
     if isinstance(edge, dict) and FORWARD not in edge:
         raise DumpError(
@@ -37,10 +42,7 @@ def first_edge_program(record: Any) -> ExportedProgram:
 
 def final_edge_program(record: Any) -> ExportedProgram:
     """The one that was partitioned. After a backend's passes, only its handles match the dump's."""
-    program: ExportedProgram = (record.graph_map or {}).get(_AFTER_PASSES) or first_edge_program(
-        record
-    )
-    return program
+    return (record.graph_map or {}).get(_AFTER_PASSES) or _first_edge_program(record)
 
 
 def as_aten(program: ExportedProgram) -> ExportedProgram:

@@ -44,12 +44,13 @@ def attribute(
     for instruction, (call, *inside) in rows.items():
         handles = known.et_debug_handles.get(instruction, ())
         if call.kind == "operator":
-            yield _at(call, _take_node(on_cpu, handles, call.name))
+            yield _attributed_to(call, _take_node(on_cpu, handles, call.name))
             continue
-        number = _likeliest(partitions, {*handles}) if known.plan else first_partition
+        number = _partition_with(partitions, {*handles}) if known.plan else first_partition
         first_partition += 1
         nodes = _in_order(partitions.pop(number, []), handles) if number is not None else []
-        yield from (replace(it, partition=number) for it in (call, *_inside(inside, nodes, known)))
+        kernels = _attribute_kernels(inside, nodes, known)
+        yield from (replace(it, partition=number) for it in (call, *kernels))
 
 
 def _take_node(nodes: list[PlanRow], handles: Sequence[int], kernel: str) -> PlanRow | None:
@@ -63,7 +64,7 @@ def _take_node(nodes: list[PlanRow], handles: Sequence[int], kernel: str) -> Pla
     return own[0] if own else None
 
 
-def _likeliest(partitions: Mapping[int, Sequence[PlanRow]], handles: set[int]) -> int | None:
+def _partition_with(partitions: Mapping[int, Sequence[PlanRow]], handles: set[int]) -> int | None:
     def likeness(number: int) -> float:
         own = {node.et_debug_handle for node in partitions[number]}
         return len(own & handles) / len(own | handles)
@@ -77,7 +78,7 @@ def _in_order(nodes: Sequence[PlanRow], handles: Sequence[int]) -> list[PlanRow]
     return sorted(own, key=lambda node: places.get(node.et_debug_handle or 0, len(handles)))
 
 
-def _inside(
+def _attribute_kernels(
     kernels: Sequence[TimeRow], nodes: Sequence[PlanRow], known: MethodMap
 ) -> list[TimeRow]:
     """Where a name gives only a kind, the n-th kernel is the n-th operator, if the counts agree."""
@@ -93,10 +94,10 @@ def _inside(
     return [
         replace(it, kind="border")
         if it not in found and any(re.match(pattern, it.name) for pattern in borders)
-        else _at(it, found.get(it))
+        else _attributed_to(it, found.get(it))
         for it in kernels
     ]
 
 
-def _at(row: TimeRow, node: PlanRow | None) -> TimeRow:
+def _attributed_to(row: TimeRow, node: PlanRow | None) -> TimeRow:
     return replace(row, debug_handle=node.debug_handle, node_id=node.node_id) if node else row
