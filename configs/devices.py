@@ -72,7 +72,7 @@ class RunnerDevice(Settings):
     ) -> dict[str, SecretStr]:
         for name, value in variables.items():
             if folder_of(info) and value.get_secret_value() == STARS:
-                raise problem("put its own value back in the place of the stars.", name)
+                raise problem("these stars hide a secret of a stored sweep. Write its value.", name)
             if not _VARIABLE.fullmatch(name):
                 raise problem(f"'{name}' is no name for an environment variable.", name)
         return variables

@@ -134,8 +134,8 @@ class ModelConfig(Settings):
     def arguments(self) -> tuple[str, ...]:
         if STARS in secrets_in(self.args):
             raise SettingError(
-                "The store does not show a script's arguments, and they cannot be had again here."
-                " Run 'opgap check' or the sweep file again."
+                "The script's arguments may hold secrets, so opgap hid them in the store, and"
+                " cannot recover them here. Run 'opgap check' or the sweep file again."
             )
         return self.args
 

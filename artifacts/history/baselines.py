@@ -22,7 +22,7 @@ _MOST_EARLIER_RUNS = 60
 
 
 @dataclass(frozen=True)
-class _Past:
+class _PastCell:
     """A cell as an earlier run had it."""
 
     folder: RunFolder | None
@@ -58,7 +58,7 @@ class History:
             cell
             for cell in report.cells
             if cell.name not in baselines
-            and (not baselines or (not self._sweep.baseline and self._same(cell, self._past)))
+            and (not baselines or (not self._sweep.baseline and self._same_cell(cell, self._past)))
         ]
         is_first_night = self._header.is_scheduled and not (
             baselines or self._sweep.baseline or any(it.changes for _, it in self._earlier)
@@ -80,10 +80,10 @@ class History:
                 continue
             later = itertools.takewhile(lambda it: it[1] is not then.report, self._earlier)  # noqa: B023
             # A later run that passed the gate without it has accepted that it is gone.
-            if self._sweep.baseline or not any(self._lacks(*it, then.cell) for it in later):
+            if self._sweep.baseline or not any(self._accepted_loss(*it, then.cell) for it in later):
                 yield then.report.run, then.cell
 
-    def _lacks(self, folder: RunFolder, report: Report, cell: CellReport) -> bool:
+    def _accepted_loss(self, folder: RunFolder, report: Report, cell: CellReport) -> bool:
         request = self._request_of(folder) if cell.name not in report.gate_failures else None
         return request is not None and _covers(request, report, cell)
 
@@ -114,10 +114,10 @@ class History:
 
     def trend(self, cell: CellReport) -> list[tuple[str, CellReport]]:
         """The cell in every run that had it, with the run's id. The oldest is first."""
-        earlier = [(then.report.run, then.cell) for then in self._same(cell, self._past)]
+        earlier = [(then.report.run, then.cell) for then in self._same_cell(cell, self._past)]
         return [*reversed(earlier), (self.run.report.run, cell)]
 
-    def _same(self, cell: CellReport, past: dict[str, list[_Past]]) -> list[_Past]:
+    def _same_cell(self, cell: CellReport, past: dict[str, list[_PastCell]]) -> list[_PastCell]:
         # Without a sweep file, two unrelated models may both be called "build". A file of results
         # was chosen by hand, and may come from a checkout in another folder.
         return [
@@ -127,7 +127,7 @@ class History:
         ]
 
     @functools.cached_property
-    def _candidates(self) -> dict[str, list[_Past]]:
+    def _candidates(self) -> dict[str, list[_PastCell]]:
         if not self._sweep.baseline:
             # Or else a second try would be compared with the very run that the gate stopped.
             return _by_cell(self._earlier, without_stopped=True) if self._gates else self._past
@@ -137,27 +137,27 @@ class History:
         pinned = RunFolder.find(self.run.folder.store, self._sweep.baseline)
         return _by_cell([(pinned, pinned.report())])
 
-    def _baselines(self, cell: CellReport) -> list[_Past]:
+    def _baselines(self, cell: CellReport) -> list[_PastCell]:
         """The latest first, but last those that would hide what is new."""
 
-        def hides_news(then: _Past) -> bool:
+        def hides_a_change(then: _PastCell) -> bool:
             if then.cell.error and cell.verdict == "gap":
                 return True
             is_same_result = (then.cell.verdict, then.cell.sqnr_db) == (cell.verdict, cell.sqnr_db)
             return is_same_result and then.report.night == self.run.report.night
 
-        return sorted(self._same(cell, self._candidates), key=hides_news)
+        return sorted(self._same_cell(cell, self._candidates), key=hides_a_change)
 
 
 def _by_cell(
     runs: Sequence[tuple[RunFolder | None, Report]], without_stopped: bool = False
-) -> dict[str, list[_Past]]:
-    past: dict[str, list[_Past]] = {}
+) -> dict[str, list[_PastCell]]:
+    past: dict[str, list[_PastCell]] = {}
     for folder, report in runs:
         stopped = report.gate_failures if without_stopped else ()
         for cell in report.cells:
             if cell.verdict != "not_run" and cell.name not in stopped:
-                past.setdefault(cell.name, []).append(_Past(folder, report, cell))
+                past.setdefault(cell.name, []).append(_PastCell(folder, report, cell))
     return past
 
 

@@ -59,13 +59,13 @@ def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
     )
 
 
-class _Moved(NamedTuple):
+class _MovedMetric(NamedTuple):
     name: str
     is_worse: bool
     figures: str
 
 
-def _figures(old: CellReport, new: CellReport, moved: Sequence[_Moved]) -> str:
+def _figures(old: CellReport, new: CellReport, moved: Sequence[_MovedMetric]) -> str:
     texts = (verdict_text(cell).removesuffix(" (expected)") for cell in (old, new))
     shown = {it.name for it in map(leading_metric, (old, new)) if it}
     detail = ", ".join([" -> ".join(texts), *(it.figures for it in moved if {it.name} != shown)])
@@ -84,11 +84,11 @@ def _worst_parts(old: CellReport, new: CellReport) -> tuple[float, float] | None
 
 
 def _accuracy(
-    old: CellReport, new: CellReport, moved: Sequence[_Moved], margins: Margins
+    old: CellReport, new: CellReport, moved: Sequence[_MovedMetric], margins: Margins
 ) -> Iterator[ChangeKind]:
     if "not_run" in (old.verdict, new.verdict):
         return
-    levels = [(_standing(old), _standing(new)), *filter(None, [_worst_parts(old, new)])]
+    levels = [(_level_db(old), _level_db(new)), *filter(None, [_worst_parts(old, new)])]
     if (old.verdict == "pass") != (new.verdict == "pass"):
         yield "fixed" if new.verdict == "pass" else "newly_failing"
     elif any(it.is_worse for it in moved) or any(
@@ -99,16 +99,16 @@ def _accuracy(
         yield "better"
 
 
-def _moved_metrics(old: CellReport, new: CellReport, margin: float) -> Iterator[_Moved]:
+def _moved_metrics(old: CellReport, new: CellReport, margin: float) -> Iterator[_MovedMetric]:
     earlier = {metric.name: metric.device for metric in old.metrics}
     for metric in new.metrics:
         then, now = earlier.get(metric.name), metric.device
         if then is not None and now is not None and abs(now - then) > margin * max(abs(then), 1):
             text = f"{metric.name} {metric_text(then)} -> {metric_text(now)}"
-            yield _Moved(metric.name, (now > then) == metric.lower_is_better, text)
+            yield _MovedMetric(metric.name, (now > then) == metric.lower_is_better, text)
 
 
-def _standing(cell: CellReport) -> float:
+def _level_db(cell: CellReport) -> float:
     """An error is worse than NaNs, and those are worse than any SQNR."""
     if cell.generation:
         return cell.generation.level_db
@@ -124,18 +124,17 @@ def _cost(old: CellReport, new: CellReport, margins: Margins) -> Iterator[tuple[
                 "less_delegated",
                 f"{then.delegated} of {then.total} -> {now.delegated} of {now.total} operators",
             )
-    if old.latency_ms and new.latency_ms and not (_why_not_timed(old, new) or _is_same(old, new)):
+    is_comparable = not (_why_not_timed(old, new) or _is_unchanged(old, new))
+    if old.latency_ms and new.latency_ms and is_comparable:
         # Other programs on the machine only ever add time, so the fastest call has to agree.
         pairs = [(old.latency_ms, new.latency_ms)]
-        pairs += (
-            [(old.timing.fastest_ms, new.timing.fastest_ms)] if old.timing and new.timing else []
-        )
+        if old.timing and new.timing:
+            pairs.append((old.timing.fastest_ms, new.timing.fastest_ms))
         share = margins.latency_percent / 100
         if all(now - then > max(then * share, _LEAST_SLOWDOWN_MS) for then, now in pairs):
             yield "slower", f"{old.latency_ms:.1f} -> {new.latency_ms:.1f} ms"
-    if old.program_bytes and (new.program_bytes or 0) > old.program_bytes * (
-        1 + margins.size_percent / 100
-    ):
+    growth = 1 + margins.size_percent / 100
+    if old.program_bytes and (new.program_bytes or 0) > old.program_bytes * growth:
         yield "larger", f"{old.program_bytes:,} -> {new.program_bytes:,} bytes"
 
 
@@ -151,7 +150,7 @@ def _why_not_timed(old: CellReport, new: CellReport) -> str | None:
     return None
 
 
-def _is_same(old: CellReport, new: CellReport) -> bool:
+def _is_unchanged(old: CellReport, new: CellReport) -> bool:
     """One program on one runtime. Some lowerings differ in a few bytes each time."""
     made_alike = old.fingerprint is not None and all(
         getattr(old, it) == getattr(new, it) for it in ("fingerprint", "options", "program_bytes")

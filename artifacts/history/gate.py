@@ -17,14 +17,14 @@ def lost_cells(report: Report, expected: Iterable[tuple[str, CellReport]]) -> It
     now = {cell.name: cell for cell in report.cells}
     for run, then in expected:
         if (cell := now.get(then.name)) is None:
-            yield _of(then, "the baseline has it, and this run does not", run)
+            yield _unjudged(then, "the baseline has it, and this run does not", run)
         elif cell.verdict == "not_run":
-            yield _of(cell, "the baseline has a result for it, and now it is not_run", run)
+            yield _unjudged(cell, "the baseline has a result for it, and now it is not_run", run)
 
 
 def without_baseline(cells: Iterable[CellReport]) -> Iterator[Unjudged]:
     judged = (cell for cell in cells if cell.verdict != "not_run")
-    return (_of(cell, "there is no baseline to compare with") for cell in judged)
+    return (_unjudged(cell, "there is no baseline to compare with") for cell in judged)
 
 
 def lacking_figures(
@@ -41,20 +41,22 @@ def lacking_figures(
         if it.name in cells and not baselines[it.name].error
     ]
     for gate in (it for it in gates if it in _FIGURES):
-        has_any = any(_has(gate, side) for _, *sides in pairs for side in sides)
+        has_any = any(_has_figure(gate, side) for _, *sides in pairs for side in sides)
         for change, then, now in pairs:
             if not has_any:
-                yield _of(now, f"'{gate}' needs a {_FIGURES[gate]}, which no cell has")
-            elif _has(gate, then) != _has(gate, now):
-                yield _of(now, f"only one side has a {_FIGURES[gate]}, which '{gate}' needs")
+                yield _unjudged(now, f"'{gate}' needs a {_FIGURES[gate]}, which no cell has")
+            elif _has_figure(gate, then) != _has_figure(gate, now):
+                yield _unjudged(now, f"only one side has a {_FIGURES[gate]}, which '{gate}' needs")
             elif gate == "slower" and change.why_not_timed:
-                yield _of(now, f"'slower' cannot compare latencies, since {change.why_not_timed}")
+                yield _unjudged(
+                    now, f"'slower' cannot compare latencies, since {change.why_not_timed}"
+                )
 
 
-def _has(gate: Gate, cell: CellReport) -> bool:
+def _has_figure(gate: Gate, cell: CellReport) -> bool:
     figures = {"slower": cell.latency_ms, "larger": cell.program_bytes}
     return figures.get(gate, cell.files.gaps and cell.files.plan) is not None
 
 
-def _of(cell: CellReport, reason: str, run: str | None = None) -> Unjudged:
+def _unjudged(cell: CellReport, reason: str, run: str | None = None) -> Unjudged:
     return Unjudged(model=cell.model, target=cell.target, reason=reason, baseline_run=run)

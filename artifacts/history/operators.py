@@ -31,9 +31,8 @@ class OperatorHistory:
             culprits = [*self._new_culprits(before, after, margin_db)][:_MOST_NAMED]
             named += culprits or self._shifted(margin_db, -1) or self._steepest_fall()
         if ("fixed" in kinds or "better" in kinds) and not before.error:
-            named += [*self._cleared_culprits(before, after)][:_MOST_NAMED] or self._shifted(
-                margin_db, 1
-            )
+            cleared = [*self._cleared_culprits(before, after)][:_MOST_NAMED]
+            named += cleared or self._shifted(margin_db, 1)
         if "less_delegated" in kinds:
             named += [*self._left_on_the_cpu()][:_MOST_NAMED]
         if not named and ("slower" in kinds or "larger" in kinds):
@@ -45,8 +44,8 @@ class OperatorHistory:
         paths = ((self._before[old], self._after[new]) for new, old in self._earlier.items())
         is_whole = len(self._earlier) == len(self._before) == len(self._after)
         key = str if is_whole else unnumbered
-        pairs = (_stems(a.module, b.module) for a, b in paths if key(a.module) != key(b.module))
-        return [*dict.fromkeys(pairs)]
+        pairs = ((a.module, b.module) for a, b in paths if key(a.module) != key(b.module))
+        return [*dict.fromkeys(itertools.starmap(_without_common_end, pairs))]
 
     def _added(self) -> list[MovedOperator]:
         added = [row for handle, row in self._after.items() if handle not in self._earlier]
@@ -102,11 +101,8 @@ class OperatorHistory:
             if row.status != "measured":
                 continue
             now = _own_error(self._after, handle)
-            then = (
-                _own_error(self._before, self._earlier[handle])
-                if handle in self._earlier
-                else math.inf
-            )
+            earlier = self._earlier.get(handle)
+            then = math.inf if earlier is None else _own_error(self._before, earlier)
             if (
                 (now - then) * direction > margin_db
                 and (self._group(handle)[0].is_compute or row.beyond_rounding)
@@ -170,7 +166,7 @@ class OperatorHistory:
         return f"its own error went from {_error_text(then)} to {now}"
 
 
-def _stems(old: str, new: str) -> tuple[str, str]:
+def _without_common_end(old: str, new: str) -> tuple[str, str]:
     """'stem.0' and 'body.first.0' give 'stem' and 'body.first'."""
     one, other = old.split("."), new.split(".")
     while min(len(one), len(other)) > 1 and one[-1] == other[-1]:

@@ -79,13 +79,13 @@ class Exports:
 
     def export(self, original: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
         program = original(mod, *args, **kwargs)
-        if self._key(program.graph_module, _ROOT, self._roots):
+        if self.root_behind(program.graph_module):
             return program
         with undisturbed():
             if isinstance(mod, GraphModule | torch.jit.ScriptModule):
-                self._adopt(program, None)
+                self._new_root(program, None)
             elif not self._reference and (
-                root := self._before_any_loss(original, mod, args, kwargs)
+                root := self._export_in_float32(original, mod, args, kwargs)
             ):
                 replaced = self._originals.replaced_in(mod)
                 stamp_origins(root.program, root.eager)
@@ -94,10 +94,10 @@ class Exports:
                 self._roots[_mark(program.graph_module, _ROOT)] = root
             else:
                 is_float = not self._originals.is_quantized(mod)
-                self._adopt(program, self._originals.of(mod) if is_float else None)
+                self._new_root(program, self._originals.of(mod) if is_float else None)
         return program
 
-    def _before_any_loss(self, export: Any, mod: Any, args: Any, kwargs: Any) -> Root | None:
+    def _export_in_float32(self, export: Any, mod: Any, args: Any, kwargs: Any) -> Root | None:
         """None for a model that is as it was, or that cannot be had as it was."""
         tensors = [it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor)]
         dtypes = {it.dtype for it in tensors if it.is_floating_point()}
@@ -132,8 +132,8 @@ class Exports:
     def loose_pass(
         self, original: Any, graph_pass: Any, module: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if isinstance(module, GraphModule) and (key := self._key(module, _ROOT, self._roots)):
-            self._roots[key].loose_passes.append(type(graph_pass).__name__)
+        if isinstance(module, GraphModule) and (root := self.root_behind(module)):
+            root.loose_passes.append(type(graph_pass).__name__)
         return original(graph_pass, module, *args, **kwargs)
 
     def quantize_weights(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -165,8 +165,7 @@ class Exports:
 
     def root_of(self, program: ExportedProgram) -> Root:
         """A program that was not seen before is its own."""
-        key = self._key(program.graph_module, _ROOT, self._roots)
-        return self._roots[key or self._adopt(program, None)]
+        return self.root_behind(program.graph_module) or self._new_root(program, None)
 
     def root_behind(self, module: GraphModule) -> Root | None:
         return self._roots.get(self._key(module, _ROOT, self._roots))
@@ -174,23 +173,22 @@ class Exports:
     def quantization_of(self, module: GraphModule) -> Quantization | None:
         return self._quantizations.get(self._key(module, _QUANTIZATION, self._quantizations))
 
-    def disown_strangers(self, program: ExportedProgram) -> None:
+    def untag_foreign_nodes(self, program: ExportedProgram) -> None:
         """A pass may have put in nodes from another export, such as that of a pattern."""
         key = self._key(program.graph_module, _ROOT, self._roots)
         for node in call_nodes(program.graph_module):
             if get_tag(node, _ROOT) not in (key, None):
                 set_tag(node, ORIGIN, None)
 
-    def _adopt(self, program: ExportedProgram, eager: Any) -> str:
+    def _new_root(self, program: ExportedProgram, eager: Any) -> Root:
         if reference := self._reference:
             copy_origins(reference, program)
             eager = None
         else:
             stamp_origins(program, eager)
             reference = snapshot(program)
-        key = _mark(program.graph_module, _ROOT)
-        self._roots[key] = Root(reference, eager)
-        return key
+        root = self._roots[_mark(program.graph_module, _ROOT)] = Root(reference, eager)
+        return root
 
     def _keeping_origins(
         self, model: Any, quantizer: Any, noted: Quantization, prepare: Any

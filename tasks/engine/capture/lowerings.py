@@ -17,7 +17,7 @@ from opgap.tasks.engine.capture.exports import Exports, Quantization, Root, snap
 from opgap.tasks.engine.capture.journal import Journal, RecordedSteps
 from opgap.tasks.engine.capture.pickling import pickle_step
 
-_TRAIL = "_opgap_trail"
+_HISTORY = "_opgap_history"
 # They say how to export, or what else to put into the file.
 _LEFT_OUT = ("inputs", "dynamic_shapes", "constant_methods", "generate_etrecord")
 
@@ -55,7 +55,7 @@ class Lowerings:
         """`record` has to store the beginning as it is now. The lowering will change it."""
         self.exports, self._journal, self._record = exports, journal, record
         self._starts = itertools.count()
-        self._trails: list[tuple[RecordedSteps, str]] = []
+        self._histories: list[tuple[RecordedSteps, str]] = []
         self._wrapper: _Wrapper | None = None
 
     def export(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ class Lowerings:
             with undisturbed():
                 if root and "qat" not in original.__name__:
                     beginning = Beginning(root, None, Quantization(pickle_step(quantizer)))
-                    self._note(self._start({FORWARD: beginning}), error)
+                    self._save_pending(self._start({FORWARD: beginning}), error)
             raise
 
     def wrapper(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,66 +93,65 @@ class Lowerings:
         try:
             edge = original(*args, **kwargs)
         except Exception as error:
-            self._note(wrapper.recorded, error)
+            self._save_pending(wrapper.recorded, error)
             raise
         finally:
             self._wrapper = None
-        return self._arrive(edge, wrapper.recorded)
+        return self._remember_steps(edge, wrapper.recorded)
 
     def to_edge(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         subject, arguments = _bind(original, args, kwargs)
         if wrapper := self._wrapper:
             if wrapper.recorded:
-                wrapper.recorded = _each(
+                wrapper.recorded = _for_each_method(
                     wrapper.recorded, partial(_with_inner_partitioners, arguments)
                 )
-                self._note(wrapper.recorded)
+                self._save_pending(wrapper.recorded)
             return original(*args, **kwargs)
         by_method = subject if isinstance(subject, dict) else {FORWARD: subject}
         recorded = self._begin(by_method)
-        recorded = recorded and _with_call(
-            recorded, f"executorch.exir:{_unwrapped(original).__name__}", arguments
-        )
-        return self._arrive(self._take(recorded, original, args, kwargs), recorded)
+        name = f"executorch.exir:{_unwrapped(original).__name__}"
+        recorded = recorded and _with_call(recorded, name, arguments)
+        return self._remember_steps(self._run(recorded, original, args, kwargs), recorded)
 
     def step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         edge, arguments = _bind(original, args, kwargs)
-        recorded = self._trail_of(edge)
+        recorded = self._steps_behind(edge)
         recorded = recorded and _with_call(recorded, _unwrapped(original).__name__, arguments)
-        result = self._take(recorded, original, args, kwargs)
+        result = self._run(recorded, original, args, kwargs)
         # A step may change the program that it is given, and the script may go on from both.
-        self._arrive(edge, self._trails[vars(edge)[_TRAIL]][0] if recorded else None)
-        return self._arrive(result, recorded)
+        self._remember_steps(edge, self._histories[vars(edge)[_HISTORY]][0] if recorded else None)
+        return self._remember_steps(result, recorded)
 
     def to_executorch(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         edge, arguments = _bind(original, args, kwargs)
-        before = recorded = self._trail_of(edge)
+        before = recorded = self._steps_behind(edge)
         if recorded:
-            recorded, config = _frozen(recorded, arguments.get("config"), "ExecutorchBackendConfig")
-            recorded = _each(recorded, lambda it: replace(it, config=config))
-        lowered = self._take(recorded, original, args, kwargs)
-        self._arrive(edge, before)
+            recorded, config = _freeze(recorded, arguments.get("config"), "ExecutorchBackendConfig")
+            recorded = _for_each_method(recorded, lambda it: replace(it, config=config))
+        lowered = self._run(recorded, original, args, kwargs)
+        self._remember_steps(edge, before)
         if recorded:
             folder = self._journal.folder_of("program", len(self._journal.finished))
             if write_program(lowered, folder) > 1:
                 note = "Its weights are in several .ptd files, and the runtime takes only one."
                 recorded = replace(recorded, warnings=(*recorded.warnings, note))
             self._journal.finished.append(recorded)
-        self._note(None)
+        self._save_pending(None)
         return lowered
 
     def _begin_wrapped(self, wrapper: _Wrapper) -> None:
         name = f"{wrapper.function.__module__}:{wrapper.function.__name__}"
         recorded = self._begin(wrapper.programs)
         wrapper.recorded = recorded and _with_call(recorded, name, wrapper.arguments)
-        self._note(wrapper.recorded)
+        self._save_pending(wrapper.recorded)
 
     def _begin(self, programs: Mapping[str, ExportedProgram]) -> RecordedSteps | None:
         with undisturbed():
             beginnings = {}
             for method, program in programs.items():
                 root = self.exports.root_of(program)
-                self.exports.disown_strangers(program)
+                self.exports.untag_foreign_nodes(program)
                 quantization = self.exports.quantization_of(program.graph_module)
                 beginnings[method] = Beginning(root, program, quantization)
             return self._start(beginnings)
@@ -173,38 +172,38 @@ class Lowerings:
         )
         return replace(first, others=tuple(others))
 
-    def _take(self, recorded: RecordedSteps | None, original: Any, args: Any, kwargs: Any) -> Any:
-        self._note(recorded)
+    def _run(self, recorded: RecordedSteps | None, original: Any, args: Any, kwargs: Any) -> Any:
+        self._save_pending(recorded)
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            self._note(recorded, error)
+            self._save_pending(recorded, error)
             raise
 
-    def _note(self, pending: RecordedSteps | None, error: Exception | None = None) -> None:
+    def _save_pending(self, pending: RecordedSteps | None, error: Exception | None = None) -> None:
         self._journal.pending = pending
         self._journal.failure = self._journal.describe(error) if error else None
         self._journal.save()
 
-    def _arrive(self, edge: Any, recorded: RecordedSteps | None) -> Any:
+    def _remember_steps(self, edge: Any, recorded: RecordedSteps | None) -> Any:
         if recorded:
             # A number, which goes along when the edge program is copied.
-            vars(edge)[_TRAIL] = len(self._trails)
-            self._trails.append((recorded, _outline(edge, recorded)))
-            self._note(None)
+            vars(edge)[_HISTORY] = len(self._histories)
+            self._histories.append((recorded, _outline(edge, recorded)))
+            self._save_pending(None)
         return edge
 
-    def _trail_of(self, edge: Any) -> RecordedSteps | None:
-        if _TRAIL not in vars(edge):
+    def _steps_behind(self, edge: Any) -> RecordedSteps | None:
+        if _HISTORY not in vars(edge):
             return None
-        recorded, outline = self._trails[int(vars(edge)[_TRAIL])]
+        recorded, outline = self._histories[int(vars(edge)[_HISTORY])]
         if outline == _outline(edge, recorded):
             return recorded
         why = "the edge program was changed in place, and not by transform()"
         return replace(recorded, no_replay=recorded.no_replay or why)
 
 
-def _each(
+def _for_each_method(
     recorded: RecordedSteps, change: Callable[[RecordedSteps], RecordedSteps]
 ) -> RecordedSteps:
     first, *others = map(change, recorded.methods)
@@ -238,13 +237,13 @@ def _with_call(recorded: RecordedSteps, function: str, given: dict[str, Any]) ->
         arguments, before = _of_method(given, recorded.method), len(recorded.partitioners)
         recorded = _with_partitioners(recorded, arguments)
         arguments.pop("partitioner", None)
-        recorded, frozen = _frozen(
+        recorded, frozen = _freeze(
             recorded, arguments, f"the arguments of {function.rpartition(':')[2]}"
         )
         call = function, frozen, len(recorded.partitioners) - before
         return replace(recorded, calls=(*recorded.calls, call))
 
-    return _each(recorded, one)
+    return _for_each_method(recorded, one)
 
 
 def _with_inner_partitioners(arguments: dict[str, Any], recorded: RecordedSteps) -> RecordedSteps:
@@ -257,7 +256,7 @@ def _with_inner_partitioners(arguments: dict[str, Any], recorded: RecordedSteps)
 def _with_partitioners(recorded: RecordedSteps, arguments: dict[str, Any]) -> RecordedSteps:
     given = arguments.get("partitioner") or []
     for partitioner in given if isinstance(given, list | tuple) else [given]:
-        recorded, frozen = _frozen(recorded, partitioner, type(partitioner).__name__)
+        recorded, frozen = _freeze(recorded, partitioner, type(partitioner).__name__)
         # A ContextPartitioner's backend is that of the one inside it.
         kinds = type(getattr(partitioner, "_inner", partitioner)).__mro__
         classes = (*recorded.partitioner_classes, *(kind.__name__ for kind in kinds))
@@ -267,7 +266,7 @@ def _with_partitioners(recorded: RecordedSteps, arguments: dict[str, Any]) -> Re
     return recorded
 
 
-def _frozen(recorded: RecordedSteps, value: object, what: str) -> tuple[RecordedSteps, bytes]:
+def _freeze(recorded: RecordedSteps, value: object, what: str) -> tuple[RecordedSteps, bytes]:
     try:
         return recorded, pickle_step(value)
     except Exception as error:

@@ -14,7 +14,7 @@ from opgap.tasks.compat.pytorch import buffers_of, children_of, parameters_of
 # Each holds a number, which goes along when the model is copied.
 _QUANTIZED, _REPLACED, _CAST = "_opgap_float_layer", "_opgap_replaced", "_opgap_cast"
 NARROW = (torch.float16, torch.bfloat16)
-_UNRELATED = 0.3
+_LEAST_CORRELATION = 0.3
 
 
 class Originals:
@@ -25,22 +25,21 @@ class Originals:
     def noting_changes(self, model: nn.Module) -> Iterator[None]:
         """Around torchao's `quantize_`."""
         before = dict(self.of(model).named_modules(remove_duplicate=False))
-        held = {name: _holdings(it) for name, it in model.named_modules(remove_duplicate=False)}
+        held = {name: _own_objects(it) for name, it in model.named_modules(remove_duplicate=False)}
         yield
         for name, layer in model.named_modules(remove_duplicate=False):
-            is_changed = [*map(id, _holdings(layer))] != [*map(id, held.get(name, ()))]
+            is_changed = [*map(id, _own_objects(layer))] != [*map(id, held.get(name, ()))]
             if name in before and is_changed:
                 self._keep(layer, _QUANTIZED, before[name])
 
     def note_replacement(self, parent: nn.Module, name: str, layer: nn.Module | None) -> None:
         """torch calls this before it sets a module's child."""
         old = children_of(parent).get(name)
-        is_new = old is not None and layer is not None and old is not layer
-        if is_new and layer is not None and not isinstance(parent, torch.fx.GraphModule):
-            # A script may empty the place first.
-            is_empty = old is not None and next(old.parameters(), None) is None
-            earlier = self._noted(old, _REPLACED) if old is not None and is_empty else None
-            self._keep(layer, _REPLACED, old if earlier is None else earlier)
+        if old is None or layer is None or old is layer or isinstance(parent, torch.fx.GraphModule):
+            return
+        # A script may empty the place first.
+        earlier = self._noted(old, _REPLACED) if next(old.parameters(), None) is None else None
+        self._keep(layer, _REPLACED, old if earlier is None else earlier)
 
     def note_cast(self, apply: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `Module._apply`, which `half()` and `to()` call on each layer."""
@@ -122,7 +121,7 @@ class WithoutNarrowing(TorchFunctionMode):
         return func(*map(wide, args), **{name: wide(it) for name, it in (kwargs or {}).items()})
 
 
-def _holdings(layer: nn.Module) -> list[object]:
+def _own_objects(layer: nn.Module) -> list[object]:
     return [layer, *parameters_of(layer).values()]
 
 
@@ -160,15 +159,12 @@ def _resembles(new: nn.Module, old: nn.Module) -> bool:
         given = torch.arange(min(len(old.weight), 64))[None]
     elif isinstance(weight, torch.Tensor) and weight.dim() > 1:
         inputs = weight.shape[1] * getattr(old, "groups", 1)
-        shape = (
-            (1, 16, inputs)
-            if weight.dim() == 2
-            else (2, inputs, *(4 * it for it in weight.shape[2:]))
-        )
+        extent = [4 * it for it in weight.shape[2:]]
+        shape = (2, inputs, *extent) if extent else (1, 16, inputs)
         given = torch.randn(shape, generator=random).to(weight.dtype)
     else:
         return True
     with contextlib.suppress(RuntimeError, TypeError), torch.no_grad():
         pair = torch.stack([it(given).float().flatten() for it in (new, old)])
-        return not abs(float(torch.corrcoef(pair)[0, 1])) < _UNRELATED
+        return not abs(float(torch.corrcoef(pair)[0, 1])) < _LEAST_CORRELATION
     return True

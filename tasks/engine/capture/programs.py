@@ -45,9 +45,8 @@ def backend_name(delegates: Collection[str], partitioner_classes: Collection[str
     ]
 
     def is_plain(name: str) -> tuple[bool, bool]:
-        return not (installed[name].set_up or installed[name].needs), not installed[
-            name
-        ].delegate_id
+        kind = installed[name]
+        return not (kind.set_up or kind.needs), not kind.delegate_id
 
     # Of two, the one that needs more than the plain runtime has.
     found.sort(key=is_plain)

@@ -25,7 +25,7 @@ from opgap.tasks.graphs.saving import computed_outputs
 from opgap.tasks.graphs.state import StateWriter, tie_state
 from opgap.tasks.graphs.tensors import read_sequence
 
-_ONE_IN = 16
+_CHECK_EVERY = 16
 
 
 def check_against_eager(
@@ -39,7 +39,7 @@ def check_against_eager(
     numbers = [
         it
         for it in facts.samples_at(None)
-        if has_writes or facts.is_usually_tapped(it) or it % _ONE_IN == 0
+        if has_writes or facts.is_usually_tapped(it) or it % _CHECK_EVERY == 0
     ]
     with data.read(EAGER_OUTPUTS) as expected, TensorWriter(state_file) as writer:
         for number, sample in zip(numbers, data.samples(numbers), strict=True):

@@ -126,7 +126,8 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
     if not (app.prompts or model.is_imported):
         samples = with_other_sizes(folder, samples, sizer)
     if not (app.drives or model.is_imported) and (
-        state or (any(it.attributes for it in made.values()) and _remembers(eager, model.calls))
+        state
+        or (any(it.attributes for it in made.values()) and _has_python_state(eager, model.calls))
     ):
         samples = with_more_calls(folder, samples, model.calls)
     if samples.drives:
@@ -139,9 +140,7 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
     is_plain = len(made) == 1 and all(len(it) == 1 for it in samples.schedule)
     facts = ModelFacts(
         arguments=next(iter(eager.values())).signature.program_arguments,
-        output_names=tuple(
-            f"{name}.{it}" if len(made) > 1 else it for name in made for it in made[name].names
-        ),
+        output_names=tuple(name for it in made.values() for name in it.names),
         inputs=samples.summary,
         weight_bytes=sum(
             it.nbytes for program in programs.values() for it in fingerprint.weights(program)
@@ -174,7 +173,7 @@ class _Method:
     program: ExportedProgram
     interface: Interface
     names: list[str]
-    """Of its outputs."""
+    """Of its outputs. They start with its own name, if the model has several methods."""
     compared: list[int]
     """Which leaves of its result the program computes."""
     buffers: list[str]
@@ -228,8 +227,9 @@ def _export_method(
     buffers, written = ([], []) if model.is_imported else find_writes(program, example)
     names = [returned[at][0] for at in compared]
     names += (f"{signature.arguments[at].name} (written)" for at in written)
+    names = [f"{name}.{it}" for it in names] if len(eager) > 1 else names
     attributes = attributes_changed_by(module, signature, first)
-    warnings += _doubts([*call_nodes(program.graph_module)], signature, attributes, name)
+    warnings += _method_warnings([*call_nodes(program.graph_module)], signature, attributes, name)
     interface = Interface(
         arguments=signature.program_arguments,
         outputs=len(names),
@@ -241,7 +241,7 @@ def _export_method(
     return _Method(program, interface, names, compared, buffers, attributes)
 
 
-def _remembers(eager: Eager, rounds: int) -> bool:
+def _has_python_state(eager: Eager, rounds: int) -> bool:
     """Whether the same calls give other results later on. A program keeps no Python attribute."""
     calls = [Call(name, method.signature.example) for name, method in eager.items()]
     results = [
@@ -266,8 +266,7 @@ def _store_eager_outputs(
                 outputs += (inputs[at] for at in own.interface.written_inputs)
                 write_sequence(writer, "output", number, outputs, call, methods[call])
                 if number < given:
-                    names = [f"{methods[call]}.{it}" if len(made) > 1 else it for it in own.names]
-                    variety.add(number, sample[call], outputs, names)
+                    variety.add(number, sample[call], outputs, own.names)
     return variety
 
 
@@ -283,7 +282,7 @@ def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:
     )
 
 
-def _doubts(
+def _method_warnings(
     calls: list[Node], signature: Signature, attributes: list[str], method: str
 ) -> Iterator[str]:
     if any(map(is_random, calls)):

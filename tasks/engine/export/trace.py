@@ -55,7 +55,7 @@ def trace(
     except _REFUSALS as error:
         if not signature.dims or "Constraints violated" not in str(error):
             raise
-        refusal = ModelError(_complaint(error))
+        refusal = ModelError(_refusal_text(error))
         note_line(refusal, next(iter(restrictions), None))
         # Export cannot prove some things that are true. Every size is checked against eager.
         try:
@@ -67,7 +67,7 @@ def trace(
         return program
 
 
-def _complaint(error: Exception) -> str:
+def _refusal_text(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines()[1:] if line.strip()]
     said = re.sub(
         r"The error above occurred.*", "", "\n".join(lines[:_MOST_COMPLAINTS]), flags=re.S

@@ -73,7 +73,7 @@ def run_sample(methods: Eager, sample: Sample, number: int) -> Iterator[tuple[Ou
                 remedy = "If the model cannot take that, change 'dims' or list 'sizes'."
                 advice = f"\nIts size is {size}. {remedy}" if size else ""
                 if turn and len(methods) == 1:
-                    advice = f"\nIt has state, and takes {turn} call(s). Set 'calls: {turn}'."
+                    advice = f"\nIt has state, and fails after {turn} call(s). Set 'calls: {turn}'."
                 raise ModelError(
                     f"The model fails in plain PyTorch on sample {number}"
                     f"{f', in call {turn} ({call.method})' * (len(sample) > 1)}, before any export:"
@@ -112,10 +112,8 @@ def find_diverging_module(
     methods: Eager, exported: Mapping[str, GraphModule], calls: Sample
 ) -> str:
     """The first module to return, in the last call, what its exported operators do not."""
-    returned, computed = (
-        _module_outputs(methods, calls),
-        _operator_outputs(methods, exported, calls),
-    )
+    returned = _module_outputs(methods, calls)
+    computed = _operator_outputs(methods, exported, calls)
 
     def is_among(tensor: torch.Tensor, values: Outputs) -> bool:
         return any(agrees(tensor, value) for _, value in values)

@@ -100,7 +100,7 @@ class Signature:
             for argument in self.arguments
         )
         """As the exported program takes them: with None for each string."""
-        self.warnings = [*self.dynamism.warnings, *_doubts(self.arguments, leaves)]
+        self.warnings = [*self.dynamism.warnings, *_example_warnings(self.arguments, leaves)]
         self._tensors = [argument for argument in self.arguments if argument.dtype]
         example = [as_tensor(leaves[argument.name]).clone() for argument in self._tensors]
         if loaded.example_is_random or model.inputs:
@@ -295,10 +295,7 @@ def _describe(name: str, leaf: Any, traced: Any, extents: dict[int, Extent]) -> 
         return Argument(name=name, dtype="int64", number=extents[NUMBER])
     if isinstance(leaf, torch.Tensor):
         return Argument(
-            name=name,
-            dtype=dtype_name(leaf.dtype),
-            extents=extents,
-            **layout_of(traced),
+            name=name, dtype=dtype_name(leaf.dtype), extents=extents, **layout_of(traced)
         )
     if leaf is None or type(leaf) in (bool, int, float, str):
         return Argument(name=name, constant=leaf)
@@ -306,7 +303,7 @@ def _describe(name: str, leaf: Any, traced: Any, extents: dict[int, Extent]) -> 
     raise ModelError(f"Export cannot take the {type(leaf).__name__} in argument '{name}'. {hint}")
 
 
-def _doubts(arguments: Sequence[Argument], leaves: Mapping[str, Any]) -> Iterator[str]:
+def _example_warnings(arguments: Sequence[Argument], leaves: Mapping[str, Any]) -> Iterator[str]:
     """Where the example would serve the user's own export or call worse than it looks."""
     first_with: dict[int, str] = {}
     for argument in arguments:

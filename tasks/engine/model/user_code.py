@@ -80,10 +80,9 @@ def own_modules() -> Iterator[tuple[str, ModuleType]]:
     """Those that were imported from outside the environment."""
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        is_own = (
-            file and file.endswith(".py") and name.partition(".")[0] not in ("opgap", "__main__")
-        )
-        if file and is_own and Path(file).is_absolute() and not file.startswith(LIBRARY_FOLDERS):
+        if not file or not file.endswith(".py") or name.partition(".")[0] in ("opgap", "__main__"):
+            continue
+        if Path(file).is_absolute() and not file.startswith(LIBRARY_FOLDERS):
             yield name, module
 
 

@@ -52,9 +52,8 @@ def last_writers(program: ExportedProgram) -> dict[str, Node]:
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     signature = program.graph_signature
     given = (it.arg.name for it in signature.input_specs if it.kind is InputKind.USER_INPUT)
-    names = {name: input_name(at) for at, name in enumerate(given)} | {
-        **signature.inputs_to_buffers
-    }
+    names = {name: input_name(at) for at, name in enumerate(given)}
+    names.update(signature.inputs_to_buffers)
     behind = {placeholders[name]: it for name, it in names.items() if name in placeholders}
     writers: dict[str, Node] = {}
     for node in program.graph.nodes:

@@ -84,7 +84,8 @@ def convert(
         made.programs[name] = it.exported
     if target.is_quantized:
         made.quantized_weight_share = quantized_weight_share(functional.values())
-    made.warnings += (*_doubts(made, backend), *_extra_operators(functional.values()))
+    made.warnings += _quantizer_warnings(made, backend)
+    made.warnings += _extra_operators(functional.values())
     return made
 
 
@@ -102,11 +103,14 @@ def _in_float(
     return overridden(cast_graph(program, dtype, example) if dtype else program, target, example)
 
 
-def _doubts(made: Conversion, backend: Backend) -> Iterator[str]:
+def _quantizer_warnings(made: Conversion, backend: Backend) -> Iterator[str]:
     if made.is_rewritten:
         yield "prepare_pt2e changes this model's results before it quantizes anything."
     if backend.steps.quantize_weights and not made.quantized_weight_share:
-        yield "No layer was quantized. It takes linear ones whose inputs 'group_size' divides."
+        yield (
+            "No layer was quantized. This precision only quantizes linear layers whose number of"
+            " input features is a multiple of 'group_size'."
+        )
 
 
 def suit_runner(made: Conversion) -> None:
@@ -114,7 +118,7 @@ def suit_runner(made: Conversion) -> None:
     if any(changed):
         made.is_new = True
         made.warnings.append(
-            "A runner returns only tensors, so the program returns numbers as such."
+            "A runner returns only tensors, so the program returns each number as a scalar tensor."
         )
 
 

@@ -28,7 +28,7 @@ def quantize_layers(module: GraphModule, ways: Sequence[tuple[Choice, str]]) -> 
     """
     for _, name in ways:
         if name not in (FLOAT, *LAYER_WAYS):
-            raise SettingError(f"There is no way '{name}'. {suggest(name, LAYER_WAYS)}")
+            raise SettingError(f"Unknown layer quantization '{name}'. {suggest(name, LAYER_WAYS)}")
 
     def way_of(node: Node, op: str) -> tuple[int, int | None] | None:
         matching = (LAYER_WAYS.get(name) for chosen, name in reversed(ways) if chosen(node))
