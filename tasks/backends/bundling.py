@@ -21,7 +21,7 @@ from torch.fx import Node
 
 from opgap.artifacts.files import IR_BUNDLE, PTE
 from opgap.tasks.backends.base import Backend, Written
-from opgap.tasks.compat.exir import edge_ops
+from opgap.tasks.compat.edge_dialect import edge_ops
 from opgap.tasks.devices.bundles import BundlePort, IrDevice, IrPartition, Wiring
 from opgap.tasks.graphs.operators import call_nodes, producer, results_of
 from opgap.tasks.graphs.saving import flatten_signature

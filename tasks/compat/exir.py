@@ -1,12 +1,9 @@
-"""What opgap needs of ExecuTorch that has no public name."""
+"""What opgap needs of ExecuTorch that has no public name. It imports none of ExecuTorch."""
 
 import sys
 from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
-
-# The operators of the edge dialect.
-from executorch.exir.dialects._ops import ops as edge_ops
 
 EDGE_OPERATORS = "executorch.exir.dialects._ops"
 # A program's external weights. Its own way to write them chooses the files' names.

@@ -1,1 +1,1 @@
-"""The six Prefect tasks. Each reads the store, calls the engine in a worker, and stores."""
+"""The six stages. Each reads the store, calls the engine in a worker, and stores."""

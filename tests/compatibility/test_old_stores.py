@@ -6,6 +6,7 @@ two nights of a script, a model with state and one with metrics, and a fix betwe
 
 import json
 import os
+import shutil
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -138,6 +139,9 @@ def test_an_entry_of_a_new_kind_is_pruned_and_a_strangers_folder_is_not(old):
 
 @BOTH
 def test_it_prunes_and_keeps_what_the_other_runs_need(old):
+    if len(old.runs) == 3:
+        # The latest fix stays, and so would the night that it was made from.
+        shutil.rmtree(old.store / "runs" / old.runs.pop(1))
     done = opgap_command("gc", "--older-than", "0", "--store", old.store)
     assert f"Removed run {old.runs[0]}" in done.stdout
     store = open_store(old.store)

@@ -1,5 +1,6 @@
 """Models that generate."""
 
+import functools
 import json
 import shutil
 
@@ -35,13 +36,14 @@ def plain(sweep, llama):
 
 @pytest.fixture(scope="module")
 def planted(sweep, llama):
-    targets = [
-        {"name": it, "backend": "planted", "fault": it} for it in ("late", "rotary", "saturating")
-    ]
-    targets += [{"name": "noisy", "backend": "planted", "fault": "rotary", "precision": "8da4w"}]
-    with pytest.MonkeyPatch.context() as patch:
-        plug_in(patch, "planted", PlantedLlamaTarget)
-        return {cell.target: cell for cell in sweep([llama], targets).cells}
+    @functools.cache
+    def cell(name):
+        own = {"fault": "rotary", "precision": "8da4w"} if name == "noisy" else {"fault": name}
+        with pytest.MonkeyPatch.context() as patch:
+            plug_in(patch, "planted", PlantedLlamaTarget)
+            return sweep([llama], [{"name": name, "backend": "planted", **own}]).cells[0]
+
+    return cell
 
 
 def greedy(folder):
@@ -92,17 +94,9 @@ def test_a_few_calls_are_tapped_and_a_token_stores_one_row_of_each_cache(plain):
     assert whole.any((0, 1, 3)).tolist() == [True] * 8 + [False] * 15
 
 
-@pytest.mark.big
-def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, llama, folder):
+def kl_of_torchaos_own_model(folder):
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
-    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.004}, "metrics": ["kl", "wer"]}
-    small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
-    # Cells that pass are spared their tapped lowering, which is the longest.
-    lenient = {**llama, "generate": {**llama["generate"], "max_kl": 1, "min_top1_agreement": 0}}
-    (smaller,) = sweep([lenient], [small], taps="failing").cells
-    run = sweep([strict], ["xnnpack-8da4w", "xnnpack-bf16"], taps="failing")
-    cell, half = run.cells
     model, _, answers = greedy(folder)
 
     def logits():
@@ -111,8 +105,24 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
     right = logits().log_softmax(-1)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     quantize_(model, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
-    kl = float((right.exp() * (right - logits().log_softmax(-1))).sum(-1).mean())
-    found = cell.generation
+    return float((right.exp() * (right - logits().log_softmax(-1))).sum(-1).mean())
+
+
+def test_in_four_bits_the_kl_is_that_of_torchaos_own_model(sweep, llama, folder):
+    (cell,) = sweep([llama], [{"backend": "xnnpack", "precision": "8da4w"}]).cells
+    assert cell.generation.kl == pytest.approx(kl_of_torchaos_own_model(folder), rel=0.1)
+
+
+@pytest.mark.big
+def test_in_four_bits_the_noise_is_ranked_by_layer_and_cured(sweep, store, llama, folder):
+    strict = {**llama, "generate": {**llama["generate"], "max_kl": 0.004}, "metrics": ["kl", "wer"]}
+    small = {"name": "small", "backend": "xnnpack", "precision": "8da4w", "embedding": "int4"}
+    # Cells that pass are spared their tapped lowering, which is the longest.
+    lenient = {**llama, "generate": {**llama["generate"], "max_kl": 1, "min_top1_agreement": 0}}
+    (smaller,) = sweep([lenient], [small], taps="failing").cells
+    run = sweep([strict], ["xnnpack-8da4w", "xnnpack-bf16"], taps="failing")
+    cell, half = run.cells
+    found, kl = cell.generation, kl_of_torchaos_own_model(folder)
     assert (cell.verdict, found.diagnosis, found.kl) == ("gap", "noise", pytest.approx(kl, rel=0.1))
     assert cell.metrics[0].device == pytest.approx(found.kl)
     assert (cell.metrics[1].device > 0) == (found.device_text != found.reference_text)
@@ -124,18 +134,17 @@ def test_in_four_bits_the_figures_are_those_of_torchaos_own_model(sweep, store, 
     assert (cured.cure.simulated_trials > 0, cured.cure.unseen.kl < found.kl / 2) == (True, True)
 
 
-@pytest.mark.big
 @pytest.mark.parametrize(
     ("target", "module", "kind"),
     [
         ("late", "layers.1.self_attn", "cache"),
-        ("saturating", "layers.0.self_attn", "cache"),
-        ("rotary", "rotary_emb", "position"),
-        ("noisy", "rotary_emb", "position"),
+        pytest.param("saturating", "layers.0.self_attn", "cache", marks=pytest.mark.big),
+        pytest.param("rotary", "rotary_emb", "position", marks=pytest.mark.big),
+        pytest.param("noisy", "rotary_emb", "position", marks=pytest.mark.big),
     ],
 )
 def test_a_planted_fault_is_named_with_its_layer_and_first_call(planted, target, module, kind):
-    cell = planted[target]
+    cell = planted(target)
     (culprit,) = cell.culprits
     prompt_length = len(language.PROMPTS[culprit.sample].split()) + 2
     first_call = WRONG_FROM - prompt_length + 1 if kind == "position" else 0
@@ -143,16 +152,14 @@ def test_a_planted_fault_is_named_with_its_layer_and_first_call(planted, target,
     assert (cell.verdict, cell.generation.diagnosis) == ("gap", kind)
 
 
-@pytest.mark.big
 def test_a_cache_that_is_written_late_says_which_rows(planted):
-    state = planted["late"].state[0]
+    state = planted("late").state[0]
     assert (state.name, state.misplaced) == (
         "key_cache_1",
         "call 0 writes rows 1 to 7, and the float model rows 0 to 6",
     )
 
 
-@pytest.mark.big
 def test_an_encoder_decoder_has_the_logits_of_the_whole_model(sweep, folder, llama):
     model, generate = (
         language.save_t5(folder),

@@ -139,8 +139,9 @@ def test_a_fault_in_a_body_is_blamed_there(run, model, loop):
     assert culprit.effect_sqnr_db == pytest.approx(cell.sqnr_db, abs=0.05)
 
 
-@pytest.mark.big
-@pytest.mark.parametrize("model", ["scan_ring_index", "delay_line"])
+@pytest.mark.parametrize(
+    "model", ["scan_ring_index", pytest.param("delay_line", marks=pytest.mark.big)]
+)
 def test_their_repro_scripts_show_the_fault(run, store, model, tmp_path):
     cell = cell_of(run, model).name
     done = opgap_command("repro", run.id, cell, "--store", store, "--output", tmp_path)

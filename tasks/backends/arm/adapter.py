@@ -27,7 +27,7 @@ from opgap.tasks.backends.lowering import (
 )
 from opgap.tasks.compat import patches
 from opgap.tasks.compat.arm import is_computation_free
-from opgap.tasks.compat.exir import edge_ops
+from opgap.tasks.compat.edge_dialect import edge_ops
 from opgap.tasks.graphs.delegation.partition import Partition
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import Fusions, is_convolution
