@@ -1,9 +1,9 @@
 """What exporting a model finds out: its methods, samples, sizes and state."""
 
 import math
-from typing import Self
 
 from pydantic import Field
+from typing_extensions import Self
 
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.formats import Record

@@ -53,4 +53,7 @@ def _digest_as_of(path: Path, *version: int) -> str:
 
 
 def stream_digest(file: Any) -> str:
-    return hashlib.file_digest(file, "sha256").hexdigest()[:_KEY_LENGTH]
+    hasher = hashlib.sha256()
+    while block := file.read(1 << 20):
+        hasher.update(block)
+    return hasher.hexdigest()[:_KEY_LENGTH]

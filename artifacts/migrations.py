@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from opgap.artifacts.formats import require_known_format
+from opgap.configs.environments import DEFAULT_ENVIRONMENT
 
 VALUES = "values-"
 """Starts a digest of the samples' values. Earlier ones were of the bytes of their file."""
@@ -33,6 +34,9 @@ def upgrade_progress(fields: dict[str, Any]) -> dict[str, Any]:
     export, lowered, executed = (fields.get(it) or {} for it in ("export", "lower", "execute"))
     if half := export.pop("half", None):
         export["casts"] = {"float16": half}
+    # Only later records name their environment.
+    if export and "environment" not in fields:
+        fields["environment"] = {"name": DEFAULT_ENVIRONMENT, **export["fingerprint"]["versions"]}
     lowered.update(executed.pop("built_late", None) or {})
     return fields
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
+from typing_extensions import Self
 
 from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import PTE

@@ -21,7 +21,7 @@ from benchmarks import (
 from benchmarks.faults import trials
 from benchmarks.measuring import HERE, measure_sweep
 from opgap.configs.errors import suggest
-from opgap.tasks.stages.toolchain import library_versions
+from opgap.tasks.stages.versions import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
 
 PARTS = {

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import (
     BeforeValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import Self
 
 from opgap.configs.errors import SettingError
 from opgap.configs.schema import ExistingPath, Name, Settings, find_path, folder_of, problem

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 _MOST_CHOICES_LISTED = 12
 
+NOT_ON_WINDOWS = "opgap does not run on Windows itself. Install it in WSL: wsl --install"
+
 
 class OpgapError(Exception):
     """Base of every error that opgap raises on purpose."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serial
 from pydantic_core import ErrorDetails
 
 from opgap.configs.backends import DEFAULT_TARGET
+from opgap.configs.environments import Environment
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
 from opgap.configs.foreign_targets import ImportedDump, OwnTarget
@@ -48,6 +49,8 @@ class Request(BaseModel):
     """An export script with its arguments, as they follow `python`, in place of the same."""
     program: str | None = None
     """A finished .pte, as one more target."""
+    python: str | None = None
+    """An interpreter or a virtual environment, in place of the file's environments."""
     folder: Path = Field(default_factory=Path.cwd)
     """What the paths above are relative to."""
 
@@ -72,8 +75,9 @@ class Request(BaseModel):
         overrides = {key: paths for key, paths in samples.items() if paths}
         models = [self._model(text, base, overrides) for text in self.models] or base.models
         models = [self._script_model()] if self.script else models
-        chosen = [text for text in self.targets if text.lower() != SCRIPT]
-        targets = [_named(text, base.targets) or text for text in chosen]
+        asked = [base.split(text) for text in self.targets]
+        chosen = [name for name, _ in asked if name.lower() != SCRIPT]
+        targets = [_named(text, base.targets) or text for text in dict.fromkeys(chosen)]
         targets += [self._program_target(self.program)] if self.program else []
         if targets and len(chosen) == len(self.targets) and not self.models:
             models = [model for model in models if not model.is_script] or models
@@ -94,13 +98,21 @@ class Request(BaseModel):
             "baseline": self._baseline() or base.baseline,
             "fail_on": read_gates(self.fail_on) or base.fail_on,
             "taps": self.taps or base.taps,
+            "python": self.environment() or base.python,
         }
         try:
             sweep = Sweep.model_validate({**dict(base), **changed})
         except ValidationError as error:
             location, message = _explain(error.errors()[0])
             raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
+        sweep = _crossed(sweep, asked)
         return _with_devtools(sweep) if self.devtools else sweep
+
+    def environment(self) -> Environment | None:
+        try:
+            return self.validated(Environment, {"python": self.python}) if self.python else None
+        except ConfigError as error:
+            raise ConfigError(f"--python: {error}") from None
 
     def _baseline(self) -> str | None:
         if self.baseline and names_a_file(self.baseline, self.folder):
@@ -124,7 +136,7 @@ class Request(BaseModel):
             etdump=etdump,
             debug_buffer=next(iter(debug_buffer), None),
         )
-        base = Sweep(name="imported", baseline=self._baseline())
+        base = Sweep(name="imported", baseline=self._baseline(), python=self.environment())
         model = self._model(f"etrecord:{etrecord}", base, {"inputs": self._existing(self.inputs)})
         return base.model_copy(update={"models": (model,), "targets": (target,)})
 
@@ -190,6 +202,17 @@ class Request(BaseModel):
             listed = f" The sweep file has: {names}." if names else ""
             raise ConfigError(f"--model: {_explain(error.errors()[0])[1]}{listed}") from None
         return next((model for model in base.models if model.source == given.source), given)
+
+
+def _crossed(sweep: Sweep, asked: Sequence[tuple[str, str | None]]) -> Sweep:
+    """A target that was asked for as TARGET@NAME is only in that environment."""
+
+    def environments(target: Target) -> list[str | None]:
+        named = {it for name, it in asked if name.lower() == target.name.lower()}
+        return [it for it in sweep.crossed if not it or named & {it, None} or not named]
+
+    targets = (target.crossed_with(it) for target in sweep.targets for it in environments(target))
+    return sweep.model_copy(update={"targets": tuple(targets)})
 
 
 def _with_devtools(sweep: Sweep) -> Sweep:

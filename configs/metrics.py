@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from typing_extensions import Self
 
 from opgap.configs.precisions import Precision, TokenLimits
 from opgap.configs.schema import Count, Name, Settings, as_list, choose, folder_of, problem

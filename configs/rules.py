@@ -1,9 +1,10 @@
 """A target's partitioning rules, as the sweep file gives them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from typing_extensions import Self
 
 from opgap.configs.schema import Count, ExistingPath, Name, Settings, as_list, folder_of, problem
 from opgap.configs.sources import function_source

@@ -105,7 +105,12 @@ class Settings(BaseModel):
                 raise problem(f"'{key}' is set twice. Keep one.", written)
             if value is not None:
                 checked[key] = value
-        return cls.complete(checked, info)
+        return cls.complete(cls.read_keys(checked, info), info)
+
+    @classmethod
+    def read_keys(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """Gives what is written under one key to the field that holds it."""
+        return data
 
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:

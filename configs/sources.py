@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 
 from opgap.configs.errors import suggest
@@ -13,7 +13,9 @@ _FORMS = (
 )
 
 
-class SourceKind(StrEnum):
+class SourceKind(str, Enum):
+    __str__ = str.__str__
+
     FILE = "file"
     MODULE = "module"
     PT2 = "pt2"

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -16,10 +16,12 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import Self
 
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.dims import Bounds, Shape, Sizes, check_shapes, named_sizes
-from opgap.configs.errors import SettingError, Unavailable
+from opgap.configs.environments import AT, Environment, EnvironmentName, crossed_name
+from opgap.configs.errors import SettingError, Unavailable, suggest
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.gates import Baseline, Gates, Margin, Margins
 from opgap.configs.generation import Generate
@@ -224,6 +226,9 @@ class Cell:
     expected: str
     tap_bytes: int
     """What the taps of one program may take."""
+    environment: Environment = field(default_factory=Environment)
+    runtime: Environment | None = None
+    """The environment that runs its program, if that is another."""
 
     @property
     def name(self) -> str:
@@ -261,8 +266,9 @@ class ScriptTarget(Settings):
     target: OwnTarget
 
 
-def script_target(number: int = 1) -> OwnTarget:
-    return OwnTarget(name=f"{SCRIPT}-{number}" if number > 1 else SCRIPT, lowered_by="script")
+def script_target(number: int = 1, environment: str | None = None) -> OwnTarget:
+    name = f"{SCRIPT}-{number}" if number > 1 else SCRIPT
+    return OwnTarget(name=name, lowered_by="script").crossed_with(environment)
 
 
 class Sweep(Settings):
@@ -280,6 +286,9 @@ class Sweep(Settings):
     taps: Annotated[TapPolicy, one_of("all", "failing")] = "all"
     tap_memory_mb: Megabytes | None = None
     ray: Name | None = None
+    environments: dict[EnvironmentName, Environment] = Field(default={})
+    python: Environment | None = None
+    """The only one to lower in. The others then only lend their runtimes."""
     baseline: Baseline | None = None
     fail_on: Gates = ()
     margins: Margins = Margins()
@@ -292,7 +301,9 @@ class Sweep(Settings):
     @classmethod
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         # Before the models are checked, which looks for each one's files.
-        models, targets = (len(as_list(data.get(field))) for field in ("models", "targets"))
+        models, targets = (len(as_list(data.get(key))) for key in ("models", "targets"))
+        crossed = data.get("environments")
+        targets *= len(crossed) if isinstance(crossed, dict) and crossed else 1
         if max(models, 1) * max(targets, 1) > MOST_CELLS:
             size = f"{models:,} models × {targets:,} targets"
             raise problem(f"{size} is more than {MOST_CELLS:,} cells. Split the sweep.", "models")
@@ -313,15 +324,24 @@ class Sweep(Settings):
             settings.append((model.expect, ("models", index, "expect")))
             settings.append((model.min_sqnr_db, ("models", index, "min_sqnr_db")))
         for setting, at in settings:
-            for key in (it for it in setting if not re.fullmatch(r"\*|script(-\d+)?", it)):
-                choose(key, known, "target", *at, key)
+            for key in setting:
+                name, environment = self.split(key)
+                if not (re.fullmatch(r"\*|script(-\d+)?", name) or (environment and not name)):
+                    choose(name, known, "target", *at, key)
         names = [model.name for model in self.models]
         for index, target in enumerate(self.targets):
-            for name in (name for chosen in target.rules.keep_on_cpu for name in chosen.models):
-                choose(name, names, "model", "targets", index, "rules", "keep_on_cpu")
-            for name in (name for chosen in target.overrides for name in chosen.models):
-                choose(name, names, "model", "targets", index, "overrides")
+            _check_references(target, names, self.environments, "targets", index)
         return self
+
+    @property
+    def crossed(self) -> list[str | None]:
+        """The environments that each target and script is lowered in."""
+        return [None] if self.python or not self.environments else [*self.environments]
+
+    def split(self, name: str) -> tuple[str, str | None]:
+        """A target's name, and that of the environment which follows it."""
+        target, at, environment = name.rpartition(AT)
+        return (target, environment) if at and environment in self.environments else (name, None)
 
     def cells(self) -> list[Cell]:
         """A script's come last, so that finding another program moves no cell."""
@@ -329,7 +349,8 @@ class Sweep(Settings):
             (it, target) for it in self.models if not it.is_script for target in self.targets
         ]
         scripts = {model.name: model for model in self.models if model.is_script}
-        own = {(name, SCRIPT): script_target() for name in scripts}
+        firsts = [script_target(1, it) for it in self.crossed]
+        own = {(name, it.name): it for name in scripts for it in firsts}
         own |= {(it.model, it.target.name): it.target for it in self.script_targets}
         found = [(scripts[name], target) for (name, _), target in own.items() if name in scripts]
         return [self._cell(model, target) for model, target in (*crossed, *found)]
@@ -360,20 +381,36 @@ class Sweep(Settings):
             limit_db = shared.numerics.limit_db
         default_mb = min(_TAP_MEGABYTES, (self.memory_gb or math.inf) * 1024 * _TAP_SHARE_OF_MEMORY)
         tap_bytes = int((target.tap_memory_mb or self.tap_memory_mb or default_mb) * 2**20)
-        return Cell(model, target, limit_db, expected, tap_bytes)
+        environment = self.environments.get(target.environment or "", self.python or Environment())
+        runtime = self.environments.get(target.runs_in or "")
+        return Cell(model, target, limit_db, expected, tap_bytes, environment, runtime)
+
+
+def _check_references(
+    target: Target, models: Sequence[str], environments: Collection[str], *at: str | int
+) -> None:
+    for name in (name for chosen in target.rules.keep_on_cpu for name in chosen.models):
+        choose(name, models, "model", *at, "rules", "keep_on_cpu")
+    for name in (name for chosen in target.overrides for name in chosen.models):
+        choose(name, models, "model", *at, "overrides")
+    if target.runs_in and target.runs_in not in environments:
+        hint = suggest(target.runs_in, environments) if environments else "List it there."
+        raise problem(f"'environments' has no '{target.runs_in}'. {hint}", *at, "device")
 
 
 def _for_target(setting: dict[str, Any], target: Target) -> Any:
     by_lower_case = {key.lower(): value for key, value in setting.items()}
     # The precision of the user's own lowering is not known yet.
-    keys = (target.name.lower(), "" if target.lowered_by else target.precision, EVERY_TARGET)
-    return next((by_lower_case[key] for key in keys if key in by_lower_case), None)
+    keys = target.plain_name, "" if target.lowered_by else target.precision
+    own = (crossed_name(it, target.environment) for it in (*filter(None, keys), EVERY_TARGET, ""))
+    in_order = (it.lower() for it in (*(own if target.environment else ()), *keys, EVERY_TARGET))
+    return next((by_lower_case[key] for key in in_order if key in by_lower_case), None)
 
 
-def _require_distinct_names(field: str, items: Sequence[ModelConfig | Target]) -> None:
+def _require_distinct_names(key: str, items: Sequence[ModelConfig | Target]) -> None:
     seen = set()
     for index, item in enumerate(items):
         if item.name.lower() in seen:
-            message = f"two {field} are called '{item.name}'. Give one of them its own 'name:'."
-            raise problem(message, field, index)
+            message = f"two {key} are called '{item.name}'. Give one of them its own 'name:'."
+            raise problem(message, key, index)
         seen.add(item.name.lower())

@@ -4,12 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import yaml
 from pydantic import BeforeValidator, ValidationInfo, model_validator
+from typing_extensions import Self
 
 from opgap.configs.devices import RunnerDevice
+from opgap.configs.environments import crossed_name
 from opgap.configs.lowering_options import BackendOptions, EdgeOptions
 from opgap.configs.overrides import (
     CALIBRATIONS,
@@ -31,6 +33,7 @@ from opgap.configs.schema import (
     Settings,
     as_list,
     choose,
+    folder_of,
     problem,
 )
 
@@ -61,8 +64,14 @@ class Target(Settings):
     """Who is at fault for an operator that is not delegated, with {} for its kernel."""
     device_options: ClassVar[tuple[str, ...]] = ("device", "tap_memory_mb")
     """They say how a program is run. A rerun reads them again from the sweep file."""
-    report_options: ClassVar[tuple[str, ...]] = ("name", "min_sqnr_db", "devtools")
-    """They change neither the program nor how it is run."""
+    report_options: ClassVar[tuple[str, ...]] = (
+        "name",
+        "min_sqnr_db",
+        "devtools",
+        "environment",
+        "runs_in",
+    )
+    """They are no part of the lowering, and a rerun keeps them."""
     narrows_to_fp16: ClassVar[bool] = False
     """In fp16, its delegate takes float32 tensors and narrows them itself."""
 
@@ -82,8 +91,39 @@ class Target(Settings):
     skip_passes: Names = ()
     lowered_by: Literal["script", "recipe", "program"] | None = None
     """Where the lowering is the user's own, and not the backend's stock one."""
+    environment: str | None = None
+    """The one of the sweep's that it was crossed with."""
+    runs_in: str | None = None
+    """Another, whose runtime runs its program. It is written as `device: {environment: NAME}`."""
     _own_cast: str | None = None
     """What such a lowering has turned out to cast the model and its inputs to."""
+
+    @classmethod
+    def read_keys(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if folder_of(info) and (given := data.keys() & {"environment", "runs_in"}):
+            raise problem(
+                "every target is crossed with the sweep's 'environments'. To choose its runtime,"
+                " write 'device: {environment: NAME}'.",
+                min(given),
+            )
+        device = data.get("device")
+        if isinstance(device, dict) and "environment" in device:
+            if len(device) > 1 or data.get("devtools") in (True, "true"):
+                raise problem(
+                    "a device with an 'environment' takes nothing else, and no 'devtools'.",
+                    "device",
+                )
+            return {**data, "device": None, "runs_in": device["environment"]}
+        return data
+
+    @property
+    def plain_name(self) -> str:
+        """As the sweep file has it."""
+        return self.name.removesuffix(crossed_name("", self.environment))
+
+    def crossed_with(self, environment: str | None) -> Self:
+        name = crossed_name(self.plain_name, environment)
+        return self.model_copy(update={"name": name, "environment": environment})
 
     @property
     def numerics(self) -> Precision:

@@ -1,7 +1,7 @@
 """Takes a run from its start to its report."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.history.saved import operator_tables
@@ -12,6 +12,7 @@ from opgap.artifacts.runs.reading import StoredRun
 from opgap.flows.executor import Executor
 from opgap.flows.fixing import apply_cures
 from opgap.flows.observer import Observer
+from opgap.flows.releases import compare_releases
 from opgap.flows.scheduler import Scheduler
 from opgap.flows.starting import Start
 from opgap.tasks.stages.context import SEARCH_LOG, RunContext
@@ -34,6 +35,7 @@ def run_cells(
             for observer in observers:
                 observer.count_stages(run, start.sweep)
         Scheduler(run, start, here, anywhere, observers).run()
+        compare_releases(run, here.beside_tasks(RunContext.of(run, run.header().sweep)))
         _time_programs(run, here)
     except BaseException:
         POOL.cancel(run.id)
@@ -58,7 +60,7 @@ def _time_programs(run: RunFolder, executor: Executor) -> None:
 def finish(run: RunFolder) -> Report:
     history = History(StoredRun(run))
     changes = tuple(history.changes())
-    update = {"finished": datetime.now(UTC), "changes": changes}
+    update = {"finished": datetime.now(timezone.utc), "changes": changes}
     update |= {"unjudged": tuple(history.unjudged(changes))}
     update |= {"html": run.html_uri, "operator_tables": operator_tables(history.run)}
     report = history.run.report.model_copy(update=update)

@@ -16,6 +16,7 @@ from opgap.artifacts.report.schema import STAGES
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.runs.reading import StoredRun
+from opgap.configs.environments import Environment
 from opgap.configs.sweep import script_target
 from opgap.flows.cell import tasks_of
 from opgap.flows.executor import Executor
@@ -103,12 +104,17 @@ class Scheduler:
             # After a partial rerun, one model's cells may rest on different exports.
             model = (
                 work.cell.model.name,
+                work.cell.target.environment,
                 work.stage,
                 work.is_forced,
                 export and export.model_dump_json(),
             )
             # A user's rules and device are at this machine, and a search in any stage needs them.
-            is_tied = not is_shared and (work.cell.target.rules.custom or work.cell.target.device)
+            is_tied: object = not is_shared and (
+                work.cell.target.rules.custom or work.cell.target.device
+            )
+            # So are the environments.
+            is_tied = is_tied or work.cell.runtime or work.cell.environment != Environment()
             # Export stays where the model's code, weights, samples and hub credentials are.
             executor = self._here if is_tied or work.stage == "export" else self._anywhere
             fresh = _TaskRun(task, [], work, executor, upstream)
@@ -178,7 +184,7 @@ class Scheduler:
         """A program that the run did not know of becomes a cell."""
         model, results = run.work.cell.model, {}
         for number, result in enumerate(outcome.programs, 1):
-            target = script_target(number)
+            target = script_target(number, run.work.cell.target.environment)
             results[target.name] = (
                 result if isinstance(result, StageFailed) else replace(outcome, result=result)
             )

@@ -21,7 +21,15 @@ from opgap.configs.targets import Target
 from opgap.tasks.stages.kinds import kind_of
 
 _FORCED_BY_DEFAULT: Stage = "execute"
-_SETTINGS_READ_AGAIN = ("workers", "timeout_s", "search_s", "memory_gb", "tap_memory_mb", "ray")
+_SETTINGS_READ_AGAIN = (
+    "workers",
+    "timeout_s",
+    "search_s",
+    "memory_gb",
+    "tap_memory_mb",
+    "ray",
+    "python",
+)
 
 
 @dataclass(frozen=True)
@@ -243,6 +251,9 @@ def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
     names = {cell.model.name for cell in exported_again}
     edited = {model.name: model for model in current.models if model.name in names}
     update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
+    update["environments"] = {
+        name: current.environments.get(name, it) for name, it in header.sweep.environments.items()
+    }
     update["models"] = tuple(edited.get(model.name, model) for model in header.sweep.models)
     now = {target.name: target for target in current.targets}
     update["targets"] = tuple(_reconnected(it, now.get(it.name)) for it in header.sweep.targets)

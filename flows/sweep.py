@@ -37,7 +37,7 @@ from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
 _FLAG = re.compile(
-    r"(?<![\w-])--(model|target|cell|inputs|calibration|prompts|tokens|devtools|store|fail-on)\b"
+    r"(?<![\w-])--(model|target|cell|inputs|calibration|prompts|tokens|devtools|store|fail-on|python)\b"
 )
 
 
@@ -82,6 +82,7 @@ def sweep_flow(
     tokens: int | None = None,
     max_bytes: int | None = None,
     fail_on: list[str] | None = None,
+    python: str | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -111,6 +112,7 @@ def sweep_flow(
         tokens: How many it generates for each prompt.
         max_bytes: In a fix, search for the best program of at most this size.
         fail_on: Fail the run also for these changes: worse, slower, larger, less-delegated.
+        python: The interpreter or virtual environment to export, lower and run in.
     """
     options = Launch.of(**locals() | {"folder": Path(folder).resolve()})
     context = FlowRunContext.get()

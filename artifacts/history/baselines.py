@@ -13,6 +13,7 @@ from opgap.artifacts.history.saved import Results, SavedReport
 from opgap.artifacts.report.schema import CellReport, Change, Report, Unjudged
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
+from opgap.configs.environments import AT
 from opgap.configs.errors import NotFoundError, suggest
 from opgap.configs.gates import Gate
 from opgap.configs.loading import Request
@@ -193,8 +194,7 @@ def compare_runs(
     changes = [compare_cells(*pair, after.report.margins) for pair in pairs]
     if not (gates and changes):
         return changes, []
-    renamed = {"target": changes[0].target} if targets else {}
-    expected = ((before.report.run, it.cell.model_copy(update=renamed)) for it in earlier.values())
+    expected = ((before.report.run, _as_if_on(it.cell, targets)) for it in earlier.values())
     if isinstance(after, StoredRun) and not targets:
         request = after.folder.header().request
         expected = (it for it in expected if _covers(request, after.report, it[1]))
@@ -205,12 +205,24 @@ def compare_runs(
     ]
 
 
+def _as_if_on(cell: CellReport, targets: tuple[str, str] | None) -> CellReport:
+    """The later side's counterpart of an earlier cell."""
+    name = cell.target[: -len(targets[0])] + targets[1] if targets else cell.target
+    return cell.model_copy(update={"target": name})
+
+
 def _cells(run: Results, target: str | None) -> Iterator[tuple[str, Side]]:
-    known = dict.fromkeys(cell.target for cell in run.report.cells)
-    if target and target.lower() not in (name.lower() for name in known):
+    """`target` may be @NAME, for all targets of an environment."""
+
+    def is_chosen(cell: CellReport) -> bool:
+        names = cell.target, AT + cell.environment.name if AT in cell.target else ""
+        return target is None or target.lower() in map(str.lower, names)
+
+    if not (cells := [*filter(is_chosen, run.report.cells)]):
+        known = dict.fromkeys(cell.target for cell in run.report.cells)
         raise NotFoundError(
-            f"Run {run.report.run} has no target '{target}'. {suggest(target, known)}"
+            f"Run {run.report.run} has no target '{target}'. {suggest(str(target), known)}"
         )
-    for cell in run.report.cells:
-        if cell.verdict != "not_run" and (target or cell.target).lower() == cell.target.lower():
-            yield cell.model if target else cell.name, Side(run, cell)
+    for cell in cells:
+        if cell.verdict != "not_run":
+            yield cell.name[: len(cell.name) - len(target or "")], Side(run, cell)

@@ -11,6 +11,7 @@ from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.operators import OperatorHistory
 from opgap.artifacts.history.saved import Results
 from opgap.artifacts.migrations import are_inputs_comparable
+from opgap.artifacts.report.environments import Step
 from opgap.artifacts.report.schema import CellReport, Change, ChangeKind
 from opgap.artifacts.report.wording import decibels, leading_metric, metric_text, verdict_text
 from opgap.configs.errors import NotFoundError
@@ -54,6 +55,7 @@ def compare_cells(before: Side, after: Side, margins: Margins) -> Change:
         operators=tuple(history.moved(old, new, kinds, margins.sqnr_db)) if history else (),
         differences=tuple(f"{what} ({how})" if how else what for what, how in differences.items()),
         figures=figures,
+        made_by=_made_by(before, after) or _made_by(after, before),
         why_not_timed=_why_not_timed(old, new),
         renamed=tuple(history.renamed()) if history else (),
     )
@@ -63,6 +65,14 @@ class _MovedMetric(NamedTuple):
     name: str
     is_worse: bool
     figures: str
+
+
+def _made_by(passing: Side, failing: Side) -> Step | None:
+    runs = [side.run.report.run for side in (passing, failing)]
+    wanted = passing.cell.target, None if runs[0] == runs[1] else runs[0]
+    return next(
+        (it.made_by for it in failing.cell.passes_elsewhere if (it.target, it.run) == wanted), None
+    )
 
 
 def _figures(old: CellReport, new: CellReport, moved: Sequence[_MovedMetric]) -> str:
@@ -173,6 +183,9 @@ def _differences(old: CellReport, new: CellReport) -> Iterator[tuple[str, str]]:
             "device": cell.device,
             "driver": cell.driver,
             **(cell.fingerprint.versions if cell.fingerprint else {}),
+            **{name: it for name, it in cell.environment.versions.items() if it},
+            "the runtime's executorch": cell.runtime_environment
+            and cell.runtime_environment.executorch,
         }
         for cell in (old, new)
     ]

@@ -7,7 +7,9 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol
+
+from typing_extensions import Self
 
 from opgap.artifacts.formats import StoreError, require_known_format
 from opgap.artifacts.report.schema import OperatorTable, Report

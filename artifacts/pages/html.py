@@ -47,6 +47,7 @@ def render_page(report: Report, data: dict[str, Any]) -> str:
     return environment.from_string(_asset("report.html")).render(
         report=report,
         wording=wording,
+        environments=sections.environments(report),
         change_wording=change_wording,
         costs_text=cost_wording.costs_text,
         models=dict.fromkeys(cell.model for cell in report.cells),

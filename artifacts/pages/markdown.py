@@ -30,6 +30,7 @@ def text(value: object) -> str:
 def render_run(report: Report, link: str) -> str:
     parts: list[Block] = [
         sections.matrix(report.cells, False),
+        *sections.environments(report),
         Text(_LEGEND),
         *sections.gate(report),
     ]
@@ -58,6 +59,7 @@ def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> 
     places = sorted({f"{it.ran_on} ({it.device})" for it in report.cells if it.ran_on})
     results: list[Block] = [
         sections.matrix(shown, with_costs=True),
+        *sections.environments(report),
         *the_rest(models, _MOST_IN_SUMMARY, " model(s)"),
         Text(f"Run {report.run}: {wording.count_text(report)}."),
         Text(f"Ran on: {', '.join(places) or 'nothing'}."),

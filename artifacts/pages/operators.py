@@ -6,7 +6,9 @@ import string
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.changes import Side

@@ -1,5 +1,6 @@
 """What changed since the baseline, in words."""
 
+import re
 from collections.abc import Sequence
 
 from opgap.artifacts.report.schema import Change, Report
@@ -26,6 +27,7 @@ def change_lines(change: Change) -> list[str]:
         else change.baseline_target
     )
     different = ", ".join(change.differences) or "nothing that opgap records"
+    different += f". The {change.made_by} makes the difference." * bool(change.made_by)
     return [
         headline,
         *(f"{culprit_text(operator)}: {operator.what}" for operator in change.operators),
@@ -37,7 +39,7 @@ def gate_text(report: Report) -> str:
     """What --fail-on has found, and what it could not judge. Empty without it."""
     if not report.fail_on:
         return ""
-    failing = [change.name for change in report.failing_changes()]
+    failing = [change.name + _release_text(change) for change in report.failing_changes()]
     outcome = "holds" if report.changes else "has nothing to compare with yet"
     outcome = "fails" if report.unjudged else outcome
     said = [
@@ -53,6 +55,15 @@ def gate_text(report: Report) -> str:
     if report.gate_failures:
         said.append(_ACCEPTING.format(run=report.run))
     return " ".join(said)
+
+
+def _release_text(change: Change) -> str:
+    """As in ' (executorch 1.4.1 -> 1.6.0, at conv2d in module 0 (handle 1), by the lowering)'."""
+    parts = [re.sub("[()]", "", it) for it in change.differences if it.startswith("executorch (")]
+    if not parts:
+        return ""
+    parts += (f"at {culprit_text(it)}" for it in change.operators[:1])
+    return f" ({', '.join([*parts, *[f'by the {change.made_by}'] * bool(change.made_by)])})"
 
 
 def no_changes_text(changes: Sequence[Change]) -> str:

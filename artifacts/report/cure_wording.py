@@ -7,6 +7,7 @@ from opgap.artifacts.report.cures import Cure, Standing
 from opgap.artifacts.report.metric_wording import sentence
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.report.wording import decibels, kl_text, metric_text
+from opgap.configs.environments import AT
 
 
 def sections(cell: CellReport) -> Iterator[Section]:
@@ -23,7 +24,9 @@ def sections(cell: CellReport) -> Iterator[Section]:
     status = Text(_headline(cell, cure), "good" if is_cured(cell, cure) else "bad")
     yield Section(cell.name, parts, status)
     if cure.sweep_lines:
-        title = f"In the sweep file, in place of {cell.target}"
+        title = (
+            f"In the sweep file, in place of {cell.target.removesuffix(AT + cell.environment.name)}"
+        )
         yield Section(title, [Text(cure.sweep_lines, "code")])
 
 

@@ -9,9 +9,11 @@ from pydantic import Field, JsonValue, field_validator
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
 from opgap.artifacts.report.cures import Cure, Standing
+from opgap.artifacts.report.environments import Elsewhere, EnvironmentReport, Step
 from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.parts import ReportPart, Verdict
 from opgap.configs.dims import Size
+from opgap.configs.environments import DEFAULT_ENVIRONMENT
 from opgap.configs.gates import Gate, Margins
 from opgap.configs.secrets import with_stars
 from opgap.configs.targets import FORWARD, Capture
@@ -207,6 +209,10 @@ class CellReport(ReportPart):
     source: str = ""
     verdict: Verdict
     expected: str
+    environment: EnvironmentReport = EnvironmentReport(name=DEFAULT_ENVIRONMENT)
+    runtime_environment: EnvironmentReport | None = None
+    """Only where the target names the one that runs its program."""
+    passes_elsewhere: tuple[Elsewhere, ...] = ()
     ran_on: RanOn | None = None
     sqnr_db: float | None = None
     limit_db: float
@@ -339,6 +345,8 @@ class Change(ReportPart):
     """The cell's result before and after, whether or not that passed a margin."""
     renamed: tuple[tuple[str, str], ...] = ()
     """The earlier and the later path of each module that has kept its place in the graph."""
+    made_by: Step | None = None
+    """Between two releases, the step that makes the difference."""
     why_not_timed: str | None = None
     """Why the two latencies cannot be compared, if either cell has one."""
 

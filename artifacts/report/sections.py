@@ -12,6 +12,7 @@ from opgap.artifacts.report import (
 )
 from opgap.artifacts.report.blocks import Block, Bullet, Listing, Section, Text, the_rest
 from opgap.artifacts.report.schema import CellReport, Change, Culprit, Failure, Report
+from opgap.configs.environments import DEFAULT_ENVIRONMENT
 
 _ERROR_ADVICE = {
     "partition": "Try portable-fp32, to see whether this backend or precision is the cause.",
@@ -37,6 +38,7 @@ def findings(cell: CellReport, most_culprits: int | None, in_full: bool = False)
         *(_culprit(cell, it, rank) for rank, it in enumerate(shown, 1)),
         *the_rest(cell.culprits, most_culprits),
         *(Text(it, label="Next") for it in dict.fromkeys(it.advice for it in shown)),
+        *(Text(str(it), label="Elsewhere") for it in cell.passes_elsewhere if not shown),
     ]
     reason = "" if cell.error else wording.problem_text(cell)
     return Section(cell.name, parts, verdict(cell), reason)
@@ -82,6 +84,15 @@ def matrix(cells: Sequence[CellReport], with_costs: bool) -> Listing:
     models = dict.fromkeys(cell.model for cell in cells)
     rows = [[Text(it), *(entry(by_place.get((it, at))) for at in targets)] for it in models]
     return Listing("", ["model", *(f"<{it}" for it in targets)], rows)
+
+
+def environments(report: Report) -> list[Text]:
+    """The releases behind the matrix. Nothing for opgap's own alone."""
+    used = (
+        it for cell in report.cells for it in (cell.environment, cell.runtime_environment) if it
+    )
+    named = {it.name: it for it in used if it.name != DEFAULT_ENVIRONMENT}
+    return [Text(str(it), label=f"Environment {name}") for name, it in named.items()]
 
 
 def change(it: Change) -> Bullet:

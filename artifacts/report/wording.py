@@ -239,9 +239,10 @@ def _placed(ops: Sequence[str], modules: Sequence[str], handles: Sequence[int]) 
 
 def first_culprit_text(cell: CellReport) -> str:
     """One line for a cell that is no pass."""
+    said = problem_text(cell).partition("\n")[0] or verdict_text(cell)
     if cell.culprits:
-        return f"{culprit_text(cell.culprits[0])}, {cause_text(cell.culprits[0])}"
-    return problem_text(cell).partition("\n")[0] or verdict_text(cell)
+        said = f"{culprit_text(cell.culprits[0])}, {cause_text(cell.culprits[0])}"
+    return "".join([said, *(f". {it}" for it in cell.passes_elsewhere[:1])])
 
 
 def _effect_text(culprit: Culprit) -> str:

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import TypeVar
 
 from pydantic import Field
@@ -48,7 +48,7 @@ class Header(Record):
     parent: str | None = None
     first_run: str | None = None
     flow_run_id: str | None = None
-    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    started: datetime = Field(default_factory=lambda: datetime.now(timezone.utc))
     owner: Owner = Field(default_factory=Owner.this_process)
     request: Request
     sweep: Sweep
@@ -128,7 +128,7 @@ class RunFolder:
     @property
     def started(self) -> datetime:
         """To the second, also of a run whose header is damaged."""
-        return datetime.strptime(self.id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+        return datetime.strptime(self.id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=timezone.utc)
 
     def is_live(self) -> bool | None:
         """Whether it is still being worked on. None for another machine's run without a lease."""

@@ -23,6 +23,7 @@ from opgap.artifacts.files import (
 )
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.cures import Cure
+from opgap.artifacts.report.environments import Elsewhere, EnvironmentReport
 from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import (
     STAGES,
@@ -45,6 +46,7 @@ from opgap.artifacts.store.results import (
 )
 from opgap.artifacts.store.searches import Diagnosis
 from opgap.configs.backends import as_found
+from opgap.configs.environments import DEFAULT_ENVIRONMENT
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.precisions import FP32
 from opgap.configs.sweep import Cell
@@ -64,6 +66,9 @@ class Progress(Record):
     diagnosis: Diagnosis | None = None
     cure: Cure | None = None
     not_run: NotRun | None = None
+    environment: EnvironmentReport | None = None
+    runtime: EnvironmentReport | None = None
+    passes_elsewhere: tuple[Elsewhere, ...] = ()
     export: Exported | None = None
     handles: Handled | None = None
     partition: Partitioned | None = None
@@ -121,7 +126,13 @@ class Progress(Record):
         kept = STAGES[: STAGES.index(stage)] if stage else STAGES
         done = {name: getattr(self, name) for name in kept}
         cure = self.cure if "handles" in kept else None
-        return Progress(statuses=dict.fromkeys(kept, "cached"), cure=cure, **done)
+        return Progress(
+            statuses=dict.fromkeys(kept, "cached"),
+            cure=cure,
+            environment=self.environment,
+            runtime=self.runtime,
+            **done,
+        )
 
 
 def entries_in(value: object) -> Iterator[Stored]:
@@ -179,6 +190,17 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         warnings += _search_warnings(diagnosis)
     if progress.next_stage:
         warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
+    environment = progress.environment or EnvironmentReport(
+        name=cell.target.environment or DEFAULT_ENVIRONMENT
+    )
+    problems = (it.problem for it in (environment, progress.runtime) if it and it.problem)
+    warnings += (it for it in dict.fromkeys(problems) if it != progress.why_not_run)
+    fields["culprits"] = [
+        it.model_copy(
+            update={"advice": " ".join([*map(str, progress.passes_elsewhere), it.advice])}
+        )
+        for it in fields.get("culprits", ())
+    ]
     args = cell.model.args
     return CellReport(
         model=cell.model.name,
@@ -186,6 +208,9 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         source=cell.model.source,
         verdict=progress.verdict,
         expected=cell.expected,
+        environment=environment,
+        runtime_environment=progress.runtime,
+        passes_elsewhere=progress.passes_elsewhere,
         limit_db=cell.limit_db(exported.precision if exported else FP32),
         options=cell.target.lowering_options() | ({"args": [*args]} if args else {}),
         stages={stage: progress.statuses.get(stage, "skipped") for stage in STAGES},

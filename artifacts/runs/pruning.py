@@ -5,7 +5,7 @@ import functools
 import re
 from collections import Counter
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from opgap.artifacts.runs.folder import RUNS, DamagedRecord, Header, RunFolder
 from opgap.artifacts.runs.progress import entries_in
@@ -52,7 +52,7 @@ def plan_pruning(store: Store, older_than: timedelta | None, most_bytes: int | N
     users = Counter(folder for folders in needs.values() for folder in folders)
     kept = {run: headers[run].started if run in headers else run.started for run in needs}
     kept_bytes = sum(sizes[folder] for folder in users)
-    now = datetime.now(UTC)
+    now = datetime.now(timezone.utc)
     # Oldest first, and again from the start once a removal has released a pinned run.
     while True:
         pinned = {pins.get(run) for run in kept}
@@ -93,7 +93,7 @@ def _own_folders(store: Store) -> Counter[str]:
 
 def _may_be_live(run: RunFolder) -> bool:
     is_live = run.is_live()
-    is_recent = datetime.now(UTC) - run.started < _LONGEST_RUN
+    is_recent = datetime.now(timezone.utc) - run.started < _LONGEST_RUN
     return is_recent and run.exists() if is_live is None else is_live
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from opgap.artifacts.store.local import Store
 
@@ -17,7 +17,7 @@ _LOCKS = "locks"
 
 
 def renew(store: Store, lease: str) -> None:
-    store.write(lease, datetime.now(UTC).isoformat().encode())
+    store.write(lease, datetime.now(timezone.utc).isoformat().encode())
 
 
 def is_held(store: Store, lease: str) -> bool | None:
@@ -26,7 +26,7 @@ def is_held(store: Store, lease: str) -> bool | None:
         renewed = datetime.fromisoformat((store.read(lease) or b"").decode())
     except ValueError:
         return None
-    return datetime.now(UTC) - renewed < _TERM
+    return datetime.now(timezone.utc) - renewed < _TERM
 
 
 @contextlib.contextmanager

@@ -4,7 +4,9 @@ import json
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from opgap.artifacts.formats import FORMAT, MANIFEST_FORMAT, Record, require_known_format
 from opgap.artifacts.keys import content_key

@@ -3,15 +3,18 @@
 import contextlib
 import gc
 import logging
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from opgap.artifacts.runs.folder import RUNS, RunFolder
 from opgap.artifacts.store.opening import open_store
-from opgap.configs.errors import ConfigError
+from opgap.configs.errors import ConfigError, Unavailable
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.starting import Launch
+from opgap.tasks.stages.context import SEARCH_LOG
 from opgap.tasks.stages.pool import POOL, hub_libraries
+from opgap.tasks.workers.environments import toolchain_of
 
 
 def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFolder:
@@ -26,10 +29,17 @@ def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFol
         )
     parent = {"fix" if options.fix else "rerun": start.parent.id} if start.parent else {}
     store.prepare()
-    POOL.start(*imports)
-    if not (imports or store.names(RUNS)):
-        # It has nothing to reuse, and a core is free while Prefect starts.
-        POOL.warm_up()
+    for environment in {
+        it.environment for it in start.sweep.cells() if not it.environment.packages
+    }:
+        # Each cell says why an environment cannot be had.
+        with contextlib.suppress(Unavailable):
+            starter = POOL.start(
+                *imports, toolchain=toolchain_of(environment, uuid.uuid4().hex, SEARCH_LOG.info)
+            )
+            if not (imports or store.names(RUNS)):
+                # It has nothing to reuse, and a core is free while Prefect starts.
+                starter.warm_up()
     # Only now, so that Prefect's imports overlap the workers'.
     with _uncollected():
         from opgap.flows.commands.manual_run import run_here

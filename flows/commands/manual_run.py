@@ -1,6 +1,6 @@
 """One flow run in this process."""
 
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 import httpx
@@ -22,7 +22,7 @@ from opgap.tasks.stages.context import RunCancelled
 
 def run_here(parameters: dict[str, Any]) -> None:
     """Raises what kept the flow from its report. A gap or an error in a cell is not that."""
-    is_embedded, started = not get_current_settings().api.url, datetime.now(UTC)
+    is_embedded, started = not get_current_settings().api.url, datetime.now(timezone.utc)
     try:
         # On a copy of the settings, which the run may change.
         with prefect_server(), temporary_settings():

@@ -10,14 +10,12 @@ from opgap.configs.sweep import SEARCH_SECONDS
 from opgap.flows.starting import require_replay
 from opgap.tasks.searches.repro.making import Repro, make_repro
 from opgap.tasks.stages.context import RunContext
-from opgap.tasks.stages.pool import POOL
 from opgap.tasks.stages.work import Work
 
 
 def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bool) -> Repro:
     culprit = _chosen_culprit(run.cell(name), rank)
     require_replay(run.folder, run.index_of(name))
-    POOL.start()
     sweep, index = run.folder.header().sweep, run.index_of(name)
     cell = sweep.cells()[index]
     # The script runs on this machine, with the backend's own steps and nothing of opgap's.

@@ -4,9 +4,10 @@ The names in `__all__`, here and in `opgap.partitioning`, are the public API. Al
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
+from opgap.configs.errors import NOT_ON_WINDOWS, ConfigError, NotFoundError, OpgapError
 
 if TYPE_CHECKING:
     from opgap.api import Model, Run, check, open_run, run_sweep
@@ -25,6 +26,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `opgap --help` does not wait for Arrow.
+    if sys.platform == "win32" and name in (*__all__, "testing"):
+        raise OpgapError(NOT_ON_WINDOWS)
     if name == "testing":
         return importlib.import_module("opgap.testing")
     if name in __all__:

@@ -81,12 +81,14 @@ def run_sweep(
     inputs: Paths = (),
     calibration: Paths = (),
     store: str | Path | None = None,
+    python: str | Path | None = None,
 ) -> Run:
     """Does what `opgap run` does, silently. A gap or an error is a result, not an exception."""
     lists = {"models": models, "targets": targets, "inputs": inputs, "calibration": calibration}
     options = Launch.of(
         sweep_file=sweep and str(sweep),
         store=store and str(store),
+        python=python and str(python),
         **{name: _as_texts(it) for name, it in lists.items()},
     )
     return Run(launch(options, Observer()))

@@ -14,8 +14,11 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from typing_extensions import Self
 
 from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE
 from opgap.artifacts.report.schema import Estimates
@@ -213,7 +216,12 @@ def load_adapter(kind: type[BackendTarget]) -> type[Backend]:
             kind.set_up()
     except ImportError as error:
         raise Unavailable(str(error)) from error
-    adapter: type[Backend] = pkgutil.resolve_name(kind.adapter)
+    try:
+        adapter: type[Backend] = pkgutil.resolve_name(kind.adapter)
+    except ImportError as error:
+        release = f"ExecuTorch {metadata.version('executorch')}"
+        said = str(error).partition(" (/")[0].rstrip(".")
+        raise Unavailable(f"{kind.title}'s backend does not load in {release}: {said}.") from error
     return adapter
 
 

@@ -1,8 +1,7 @@
 """The option of targets whose programs run on a Vulkan driver."""
 
-from typing import Self
-
 from pydantic import ValidationInfo, field_validator, model_validator
+from typing_extensions import Self
 
 from opgap.configs.schema import Name, find_path, folder_of, problem
 from opgap.configs.targets import BackendTarget

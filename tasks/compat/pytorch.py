@@ -32,6 +32,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 # Gives a call's arguments the names that `dynamic_shapes` goes by.
 from torch.export.dynamic_shapes import _combine_args as combine_args
+from torch.fx.experimental import symbolic_shapes
 
 # The base of every batch norm.
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -45,6 +46,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 # The bounds of a size such as 2*n.
 from torch.utils._sympy.value_ranges import bound_sympy
 
+# A symbolic size's value in the example. It was renamed in torch 2.12.
+example_size = (
+    getattr(symbolic_shapes, "optimization_hint", None) or vars(symbolic_shapes)["hint_int"]
+)
 OPERATOR_NAMESPACES = _Ops, _OpNamespace
 # How often a tensor was written, even with the values that it had.
 version_of = attrgetter("_version")

@@ -7,6 +7,8 @@ It needs only ExecuTorch's wheel and NumPy, so this one file can be copied to a 
 
 import argparse
 import ctypes
+import importlib
+import inspect
 import json
 import math
 import os
@@ -168,16 +170,25 @@ def _as_array(declared: Declared, output: Any) -> Any:
     return np.asarray(output)
 
 
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
 def _run(options: argparse.Namespace, calls: list[argparse.Namespace]) -> None:
     # Without torch, it starts in a tenth of the time.
     os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
     from executorch import runtime
 
-    quantized = Path(runtime.__file__).parents[1].glob("lib/libexecutorch_kernels_quantized.*")
+    quantized = [*Path(runtime.__file__).parents[1].glob("lib/libexecutorch_kernels_quantized.*")]
     for library in (*quantized, *options.library):
         ctypes.CDLL(str(library))
-    content = options.model_path.read_bytes()
-    load = partial(runtime.Runtime.get().load_program, content, data_path=options.data_path)
+    if not quantized:
+        # Older wheels have them only as a library of torch's.
+        importlib.import_module("executorch.kernels.quantized")
+    content, data = options.model_path.read_bytes(), {"data_path": options.data_path}
+    if options.data_path and not _takes(runtime.Runtime.load_program, "data_path"):
+        raise ValueError("this ExecuTorch's runtime takes no --data_path. It came with 1.5")
+    load = partial(runtime.Runtime.get().load_program, content, **data if options.data_path else {})
     loaded = Loaded(load, lambda: content)
     for call in calls or [options]:
         facts = _call(loaded, content, call)
@@ -192,10 +203,11 @@ def _call(loaded: Loaded, content: bytes, options: argparse.Namespace) -> dict[s
     if not len(files) == len(shapes) == len(inputs):
         raise ValueError(f"the program takes {len(inputs)} input(s). Give a file for each")
     method, count = loaded.method(options.method_name), max(options.num_executions, 1)
+    no_copies = {"clone_outputs": False} if _takes(method.execute, "clone_outputs") else {}
     for number in range(1, count + 1):
         values = list(map(_read_input, inputs, files, shapes))
         start = time.perf_counter()
-        results = method.execute(values, clone_outputs=False)
+        results = method.execute(values, **no_copies)
         milliseconds = (time.perf_counter() - start) * 1000
         print(f"Iteration {number} of {count}: {milliseconds:f} ms", file=sys.stderr)
     written = {}

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from opgap.configs.errors import Unavailable, suggest
+from opgap.tasks.devices.gpu import LOADER
 
 _FOLDERS = ("/etc", "/usr/local/share", "/usr/share", "~/.local/share")
 _FILE_NAMES = {"lavapipe": "lvp", "llvmpipe": "lvp", "swiftshader": "vk_swiftshader"}
@@ -12,6 +13,10 @@ _FILE_NAMES = {"lavapipe": "lvp", "llvmpipe": "lvp", "swiftshader": "vk_swiftsha
 
 def is_path(driver: str) -> bool:
     return "/" in driver or driver.lower().endswith(".json")
+
+
+def _name(manifest: Path) -> str:
+    return manifest.stem.partition("_icd")[0]
 
 
 def find_manifests(driver: str) -> str:
@@ -23,7 +28,13 @@ def find_manifests(driver: str) -> str:
     installed: dict[str, list[Path]] = {}
     for folder in _FOLDERS:
         for file in sorted(Path(folder, "vulkan/icd.d").expanduser().glob("*.json")):
-            installed.setdefault(file.stem.partition("_icd")[0], []).append(file)
+            installed.setdefault(_name(file), []).append(file)
+    # A conda environment's driver is in none of those folders. As for the loader, these come first.
+    chosen: dict[str, list[Path]] = {}
+    for file in map(Path, os.environ.get("VK_DRIVER_FILES", "").split(os.pathsep)):
+        if file.is_file():
+            chosen.setdefault(_name(file), []).append(file)
+    installed |= chosen
     name = _FILE_NAMES.get(driver.lower(), driver.lower())
     if name not in installed:
         raise Unavailable(
@@ -42,5 +53,5 @@ def use_driver(manifests: str | None) -> None:
     os.environ.update(VK_DRIVER_FILES=chosen, VK_ICD_FILENAMES=chosen)
     # A conda environment has its own loader, which is on no search path.
     for prefix in Path(first).absolute().parents[3:4]:
-        if (loader := prefix / "lib/libvulkan.so.1").is_file():
+        if (loader := prefix / "lib" / LOADER).is_file():
             ctypes.CDLL(str(loader))

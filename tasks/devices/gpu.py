@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from opgap.configs.errors import Unavailable
 
+LOADER = "libvulkan.1.dylib" if sys.platform == "darwin" else "libvulkan.so.1"
 _APPLICATION_INFO, _INSTANCE_CREATE_INFO = 0, 1
 _PROPERTIES_2, _DRIVER_PROPERTIES = 1000059001, 1000196000
 _VERSION_1_1 = (1 << 22) | (1 << 12)
@@ -66,7 +68,7 @@ class Gpu:
 
 def find_gpu() -> Gpu:
     try:
-        loader = ctypes.CDLL("libvulkan.so.1")
+        loader = ctypes.CDLL(LOADER)
     except OSError:
         raise Unavailable(f"This machine has no Vulkan loader. {_INSTALL}") from None
     application = _ApplicationInfo(type=_APPLICATION_INFO, api_version=_VERSION_1_1)

@@ -13,7 +13,7 @@ from typing import Any
 
 from executorch.runtime import Runtime
 
-from opgap.tasks.compat.runtime import reset_threadpool
+from opgap.tasks.compat.runtime import WITHOUT_COPIES, load_program, reset_threadpool
 
 # The quantized kernels come second. Loaded first, they bind the runtime to torch's copy of cpuinfo,
 # which finds no CPU features, so XNNPACK takes slower kernels that round differently.
@@ -55,7 +55,7 @@ class Host:
 class HostSession:
     def __init__(self, program: Path | bytes, threads: int = 1, **options: Any) -> None:
         reset_threadpool(threads)
-        load = functools.partial(Runtime.get().load_program, program, **options)
+        load = functools.partial(load_program, program, **options)
         read = program.read_bytes if isinstance(program, Path) else lambda: program
         self._open = functools.partial(Loaded, load, read)
         self.loaded = self._open()
@@ -63,7 +63,7 @@ class HostSession:
     def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
         loaded = self.loaded.method(method)
         start = time.perf_counter()
-        outputs = loaded.execute(inputs, clone_outputs=False)
+        outputs = loaded.execute(inputs, **WITHOUT_COPIES)
         return Execution(outputs, time.perf_counter() - start)
 
     def reset(self) -> None:

@@ -19,9 +19,10 @@ from opgap.configs.sweep import Sweep, TapPolicy
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.pool import POOL
-from opgap.tasks.workers.messages import Limits, Reply
+from opgap.tasks.workers.messages import Limits, Reply, dumps
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, expected_job_bytes
 from opgap.tasks.workers.slots import Slots
+from opgap.tasks.workers.toolchain import Toolchain
 
 _LOG_END_LINES = 8
 _LONGEST_LOG_LINE = 300
@@ -51,6 +52,7 @@ class RunContext:
     """The sweep has a cell for every worker, so two jobs side by side would gain no time."""
     worker: Handover | None = None
     """Keeps a worker that pauses, and gives it the next job."""
+    toolchain: Toolchain | None = None
     is_alone: bool = False
     """Its jobs wait until no other runs, and none starts beside them."""
     part: str = ""
@@ -98,9 +100,15 @@ class RunContext:
         kept = self.worker or Handover()
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             if kept.job and kept.is_waiting:
-                return self._result(title, kept.job.send((function, pickle.dumps(arguments))))
+                return self._result(title, kept.job.send((function, dumps(arguments))))
             reply, kept.job = POOL.run(
-                function, arguments, self.limits, self._owner, self.warms_up, self.working_folder
+                function,
+                arguments,
+                self.limits,
+                self._owner,
+                self.warms_up,
+                self.working_folder,
+                self.toolchain,
             )
         return self._result(title, reply)
 

@@ -75,9 +75,13 @@ class StoredCell:
 
     @property
     def captures(self) -> tuple[Capture, ...]:
-        """A dump is of one call, so taps are used where there are more."""
+        """A dump is of one call, and is read by the release that lowered the program."""
         allowed = self.cell.target.captures
-        return ("taps",) if self.exported.schedule and "taps" in allowed else allowed
+        return (
+            ("taps",)
+            if (self.exported.schedule or self.cell.runtime) and "taps" in allowed
+            else allowed
+        )
 
     @property
     def lowering(self) -> Stock:

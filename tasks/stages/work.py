@@ -8,11 +8,14 @@ from typing_extensions import TypeVar
 
 from opgap.artifacts.formats import Record
 from opgap.artifacts.keys import content_key
+from opgap.artifacts.report.environments import EnvironmentReport
 from opgap.artifacts.report.schema import Failure, Stage, StageStatus
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.local import StoredT
 from opgap.artifacts.store.results import NotRun
 from opgap.configs.dims import Size
+from opgap.configs.environments import crossed_name
+from opgap.configs.errors import Unavailable
 from opgap.configs.sweep import Cell
 from opgap.tasks.stages.context import SEARCH_LOG, RunContext
 from opgap.tasks.stages.failure import ResultT, StageFailed
@@ -20,7 +23,9 @@ from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.kinds import kind_of
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.stages.stored_cell import StoredCell
-from opgap.tasks.stages.toolchain import toolchain_digest
+from opgap.tasks.stages.versions import toolchain_digest
+from opgap.tasks.workers.environments import toolchain_of
+from opgap.tasks.workers.toolchain import Toolchain
 
 FoundT = TypeVar("FoundT", default=Any, covariant=True)
 Parameters = ParamSpec("Parameters")
@@ -55,12 +60,24 @@ class Work:
     samples: frozenset[int] | None = None
     """The only ones to run. None for all."""
     handover: Handover | None = None
+    is_on_runtime: bool = False
+    """Its jobs go to the environment that runs the program, and not to the one that lowers it."""
     worse_below_db: float | None = None
     """Below this SQNR, the cell has got worse since its baseline."""
 
     @property
     def cell(self) -> Cell:
         return self.progress.resolve(self.cells[0])
+
+    @property
+    def toolchain(self) -> Toolchain:
+        cell = self.cells[0]
+        environment = cell.runtime if self.is_on_runtime and cell.runtime else cell.environment
+        return toolchain_of(environment, self.context.run.id, self.tell)
+
+    @property
+    def on_runtime(self) -> "Work":
+        return replace(self, is_on_runtime=True)
 
     @property
     def is_per_model(self) -> bool:
@@ -78,7 +95,12 @@ class Work:
 
     @property
     def subject(self) -> str:
-        return self.cell.model.name if self.is_per_model else self.cell.name
+        cell = self.cell
+        return (
+            crossed_name(cell.model.name, cell.target.environment)
+            if self.is_per_model
+            else cell.name
+        )
 
     def within(self, **context: Any) -> "Work":
         return replace(self, context=replace(self.context, **context))
@@ -97,7 +119,7 @@ class Work:
     def entry(self, kind: str, *parts: object) -> str:
         """Where the result for these parts is stored. A forced stage gets an entry of its own."""
         salt = self.context.run.id if self.is_forced else None
-        return f"{kind}/{content_key(parts, toolchain_digest(), salt)}"
+        return f"{kind}/{content_key(parts, toolchain_digest(self.toolchain), salt)}"
 
     def run(
         self,
@@ -107,7 +129,8 @@ class Work:
         **none: Parameters.kwargs,
     ) -> ResultT:
         """Calls the job in a worker, with the stored cell as its first argument."""
-        result: ResultT = self.context.run_job(self.title(part), str(job), self.stored, *arguments)
+        context = replace(self.context, toolchain=self.toolchain)
+        result: ResultT = context.run_job(self.title(part), str(job), self.stored, *arguments)
         return result
 
     def build_once(
@@ -129,12 +152,24 @@ class Work:
             self.context.logger.info("%s: reused %s", self.title(part), entry)
             return Outcome(known, is_cached=True)
         if not self.context.warms_up:
-            POOL.warm_up()
+            POOL.warm_up(self.toolchain)
         return None
+
+    def described(self, name: str | None) -> EnvironmentReport:
+        """Its toolchain, as far as that could be had."""
+        name = name or self.cells[0].environment.name
+        try:
+            return self.toolchain.report(name)
+        except Unavailable:
+            return EnvironmentReport(name=name)
 
     def after(self, outcome: Outcome[Any] | StageFailed) -> "Work":
         """With the stage or search done."""
-        stage, progress = self.stage, self.progress
+        stage, cell = self.stage, self.cells[0]
+        runtime = cell.runtime and self.on_runtime.described(cell.target.runs_in)
+        progress = self.having(
+            environment=self.described(cell.target.environment), runtime=runtime
+        ).progress
         if isinstance(outcome, StageFailed):
             # The search for other sizes repeats the backend's stages, after the last one.
             whose = outcome.whose("lower" if outcome.diagnosis else stage)

@@ -7,7 +7,6 @@ when that closes.
 
 import contextlib
 import gc
-import importlib
 import os
 import pkgutil
 import signal
@@ -17,17 +16,17 @@ import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+from opgap.tasks.workers import worker
 from opgap.tasks.workers.lifetime import die_with_parent
 from opgap.tasks.workers.messages import JOB, WARM_UP
-from opgap.tasks.workers.supervisor import supervise
+from opgap.tasks.workers.supervisor import fork_worker, supervise
 
 
 def serve() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with _preparing(control):
-        warm_up = importlib.import_module(sys.argv[1])
-        warm_up.import_jobs()
+        worker.prepare(sys.argv[1])
         for name in sys.argv[2:]:
             # The job that needs it says what is wrong.
             with contextlib.suppress(Exception):
@@ -37,8 +36,9 @@ def serve() -> None:
         if order == JOB:
             _fork_supervisor(control, channels[0])
         elif order == WARM_UP:
-            with _preparing(control):
-                warm_up.lower_once()
+            # It is only for speed. The jobs say what is wrong.
+            with _preparing(control), contextlib.suppress(Exception):
+                sys.modules[sys.argv[1]].lower_once()
         else:
             return
 
@@ -68,7 +68,9 @@ def _fork_supervisor(control: socket.socket, channel: int) -> None:
         try:
             control.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            supervise(Connection(channel))
+            # Until now the pool keeps its copy, since macOS would close one that is in flight.
+            os.write(channel, JOB)
+            supervise(Connection(channel), fork_worker)
         except (EOFError, BrokenPipeError):
             pass  # The job was cancelled.
         except BaseException:

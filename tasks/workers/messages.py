@@ -1,7 +1,11 @@
 """What passes between the pool and a worker."""
 
+import copyreg
+import io
+import pickle
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import PosixPath
 
 
 class Blame(Enum):
@@ -57,9 +61,23 @@ class Reply:
     traceback: str = ""
     output: str = ""
     peak_bytes: int = 0
+    has_started: bool = True
+    """If not, torch or ExecuTorch could not even be imported."""
     is_paused: bool = False
     """The job waits for a message, and will then reply again."""
 
 
 JOB, WARM_UP = b"j", b"w"
 """What the pool asks of the fork server."""
+
+
+def dumps(value: object) -> bytes:
+    """For another Python, maybe. 3.13 has paths in a module that the others lack."""
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = {**copyreg.dispatch_table, PosixPath: lambda it: (_path, (str(it),))}
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def _path(text: str) -> PosixPath:
+    return PosixPath(text)

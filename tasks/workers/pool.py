@@ -1,22 +1,22 @@
-"""The flow's side of the workers: starts the fork server, and sends it jobs."""
+"""The flow's side of the workers: starts them in each environment, and sends them jobs."""
 
 import contextlib
 import os
-import pickle
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO
 
-from opgap.tasks.workers.messages import JOB, WARM_UP, Blame, JobRequest, Limits, Reply
+from opgap.tasks.workers.messages import Blame, JobRequest, Limits, Reply, dumps
+from opgap.tasks.workers.starters import Forker, Spawner, may_fork
+from opgap.tasks.workers.toolchain import Toolchain
 
 # One thread everywhere: a fork after threads have started can hang, and cells fill the cores.
 _SINGLE_THREADED = dict.fromkeys(
@@ -63,45 +63,29 @@ class Job:
 
 
 class WorkerPool:
-    """Runs each job in a fresh fork of a process that has paid for the imports."""
+    """Runs each job in a fresh process. Without a toolchain, in opgap's own environment."""
 
     def __init__(self, warm_up: str, default_environment: Callable[[], dict[str, str]]) -> None:
         self._warm_up, self._default_environment = warm_up, default_environment
         self._lock = threading.Lock()
-        self._server: subprocess.Popen[bytes] | None = None
-        self._control: socket.socket | None = None
-        self._server_log: IO[bytes] | None = None
+        self._starters: dict[object, Spawner] = {}
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._cancelled: set[str] = set()
-        self._is_warm = False
 
-    def start(self, *imports: str) -> None:
+    def start(self, *imports: str, toolchain: Toolchain | None = None) -> Spawner:
         """Starts the imports in the background. A fork server that has died is replaced."""
-        # -P: the user's folder must not shadow what torch imports.
-        python = sys.executable, "-P", "-m", "opgap.tasks.workers.fork_server"
+        toolchain, kind = toolchain or Toolchain.own(), Forker if may_fork() else Spawner
+        key = kind, toolchain.python, toolchain.is_own or toolchain.digest
         with self._lock:
-            if self._server is not None and self._server.poll() is None:
-                return
-            self._release()
-            self._control, theirs = socket.socketpair()
-            self._server_log = tempfile.TemporaryFile()  # noqa: SIM115
-            with theirs:
-                self._server = subprocess.Popen(
-                    [*python, self._warm_up, *imports],
-                    stdin=theirs.fileno(),
-                    stdout=self._server_log,
-                    stderr=subprocess.STDOUT,
-                    env=self._environment(),
-                    start_new_session=True,
-                )
+            if key not in self._starters or not self._starters[key].is_alive:
+                variables = self._environment(toolchain)
+                self._starters[key] = kind(toolchain, variables, self._warm_up, *imports)
+            return self._starters[key]
 
-    def warm_up(self) -> None:
+    def warm_up(self, toolchain: Toolchain | None = None) -> None:
         """Has the fork server lower a model once. A night that lowers nothing is spared that."""
-        self.start()
-        with self._lock, contextlib.suppress(OSError):
-            if self._control is not None and not self._is_warm:
-                self._is_warm = True
-                self._control.send(WARM_UP)
+        with contextlib.suppress(OSError):
+            self.start(toolchain=toolchain).warm_up()
 
     def run(
         self,
@@ -111,30 +95,34 @@ class WorkerPool:
         owner: str = "",
         warms_up: bool = False,
         folder: Path | None = None,
+        toolchain: Toolchain | None = None,
     ) -> tuple[Reply, Job]:
         """Waits for the job. `owner` names a group of jobs that can be cancelled together.
 
         If it `warms_up`, the fork server does so beside the job.
         """
-        self.start()
-        job = Job(owner, partial(self._describe_loss, owner))
-        # If the fork server does not get the other end, the job finds its channel closed.
-        with self._lock, job.workers_end, contextlib.suppress(OSError):
-            if self._control is not None and not self.is_cancelled(owner):
-                socket.send_fds(self._control, [JOB], [job.workers_end.fileno()])
-                self._jobs.add(job)
+        toolchain = toolchain or Toolchain.own()
+        starter = self.start(toolchain=toolchain)
+        job = Job(owner, partial(self._describe_loss, owner, starter))
+        with self._lock:
+            self._jobs.add(job)
+        # If no supervisor gets the other end, the job finds its channel closed.
+        with job.workers_end, contextlib.suppress(OSError):
+            if not self.is_cancelled(owner):
+                starter.hand_over(job.workers_end, job.socket)
         if warms_up:
-            self.warm_up()
+            self.warm_up(toolchain)
         request = JobRequest(
             function=function,
-            arguments=pickle.dumps(arguments),
+            arguments=dumps(arguments),
             limits=limits,
             folder=job.folder,
             working_folder=str(folder if folder and folder.is_dir() else Path.cwd()),
-            environment=self._environment(),
-            import_path=[entry for entry in sys.path if entry],
+            environment=self._environment(toolchain),
+            import_path=[entry for entry in sys.path if entry and toolchain.is_own],
         )
-        return job.send(request), job
+        reply = job.send(request)
+        return reply if reply.has_started else _explained(reply, toolchain), job
 
     def cancel(self, owner: str) -> None:
         """Ends an owner's jobs, now and later. A worker is killed when its channel closes."""
@@ -150,32 +138,33 @@ class WorkerPool:
 
     def close(self) -> None:
         with self._lock:
-            self._release()
+            while self._starters:
+                self._starters.popitem()[1].close()
 
-    def _release(self) -> None:
-        if self._server is not None:
-            self._server.kill()
-            self._server.wait()
-        for resource in (self._control, self._server_log):
-            if resource is not None:
-                resource.close()
-        self._server = self._control = self._server_log = None
-        self._is_warm = False
-
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, toolchain: Toolchain) -> dict[str, str]:
         return {
             **self._default_environment(),
             **os.environ,
+            **toolchain.variables(),
             **_QUIET_AND_OFFLINE,
             **_SINGLE_THREADED,
             # A simulation turns threads on, which must not spin while the machine is busy.
             "OMP_WAIT_POLICY": "passive",
         }
 
-    def _describe_loss(self, owner: str) -> Reply:
-        with self._lock:
-            if self.is_cancelled(owner):
-                return Reply(failure="The run was stopped.", blame=Blame.MACHINE)
-            log = os.pread(self._server_log.fileno(), 1 << 20, 0) if self._server_log else b""
-        failure = "The worker process was lost before it answered."
-        return Reply(failure=failure, blame=Blame.CHANCE, output=log.decode(errors="replace"))
+    def _describe_loss(self, owner: str, starter: Spawner) -> Reply:
+        if self.is_cancelled(owner):
+            return Reply(failure="The run was stopped.", blame=Blame.MACHINE)
+        has_started, failure = (
+            not starter.has_crashed,
+            "The worker process was lost before it answered.",
+        )
+        return Reply(
+            failure=failure, blame=Blame.CHANCE, output=starter.output(), has_started=has_started
+        )
+
+
+def _explained(reply: Reply, toolchain: Toolchain) -> Reply:
+    said = reply.failure if reply.traceback else " ".join(reply.output.splitlines()[-1:])
+    why = f"The workers do not start in {toolchain.python}: {said or 'a library crashed'}"
+    return replace(reply, failure=toolchain.misfit or why, blame=Blame.SET_UP, is_explained=True)

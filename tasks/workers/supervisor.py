@@ -10,12 +10,14 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from opgap.tasks.workers import worker
+from opgap.tasks.workers import boot, worker
 from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
 from opgap.tasks.workers.messages import Blame, JobRequest, Reply
 from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
@@ -27,16 +29,40 @@ _STACK_LINES = 4
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def supervise(channel: Connection) -> None:
+def fork_worker(
+    request: JobRequest, channel: Connection, link: Connection, theirs: Connection
+) -> int:
+    if (pid := os.fork()) == 0:
+        channel.close()
+        link.close()
+        worker.work(request, theirs)
+    return pid
+
+
+def spawn_worker(
+    request: JobRequest, channel: Connection, link: Connection, theirs: Connection
+) -> int:
+    command = [*boot.command_for(worker.__name__), sys.argv[1], str(theirs.fileno())]
+    os.set_inheritable(theirs.fileno(), True)
+    log = (
+        os.POSIX_SPAWN_OPEN,
+        1,
+        f"{request.folder}/{worker.OUTPUT}",
+        os.O_WRONLY | os.O_CREAT | os.O_APPEND,
+        0o600,
+    )
+    actions: Any = [log, (os.POSIX_SPAWN_DUP2, 1, 2)]
+    pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setpgroup=0)
+    link.send(request)
+    return pid
+
+
+def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
     request: JobRequest = channel.recv()
     folder = Path(request.folder)
     # Its end also wakes the supervisor as soon as the worker exits.
     link, theirs = multiprocessing.Pipe()
-    pid = os.fork()
-    if pid == 0:
-        channel.close()
-        link.close()
-        worker.work(request, theirs)
+    pid = start_worker(request, channel, link, theirs)
     theirs.close()
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
@@ -151,3 +177,11 @@ def _read_end(path: Path) -> str:
             return file.read().decode(errors="replace")
     except FileNotFoundError:
         return ""
+
+
+if __name__ == "__main__":
+    # With no fork server, standard input is the job's channel.
+    job_channel = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        supervise(job_channel, spawn_worker)

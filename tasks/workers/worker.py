@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import os
 import pickle
 import pkgutil
@@ -18,7 +19,7 @@ from opgap.artifacts.store.local import Store
 from opgap.configs.errors import OpgapError
 from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.workers.failures import blame_for, describe
-from opgap.tasks.workers.messages import JobRequest, Reply
+from opgap.tasks.workers.messages import JobRequest, Reply, dumps
 
 OUTPUT = "output.log"
 STACK = "stack.log"
@@ -28,6 +29,16 @@ DRAFTS = "drafts.txt"
 _INHERITED = frozenset(os.environ)
 
 _supervisor: Connection
+_failure_to_start: Exception | None = None
+
+
+def prepare(warm_up: str) -> None:
+    """Does the imports that every job needs. If they fail, each job says so."""
+    global _failure_to_start
+    try:
+        importlib.import_module(warm_up).import_jobs()
+    except Exception as error:
+        _failure_to_start = error
 
 
 def work(request: JobRequest, supervisor: Connection) -> NoReturn:
@@ -36,8 +47,8 @@ def work(request: JobRequest, supervisor: Connection) -> NoReturn:
     try:
         _move_in(request, folder)
         # Exiting inside the block spares the work of undoing it.
-        with shortcuts():
-            (folder / REPLY).write_bytes(pickle.dumps(_attempt(request)))
+        with contextlib.nullcontext() if _failure_to_start else shortcuts():
+            (folder / REPLY).write_bytes(dumps(_attempt(request)))
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)
@@ -48,7 +59,7 @@ def work(request: JobRequest, supervisor: Connection) -> NoReturn:
 
 def pause(result: object) -> "partial[Any]":
     """Gives the waiting task a result, and returns the job that this worker is given next."""
-    _supervisor.send_bytes(pickle.dumps(result))
+    _supervisor.send_bytes(dumps(result))
     return _job(*_supervisor.recv())
 
 
@@ -79,8 +90,11 @@ def _move_in(request: JobRequest, folder: Path) -> None:
 
 
 def _attempt(request: JobRequest) -> Reply:
+    if cause := _failure_to_start:
+        trace = "".join(traceback.format_exception(cause))
+        return Reply(failure=describe(cause), traceback=trace, has_started=False)
     try:
-        return Reply(result=pickle.dumps(_job(request.function, request.arguments)()))
+        return Reply(result=dumps(_job(request.function, request.arguments)()))
     except BaseException as error:
         return Reply(
             failure=describe(error),
@@ -89,3 +103,12 @@ def _attempt(request: JobRequest) -> Reply:
             suspect=getattr(error, "opgap_suspect", None),
             traceback=traceback.format_exc(),
         )
+
+
+if __name__ == "__main__":
+    # Jobs pause through this module's other copy.
+    from opgap.tasks.workers import worker
+
+    worker.prepare(sys.argv[1])
+    link = Connection(int(sys.argv[2]))
+    worker.work(link.recv(), link)

@@ -14,6 +14,7 @@ from opgap.cli.options import (
     InputsOption,
     JsonOption,
     JunitOption,
+    PythonOption,
     StoreOption,
     StrictOption,
     SummaryOption,
@@ -43,6 +44,7 @@ def check(
     devtools: DevtoolsOption = False,
     taps: TapsOption = None,
     calls: CallsOption = None,
+    python: PythonOption = None,
 ) -> None:
     """Run your export script unchanged, and check the programs that it makes.
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from opgap.artifacts.store.local import Store
     from opgap.configs.gates import Gate
 
-_SIDE_HELP = "RUN, TARGET (of the latest run), RUN/TARGET, or a file that --json printed."
+_SIDE_HELP = (
+    "RUN, TARGET or @ENVIRONMENT (of the latest run), RUN/TARGET, or a file that --json printed."
+)
 
 
 def diff(
@@ -111,8 +113,8 @@ def _side(store: "Store", text: str) -> "tuple[Results, str | None]":
         return SavedReport.parse(content, text), None
     latest = StoredRun(RunFolder.find(store))
     targets = {cell.target.lower(): cell.target for cell in latest.report.cells}
-    if text.lower() in targets:
-        return latest, targets[text.lower()]
+    if text.lower() in targets or text.startswith("@"):
+        return latest, targets.get(text.lower(), text)
     run, _, target = text.partition("/")
     try:
         return StoredRun(RunFolder.find(store, run)), target or None

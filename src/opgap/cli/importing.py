@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from opgap.cli.options import JsonOption, JunitOption, StoreOption
+from opgap.cli.options import JsonOption, JunitOption, PythonOption, StoreOption
 from opgap.cli.run import follow
 
 
@@ -25,7 +25,8 @@ def import_dump(
     store: StoreOption = None,
     as_json: JsonOption = False,
     junit: JunitOption = None,
+    python: PythonOption = None,
 ) -> None:
     """Give the tables, culprits and times for an ETRecord and an ETDump from your own device."""
     files = etrecord, etdump, *filter(None, [debug_buffer])
-    follow(as_json, store=store, junit=junit, imported=files, inputs=inputs)
+    follow(as_json, store=store, junit=junit, imported=files, inputs=inputs, python=python)

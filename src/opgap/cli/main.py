@@ -10,7 +10,7 @@ import typer
 from opgap.cli import check, diff, doctor, fix, gc, importing, repro, rerun, run, serve, show
 from opgap.cli.signals import stop_on_signals
 from opgap.cli.terminal import ERRORS, plain
-from opgap.configs.errors import ConfigError, NotFoundError, OpgapError
+from opgap.configs.errors import NOT_ON_WINDOWS, ConfigError, NotFoundError, OpgapError
 from opgap.tasks.workers.failures import describe
 
 EXIT_FAILED = 1
@@ -54,6 +54,8 @@ def _options(
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit(NOT_ON_WINDOWS)
     stop_on_signals()
     # Or the interpreter would search what was imported for garbage, often and again as it exits.
     set_threshold(_OBJECTS_PER_COLLECTION)

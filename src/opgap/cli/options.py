@@ -78,3 +78,11 @@ CallsOption = Annotated[
         help="How many calls a model with state gets for each sample. Default: 8.",
     ),
 ]
+PythonOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH",
+        help="Export, lower and run in this environment: an interpreter, or a virtual environment's"
+        " folder. Nothing is installed into it.",
+    ),
+]

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from typing import Self
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
+from typing_extensions import Self
 
 from opgap.artifacts.report.schema import STAGES, Stage
 from opgap.artifacts.runs.folder import RunFolder

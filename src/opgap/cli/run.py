@@ -18,6 +18,7 @@ from opgap.cli.options import (
     InputsOption,
     JsonOption,
     JunitOption,
+    PythonOption,
     StoreOption,
     StrictOption,
     SummaryOption,
@@ -70,6 +71,7 @@ def run(
     devtools: DevtoolsOption = False,
     taps: TapsOption = None,
     calls: CallsOption = None,
+    python: PythonOption = None,
     program: Annotated[
         str | None,
         typer.Option(metavar="FILE.pte", help="Check this finished program against the model."),

@@ -17,7 +17,12 @@ _MOST_CULPRITS = _MOST_CELLS_NAMED = 3
 
 def print_summary(console: Console, report: Report, store: str | None, costs: bool = False) -> None:
     matrix = sections.matrix(report.cells, costs)
-    body: list[Block] = [matrix, *_cells(report, store), *_news(report)]
+    body: list[Block] = [
+        matrix,
+        *sections.environments(report),
+        *_cells(report, store),
+        *_news(report),
+    ]
     for paragraph in (body, [*_notes(report)], [*_ending(report, store)]):
         console.line(bool(paragraph))
         print_blocks(console, paragraph)

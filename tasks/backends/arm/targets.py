@@ -1,8 +1,9 @@
 """The precisions and options of Arm's three backends."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 from pydantic import model_validator
+from typing_extensions import Self
 
 from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP32, INT8

@@ -28,7 +28,6 @@ from opgap.tasks.backends.xnnpack.shortcuts import (
 )
 from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
 from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
-from opgap.tasks.compat.shortcuts.idle_passes import skipping_idle_passes
 from opgap.tasks.compat.xnnpack import DecomposeBatchNorm
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.graphs.delegation.traits import Traits
@@ -103,6 +102,9 @@ class Xnnpack(Backend):
     def shortcuts(self, step: str) -> Iterator[None]:
         # The Inspector follows each node back through every step to the program that was given.
         if step == "to_edge" and self.purpose != "recorded":
+            # Only now, since it needs the release that it was checked against.
+            from opgap.tasks.compat.shortcuts.idle_passes import skipping_idle_passes
+
             is_stock = type(self) is Xnnpack and not self.own_lowering
             with (
                 skipping_idle_decompositions(self.purpose == "shipped", is_stock),

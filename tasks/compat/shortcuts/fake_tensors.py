@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -10,6 +10,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Interpreter
+from typing_extensions import Self
 
 _validate_cache_key, _call_function = FakeTensorMode._validate_cache_key, Interpreter.call_function
 LITERALS = {int, float, bool, str, type(None)}

@@ -4,26 +4,25 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 
 SWITCH = "OPGAP_SHORTCUTS"
 CHECKED_RELEASES = {"executorch": "1.6.0", "torch": "2.15.0"}
 # Tracing makes many objects that live until the job ends, and each collection walks them again.
 _OBJECTS_PER_COLLECTION = 50_000
+_version = functools.cache(metadata.version)
 
 
-def why_no_shortcuts() -> str | None:
+def why_no_shortcuts(versions: Mapping[str, str] | None = None) -> str | None:
+    """Without `versions`, in this process."""
     if os.environ.get(SWITCH, "").lower() in ("0", "off", "no", "false"):
         return f"{SWITCH} is {os.environ[SWITCH]}"
-    return _unchecked_release()
-
-
-@functools.cache
-def _unchecked_release() -> str | None:
     for library, checked in CHECKED_RELEASES.items():
-        # As in 2.15.0+cpu, the end names a build of the same release.
-        if (found := metadata.version(library).partition("+")[0]) != checked:
+        found = _version(library) if versions is None else versions.get(library, "")
+        # As in 2.15.0+cpu, the end names a build of the same release, but a commit names a fork.
+        if re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", found) != checked:
             return f"they were checked against {library} {checked}, and this is {found}"
     return None
 

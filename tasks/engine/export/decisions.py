@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from opgap.artifacts.facts import Decision
+from opgap.tasks.compat.pytorch import example_size
 from opgap.tasks.graphs.operators import (
     CASTS,
     arguments,
@@ -29,7 +29,7 @@ def find_decisions(program: ExportedProgram) -> Iterator[Decision]:
             source = producer(node)[0]
             axis = arguments(source).get("dim", -1) if base_name(source) == "topk" else None
             choice = _before_copying(node)
-            sizes = [optimization_hint(it.meta["val"].numel(), 1) for it in (node, choice)]
+            sizes = [example_size(it.meta["val"].numel(), 1) for it in (node, choice)]
             yield Decision(
                 output=index,
                 unordered_axis=axis,

@@ -9,10 +9,11 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
+from typing_extensions import Self
 
 from opgap.tasks.graphs.fusions import is_convolution
 from opgap.tasks.graphs.operators import is_batch_norm, is_getitem, producer

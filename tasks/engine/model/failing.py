@@ -29,8 +29,9 @@ def naming_the_line() -> Iterator[None]:
 
 
 def note_line(error: BaseException, line: Line | None) -> None:
-    if line and not any(note.startswith(AT) for note in getattr(error, "__notes__", ())):
-        error.add_note(f"{AT}{line}")
+    notes = getattr(error, "__notes__", [])
+    if line and not any(note.startswith(AT) for note in notes):
+        vars(error)["__notes__"] = [*notes, f"{AT}{line}"]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -90,3 +90,18 @@ def seed_everything() -> None:
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def left_as_found(modules: Iterable[Any]) -> Iterator[None]:
+    """For an export in the user's own process."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        mha = torch.backends.mha
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        for module in modules:
+            for part in module.modules() if isinstance(module, torch.nn.Module) else ():
+                undo.callback(setattr, part, "training", part.training)
+        yield

@@ -97,10 +97,17 @@ def sweep_lines(target: Target) -> str:
     """The target as an item of a sweep file's `targets`."""
     if target.lowered_by == SCRIPT:
         return ""
-    hidden: Any = {"rules": {"import_path"}, "import_path": True, "lowered_by": True}
+    target = target.crossed_with(None)
+    hidden: Any = {
+        "runs_in": True,
+        "rules": {"import_path"},
+        "import_path": True,
+        "lowered_by": True,
+    }
     fields = target.model_dump(mode="json", exclude_defaults=True, exclude=hidden)
     if target.name == f"{target.backend}-{target.precision}":
         del fields["name"]
+    fields |= {"device": {"environment": target.runs_in}} if target.runs_in else {}
     text = yaml.safe_dump(
         [fields], sort_keys=False, default_flow_style=None, allow_unicode=True, width=96
     )

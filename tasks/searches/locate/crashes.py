@@ -17,7 +17,7 @@ from opgap.tasks.searches.subsets import (
     smallest_subset,
 )
 from opgap.tasks.stages.failure import StageFailed
-from opgap.tasks.stages.toolchain import backend_digest, runtime_versions
+from opgap.tasks.stages.versions import backend_digest, runtime_versions
 from opgap.tasks.stages.work import Work
 
 _SIGNATURE_LENGTH = 100
@@ -46,7 +46,11 @@ def _gist(line: str) -> str:
 def locate_crash(work: Work, failure: StageFailed, sample: int | None) -> Searched:
     """A search that ended in time is stored, and the next night with the same failure reuses it."""
     target, store, sources = work.cell.backend, work.context.store, work.stored.sources
-    setting = backend_digest(target), runtime_versions(target)
+    setting = (
+        backend_digest(target, work.toolchain),
+        runtime_versions(target),
+        work.on_runtime.toolchain.digest,
+    )
     entry = work.entry("search", sources, setting, work.stage, signature(failure), sample)
     # A runner can be built again without opgap seeing it.
     if not target.device and (known := store.find(entry, Searched)):

@@ -55,7 +55,7 @@ def write_bug_report(
         if is_confirmed
         else f"**The script did not show the fault of {cell.ran_on or 'the sweep'} here.** "
     )
-    system = {"Python": platform.python_version(), "system": platform.platform()}
+    system = {"system": platform.platform()}
     system |= (
         {"device": cell.device}
         if cell.device and not (is_private and cell.ran_on == "device")

@@ -22,7 +22,7 @@ from opgap.tasks.searches.repro.bug_report import write_bug_report
 from opgap.tasks.searches.subsets import smallest_subset
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.toolchain import library_versions, vendor_versions
+from opgap.tasks.stages.versions import library_versions, vendor_versions
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.messages import Blame
 
@@ -69,7 +69,8 @@ def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bo
                 " Without --random, the folder holds the model's own."
             )
         operators = [pieces.operators[handle] for handle in handles]
-        versions = {**library_versions(), **vendor_versions(target)}
+        versions = {**library_versions(work.toolchain), **vendor_versions(target, work.toolchain)}
+        versions["Python"] = work.toolchain.python_version
         placements = work.stored.placements() if work.progress.lower else {}
         facts = cell, target, operators, placements, ran, versions, is_confirmed, is_private
         write_bug_report(Path(scratch), *facts)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Built, Captured, Executed, Ran
+from opgap.configs.errors import Unavailable
 from opgap.tasks.stages.execute.device_lock import holding_device
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.pool import InWorker
@@ -24,8 +25,15 @@ def execute(work: Work) -> Outcome:
 
 
 def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
+    exported, ours, theirs = work.stored.exported, work.toolchain, work.on_runtime.toolchain
+    has_code = exported.drives or any(not it.built_in for it in work.cell.model.metrics.values())
+    if has_code and ours.minor != theirs.minor:
+        raise Unavailable(
+            f"Its loop or its own metric was stored by Python {ours.minor}, and the runtime's"
+            f" environment has {theirs.minor}. Give both environments the same Python."
+        )
     with holding_device(work.cell.backend.device, work.context) as folder:
-        return work.run("shipped", job.run_shipped, folder, samples)
+        return work.on_runtime.run("shipped", job.run_shipped, folder, samples)
 
 
 def run_instrumented(work: Work, shipped: Ran) -> Executed:
@@ -48,7 +56,7 @@ def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
     job_bytes = work.context.job_bytes + max(built.tap_bytes for built in passes)
     work = work.within(job_bytes=job_bytes)
     with holding_device(work.cell.backend.device, work.context) as folder:
-        return work.run("tapped", job.run_tapped, folder, passes, shipped)
+        return work.on_runtime.run("tapped", job.run_tapped, folder, passes, shipped)
 
 
 def read_dump(work: Work, recorded: Built, shipped: Ran) -> Captured:

@@ -11,7 +11,7 @@ from opgap.artifacts.store.results import Timed
 from opgap.tasks.stages.execute.device_lock import holding_device
 from opgap.tasks.stages.failure import as_stage_failure
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.toolchain import runtime_versions
+from opgap.tasks.stages.versions import runtime_versions
 from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.resources import usable_cores
 
@@ -33,7 +33,7 @@ def timed(work: Work) -> Progress:
         return progress
     update: dict[str, object] = {"why_untimed": None}
     try:
-        if found := _time_once(work):
+        if found := _time_once(work.on_runtime):
             update |= {"latency_ms": found.latency_ms, "timing": found.timing, "times": found.times}
             update["timed"] = Stored(entry=found.entry)
     # A device's turn comes from the Prefect server, which may have been lost.

@@ -34,7 +34,8 @@ from opgap.tasks.engine.model.user_code import pickle_with_code, save_user_code
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.stored_cell import StoredCell
-from opgap.tasks.stages.toolchain import library_versions, toolchain_digest
+from opgap.tasks.stages.versions import library_versions, toolchain_digest
+from opgap.tasks.workers.toolchain import Toolchain
 
 
 @running_users_code()
@@ -77,7 +78,7 @@ def store_export(
             user_code = user_code.model_copy(update={"defining_modules": defining_modules(own)})
         facts = made.data.facts
         sources = [*map(fingerprint.sources_digest, made.programs.values())]
-        surroundings = sources, toolchain_digest(), facts.model_dump(mode="json")
+        surroundings = sources, toolchain_digest(Toolchain.own()), facts.model_dump(mode="json")
         eager = [*map(file_digest, filter(Path.exists, (draft / EAGER_OUTPUTS, draft / USER_CODE)))]
         entry = f"export/{content_key(marks.model_dump(), surroundings, eager)}"
         if known := store.find(entry, Exported):

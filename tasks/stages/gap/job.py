@@ -55,6 +55,10 @@ def compare(
         return stored.commit(draft, Compared, entry, found, tensors=Stored(entry=tensors.entry))
 
 
+def outputs_pass(stored: StoredCell, ran: Ran) -> bool:
+    return verdict_of(stored, ran).passes
+
+
 def judge_size(stored: StoredCell, ran: Ran, size: Size) -> SizeReport:
     assert stored.exported.sizing is not None
     return size_report(verdict_of(stored, ran), stored.exported.sizing, size)

@@ -58,3 +58,7 @@ def compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] 
 
 def judge_size(work: Work, ran: Ran, size: Size) -> SizeReport:
     return work.run("", job.judge_size, ran, size)
+
+
+def outputs_pass(work: Work, ran: Ran) -> bool:
+    return work.run("", job.outputs_pass, ran)

@@ -7,9 +7,9 @@ import shutil
 import signal
 import struct
 import subprocess
-import sys
 import tempfile
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,9 +41,11 @@ from opgap.tasks.graphs.saving import file_of
 from opgap.tasks.stages.export import job
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.own import watched
-from opgap.tasks.stages.own.recording import CELL, Recording, in_a_fork, record_lowered, wait_for
+from opgap.tasks.stages.own.recording import CELL, Recording, record_aside, record_lowered, wait_for
 from opgap.tasks.stages.stored_cell import StoredCell
+from opgap.tasks.workers import boot
 from opgap.tasks.workers.failures import describe
+from opgap.tasks.workers.starters import may_fork
 
 _NO_PROGRAM = (
     "ended without making a program. opgap looks for to_edge or to_edge_transform_and_lower and"
@@ -61,16 +63,9 @@ def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported
     script = ["-m", source.module] if source.module else [source.location]
     folder = Path(tempfile.mkdtemp())
     (folder / CELL).write_bytes(pickle.dumps(stored))
-    command = [
-        sys.executable,
-        "-u",
-        "-P",
-        "-m",
-        watched.__name__,
-        str(folder),
-        *script,
-        *model.arguments(),
-    ]
+    command = [*boot.command_for(watched.__name__), str(folder), *script, *model.arguments()]
+    # Or a crash would lose what it printed last.
+    command.insert(1, "-u")
     done = subprocess.run(command, cwd=model.import_path, env=environment)
     return _collect(stored, folder, done.returncode, "The script")
 
@@ -88,17 +83,28 @@ def run_recipe(stored: StoredCell) -> Exported:
     assert isinstance(target, OwnTarget)
 
     def lower() -> None:
-        record = partial(in_a_fork, partial(record_lowered, exported, made))
+        record = partial(record_aside, partial(record_lowered, exported, made))
         watch(lambda: Lowerings(Exports(made.programs[FORWARD]), journal, record))
         with watched.noting_the_end(journal):
             lower_by_recipe(target, made, data)
 
-    # Apart, so that a backend's abort still leaves the steps to search with.
-    child = multiprocessing.get_context("fork").Process(target=lower)
-    child.start()
-    child.join()
-    results = _collect(stored, journal.folder, child.exitcode or 0, "The recipe")
+    results = _collect(stored, journal.folder, _status_of(lower), "The recipe")
     return next(result for result in results if isinstance(result, Exported))
+
+
+def _status_of(lower: Callable[[], None]) -> int:
+    """In a fork if it can be, so that a backend's abort still leaves the steps to search with."""
+    if may_fork():
+        child = multiprocessing.get_context("fork").Process(target=lower)
+        child.start()
+        child.join()
+        return child.exitcode or 0
+    try:
+        lower()
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
 
 
 def take_program(stored: StoredCell) -> Exported:

@@ -1,11 +1,12 @@
-"""Stores what a watched lowering begins with, in a fork, while the user's process goes on."""
+"""Stores what a watched lowering begins with, leaving the user's own process as it was."""
 
+import contextlib
 import fcntl
 import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,9 +24,11 @@ from opgap.tasks.engine.capture.journal import Journal
 from opgap.tasks.engine.capture.lowerings import Beginning, Lowerings
 from opgap.tasks.engine.capture.originals import Originals
 from opgap.tasks.engine.export import fingerprint
+from opgap.tasks.engine.model.state import left_as_found
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
+from opgap.tasks.workers.starters import may_fork
 
 if TYPE_CHECKING:
     from opgap.tasks.engine.export.exporting import Export
@@ -46,7 +49,7 @@ class Recording:
 
 def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
     def record(beginnings: Beginnings, folder: Path) -> Recording:
-        # Only in the fork, since the script's own process should import no more than it has to.
+        # Only now, since the script's own process should import no more than it has to.
         from opgap.tasks.engine.inputs.sources.pt2 import as_loaded
         from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
         from opgap.tasks.stages.export.job import store_export
@@ -66,7 +69,7 @@ def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
                 *store_export(stored, LoadedApp(methods), (), lowered), beginnings, folder
             )
 
-    return Lowerings(Exports(originals=originals), journal, partial(in_a_fork, record))
+    return Lowerings(Exports(originals=originals), journal, partial(record_aside, record))
 
 
 def record_lowered(
@@ -95,27 +98,53 @@ def record_lowered(
     return Recording(exported, precision, None if is_same else content_key(marks), dtype)
 
 
-def in_a_fork(
+def record_aside(
     record: Callable[[Beginnings, Path], Recording], beginnings: Beginnings, folder: Path
 ) -> None:
+    """In a fork, while that process goes on. Without forks, at once and on copies."""
     with (folder / _LOCK).open("w") as lock:
         # The fork holds it until it ends.
         fcntl.flock(lock, fcntl.LOCK_EX)
         sys.stdout.flush()
-        if os.fork():
-            return
-        try:
-            # It would hang in the thread pool that its parent has used.
-            torch.set_num_threads(1)
-            result: Recording | StageFailed = record(beginnings, folder)
-        except BaseException as error:
-            traceback.print_exc()
-            result = as_stage_failure(error)
-        try:
-            (folder / _RESULT).write_bytes(pickle.dumps(result))
-            sys.stdout.flush()
-        finally:
-            os._exit(0)
+        if not may_fork():
+            eager = [it.root.eager for it in beginnings.values() if it.root.eager is not None]
+            with left_as_found(eager), _one_thread():
+                _record(record, {name: _copied(it) for name, it in beginnings.items()}, folder)
+        elif not os.fork():
+            try:
+                # It would hang in the thread pool that its parent has used.
+                with _one_thread():
+                    _record(record, beginnings, folder)
+                    os._exit(0)
+            finally:
+                os._exit(1)
+
+
+def _record(
+    record: Callable[[Beginnings, Path], Recording], beginnings: Beginnings, folder: Path
+) -> None:
+    try:
+        result: Recording | StageFailed = record(beginnings, folder)
+    except Exception as error:
+        traceback.print_exc()
+        result = as_stage_failure(error)
+    (folder / _RESULT).write_bytes(pickle.dumps(result))
+    sys.stdout.flush()
+
+
+def _copied(beginning: Beginning) -> Beginning:
+    root = replace(beginning.root, program=snapshot(beginning.root.program))
+    return replace(beginning, root=root, program=beginning.program and snapshot(beginning.program))
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def wait_for(folder: Path) -> Recording | StageFailed:

@@ -27,7 +27,9 @@ _FINISHED = (
 def run_script(work: Work) -> Outcome:
     """Runs the export script, and notes the model and the steps behind each of its programs."""
     # A script leaves a core free, and has seldom made the very same program before.
-    programs = work.within(warms_up=True).run("", export_job.run_script, script_environment())
+    programs = work.within(warms_up=True).run(
+        "", export_job.run_script, script_environment() | work.toolchain.variables()
+    )
     return Outcome(next(it for it in programs if isinstance(it, Exported)), programs=programs)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.store.results import Partitioned
 from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.stages.pool import InWorker
-from opgap.tasks.stages.toolchain import backend_digest
+from opgap.tasks.stages.versions import backend_digest
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
@@ -24,10 +24,12 @@ def partition(work: Work) -> Outcome:
     fixed = sizing.fixed if sizing and is_stock and not target.has_dynamic_shapes else None
     size = work.fixed_size or (fixed[0] if fixed else None)
     parts = work.stored.sources, cast and cast.entry, fixed, size, own_rules
-    entry = work.entry("partition", *parts, backend_digest(target))
+    entry = work.entry("partition", *parts, backend_digest(target, work.toolchain))
     if handover := work.handover if target.delegates else None:
         is_tapped = work.wants_taps and not (work.is_deferring_taps or target.devtools)
-        is_worth_it = is_tapped and work.context.is_crowded and not why_no_shortcuts()
+        is_worth_it = (
+            is_tapped and work.context.is_crowded and not why_no_shortcuts(work.toolchain.versions)
+        )
         handover.takes_taps = is_worth_it and is_stock and target.shares_edge
     options = size, bool(handover), bool(handover and handover.takes_taps)
     return work.within(worker=handover).build_once("", entry, Partitioned, job.partition, *options)

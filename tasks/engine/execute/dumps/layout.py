@@ -1,7 +1,9 @@
 """What has to be known of a program to tell which node each tensor of its ETDump belongs to."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.configs.targets import FORWARD

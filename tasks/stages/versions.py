@@ -1,6 +1,5 @@
 """The tools that make a stage's result. Another version of any of them makes another result."""
 
-import contextlib
 import functools
 import inspect
 import platform
@@ -11,20 +10,16 @@ from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.keys import content_key, digest, file_digest
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
-
-_LIBRARIES = ("executorch", "torch", "torchao", "opgap")
-
-
-def library_versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in _LIBRARIES}
+from opgap.tasks.workers.toolchain import Toolchain
 
 
-def vendor_versions(target: BackendTarget) -> dict[str, str]:
+def library_versions(toolchain: Toolchain | None = None) -> dict[str, str]:
+    return {**(toolchain or Toolchain.own()).versions, "opgap": metadata.version("opgap")}
+
+
+def vendor_versions(target: BackendTarget, toolchain: Toolchain) -> dict[str, str]:
     """Of the target's own packages and files, as far as they are installed."""
-    versions = {}
-    for name in target.packages:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+    versions = {name: found for name in target.packages if (found := toolchain.version(name))}
     for file in filter(Path.is_file, target.vendor_files()):
         versions[file.name] = file_digest(file)
     return versions
@@ -36,23 +31,24 @@ def runtime_versions(target: BackendTarget) -> list[str]:
     return [target.model_dump_json(include={*target.device_options}), *map(file_digest, files)]
 
 
-def toolchain_digest() -> str:
+def toolchain_digest(toolchain: Toolchain) -> str:
     # Whoever turns the shortcuts off wants programs that were made without them.
-    return content_key(_installed_digest(), bool(why_no_shortcuts()))
+    has_shortcuts = not why_no_shortcuts(toolchain.versions)
+    return content_key(toolchain.digest, _own_digest(), has_shortcuts)
 
 
 @functools.cache
-def _installed_digest() -> str:
+def _own_digest() -> str:
     # The stages' own code too, since a checkout changes without a new version number.
     own_code = digest(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return content_key(library_versions(), own_code, FORMAT, platform.machine())
+    return content_key(metadata.version("opgap"), own_code, FORMAT, platform.machine())
 
 
-def backend_digest(target: BackendTarget) -> str:
+def backend_digest(target: BackendTarget, toolchain: Toolchain) -> str:
     """With the package that describes it, if that is a plug-in's, and the vendor's versions."""
     file = Path(inspect.getfile(type(target)))
     is_package = "." in type(target).__module__
     code = digest(
         it.read_bytes() for it in (sorted(file.parent.glob("*.py")) if is_package else [file])
     )
-    return content_key(code, target.lowering_options(), vendor_versions(target))
+    return content_key(code, target.lowering_options(), vendor_versions(target, toolchain))
