@@ -7,7 +7,7 @@ from opgap.artifacts.history.baselines import History
 from opgap.artifacts.report.environments import Elsewhere
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
-from opgap.tasks.searches.releases import step_that_differs
+from opgap.tasks.searches.releases import release_of, step_that_differs
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.work import Work
 
@@ -29,7 +29,10 @@ def _in_other_environments(work: Work, works: Sequence[Work]) -> Iterator[Elsewh
     def subject(of: Work) -> tuple[str, str]:
         return of.cell.model.name, of.cell.target.plain_name
 
-    for other in works if work.cell.target.environment else ():
+    # The advice names the first: the next release that passes, if there is one.
+    own = release_of(work)
+    in_order = sorted(works, key=lambda it: (release_of(it) < own, release_of(it)))
+    for other in in_order if work.cell.target.environment else ():
         environment = other.progress.environment
         if environment and subject(other) == subject(work) and other.progress.verdict == "pass":
             step = step_that_differs(work, other)

@@ -38,7 +38,7 @@ def findings(cell: CellReport, most_culprits: int | None, in_full: bool = False)
         *(_culprit(cell, it, rank) for rank, it in enumerate(shown, 1)),
         *the_rest(cell.culprits, most_culprits),
         *(Text(it, label="Next") for it in dict.fromkeys(it.advice for it in shown)),
-        *(Text(str(it), label="Elsewhere") for it in cell.passes_elsewhere if not shown),
+        *(Text(str(it), label="Elsewhere") for it in cell.passes_elsewhere[:1] if not shown),
     ]
     reason = "" if cell.error else wording.problem_text(cell)
     return Section(cell.name, parts, verdict(cell), reason)

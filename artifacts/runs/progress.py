@@ -197,7 +197,7 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
     warnings += (it for it in dict.fromkeys(problems) if it != progress.why_not_run)
     fields["culprits"] = [
         it.model_copy(
-            update={"advice": " ".join([*map(str, progress.passes_elsewhere), it.advice])}
+            update={"advice": " ".join([*map(str, progress.passes_elsewhere[:1]), it.advice])}
         )
         for it in fields.get("culprits", ())
     ]

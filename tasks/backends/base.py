@@ -218,10 +218,11 @@ def load_adapter(kind: type[BackendTarget]) -> type[Backend]:
         raise Unavailable(str(error)) from error
     try:
         adapter: type[Backend] = pkgutil.resolve_name(kind.adapter)
-    except ImportError as error:
+    # A vendor's package of another age may fail in any way.
+    except Exception as error:
         release = f"ExecuTorch {metadata.version('executorch')}"
         said = str(error).partition(" (/")[0].rstrip(".")
-        raise Unavailable(f"{kind.title}'s backend does not load in {release}: {said}.") from error
+        raise Unavailable(f"The backend does not load in {release}: {said}.") from error
     return adapter
 
 

@@ -8,7 +8,11 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-MANAGER = "executorch.backends.nxp.backend.neutron_compiler_manager"
+# It was renamed in ExecuTorch 1.6.
+_MANAGERS = {
+    "neutron_compiler_manager": "NeutronCompilerManager",
+    "neutron_converter_manager": "NeutronConverterManager",
+}
 # NXP publishes no table of these. The number of MACs follows from ExecuTorch's own history.
 TARGETS = {"imxrt700": SimpleNamespace(name="imxrt700", hwVersion=2, subsystem=False, numMacs=8)}
 
@@ -18,7 +22,7 @@ def has_sdk() -> bool:
 
 
 class _TargetsOnly:
-    def __init__(self, dump_kernel_selection_code: bool = False) -> None:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
 
     def verify_target(self, target: str) -> None:
@@ -31,9 +35,11 @@ class _TargetsOnly:
     def compile(self, *arguments: Any, **options: Any) -> NoReturn:
         raise RuntimeError("Compiling for Neutron needs NXP's eIQ Neutron SDK.")
 
+    get_converter, convert = get_compiler, compile
+
 
 def describe_target_without_sdk() -> None:
     """ExecuTorch's Neutron modules ask for the target as they are imported."""
-    if not has_sdk() and MANAGER not in sys.modules:
-        module = sys.modules[MANAGER] = ModuleType(MANAGER)
-        vars(module).update(NeutronCompilerManager=_TargetsOnly)
+    for name, manager in () if has_sdk() else _MANAGERS.items():
+        path = f"executorch.backends.nxp.backend.{name}"
+        vars(sys.modules.setdefault(path, ModuleType(path))).setdefault(manager, _TargetsOnly)

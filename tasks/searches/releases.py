@@ -31,7 +31,7 @@ def step_that_differs(failing: Work, passing: Work, is_at_hand: bool = True) -> 
         # They ran on one runtime. A device may have changed since an earlier run.
         return "lowering" if is_at_hand else None
     # ExecuTorch promises only that a program runs on a later runtime.
-    older, newer = sorted((passing, failing), key=_release)
+    older, newer = sorted((passing, failing), key=release_of)
     if newer is passing and not is_at_hand:
         return None
     cell = replace(older.cells[0], runtime=newer.cell.runtime or newer.cell.environment)
@@ -39,7 +39,7 @@ def step_that_differs(failing: Work, passing: Work, is_at_hand: bool = True) -> 
     return None if passes is None else "lowering" if passes == (older is passing) else "runtime"
 
 
-def _release(work: Work) -> Version:
+def release_of(work: Work) -> Version:
     environment = work.progress.environment
     return Version((environment and environment.executorch) or "0")
 

@@ -1,10 +1,10 @@
 """The job behind `opgap doctor`."""
 
 from opgap.artifacts.records import Checkup
-from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.engine.execute.checkup import try_backend
-from opgap.tasks.workers.failures import describe
+from opgap.tasks.workers.failures import blame_for, describe
+from opgap.tasks.workers.messages import Blame
 
 _CHECK_VERSIONS = " To find a package with the wrong version, run: pip check"
 
@@ -14,6 +14,6 @@ def check_backend(target: BackendTarget) -> Checkup:
     try:
         try_backend(target, found)
     except Exception as error:
-        advice = "" if isinstance(error, Unavailable) else _CHECK_VERSIONS
+        advice = "" if blame_for(error) is Blame.SET_UP else _CHECK_VERSIONS
         found["remedy"] = f"{describe(error)}{advice}"
     return Checkup.model_validate(found)

@@ -26,7 +26,7 @@ from opgap.tasks.workers.toolchain import Toolchain
 
 _LOG_END_LINES = 8
 _LONGEST_LOG_LINE = 300
-_ROUTINE = re.compile(r"Resetting threadpool")
+_ROUTINE = re.compile(r"Resetting threadpool|cpuinfo_utils|FutureWarning: |return cls.__new__")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 SEARCH_LOG = logging.getLogger("opgap.searches")
 """Where a long search says how it is going, for a terminal to show."""

@@ -5,6 +5,7 @@ import os
 
 import pyarrow as pa
 import torch
+from pydantic import BaseModel
 from tqdm import tqdm
 
 from opgap.configs.backends import DEFAULT_TARGET, target_names, target_of
@@ -28,10 +29,19 @@ def import_jobs() -> None:
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     # Otherwise torch.export leaves tqdm's monitor thread running.
     tqdm.monitor_interval = 0
+    _build_validators(BaseModel)
     with shortcuts():
         # Arrow imports pandas when it first builds an array.
         pa.array([0])
         _default_backend()
+
+
+def _build_validators(base: type[BaseModel]) -> None:
+    """Or each job would on first use. That crashes Python 3.13.0 inside a comprehension."""
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("opgap."):
+            kind.model_rebuild()
+            _build_validators(kind)
 
 
 @shortcuts()

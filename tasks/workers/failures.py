@@ -4,8 +4,10 @@ import errno
 import os
 import sys
 import traceback
+from importlib import metadata
 
 from opgap.configs.errors import OpgapError, SettingError, Unavailable
+from opgap.tasks.compat.shortcuts.switch import unchecked_release
 from opgap.tasks.engine.model.errors import AT, InputError, ModelError
 from opgap.tasks.workers.messages import Blame
 
@@ -29,6 +31,12 @@ def describe(error: BaseException) -> str:
         return f"{DISK_FULL} ({_shorten(str(error))})"
     if isinstance(error, OpgapError):
         return "\n".join([str(error), *lines])
+    if _is_lacking_in_this_release(causes[-1]):
+        return (
+            f"opgap cannot do this on ExecuTorch {metadata.version('executorch')} with torch"
+            f" {metadata.version('torch')}: {str(causes[-1]).partition(' (/')[0].rstrip('.')}."
+            " 'opgap doctor' says what works there."
+        )
     # ExecuTorch wraps a pass's error in one that only names the pass.
     shown = [error] if causes[-1] is error else [error, causes[-1]]
     said = (f"{type(cause).__name__}: {_shorten(str(cause).strip())}" for cause in shown)
@@ -39,7 +47,7 @@ def blame_for(error: BaseException) -> Blame:
     causes = _causes(error)
     if isinstance(known := getattr(error, "blame", None), Blame):
         return known
-    if isinstance(error, Unavailable):
+    if isinstance(error, Unavailable) or _is_lacking_in_this_release(causes[-1]):
         return Blame.SET_UP
     if _is_disk_full(error):
         return Blame.MACHINE
@@ -59,6 +67,14 @@ def blame_for(error: BaseException) -> Blame:
 def tells_of_a_full_disk(text: str) -> bool:
     # By its text, since torch, Arrow and compilers each report it in a way of their own.
     return any(os.strerror(number) in text for number in _FULL_ERRNOS)
+
+
+def _is_lacking_in_this_release(error: BaseException) -> bool:
+    """An adapter has asked for a name or a parameter that only other releases have."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_adapters = frames and frames[-1].f_globals.get("__name__", "").startswith(_CALL_NATIVE_CODE)
+    is_missing = isinstance(error, AttributeError | ImportError | TypeError)
+    return bool(is_adapters and is_missing and unchecked_release())
 
 
 def _is_raised_by_opgap(error: BaseException) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 from executorch.backends.qualcomm.partition import qnn_partitioner
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
-from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
 from executorch.backends.qualcomm.utils.constants import QCOM_QNN_COMPILE_SPEC
 from executorch.backends.qualcomm.utils.utils import get_qnn_context_binary_alignment
 from executorch.exir import EdgeProgramManager
@@ -23,7 +22,7 @@ from opgap.tasks.backends.qnn import steps
 from opgap.tasks.backends.qnn.native import noting_native_tensors
 from opgap.tasks.backends.qnn.target import QnnTarget
 from opgap.tasks.compat import patches
-from opgap.tasks.compat.qnn import note_processors_vendor
+from opgap.tasks.compat.qnn import note_processors_vendor, sdk_build_id
 from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
@@ -115,7 +114,7 @@ class Qnn(Backend):
     def device(self) -> Device:
         """With Qualcomm's x86 libraries loaded, the wheel's own runtime calls the emulator."""
         soc = "the program's own SoC" if self.target.lowered_by else self.target.soc
-        return Host(f"QNN {get_sdk_build_id()} HTP emulator for {soc}", "emulator")
+        return Host(f"QNN {sdk_build_id()} HTP emulator for {soc}", "emulator")
 
 
 def has_runtime_input(node: Node, partition: Partition) -> str | None:

@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.lowering import to_edge
-from opgap.tasks.compat.qnn import get_qnn_pass_manager_cls
+from opgap.tasks.compat.qnn import edge_passes, make_pass_manager
 
 
 def make_quantizer(soc: str, precision: str, per_channel: bool) -> Quantizer:
@@ -36,15 +36,14 @@ def make_partitioner(program: ExportedProgram, htp: dict[str, Any]) -> Partition
 
 
 def own_options(program: ExportedProgram, compiler_specs: Any) -> dict[str, Any]:
-    manager = get_qnn_pass_manager_cls()()
-    passes = manager.get_to_edge_transform_passes(program, compiler_specs=compiler_specs)
+    passes = edge_passes(program, compiler_specs)
     return {"transform_passes": passes, "compile_config": qnn.qnn_edge_config()}
 
 
 def lower_to_qnn(program: Any, partitioner: Any, compiler_specs: Any, **options: Any) -> Any:
     """In place of to_edge_transform_and_lower_to_qnn(), which takes no partitioner."""
     with QnnManagerContext({options.get("method", FORWARD): compiler_specs}):
-        program = get_qnn_pass_manager_cls()().transform_for_export_pipeline(program)
+        program = make_pass_manager().transform_for_export_pipeline(program)
         options |= own_options(program, compiler_specs)
         return to_edge(program, partitioner, **options)
 

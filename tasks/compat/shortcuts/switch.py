@@ -19,6 +19,10 @@ def why_no_shortcuts(versions: Mapping[str, str] | None = None) -> str | None:
     """Without `versions`, in this process."""
     if os.environ.get(SWITCH, "").lower() in ("0", "off", "no", "false"):
         return f"{SWITCH} is {os.environ[SWITCH]}"
+    return unchecked_release(versions)
+
+
+def unchecked_release(versions: Mapping[str, str] | None = None) -> str | None:
     for library, checked in CHECKED_RELEASES.items():
         found = _version(library) if versions is None else versions.get(library, "")
         # As in 2.15.0+cpu, the end names a build of the same release, but a commit names a fork.

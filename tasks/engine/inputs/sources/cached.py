@@ -52,14 +52,22 @@ class CrossDecoder(exportable.Seq2SeqLMDecoderExportableModuleWithStaticCache):
         fresh = EncoderDecoderCache(self.static_cache, DynamicCache(config=self.config))
         is_renamed = "cache" in inspect.signature(self.model.forward).parameters
         with _cache_in_buffers(self):
-            for layer in self.static_cache.layers:
+            # Before transformers 5.4, a cache is told its position and keeps none.
+            for layer in filter(_counts_its_length, self.static_cache.layers):
                 layer.cumulative_length.copy_(cache_position[0])
             return self.model(
                 decoder_input_ids=input_ids,
                 encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
                 use_cache=True,
+                **{}
+                if _counts_its_length(self.static_cache.layers[0])
+                else {"cache_position": cache_position},
                 **{"cache" if is_renamed else "past_key_values": fresh},
             ).logits
+
+
+def _counts_its_length(layer: Any) -> bool:
+    return isinstance(getattr(layer, "cumulative_length", None), torch.Tensor)
 
 
 @contextlib.contextmanager
@@ -68,6 +76,10 @@ def _cache_in_buffers(module: Any) -> Iterator[None]:
     names = {"keys": "key_cache", "values": "value_cache", "cumulative_length": "cumulative_length"}
     with contextlib.ExitStack() as undo:
         for number, layer in enumerate(module.static_cache.layers):
-            buffers = {own: getattr(module, f"{name}_{number}") for own, name in names.items()}
+            buffers = {
+                own: getattr(module, f"{name}_{number}")
+                for own, name in names.items()
+                if hasattr(module, f"{name}_{number}")
+            }
             undo.enter_context(patches.changed_items(vars(layer), buffers))
         yield
