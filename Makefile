@@ -4,11 +4,13 @@ INSTALLED := .venv/.installed
 # Many tests mostly wait for a server or a schedule, so two files run at a time.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 WITH_QNN := .venv/.installed-qnn
+# A user's environment, on an older ExecuTorch and without opgap.
+OLDER := .venv/older/.installed
 # uv is only the faster installer. It does not read pip's settings, so pip is the fallback.
 pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(1) \
 	|| $(BIN)/python -m pip install $(1)
 
-.PHONY: run test test-all test-big bench lint install lock
+.PHONY: older run test test-all test-big bench lint install lock
 
 run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
@@ -16,7 +18,7 @@ run: $(INSTALLED)
 test: lint $(WITH_QNN)
 	$(PYTEST) -m "not system and not big"
 
-test-all: lint $(WITH_QNN)
+test-all: lint $(WITH_QNN) $(OLDER)
 	$(PYTEST) -m "not big"
 
 test-big: $(WITH_QNN)
@@ -46,6 +48,13 @@ $(INSTALLED): pyproject.toml requirements.lock
 # Qualcomm's libraries have their own licence, so only the tests bring them in.
 $(WITH_QNN): $(INSTALLED)
 	$(call pip_install,-r requirements.lock)
+	touch $@
+
+older: $(OLDER)
+
+$(OLDER): tests/older-environment.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
 	touch $@
 
 lock: $(INSTALLED)

@@ -15,6 +15,7 @@ from benchmarks import (
     growth,
     latency,
     reading,
+    releases,
     scaling,
     soak,
 )
@@ -34,6 +35,7 @@ PARTS = {
     "layers": generating.rank_layers,
     "cure": curing.cure_classifier,
     "faults": trials.rate_random_graphs,
+    "releases": releases.compare_releases,
     "commands": reading.time_commands,
     "tensor": reading.time_one_tensor,
     "samples": scaling.scale_samples,
@@ -55,7 +57,11 @@ def main(chosen: list[str]) -> None:
         sys.exit(f"There is no benchmark '{name}'. {suggest(name, PARTS)}")
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     print(f"{default_worker_count()} workers, {free_memory() / GIGABYTE:.0f} GB free; {versions}")
-    for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_"))]:
+    for name in [
+        name
+        for name in os.environ
+        if name.startswith(("PREFECT_", "OPGAP_STORE", "OPGAP_SHORTCUTS"))
+    ]:
         del os.environ[name]
     with tempfile.TemporaryDirectory(prefix="opgap-bench-") as scratch:
         os.environ.update(PREFECT_HOME=f"{scratch}/prefect", DO_NOT_TRACK="1", QNN_SDK_ROOT="")

@@ -17,6 +17,7 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "OPGAP_
 PREFECT_HOME = tempfile.mkdtemp(prefix="opgap-tests-")
 os.environ.update(PREFECT_HOME=PREFECT_HOME, DO_NOT_TRACK="1", QNN_SDK_ROOT="")
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", XDG_STATE_HOME=PREFECT_HOME)
+os.environ["OPGAP_CACHE"] = f"{PREFECT_HOME}/cache"
 # Two pytest processes fill the cores, so torch's idle threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 

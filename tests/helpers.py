@@ -23,6 +23,8 @@ ROOT = Path(__file__).resolve().parent.parent
 OPGAP = str(Path(sys.executable).parent / "opgap")
 RUNNER = str(Path(sys.executable).parent / "opgap-runner")
 PREFECT = str(Path(sys.executable).parent / "prefect")
+OLDER = ROOT / ".venv/older"
+"""An environment with ExecuTorch 1.4.1, which `make older` installs."""
 SERVERS = contextlib.ExitStack()
 NEEDS_VULKAN = pytest.mark.skipif(
     not os.environ.get("OPGAP_VULKAN_RUNTIME"),

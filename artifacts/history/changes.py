@@ -20,6 +20,8 @@ from opgap.configs.gates import Margins
 # Below this, other programs on the machine may be the cause.
 _LEAST_SLOWDOWN_MS = 1.0
 _LONGEST_SETTING = 160
+# Above this there is only float32's rounding, which each release does in its own order.
+_ROUNDING_DB = 110.0
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ def _accuracy(
     if "not_run" in (old.verdict, new.verdict):
         return
     levels = [(_level_db(old), _level_db(new)), *filter(None, [_worst_parts(old, new)])]
+    if old.environment.executorch != new.environment.executorch:
+        levels = [it for it in levels if min(it) < _ROUNDING_DB]
     if (old.verdict == "pass") != (new.verdict == "pass"):
         yield "fixed" if new.verdict == "pass" else "newly_failing"
     elif any(it.is_worse for it in moved) or any(

@@ -25,8 +25,10 @@ class OperatorHistory:
     ) -> list[MovedOperator]:
         named: list[MovedOperator] = []
         if after.error:
-            # Nothing was measured, so the best lead is what the edit brought in.
-            return self._added()
+            # With no culprit and nothing measured, the best lead is what the edit brought in.
+            return _crashing(after, self._after, "it fails") * bool(kinds) or self._added()
+        if before.error and kinds:
+            named += _crashing(before, self._before, "it no longer fails")
         if "newly_failing" in kinds or "worse" in kinds:
             culprits = [*self._new_culprits(before, after, margin_db)][:_MOST_NAMED]
             named += culprits or self._shifted(margin_db, -1) or self._steepest_fall()
@@ -204,6 +206,11 @@ def _error_text(sqnr_db: float) -> str:
     return (
         "NaN or Inf" if sqnr_db < -200 else "none" if sqnr_db >= 200 else f"{decibels(sqnr_db)} dB"
     )
+
+
+def _crashing(cell: CellReport, rows: dict[int, GapRow], what: str) -> list[MovedOperator]:
+    located = [it for it in cell.culprits if it.handles][:_MOST_NAMED]
+    return [_moved([rows[handle] for handle in it.handles], what) for it in located]
 
 
 def _moved(rows: Sequence[GapRow], what: str) -> MovedOperator:

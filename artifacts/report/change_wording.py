@@ -49,6 +49,8 @@ def gate_text(report: Report) -> str:
     for reason in dict.fromkeys(it.reason for it in report.unjudged):
         names = [it.name for it in report.unjudged if it.reason == reason]
         said.append(f"It could not judge {listed(names)}: {reason}.")
+    if any(it.baseline_target != it.target for it in report.changes):
+        return " ".join(said)
     known = {it.name for it in report.changes} | report.gate_failures
     if report.changes and (new := [it.name for it in report.cells if it.name not in known]):
         said.append(f"The baseline has no result for {listed(new)}.")

@@ -122,3 +122,17 @@ def only_unit_pool():
 @seeded
 def only_inverse_permutes():
     return alone(lambda x: x.permute(0, 2, 3, 1).permute(0, 3, 1, 2))
+
+
+@seeded
+def cropped_by_padding():
+    crop = Apply(lambda x: F.pad(x, (-1, 1, 0, -2)))
+    return nn.Sequential(nn.Conv2d(3, 6, 3), crop, nn.Conv2d(6, 4, 1)).eval(), image(13)
+
+
+@seeded
+def wide_sum():
+    wide = nn.Linear(16384, 16)
+    wide.weight.data.abs_()
+    layers = nn.Linear(8, 16384), nn.Sigmoid(), wide, nn.Linear(16, 4)
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 8),)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import OPGAP, ROOT, environment
+from tests.helpers import OLDER, OPGAP, ROOT, environment
 from tests.models import language
 
 pytestmark = pytest.mark.system
@@ -23,6 +23,8 @@ def shape_of(text):
 def follow(page, folder, replacing=("", "")):
     """Each command's exit status and output, and the lines that the page shows after it."""
     shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
+    (folder / "app").mkdir()
+    (folder / "app/.venv").symlink_to(OLDER)
     variables, steps = environment(PATH=f"{Path(OPGAP).parent}:{os.environ['PATH']}"), []
     for kind, text in BLOCK.findall((ROOT / "docs/tutorials" / page).read_text()):
         if kind == "sh":
@@ -38,7 +40,8 @@ def follow(page, folder, replacing=("", "")):
 
 
 @pytest.mark.parametrize(
-    ("page", "statuses"), [("wrong-operator.md", [1, 0, 0]), ("lost-accuracy.md", [0, 1, 0])]
+    ("page", "statuses"),
+    [("upgrade.md", [1, 0, 1]), ("wrong-operator.md", [1, 0, 0]), ("lost-accuracy.md", [0, 1, 0])],
 )
 def test_a_tutorial_prints_what_its_page_shows(server, tmp_path, page, statuses):
     steps = follow(page, tmp_path)

@@ -8,10 +8,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opgap.artifacts.tables.rows import HandleRow
-from opgap.tasks.engine.handles.resolution import expression_of, mark_by_origin
+from opgap.tasks.engine.handles.resolution import adopt_orphans, expression_of, mark_by_origin
 from opgap.tasks.engine.model.provenance import stamp_origins
 from opgap.tasks.engine.model.writes import last_writers
 from opgap.tasks.graphs.operators import (
+    base_name,
     call_nodes,
     first_tensor,
     is_compute,
@@ -57,13 +58,21 @@ def number_operators(exported: ExportedProgram, first: int = 1) -> tuple[Program
     for node in call_nodes(exported.graph_module):
         originals[get_tag(node, ORIGIN)].append(node)
     program = functionalize(exported)
-    operators = [node for node in program.calls if not is_getitem(node)]
+    copies = dict.fromkeys(it for it in program.calls if _is_left_by_dropout(it, originals))
+    operators = [node for node in program.calls if not (is_getitem(node) or node in copies)]
     for handle, node in enumerate(operators, first):
         set_tag(node, HANDLE, handle)
         set_tag(node, ROLE, OPERATOR)
     for node in filter(is_getitem, program.calls):
         set_tag(node, HANDLE, handle_of(node))
         set_tag(node, ROLE, OPERATOR)
+    for node in copies:
+        set_tag(node, HANDLE, None)
+    adopt_orphans([*copies])
+
+    def behind(node: Node) -> Node:
+        return behind(program.sources(node)[0]) if node in copies else node
+
     seen: Counter[tuple[str, str]] = Counter()
     table = []
     for node in operators:
@@ -85,7 +94,7 @@ def number_operators(exported: ExportedProgram, first: int = 1) -> tuple[Program
                 branch=f"{handle_of(parent)}:{part}" if parent else None,
                 input_handles=tuple(
                     handle_of(source)
-                    for source in program.sources(node)
+                    for source in map(behind, program.sources(node))
                     if source.op == "call_function"
                 ),
                 dtype=None if tensor is None else dtype_name(tensor.dtype),
@@ -98,6 +107,12 @@ def number_operators(exported: ExportedProgram, first: int = 1) -> tuple[Program
     return program, [*table, *_writes(exported, program, table, first + len(table))]
 
 
+def _is_left_by_dropout(node: Node, originals: Mapping[int, Sequence[Node]]) -> bool:
+    """Before torch 2.14, an idle one becomes a copy. Counted, it would shift every later handle."""
+    before = {*map(base_name, originals.get(get_tag(node, ORIGIN), ()))}
+    return base_name(node) == "clone" and "dropout" in before and "clone" not in before
+
+
 def _writes(
     exported: ExportedProgram, program: Program, table: Sequence[HandleRow], first: int
 ) -> Iterator[HandleRow]:
@@ -105,7 +120,9 @@ def _writes(
     writers, rows = last_writers(exported), {row.debug_handle: row for row in table}
     seen = Counter(row.module for row in table if row.op == _WRITE)
     for handle, (name, update) in enumerate(program.updates.items(), first):
-        maker = rows[handle_of(update)] if update.op == "call_function" else None
+        maker = (
+            rows.get(get_tag(producer(update)[0], HANDLE)) if update.op == "call_function" else None
+        )
         module, source = (maker.module, maker.source) if maker else (name.rpartition(".")[0], "")
         if writer := writers.get(name):
             module, source = module_path(writer), get_tag(writer, SOURCE) or source

@@ -18,7 +18,7 @@ from opgap.tasks.graphs.operators import is_compute, producer, yields_tensor
 from opgap.tasks.graphs.program import Methods
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.state import StateLog
-from opgap.tasks.graphs.tags import HANDLE, get_tag
+from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
 from opgap.tasks.graphs.tensors import to_row
 
 
@@ -78,6 +78,7 @@ def record_calls(
             is_wanted = (
                 operator in program.varying or is_compute(operator) or node in program.outputs
             )
+            is_wanted &= get_tag(operator, ROLE) != INSERTED
             if is_wanted and isinstance(value, torch.Tensor | int | float):
                 kind: TensorKind = "operator" if isinstance(value, torch.Tensor) else "symbolic"
                 key = TensorKey(kind, number, get_tag(operator, HANDLE), index, turn)

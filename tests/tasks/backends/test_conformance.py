@@ -17,7 +17,7 @@ from opgap.tasks.backends.openvino.target import saturates
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.work import Work
-from tests.helpers import opgap_command, plug_in, shipped_bytes
+from tests.helpers import OLDER, opgap_command, plug_in, shipped_bytes
 from tests.planted_weights import TARGETS
 from tests.tasks.backends import stock
 
@@ -104,6 +104,20 @@ def test_the_shipped_bytes_and_outputs_are_those_of_a_process_without_opgap(
         assert (differing, bool(ours)) == (2 * cell.target.endswith("8da4w"), True), cell.name
         if backend not in stock.OUTSIDE_THE_WHEEL:
             assert shipped_bytes(cell) == [(tmp_path / f"{cell.target}.out").read_bytes()]
+
+
+def test_all_that_holds_on_an_older_release_too(sweep, tmp_path):
+    names = [it for it in target_names() if it.startswith(("portable", "xnnpack"))]
+    run = sweep(["tests.tasks.backends.stock:model"], names, python=str(OLDER), name="older")
+    done = opgap_command(stock.__file__, tmp_path, *names, command=OLDER / "bin/python")
+    assert done.returncode == 0, done.stderr
+    for cell in run.cells:
+        assert (cell.verdict, cell.taps_faithful, cell.warnings) == ("pass", True, ()), cell.name
+        assert (cell.environment.executorch, cell.operators.measured) == ("1.4.1", 6)
+        both = Path(cell.files.program).read_bytes(), (tmp_path / cell.target).read_bytes()
+        differing = sum(a != b for a, b in zip(*both, strict=True))
+        assert differing == 2 * cell.target.endswith("8da4w"), cell.name
+        assert shipped_bytes(cell) == [(tmp_path / f"{cell.target}.out").read_bytes()]
 
 
 def test_so_are_they_with_dynamic_quantization(sweep, tmp_path):
