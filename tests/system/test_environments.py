@@ -101,7 +101,7 @@ def test_fix_and_repro_work_there(crossed, store, tmp_path):
 
 def test_a_night_says_what_another_release_has_changed(tmp_path):
     for python in (sys.executable, OLDER):
-        file = write_sweep(tmp_path, [POOL], ["xnnpack-fp32"], fail_on=["worse"])
+        file = write_sweep(tmp_path, [POOL], ["xnnpack-fp32"])
         run = run_plainly(tmp_path / "store", sweep_file=str(file), python=str(python))
     (change,) = run.report.changes
     assert (change.made_by, "executorch (1.6.0 -> 1.4.1)" in change.differences) == (
@@ -113,7 +113,7 @@ def test_a_night_says_what_another_release_has_changed(tmp_path):
 def test_external_weights_and_state_work_there(sweep):
     models = [
         {"script": str(ROOT / "tests/scripts/external.py")},
-        "tests.models.stateful:leaky_state",
+        "tests.models.stateful:leaky",
     ]
     stateful, script = sweep(models, ["xnnpack-fp32"], python=str(OLDER)).cells
     assert (script.verdict, Path(script.files.program_data).exists()) == ("pass", True)

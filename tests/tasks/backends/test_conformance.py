@@ -112,7 +112,9 @@ def test_all_that_holds_on_an_older_release_too(sweep, tmp_path):
     done = opgap_command(stock.__file__, tmp_path, *names, command=OLDER / "bin/python")
     assert done.returncode == 0, done.stderr
     for cell in run.cells:
-        assert (cell.verdict, cell.taps_faithful, cell.warnings) == ("pass", True, ()), cell.name
+        assert (cell.verdict, cell.taps_faithful) == ("pass", True), cell.name
+        # That release's XNNPACK takes none of it in bf16.
+        assert bool(cell.warnings) == (cell.target == "xnnpack-bf16"), cell.name
         assert (cell.environment.executorch, cell.operators.measured) == ("1.4.1", 6)
         both = Path(cell.files.program).read_bytes(), (tmp_path / cell.target).read_bytes()
         differing = sum(a != b for a, b in zip(*both, strict=True))
