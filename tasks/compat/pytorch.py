@@ -25,9 +25,6 @@ from torch._library import custom_ops, simple_registry
 
 # The types of a node's target and of its traced value.
 from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace, _Ops
-
-# Whether a tensor's strides leave no gaps, with no guard on a symbolic size.
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 
 # Gives a call's arguments the names that `dynamic_shapes` goes by.
@@ -49,6 +46,11 @@ from torch.utils._sympy.value_ranges import bound_sympy
 # A symbolic size's value in the example. It was renamed in torch 2.12.
 example_size = (
     getattr(symbolic_shapes, "optimization_hint", None) or vars(symbolic_shapes)["hint_int"]
+)
+# Whether a tensor's strides leave no gaps, with no guard on a symbolic size. Renamed in 2.11.
+is_non_overlapping_and_dense_or_false = (
+    getattr(torch._prims_common, "is_non_overlapping_and_dense_or_false", None)
+    or vars(torch._prims_common)["is_non_overlapping_and_dense"]
 )
 OPERATOR_NAMESPACES = _Ops, _OpNamespace
 # How often a tensor was written, even with the values that it had.

@@ -1,4 +1,11 @@
 """What opgap needs of XNNPACK's lowering that has no public name."""
 
-# It decides which batch norms the delegate takes by themselves.
-from executorch.backends.xnnpack._passes.decompose_batch_norm import DecomposeBatchNorm
+from executorch.backends.xnnpack import _passes
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+
+def takes_batch_norm_alone(node: Node, program: ExportedProgram) -> bool:
+    """Before ExecuTorch 1.2, the delegate only fuses one into the layer before it."""
+    decomposer = getattr(_passes, "DecomposeBatchNorm", None)
+    return bool(decomposer and decomposer.can_decompose_batch_norm(node, program))

@@ -21,7 +21,7 @@ def layout_of(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return is_non_overlapping_and_dense_or_false(tensor)
+    return bool(is_non_overlapping_and_dense_or_false(tensor))
 
 
 def lay_out(

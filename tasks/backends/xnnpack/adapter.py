@@ -28,7 +28,7 @@ from opgap.tasks.backends.xnnpack.shortcuts import (
 )
 from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
 from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
-from opgap.tasks.compat.xnnpack import DecomposeBatchNorm
+from opgap.tasks.compat.xnnpack import takes_batch_norm_alone
 from opgap.tasks.devices.board_runner import Table
 from opgap.tasks.graphs.delegation.traits import Traits
 from opgap.tasks.graphs.fusions import CLAMPS, Fusions, is_convolution
@@ -169,5 +169,5 @@ def _clusters(partitioner: XnnpackPartitioner, program: ExportedProgram) -> Iter
         if any(map(is_dequantize, match)):
             yield match
     for node in filter(is_batch_norm, program.graph.nodes):
-        if not DecomposeBatchNorm.can_decompose_batch_norm(node, program):
+        if not takes_batch_norm_alone(node, program):
             yield [node.all_input_nodes[0], node]

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torchao.prototype.smoothquant.core import RunningAbsMaxSmoothQuantObserver
 
 from opgap.configs.errors import SettingError, suggest
 from opgap.configs.overrides import FLOAT, LAYER_WAYS
@@ -51,13 +50,13 @@ def smoothing(module: GraphModule, chosen: Choice) -> Iterator[None]:
     """Moves outliers from the inputs into the weights, by what it sees until the block ends."""
     watched = {}
     for node in [node for node, op in layers_of(module) if op == "linear" and chosen(node)]:
-        module.add_module(name := f"{node.name}_peaks", peaks_of(weight_of(module, node)))
+        module.add_module(name := f"{node.name}_peaks", Peaks(weight_of(module, node)))
         with module.graph.inserting_before(node):
             watched[node] = module.graph.call_module(name, node.args[:1])
     module.recompile()
     yield
     for node, watcher in watched.items():
-        factors = factors_from(getattr(module, str(watcher.target)))
+        factors = getattr(module, str(watcher.target)).factors()
         module.graph.erase_node(watcher)
         delattr(module, str(watcher.target))
         for name, value in (
@@ -73,15 +72,22 @@ def smoothing(module: GraphModule, chosen: Choice) -> Iterator[None]:
     drop_unused_weights(module)
 
 
-def peaks_of(weight: torch.Tensor) -> torch.nn.Module:
-    """Call it on the layer's inputs."""
-    observer: torch.nn.Module = RunningAbsMaxSmoothQuantObserver(weight)
-    return observer
+class Peaks(torch.nn.Module):
+    """The largest value in each channel of a linear layer's inputs. Call it on them."""
 
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self._of_weight = weight.detach().abs().amax(0)
+        self._of_inputs: torch.Tensor | None = None
 
-def factors_from(peaks: Any) -> torch.Tensor:
-    """What to divide each channel of the input by."""
-    if not peaks.calibration_count:
-        return torch.ones(peaks.weight.shape[1])
-    factors: torch.Tensor = peaks.calculate_qparams()[0]
-    return (factors / factors.median()).clamp(1 / _WIDEST_RESCALING, _WIDEST_RESCALING)
+    def forward(self, given: torch.Tensor) -> None:
+        peaks = given.detach().reshape(-1, given.shape[-1]).abs().amax(0)
+        self._of_inputs = peaks if self._of_inputs is None else peaks.maximum(self._of_inputs)
+
+    def factors(self) -> torch.Tensor:
+        """What to divide each channel of the input by, so that both sides get the same peak."""
+        if self._of_inputs is None:
+            return torch.ones(len(self._of_weight))
+        least = torch.finfo(torch.float32).eps
+        factors = (self._of_inputs + least).sqrt() / (self._of_weight + least).sqrt()
+        return (factors / factors.median()).clamp(1 / _WIDEST_RESCALING, _WIDEST_RESCALING)

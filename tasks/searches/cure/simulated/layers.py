@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from opgap.configs.overrides import FLOAT, LAYER_WAYS
-from opgap.tasks.engine.quantize.layerwise import factors_from, peaks_of
+from opgap.tasks.engine.quantize.layerwise import Peaks
 from opgap.tasks.graphs.layers import layers_of, quantized, weight_node, weight_of
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 from opgap.tasks.searches.cure.simulated.rounding import rounded_dynamically, watched
@@ -31,7 +31,7 @@ class Layer(torch.nn.Module):
     def __init__(self, op: str, weight: torch.Tensor) -> None:
         super().__init__()
         self.op, self.handles = op, list[int]()
-        self.peaks: Any = None
+        self.peaks: Peaks | None = None
         self.probes: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Its inputs, and the gradients at its outputs."""
         self.factors = torch.ones(weight.shape[1])
@@ -57,10 +57,10 @@ class Layer(torch.nn.Module):
                 self._in_use = quantized(weight, *way).dequantize()
 
     def start_calibrating(self) -> None:
-        self.peaks = peaks_of(self.weight) if self.op == "linear" else None
+        self.peaks = Peaks(self.weight) if self.op == "linear" else None
 
     def end_calibrating(self) -> None:
-        self.factors, self.peaks = factors_from(self.peaks) if self.peaks else self.factors, None
+        self.factors, self.peaks = self.peaks.factors() if self.peaks else self.factors, None
 
     def options(self, ways: Sequence[str]) -> Iterator[Option]:
         """With the harm that each does alone, as the probes foretell it."""
