@@ -1,13 +1,20 @@
 """A Python environment that exports, lowers and runs: the user's own, or one that opgap makes."""
 
 import os
+import re
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import urlsplit
+from typing import Annotated
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from typing_extensions import Self
 
 from opgap.configs.schema import Settings, as_list, find_path, folder_of, problem
 
@@ -41,18 +48,18 @@ class Environment(Settings):
         """For one that the sweep file does not name: that of its folder."""
         return (self.python and self.python.parent.parent.name) or DEFAULT_ENVIRONMENT
 
-    @classmethod
-    def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if data.get("upgrade") in (True, "true") and not data.get("packages"):
+    @model_validator(mode="after")
+    def _upgrades_only_its_own(self) -> Self:
+        if self.upgrade and not self.packages:
             raise problem("opgap upgrades only an environment that it made from 'packages'.")
-        return data
+        return self
 
     @field_validator("python")
     @classmethod
     def _find_interpreter(cls, written: Path | None, info: ValidationInfo) -> Path | None:
         if written is None or (folder := folder_of(info)) is None:
             return written
-        is_command = len(written.parts) == 1 and not (folder / written).exists()
+        is_command = len(written.parts) == 1 and not os.access(folder / written, os.F_OK)
         # Not resolved, since a virtual environment's interpreter is a link to another.
         found = find_path((is_command and shutil.which(written)) or written, folder)
         found = found / "bin/python" if found.is_dir() else found
@@ -64,14 +71,19 @@ class Environment(Settings):
     @classmethod
     def _are_requirements(cls, packages: tuple[str, ...]) -> tuple[str, ...]:
         for index, text in enumerate(packages):
+            # Before any message quotes it. Git over ssh names a user, and no secret.
+            if re.search(r"(?<!ssh)://[^/\s]*@|://[^/\s]*:[^/\s]*@|://\S*\?", text):
+                raise problem(
+                    "the store would keep this address, which may hold a secret. Leave out its user"
+                    " and its query, and put a password or token in ~/.netrc.",
+                    index,
+                )
             try:
-                url = Requirement(text).url or ""
+                Requirement(text)
             except InvalidRequirement:
                 raise problem(
                     f"'{text}' is no requirement, such as executorch==1.6.0.", index
                 ) from None
-            if urlsplit(url).password:
-                raise problem("the store would keep this password. Put it in ~/.netrc.", index)
         return packages
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serial
 from pydantic_core import ErrorDetails
 
 from opgap.configs.backends import DEFAULT_TARGET
-from opgap.configs.environments import Environment
+from opgap.configs.environments import Environment, crossed_name
 from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
 from opgap.configs.foreign_targets import ImportedDump, OwnTarget
@@ -207,16 +207,22 @@ class Request(BaseModel):
 def _crossed(sweep: Sweep, asked: Sequence[tuple[str, str | None]]) -> Sweep:
     """A target that was asked for as TARGET@NAME is only in that environment."""
 
-    def environments(target: Target) -> list[str | None]:
-        named = {it for name, it in asked if name.lower() == target.name.lower()}
+    if sweep.python and (named := next((it for it in asked if it[1]), None)):
+        raise ConfigError(
+            f"--target: '{crossed_name(*named)}' names an environment, as 'python' does. Give one."
+        )
+
+    def environments(target: str) -> list[str | None]:
+        named = {it for name, it in asked if name.lower() == target.lower()}
         return [it for it in sweep.crossed if not it or named & {it, None} or not named]
 
-    targets = (target.crossed_with(it) for target in sweep.targets for it in environments(target))
-    return sweep.model_copy(update={"targets": tuple(targets)})
+    targets = (it.crossed_with(name) for it in sweep.targets for name in environments(it.name))
+    skipped = [it for it in sweep.crossed if it not in environments(SCRIPT)]
+    return sweep.model_copy(update={"targets": tuple(targets), "no_scripts_in": tuple(skipped)})
 
 
 def _with_devtools(sweep: Sweep) -> Sweep:
-    reasons = {it.name: getattr(it.target, "without_etdump", "") for it in sweep.cells()}
+    reasons = {it.name: it.target.why_no_etdump for it in sweep.cells()}
     if all(reasons.values()):
         raise ConfigError(f"--devtools: {min(reasons.values())}")
     for cell in sweep.cells():

@@ -55,6 +55,8 @@ def find_path(written: str | Path, folder: Path) -> Path:
         return resolve_written(str(written), folder)
     except ValueError as error:
         raise problem(str(error)) from None
+    except OSError as error:
+        raise problem(f"cannot look for '{written}': {error.strerror}.") from None
 
 
 def _existing_path(path: Path, info: ValidationInfo) -> Path:

@@ -293,6 +293,8 @@ class Sweep(Settings):
     fail_on: Gates = ()
     margins: Margins = Margins()
     script_targets: tuple[ScriptTarget, ...] = ()
+    no_scripts_in: tuple[str, ...] = ()
+    """The environments that `--target script@NAME` has left out."""
 
     @property
     def baseline_file(self) -> Path | None:
@@ -349,7 +351,7 @@ class Sweep(Settings):
             (it, target) for it in self.models if not it.is_script for target in self.targets
         ]
         scripts = {model.name: model for model in self.models if model.is_script}
-        firsts = [script_target(1, it) for it in self.crossed]
+        firsts = [script_target(1, it) for it in self.crossed if it not in self.no_scripts_in]
         own = {(name, it.name): it for name in scripts for it in firsts}
         own |= {(it.model, it.target.name): it.target for it in self.script_targets}
         found = [(scripts[name], target) for (name, _), target in own.items() if name in scripts]

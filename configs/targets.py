@@ -72,6 +72,8 @@ class Target(Settings):
         "runs_in",
     )
     """They are no part of the lowering, and a rerun keeps them."""
+    without_etdump: ClassVar[str] = ""
+    """Why its programs give no ETDump, if they do not."""
     narrows_to_fp16: ClassVar[bool] = False
     """In fp16, its delegate takes float32 tensors and narrows them itself."""
 
@@ -108,13 +110,18 @@ class Target(Settings):
             )
         device = data.get("device")
         if isinstance(device, dict) and "environment" in device:
-            if len(device) > 1 or data.get("devtools") in (True, "true"):
+            if len(device) > 1 or not device["environment"]:
                 raise problem(
-                    "a device with an 'environment' takes nothing else, and no 'devtools'.",
+                    "a device's 'environment' names one of the sweep's, and takes nothing else.",
                     "device",
                 )
             return {**data, "device": None, "runs_in": device["environment"]}
         return data
+
+    @property
+    def why_no_etdump(self) -> str:
+        across = "A program that runs on another environment's runtime gets no ETDump."
+        return across if self.runs_in else self.without_etdump
 
     @property
     def plain_name(self) -> str:
@@ -257,8 +264,6 @@ class BackendTarget(Target):
     has_dynamic_shapes: ClassVar[bool] = True
     runs_as_ir: ClassVar[bool] = False
     """Only a lowering that opgap has made or repeated can be run without a device."""
-    without_etdump: ClassVar[str] = ""
-    """Why its programs give no ETDump, if they do not."""
     float_needs_cpu: ClassVar[bool] = False
     """Its delegate would take a float operator of a quantized model, and narrow it."""
 
@@ -293,8 +298,8 @@ class BackendTarget(Target):
         for option in ("skip_passes", "lowered_by"):
             if getattr(self, option):
                 raise problem(f"'{option}' only applies to a script or a recipe.", option)
-        if self.devtools and self.without_etdump:
-            raise problem(self.without_etdump, "devtools")
+        if self.devtools and self.why_no_etdump:
+            raise problem(self.why_no_etdump, "devtools")
         for index, override in enumerate(self.overrides):
             if override.use not in self.uses:
                 message = (

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.report.environments import Elsewhere
+from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.tasks.searches.releases import release_of, step_that_differs
@@ -47,13 +48,23 @@ def _before_an_upgrade(work: Work, history: History) -> Iterator[Elsewhere]:
     environment, step = then.cell.environment, None
     if environment.executorch in (None, now.environment.executorch):
         return
-    # An edit of the model may have come with the upgrade, and a saved report has no program.
-    is_same = not now.fingerprint or now.fingerprint.weights == getattr(
-        then.cell.fingerprint, "weights", None
-    )
-    if is_same and isinstance(then.run, StoredRun):
+    # An edit of the model or of the sweep may have come with the upgrade.
+    if not _asks_the_same(then.cell, now):
+        return
+    # A saved report has no program.
+    if isinstance(then.run, StoredRun):
         progress = then.run.folder.progress(then.run.index_of(then.cell.name))
         step = step_that_differs(work, replace(work, progress=progress), is_at_hand=False)
     yield Elsewhere(
         target=now.target, run=then.run.report.run, environment=environment, made_by=step
     )
+
+
+def _asks_the_same(old: CellReport, new: CellReport) -> bool:
+    """A cell that fails in export has no fingerprint, so that cannot be known of it."""
+    then, now = (
+        it.fingerprint
+        and (it.fingerprint.model_dump(exclude={"versions"}), it.options, it.limit_db)
+        for it in (old, new)
+    )
+    return now is not None and now == then

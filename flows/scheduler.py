@@ -48,6 +48,12 @@ class _TaskRun:
         """One that waits for it, and holds its memory meanwhile."""
         return bool(self.work.handover and self.work.handover.is_waiting)
 
+    @property
+    def script(self) -> str:
+        """The name of the one that it runs, if any."""
+        model = self.work.cells[0].model
+        return model.name if model.is_script and self.work.stage == "export" else ""
+
     @functools.cached_property
     def priority(self) -> tuple[int, int, int]:
         """The cell that takes longest first; of two alike, the one that is nearer its end."""
@@ -76,11 +82,13 @@ class Scheduler:
         self._run, self._start, self._observers = run, start, observers
         self._here, self._anywhere = here, anywhere
         self._sweep, self._cells = start.sweep, start.sweep.cells()
-        self._context = RunContext.of(run, start.sweep)
+        self._context = replace(RunContext.of(run, start.sweep), may_upgrade=not start.parent)
         is_selective = start.sweep.taps == "failing"
         self._floors = History(StoredRun(run)).worse_below_db() if is_selective else {}
         self._ready: dict[Executor, list[_TaskRun]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
+        # A script writes the same files in each environment, so it runs in one at a time.
+        self._scripts: set[str] = set()
         self._ended: queue.SimpleQueue[tuple[_TaskRun, Any]] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -132,10 +140,13 @@ class Scheduler:
     def _submit_ready(self) -> bool:
         """False once nothing is left to wait for."""
         for executor, ready in self._ready.items():
-            while ready and self._running[executor] < executor.capacity:
+            while self._running[executor] < executor.capacity:
+                free = (it for it in ready if it.script not in self._scripts)
                 # Near the end, lowerings go first, so that the last one does not run alone.
                 is_ending = len(ready) <= 2 * executor.capacity
-                run = min(ready, key=_earliness) if is_ending else ready[0]
+                run = min(free, key=_earliness, default=None) if is_ending else next(free, None)
+                if run is None:
+                    break
                 ready.remove(run)
                 self._submit(run)
         return self._running.total() > 0
@@ -146,6 +157,7 @@ class Scheduler:
             observer.stage_started(work.subject, work.cells, work.stage)
         future = run.executor.submit(run.task, work, run.upstream)
         self._running[run.executor] += 1
+        self._scripts.update(filter(None, [run.script]))
         future.add_done_callback(lambda done: self._ended.put((run, done)))
 
     def _next_ended(self) -> tuple[_TaskRun, Any]:
@@ -157,6 +169,7 @@ class Scheduler:
 
     def _collect(self, run: _TaskRun, future: Any) -> None:
         self._running[run.executor] -= 1
+        self._scripts.discard(run.script)
         # Its jobs may have been ended from outside, and then what it says is no result.
         self._context.require_going_on()
         each = self._each_cell(run, run.executor.outcome(future))

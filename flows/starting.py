@@ -16,8 +16,9 @@ from opgap.artifacts.runs.progress import Progress, entries_in
 from opgap.artifacts.store.local import Store, Stored
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 from opgap.configs.loading import Request
-from opgap.configs.sweep import SEARCH_SECONDS, Cell, Sweep
+from opgap.configs.sweep import SEARCH_SECONDS, Sweep
 from opgap.configs.targets import Target
+from opgap.flows.outdated import first_outdated_stages, require_unchanged
 from opgap.tasks.stages.kinds import kind_of
 
 _FORCED_BY_DEFAULT: Stage = "execute"
@@ -152,14 +153,15 @@ class Rerun:
             )
         cells = header.sweep.cells()
         models = _named(self.models, [cell.model.name for cell in cells], "model")
-        targets = _named(self.targets, [cell.target.name for cell in cells], "target")
+        names = [it for cell in cells for it in (cell.target.name, cell.target.plain_name)]
+        targets = _named(self.targets, names, "target")
         forced = _named(self.cells, [cell.name for cell in cells], "cell")
         if models or targets or (self.from_stage and not forced):
             forced |= {
                 cell.name
                 for cell in cells
                 if (not models or cell.model.name in models)
-                and (not targets or cell.target.name in targets)
+                and (not targets or targets & {cell.target.name, cell.target.plain_name})
             }
         return frozenset(forced)
 
@@ -178,14 +180,16 @@ class Rerun:
             else self._inherit(progress, cell.name in forced, is_intact)
             for cell, progress in before
         ]
-        exported_again = [
-            cell for cell, progress in zip(cells, inherited, strict=True) if progress.export is None
-        ]
-        sweep, warning = header.sweep, None
-        try:
-            sweep = _refreshed(header, exported_again)
-        except ConfigError as error:
-            warning = f"The sweep no longer loads, so it is used as it was stored. {error}"
+        sweep, warning = _refreshed(header, inherited)
+        outdated = first_outdated_stages([*zip(sweep.cells(), inherited, strict=True)])
+        if any(outdated):
+            inherited = [
+                progress.before(stage) if stage else progress
+                for progress, stage in zip(inherited, outdated, strict=True)
+            ]
+            warning = warning or (
+                f"An environment has changed since run {self.parent.id}, so its cells are repeated."
+            )
         # What a killed rerun was forced to repeat has still to be repeated.
         forced |= set() if self.parent.is_finished() else set(header.forced)
         start = Start(header.request, sweep, self.parent, inherited, forced, warning)
@@ -221,6 +225,10 @@ def _start_fix(parent: RunFolder, launch: Launch, is_dry: bool) -> Start:
     seconds = launch.search_s or start.sweep.search_s or SEARCH_SECONDS
     sweep = start.sweep.model_copy(update={"search_s": seconds, "baseline": parent.id})
     to_fix = chosen or frozenset(bad)
+    results = [
+        (it, parent.progress(at)) for at, it in enumerate(sweep.cells()) if it.name in to_fix
+    ]
+    require_unchanged(parent, results)
     return replace(start, sweep=sweep, to_fix=to_fix, max_bytes=launch.max_bytes, baseline=None)
 
 
@@ -242,13 +250,17 @@ def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:
     return {by_lower_case[name.lower()] for name in wanted}
 
 
-def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
+def _refreshed(header: Header, inherited: Sequence[Progress]) -> tuple[Sweep, str | None]:
     """The stored sweep, with what its file now says about resources and about the failed models.
 
-    That is where a user fixes a time-out or a wrong path before a rerun.
+    That is where a user fixes a time-out or a wrong path before a rerun. It comes with a warning.
     """
-    current = header.request.load()
-    names = {cell.model.name for cell in exported_again}
+    try:
+        current = header.request.load()
+    except ConfigError as error:
+        return header.sweep, f"The sweep no longer loads, so it is used as it was stored. {error}"
+    results = zip(header.sweep.cells(), inherited, strict=True)
+    names = {cell.model.name for cell, progress in results if progress.export is None}
     edited = {model.name: model for model in current.models if model.name in names}
     update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
     update["environments"] = {
@@ -257,7 +269,7 @@ def _refreshed(header: Header, exported_again: Sequence[Cell]) -> Sweep:
     update["models"] = tuple(edited.get(model.name, model) for model in header.sweep.models)
     now = {target.name: target for target in current.targets}
     update["targets"] = tuple(_reconnected(it, now.get(it.name)) for it in header.sweep.targets)
-    return header.sweep.model_copy(update=update)
+    return header.sweep.model_copy(update=update), None
 
 
 def _reconnected(stored: Target, current: Target | None) -> Target:

@@ -172,7 +172,12 @@ def _is_unchanged(old: CellReport, new: CellReport) -> bool:
     if not (old.timing and new.timing):
         return made_alike
     runtimes = {
-        (it.fingerprint and it.fingerprint.versions.get("executorch"), timing.device)
+        (
+            it.runtime_environment.executorch
+            if it.runtime_environment
+            else it.fingerprint and it.fingerprint.versions.get("executorch"),
+            timing.device,
+        )
         for it, timing in ((old, old.timing), (new, new.timing))
     }
     has_same_bytes = old.timing.program == new.timing.program

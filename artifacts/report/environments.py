@@ -15,12 +15,14 @@ class EnvironmentReport(ReportPart):
     executorch: str | None = None
     torch: str | None = None
     torchao: str | None = None
+    build: str | None = None
+    """A digest of those libraries' files, since a fork may have a release's number."""
     problem: str | None = None
     """Why its torch may not work with its ExecuTorch."""
 
     @property
     def versions(self) -> dict[str, str | None]:
-        return self.model_dump(exclude={"name", "problem"})
+        return self.model_dump(exclude={"name", "build", "problem"})
 
     def __str__(self) -> str:
         if self.executorch is None:

@@ -7,6 +7,7 @@ from opgap.artifacts.report.schema import CellReport, Culprit
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import ConfigError
 from opgap.configs.sweep import SEARCH_SECONDS
+from opgap.flows.outdated import require_unchanged
 from opgap.flows.starting import require_replay
 from opgap.tasks.searches.repro.making import Repro, make_repro
 from opgap.tasks.stages.context import RunContext
@@ -18,6 +19,7 @@ def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bo
     require_replay(run.folder, run.index_of(name))
     sweep, index = run.folder.header().sweep, run.index_of(name)
     cell = sweep.cells()[index]
+    require_unchanged(run.folder, [(cell, run.folder.progress(index))])
     # The script runs on this machine, with the backend's own steps and nothing of opgap's.
     cell = replace(cell, target=run.folder.progress(index).resolve(cell).backend.as_stock())
     context = replace(

@@ -34,6 +34,9 @@ def step_that_differs(failing: Work, passing: Work, is_at_hand: bool = True) -> 
     older, newer = sorted((passing, failing), key=release_of)
     if newer is passing and not is_at_hand:
         return None
+    # The trial sees only final outputs, and has to show the failure where that is known to be.
+    if _passes(replace(failing, stage="execute")) is not False:
+        return None
     cell = replace(older.cells[0], runtime=newer.cell.runtime or newer.cell.environment)
     passes = _passes(replace(older, cells=(cell,), stage="execute"))
     return None if passes is None else "lowering" if passes == (older is passing) else "runtime"
@@ -47,7 +50,7 @@ def release_of(work: Work) -> Version:
 def _passes(work: Work) -> bool | None:
     """None if it could not be tried."""
     stored = work.stored
-    work.tell("running its program on the other release's runtime")
+    work.tell("running its program again, to tell the lowering from the runtime")
     try:
         ran = run_shipped(work, stored.exported.samples_at(stored.partitioned.fixed_size))
         return outputs_pass(work, ran)

@@ -53,6 +53,8 @@ class RunContext:
     worker: Handover | None = None
     """Keeps a worker that pauses, and gives it the next job."""
     toolchain: Toolchain | None = None
+    may_upgrade: bool = False
+    """Only a fresh run does, since the others go on from an earlier one's results."""
     is_alone: bool = False
     """Its jobs wait until no other runs, and none starts beside them."""
     part: str = ""

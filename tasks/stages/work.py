@@ -73,7 +73,7 @@ class Work:
     def toolchain(self) -> Toolchain:
         cell = self.cells[0]
         environment = cell.runtime if self.is_on_runtime and cell.runtime else cell.environment
-        return toolchain_of(environment, self.context.run.id, self.tell)
+        return toolchain_of(environment, self.context.run.id, self.tell, self.context.may_upgrade)
 
     @property
     def on_runtime(self) -> "Work":
@@ -166,7 +166,8 @@ class Work:
     def after(self, outcome: Outcome[Any] | StageFailed) -> "Work":
         """With the stage or search done."""
         stage, cell = self.stage, self.cells[0]
-        runtime = cell.runtime and self.on_runtime.described(cell.target.runs_in)
+        has_runtime = cell.runtime and not self.is_per_model
+        runtime = self.on_runtime.described(cell.target.runs_in) if has_runtime else None
         progress = self.having(
             environment=self.described(cell.target.environment), runtime=runtime
         ).progress

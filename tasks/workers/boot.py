@@ -1,6 +1,6 @@
 """Runs a module of opgap's in any environment. Usage: boot.py FIRST LAST MODULE [ARG]...
 
-FIRST is a folder with opgap, and LAST one with the packages that the environment lacks.
+FIRST is a folder with opgap, and LAST a path with the packages that the environment lacks.
 """
 
 import runpy
@@ -16,5 +16,5 @@ if __name__ == "__main__":
     # This file's folder. Neither it nor the user's may shadow what torch imports.
     del sys.path[: not getattr(sys.flags, "safe_path", False)]
     first, last, module = (sys.argv.pop(1) for _ in range(3))
-    sys.path[:] = filter(None, [first, *sys.path, last])
+    sys.path[:] = filter(None, [first, *sys.path, *last.split(":")])
     runpy.run_module(module, run_name="__main__", alter_sys=True)

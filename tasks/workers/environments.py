@@ -12,28 +12,33 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from opgap.artifacts.keys import content_key
+from opgap.configs.backends import entry_points
 from opgap.configs.environments import Environment
 from opgap.configs.errors import Unavailable
-from opgap.tasks.workers.toolchain import LIBRARIES, Toolchain
+from opgap.tasks.workers import survey
+from opgap.tasks.workers.toolchain import Toolchain
 
 CACHE_VARIABLE = "OPGAP_CACHE"
 _LEAST_PYTHON, _LEAST_PYDANTIC = "3.10", "2.7"
 _ONLY_FOR_THE_FLOW = {"prefect", "httpx", "jinja2", "netron", "rich", "typer", "uv"}
-_ASK = "import json, platform, sys; print(json.dumps([platform.python_version(), sys.path[1:]]))"
 _ASKING_SECONDS, _LAST_LINES = 60, 6
 _READY, _LOCK = "ready", threading.RLock()
 Tell = Callable[[str], None]
 
 
-def toolchain_of(environment: Environment, run: str, tell: Tell) -> Toolchain:
+def toolchain_of(
+    environment: Environment, run: str, tell: Tell, may_upgrade: bool = False
+) -> Toolchain:
     """It is looked at once for each run, since the user may change it between two."""
     if environment == Environment():
         return Toolchain.own()
@@ -41,7 +46,7 @@ def toolchain_of(environment: Environment, run: str, tell: Tell) -> Toolchain:
         known = _known(run)
         if environment not in known:
             try:
-                known[environment] = _prepare(environment, tell)
+                known[environment] = _prepare(environment, tell, may_upgrade)
             except Unavailable as error:
                 known[environment] = error
     if isinstance(found := known[environment], Unavailable):
@@ -54,8 +59,9 @@ def _known(run: str) -> dict[Environment, Toolchain | Unavailable]:
     return {}
 
 
-def _prepare(environment: Environment, tell: Tell) -> Toolchain:
-    python = _make(environment, tell) if environment.packages else str(environment.python)
+def _prepare(environment: Environment, tell: Tell, may_upgrade: bool) -> Toolchain:
+    python = str(environment.python)
+    python = _make(environment, tell, may_upgrade) if environment.packages else python
     found = _look_at(python)
     if Version(found.minor) < Version(_LEAST_PYTHON):
         raise Unavailable(
@@ -70,33 +76,34 @@ def _prepare(environment: Environment, tell: Tell) -> Toolchain:
             f"{python} has pydantic {pydantic}, and opgap shadows none of your packages. Upgrade it"
             f" to {_LEAST_PYDANTIC} or later, or list the environment's 'packages' in a sweep file."
         )
-    return replace(found, added=(str(_opgap_alone()), str(_lacking_packages(found, tell))))
+    last = os.pathsep.join(map(str, [_lacking_packages(found, tell), *_plug_ins(found)]))
+    return replace(found, added=(str(_alone(metadata.distribution("opgap"), "opgap")), last))
 
 
 def _look_at(python: str) -> Toolchain:
     try:
         said = subprocess.check_output(
-            [python, "-c", _ASK],
+            [python, survey.__file__],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             timeout=_ASKING_SECONDS,
         )
-        version, path = json.loads(said.splitlines()[-1])
+        version, path, homes = json.loads(said.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
         raise Unavailable(
             f"{python} does not run as a Python interpreter. Try it by hand."
         ) from None
-    return Toolchain(python, version, tuple(path))
+    return Toolchain(python, version, path, homes)
 
 
-def _make(environment: Environment, tell: Tell) -> str:
+def _make(environment: Environment, tell: Tell, may_upgrade: bool) -> str:
     base = str(environment.python or sys.executable)
     named = {Requirement(it).name.lower() for it in environment.packages}
     packages = [*environment.packages, *["executorch"] * ("executorch" not in named)]
     key = content_key(packages, _look_at(base).python_version, environment.upgrade)
     with _in_the_cache(f"environments/{key}") as (folder, is_ready):
         python = str(folder / "bin/python")
-        if is_ready and not environment.upgrade and Path(python).exists():
+        if is_ready and not (environment.upgrade and may_upgrade) and Path(python).exists():
             return python
         tell(f"Installing {', '.join(packages)} into {folder}")
         install = "pip", "install", "--python", python, "--compile-bytecode"
@@ -114,14 +121,26 @@ def _make(environment: Environment, tell: Tell) -> str:
     return python
 
 
-def _opgap_alone() -> Path:
+def _plug_ins(toolchain: Toolchain) -> Iterator[Path]:
+    """The backends that are installed beside opgap, and not in the environment."""
+    for point in entry_points().values():
+        package = point.module.partition(".")[0]
+        # A namespace, such as executorch, would bring what belongs to another release.
+        is_whole = getattr(find_spec(package), "origin", None) and package != "opgap"
+        if is_whole and point.dist and not toolchain.package(point.dist.name):
+            yield _alone(point.dist, package)
+
+
+def _alone(installed: metadata.Distribution, package: str) -> Path:
     """Without the packages beside it, which are for another Python and another torch."""
-    package, installed = Path(__file__).parents[2], metadata.distribution("opgap")
+    code = Path(getattr(find_spec(package), "origin", ""))
+    code = code.parent if code.stem == "__init__" else code
     files = {name: installed.read_text(name) or "" for name in ("METADATA", "entry_points.txt")}
-    with _in_the_cache(f"opgap/{content_key(str(package), files)}") as (folder, is_ready):
+    with _in_the_cache(f"opgap/{content_key(str(code), files)}") as (folder, is_ready):
         if not is_ready:
-            (folder / "opgap").symlink_to(package)
-            (facts := folder / f"opgap-{installed.version}.dist-info").mkdir()
+            (folder / code.name).symlink_to(code)
+            name = canonicalize_name(installed.name).replace("-", "_")
+            (facts := folder / f"{name}-{installed.version}.dist-info").mkdir()
             for name, text in files.items():
                 (facts / name).write_text(text, encoding="utf-8")
     return folder
@@ -129,7 +148,7 @@ def _opgap_alone() -> Path:
 
 def _lacking_packages(toolchain: Toolchain, tell: Tell) -> Path:
     needs = (it for it in map(Requirement, metadata.requires("opgap") or ()) if not it.marker)
-    wanted = (it for it in needs if it.name not in {*_ONLY_FOR_THE_FLOW, *LIBRARIES})
+    wanted = (it for it in needs if it.name not in {*_ONLY_FOR_THE_FLOW, *survey.LIBRARIES})
     lacking = [str(it) for it in wanted if not toolchain.package(it.name)]
     # The user's own come first on the path, so what is added has to suit them.
     shared = {it: toolchain.version(it) for it in ("numpy", "typing-extensions", "cffi")}

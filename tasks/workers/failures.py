@@ -2,14 +2,17 @@
 
 import errno
 import os
+import re
 import sys
 import traceback
 from importlib import metadata
+from types import ModuleType
 
 from opgap.configs.errors import OpgapError, SettingError, Unavailable
 from opgap.tasks.compat.shortcuts.switch import unchecked_release
 from opgap.tasks.engine.model.errors import AT, InputError, ModelError
 from opgap.tasks.workers.messages import Blame
+from opgap.tasks.workers.survey import LIBRARIES
 
 DISK_FULL = "The disk is full. Free some space, as with 'opgap gc', then 'opgap rerun'."
 _LONGEST_MESSAGE = 1500
@@ -17,6 +20,7 @@ _FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PLUMBING = {*sys.stdlib_module_names, "networkx", "numpy", "pyarrow", "pydantic"}
 _LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__")
 _CALL_NATIVE_CODE = ("opgap.tasks.backends", "opgap.tasks.devices", "opgap.tasks.compat")
+_OTHER_PARAMETERS = re.compile(r"unexpected keyword argument|(positional|keyword-only) argument")
 _PASSING_ERRNOS = (errno.EAGAIN, errno.EBUSY, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE)
 # By name, as HTTP clients define their own, unrelated to the built-in ones.
 _PASSING_ERRORS = {"ConnectionError", "TimeoutError", "NetworkError", "TimeoutException"}
@@ -73,8 +77,16 @@ def _is_lacking_in_this_release(error: BaseException) -> bool:
     """An adapter has asked for a name or a parameter that only other releases have."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_adapters = frames and frames[-1].f_globals.get("__name__", "").startswith(_CALL_NATIVE_CODE)
-    is_missing = isinstance(error, AttributeError | ImportError | TypeError)
-    return bool(is_adapters and is_missing and unchecked_release())
+    return bool(is_adapters and _misses_a_name(error) and unchecked_release())
+
+
+def _misses_a_name(error: BaseException) -> bool:
+    if isinstance(error, AttributeError):
+        owner = error.obj
+        home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", "")
+        return home.partition(".")[0] in LIBRARIES
+    is_bad_call = isinstance(error, TypeError) and _OTHER_PARAMETERS.search(str(error))
+    return bool(is_bad_call) or isinstance(error, ImportError)
 
 
 def _is_raised_by_opgap(error: BaseException) -> bool:

@@ -75,7 +75,7 @@ class WorkerPool:
     def start(self, *imports: str, toolchain: Toolchain | None = None) -> Spawner:
         """Starts the imports in the background. A fork server that has died is replaced."""
         toolchain, kind = toolchain or Toolchain.own(), Forker if may_fork() else Spawner
-        key = kind, toolchain.python, toolchain.is_own or toolchain.digest
+        key = kind, toolchain.python, toolchain.added, toolchain.is_own or toolchain.digest
         with self._lock:
             if key not in self._starters or not self._starters[key].is_alive:
                 variables = self._environment(toolchain)

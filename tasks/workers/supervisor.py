@@ -19,7 +19,7 @@ import psutil
 
 from opgap.tasks.workers import boot, worker
 from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
-from opgap.tasks.workers.messages import Blame, JobRequest, Reply
+from opgap.tasks.workers.messages import Blame, JobRequest, Reply, dumps
 from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
 
 _CHECK_SECONDS = 0.05
@@ -42,7 +42,9 @@ def fork_worker(
 def spawn_worker(
     request: JobRequest, channel: Connection, link: Connection, theirs: Connection
 ) -> int:
-    command = [*boot.command_for(worker.__name__), sys.argv[1], str(theirs.fileno())]
+    # Not through the link, which would block if the worker died or hung in its imports.
+    (file := Path(request.folder, "request.pickle")).write_bytes(dumps(request))
+    command = [*boot.command_for(worker.__name__), sys.argv[1], str(theirs.fileno()), str(file)]
     os.set_inheritable(theirs.fileno(), True)
     log = (
         os.POSIX_SPAWN_OPEN,
@@ -52,9 +54,7 @@ def spawn_worker(
         0o600,
     )
     actions: Any = [log, (os.POSIX_SPAWN_DUP2, 1, 2)]
-    pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setpgroup=0)
-    link.send(request)
-    return pid
+    return os.posix_spawn(command[0], command, os.environ, file_actions=actions, setpgroup=0)
 
 
 def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
@@ -78,6 +78,9 @@ def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
         peak_bytes=usage.ru_maxrss * _MAXRSS_UNIT,
     )
     if reply.result is None and reply.blame in (Blame.JOB, Blame.OWN):
+        # A worker makes this file once its imports are done.
+        has_started = reply.has_started and (folder / worker.STACK).exists()
+        reply = dataclasses.replace(reply, has_started=has_started)
         reply = disks.reconsider(reply)
     _remove_drafts(folder)
     shutil.rmtree(folder, ignore_errors=True)
@@ -101,7 +104,7 @@ class _Disks:
         if self._least_free > _FULL_BELOW_BYTES and not tells_of_a_full_disk(reply.output):
             return reply
         failure = f"{DISK_FULL} That is the likely cause of this:\n{reply.failure}"
-        return dataclasses.replace(reply, failure=failure, blame=Blame.MACHINE)
+        return dataclasses.replace(reply, failure=failure, blame=Blame.MACHINE, has_started=True)
 
 
 def _watch(

@@ -1,12 +1,10 @@
 """An interpreter with its torch and ExecuTorch. It is known by its files, and imports neither."""
 
 import functools
-import json
 import os
-import platform
 import sys
-import uuid
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -15,24 +13,27 @@ from packaging.version import Version
 
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.report.environments import EnvironmentReport
-from opgap.tasks.workers import boot
+from opgap.tasks.workers import boot, survey
+from opgap.tasks.workers.survey import LIBRARIES
 
-LIBRARIES = ("executorch", "torch", "torchao")
+_CODE = (".py", ".so", ".dylib")
 
 
 @dataclass(frozen=True)
 class Toolchain:
     python: str
     python_version: str
-    path: tuple[str, ...]
+    path: Sequence[str] = field(compare=False)
     """Where it finds its packages."""
+    homes: Mapping[str, Sequence[str]] = field(default_factory=dict, compare=False)
+    """The folders that each library is imported from."""
     added: tuple[str, str] = ("", "")
     """For one that opgap is not installed in, the folders to put before and after those."""
 
     @classmethod
     @functools.cache
     def own(cls) -> "Toolchain":
-        return cls(sys.executable, platform.python_version(), tuple(filter(None, sys.path)))
+        return cls(sys.executable, *survey.facts())
 
     @property
     def is_own(self) -> bool:
@@ -40,7 +41,11 @@ class Toolchain:
 
     def report(self, name: str) -> EnvironmentReport:
         return EnvironmentReport(
-            name=name, python=self.python_version, problem=self.misfit, **self.versions
+            name=name,
+            python=self.python_version,
+            build=self.digest,
+            problem=self.misfit,
+            **self.versions,
         )
 
     def command_for(self, module: str) -> list[str]:
@@ -64,12 +69,16 @@ class Toolchain:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A fork may have a release's number. A source checkout may change at any time."""
-        packages = [it for it in map(self.package, LIBRARIES) if it]
-        origins = [json.loads(it.read_text("direct_url.json") or "{}") for it in packages]
-        is_editable = any(it.get("dir_info", {}).get("editable") for it in origins)
-        builds = [_hashes_in(it.read_text("RECORD") or "") for it in packages]
-        return content_key(self.versions, self.minor, builds, is_editable and uuid.uuid4().hex)
+        """A fork may have a release's number."""
+        return content_key(self.versions, self.minor, [*map(self._build_of, LIBRARIES)])
+
+    def _build_of(self, library: str) -> list[str]:
+        package = self.package(library)
+        record = package and package.read_text("RECORD")
+        installed = package and record and os.path.realpath(str(package.locate_file(library)))
+        # A source checkout has no list of its files, or is imported from elsewhere.
+        checkouts = (it for it in self.homes.get(library, ()) if os.path.realpath(it) != installed)
+        return [*_hashes_in(record or ""), *(it for home in checkouts for it in _stamps_in(home))]
 
     @property
     def minor(self) -> str:
@@ -103,6 +112,14 @@ def _hashes_in(record: str) -> list[str]:
     """Of a package's own files. An installer adds others, which name the machine's folders."""
     lines = (it for it in record.splitlines() if "sha256=" in it)
     return sorted(it for it in lines if not (it.startswith("..") or ".dist-info/" in it))
+
+
+def _stamps_in(home: str) -> Iterator[str]:
+    """ExecuTorch's package is links into its checkout."""
+    for folder, folders, files in os.walk(home, followlinks=True):
+        folders[:] = sorted(it for it in folders if it.isidentifier())
+        for file in sorted(Path(folder, it) for it in files if it.endswith(_CODE)):
+            yield f"{file} {file.exists() and file.stat().st_mtime_ns}"
 
 
 def _minor_of(version: str) -> str:

@@ -110,5 +110,4 @@ if __name__ == "__main__":
     from opgap.tasks.workers import worker
 
     worker.prepare(sys.argv[1])
-    link = Connection(int(sys.argv[2]))
-    worker.work(link.recv(), link)
+    worker.work(pickle.loads(Path(sys.argv[3]).read_bytes()), Connection(int(sys.argv[2])))

@@ -12,6 +12,7 @@ from opgap.artifacts.history.changes import Side, compare_cells
 from opgap.artifacts.history.matching import match_operators
 from opgap.artifacts.history.saved import SavedReport, pack
 from opgap.artifacts.report.change_wording import gate_text
+from opgap.artifacts.report.environments import EnvironmentReport
 from opgap.artifacts.report.schema import (
     CellReport,
     CheckReport,
@@ -137,6 +138,16 @@ def timed(latency_ms, fastest_ms, **changes):
 )
 def test_margins(fields, kinds):
     assert change(**fields).kinds == kinds
+
+
+def test_one_program_can_be_slower_on_another_runtime():
+    def on(release, **fields):
+        runtime = EnvironmentReport(name="app", executorch=release)
+        return Side(saved(ROWS), CELL.model_copy(update={"runtime_environment": runtime, **fields}))
+
+    slow = timed(30, 30, program="old")
+    assert compare_cells(on("1.4.1"), on("1.6.0", **slow), Margins()).kinds == ("slower",)
+    assert compare_cells(on("1.4.1"), on("1.4.1", **slow), Margins()).kinds == ()
 
 
 def test_a_worse_pass_names_the_operator_whose_own_error_grew():

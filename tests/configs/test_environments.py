@@ -57,6 +57,11 @@ def test_the_lines_of_a_cure_can_be_pasted_in_place_of_a_crossed_target(tmp_path
 def test_a_target_can_be_chosen_in_one_environment_or_in_all(tmp_path):
     cells = load(tmp_path, targets=("app@new", "xnnpack-int8")).cells()
     assert [it.target.name for it in cells] == ["app@new", "xnnpack-int8@old", "xnnpack-int8@new"]
+    assert [it.name for it in load(tmp_path, targets=("script@old",)).cells()] == [
+        "exporter/script@old"
+    ]
+    with pytest.raises(ConfigError, match="Give one"):
+        load(tmp_path, targets=("app@new",), python=sys.executable)
 
 
 @pytest.mark.parametrize("python", [VENV, sys.executable])
@@ -71,9 +76,14 @@ def test_with_python_the_names_stay(tmp_path, python):
     [
         (str(VENV), "nowhere/.venv", "line 3: environments.old.python: 'nowhere/.venv' does not"),
         (str(VENV), "sweep.yaml", "is no Python interpreter"),
-        (str(VENV), "{upgrade: true}", "only an environment that it made"),
+        (str(VENV), "{upgrade: yes}", "only an environment that it made"),
         ("executorch==1.6.0", "'--index-url x'", "is no requirement"),
-        ("executorch==1.6.0", "'a @ https://me:secret@host/a.whl'", "would keep this password"),
+        ("executorch==1.6.0", "'a @ https://me:secret@host/a.whl'", "may hold a secret"),
+        ("executorch==1.6.0", "'a @ git+https://token@host/a.git'", "may hold a secret"),
+        ("executorch==1.6.0", "'https://host/a.whl?token=x'", "may hold a secret"),
+        ("environment: old", "environment: ''", "names one of the sweep's"),
+        ("name: app,", "name: app, devtools: yes,", "gets no ETDump"),
+        (str(VENV), "x" * 300, "line 3"),
         ("  new:", "  a@b:", "cannot be empty, or hold"),
         ("environment: old", "environment: olde", "has no 'olde'. Did you mean 'old'"),
         ("environment: old", "environment: old, runner: x", "takes nothing else"),

@@ -110,6 +110,44 @@ def test_a_night_says_what_another_release_has_changed(tmp_path):
     )
 
 
+def test_an_edit_that_comes_with_an_upgrade_is_not_blamed_on_it(tmp_path):
+    for python, factor in ((OLDER, 2.0), (sys.executable, 1.5)):
+        (tmp_path / "model.py").write_text(
+            "import torch\ndef build():\n"
+            f"    resize = torch.nn.Upsample(scale_factor={factor}, mode='bilinear')\n"
+            "    return resize.eval(), (torch.randn(1, 2, 9, 9),)\n"
+        )
+        file = write_sweep(tmp_path, ["model.py:build"], ["xnnpack-fp32"])
+        run = run_plainly(tmp_path / "store", sweep_file=str(file), python=str(python))
+    (cell,), (change,) = run.cells, run.report.changes
+    assert (cell.verdict, cell.passes_elsewhere, change.made_by) == ("gap", (), None)
+    assert change.differences[0].startswith("graph")
+
+
+def test_after_an_upgrade_nothing_goes_on_from_the_old_releases_program(tmp_path):
+    (app := tmp_path / "app").symlink_to(OLDER)
+    file = write_sweep(tmp_path, [CROPPING], ["portable-fp32"], environments={"app": str(app)})
+    run = run_plainly(store := tmp_path / "store", sweep_file=str(file))
+    app.unlink()
+    app.symlink_to(sys.prefix)
+    for command in (["repro", run.id, run.cells[0].name], ["fix", run.id]):
+        done = opgap_command(*command, "--store", store, cwd=tmp_path)
+        assert (done.returncode, "has changed since" in done.stderr) == (2, True)
+    (cell,) = run_plainly(store, rerun=run.id, targets=["portable-fp32"]).cells
+    assert (cell.verdict, cell.stages["lower"]) == ("pass", "ran")
+    assert cell.fingerprint.versions["executorch"] == cell.environment.executorch == "1.6.0"
+
+
+def test_a_fault_of_an_older_runtime_is_reproduced_there(sweep, store, tmp_path):
+    target = {"name": "app", "backend": "portable", "device": {"environment": "old"}}
+    run = sweep(
+        [CROPPING], [target], environments={"old": str(OLDER)}, python=sys.executable, search_s=600
+    )
+    done = opgap_command("repro", run.id, "cropping/app", "--store", store, "--output", tmp_path)
+    assert done.stdout.startswith("Confirmed"), done.stdout + done.stderr
+    assert f"Run it: {OLDER}/bin/python" in done.stdout
+
+
 def test_external_weights_and_state_work_there(sweep):
     models = [
         {"script": str(ROOT / "tests/scripts/external.py")},
@@ -135,3 +173,9 @@ def test_an_environment_is_made_from_packages_with_the_torch_that_fits(sweep):
     ).cells
     assert (cell.name, cell.verdict) == ("fractional_resize/portable-fp32@made", "pass")
     assert cell.environment.torch.startswith("2.15.")
+
+
+def test_a_plug_in_beside_opgap_works_there(sweep, plugin, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (cell,) = sweep(["tests.models.shapes:tiny"], ["perop-fp32"], python=str(OLDER)).cells
+    assert (cell.verdict, cell.error, cell.undelegated) == ("pass", None, False)

@@ -50,6 +50,6 @@ def repro(
         RESULTS.print(plain("Not confirmed: ", "bold red") + plain(doubt))
     for line in printed_lines(made.ran)[-8:]:
         RESULTS.print(plain(f"  {line}"), soft_wrap=True)
-    command = shlex.join(["python", str(folder / "repro.py")])
+    command = shlex.join([made.python, str(folder / "repro.py")])
     RESULTS.print(plain(f"Run it: {command}\nBug report: {folder / 'report.md'}"), soft_wrap=True)
     raise typer.Exit(0 if made.is_confirmed else 1)

@@ -24,10 +24,7 @@ SCRIPT = "repro.py"
 def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int | None) -> ScriptRun:
     """With a seed, random tensors take the place of the model's own."""
     # Loading a backend changes the environment, and the script has to do without that.
-    environment = {
-        **os.environ,
-        **{name: str(it) for name, it in stored.cell.backend.runtime_files().items()},
-    }
+    environment = _environment(stored)
     backend, model, counts = backend_of(stored), model_of(stored), stored.exported.inputs
     program = reference_of(stored)[FORWARD]
     weights = weight_names(program)
@@ -51,6 +48,20 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
     for name, content in files.items():
         (folder / name).write_bytes(content)
     (folder / SCRIPT).write_text(source, encoding="utf-8")
+    return _run(folder, environment, backend.script_needs)
+
+
+def run_again(stored: StoredCell, folder: Path, ran: ScriptRun) -> ScriptRun:
+    """In a worker of another environment."""
+    return _run(folder, _environment(stored), ran.needs)
+
+
+def _environment(stored: StoredCell) -> dict[str, str]:
+    files = stored.cell.backend.runtime_files()
+    return {**os.environ, **{name: str(it) for name, it in files.items()}}
+
+
+def _run(folder: Path, environment: dict[str, str], needs: str) -> ScriptRun:
     done = subprocess.run(
         [sys.executable, "-B", "-W", "ignore", SCRIPT],
         cwd=folder,
@@ -60,7 +71,7 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
         text=True,
         errors="replace",
     )
-    return ScriptRun(status=done.returncode, output=done.stdout, needs=backend.script_needs)
+    return ScriptRun(status=done.returncode, output=done.stdout, needs=needs)
 
 
 def _dynamic_axes(program: Program, value: torch.Tensor) -> str:

@@ -43,6 +43,7 @@ class Repro:
     operators: list[HandleRow]
     ran: ScriptRun
     is_confirmed: bool
+    python: str
 
 
 def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bool) -> Repro:
@@ -57,11 +58,20 @@ def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bo
         names = " and ".join(piece.export.interfaces)
         raise NoRepro(f"This fault needs the methods {names} together, and a script has only one.")
     target, alone = work.cell.backend, replace(work, progress=piece_progress(piece))
+
+    def shows(ran: ScriptRun) -> bool:
+        return _shows(ran, failure) if error else WRONG in ran.output
+
     with tempfile.TemporaryDirectory() as scratch:
         for seed in _SEEDS if is_private else [None]:
             work.tell("running the script" + f" with random tensors, seed {seed}" * is_private)
             ran = alone.run("repro", job.write_and_run, Path(scratch), cell.limit_db, seed)
-            if is_confirmed := _shows(ran, failure) if error else WRONG in ran.output:
+            tried_in = alone
+            if work.cell.runtime and not shows(ran):
+                # The script lowers and runs in one environment, and the fault may be in either.
+                tried_in = alone.on_runtime
+                ran = tried_in.run("repro", job.run_again, Path(scratch), ran)
+            if is_confirmed := shows(ran):
                 break
         if is_private and not is_confirmed:
             raise NoRepro(
@@ -69,15 +79,19 @@ def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bo
                 " Without --random, the folder holds the model's own."
             )
         operators = [pieces.operators[handle] for handle in handles]
-        versions = {**library_versions(work.toolchain), **vendor_versions(target, work.toolchain)}
-        versions["Python"] = work.toolchain.python_version
+        toolchain = tried_in.toolchain
+        versions = {**library_versions(toolchain), **vendor_versions(target, toolchain)}
+        versions["Python"] = toolchain.python_version
+        if cell.runtime_environment:
+            versions["first found with a program of"] = str(cell.environment)
+            versions["on the runtime of"] = str(cell.runtime_environment)
         placements = work.stored.placements() if work.progress.lower else {}
         facts = cell, target, operators, placements, ran, versions, is_confirmed, is_private
         write_bug_report(Path(scratch), *facts)
         folder.mkdir(parents=True, exist_ok=True)
         for file in filter(Path.is_file, Path(scratch).iterdir()):
             shutil.copy(file, folder)
-    return Repro(operators, ran, is_confirmed)
+    return Repro(operators, ran, is_confirmed, "python" if toolchain.is_own else toolchain.python)
 
 
 def _smallest_piece(

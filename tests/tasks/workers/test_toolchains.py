@@ -1,5 +1,6 @@
 """Environments that cannot run a worker, and other systems."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +9,11 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
+from opgap.configs.environments import Environment
+from opgap.configs.errors import Unavailable
+from opgap.tasks.workers.environments import toolchain_of
+from opgap.tasks.workers.messages import Blame, Limits
+from opgap.tasks.workers.pool import WorkerPool
 from opgap.tasks.workers.toolchain import Toolchain
 from tests.helpers import opgap_command
 
@@ -69,18 +75,38 @@ def test_the_least_torch_that_a_release_allows_is_the_one_that_fits(tmp_path, ne
     assert (Toolchain("python", "3.11.0", (str(tmp_path),)).misfit is None) == fits
 
 
-def test_a_fork_with_a_releases_number_and_a_source_checkout_reuse_no_result(tmp_path):
+def test_a_fork_with_a_releases_number_and_an_edited_checkout_reuse_no_result(tmp_path):
     def digest():
-        return Toolchain("python", "3.11.0", (str(tmp_path),)).digest
+        homes = {"executorch": [str(tmp_path / "checkout")]}
+        return Toolchain("python", "3.11.0", [str(tmp_path)], homes).digest
 
     facts = install(tmp_path, "executorch", "1.6.0")
     (facts / "RECORD").write_text("executorch/a.py,sha256=one,1\n")
     release = digest()
-    assert digest() == release
     (facts / "RECORD").write_text("executorch/a.py,sha256=other,1\n")
-    assert digest() != release
-    (facts / "direct_url.json").write_text('{"dir_info": {"editable": true}}')
-    assert digest() != digest()
+    fork = digest()
+    (tmp_path / "checkout").mkdir()
+    (tmp_path / "checkout/a.py").touch()
+    checkout = digest()
+    assert digest() == checkout
+    os.utime(tmp_path / "checkout/a.py", (0, 0))
+    assert len({release, fork, checkout, digest()}) == 4
+
+
+def test_no_file_in_the_working_folder_is_imported_to_look_at_one(packages, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "platform.py").write_text("raise SystemExit(1)")
+    with pytest.raises(Unavailable, match="has no ExecuTorch"):
+        toolchain_of(Environment(python=tmp_path / "venv/bin/python"), str(tmp_path), print)
+
+
+def test_without_fork_a_crash_in_the_imports_is_no_fault_of_the_job(tmp_path, monkeypatch):
+    (tmp_path / "crashing.py").write_text("import os\nos.abort()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("OPGAP_WORKERS", "spawn")
+    # Larger than a socket's buffer.
+    reply, _ = WorkerPool("crashing", dict).run("os:getpid", (bytes(1 << 20),), Limits(60, None))
+    assert (reply.blame, "The workers do not start" in reply.failure) == (Blame.SET_UP, True)
 
 
 @pytest.mark.parametrize("command", ["run demo", "show", "doctor", "--help"])
