@@ -15,7 +15,7 @@ from opgap.tasks.workers.environments import toolchain_of
 
 HERE = Path(__file__).parent
 CASES = HERE.parent / "tests/models/cases.py"
-RELEASES = "1.2.0", "1.3.1", "1.4.1", "1.5.1", "1.6.0"
+RELEASES = "1.0.1", "1.1.0", "1.2.0", "1.3.1", "1.4.1", "1.5.1", "1.6.0"
 TARGETS = "portable-fp32", "xnnpack-fp32"
 MODELS = """
 healthy fractional_resize clamp_then_relu wrapped_index prelu_on_sequence grey_channels_last
