@@ -16,6 +16,8 @@ from opgap.artifacts.report.environments import EnvironmentReport
 from opgap.tasks.workers import boot, survey
 from opgap.tasks.workers.survey import LIBRARIES
 
+# The one release whose metadata names no torch.
+_UNNAMED_TORCH = {"1.5": "2.14"}
 _CODE = (".py", ".so", ".dylib")
 
 
@@ -93,7 +95,8 @@ class Toolchain:
         least = (
             it.version.removesuffix(".*") for it in bounds if it.operator in (">=", "==", "~=")
         )
-        return next((_minor_of(it) for it in least), None)
+        unnamed = _UNNAMED_TORCH.get(_minor_of(self.versions.get("executorch", "0")))
+        return next((_minor_of(it) for it in least), unnamed)
 
     @functools.cached_property
     def misfit(self) -> str | None:

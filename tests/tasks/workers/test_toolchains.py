@@ -62,15 +62,18 @@ def test_a_torch_that_does_not_fit_gets_one_sentence(sweep, packages, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("needs", "torch", "fits"),
+    ("release", "needs", "torch", "fits"),
     [
-        ("torch>=2.13.0a0", "2.13.1+cpu", True),
-        ("torch>=2.13.0a0", "2.16.0", False),
-        ("", "3.0", True),
+        ("1.4.1", "torch>=2.13.0a0", "2.13.1+cpu", True),
+        ("1.4.1", "torch>=2.13.0a0", "2.16.0", False),
+        ("1.5.1", "", "2.16.0", False),
+        ("1.9.0", "", "3.0", True),
     ],
 )
-def test_the_least_torch_that_a_release_allows_is_the_one_that_fits(tmp_path, needs, torch, fits):
-    install(tmp_path, "executorch", "1.4.1", needs)
+def test_the_least_torch_that_a_release_allows_is_the_one_that_fits(
+    tmp_path, release, needs, torch, fits
+):
+    install(tmp_path, "executorch", release, needs)
     install(tmp_path, "torch", torch)
     assert (Toolchain("python", "3.11.0", (str(tmp_path),)).misfit is None) == fits
 
@@ -122,5 +125,5 @@ def test_on_windows_every_command_says_to_use_wsl(command):
 def test_installing_opgap_moves_no_library_that_exports():
     needs = map(Requirement, metadata.requires("opgap"))
     watched = [it for it in needs if it.name in ("torch", "executorch", "torchao", "transformers")]
-    assert {it.name for it in watched} >= {"torch", "executorch", "transformers"}
+    assert {it.name for it in watched} == {"executorch", "transformers"}
     assert [str(it) for it in watched if it.specifier] == []
