@@ -51,8 +51,25 @@ def afresh(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
 def named_leaves(result: Any) -> Outputs:
     return [
         (path_text(path) or "output", leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
-        for path, leaf in pytree.tree_flatten_with_path(with_dataclasses_registered(result))[0]
+        for path, leaf in _with_paths(with_dataclasses_registered(result))
     ]
+
+
+def _with_paths(tree: Any, start: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    """Also through a class that is registered with no keys, as transformers' outputs were."""
+
+    def lacks_keys(value: Any) -> bool:
+        known = pytree.SUPPORTED_NODES.get(type(value))
+        return bool(known and not known.flatten_with_keys_fn)
+
+    for path, leaf in pytree.tree_flatten_with_path(tree, is_leaf=lacks_keys)[0]:
+        if lacks_keys(leaf):
+            parts = pytree.SUPPORTED_NODES[type(leaf)].flatten_fn(leaf)[0]
+            is_named = isinstance(leaf, Mapping) and len(leaf) == len(parts)
+            named = dict(zip(leaf, parts, strict=True)) if is_named else parts
+            yield from _with_paths(named, (*start, *path))
+        else:
+            yield (*start, *path), leaf
 
 
 def run_eager(module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Outputs:

@@ -8,6 +8,7 @@ from opgap.configs.backends import target_of
 from opgap.configs.metrics import Criteria
 from opgap.configs.sweep import ModelConfig
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.blame.explaining import Case, compare
 from opgap.tasks.engine.compare.judging import judge
 from opgap.tasks.engine.execute.fidelity import Fidelity
@@ -18,6 +19,7 @@ from opgap.tasks.engine.export.exporting import export_model
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import record_reference
 from opgap.tasks.engine.lower.building import all_taps, build_tapped, finish, lower_method
+from opgap.tasks.engine.model.eager import named_leaves
 from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 from opgap.tasks.engine.partition.plan import plan_while_lowering
 from opgap.tasks.graphs.program import Program
@@ -66,3 +68,15 @@ def test_a_module_is_taken_to_its_culprit(tmp_path):
     found = compare(Case(*known, replay, outputs, capture, tensors), tmp_path)
     assert (found.verdict, round(found.sqnr_db), found.operators.measured) == ("gap", 16, 5)
     assert [(it.modules, it.cause) for it in found.culprits] == [(("3",), "backend")]
+
+
+def test_outputs_are_named_in_a_class_that_was_registered_without_keys():
+    class Output(dict):
+        pass
+
+    pytree.register_pytree_node(
+        Output, lambda it: ([*it.values()], [*it]), lambda *it: Output(zip(*it[::-1], strict=True))
+    )
+    assert named_leaves([Output(logits=1, hidden=(2, 3))]) == named_leaves(
+        [{"logits": 1, "hidden": (2, 3)}]
+    )
