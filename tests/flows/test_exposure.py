@@ -17,6 +17,7 @@ from tests.helpers import (
     printed,
     query,
     rerun,
+    run_in_prefect,
     running,
     wait_until,
     write_sweep,
@@ -88,7 +89,7 @@ def test_a_scripts_arguments_reach_it_again_in_a_rerun_and_nothing_that_is_kept(
     failed = opgap_command("check", "--json", *files, "export.py", "--token", TOKEN, cwd=tmp_path)
     assert "refused ****" in json.loads(failed.stdout)["cells"][0]["error"]["message"]
     (tmp_path / "fixed").touch()
-    again = rerun(store)
+    again = rerun(store, by=run_in_prefect)
     assert again.cells[0].verdict == "gap"
     assert opgap_command("repro", again.id, again.cells[0].name, cwd=tmp_path).returncode == 0
     flow_runs = json.loads(failed.stdout)["flow_run_id"], again.report.flow_run_id

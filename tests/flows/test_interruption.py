@@ -21,6 +21,7 @@ from tests.helpers import (
     post,
     printed,
     rerun,
+    run_in_prefect,
     running,
     wait_until,
     write_sweep,
@@ -84,7 +85,7 @@ def test_a_sweep_killed_at_any_stage_resumes_to_the_same_result(
         "not_run",
         "skipped",
     )
-    (resumed,) = rerun(store).cells
+    (resumed,) = rerun(store, by=run_in_prefect).cells
     assert essence(resumed) == essence(cases.cell(resumed.name))
     assert list(resumed.stages.values())[:position] == ["cached"] * position
     assert (
