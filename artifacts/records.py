@@ -88,6 +88,8 @@ class Binary(Record):
     method: str | None = None
     """What it calls the samples' method, if that differs."""
     estimates: Estimates | None = None
+    shares_state: bool = True
+    """Its methods have one copy of each buffer. Only a user's own program may not."""
 
     def model_outputs(
         self, model: ModelFacts, method: str, inputs: Sequence[Any], returned: Sequence[Any]

@@ -1,9 +1,11 @@
 """Builds a checked sweep from a file, from arguments, or from both."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 from pydantic_core import ErrorDetails
 
@@ -15,6 +17,7 @@ from opgap.configs.foreign_targets import ImportedDump, OwnTarget
 from opgap.configs.gates import names_a_file, read_gates
 from opgap.configs.schema import Settings, find_path
 from opgap.configs.secrets import decrypted, encrypted
+from opgap.configs.sources import Source, find_command, find_samples
 from opgap.configs.sweep import EVERY_TARGET, ModelConfig, Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, Target
 from opgap.configs.yaml_file import Location, YamlFile
@@ -39,6 +42,10 @@ class Request(BaseModel):
     calls: int | None = None
     prompts: tuple[str, ...] = ()
     tokens: int | None = None
+    tokenizer: str | None = None
+    metrics: tuple[str, ...] = ()
+    sizes: str | None = None
+    """As in a sweep file, like each metric."""
     baseline: str | None = None
     fail_on: tuple[str, ...] = ()
     devtools: bool = False
@@ -69,8 +76,8 @@ class Request(BaseModel):
             )
         base = Sweep(name="adhoc") if self.file is None else _read_file(self._find_file(self.file))
         samples = {
-            "inputs": self._existing(self.inputs),
-            "calibration": self._existing(self.calibration),
+            "inputs": self._existing(self.inputs, find_samples),
+            "calibration": self._existing(self.calibration, find_samples),
         }
         overrides = {key: paths for key, paths in samples.items() if paths}
         models = [self._model(text, base, overrides) for text in self.models] or base.models
@@ -106,6 +113,7 @@ class Request(BaseModel):
             location, message = _explain(error.errors()[0])
             raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
         sweep = _crossed(sweep, asked)
+        _require_commands(sweep)
         return _with_devtools(sweep) if self.devtools else sweep
 
     def environment(self) -> Environment | None:
@@ -142,6 +150,7 @@ class Request(BaseModel):
 
     def _with_flags(self, model: ModelConfig, samples: dict[str, tuple[Path, ...]]) -> ModelConfig:
         flags: dict[str, Any] = {**samples, "calls": self.calls or model.calls}
+        flags |= self._written_flags()
         generating = {"prompts": self._existing(self.prompts), "tokens": self.tokens}
         if given := {name: value for name, value in generating.items() if value}:
             if not (self.prompts or model.generate):
@@ -152,6 +161,17 @@ class Request(BaseModel):
         except ValidationError as error:
             location, message = _explain(error.errors()[0])
             raise ConfigError(f"{model.name}: {_spell(location)}: {message}") from None
+
+    def _written_flags(self) -> dict[str, Any]:
+        """Those that are read as a sweep file's fields are."""
+        given: dict[str, Any] = {"tokenizer": self.tokenizer}
+        given["metrics"] = [_yaml_in(it, "--metric") for it in self.metrics]
+        if self.sizes:
+            listed = _yaml_in(f"[{self.sizes.strip('[]')}]", "--sizes")
+            given["sizes"] = listed[0] if len(listed) == 1 else listed
+        given = {name: it for name, it in given.items() if it}
+        read = self.validated(ModelConfig, {"module": "any", **given}) if given else None
+        return {name: getattr(read, name) for name in given}
 
     def _script_model(self) -> ModelConfig:
         is_module = self.script[0] == "-m"
@@ -183,9 +203,11 @@ class Request(BaseModel):
             )
         return path
 
-    def _existing(self, paths: Sequence[str]) -> tuple[Path, ...]:
+    def _existing(
+        self, paths: Sequence[str], find: Callable[[str, Path], Path] = find_path
+    ) -> tuple[Path, ...]:
         try:
-            return tuple(find_path(path, self.folder) for path in paths)
+            return tuple(find(path, self.folder) for path in paths)
         except ValueError as error:
             raise ConfigError(str(error)) from None
 
@@ -219,6 +241,21 @@ def _crossed(sweep: Sweep, asked: Sequence[tuple[str, str | None]]) -> Sweep:
     targets = (it.crossed_with(name) for it in sweep.targets for name in environments(it.name))
     skipped = [it for it in sweep.crossed if it not in environments(SCRIPT)]
     return sweep.model_copy(update={"targets": tuple(targets), "no_scripts_in": tuple(skipped)})
+
+
+def _yaml_in(text: str, flag: str) -> Any:
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        raise ConfigError(f"{flag}: cannot read '{text}'. Write it as in a sweep file.") from None
+
+
+def _require_commands(sweep: Sweep) -> None:
+    """Now, where the environment is there already."""
+    for cell in sweep.cells():
+        command = Source.parse(cell.model.source).command if cell.model.is_script else ""
+        if command and not cell.environment.packages:
+            find_command(command, cell.environment.python or sys.executable)
 
 
 def _with_devtools(sweep: Sweep) -> Sweep:

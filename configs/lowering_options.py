@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, Literal
 
 from opgap.configs.rules import Names
@@ -34,14 +35,22 @@ class BackendOptions(Settings):
     segment_alignment: Count | None = None
     constant_tensor_alignment: Count | None = None
     delegate_alignment: Count | None = None
+    share_mutable_buffers: bool | None = None
+    """Of its MemoryPlanningPass."""
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True)
+        given = self.model_dump(exclude_none=True)
+        return given | {"emit_mutable_buffer_names": True} if self.share_mutable_buffers else given
+
+
+def argument_code(name: str, value: object) -> str:
+    code = f"{name}={value!r}"
+    return f"memory_planning_pass=MemoryPlanningPass({code})" if name == SHARED_STATE.name else code
 
 
 @dataclass(frozen=True)
 class NeededOption:
-    """One without which ExecuTorch refuses some programs, and how it then fails."""
+    """One without which ExecuTorch refuses or breaks some programs, and how that shows."""
 
     section: Literal["edge_compile_config", "backend_config"]
     name: str
@@ -52,14 +61,21 @@ class NeededOption:
     def code(self) -> str:
         is_edge = self.section == "edge_compile_config"
         kind = "EdgeCompileConfig" if is_edge else "ExecutorchBackendConfig"
-        return f"{kind}({self.name}={self.value})"
+        options = (EdgeOptions if is_edge else BackendOptions).model_validate(
+            {self.name: self.value}
+        )
+        return f"{kind}({', '.join(starmap(argument_code, options.arguments().items()))})"
 
     @property
     def setting(self) -> str:
         return f"{self.section}: {{{self.name}: {str(self.value).lower()}}}"
 
 
+SHARED_STATE = NeededOption(
+    "backend_config", "share_mutable_buffers", True, "share_mutable_buffers"
+)
 NEEDED_OPTIONS = (
+    SHARED_STATE,
     NeededOption(
         "edge_compile_config",
         "_check_ir_validity",

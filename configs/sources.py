@@ -1,11 +1,13 @@
 """The forms of a model's SOURCE."""
 
+import os
 import re
+import shutil
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
-from opgap.configs.errors import suggest
+from opgap.configs.errors import ConfigError, suggest
 from opgap.configs.schema import find_path, problem
 
 _FORMS = (
@@ -63,6 +65,7 @@ class Source:
         """The same source with an absolute path, if it is one on disk."""
         is_saved_hf_model = self.kind is SourceKind.HF and (folder / self.location).is_dir()
         is_script_file = self.kind is SourceKind.SCRIPT and not self.module
+        is_script_file &= not self.command or os.access(folder / self.location, os.F_OK)
         if self.kind in _ON_DISK or is_saved_hf_model or is_script_file:
             return replace(self, location=str(find_path(self.location, folder)))
         return self
@@ -71,6 +74,12 @@ class Source:
     def module(self) -> str:
         """Of a script that is run as with python -m."""
         return self.location.removeprefix("-m ") if self.location.startswith("-m ") else ""
+
+    @property
+    def command(self) -> str:
+        """Of a script that is named as in a shell, and that each environment has its own of."""
+        is_name = re.fullmatch(r"\w[\w-]*", self.location)
+        return self.location if self.kind is SourceKind.SCRIPT and is_name else ""
 
     @property
     def default_name(self) -> str:
@@ -96,3 +105,26 @@ def function_source(text: str, folder: Path, what: str) -> Source:
             f"'{text}' is not a {what}. Write file.py:function or package.module:function."
         )
     return source.found_in(folder)
+
+
+def find_command(name: str, python: str | Path) -> str:
+    path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+    if found := shutil.which(name, path=path):
+        return found
+    raise ConfigError(
+        f"'{name}' is no file here, and no command of {python}. If another environment has it,"
+        " name that with --python."
+    )
+
+
+def loader_in(path: str | Path) -> Source | None:
+    """Among paths of samples, `data.py:samples` stands for a function that returns them."""
+    is_loader = re.fullmatch(r"(.*\.py|[^\W\d]\w*(\.\w+)*):[^\W\d]\w*", str(path), re.IGNORECASE)
+    location, _, function = str(path).rpartition(":")
+    kind = SourceKind.FILE if location.lower().endswith(".py") else SourceKind.MODULE
+    return Source(kind, location, function) if is_loader else None
+
+
+def find_samples(written: str | Path, folder: Path) -> Path:
+    loader = None if os.access(folder / written, os.F_OK) else loader_in(written)
+    return Path(str(loader.found_in(folder))) if loader else find_path(written, folder)

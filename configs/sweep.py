@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainSerializer,
@@ -42,7 +43,7 @@ from opgap.configs.schema import (
     problem,
 )
 from opgap.configs.secrets import STARS, secrets_in, with_stars
-from opgap.configs.sources import Source, SourceKind
+from opgap.configs.sources import Source, SourceKind, find_samples, loader_in
 from opgap.configs.targets import SCRIPT, BackendTarget, Target
 
 MOST_CELLS = 10_000
@@ -64,6 +65,10 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 INPUT_SUFFIXES = TENSOR_SUFFIXES + IMAGE_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES + TABLE_SUFFIXES
 
 
+def _samples_path(path: Path, info: ValidationInfo) -> Path:
+    return find_samples(path, folder) if (folder := folder_of(info)) else path
+
+
 def _by_target(value: Any) -> Any:
     return value if isinstance(value, dict) else {EVERY_TARGET: value}
 
@@ -71,7 +76,9 @@ def _by_target(value: Any) -> Any:
 Expectation = Annotated[Literal["pass", "gap", "error"], one_of("pass", "gap", "error")]
 TapPolicy = Literal["all", "failing"]
 Limits = Annotated[dict[str, Decibels], BeforeValidator(_by_target)]
-InputPaths = Annotated[tuple[ExistingPath, ...], BeforeValidator(as_list)]
+InputPaths = Annotated[
+    tuple[Annotated[Path, AfterValidator(_samples_path)], ...], BeforeValidator(as_list)
+]
 Channels = Annotated[
     tuple[Annotated[float, Field(allow_inf_nan=False)], ...], BeforeValidator(as_list)
 ]
@@ -156,8 +163,8 @@ class ModelConfig(Settings):
     @property
     def samples_to_tap(self) -> int | None:
         """Besides the worst. None for all."""
-        has_table = any(path.suffix.lower() in TABLE_SUFFIXES for path in self.inputs)
-        return self.tap_samples or (_TAP_SAMPLES if self.metrics or has_table else None)
+        are_many = any(it.suffix.lower() in TABLE_SUFFIXES or loader_in(it) for it in self.inputs)
+        return self.tap_samples or (_TAP_SAMPLES if self.metrics or are_many else None)
 
     @model_validator(mode="after")
     def _check_dynamic_shapes(self) -> Self:
@@ -199,7 +206,10 @@ class ModelConfig(Settings):
         for path in paths:
             if folder_of(info) and path.is_file() and path.suffix.lower() not in INPUT_SUFFIXES:
                 kinds = ", ".join(TENSOR_SUFFIXES + TEXT_SUFFIXES + AUDIO_SUFFIXES + TABLE_SUFFIXES)
-                raise problem(f"cannot read samples from '{path.name}'. Give {kinds} or images.")
+                raise problem(
+                    f"cannot read samples from '{path.name}'. Give {kinds}, images, or a"
+                    " loader as in data.py:samples."
+                )
         return paths
 
     @field_validator("tokenizer")

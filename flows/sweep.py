@@ -83,6 +83,9 @@ def sweep_flow(
     max_bytes: int | None = None,
     fail_on: list[str] | None = None,
     python: str | None = None,
+    tokenizer: str | None = None,
+    metrics: list[str] | None = None,
+    sizes: str | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -113,6 +116,9 @@ def sweep_flow(
         max_bytes: In a fix, search for the best program of at most this size.
         fail_on: Fail the run also for these changes: worse, slower, larger, less-delegated.
         python: The interpreter or virtual environment to export, lower and run in.
+        tokenizer: For every model's text, instead of the file's.
+        metrics: For every model, instead of the file's, each as it would be written there.
+        sizes: The dynamic sizes to try, instead of the file's.
     """
     options = Launch.of(**locals() | {"folder": Path(folder).resolve()})
     context = FlowRunContext.get()

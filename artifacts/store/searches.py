@@ -36,11 +36,13 @@ class Diagnosis(Record):
     breakdown: str | None = None
     """Why there is no search, if one was started."""
     without_kernel: tuple[Culprit, ...] = ()
+    known: tuple[Culprit, ...] = ()
+    """The causes of a kind of failure that takes no search."""
 
     @property
     def culprits(self) -> tuple[Culprit, ...]:
         failing = tuple(size.dims for size in self.sizes if size.verdict == "error")
-        found = self.search.culprits if self.search else ()
+        found = self.search.culprits if self.search else self.known
         named = {handle for culprit in found for handle in culprit.handles}
         found += tuple(it for it in self.without_kernel if named.isdisjoint(it.handles))
         return tuple(culprit.model_copy(update={"sizes": failing}) for culprit in found)

@@ -10,7 +10,7 @@ import functools
 import importlib.util
 import json
 import pkgutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -136,7 +136,7 @@ class Backend:
         return f"{self.target.partitioner_class}({self.partitioner_arguments})"
 
     def write(self, edge: EdgeProgramManager, folder: Path, **config: Any) -> Written:
-        return Written(has_data=bool(write_program(self.to_executorch(edge, **config), folder)))
+        return Written(has_data=write_program(self.to_executorch(edge, **config), folder))
 
     @functools.cached_property
     def steps(self) -> Lowering:
@@ -188,8 +188,8 @@ class Backend:
             return self.run_step("to_executorch", edge, **config)
 
 
-def write_program(lowered: ExecutorchProgramManager, folder: Path) -> int:
-    """Returns how many files of external weights it has. The runtime can take one."""
+def write_program(lowered: ExecutorchProgramManager, folder: Path) -> bool:
+    """Returns whether it has external weights."""
     with (folder / PTE).open("wb") as file:
         lowered.write_to_file(file)
     handles = {
@@ -200,11 +200,24 @@ def write_program(lowered: ExecutorchProgramManager, folder: Path) -> int:
     }
     (folder / INSTRUCTIONS).write_text(json.dumps(handles))
     # Its own way to write them names the files itself.
-    data = list(tensor_data_of(lowered).values())
-    if len(data) == 1:
+    if files := [*tensor_data_of(lowered).values()]:
         with (folder / PTD).open("wb") as file:
-            data[0].write_to_file(file)
-    return len(data)
+            (files[0] if len(files) == 1 else _joined(files)).write_to_file(file)
+    return bool(files)
+
+
+def _joined(files: Sequence[Any]) -> Any:
+    """The Python runtime takes only one .ptd."""
+    from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+
+    serializer = FlatTensorSerializer()
+    whole, *others = map(serializer.deserialize, files)
+    for other in others:
+        for name, entry in other.named_data.items():
+            place = len(whole.buffers) + entry.buffer_index
+            whole.named_data[name] = replace(entry, buffer_index=place)
+        whole.buffers += other.buffers
+    return serializer.serialize(whole)
 
 
 def load_adapter(kind: type[BackendTarget]) -> type[Backend]:

@@ -67,7 +67,7 @@ def to_edge_unchecked(program: Any, partitioner: Any, **options: Any) -> Any:
 def to_executorch(
     edge: Any,
     initialize_buffers: bool = False,
-    shares_state: bool = False,
+    share_mutable_buffers: bool = False,
     config: Any = None,
     **options: Any,
 ) -> Any:
@@ -75,7 +75,7 @@ def to_executorch(
     from executorch.exir.passes import MemoryPlanningPass
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-    if shares_state:
+    if share_mutable_buffers:
         options["memory_planning_pass"] = MemoryPlanningPass(share_mutable_buffers=True)
     config = replace(config or ExecutorchBackendConfig(), **options)
     if initialize_buffers:

@@ -25,8 +25,8 @@ import numpy as np
 
 # The numbers and slots are those of ExecuTorch's program.fbs, which only ever grows at its end.
 _KINDS = {2: "int", 3: "bool", 4: "float", 5: "tensor"}
-_DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
-_DTYPES |= {7: "float64", 11: "bool", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"}
+DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32"}
+DTYPES |= {7: "float64", 11: "bool", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"}
 _PLANS, _NAME, _VALUES, _INPUTS, _OUTPUTS, _ARENAS = 1, 0, 2, 3, 4, 8
 _SCALAR_TYPE, _SIZES, _DIM_ORDER, _DYNAMISM = 0, 2, 3, 8
 NUMBER_FORMATS = {"bool": "?", "int": "<q", "float": "<d"}
@@ -85,6 +85,10 @@ class Table:
         offset = self._at("<H", slots + entry) if entry < self._at("<H", slots) else 0
         return offset and self._start + offset
 
+    def real(self, slot: int) -> float:
+        place = self._place(slot)
+        return float(struct.unpack_from("<d", self._content, place)[0]) if place else 0.0
+
     def _at(self, code: str, place: int) -> int:
         return int(struct.unpack_from(code, self._content, place)[0])
 
@@ -137,10 +141,10 @@ def _declared(value: Table) -> Declared:
     if kind != "tensor":
         return Declared(kind)
     tensor = value.table(1)
-    if tensor.byte(_SCALAR_TYPE) not in _DTYPES:
+    if tensor.byte(_SCALAR_TYPE) not in DTYPES:
         raise ValueError(f"a runner cannot pass tensors of scalar type {tensor.byte(_SCALAR_TYPE)}")
     shape = tensor.numbers(_SIZES, "i"), tensor.numbers(_DIM_ORDER, "B")
-    return Declared(kind, _DTYPES[tensor.byte(_SCALAR_TYPE)], *shape, bool(tensor.byte(_DYNAMISM)))
+    return Declared(kind, DTYPES[tensor.byte(_SCALAR_TYPE)], *shape, bool(tensor.byte(_DYNAMISM)))
 
 
 def _read_input(declared: Declared, file: Path, shape_text: str) -> Any:

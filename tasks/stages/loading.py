@@ -34,10 +34,13 @@ def model_of(stored: StoredCell) -> ModelData:
     return ModelData(facts, stored.model_file, scoring, handled.layouts if handled else ())
 
 
-def backend_of(stored: StoredCell, purpose: Purpose = "shipped") -> Backend:
+def backend_of(stored: StoredCell, purpose: Purpose = "shipped", in_float: bool = False) -> Backend:
+    """`in_float` leaves out a user's passes that make inputs and outputs integers."""
     backend = load_backend(stored.cell.backend, purpose, stored.exported.is_symbolic)
     if own := stored.lowering.recorded:
-        lowering = lowering_of(recorded_steps_of(stored))
+        # They fit only the whole model's own inputs and outputs.
+        is_whole = purpose == "shipped" and bool(own.has_program or own.failure)
+        lowering = lowering_of(recorded_steps_of(stored), is_whole and not in_float)
         backend.own_lowering = lowering.by_method.get(own.method or "", lowering)
     return backend
 

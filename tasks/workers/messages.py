@@ -67,6 +67,8 @@ class Reply:
     """The job waits for a message, and will then reply again."""
 
 
+INTERRUPTIBLE = "interruptible"
+"""While this file is in a job's folder, the job is interrupted before it is killed."""
 JOB, WARM_UP = b"j", b"w"
 """What the pool asks of the fork server."""
 

@@ -14,7 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from opgap.tasks.workers.messages import Blame, JobRequest, Limits, Reply, dumps
+from opgap.tasks.workers.messages import INTERRUPTIBLE, Blame, JobRequest, Limits, Reply, dumps
 from opgap.tasks.workers.starters import Forker, Spawner, may_fork
 from opgap.tasks.workers.toolchain import Toolchain
 
@@ -118,7 +118,7 @@ class WorkerPool:
             limits=limits,
             folder=job.folder,
             working_folder=str(folder if folder and folder.is_dir() else Path.cwd()),
-            environment=self._environment(toolchain),
+            environment=self._environment(toolchain) | starter.input_variable,
             import_path=[entry for entry in sys.path if entry and toolchain.is_own],
         )
         reply = job.send(request)
@@ -129,8 +129,10 @@ class WorkerPool:
         with self._lock:
             self._cancelled.add(owner)
             for job in [job for job in self._jobs if self.is_cancelled(job.owner)]:
+                # A script's last words still have to come back.
+                is_script = Path(job.folder, INTERRUPTIBLE).exists()
                 with contextlib.suppress(OSError):
-                    job.socket.shutdown(socket.SHUT_RDWR)
+                    job.socket.shutdown(socket.SHUT_WR if is_script else socket.SHUT_RDWR)
 
     def is_cancelled(self, owner: str) -> bool:
         """An owner named A/B is a part of A."""

@@ -15,6 +15,7 @@ from opgap.tasks.workers.messages import JOB, WARM_UP
 from opgap.tasks.workers.toolchain import Toolchain
 
 START_VARIABLE = "OPGAP_WORKERS"
+INPUT_VARIABLE = "OPGAP_INPUT_DESCRIPTOR"
 
 
 def may_fork() -> bool:
@@ -31,6 +32,12 @@ class Spawner:
     def __init__(self, toolchain: Toolchain, variables: dict[str, str], *imports: str) -> None:
         self._toolchain, self._variables, self._imports = toolchain, variables, imports
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # Standard input, for a user's script. At a terminal, nobody would see its questions.
+        self._input = [] if os.isatty(0) else [os.dup(0)]
+
+    @property
+    def input_variable(self) -> dict[str, str]:
+        return {INPUT_VARIABLE: str(self._input[0])} if self._input else {}
 
     @property
     def is_alive(self) -> bool:
@@ -54,11 +61,14 @@ class Spawner:
 
     def close(self) -> None:
         self._log.close()
+        while self._input:
+            os.close(self._input.pop())
 
     def _start(self, module: str, channel: socket.socket) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
             [*self._toolchain.command_for(f"opgap.tasks.workers.{module}"), *self._imports],
             stdin=channel.fileno(),
+            pass_fds=self._input,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=self._variables,

@@ -19,10 +19,11 @@ import psutil
 
 from opgap.tasks.workers import boot, worker
 from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
-from opgap.tasks.workers.messages import Blame, JobRequest, Reply, dumps
+from opgap.tasks.workers.messages import INTERRUPTIBLE, Blame, JobRequest, Reply, dumps
 from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
 
 _CHECK_SECONDS = 0.05
+_GRACE_SECONDS = 5
 _MOST_OUTPUT_BYTES = 1 << 20
 _FULL_BELOW_BYTES = 4 << 20
 _STACK_LINES = 4
@@ -68,6 +69,10 @@ def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
         os.setpgid(pid, pid)
     disks = _Disks(request)
     stopped_for = _watch(pid, link, channel, request, disks)
+    if stopped_for and (folder / INTERRUPTIBLE).exists():
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGINT)
+            wait([link], _GRACE_SECONDS)
     # The whole group, so that a compiler that the backend started goes too.
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)

@@ -10,6 +10,7 @@ import resource
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,7 +20,7 @@ from opgap.artifacts.store.local import Store
 from opgap.configs.errors import OpgapError
 from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.workers.failures import blame_for, describe
-from opgap.tasks.workers.messages import JobRequest, Reply, dumps
+from opgap.tasks.workers.messages import INTERRUPTIBLE, JobRequest, Reply, dumps
 
 OUTPUT = "output.log"
 STACK = "stack.log"
@@ -61,6 +62,16 @@ def pause(result: object) -> "partial[Any]":
     """Gives the waiting task a result, and returns the job that this worker is given next."""
     _supervisor.send_bytes(dumps(result))
     return _job(*_supervisor.recv())
+
+
+@contextlib.contextmanager
+def asking_for_an_interrupt() -> Iterator[None]:
+    """If the job is stopped meanwhile, its processes get SIGINT and some seconds to end."""
+    (mark := Path(tempfile.gettempdir(), INTERRUPTIBLE)).touch()
+    try:
+        yield
+    finally:
+        mark.unlink(missing_ok=True)
 
 
 def _job(function: str, arguments: bytes) -> "partial[Any]":

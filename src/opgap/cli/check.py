@@ -14,11 +14,14 @@ from opgap.cli.options import (
     InputsOption,
     JsonOption,
     JunitOption,
+    MetricOption,
     PythonOption,
+    SizesOption,
     StoreOption,
     StrictOption,
     SummaryOption,
     TapsOption,
+    TokenizerOption,
 )
 from opgap.cli.run import follow
 from opgap.configs.errors import ConfigError
@@ -29,7 +32,10 @@ SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 def check(
     script: Annotated[
         list[str],
-        typer.Argument(metavar="(SCRIPT.py | -m MODULE) [ARG]...", help="As after 'python'."),
+        typer.Argument(
+            metavar="(SCRIPT.py | -m MODULE | COMMAND) [ARG]...",
+            help="As after 'python', or a command that pip has installed.",
+        ),
     ],
     inputs: InputsOption = None,
     calibration: CalibrationOption = None,
@@ -45,6 +51,9 @@ def check(
     taps: TapsOption = None,
     calls: CallsOption = None,
     python: PythonOption = None,
+    tokenizer: TokenizerOption = None,
+    metrics: MetricOption = None,
+    sizes: SizesOption = None,
 ) -> None:
     """Run your export script unchanged, and check the programs that it makes.
 

@@ -27,7 +27,10 @@ RunArgument = Annotated[
 
 InputsOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="PATH", help="Test samples: tensor files, images or a text file."),
+    typer.Option(
+        metavar="PATH",
+        help="Test samples: tensor files, images, text, or a loader as data.py:samples.",
+    ),
 ]
 CalibrationOption = Annotated[
     list[str] | None,
@@ -84,5 +87,26 @@ PythonOption = Annotated[
         metavar="PATH",
         help="Export, lower and run in this environment: an interpreter, or a virtual environment's"
         " folder. Nothing is installed into it.",
+    ),
+]
+TokenizerOption = Annotated[
+    str | None,
+    typer.Option(metavar="REPO|DIR", help="Turns --inputs that are text into tokens."),
+]
+MetricOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metric",
+        metavar="METRIC",
+        help="As in a sweep file: accuracy, or with a limit 'accuracy: {max_drop: 0.01}'."
+        " Repeatable.",
+    ),
+]
+SizesOption = Annotated[
+    str | None,
+    typer.Option(
+        "--sizes",
+        metavar="SIZES",
+        help="The dynamic sizes to try: 1,17,64, or by name '{x.0: [1, 4], x.1: 8}'.",
     ),
 ]

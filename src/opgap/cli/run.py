@@ -18,11 +18,14 @@ from opgap.cli.options import (
     InputsOption,
     JsonOption,
     JunitOption,
+    MetricOption,
     PythonOption,
+    SizesOption,
     StoreOption,
     StrictOption,
     SummaryOption,
     TapsOption,
+    TokenizerOption,
 )
 from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
@@ -72,6 +75,9 @@ def run(
     taps: TapsOption = None,
     calls: CallsOption = None,
     python: PythonOption = None,
+    tokenizer: TokenizerOption = None,
+    metrics: MetricOption = None,
+    sizes: SizesOption = None,
     program: Annotated[
         str | None,
         typer.Option(metavar="FILE.pte", help="Check this finished program against the model."),

@@ -5,7 +5,12 @@ from collections.abc import Iterator, Sequence
 from opgap.artifacts.records import Pictures
 from opgap.artifacts.report.calls import LayerGap
 from opgap.artifacts.report.schema import Culprit
-from opgap.tasks.engine.blame.culprits import describe_export_gap, describe_finding, describe_jump
+from opgap.tasks.engine.blame.culprits import (
+    describe_export_gap,
+    describe_finding,
+    describe_jump,
+    describe_unshared_state,
+)
 from opgap.tasks.engine.blame.effects import (
     deviations_of,
     explains,
@@ -26,6 +31,11 @@ def name_culprits(survey: Survey, layers: Sequence[LayerGap]) -> tuple[list[Culp
     verdict, findings = survey.verdict, survey.findings
     selected = select_culprits(findings, verdict.limit_db)
     accused: list[tuple[Culprit, Deviation]] = []
+    if unshared := [*describe_unshared_state(survey.case)]:
+        return unshared, Pictures(by_culprit=(None,) * len(unshared), by_operator=())
+    if any(it.suspect.group.is_random for it in selected):
+        # Other random numbers would pass for the effect of any rounding before them.
+        selected = [it for it in selected if it.suspect.group.is_random or it.suspect.is_fault]
     if not verdict.failing_samples:
         # Tokens or metrics decide what rounding may cost. A fault is a gap whatever they say.
         faults = [it for it in selected if it.fails_alone and it.suspect.is_fault]

@@ -36,6 +36,7 @@ class Case:
     hiding_handles: Sequence[int] = ()
     fixed_size: Size | None = None
     is_rewritten: bool = False
+    shares_state: bool = True
     unseen: Sequence[int] = ()
     """The samples that a search for this program has set aside."""
 

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from torch.fx import Node
+
 from opgap.artifacts.report.schema import Cause, Culprit
 from opgap.artifacts.report.wording import short_op
 from opgap.artifacts.tables.placement import Placement
+from opgap.configs.lowering_options import SHARED_STATE
 from opgap.tasks.devices.kernels import kernel_text, libraries_behind
 from opgap.tasks.engine.blame.case import Case
 from opgap.tasks.engine.blame.effects import Finding, Suspect
@@ -16,6 +19,7 @@ from opgap.tasks.engine.compare.measuring import Measurement
 from opgap.tasks.engine.compare.overflow import HALF_MAX
 from opgap.tasks.engine.compare.parts import Place, mean_power
 from opgap.tasks.graphs.gaps import Gap
+from opgap.tasks.graphs.operators import is_quantize
 
 _REPORT_IT = "Then report it to ExecuTorch."
 _MORE_BITS = "Give the most harmful layers more bits, or let 'opgap fix' leave them in float."
@@ -41,7 +45,8 @@ def describe_finding(
     case: Case, finding: Finding, saturation: tuple[float, float] | None
 ) -> Culprit:
     suspect, group = finding.suspect, finding.suspect.group
-    describe, overflow = _fault if suspect.is_fault else _rounding, suspect.measurement.overflow
+    describe = _random if group.is_random else _fault if suspect.is_fault else _rounding
+    overflow = suspect.measurement.overflow
     cause, what, advice = _overflow(overflow) if overflow else describe(case, suspect)
     handles = _members(case, group)
     if case.target.is_quantized and not suspect.is_fault:
@@ -104,6 +109,27 @@ def describe_export_gap(case: Case, gap: Gap, place: Place) -> Culprit:
     )
 
 
+def describe_unshared_state(case: Case) -> Iterator[Culprit]:
+    """Buffers that the first failing call reads, and that another method wrote to its own copy."""
+    if case.shares_state or not case.verdict.failing_samples:
+        return
+    sample = case.verdict.failing_samples[0]
+    call = case.verdict.first_failing_calls(sample)[0]
+    *earlier, method = case.model.facts.calls_of(sample)[: call + 1]
+    read = {name for name, node in case.reference[method].buffers.items() if node.users}
+    for row in case.operators:
+        if row.writes in read and row.method in {*earlier} - {method}:
+            what = (
+                f"{row.method} writes the buffer '{row.writes}', and {method} reads it. But the"
+                " program gives each method a copy of its own."
+            )
+            advice, effect_db = f"Lower with {SHARED_STATE.code}.", case.verdict.overall.sqnr_db
+            culprit = culprit_of(
+                case.by_handle, [row.debug_handle], "pass", what, advice, sample, effect_db
+            )
+            yield culprit.model_copy(update={"first_call": call, "pass_name": "MemoryPlanningPass"})
+
+
 def describe_harmless_errors(case: Case, measured: Mapping[Group, Measurement]) -> Iterator[str]:
     """Errors inside a cell that passes, which are too small or too harmless to fail it."""
 
@@ -158,6 +184,16 @@ def _state_read_by(case: Case, group: Group) -> list[str]:
     return [names[node] for node in group.reads if names.get(node) in state]
 
 
+def _random(case: Case, suspect: Suspect) -> tuple[Cause, str, str]:
+    if not any("dropout" in case.by_handle[it].op for it in suspect.group.handles):
+        advice = "Pass the random numbers in as an input."
+        return "export", "It draws random numbers, which differ on the device.", advice
+    advice = "Call .eval() before export, and give dropout training=self.training."
+    if case.target.lowered_by and case.target.is_quantized:
+        advice += " After QAT, call torchao's move_exported_model_to_eval() on the converted model."
+    return "export", "It is still in training mode, so it draws random numbers.", advice
+
+
 def _fault(case: Case, suspect: Suspect) -> tuple[Cause, str, str]:
     group, local = suspect.group, suspect.measurement.local
     places = (case.placements.get(handle, Placement()) for handle in group.handles)
@@ -166,16 +202,14 @@ def _fault(case: Case, suspect: Suspect) -> tuple[Cause, str, str]:
         kernels = libraries_behind(case.target, case.placements, group.handles)
         who = case.target.cpu_title.format(kernel_text(kernels))
     what = f"{who} disagrees with PyTorch on the same inputs: {_describe(local)}."
-    if group.is_random:
-        advice = "Pass the random numbers in as an input, or give dropout training=self.training."
-        return "export", "It draws random numbers, which differ on the device.", advice
     if buffer := _unset_buffer(case, suspect):
         return (
             "backend",
             f"It reads the mutable buffer '{buffer}', whose initial value ExecuTorch does not"
             f" store: {_describe(local)}.",
-            "Lower with InitializedMutableBufferPass, and set 'initialize_buffers: true' on"
-            " the target.",
+            "Lower with InitializedMutableBufferPass"
+            + ", and set 'initialize_buffers: true' on the target" * (not case.target.lowered_by)
+            + ".",
         )
     if group.writes:
         return "backend", *_wrong_write(case, suspect)
@@ -234,11 +268,18 @@ def _rounding(case: Case, suspect: Suspect) -> tuple[Cause, str, str]:
         if group.writes and not group.quantizers:
             what += " The quantizer has made an in-place operator work on a copy."
             return "quantization", what, _IN_PLACE
-        advice = case.target.how_to_keep_in_float if case.target.is_calibrated else _MORE_BITS
+        # A user's own quantization may compute its scales at run time, or have only weights'.
+        is_static = any(map(_has_a_fixed_scale, case.lowered[group.tap.method].calls))
+        is_calibrated = is_static if case.target.lowered_by else case.target.is_calibrated
+        advice = case.target.how_to_keep_in_float if is_calibrated else _MORE_BITS
         advice = _QUANTIZER_BUG if case.is_rewritten else advice
         return "quantization", what, advice
     what = f"In {case.target.precision} alone, its output is {_describe(own)} from float32."
     return "quantization", what, "Keep this layer in float32."
+
+
+def _has_a_fixed_scale(node: Node) -> bool:
+    return is_quantize(node) and isinstance(node.args[1], float)
 
 
 def _unset_buffer(case: Case, suspect: Suspect) -> str | None:

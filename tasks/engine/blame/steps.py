@@ -136,7 +136,8 @@ class Steps:
         totals = [self._gap(self._eager, step.outputs) for step in self.measured]
         below = [bool(gap.problem(self._limit_db)) for gap in totals]
         places = range(len(totals))
-        lost = [*filter(self._lost_accuracy, places)] or [i for i in places if all(below[i:])][:1]
+        falling = (i for i in places if not i or totals[i].rank_db <= totals[i - 1].rank_db)
+        lost = [*filter(self._lost_accuracy, falling)] or [i for i in places if all(below[i:])][:1]
         lost = lost if is_failing else []
         return tuple(
             StepGap(name=step.name, kind=step.kind, sqnr_db=totals[i].sqnr_db, lost_them=i in lost)

@@ -11,18 +11,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from opgap.tasks.compat import patches
-from opgap.tasks.compat.pytorch import forward_pre_hooks_of, pytree
+from opgap.tasks.compat.pytorch import children_of, forward_pre_hooks_of, pytree
 from opgap.tasks.engine.capture.originals import NARROW, Originals, WithoutNarrowing
 from opgap.tasks.engine.capture.pickling import pickle_step
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.handles.recovery import Provenance
 from opgap.tasks.engine.model.provenance import copy_origins, stamp_origins
 from opgap.tasks.engine.model.state import state_restored
-from opgap.tasks.graphs.operators import arguments, call_nodes, is_training
+from opgap.tasks.graphs.operators import arguments, call_nodes, has_delegates, is_training
 from opgap.tasks.graphs.tags import ORIGIN, get_tag, set_tag
 from opgap.tasks.graphs.tensors import dtype_name
 
@@ -79,23 +80,41 @@ class Exports:
 
     def export(self, original: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
         program = original(mod, *args, **kwargs)
-        if self.root_behind(program.graph_module):
+        is_delegated = has_delegates(program.graph_module)
+        if self.root_behind(program.graph_module) and not is_delegated:
             return program
         with undisturbed():
-            if isinstance(mod, GraphModule | torch.jit.ScriptModule):
-                self._new_root(program, None)
+            if is_delegated:
+                plain = self._undelegated(self._originals.of(mod))
+                exported = original(plain, *args, **kwargs)
+                is_graph = any(isinstance(it, GraphModule) for it in plain.modules())
+                root = self.new_root(exported, None if is_graph else plain)
+                self._roots[_mark(program.graph_module, _ROOT)] = root
+            elif isinstance(mod, GraphModule | torch.jit.ScriptModule):
+                self.new_root(program, None)
             elif not self._reference and (
-                root := self._export_in_float32(original, mod, args, kwargs)
+                wide := self._export_in_float32(original, mod, args, kwargs)
             ):
                 replaced = self._originals.replaced_in(mod)
-                stamp_origins(root.program, root.eager)
-                copy_origins(root.program, program, replaced)
-                root.has_replaced_layers = bool(replaced)
-                self._roots[_mark(program.graph_module, _ROOT)] = root
+                stamp_origins(wide.program, wide.eager)
+                copy_origins(wide.program, program, replaced)
+                wide.has_replaced_layers = bool(replaced)
+                self._roots[_mark(program.graph_module, _ROOT)] = wide
             else:
                 is_float = not self._originals.is_quantized(mod)
-                self._new_root(program, self._originals.of(mod) if is_float else None)
+                self.new_root(program, self._originals.of(mod) if is_float else None)
         return program
+
+    def _undelegated(self, module: Any) -> Any:
+        """With the float model back in place of each module that `to_backend` has made."""
+        if isinstance(module, LoweredBackendModule):
+            root = self.root_of(module.original_module)
+            return root.program.module() if root.eager is None else root.eager
+        children = children_of(module)
+        children.update(
+            {name: self._undelegated(it) for name, it in children.items() if it is not None}
+        )
+        return module
 
     def _export_in_float32(self, export: Any, mod: Any, args: Any, kwargs: Any) -> Root | None:
         """None for a model that is as it was, or that cannot be had as it was."""
@@ -165,7 +184,7 @@ class Exports:
 
     def root_of(self, program: ExportedProgram) -> Root:
         """A program that was not seen before is its own."""
-        return self.root_behind(program.graph_module) or self._new_root(program, None)
+        return self.root_behind(program.graph_module) or self.new_root(program, None)
 
     def root_behind(self, module: GraphModule) -> Root | None:
         return self._roots.get(self._key(module, _ROOT, self._roots))
@@ -180,7 +199,7 @@ class Exports:
             if get_tag(node, _ROOT) not in (key, None):
                 set_tag(node, ORIGIN, None)
 
-    def _new_root(self, program: ExportedProgram, eager: Any) -> Root:
+    def new_root(self, program: ExportedProgram, eager: Any) -> Root:
         if reference := self._reference:
             copy_origins(reference, program)
             eager = None

@@ -47,6 +47,7 @@ class Journal:
     """What that step raised."""
     ending: str | None = None
     """What the user's code ended with, if it raised."""
+    ends_in_a_watched_call: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Journal":

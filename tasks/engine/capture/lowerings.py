@@ -16,6 +16,8 @@ from opgap.tasks.backends.base import write_program
 from opgap.tasks.engine.capture.exports import Exports, Quantization, Root, snapshot, undisturbed
 from opgap.tasks.engine.capture.journal import Journal, RecordedSteps
 from opgap.tasks.engine.capture.pickling import pickle_step
+from opgap.tasks.engine.capture.training import is_joint, with_gradients_as_outputs
+from opgap.tasks.graphs.operators import has_delegates
 
 _HISTORY = "_opgap_history"
 # They say how to export, or what else to put into the file.
@@ -133,9 +135,7 @@ class Lowerings:
         self._remember_steps(edge, before)
         if recorded:
             folder = self._journal.folder_of("program", len(self._journal.finished))
-            if write_program(lowered, folder) > 1:
-                note = "Its weights are in several .ptd files, and the runtime takes only one."
-                recorded = replace(recorded, warnings=(*recorded.warnings, note))
+            write_program(lowered, folder)
             self._journal.finished.append(recorded)
         self._save_pending(None)
         return lowered
@@ -148,13 +148,19 @@ class Lowerings:
 
     def _begin(self, programs: Mapping[str, ExportedProgram]) -> RecordedSteps | None:
         with undisturbed():
-            beginnings = {}
-            for method, program in programs.items():
+            beginnings, no_replay = {}, None
+            for method, given in programs.items():
+                program = given
+                if is_joint(given):
+                    program = with_gradients_as_outputs(snapshot(given))
+                    self.exports.new_root(program, None)
                 root = self.exports.root_of(program)
+                if has_delegates(program.graph_module):
+                    program, no_replay = root.program, "a module was delegated whole"
                 self.exports.untag_foreign_nodes(program)
                 quantization = self.exports.quantization_of(program.graph_module)
                 beginnings[method] = Beginning(root, program, quantization)
-            return self._start(beginnings)
+            return replace(self._start(beginnings), no_replay=no_replay)
         return None
 
     def _start(self, beginnings: dict[str, Beginning]) -> RecordedSteps:

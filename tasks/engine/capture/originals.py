@@ -34,6 +34,8 @@ class Originals:
 
     def note_replacement(self, parent: nn.Module, name: str, layer: nn.Module | None) -> None:
         """torch calls this before it sets a module's child."""
+        if torch.compiler.is_dynamo_compiling():
+            return
         old = children_of(parent).get(name)
         if old is None or layer is None or old is layer or isinstance(parent, torch.fx.GraphModule):
             return
@@ -43,6 +45,8 @@ class Originals:
 
     def note_cast(self, apply: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `Module._apply`, which `half()` and `to()` call on each layer."""
+        if torch.compiler.is_dynamo_compiling():
+            return apply(layer, *args, **kwargs)
         wide = {name: it.data for name, it in _own_tensors(layer) if it.dtype is torch.float32}
         result, now = apply(layer, *args, **kwargs), dict(_own_tensors(layer))
         if cast := {name: it for name, it in wide.items() if now[name].dtype in NARROW}:

@@ -15,6 +15,7 @@ from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, load_adapter
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.board_runner import Declared, read_interface
+from opgap.tasks.devices.borders import borders_in
 from opgap.tasks.devices.contents import MethodContents, read_contents
 from opgap.tasks.devices.host import Host
 from opgap.tasks.engine.lower.instrument import output_positions
@@ -66,23 +67,35 @@ def adopt(
     content: bytes, alias: str | None, methods: Methods, model: ModelData, cast_to: str | None
 ) -> Binary:
     """The bytes as a build of `methods`. With an alias, that is their name for the only one."""
-    contents, positions = read_contents(content), []
+    contents, positions = read_contents(content), list[int | None]()
+    borders = borders_in(contents)
     for name, program in methods.items():
+        own, extra = alias or name, 0
         # The reader knows only the dtypes that a runner can pass. The runtime checks any others.
         with contextlib.suppress(ValueError):
-            declared = read_interface(content, alias or name)
-            if misfit := next(_misfits(*declared, program, model.example(name, cast_to)), None):
+            inputs, outputs = read_interface(content, own)
+            example = [
+                border.quantize(it) if (border := borders.get((own, "input", at))) else it
+                for at, it in enumerate(model.example(name, cast_to))
+            ]
+            if misfit := next(_misfits(inputs, outputs, program, example), None):
                 what = f"The program's {name}" if len(methods) > 1 else "The program"
                 raise SettingError(
-                    f"{what} {misfit}. It has to take and return what the float model does."
+                    f"{what} {misfit}. It has to take and return what the float model does, or"
+                    " integers by ExecuTorch's QuantizeInputs and QuantizeOutputs."
                 )
-        positions += output_positions(program, model.facts.interfaces[name].written_inputs)
+            # A program for training returns its weights last.
+            if weights := contents.get(f"__et_training_parameters_index_{own}"):
+                extra = len(outputs) - int(weights.constant or 0)
+        places = output_positions(program, model.facts.interfaces[name].written_inputs)
+        positions += (at and at - extra for at in places)
     return Binary(
         size_bytes=len(content),
         is_delegated=any(contents[alias or name].delegates for name in methods),
         is_stateful=any(program.state for program in methods.values()),
         output_positions=tuple(positions),
         method=alias,
+        shares_state=any(it.shares_state for it in contents.values()),
     )
 
 

@@ -48,10 +48,11 @@ def replay_to_edge(
     skip_passes: Any = (),
     edge_options: Any = None,
     method: str = FORWARD,
+    left_out: Any = (),
     **options: Any,
 ) -> Any:
     waiting = partitioner if isinstance(partitioner, list) else [*filter(None, [partitioner])]
-    edge = None
+    edge, skip_passes = None, (*skip_passes, *left_out)
     for function, frozen, count in calls:
         own, waiting = waiting[:count], waiting[count:]
         arguments = restore(frozen, only_program(edge) if edge else program)

@@ -12,6 +12,7 @@ from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.engine.capture import replay
 from opgap.tasks.engine.capture.journal import RecordedSteps
 
+_BORDER_PASSES = "QuantizeInputs", "QuantizeOutputs"
 _PLAIN_CALLS = (("executorch.exir:to_edge_transform_and_lower", pickle.dumps({}), 0),)
 
 
@@ -29,10 +30,11 @@ def read_steps(file: Path) -> RecordedSteps:
     )
 
 
-def lowering_of(recorded: RecordedSteps) -> Lowering:
+def lowering_of(recorded: RecordedSteps, keeps_borders: bool = True) -> Lowering:
     """Steps that it never came to are ExecuTorch's plain ones."""
     calls = [list(call) for call in recorded.calls or _PLAIN_CALLS]
-    steps: dict[str, Any] = {"to_edge": partial(replay.replay_to_edge, calls=calls)}
+    left_out: Any = {} if keeps_borders else {"left_out": _BORDER_PASSES}
+    steps: dict[str, Any] = {"to_edge": partial(replay.replay_to_edge, calls=calls, **left_out)}
     known: Any = (
         ("quantizer", replay.make_quantizer, recorded.quantizer),
         ("convert", replay.convert, recorded.convert),
@@ -42,4 +44,5 @@ def lowering_of(recorded: RecordedSteps) -> Lowering:
     for name, step, frozen in known:
         if frozen:
             steps[name] = partial(step, frozen=frozen)
-    return Lowering(**steps, by_method={it.method: lowering_of(it) for it in recorded.others})
+    others = {it.method: lowering_of(it, keeps_borders) for it in recorded.others}
+    return Lowering(**steps, by_method=others)

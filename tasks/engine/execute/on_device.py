@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.files import REFERENCE
+from opgap.artifacts.files import PTE, REFERENCE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.devices.base import Device, Execution, Hints, Refused
+from opgap.tasks.devices.borders import WithBorders, borders_in
+from opgap.tasks.devices.contents import methods_in
 from opgap.tasks.graphs.samples import Call, ModelData, Sample
 
 _STATE_IS_LOST = (
@@ -36,6 +38,8 @@ class OnDevice(contextlib.ExitStack):
         super().__init__()
         self.device, self.binary, self.model, self.cast_to = device, binary, model, cast_to
         self._session = device.open(file, data)
+        if binary.runnable == PTE and (borders := borders_in(methods_in(file))):
+            self._session = WithBorders(self._session, borders)
         self._earlier: Sample = ()
 
     def samples(self, numbers: Sequence[int]) -> Iterator[tuple[int, Sample]]:

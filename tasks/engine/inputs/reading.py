@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opgap.configs.sources import loader_in
 from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIX, ModelConfig
 from opgap.tasks.engine.inputs.audio import read_recordings
 from opgap.tasks.engine.inputs.files import list_items
 from opgap.tasks.engine.inputs.images import read_images
+from opgap.tasks.engine.inputs.loaders import read_loader
 from opgap.tasks.engine.inputs.raw import read_raw
 from opgap.tasks.engine.inputs.tensor_files import read_tensor_file
 from opgap.tasks.engine.inputs.text import read_sentences
@@ -44,7 +46,8 @@ def read_samples(
                 yield from (read_raw(item, signature, warnings) for item in items)
             else:
                 for item in items:
-                    yield from read_tensor_file(item, model, signature, warnings, has_labels)
+                    read = read_loader if loader_in(item.file) else read_tensor_file
+                    yield from read(item, model, signature, warnings, has_labels)
 
     return itertools.islice(every_sample(), model.max_samples)
 

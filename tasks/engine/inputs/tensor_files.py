@@ -43,25 +43,42 @@ def read_tensor_file(
             names = [*map(str, content)] if isinstance(content, Mapping) else []
             hint = suggest(model.columns.label, names) if names else "Save them under that name."
             raise InputError(f"{file} has no labels '{model.columns.label}'. {hint}")
-        given = _by_argument(content, signature, file, warnings)
-        labels = labels if has_labels else None
-        slots = (it for it in signature.slots if it.name in given)
-        stacks = {slot.name: _unstack(given[slot.name], slot) for slot in slots}
-        counts = {name: len(stack) for name, stack in stacks.items()}
-        if len(set(counts.values())) != 1 or 0 in counts.values():
-            raise InputError(
-                f"{file}: every argument needs the same number of samples, and at least one."
-                f" Found: {counts or 'no tensors'}."
-            )
-        used = {name: stack[: model.max_samples] for name, stack in stacks.items()}
-        warnings.extend(_warnings(given, used, signature, file))
-        # Labels are counted against all samples. With one to spare, even a first is numbered.
-        most = model.max_samples + 1 if model.max_samples and labels is None else None
-        every = [*zip(*(stack[:most] for stack in stacks.values()), strict=True)]
-        for values, items in zip(every, items_of(item, every, labels, done), strict=True):
-            tensors = signature.complete(dict(zip(stacks, values, strict=True)), str(file))
-            done += len(items)
-            yield Batch(tensors, items)
+        given, labels = (
+            by_argument(content, signature, file, warnings),
+            labels if has_labels else None,
+        )
+        for batch in read_arrays(given, labels, item, done, model, signature, warnings):
+            done += len(batch.items)
+            yield batch
+
+
+def read_arrays(
+    given: dict[str, Any],
+    labels: Any,
+    item: Item,
+    done: int,
+    model: ModelConfig,
+    signature: Signature,
+    warnings: list[str],
+) -> Iterator[Batch]:
+    """Each argument's array holds one sample or many. `done` rows of the item came before."""
+    file = item.file
+    slots = (it for it in signature.slots if it.name in given)
+    stacks = {slot.name: _unstack(given[slot.name], slot) for slot in slots}
+    counts = {name: len(stack) for name, stack in stacks.items()}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise InputError(
+            f"{file}: every argument needs the same number of samples, and at least one."
+            f" Found: {counts or 'no tensors'}."
+        )
+    used = {name: stack[: model.max_samples] for name, stack in stacks.items()}
+    warnings.extend(_warnings(given, used, signature, file))
+    # Labels are counted against all samples. With one to spare, even a first is numbered.
+    most = model.max_samples + 1 if model.max_samples and labels is None else None
+    every = [*zip(*(stack[:most] for stack in stacks.values()), strict=True)]
+    for values, items in zip(every, items_of(item, every, labels, done), strict=True):
+        tensors = signature.complete(dict(zip(stacks, values, strict=True)), str(file))
+        yield Batch(tensors, items)
 
 
 def array_names(file: Path) -> list[str]:
@@ -134,7 +151,7 @@ def _split_list(content: Any, signature: Signature) -> list[Any]:
     return [content] if is_one and len(content) > 1 else list(content)
 
 
-def _by_argument(
+def by_argument(
     content: Any, signature: Signature, file: Path, warnings: list[str]
 ) -> dict[str, Any]:
     leaves = {path_text(path): leaf for path, leaf in pytree.tree_flatten_with_path(content)[0]}

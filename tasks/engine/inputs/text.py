@@ -38,7 +38,8 @@ def read_sentences(
     if tokenizer is None:
         raise InputError(
             f"{items[0].file.name} is text, which needs a tokenizer. The model has no tokenizer"
-            " files of its own. Set 'tokenizer' to a Hugging Face repository or folder."
+            " files of its own. Set 'tokenizer' or --tokenizer to a Hugging Face repository or"
+            " folder."
         )
     fields = _fields_by_argument(signature)
     ids = next(slot for slot in signature.slots if fields.get(slot.name) == "input_ids")

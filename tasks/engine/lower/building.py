@@ -155,7 +155,7 @@ def finish(backend: Backend, edges: Mapping[str, Edge], folder: Path) -> Binary:
     else:
         unchecked = EdgeCompileConfig(_check_ir_validity=False)
         shares = is_stateful and not backend.own_lowering
-        options = {"shares_state": True} if shares else {}
+        options = {"share_mutable_buffers": True} if shares else {}
         written = backend.write(EdgeProgramManager(programs, None, unchecked), folder, **options)
     taps = [pair for edge in edges.values() for pair in edge.taps]
     return Binary(

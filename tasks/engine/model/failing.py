@@ -42,7 +42,7 @@ def noting_restrictions() -> Iterator[list[Line]]:
     def note(
         log: Any, environment: ShapeEnv, prefix: str, guard: Any, *rest: Any, **named: Any
     ) -> None:
-        if not found and _restricts(environment, guard):
+        if not found and restricts_a_size(environment, guard):
             found.extend(filter(None, [_best_in([*traceback.walk_stack(None)][::-1])]))
         log(environment, prefix, guard, *rest, **named)
 
@@ -50,7 +50,7 @@ def noting_restrictions() -> Iterator[list[Line]]:
         yield found
 
 
-def _restricts(environment: ShapeEnv, guard: Any) -> bool:
+def restricts_a_size(environment: ShapeEnv, guard: Any) -> bool:
     symbol, *others = getattr(guard, "free_symbols", None) or [None]
     allowed = environment.var_to_range.get(symbol)
     if others or allowed is None or not (allowed.lower.is_Integer and allowed.upper.is_Integer):

@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+RowT = TypeVar("RowT")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Batch(NamedTuple):
     """One for each row. The rows after them only fill the batch."""
 
 
-def batches(items: Iterable[Item], size: int) -> Iterator[tuple[list[Item], list[Item]]]:
+def batches(items: Iterable[RowT], size: int) -> Iterator[tuple[list[RowT], list[RowT]]]:
     """Exactly `size` items, and those among them that are no repeats."""
     remaining = iter(items)
     while batch := list(itertools.islice(remaining, size)):

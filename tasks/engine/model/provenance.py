@@ -55,6 +55,9 @@ def noting_where_modules_are_built() -> AbstractContextManager[object]:
 
     def initialize(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
+        # A strict export traces this function too, when a model slices a list of layers.
+        if torch.compiler.is_dynamo_compiling():
+            return
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_filename.startswith(_MACHINERY):
             frame = frame.f_back

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 
+from opgap.configs.lowering_options import argument_code
 from opgap.configs.rules import Rules
 from opgap.configs.sources import Source
 from opgap.configs.targets import BackendTarget, Target
@@ -78,13 +79,15 @@ def _option_lines(target: Target) -> Iterator[str]:
         ("EdgeCompileConfig", "compile_config", target.edge_compile_config),
         ("ExecutorchBackendConfig", "config", target.backend_config.model_copy(update=fuses)),
     ):
-        words = [f"{name}={it!r}" for name, it in options.arguments().items()]
+        words = [argument_code(*it) for it in options.arguments().items()]
         initializes = use == "config" and target.initialize_buffers
         if given := ", ".join(
             words + ['passes=[InitializedMutableBufferPass([""])]'] * initializes
         ):
             where = "to_executorch" if use == "config" else "to_edge_transform_and_lower"
             yield f"from executorch.exir import {kind}"
+            if "MemoryPlanningPass" in given:
+                yield "from executorch.exir.passes import MemoryPlanningPass"
             yield f"{use} = {kind}({given})  # for {where}(), beside your other options"
 
 

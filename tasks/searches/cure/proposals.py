@@ -38,8 +38,10 @@ class Situation:
         return [*self._lowering_changes(), *self._operator_changes()]
 
     def _lowering_changes(self) -> Iterator[list[Move]]:
-        ways = [option.name for option in needed_options(self.failure)]
-        passes = [*(it.pass_name for it in self.culprits), *_FAILED_PASS.findall(self.failure)]
+        said = " ".join([self.failure, *(it.advice for it in self.culprits)])
+        ways = [option.name for option in needed_options(said)]
+        passes = [it.pass_name for it in self.culprits if not needed_options(it.advice)]
+        passes += _FAILED_PASS.findall(self.failure)
         ways += (skipping(name) for name in passes if name and self.target.lowered_by)
         if moves := [
             Move(way, ()) for way in dict.fromkeys(ways) if Move(way, ()) not in self.taken

@@ -14,6 +14,7 @@ from opgap.tasks.devices.kernels import stem_of
 from opgap.tasks.devices.runner_logs import MISSING_BACKEND
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.crashes import locate_crash
+from opgap.tasks.searches.locate.known import fixing_a_size, writes_with_gradients
 from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.execute.task import run_shipped
 from opgap.tasks.stages.failure import RUNTIME_SAYS, StageFailed
@@ -27,7 +28,9 @@ _MISSING_OPERATOR = re.compile(r"Missing operator: (?:\[\d+\] )?([\w.:]+\w)")
 def has_crashed(work: Work) -> bool:
     """The backend raised or died, which a smaller program may show too."""
     is_searched = work.stage in _SEARCHED_STAGES and isinstance(work.cell.target, BackendTarget)
-    return is_searched and work.failure is not None and work.failure.is_the_programs
+    if not is_searched or work.failure is None:
+        return False
+    return work.failure.is_the_programs or bool(writes_with_gradients(work, work.failure))
 
 
 def find_cause(work: Work) -> Progress:
@@ -45,7 +48,9 @@ def diagnose(work: Work) -> StageFailed:
         if MISSING_BACKEND.search(failure.message):
             return _explained(failure, diagnosis, is_script)
         diagnosis = Diagnosis(sizes=_try_each_size(work) if work.stage == "execute" else ())
-        if work.context.search_seconds and not work.stored.lowering.why_no_replay:
+        known = writes_with_gradients(work, failure) or fixing_a_size(work, diagnosis.sizes)
+        diagnosis = diagnosis.model_copy(update={"known": known})
+        if not known and work.context.search_seconds and not work.stored.lowering.why_no_replay:
             searched = locate_crash(work, failure, _failing_sample(work, diagnosis))
             diagnosis = diagnosis.model_copy(update={"search": searched})
     except StageFailed as breakdown:

@@ -90,7 +90,8 @@ def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> S
             own = stored.lowering.recorded
             steps.add((own and own.loose_passes) or _CHANGED_GRAPH, "pass", lowered)
     if with_passes:
-        backend, plan = backend_of(stored).for_method(method), plan_of(stored).of_method(method)
+        backend = backend_of(stored, in_float=True).for_method(method)
+        plan = plan_of(stored).of_method(method)
         recorded = next(it for it in recorded_steps_of(stored).methods if it.method == method)
         steps.add_edge_steps(backend, lowered.exported, recorded, plan)
     with TensorReader(stored.store.path(stored.executed.shipped, DEVICE)) as device:

@@ -38,7 +38,7 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
             )
             ran = ran.model_copy(update={"free_runs": tuple(free_runs)})
         if stored.lowered.shipped.size_bytes:
-            methods = methods_in(stored.store.path(stored.lowered.shipped, PTE))
+            methods = methods_in(stored.store.path(stored.lowered.shipped, PTE)).values()
             is_in_wheel = not stored.cell.target.device and stored.lowered.shipped.runnable == PTE
             operators = [name for method in methods for name in method.operators]
             facts = {

@@ -32,6 +32,7 @@ def compare(
         is_same = partitioned.program.entry == stored.handled.entry
         return reference, reference if is_same else methods_to_lower(stored)
 
+    shipped = stored.lowered.shipped
     case = explaining.Case(
         name=stored.cell.model.name,
         target=stored.cell.target,
@@ -48,6 +49,7 @@ def compare(
         hiding_handles=hiding_handles,
         fixed_size=partitioned.fixed_size,
         is_rewritten=partitioned.is_rewritten,
+        shares_state=not shipped or shipped.shares_state,
         unseen=stored.progress.cure.unseen_samples if stored.progress.cure else (),
     )
     with store.draft() as draft:

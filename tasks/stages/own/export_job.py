@@ -6,7 +6,6 @@ import pickle
 import shutil
 import signal
 import struct
-import subprocess
 import tempfile
 import traceback
 from collections.abc import Callable, Sequence
@@ -21,7 +20,6 @@ from opgap.configs.errors import SettingError
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.precisions import lowest
 from opgap.configs.secrets import secrets_in, without_secrets
-from opgap.configs.sources import Source
 from opgap.configs.targets import FORWARD
 from opgap.tasks.compat.shortcuts.switch import running_users_code
 from opgap.tasks.devices.contents import read_contents
@@ -42,9 +40,10 @@ from opgap.tasks.stages.export import job
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.own import watched
 from opgap.tasks.stages.own.recording import CELL, Recording, record_aside, record_lowered, wait_for
+from opgap.tasks.stages.own.running import run_watched, works_alone
 from opgap.tasks.stages.stored_cell import StoredCell
-from opgap.tasks.workers import boot
 from opgap.tasks.workers.failures import describe
+from opgap.tasks.workers.messages import Blame
 from opgap.tasks.workers.starters import may_fork
 
 _NO_PROGRAM = (
@@ -59,15 +58,19 @@ class LoweringFailed(ModelError):
 
 def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported | StageFailed]:
     """A result for each program, and one more if the script then fails."""
-    model, source = stored.cell.model, Source.parse(stored.cell.model.source)
-    script = ["-m", source.module] if source.module else [source.location]
-    folder = Path(tempfile.mkdtemp())
+    model, folder = stored.cell.model, Path(tempfile.mkdtemp())
     (folder / CELL).write_bytes(pickle.dumps(stored))
-    command = [*boot.command_for(watched.__name__), str(folder), *script, *model.arguments()]
-    # Or a crash would lose what it printed last.
-    command.insert(1, "-u")
-    done = subprocess.run(command, cwd=model.import_path, env=environment)
-    return _collect(stored, folder, done.returncode, "The script")
+    status = run_watched(model, folder, environment)
+    journal = Journal.read(folder)
+    # A failure in a lowering is repeated step by step later on.
+    if journal.ends_in_a_watched_call and not journal.pending and works_alone(model, environment):
+        said = without_secrets(str(journal.ending), secrets_in(model.args))
+        raise StageFailed(
+            f"The script works under python, and opgap's watching has broken it: {said}\n"
+            "Until that is mended, check the program that it wrote with 'opgap run --program'.",
+            blame=Blame.OWN,
+        )
+    return _collect(stored, folder, status, "The script")
 
 
 @running_users_code()

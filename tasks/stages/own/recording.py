@@ -50,6 +50,7 @@ class Recording:
 def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
     def record(beginnings: Beginnings, folder: Path) -> Recording:
         # Only now, since the script's own process should import no more than it has to.
+        from opgap.tasks.engine.inputs.sources.loading import with_tokenizer
         from opgap.tasks.engine.inputs.sources.pt2 import as_loaded
         from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
         from opgap.tasks.stages.export.job import store_export
@@ -65,9 +66,8 @@ def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
             methods[name] = replace(as_loaded(program), eager=root.eager, calibration=calibration)
         lowered = [it.program for it in beginnings.values() if it.program]
         with shortcuts(), running_users_code():
-            return record_lowered(
-                *store_export(stored, LoadedApp(methods), (), lowered), beginnings, folder
-            )
+            app = with_tokenizer(LoadedApp(methods), stored.cell.model)
+            return record_lowered(*store_export(stored, app, (), lowered), beginnings, folder)
 
     return Lowerings(Exports(originals=originals), journal, partial(record_aside, record))
 

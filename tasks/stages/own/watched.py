@@ -7,6 +7,7 @@ import contextlib
 import faulthandler
 import runpy
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,6 +64,9 @@ def noting_the_end(journal: Journal) -> Iterator[None]:
 
         note_line(error, line_of(error))
         journal.ending = describe(error)
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        modules = (it.f_globals.get("__name__", "") for it in frames)
+        journal.ends_in_a_watched_call = any(it.startswith("opgap.") for it in modules)
         journal.save()
         raise
 

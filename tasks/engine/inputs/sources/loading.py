@@ -52,6 +52,10 @@ def load_model(model: ModelConfig) -> LoadedApp:
                 f"opgap calls {source.function}() with no arguments: {error}."
             ) from None
         app = as_app(function(), f"{source.function}() returned")
+    return with_tokenizer(app, model)
+
+
+def with_tokenizer(app: LoadedApp, model: ModelConfig) -> LoadedApp:
     (name, first), *_ = app.methods.items()
     if model.tokenizer and first.tokenizer is None:
         app.methods[name] = replace(first, tokenizer=hubs.load_tokenizer(model.tokenizer))

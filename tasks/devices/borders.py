@@ -1,0 +1,71 @@
+"""Gives floats to a program that takes and returns integers, as its app would."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from opgap.configs.targets import FORWARD
+from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
+from opgap.tasks.devices.board_runner import DTYPES
+from opgap.tasks.devices.contents import MethodContents
+from opgap.tasks.graphs.samples import Call
+
+# The constant methods that ExecuTorch's QuantizeInputs and QuantizeOutputs add.
+_SETTING = re.compile(r"(?:(.+)_)?(input|output)(\d+)_(scale|zp|quant_min|quant_max|dtype)")
+
+
+class Border(NamedTuple):
+    scale: float
+    zp: int
+    quant_min: int
+    quant_max: int
+    dtype: int
+
+    def quantize(self, value: torch.Tensor) -> torch.Tensor:
+        steps = (value.float() * (1 / self.scale)).round() + self.zp
+        return steps.clamp(self.quant_min, self.quant_max).to(getattr(torch, DTYPES[self.dtype]))
+
+    def dequantize(self, value: torch.Tensor) -> torch.Tensor:
+        return value if value.is_floating_point() else (value.float() - self.zp) * self.scale
+
+
+Borders = Mapping[tuple[str, str, int], Border]
+"""By method, `input` or `output`, and position."""
+
+
+def borders_in(contents: Mapping[str, MethodContents]) -> Borders:
+    found: dict[tuple[str, str, int], dict[str, Any]] = defaultdict(dict)
+    for name, method in contents.items():
+        if (match := _SETTING.fullmatch(name)) and method.constant is not None:
+            found[match[1] or FORWARD, match[2], int(match[3])][match[4]] = method.constant
+    return {at: Border(**it) for at, it in found.items() if len(it) == len(Border._fields)}
+
+
+@dataclass
+class WithBorders:
+    inner: Session
+    borders: Borders
+
+    def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
+        earlier, later = ([*map(self._quantized, it)] for it in (hints.earlier, hints.later))
+        hints = replace(hints, earlier=earlier, later=later)
+        execution = self.inner.call(*self._quantized(Call(method, inputs)), hints)
+        outputs = [
+            border.dequantize(it) if (border := self.borders.get((method, "output", at))) else it
+            for at, it in enumerate(execution.outputs)
+        ]
+        return replace(execution, outputs=outputs)
+
+    def reset(self) -> None:
+        self.inner.reset()
+
+    def _quantized(self, call: Call) -> Call:
+        inputs = [
+            border.quantize(it) if (border := self.borders.get((call.method, "input", at))) else it
+            for at, it in enumerate(call.inputs)
+        ]
+        return Call(call.method, inputs)

@@ -1,0 +1,131 @@
+"""What runs under python runs under `opgap check`, and gets the right cause."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, fix, opgap_command, wait_until
+
+pytestmark = pytest.mark.system
+
+SCRIPTS = ROOT / "tests/scripts"
+STRICT, INT8, BAD_INT8, WHOLE, BAD_WHOLE, FILES, TRAINING, DROPOUT, UNSHARED, SIZE, GRADIENTS = (
+    f"kinds/script{f'-{number}' * (number > 1)}" for number in range(1, 12)
+)
+
+
+@pytest.fixture(scope="module")
+def run(sweep):
+    return sweep([{"script": str(SCRIPTS / "kinds.py")}], [], search_s=600)
+
+
+@pytest.mark.parametrize("name", [STRICT, INT8, FILES, TRAINING])
+def test_it_passes_with_every_operator_measured(run, name):
+    cell = run.cell(name)
+    assert (cell.verdict, cell.error, cell.taps_faithful) == ("pass", None, True)
+    assert cell.operators.measured == cell.operators.total
+
+
+def test_gradients_are_outputs(run):
+    assert [it.name for it in run.cell(TRAINING).outputs] == [
+        "loss",
+        "gradients.layer.weight",
+        "gradients.layer.bias",
+    ]
+
+
+def test_a_fault_between_integer_borders_is_named(run):
+    (culprit, *_), cell = run.cell(BAD_INT8).culprits, run.cell(BAD_INT8)
+    assert (cell.verdict, culprit.modules, culprit.fails_alone) == ("gap", ("1",), True)
+
+
+def test_a_module_that_is_delegated_whole_is_compared_with_its_float_model(run):
+    assert [run.cell(it).verdict for it in (WHOLE, BAD_WHOLE)] == ["pass", "gap"]
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "cure"),
+    [
+        (DROPOUT, "dropout", "move_exported_model_to_eval"),
+        (UNSHARED, "copy_", "share_mutable_buffers=True"),
+        (SIZE, "split", "_check_ir_validity=False"),
+        (GRADIENTS, "copy_", "requires_grad_(False)"),
+    ],
+)
+def test_a_mistake_with_a_cure_of_one_line_is_the_only_culprit(run, name, op, cure):
+    (culprit,) = run.cell(name).culprits
+    assert (op in culprit.ops[-1], cure in culprit.advice) == (True, True)
+
+
+def test_fix_confirms_the_options(run, store):
+    fixed = fix(store, run, UNSHARED, SIZE)
+    for name, line in ((UNSHARED, "share_mutable_buffers=True"), (SIZE, "validity=False")):
+        cell = fixed.cell(name)
+        assert (cell.verdict, line in cell.cure.script_lines) == ("pass", True)
+        exec(cell.cure.script_lines, {})
+
+
+def test_a_script_that_only_opgap_breaks_is_opgaps_fault(sweep, tmp_path):
+    (script := tmp_path / "fussy.py").write_text(
+        "import sys, torch\n"
+        "class Fussy(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        assert 'opgap' not in sys.modules\n"
+        "torch.export.export(Fussy(), (torch.ones(1),))\n"
+    )
+    (cell,) = sweep([{"script": str(script)}], []).cells
+    assert (cell.error.whose, "works under python" in cell.error.message) == ("opgap", True)
+
+
+def test_a_command_gets_standard_input_text_and_a_metric(server, tmp_path):
+    from tests.models.hub import word_tokenizer
+
+    word_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "lines.txt").write_text("the cat sat\non the mat\n")
+    (command := tmp_path / "make-embedder").write_text(
+        "import sys, torch\nfrom executorch.exir import to_edge\n"
+        "model, ids = torch.nn.Embedding(int(sys.stdin.read()), 4), torch.tensor([[0, 1, 2]])\n"
+        "shapes = ({1: torch.export.Dim('length', min=2, max=9)},)\n"
+        "to_edge(torch.export.export(model, (ids,), dynamic_shapes=shapes)).to_executorch()\n"
+    )
+    command.chmod(0o700)
+    (folder := tmp_path / "work").mkdir()
+    options = "--tokenizer ../tokenizer --inputs ../lines.txt --sizes 2,7 --json".split()  # noqa: SIM905
+    done = subprocess.run(
+        [
+            f"{sys.prefix}/bin/opgap",
+            "check",
+            *options,
+            "--metric",
+            "cosine: {min: 0.9}",
+            command.name,
+        ],
+        input="999",
+        cwd=folder,
+        env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    (cell,) = json.loads(done.stdout)["cells"]
+    assert (cell["verdict"], cell["inputs"]["origin"]) == ("pass", "files")
+    assert [(it["name"], it["bound"]) for it in cell["metrics"]] == [("cosine", 0.9)]
+    assert {2, 7} <= {length for it in cell["sizes"] for length in it["dims"].values()}
+    missing = opgap_command("check", "make-nothing", cwd=folder)
+    assert (missing.returncode, "no command" in missing.stderr) == (2, True)
+
+
+def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time\ntry:\n    open('started', 'w')\n    time.sleep(600)\n"
+        "finally:\n    print('tidied up')\n"
+    )
+    command = [f"{sys.prefix}/bin/opgap", "check", "--store", "store", "slow.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as check:
+        wait_until((tmp_path / "started").exists)
+        check.send_signal(signal.SIGINT)
+    (log,) = tmp_path.glob("store/runs/*/logs/*")
+    assert (check.returncode, "tidied up" in log.read_text()) == (130, True)
