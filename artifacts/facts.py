@@ -46,6 +46,8 @@ class Sizing(Record):
     """Two samples with the same inputs, which have a smaller one between them."""
     mixed: tuple[int, ...] = ()
     """The samples whose calls have several sizes. `of_sample` has their first."""
+    heavy: tuple[int, ...] = ()
+    """The resized samples that compute so much that they are tapped only if they fail."""
 
     @property
     def distinct(self) -> list[Size]:
@@ -161,6 +163,8 @@ class ModelFacts(Record):
     why_unjudged: str | None = None
     """Why no program can pass with this model and these samples."""
     has_integer_weights: bool = False
+    has_large_outputs: bool = False
+    """Over many calls, as logits are. Few calls are then tapped, and only their outputs copied."""
 
     @property
     def interfaces(self) -> dict[str, Interface]:
@@ -226,7 +230,8 @@ class ModelFacts(Record):
         return INPUTS, self.open_samples[:: math.ceil(len(self.open_samples) / _MOST_BORROWED)]
 
     def is_usually_tapped(self, sample: int) -> bool:
-        return not (self.tap_samples or math.inf) <= sample < self.given_samples
+        is_heavy = self.sizing and sample in self.sizing.heavy
+        return not (is_heavy or (self.tap_samples or math.inf) <= sample < self.given_samples)
 
     def samples_at(self, size: Size | None) -> tuple[int, ...]:
         """With None, all of them."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from typing_extensions import Self
 
 from opgap.configs.precisions import Precision, TokenLimits
@@ -22,6 +22,7 @@ class BuiltIn(NamedTuple):
     lower_is_better: bool = False
     needs_labels: bool = False
     takes_labels: bool = False
+    reads_boxes: bool = False
 
 
 BUILT_IN = {
@@ -33,14 +34,21 @@ BUILT_IN = {
     "perplexity": BuiltIn(is_share=False, lower_is_better=True),
     "kl": BuiltIn(is_share=False, lower_is_better=True),
     "wer": BuiltIn(is_share=False, lower_is_better=True, takes_labels=True),
+    "box_agreement": BuiltIn(is_share=True, reads_boxes=True),
+    "map": BuiltIn(is_share=True, takes_labels=True, reads_boxes=True),
 }
 _OTHER_NAMES = {
     "topk": "top_k",
     "top_k_accuracy": "top_k",
     "agreement": "top1_agreement",
+    "mean_average_precision": "map",
     "miou": "mean_iou",
     "word_error_rate": "wer",
 }
+
+
+def _worst_as_100(value: Any) -> Any:
+    return 100 if value == "worst" else value
 
 
 class Metric(Settings):
@@ -53,6 +61,26 @@ class Metric(Settings):
     k: Count = 5
     output: str | None = None
     axis: int | None = None
+    postprocess: str | None = None
+    """The source of the user's function that makes boxes of a detector's outputs."""
+    iou: Annotated[Figure, Field(gt=0, le=1)] | None = None
+    percentile: Annotated[Figure, BeforeValidator(_worst_as_100), Field(gt=0, le=100)] | None = None
+    """In place of the figure of all samples, the one that this share of single samples reaches."""
+
+    @field_validator("postprocess")
+    @classmethod
+    def _found(cls, text: str | None, info: ValidationInfo) -> str | None:
+        folder = folder_of(info)
+        return str(function_source(text, folder, "function")) if text and folder else text
+
+    @property
+    def reads_boxes(self) -> bool:
+        return bool(self.built_in and self.built_in.reads_boxes)
+
+    @property
+    def function(self) -> str | None:
+        """The source of the user's own code that it needs."""
+        return self.postprocess if self.built_in else self.kind
 
     @property
     def built_in(self) -> BuiltIn | None:
@@ -78,6 +106,13 @@ class Metric(Settings):
 
     @model_validator(mode="after")
     def _limits_make_sense(self) -> Self:
+        for name in () if self.reads_boxes else ("postprocess", "iou"):
+            if getattr(self, name):
+                raise problem(f"'{name}' is for box_agreement and map.", name)
+        if self.percentile and self.percentile < 1:
+            raise problem(
+                f"a percentile ends at 100. Write {self.percentile * 100:g}.", "percentile"
+            )
         lower = self.lower_is_better
         for name in ("min",) if lower else ("max", "max_rise"):
             if getattr(self, name) is not None:

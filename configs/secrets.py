@@ -21,11 +21,14 @@ _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]", re.ASCII)
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*=)([^=].*)", re.ASCII | re.DOTALL)
 _NAMES_A_SECRET = re.compile(r"(token|key|secret|pass(word|wd|phrase)?|pwd|pin|auth)=?$", re.I)
 _GLUED_OPTION, _SEPARATORS = re.compile(r"^-[A-Za-z]"), re.compile(r"""[\s"':;,@?&=(){}[\]]+""")
+# Exporters take them as arguments, and every log and message is full of them.
+_PUBLIC_WORDS = ("export", "executorch", "xnnpack", "portable", "vulkan", "coreml", "openvino")
 _ENCRYPTED = "opgap-encrypted:"
 
 
 def may_be_secret(value: str) -> bool:
-    return len(value) >= _SHORTEST_SECRET and not value.startswith(("/", "~/", "./", "../"))
+    is_public = value in _PUBLIC_WORDS or value.startswith(("/", "~/", "./", "../"))
+    return len(value) >= _SHORTEST_SECRET and not is_public
 
 
 def secrets_in(arguments: Sequence[str]) -> list[str]:

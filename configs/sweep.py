@@ -189,12 +189,15 @@ class ModelConfig(Settings):
 
     @model_validator(mode="after")
     def _check_generation(self) -> Self:
-        if self.generate and Source.parse(self.source).kind is not SourceKind.HF:
-            raise problem(
-                "'generate' is for an hf: model. For your own loop, return an opgap.Model with a"
-                " 'drive'.",
-                "generate",
-            )
+        if self.generate and not self.is_script:
+            if Source.parse(self.source).kind is not SourceKind.HF:
+                raise problem(
+                    "'generate' is for an hf: model or a script. For your own loop, return an"
+                    " opgap.Model with a 'drive'.",
+                    "generate",
+                )
+        elif self.generate and (self.generate.cache_length or self.calibration):
+            raise problem("a script sizes its own cache, and calibrates by itself.", "generate")
         for option in ("inputs", "dims", "shapes", "sizes", "max_length") if self.generate else ():
             if getattr(self, option):
                 raise problem(f"with 'generate', the prompts take the place of '{option}'.", option)
@@ -216,7 +219,7 @@ class ModelConfig(Settings):
     @classmethod
     def _local_tokenizer(cls, name: str, info: ValidationInfo) -> str:
         folder = folder_of(info)
-        return str(find_path(name, folder)) if folder and (folder / name).is_dir() else name
+        return str(find_path(name, folder)) if folder and (folder / name).exists() else name
 
     @field_validator("image_std")
     @classmethod

@@ -31,9 +31,11 @@ def lines(cell: CellReport) -> Iterator[tuple[str, str]]:
 
 
 def sentence(metric: MetricReport) -> str:
+    share = metric.percentile
+    among = "on the worst of" if share == 100 else f"or better on {share:g}% of" if share else "on"
     parts = [
-        f"{metric_text(metric.device)}{_range(metric.interval)} on {metric.samples:,} sample(s),"
-        f" against {metric_text(metric.reference)} in float."
+        f"{metric_text(metric.device)}{_range(metric.interval)} {among} {metric.samples:,}"
+        f" sample(s), against {metric_text(metric.reference)} in float."
     ]
     if metric.device is not None and metric.reference is not None:
         change = metric.device - metric.reference

@@ -17,6 +17,8 @@ class MetricReport(ReportPart):
     lower_is_better: bool = False
     max_worsening: float | None = None
     bound: float | None = None
+    percentile: float | None = None
+    """If set, the figures are those that this share of single samples reaches."""
     too_few_samples: bool = False
     """Other samples might well come out on the other side of the limit."""
     judges: tuple[str, ...] = ()

@@ -160,6 +160,8 @@ class Files(ReportPart):
     reference: str | None = None
     later_reference: str | None = None
     device: str | None = None
+    float_outputs: str | None = None
+    outputs: str | None = None
     gaps: str | None = None
     handles: str | None = None
     plan: str | None = None

@@ -9,6 +9,7 @@ from pydantic import Field
 from opgap.artifacts.files import (
     DEBUG_BUFFER,
     DEVICE,
+    EAGER_OUTPUTS,
     ETDUMP,
     ETRECORD,
     GAPS,
@@ -290,6 +291,7 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
         device = progress.execute.tapped or progress.execute.shipped
     compared, shipped = progress.gap, progress.lower.shipped if progress.lower else None
     dumped = progress.execute.dumped if progress.execute else None
+    ran = progress.execute.shipped if progress.execute else None
     with_nodes = dumped if dumped and dumped.has_nodes else None
     for_devtools = dumped if dumped and dumped.has_devtools_files else None
     files = {
@@ -298,6 +300,8 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
         "reference": (progress.handles, REFERENCE),
         "later_reference": (compared if compared and compared.has_reference else None, REFERENCE),
         "device": (device, DEVICE),
+        "float_outputs": (progress.export if progress.handles else None, EAGER_OUTPUTS),
+        "outputs": (ran if ran and ran.samples != () else None, DEVICE),
         "gaps": (progress.gap, GAPS),
         "handles": (progress.handles, HANDLES),
         "plan": (

@@ -12,6 +12,7 @@ from opgap.artifacts.files import INPUTS
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.dims import Size
 from opgap.tasks.graphs.layouts import lay_out
+from opgap.tasks.graphs.progress import counted
 from opgap.tasks.graphs.sizes import resize
 from opgap.tasks.graphs.tensors import read_sequence, write_sequence
 
@@ -121,7 +122,7 @@ class ModelData:
 
         # It closes with the last of its samples.
         reader = self.read(table)
-        for number in numbers:
+        for number in counted([*numbers], "sample"):
             yield mapped(prepared, read_sample(reader, number, self.facts.calls_of(number, table)))
 
     def example(

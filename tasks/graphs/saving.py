@@ -94,6 +94,15 @@ def input_values(program: ExportedProgram) -> list[Any]:
     ]
 
 
+def output_values(program: ExportedProgram) -> list[Any]:
+    """The same of each output."""
+    pairs = zip(
+        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
+    )
+    own = (it for it, spec in pairs if spec.kind is OutputKind.USER_OUTPUT)
+    return [it.meta.get("val") if isinstance(it, torch.fx.Node) else it for it in own]
+
+
 def computed_outputs(program: ExportedProgram) -> list[int]:
     """Which of its outputs the program computes. The rest are constants, such as None."""
     specs = (it for it in program.graph_signature.output_specs if it.kind is OutputKind.USER_OUTPUT)

@@ -21,9 +21,21 @@ def resize(
         if argument.number:
             tensor = torch.tensor(argument.number.at(size))
         for axis, extent in argument.extents.items():
-            tensor = tensor.index_select(axis, _positions(tensor.shape[axis], extent.at(size)))
+            if (
+                "pos" in argument.name.lower()
+                and axis == tensor.dim() - 1
+                and _counts_from_zero(tensor)
+            ):
+                tensor = tensor[..., :1] + torch.arange(extent.at(size), dtype=tensor.dtype)
+            else:
+                tensor = tensor.index_select(axis, _positions(tensor.shape[axis], extent.at(size)))
         resized.append(tensor)
     return resized
+
+
+def _counts_from_zero(tensor: torch.Tensor) -> bool:
+    """Positions go on counting, since a cache with two writes to one row has no right answer."""
+    return not tensor.is_floating_point() and bool((tensor == torch.arange(tensor.shape[-1])).all())
 
 
 def _positions(have: int, want: int) -> torch.Tensor:

@@ -100,3 +100,8 @@ def _statistics(tensor: torch.Tensor) -> tuple[float | None, float | None, int]:
         return float(low), float(high), 0
     numbers = tensor[~tensor.isnan()]
     return *_statistics(numbers)[:2], tensor.numel() - numbers.numel()
+
+
+def last_position(logits: torch.Tensor) -> torch.Tensor:
+    """Some programs return only that, with no axis for positions."""
+    return logits[:, -1] if logits.dim() > 2 else logits

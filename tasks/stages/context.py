@@ -99,10 +99,10 @@ class RunContext:
 
     def run_job(self, title: str, function: str, *arguments: Any) -> Any:
         """Calls a function in a worker."""
-        kept = self.worker or Handover()
+        kept, tell = self.worker or Handover(), functools.partial(SEARCH_LOG.info, "%s: %s", title)
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             if kept.job and kept.is_waiting:
-                return self._result(title, kept.job.send((function, dumps(arguments))))
+                return self._result(title, kept.job.send((function, dumps(arguments)), tell))
             reply, kept.job = POOL.run(
                 function,
                 arguments,
@@ -111,6 +111,7 @@ class RunContext:
                 self.warms_up,
                 self.working_folder,
                 self.toolchain,
+                tell,
             )
         return self._result(title, reply)
 

@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +15,12 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from opgap.artifacts.files import PROGRESS_VARIABLE
 from opgap.tasks.workers.messages import INTERRUPTIBLE, Blame, JobRequest, Limits, Reply, dumps
 from opgap.tasks.workers.starters import Forker, Spawner, may_fork
 from opgap.tasks.workers.toolchain import Toolchain
 
+_TELL_EVERY_SECONDS = 30
 # One thread everywhere: a fork after threads have started can hang, and cells fill the cores.
 _SINGLE_THREADED = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
@@ -41,12 +44,19 @@ class Job:
         self.folder = tempfile.mkdtemp(prefix="opgap-job-")
         self.is_paused = False
 
-    def send(self, message: object) -> Reply:
+    @property
+    def progress_file(self) -> Path:
+        return Path(self.folder, "progress.txt")
+
+    def send(self, message: object, tell: Callable[[str], object] = str) -> Reply:
         """Waits for the next reply: to the request, or to what a paused job is resumed with."""
-        self.is_paused = False
+        self.is_paused, start = False, time.monotonic()
         try:
             with Connection(os.dup(self.socket.fileno())) as channel:
                 channel.send(message)
+                while not channel.poll(_TELL_EVERY_SECONDS):
+                    said = self.progress_file.read_text() if self.progress_file.exists() else ""
+                    tell(f"{time.monotonic() - start:.0f} s so far{', at ' * bool(said)}{said}")
                 reply: Reply = channel.recv()
             self.is_paused = reply.is_paused
             return reply
@@ -96,6 +106,7 @@ class WorkerPool:
         warms_up: bool = False,
         folder: Path | None = None,
         toolchain: Toolchain | None = None,
+        tell: Callable[[str], object] = str,
     ) -> tuple[Reply, Job]:
         """Waits for the job. `owner` names a group of jobs that can be cancelled together.
 
@@ -118,10 +129,12 @@ class WorkerPool:
             limits=limits,
             folder=job.folder,
             working_folder=str(folder if folder and folder.is_dir() else Path.cwd()),
-            environment=self._environment(toolchain) | starter.input_variable,
+            environment=self._environment(toolchain)
+            | starter.input_variable
+            | {PROGRESS_VARIABLE: str(job.progress_file)},
             import_path=[entry for entry in sys.path if entry and toolchain.is_own],
         )
-        reply = job.send(request)
+        reply = job.send(request, tell)
         return reply if reply.has_started else _explained(reply, toolchain), job
 
     def cancel(self, owner: str) -> None:

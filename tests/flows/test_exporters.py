@@ -129,3 +129,46 @@ def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, tmp_path):
         check.send_signal(signal.SIGINT)
     (log,) = tmp_path.glob("store/runs/*/logs/*")
     assert (check.returncode, "tidied up" in log.read_text()) == (130, True)
+
+
+def test_operators_that_the_script_defines_are_known_without_running_it_again(sweep, tmp_path):
+    script = {"script": str(SCRIPTS / "operators.py"), "import_path": str(tmp_path)}
+    right, wrong = sweep([script], [], search_s=60).cells
+    assert (right.verdict, wrong.verdict) == ("pass", "gap")
+    assert (wrong.culprits[0].pass_name, "waved" in wrong.culprits[0].ops[0]) == ("Replace", True)
+    assert (tmp_path / "ran.txt").read_text() == "once"
+
+
+def test_every_way_of_taking_tokens_gives_the_text_of_a_plain_loop(sweep, tmp_path):
+    import torch
+
+    from tests.models.language import PROMPTS, WORDS, save_llama
+    from tests.scripts.decoders import END, Attending
+
+    def text_after(prompt):
+        ids, model, said = [*map(WORDS.index, f"user {prompt} bot".split())], Attending(), []
+        while len(said) < 9 and END not in said:
+            said.append(int(model(torch.tensor([ids + said]))[0, -1].argmax()))
+        return " ".join(WORDS[it] for it in said if it != 1)
+
+    script = {"script": str(SCRIPTS / "decoders.py"), "args": "--all"}
+    script |= {"tokenizer": str(save_llama(tmp_path) / "tokenizer.json")}
+    script |= {"generate": {"prompts": str(tmp_path / "prompts.txt"), "tokens": 9}}
+    *cells, fixed = sweep([script], []).cells
+    texts = tuple(map(text_after, PROMPTS))
+    assert [(it.verdict, it.generation.device_text) for it in cells] == [("pass", texts)] * 4
+    assert [[state.name for state in it.state] for it in cells] == [["cache"]] * 3 + [[]]
+    assert "takes exactly 3 token(s), and has no cache" in fixed.error.message
+
+
+def test_sizes_whose_outputs_are_huge_are_tried_only_when_asked_for(sweep, tmp_path):
+    (script := tmp_path / "wide.py").write_text(
+        "import torch\nfrom executorch.exir import to_edge\n"
+        "shapes, x = ({0: torch.export.Dim('rows', max=100_000)},), torch.randn(3, 2)\n"
+        "program = torch.export.export(torch.nn.Linear(2, 20_000), (x,), dynamic_shapes=shapes)\n"
+        "to_edge(program).to_executorch()\n"
+    )
+    models = [{"script": str(script)}, {"script": str(script), "name": "asked", "sizes": [500]}]
+    bounded, asked = sweep(models, []).cells
+    assert [max(it.dims["input.0"] for it in cell.sizes) for cell in (bounded, asked)] == [48, 500]
+    assert any("one call returns 7,629 MB" in it for it in bounded.warnings)

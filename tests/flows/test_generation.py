@@ -231,3 +231,28 @@ def test_parakeet_passes_as_three_methods_and_lowers_for_vulkan(sweep, store):
 def test_wrong_settings_are_refused_before_anything_runs(fields, said):
     with pytest.raises(ConfigError, match=said):
         Request(folder=ROOT, **fields).load()
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("family", ["Lfm2", "Qwen3_5Text"])
+def test_a_hybrid_model_generates_what_transformers_does(sweep, tmp_path, family):
+    import torch
+    import transformers
+
+    folder = language.save_llama(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
+    sizes |= {f"linear_{it}_head_dim": 8 for it in ("key", "value")}
+    sizes |= {f"linear_num_{it}_heads": 2 for it in ("key", "value")}
+    layers = ["conv" if family == "Lfm2" else "linear_attention", "full_attention"]
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=len(language.WORDS), layer_types=layers, eos_token_id=None, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    generate = {"prompts": str(tmp_path / "prompts.txt"), "tokens": 6}
+    (cell,) = sweep([{"source": f"hf:{folder}", "generate": generate}], ["xnnpack-fp32"]).cells
+    ids = [language.WORDS.index(it) for it in f"user {language.PROMPTS[0]} bot".split()]
+    said = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :]
+    text = " ".join(language.WORDS[it] for it in said if it != 1)
+    assert (cell.verdict, cell.generation and cell.generation.device_text[0]) == ("pass", text)

@@ -15,6 +15,7 @@ from opgap.cli.options import (
     JsonOption,
     JunitOption,
     MetricOption,
+    PromptsOption,
     PythonOption,
     SizesOption,
     StoreOption,
@@ -22,6 +23,7 @@ from opgap.cli.options import (
     SummaryOption,
     TapsOption,
     TokenizerOption,
+    TokensOption,
 )
 from opgap.cli.run import follow
 from opgap.configs.errors import ConfigError
@@ -54,6 +56,8 @@ def check(
     tokenizer: TokenizerOption = None,
     metrics: MetricOption = None,
     sizes: SizesOption = None,
+    prompts: PromptsOption = None,
+    tokens: TokensOption = None,
 ) -> None:
     """Run your export script unchanged, and check the programs that it makes.
 

@@ -91,7 +91,9 @@ PythonOption = Annotated[
 ]
 TokenizerOption = Annotated[
     str | None,
-    typer.Option(metavar="REPO|DIR", help="Turns --inputs that are text into tokens."),
+    typer.Option(
+        metavar="REPO|PATH", help="Turns --prompts, and --inputs that are text, into tokens."
+    ),
 ]
 MetricOption = Annotated[
     list[str] | None,
@@ -109,4 +111,15 @@ SizesOption = Annotated[
         metavar="SIZES",
         help="The dynamic sizes to try: 1,17,64, or by name '{x.0: [1, 4], x.1: 8}'.",
     ),
+]
+PromptsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PATH",
+        help="Let a language or speech model generate from these: text with a prompt on each line,"
+        " or recordings. Repeatable.",
+    ),
+]
+TokensOption = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="For each prompt. Default: 32.")
 ]

@@ -19,6 +19,7 @@ from opgap.cli.options import (
     JsonOption,
     JunitOption,
     MetricOption,
+    PromptsOption,
     PythonOption,
     SizesOption,
     StoreOption,
@@ -26,6 +27,7 @@ from opgap.cli.options import (
     SummaryOption,
     TapsOption,
     TokenizerOption,
+    TokensOption,
 )
 from opgap.cli.terminal import ERRORS, RESULTS, plain, print_json
 
@@ -82,17 +84,8 @@ def run(
         str | None,
         typer.Option(metavar="FILE.pte", help="Check this finished program against the model."),
     ] = None,
-    prompts: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PATH",
-            help="Let an hf: model generate from these: text with a prompt on each line, or"
-            " recordings. Repeatable.",
-        ),
-    ] = None,
-    tokens: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="For each prompt. Default: 32.")
-    ] = None,
+    prompts: PromptsOption = None,
+    tokens: TokensOption = None,
 ) -> None:
     """Run models × targets, and name the operators behind each gap."""
     follow(**locals())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from opgap.artifacts.files import EAGER_OUTPUTS
 from opgap.artifacts.records import Pictures
 from opgap.artifacts.report.calls import LayerGap
 from opgap.artifacts.report.schema import Culprit
@@ -80,7 +81,8 @@ def _export(survey: Survey) -> Iterator[tuple[Culprit, Deviation]]:
     places[:0] = [(sample, call)] if call and sample in verdict.failing_samples else []
     for sample, call in places if module is not None else ():
         tensors = survey.tensors_of(sample).at(call)
-        eager = read_sequence(tensors.evidence.reference_tensors[0], "output", sample, call)
+        with survey.case.model.read(EAGER_OUTPUTS) as reader:
+            eager = read_sequence(reader, "output", sample, call)
         pairs = zip(eager, tensors.outputs, strict=True)
         changes = (Deviation(right, as_tensor(wrong)) for right, wrong in pairs)
         if failing := [change for change in changes if change.gap().problem(verdict.limit_db)]:

@@ -91,7 +91,8 @@ def _runs_of_tokens(verdict: Judgement) -> Iterator[tuple[int, range]]:
     for number, made in verdict.calls.items():
         first = prompts.first_calls[number]
         calls = range(first, len(made))[:_MOST_TOKENS]
-        yield number, calls if is_dynamic else calls[-1:]
+        if calls:
+            yield number, calls if is_dynamic else calls[-1:]
 
 
 def _kl_with(
@@ -109,7 +110,7 @@ def _kl_with(
         logits = with_errors(tensors, {it: partial(changes, it) for it in groups}).outputs()[0]
     except (RuntimeError, IndexError, ValueError):
         return []
-    return [compare_logits(tensors.outputs[0][:, -last:], logits[:, -last:]).kl]
+    return [compare_logits(*(it.flatten(0, -2)[-last:] for it in (tensors.outputs[0], logits))).kl]
 
 
 def diagnose(

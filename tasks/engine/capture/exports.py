@@ -21,6 +21,7 @@ from opgap.tasks.engine.capture.originals import NARROW, Originals, WithoutNarro
 from opgap.tasks.engine.capture.pickling import pickle_step
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.handles.recovery import Provenance
+from opgap.tasks.engine.model.held import HeldState
 from opgap.tasks.engine.model.provenance import copy_origins, stamp_origins
 from opgap.tasks.engine.model.state import state_restored
 from opgap.tasks.graphs.operators import arguments, call_nodes, has_delegates, is_training
@@ -42,6 +43,7 @@ class Root:
     has_replaced_layers: bool = False
     loose_passes: list[str] = field(default_factory=list)
     """Those that were called on its graph before any lowering."""
+    held: HeldState | None = None
 
     def follow_into_eval_mode(self, lowered: ExportedProgram) -> None:
         """QAT exports a model in training mode, and ships it in eval mode."""
@@ -79,11 +81,13 @@ class Exports:
         self._quantizations: dict[str, Quantization] = {}
 
     def export(self, original: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
+        # Export leaves its traces in them, as a call would.
+        held = HeldState(mod if isinstance(mod, torch.nn.Module) else torch.nn.Module())
         program = original(mod, *args, **kwargs)
         is_delegated = has_delegates(program.graph_module)
         if self.root_behind(program.graph_module) and not is_delegated:
             return program
-        with undisturbed():
+        with undisturbed(), held.as_it_was():
             if is_delegated:
                 plain = self._undelegated(self._originals.of(mod))
                 exported = original(plain, *args, **kwargs)
@@ -103,6 +107,7 @@ class Exports:
             else:
                 is_float = not self._originals.is_quantized(mod)
                 self.new_root(program, self._originals.of(mod) if is_float else None)
+            self.root_of(program).held = held
         return program
 
     def _undelegated(self, module: Any) -> Any:
@@ -248,7 +253,10 @@ def undisturbed() -> Iterator[None]:
 
 def snapshot(program: ExportedProgram) -> ExportedProgram:
     """Passes change a graph in place. The weights are shared."""
-    made = copy.deepcopy(program, {id(weight): weight for weight in fingerprint.weights(program)})
+    shared = {id(weight): weight for weight in fingerprint.weights(program)}
+    # An example may be another method's output, and torch copies no tensor with a history.
+    examples = (it for it in pytree.tree_leaves(program.example_inputs) if torch.is_tensor(it))
+    made = copy.deepcopy(program, shared | {id(it): _copied(it) for it in examples if it.grad_fn})
     # Copying renames a node such as `input`, and the signature would no longer fit.
     for ours, theirs in zip(made.graph.nodes, program.graph.nodes, strict=True):
         ours.name = theirs.name

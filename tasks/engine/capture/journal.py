@@ -48,6 +48,8 @@ class Journal:
     ending: str | None = None
     """What the user's code ended with, if it raised."""
     ends_in_a_watched_call: bool = False
+    unfollowed: int = 0
+    """How many programs were finished whose beginning is not known."""
 
     @classmethod
     def read(cls, folder: Path) -> "Journal":

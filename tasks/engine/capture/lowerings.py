@@ -32,6 +32,8 @@ class Beginning:
     program: ExportedProgram | None
     """None if its quantizer failed."""
     quantization: Quantization | None
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """The program's constant methods."""
 
 
 @dataclass
@@ -111,7 +113,7 @@ class Lowerings:
                 self._save_pending(wrapper.recorded)
             return original(*args, **kwargs)
         by_method = subject if isinstance(subject, dict) else {FORWARD: subject}
-        recorded = self._begin(by_method)
+        recorded = self._begin(by_method, arguments)
         name = f"executorch.exir:{_unwrapped(original).__name__}"
         recorded = recorded and _with_call(recorded, name, arguments)
         return self._remember_steps(self._run(recorded, original, args, kwargs), recorded)
@@ -137,17 +139,22 @@ class Lowerings:
             folder = self._journal.folder_of("program", len(self._journal.finished))
             write_program(lowered, folder)
             self._journal.finished.append(recorded)
+        else:
+            self._journal.unfollowed += 1
         self._save_pending(None)
         return lowered
 
     def _begin_wrapped(self, wrapper: _Wrapper) -> None:
         name = f"{wrapper.function.__module__}:{wrapper.function.__name__}"
-        recorded = self._begin(wrapper.programs)
+        recorded = self._begin(wrapper.programs, wrapper.arguments)
         wrapper.recorded = recorded and _with_call(recorded, name, wrapper.arguments)
         self._save_pending(wrapper.recorded)
 
-    def _begin(self, programs: Mapping[str, ExportedProgram]) -> RecordedSteps | None:
+    def _begin(
+        self, programs: Mapping[str, ExportedProgram], arguments: Mapping[str, Any]
+    ) -> RecordedSteps | None:
         with undisturbed():
+            constants = arguments.get("constant_methods") or {}
             beginnings, no_replay = {}, None
             for method, given in programs.items():
                 program = given
@@ -159,7 +166,7 @@ class Lowerings:
                     program, no_replay = root.program, "a module was delegated whole"
                 self.exports.untag_foreign_nodes(program)
                 quantization = self.exports.quantization_of(program.graph_module)
-                beginnings[method] = Beginning(root, program, quantization)
+                beginnings[method] = Beginning(root, program, quantization, constants)
             return replace(self._start(beginnings), no_replay=no_replay)
         return None
 

@@ -13,9 +13,12 @@ _LEAST_KL = 1e-12
 def usual_calls(facts: ModelFacts, sample: int) -> set[int]:
     """Those that every target of the model taps."""
     methods = facts.calls_of(sample)
-    if (facts.prompts and sample) or not facts.is_usually_tapped(sample):
+    is_sparing = facts.prompts or facts.has_large_outputs
+    # The first sample is the script's example, which may be all zeros.
+    first = facts.own_samples if facts.inputs.added_samples else 0
+    if (is_sparing and sample != first) or not facts.is_usually_tapped(sample):
         return set()
-    if len(methods) <= _ALL_UP_TO and not facts.prompts:
+    if len(methods) <= _ALL_UP_TO and not is_sparing:
         return {*range(len(methods))}
     chosen = {len(methods) - 1}
     for method in {*methods}:

@@ -24,7 +24,7 @@ from opgap.tasks.engine.compare.tokens import compare_logits
 from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.graphs.gaps import measure
 from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.tensors import from_row, read_sequence
+from opgap.tasks.graphs.tensors import from_row, last_position, read_sequence
 
 Pairs = Iterable[tuple[Outputs, Outputs]]
 """The float model's outputs and the other's, for each call of a sample."""
@@ -60,7 +60,9 @@ def judge_outputs(
                 is_token = bool(facts.prompts and turn >= facts.prompts.first_calls[number])
                 is_scored = number in to_score and bool(facts.prompts or not turn)
                 gaps = [measure(*pair) for pair in zip(right, wrong, strict=True)]
-                token = compare_logits(right[0][:, -1], wrong[0][:, -1]) if is_token else None
+                token = (
+                    compare_logits(*map(last_position, (right[0], wrong[0]))) if is_token else None
+                )
                 calls[number].append(CallGap(methods[turn], gaps, token, is_scored))
                 inspector.add(methods[turn], (number, turn), right, wrong)
                 scored += [(right, wrong)] if is_scored and (is_token or not turn) else []

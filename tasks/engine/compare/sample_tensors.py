@@ -35,9 +35,11 @@ class SampleTensors:
         self.at: Callable[[int], CallTensors] = functools.lru_cache(_RECENT_CALLS)(self._call)
 
     def joined(self, calls: range) -> JoinedCalls:
-        """Of a decoder, which takes token ids, their positions, and perhaps an encoder's output."""
-        ids, positions, *others = zip(*map(self._inputs, calls), strict=True)
-        inputs = torch.cat(ids, 1), torch.cat(positions), *(same[0] for same in others)
+        """Several calls take token ids, their positions, and perhaps an encoder's output."""
+        inputs = self._inputs(calls[0])
+        if len(calls) > 1:
+            ids, positions, *_ = zip(*map(self._inputs, calls), strict=True)
+            inputs[:2] = torch.cat(ids, 1), torch.cat(positions)
         state = States(self.reference_log.after(calls[0] - 1), lambda name: None)
         evidence = self._evidence[self.methods[calls[0]]]
         return JoinedCalls(evidence, self.number, calls[0], inputs, state, state)

@@ -127,7 +127,8 @@ class Judgement(Measurements):
             return (self.failing_samples or self.worst_first)[:1]
         is_wanted = self.is_excused or self.facts.tap_samples
         samples = self.failing_samples or (self.worst_first if is_wanted else [])
-        return samples[:_MOST_INSPECTED_SAMPLES]
+        light = [it for it in samples if not (self.facts.sizing and it in self.facts.sizing.heavy)]
+        return light[:_MOST_INSPECTED_SAMPLES] or samples[:1]
 
     @property
     def figure(self) -> float | None:

@@ -26,7 +26,7 @@ class Fidelity(contextlib.ExitStack):
 
     def keep_outputs(self, samples: Iterable[int], writer: TensorWriter) -> None:
         """Of those that only the shipped program has run."""
-        for sample in samples:
+        for sample in () if self._facts.has_large_outputs else samples:
             for call in range(len(self._facts.calls_of(sample))):
                 for row in self._shipped.sequence("output", sample, call):
                     writer.write(row)

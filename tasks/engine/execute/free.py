@@ -20,6 +20,7 @@ from opgap.tasks.engine.model.eager import agrees
 from opgap.tasks.engine.model.signature import with_dataclasses_registered
 from opgap.tasks.engine.model.state import seed_everything
 from opgap.tasks.graphs.layouts import lay_out
+from opgap.tasks.graphs.progress import counted
 from opgap.tasks.graphs.samples import Call
 from opgap.tasks.graphs.tensors import as_tensor
 
@@ -34,7 +35,7 @@ class _TooLong(OpgapError):
 def run_free(
     program: OnDevice, drives: Drives, samples: Collection[int], limit_db: float
 ) -> Iterator[FreeRun]:
-    for number, drive in enumerate(pickle.loads(drives.frozen)):
+    for number, drive in enumerate(counted(pickle.loads(drives.frozen), "the device's own loop")):
         if number in samples:
             yield _FreeRunner(program, drives, number).run(drive, limit_db)
 

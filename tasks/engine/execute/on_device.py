@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.files import PTE, REFERENCE
+from opgap.artifacts.files import EAGER_OUTPUTS, PTE, REFERENCE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
 from opgap.tasks.compat.pytorch import pytree
@@ -82,7 +82,8 @@ class OnDevice(contextlib.ExitStack):
         self, sample: int, call: int, method: str, position: int
     ) -> Sequence[int] | None:
         key = self._keys.get((method, position))
-        row = self._reference.get(key._replace(sample=sample, call=call)) if key else None
+        reader = self._eager if key and key.kind == "output" else self._reference
+        row = reader.get(key._replace(sample=sample, call=call)) if key else None
         return row.shape if row else None
 
     @functools.cached_property
@@ -100,3 +101,7 @@ class OnDevice(contextlib.ExitStack):
     @functools.cached_property
     def _reference(self) -> TensorReader:
         return self.enter_context(self.model.read(REFERENCE))
+
+    @functools.cached_property
+    def _eager(self) -> TensorReader:
+        return self.enter_context(self.model.read(EAGER_OUTPUTS))

@@ -44,9 +44,9 @@ def run_tapped(
                         if turn in chosen[number]:
                             _write_taps(writer, program.binary, number, turn, call, execution)
                         outputs = program.model_outputs(call, execution)
-                        fidelity.compare(
-                            number, turn, outputs, writer if load is passes[0] else None
-                        )
+                        is_kept = turn in chosen[number] or not verdict.facts.has_large_outputs
+                        is_kept = is_kept and load is passes[0]
+                        fidelity.compare(number, turn, outputs, writer if is_kept else None)
                 taps += program.binary.taps
     return TensorCapture(
         taps=tuple(taps),

@@ -19,8 +19,9 @@ from opgap.configs.sweep import ModelConfig
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.export.decisions import find_decisions
+from opgap.tasks.engine.export.room import require_room
 from opgap.tasks.engine.export.trace import simplify_interface, trace
-from opgap.tasks.engine.inputs.sizing import Sizer
+from opgap.tasks.engine.inputs.sizing import MOST_RETURNED, Sizer
 from opgap.tasks.engine.inputs.storing import (
     StoredSamples,
     store_samples,
@@ -45,6 +46,7 @@ from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 from opgap.tasks.engine.model.signature import Signature
 from opgap.tasks.engine.model.writes import find_writes, name_shared_state, rename_buffers
 from opgap.tasks.engine.quantize.casting import cast_module
+from opgap.tasks.graphs.footprint import Footprint
 from opgap.tasks.graphs.layouts import lay_out
 from opgap.tasks.graphs.nesting import nesting_of
 from opgap.tasks.graphs.operators import (
@@ -54,6 +56,7 @@ from opgap.tasks.graphs.operators import (
     is_quantization,
     is_random,
 )
+from opgap.tasks.graphs.progress import counted
 from opgap.tasks.graphs.samples import Call, ModelData, Schedule, read_sample
 from opgap.tasks.graphs.saving import computed_outputs
 from opgap.tasks.graphs.tensors import dtype_name, read_sequence, write_sequence
@@ -118,20 +121,30 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
         rename_buffers(program, renamed[name])
     written = {name: tuple(renamed[name].get(it, it) for it in made[name].buffers) for name in made}
     state = dict.fromkeys(buffer for buffers in written.values() for buffer in buffers)
+    footprints = {
+        name: Footprint(it, eager[name].signature.arguments) for name, it in programs.items()
+    }
     # A prompt's size is its own, and an import's samples are those that its dump was made from.
     if not app.prompts:
         samples = with_varied_samples(
             folder, samples, eager, programs, not model.is_imported, warnings
         )
     if not (app.prompts or model.is_imported):
+        warnings += sizer.keep_within_bounds(footprints)
         samples = with_other_sizes(folder, samples, sizer)
     if not (app.drives or model.is_imported) and (
         state
         or (any(it.attributes for it in made.values()) and _has_python_state(eager, model.calls))
     ):
-        samples = with_more_calls(folder, samples, model.calls)
+        encoders = [it for it in made if it.endswith("encoder") and state and not written[it]]
+        samples = with_more_calls(
+            folder, samples, model.calls, sizer.is_large(model.calls), encoders
+        )
     if samples.drives:
         samples.drives.compared.update((name, it.compared) for name, it in made.items())
+    require_room(
+        folder, samples, eager, footprints, model.samples_to_tap or (1 if app.prompts else None)
+    )
     variety = _store_eager_outputs(folder, eager, made, samples)
     warnings += variety.doubts()
     reasons = [it.why_unjudged for it in app.methods.values()]
@@ -163,6 +176,8 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
         constant_outputs=variety.constant_outputs,
         why_unjudged=next(filter(None, reasons), None),
         has_integer_weights=any(map(has_integer_weights, programs.values())),
+        has_large_outputs=bool(state or app.prompts)
+        and (folder / EAGER_OUTPUTS).stat().st_size > MOST_RETURNED,
     )
     data = ModelData(facts, folder.joinpath)
     return Export(eager, programs, data, samples.drives, renamed, samples.items)
@@ -258,7 +273,7 @@ def _store_eager_outputs(
     given = samples.summary.samples - samples.summary.resized_samples
     variety = Variety(given - samples.summary.added_samples)
     with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
-        for number, methods in enumerate(samples.schedule):
+        for number, methods in enumerate(counted(samples.schedule, "the float model, sample")):
             sample = read_sample(reader, number, methods)
             for call, (returned, inputs) in enumerate(run_sample(eager, sample, number)):
                 own = made[methods[call]]
@@ -273,12 +288,15 @@ def _store_eager_outputs(
 def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:
     if not (app.prompts and samples.drives):
         return None
-    pairs = zip(samples.schedule, samples.drives.results, strict=True)
-    first_calls = tuple(len(calls) - len(result.leaves) for calls, result in pairs)
+    # A last sample may hold the methods that no loop calls.
+    pairs = itertools.zip_longest(samples.schedule, samples.drives.results)
+    first_calls = tuple(
+        len(calls) - len(result.leaves if result else ()) for calls, result in pairs
+    )
     return Prompts(
         labels=tuple(it.name for it in app.prompts),
         first_calls=first_calls,
-        decoder=[*app.methods][-1],
+        decoder=app.decoder,
     )
 
 

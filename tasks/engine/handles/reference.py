@@ -16,6 +16,7 @@ from opgap.tasks.engine.model.state import seed_everything
 from opgap.tasks.graphs.evaluation import Evaluation
 from opgap.tasks.graphs.operators import is_compute, producer, yields_tensor
 from opgap.tasks.graphs.program import Methods
+from opgap.tasks.graphs.progress import counted
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
@@ -46,12 +47,14 @@ def record_reference(
     ):
         written = facts.state or any(it.written_inputs for it in facts.interfaces.values())
         stored = files.enter_context(model.read(STATE)) if written else None
-        for number in facts.samples_at(None):
+        for number in counted(facts.samples_at(None), "sample"):
             calls = usual_calls(facts, number)
             if calls:
                 log = StateLog(stored.state(number) if stored else ())
                 record_calls(writer, model, methods, number, calls, log)
-            for call in range(len(facts.calls_of(number))):
+            for call in (
+                sorted(calls) if facts.has_large_outputs else range(len(facts.calls_of(number)))
+            ):
                 for row in eager.sequence("output", number, call):
                     writer.write(row)
             for row in stored.state(number) if stored else ():

@@ -12,6 +12,7 @@ from opgap.configs.sweep import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.tensor_files import by_argument, read_arrays
 from opgap.tasks.engine.inputs.tensor_labels import take_labels
+from opgap.tasks.engine.model.boxes import Boxes, true_boxes
 from opgap.tasks.engine.model.errors import InputError
 from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.engine.model.items import Batch, Item, batches
@@ -38,6 +39,12 @@ def read_loader(
                 " give the model's inputs, or (inputs, label)."
             )
         given = by_argument(content, signature, item.file, warnings)
+        if (
+            has_labels
+            and labels is not None
+            and any(it.kind == "map" for it in model.metrics.values())
+        ):
+            labels = _boxes_in(labels, item)
         return _Part(given, labels if has_labels else None)
 
     done, parts = 0, map(part_of, _elements(Source.parse(str(item.file)), model))
@@ -47,6 +54,16 @@ def read_loader(
             yield Batch(tensors, items[:rows])
     if not done:
         raise InputError(f"{item.name} gives no samples.")
+
+
+def _boxes_in(labels: Any, item: Item) -> list[Boxes]:
+    try:
+        return true_boxes(labels)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{item.name} gives a label that is no boxes ({error}). Give COCO's annotations, a dict"
+            " with 'boxes' and 'labels', or rows of x1, y1, x2, y2 and class."
+        ) from None
 
 
 def _elements(source: Source, model: ModelConfig) -> Iterator[Any]:
@@ -99,7 +116,8 @@ def _rows(part: _Part, signature: Signature) -> Iterator[_Part]:
     slots = [it for it in signature.slots if it.name in part.given]
     tensors = {it.name: torch.as_tensor(part.given[it.name]) for it in slots}
     if any(tensors[it.name].dim() < it.example.dim() for it in slots):
-        yield _Part(tensors, part.labels)
+        is_boxes = isinstance(part.labels, list) and isinstance(part.labels[0], Boxes)
+        yield _Part(tensors, part.labels[0] if is_boxes else part.labels)
         return
     count = min(map(len, tensors.values()))
     for at in range(count):

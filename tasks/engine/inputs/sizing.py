@@ -4,11 +4,19 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from opgap.artifacts.facts import Sizing
-from opgap.configs.dims import Size, named_sizes
+from opgap.configs.dims import Size, named_sizes, size_text
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.signature import Signature
+from opgap.tasks.graphs.footprint import Footprint
 from opgap.tasks.graphs.samples import Call, Sample, first_of_each_method
 from opgap.tasks.graphs.sizes import awkward_sizes, extremes, resize
+
+_MEGABYTE = 2**20
+MOST_RETURNED, _MOST_COMPUTED = 32 * _MEGABYTE, 8192 * _MEGABYTE
+# Where the upper bound is out of reach, a large size shows no more than a moderate one.
+_SHARE_BELOW_THE_BOUND = 1 / 8
+_LEAST_STEPS = 16
+_HEAVY = 64 * _MEGABYTE
 
 
 class Sizer:
@@ -24,11 +32,29 @@ class Sizer:
         self._sizes: list[Size] = []
         self._mixed: list[int] = []
         self._revisit: tuple[int, int] | None = None
+        self._footprints: list[Footprint] = []
         self.added = 0
 
     @property
     def is_dynamic(self) -> bool:
         return bool(self._dims)
+
+    def keep_within_bounds(self, footprints: Mapping[str, Footprint]) -> list[str]:
+        """Lowers the upper bounds at which a call would take too much. Returns the warning."""
+        self._footprints = [*footprints.values()]
+        largest = extremes(self._dims)[0]
+        if self._listed or not self._dims or self._load(largest) <= 1:
+            return []
+        size = largest
+        while self._load(size) > _SHARE_BELOW_THE_BOUND and (less := self._halved(size)) != size:
+            size = less
+        self._dims = {dim: (low, size[dim]) for dim, (low, _) in self._dims.items()}
+        returned, computed = (it / _MEGABYTE for it in self._bytes(largest))
+        return [
+            f"No size above {size_text(size)} was tried. At {size_text(largest)}, one call returns"
+            f" {returned:,.0f} MB and computes {computed:,.0f} MB. To try it, list it in 'sizes' or"
+            " --sizes."
+        ] * (size != largest)
 
     def extend(self, given: Iterable[Sample], first: int = 0) -> Iterator[Sample]:
         """The given samples, then large, small and large again, then the other sizes.
@@ -53,6 +79,7 @@ class Sizer:
 
     def sizing(self) -> Sizing:
         fixed = self._listed or [self._sizes[0], *extremes(self._dims)]
+        added = range(len(self._sizes) - self.added, len(self._sizes))
         return Sizing(
             of_sample=tuple(self._sizes),
             traced={
@@ -61,7 +88,29 @@ class Sizer:
             fixed=tuple(_distinct(fixed)),
             revisit=self._revisit,
             mixed=tuple(self._mixed),
+            heavy=tuple(at for at in added if self._bytes(self._sizes[at])[1] > _HEAVY),
         )
+
+    def is_large(self, calls: int) -> bool:
+        """Whether so many calls at each size would return or compute too much."""
+        added = self._sizes[len(self._sizes) - self.added :]
+        returned, computed = (sum(self._bytes(it)[at] for it in added) * calls for at in (0, 1))
+        return returned > MOST_RETURNED or computed > _MOST_COMPUTED
+
+    def _bytes(self, size: Size) -> tuple[int, int]:
+        each = self._footprints
+        return sum(it.returned(size) for it in each), sum(it.computed(size) for it in each)
+
+    def _load(self, size: Size) -> float:
+        returned, computed = self._bytes(size)
+        return max(returned / MOST_RETURNED, computed / _MOST_COMPUTED)
+
+    def _halved(self, size: Size) -> Size:
+        """Never below the example, nor so far that no awkward size is left."""
+        least = {
+            dim: max(low + _LEAST_STEPS, self._example[dim]) for dim, (low, _) in self._dims.items()
+        }
+        return {dim: min(max(it // 2, least[dim]), it) for dim, it in size.items()}
 
     def _note_size(self, sample: Sample) -> None:
         where = f"sample {len(self._sizes)}"

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from opgap.tasks.engine.model.items import Item
 from opgap.tasks.engine.model.loaded import LoadedApp
 from opgap.tasks.engine.model.signature import Signature
 from opgap.tasks.engine.model.user_code import pickle_with_code
+from opgap.tasks.graphs.progress import counted
 from opgap.tasks.graphs.samples import (
     Call,
     Sample,
@@ -76,7 +77,7 @@ def store_samples(
         calibration = (
             record_drive(it, methods, Drives(b"", {}), []) for it in app.calibration_drives
         )
-    elif not model.calibration:
+    if not (model.calibration or (app.drives and not model.is_script)):
         calibration = _calibration_of_script(app, signatures)
     schedule = write_samples(folder / INPUTS, given)
     calibrating = write_samples(folder / CALIBRATION, calibration)
@@ -135,7 +136,9 @@ def with_other_sizes(folder: Path, stored: StoredSamples, sizer: Sizer) -> Store
     return replace(stored, schedule=schedule, summary=summary, sizing=sizer.sizing())
 
 
-def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredSamples:
+def with_more_calls(
+    folder: Path, stored: StoredSamples, rounds: int, is_large: bool, encoders: Collection[str]
+) -> StoredSamples:
     """Each sample goes on with the inputs of those that follow it and have its shapes."""
     summary, sizing, count = stored.summary, stored.sizing, len(stored.schedule)
     given, extra = summary.samples - summary.resized_samples, []
@@ -144,23 +147,35 @@ def with_more_calls(folder: Path, stored: StoredSamples, rounds: int) -> StoredS
         largest = sizing.revisit[0]
         extra.append([largest, largest + 1])
         more = {"of_sample": (*sizing.of_sample, sizing.of_sample[largest]), "mixed": (count,)}
+        more["heavy"] = (*sizing.heavy, *[count] * (largest in sizing.heavy))
         counts = {"samples": count + 1, "resized_samples": summary.resized_samples + 1}
         stored = replace(
             stored, sizing=sizing.model_copy(update=more), summary=summary.model_copy(update=counts)
         )
+    # The given samples show how the state carries on, and the last how it does between sizes.
+    few = dict.fromkeys(range(given, count), 1) | {count: min(rounds, 2)} if is_large else {}
+    # A decoder's calls all belong to one encoding, which it may keep from the first.
+    turning = 0 if encoders else given
     schedule = _rewritten(
-        folder / INPUTS, stored.schedule, lambda own: _lengthened(own, given, rounds, extra)
+        folder / INPUTS,
+        stored.schedule,
+        lambda own: _lengthened(own, turning, rounds, encoders, extra, few),
     )
     calibrating = _rewritten(
         folder / CALIBRATION,
         stored.calibration_schedule,
-        lambda own: _lengthened(own, len(own), rounds),
+        lambda own: _lengthened(own, len(own), rounds, encoders),
     )
     return replace(stored, schedule=schedule, calibration_schedule=calibrating)
 
 
 def _lengthened(
-    samples: Sequence[Sample], given: int, rounds: int, extra: Sequence[list[int]] = ()
+    samples: Sequence[Sample],
+    given: int,
+    rounds: int,
+    once: Collection[str],
+    extra: Sequence[list[int]] = (),
+    fewer: Mapping[int, int] = {},
 ) -> Iterator[Iterator[Call]]:
     """The first `given` take turns. Each of `extra` lists the samples that a new one goes round."""
     alike: dict[str, list[int]] = defaultdict(list)
@@ -172,9 +187,10 @@ def _lengthened(
         for own in alike.values()
         for at, it in enumerate(own)
     }
-    for own in (*(turns.get(it, [it]) for it in range(len(samples))), *extra):
-        numbers = itertools.islice(itertools.cycle(own), rounds)
-        yield (call for it in numbers for call in samples[it])
+    for at, own in enumerate((*(turns.get(it, [it]) for it in range(len(samples))), *extra)):
+        numbers = itertools.islice(itertools.cycle(own), fewer.get(at, rounds))
+        calls = ((turn, call) for turn, it in enumerate(numbers) for call in samples[it])
+        yield (call for turn, call in calls if not (turn and call.method in once))
 
 
 def _rewritten(
@@ -203,7 +219,7 @@ def _recorded_drives(
     drives: Sequence[Drive], methods: Eager, notes: Drives, examples: Sample, warnings: list[str]
 ) -> Iterator[Sample]:
     called: set[str] = set()
-    for drive in drives:
+    for drive in counted(drives, "the float model, loop"):
         sample = record_drive(drive, methods, notes, warnings)
         called.update(call.method for call in sample)
         yield sample

@@ -52,6 +52,8 @@ class LoadedApp:
     calibration_drives: Sequence[Drive] = ()
     prompts: Sequence[Item] = ()
     """Of a model that generates, what each drive starts from. They return their tokens."""
+    decoder: str = FORWARD
+    """Of such a model, the method that returns logits."""
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "LoadedApp":

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from opgap.tasks.engine.model.held import HeldState
+
 _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
@@ -24,10 +26,11 @@ def state_restored(module: torch.nn.Module) -> Iterator[list[str]]:
         if not isinstance(part, LazyModuleMixin)
     ]
     saved = [_Snapshot(_attributes(part)) for _, part in parts]
-    changed: list[str] = []
+    held, changed = HeldState(module), list[str]()
     try:
         yield changed
     finally:
+        held.restore()
         for (path, part), snapshot in zip(parts, saved, strict=True):
             now = _attributes(part)
             names = snapshot.restore_into(now)

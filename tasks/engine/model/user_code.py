@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,8 +19,10 @@ from opgap.artifacts.facts import UserCode
 from opgap.artifacts.files import USER_CODE
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
+from opgap.tasks.engine.model.custom_operators import defining_modules, definitions_in_script
 from opgap.tasks.engine.model.errors import ModelError
 
+_OF_SCRIPT = "operators_of_the_script"
 _LIBRARIES = ("torch", "torchao", "executorch")
 LIBRARY_FOLDERS = (
     *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")),
@@ -99,10 +101,12 @@ def pickle_with_code(value: object, pickler: type = cloudpickle.Pickler) -> byte
         return file.getvalue()
 
 
-def save_user_code(source_text: str, import_path: str, folder: Path, is_rerun: bool) -> UserCode:
+def save_user_code(
+    source_text: str, import_path: str, folder: Path, is_rerun: bool, operators: Collection[str]
+) -> UserCode:
     """If it `is_rerun`, later stages import the source's own file again."""
     location = Source.parse(source_text).location
-    defining = location
+    defining, modules = location, [*defining_modules(operators)]
     with zipfile.ZipFile(folder / USER_CODE, "w") as archive:
         for name, module in own_modules():
             inside = name.replace(".", "/")
@@ -110,7 +114,16 @@ def save_user_code(source_text: str, import_path: str, folder: Path, is_rerun: b
             # A ZipInfo has a fixed date, so the same code gives the same archive.
             archive.writestr(zipfile.ZipInfo(inside), Path(str(module.__file__)).read_bytes())
             defining = name if module.__file__ == location else defining
-    return UserCode(module=defining * is_rerun, source=source_text, import_path=import_path)
+        if "__main__" in modules:
+            in_script = [it for it in operators if "__main__" in defining_modules([it])]
+            archive.writestr(zipfile.ZipInfo(f"{_OF_SCRIPT}.py"), definitions_in_script(in_script))
+            modules = [*(it for it in modules if it != "__main__"), _OF_SCRIPT]
+    return UserCode(
+        module=defining * is_rerun,
+        source=source_text,
+        import_path=import_path,
+        defining_modules=tuple(modules),
+    )
 
 
 def import_saved_code(code: UserCode, archive: Path) -> None:

@@ -4,7 +4,7 @@ import shutil
 from functools import partial
 from typing import Any
 
-from opgap.artifacts.files import DEVICE, GAPS, PICTURES, REFERENCE
+from opgap.artifacts.files import DEVICE, EAGER_OUTPUTS, GAPS, PICTURES, REFERENCE
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.records import Pictures
 from opgap.artifacts.store.results import Compared
@@ -41,7 +41,8 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
     # Where none fails, the first call that returns anything.
     facts = stored.exported
     returning = (at for at, it in enumerate(facts.calls_of(sample)) if facts.interfaces[it].outputs)
-    call = compared.first_failing_call(sample) or next(returning, 0)
+    usual = facts.prompts.first_calls[sample] if facts.prompts else next(returning, 0)
+    call = compared.first_failing_call(sample) or min(usual, len(facts.calls_of(sample)) - 1)
     steps = _measure(stored, sample, call, with_passes)
     gaps = steps.gaps(is_failing=compared.verdict == "gap")
     compared = compared.model_copy(update={"steps": gaps})
@@ -103,8 +104,8 @@ def _measure(stored: StoredCell, sample: int, call: int, with_passes: bool) -> S
 def _start(stored: StoredCell, sample: int, turn: int) -> Steps:
     model = model_of(stored)
     (calls,) = model.samples([sample])
-    with model.read(REFERENCE) as reference:
-        expected = [*read_sequence(reference, "output", sample, turn)]
+    with model.read(REFERENCE) as reference, model.read(EAGER_OUTPUTS) as eager:
+        expected = [*read_sequence(eager, "output", sample, turn)]
         log = StateLog(reference.state(sample))
     earlier: list[Any] = [
         it.inputs

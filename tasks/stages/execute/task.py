@@ -26,7 +26,7 @@ def execute(work: Work) -> Outcome:
 
 def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
     exported, ours, theirs = work.stored.exported, work.toolchain, work.on_runtime.toolchain
-    has_code = exported.drives or any(not it.built_in for it in work.cell.model.metrics.values())
+    has_code = exported.drives or any(it.function for it in work.cell.model.metrics.values())
     if has_code and ours.minor != theirs.minor:
         raise Unavailable(
             f"Its loop or its own metric was stored by Python {ours.minor}, and the runtime's"

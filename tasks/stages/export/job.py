@@ -24,7 +24,6 @@ from opgap.tasks.engine.inputs.sources.loading import load_model
 from opgap.tasks.engine.model import provenance
 from opgap.tasks.engine.model.custom_operators import (
     custom_operators,
-    defining_modules,
     loaded_libraries,
 )
 from opgap.tasks.engine.model.driving import Drives
@@ -73,9 +72,8 @@ def store_export(
         if own:
             is_code = Source.parse(model.source).kind in (SourceKind.FILE, SourceKind.MODULE)
             user_code = save_user_code(
-                model.source, str(model.import_path), draft, is_code and not is_live
+                model.source, str(model.import_path), draft, is_code and not is_live, own
             )
-            user_code = user_code.model_copy(update={"defining_modules": defining_modules(own)})
         facts = made.data.facts
         sources = [*map(fingerprint.sources_digest, made.programs.values())]
         surroundings = sources, toolchain_digest(Toolchain.own()), facts.model_dump(mode="json")

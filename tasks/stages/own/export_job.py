@@ -169,6 +169,11 @@ def _collect(
         results.append(result(journal.pending, [], hidden(journal.failure or ending)))
     elif status and results:
         results.append(StageFailed(f"After it had made {len(results)} program(s): {ending}"))
+    if journal.unfollowed:
+        said = f"{who} made {journal.unfollowed} program(s) by steps that opgap could not follow."
+        results.append(
+            StageFailed(f"{said} Check them with 'opgap run --program'.", blame=Blame.OWN)
+        )
     if not results:
         raise LoweringFailed(ending if status else f"{who} {_NO_PROGRAM}")
     failures = [it for it in results if isinstance(it, StageFailed)]

@@ -51,6 +51,7 @@ def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
     def record(beginnings: Beginnings, folder: Path) -> Recording:
         # Only now, since the script's own process should import no more than it has to.
         from opgap.tasks.engine.inputs.sources.loading import with_tokenizer
+        from opgap.tasks.engine.inputs.sources.prompted import with_prompts
         from opgap.tasks.engine.inputs.sources.pt2 import as_loaded
         from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
         from opgap.tasks.stages.export.job import store_export
@@ -65,8 +66,13 @@ def script_watcher(journal: Journal, originals: Originals) -> Lowerings:
             calibration = noted.calibration if noted else ()
             methods[name] = replace(as_loaded(program), eager=root.eager, calibration=calibration)
         lowered = [it.program for it in beginnings.values() if it.program]
-        with shortcuts(), running_users_code():
-            app = with_tokenizer(LoadedApp(methods), stored.cell.model)
+        with shortcuts(), running_users_code(), contextlib.ExitStack() as undo:
+            for held in filter(None, (it.root.held for it in reversed(beginnings.values()))):
+                undo.enter_context(held.as_it_was())
+            if (model := stored.cell.model).generate:
+                app = with_prompts(methods, model, model.generate, beginning.constants)
+            else:
+                app = with_tokenizer(LoadedApp(methods), model)
             return record_lowered(*store_export(stored, app, (), lowered), beginnings, folder)
 
     return Lowerings(Exports(originals=originals), journal, partial(record_aside, record))

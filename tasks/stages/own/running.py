@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from opgap.artifacts.files import PROGRESS_VARIABLE
 from opgap.configs.sources import Source, find_command
 from opgap.configs.sweep import ModelConfig
 from opgap.tasks.stages.own import watched
@@ -15,6 +16,7 @@ from opgap.tasks.workers.starters import INPUT_VARIABLE
 
 
 def run_watched(model: ModelConfig, folder: Path, environment: dict[str, str]) -> int:
+    environment = environment | {PROGRESS_VARIABLE: os.environ.get(PROGRESS_VARIABLE, "")}
     python, *watcher = boot.command_for(watched.__name__)
     # Or a crash would lose what it printed last.
     return _run([python, "-u", *watcher, str(folder)], model, environment)

@@ -22,6 +22,12 @@ Confusion = Counter[tuple[int, int]]
 _FEWEST_ITEMS, _GOOD_ENOUGH = 5, 0.75
 _SURE, _VERY_SURE = 0.025, 0.001
 _MOST_CLASSES = 2000
+_NO_PRECISION = 0.005
+_NO_BOXES = "no sample has a box. Give real pictures, and check the post-processing's threshold."
+_MISSED = (
+    "the float model finds none of the labels' boxes. They have to be in the pixels and the classes"
+    " that the post-processing returns. COCO's category ids have gaps, and most models' do not."
+)
 
 
 def check_metrics(model: ModelData, metrics: Mapping[str, Metric]) -> None:
@@ -29,6 +35,10 @@ def check_metrics(model: ModelData, metrics: Mapping[str, Metric]) -> None:
     assert model.scoring is not None
     scorer = _score_float_model(model, metrics)
     for score in scorer.scores():
+        if score.metric.reads_boxes and not score.reference > _NO_PRECISION:
+            raise ModelError(
+                f"{score.name}: {_NO_BOXES if math.isnan(score.reference) else _MISSED}"
+            )
         if math.isnan(score.reference):
             raise ModelError(f"{score.name} is NaN for the float model. Check the labels.")
     for confusions in scorer.confusions.values():

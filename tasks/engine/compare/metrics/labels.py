@@ -18,6 +18,7 @@ from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source
 from opgap.configs.sweep import ModelConfig
+from opgap.tasks.engine.model.boxes import Boxes
 from opgap.tasks.engine.model.errors import InputError, ModelError
 from opgap.tasks.engine.model.items import Item, as_number
 from opgap.tasks.engine.model.loaded import LoadedApp
@@ -31,7 +32,7 @@ _TRUTHS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 class Scorers:
     """As it is stored."""
 
-    functions: Mapping[str, Callable[[Any, Any], Any]]
+    functions: Mapping[str, Callable[..., Any]]
     """The user's own, by their sources."""
     tokenizer: Any
     classes: Sequence[str]
@@ -88,9 +89,8 @@ def store_labels(
     if is_speech and method.tokenizer is None:
         raise ModelError("A word error rate needs the model's 'tokenizer', to read its outputs.")
     functions = {
-        it.kind: function_in(import_source(it.kind, str(model.import_path)), Source.parse(it.kind))
-        for it in model.metrics.values()
-        if not it.built_in
+        it: function_in(import_source(it, str(model.import_path)), Source.parse(it))
+        for it in filter(None, (metric.function for metric in model.metrics.values()))
     }
     padding = method.tokenizer.pad_token_id if any(item.texts for item in items) else None
     shown = [names[0].partition(",")[0] for names in classes]
@@ -108,6 +108,10 @@ def _require_labels(model: ModelConfig, items: Sequence[Item], labelled: Sequenc
             " 'label', a folder for each class, or an array 'labels' beside the tensors. Or use"
             " top1_agreement, which needs none."
         )
+    if any(it.kind == "map" for it in model.metrics.values()) and not all(
+        isinstance(it.label, Boxes) for it in labelled
+    ):
+        raise InputError("map takes its boxes from a loader, as in 'inputs: data.py:samples'.")
     if labelled and (bare := next((it for it in items if it.label is None), None)):
         raise InputError(f"{bare.name} has no label, though others do. Label it, or remove it.")
 
@@ -125,6 +129,8 @@ def _numbers_by_name(classes: Sequence[Sequence[str]]) -> dict[str, list[int]]:
 
 def _encoded(item: Item, numbers: Mapping[str, Sequence[int]]) -> torch.Tensor:
     label, where = item.label, item.where or item.name
+    if isinstance(label, Boxes):
+        return label.rows
     if isinstance(label, torch.Tensor):
         # Classes may be called by other numbers, as when they count from 1.
         is_named = label.numel() == 1 and _plain(f"{label.item():g}") in numbers

@@ -33,6 +33,32 @@ class Score:
     is_proportion: bool = False
     """Each item is right or wrong."""
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        metric: Metric,
+        samples: Sequence[int],
+        of_reference: Figure,
+        of_device: Figure,
+        is_proportion: bool = False,
+    ) -> "Score":
+        """With a percentile, its figures are chosen among those of the single items."""
+        if not metric.percentile:
+            return cls(name, metric, samples, of_reference, of_device, is_proportion)
+        sign, items = -1 if metric.lower_is_better else 1, np.arange(len(samples))[:, None]
+        right, wrong = (sign * np.array([*map(it, items)]) for it in (of_reference, of_device))
+        wrong[np.isnan(wrong) & ~np.isnan(right)] = -math.inf
+
+        def reached(each: npt.NDArray[np.float64], items: npt.NDArray[Any]) -> float:
+            # A picture without boxes has no figure.
+            ranked = -np.sort(-each[items][~np.isnan(each[items])])
+            at = math.ceil(len(ranked) * (metric.percentile or 0) / 100 - _ROUNDING) - 1
+            return sign * float(ranked[at]) if len(ranked) else math.nan
+
+        of_reference, of_device = (functools.partial(reached, it) for it in (right, wrong))
+        return cls(name, metric, samples, of_reference, of_device)
+
     def on(self, samples: Collection[int]) -> "Score":
         kept = np.flatnonzero(np.isin(self.samples, [*samples]))
         return replace(
@@ -105,6 +131,7 @@ class Score:
             lower_is_better=self.metric.lower_is_better,
             max_worsening=worsening,
             bound=self.metric.bound,
+            percentile=self.metric.percentile,
             too_few_samples=self.count < FEWEST_SAMPLES or is_open,
         )
 

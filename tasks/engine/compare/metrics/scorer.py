@@ -20,13 +20,14 @@ from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.errors import suggest
 from opgap.configs.metrics import BUILT_IN, Metric
 from opgap.tasks.engine.compare.metrics.built_in import FORMULAS, Answer, Formula, Tally, Unfit
+from opgap.tasks.engine.compare.metrics.detection import Detection
 from opgap.tasks.engine.compare.metrics.labels import Scorers
 from opgap.tasks.engine.compare.metrics.own import OwnFunction
 from opgap.tasks.engine.compare.metrics.reading import AnswerReader
 from opgap.tasks.engine.compare.metrics.score import FEWEST_SAMPLES, Score
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.tensors import raw_bytes, read_sequence
+from opgap.tasks.graphs.tensors import last_position, raw_bytes, read_sequence
 
 Outputs = Sequence[torch.Tensor]
 
@@ -41,7 +42,10 @@ class Scorer(contextlib.ExitStack):
         self.confusions: dict[str, list[Counter[tuple[int, int]]]] = {
             name: []
             for name, it in metrics.items()
-            if notes_confusions and it.built_in and it.built_in.takes_labels and it.kind != "wer"
+            if notes_confusions
+            and it.built_in
+            and it.built_in.takes_labels
+            and it.kind not in ("wer", "map")
         }
         """For each item, how often the float model gives each class for each label."""
         facts = self._facts = model.facts
@@ -56,10 +60,13 @@ class Scorer(contextlib.ExitStack):
         self._chosen = {name: self._output_of(name, it) for name, it in metrics.items()}
         self._reading = AnswerReader(model, self._labels, self._stored.padding)
         self._tallies: dict[str, list[list[Sequence[float]]]] = defaultdict(list)
-        self._own = {
-            name: OwnFunction(name, self._stored.functions[it.kind])
+        functions = self._stored.functions
+        self._own: dict[str, OwnFunction | Detection] = {
+            name: Detection(name, it, functions.get(it.function or ""))
+            if it.reads_boxes
+            else OwnFunction(name, functions[it.kind])
             for name, it in metrics.items()
-            if not it.built_in
+            if it.reads_boxes or not it.built_in
         }
         self._samples, self.flips = list[int](), list[Flip]()
         self.distinct: set[str] = set()
@@ -112,7 +119,7 @@ class Scorer(contextlib.ExitStack):
         for name, metric in self._metrics.items() if self._samples else ():
             if own := self._own.get(name):
                 of_float, of_device = partial(own.figure, 0), partial(own.figure, 1)
-                yield Score(name, metric, self._samples, of_float, of_device)
+                yield Score.of(name, metric, self._samples, of_float, of_device)
                 continue
             width = max(len(side) for pair in self._tallies[name] for side in pair)
             sides = np.zeros((2, len(self._samples), width))
@@ -122,7 +129,7 @@ class Scorer(contextlib.ExitStack):
             formula = FORMULAS[metric.kind]
             of_float, of_device = (partial(_figure, formula, side) for side in sides)
             is_proportion = formula.chooses_class and bool((sides[:, :, 1] == 1).all())
-            yield Score(name, metric, self._samples, of_float, of_device, is_proportion)
+            yield Score.of(name, metric, self._samples, of_float, of_device, is_proportion)
 
     def _tally(self, name: str, item: ItemRow, pair: Sequence[Answer]) -> list[Sequence[float]]:
         theirs, ours = pair
@@ -176,6 +183,8 @@ class Scorer(contextlib.ExitStack):
 
 def scored_samples(facts: ModelFacts) -> list[int]:
     """The user's own. A drive may start with another method than the first."""
+    if facts.prompts:
+        return [*range(len(facts.prompts.labels))]
     return [it for it in range(facts.own_samples) if facts.calls_of(it)[0] == facts.first_method]
 
 
@@ -190,7 +199,7 @@ def as_scored(facts: ModelFacts, sample: int, calls: Sequence[Outputs]) -> Outpu
     if not facts.prompts:
         return calls[0]
     count = len(facts.calls_of(sample)) - facts.prompts.first_calls[sample]
-    return [torch.stack([it[0][:, -1] for it in calls[-count:]], 1)]
+    return [torch.stack([last_position(it[0]) for it in calls[-count:]], 1)]
 
 
 def _confusion(answer: Answer) -> Counter[tuple[int, int]]:

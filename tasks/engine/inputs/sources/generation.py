@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -26,6 +26,7 @@ from opgap.tasks.engine.inputs.text import unknown_words
 from opgap.tasks.engine.model.errors import InputError, ModelError
 from opgap.tasks.engine.model.items import Item
 from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
+from opgap.tasks.graphs.tensors import last_position
 
 ENCODER, DECODER = "encoder", "decoder"
 # Some chat templates print the date, which would make other prompts of every night's.
@@ -58,7 +59,9 @@ class Greedy:
             end = done + 1 if self.settings.prefill == "by_token" else ids.shape[1]
             logits, done = decode(ids[:, done:end], torch.arange(done, end), *context), end
             if done == ids.shape[1]:
-                token = self.processors(ids, logits[:, -1].float()).argmax(-1, keepdim=True)
+                scores = last_position(logits).float()
+                scores = self.processors(ids, scores) if self.processors else scores
+                token = scores.argmax(-1, keepdim=True)
                 ids = torch.cat([ids, token], 1)
                 tokens.append(int(token))
         return Generated(tokens, self.tokenizer.decode(tokens, skip_special_tokens=True))
@@ -66,6 +69,8 @@ class Greedy:
 
 def load_generator(source: Source, model: ModelConfig, settings: Generate) -> LoadedApp:
     module, warnings = hubs.load_pretrained(source.location, model, uses_cache=True)
+    from opgap.tasks.engine.inputs.sources import cached
+
     if not module.can_generate() or module.get_output_embeddings() is None:
         raise ModelError(
             f"{type(module).__name__} has no decoder that predicts tokens. Leave out 'generate', or"
@@ -73,59 +78,81 @@ def load_generator(source: Source, model: ModelConfig, settings: Generate) -> Lo
         )
     tokenizer = hubs.load_tokenizer(model.tokenizer or source.location)
 
-    def drives(paths: Sequence[Path], has_labels: bool = False) -> dict[Item, Greedy]:
-        listed = list_items(paths, model.columns, warnings, has_labels)
-        items = [*itertools.islice(listed, model.max_samples)]
-        prompts = _read_prompts(items, source, module, tokenizer, settings, warnings)
-        return {
-            item: _greedy(module, given, tokenizer, settings)
-            for item, given in zip(items, prompts, strict=True)
-        }
+    if not (settings.prefill or module.config.is_encoder_decoder) and cached.is_recurrent(module):
+        # Its code for several tokens loops over chunks of them, which export would unroll.
+        settings = settings.model_copy(update={"prefill": "by_token"})
+    is_speech = module.main_input_name != "input_ids"
+    extractor = hubs.load_feature_extractor(source.location) if is_speech else None
 
-    tests = drives(settings.prompts, has_labels=model.uses_labels)
-    calibration = [*drives(model.calibration).values()]
+    def drives(paths: Sequence[Path], is_test: bool) -> dict[Item, Greedy]:
+        prompts = read_prompts(paths, model, tokenizer, extractor, warnings, is_test)
+        return {item: _greedy(module, it, tokenizer, settings) for item, it in prompts.items()}
+
+    tests, calibration = (
+        drives(settings.prompts, True),
+        [*drives(model.calibration, False).values()],
+    )
     methods = _methods(module, [*tests.values(), *calibration], settings, tuple(warnings))
     methods = {name: replace(it, tokenizer=tokenizer) for name, it in methods.items()}
-    return LoadedApp(methods, [*tests.values()], calibration, [*tests])
+    return LoadedApp(methods, [*tests.values()], calibration, [*tests], [*methods][-1])
 
 
-def _read_prompts(
-    items: Sequence[Item],
-    source: Source,
-    module: Any,
+def read_prompts(
+    paths: Sequence[Path],
+    model: ModelConfig,
     tokenizer: Any,
-    settings: Generate,
+    extractor: Any,
     warnings: list[str],
-) -> Iterator[torch.Tensor]:
-    is_speech = module.main_input_name != "input_ids"
-    suffixes = AUDIO_SUFFIXES if is_speech else TEXT_SUFFIXES
-    fitting = (it.file.suffix.lower() in suffixes if is_speech else it.texts for it in items)
+    is_test: bool,
+) -> dict[Item, torch.Tensor]:
+    """They are recordings for a model with a feature extractor."""
+    listed = list_items(paths, model.columns, warnings, is_test and model.uses_labels)
+    items = [*itertools.islice(listed, model.max_samples)]
+    suffixes = AUDIO_SUFFIXES if extractor else TEXT_SUFFIXES
+    fitting = (it.file.suffix.lower() in suffixes if extractor else it.texts for it in items)
     if other := next((it.file for it, fits in zip(items, fitting, strict=True) if not fits), None):
-        kind = "recordings" if is_speech else "text, one on each line"
+        kind = "recordings" if extractor else "text, one on each line"
         raise InputError(
             f"{other.name}: this model's prompts are {kind}. Give {suffixes[0]} files."
         )
-    if is_speech:
-        extractor = hubs.load_feature_extractor(source.location)
-        for item in items:
-            wave, rate = read_wave(item.file, extractor.sampling_rate), extractor.sampling_rate
-            if len(wave) > getattr(extractor, "n_samples", math.inf):
-                warnings.append("Recordings were cut to the length that the model takes.")
-            yield extractor(wave, sampling_rate=rate, return_tensors="pt")[module.main_input_name]
-        return
+    if extractor:
+        return {it: _features(it.file, extractor, warnings) for it in items}
     warnings += unknown_words(items, tokenizer) if items else ()
-    for line in (" ".join(item.texts) for item in items):
-        if settings.chat_template and tokenizer.chat_template:
-            chat = [{"role": "user", "content": line}]
-            with patches.CHAT_TEMPLATE_CLOCK.replaced(_STOPPED_CLOCK):
-                tokens = tokenizer.apply_chat_template(
-                    chat, add_generation_prompt=True, return_tensors="pt"
-                )
-        else:
-            tokens = tokenizer(line, return_tensors="pt")
-        if not tokens["input_ids"].numel():
-            raise InputError(f"The tokenizer makes no token of {line!r}. Is it this model's?")
-        yield tokens["input_ids"]
+    is_chat = bool(model.generate and model.generate.chat_template and tokenizer.chat_template)
+    return {it: _tokens(" ".join(it.texts), tokenizer, is_chat) for it in items}
+
+
+def _features(file: Path, extractor: Any, warnings: list[str]) -> Any:
+    wave, rate = read_wave(file, extractor.sampling_rate), extractor.sampling_rate
+    if len(wave) > getattr(extractor, "n_samples", math.inf):
+        warnings.append("Recordings were cut to the length that the model takes.")
+    return extractor(wave, sampling_rate=rate, return_tensors="pt")[extractor.model_input_names[0]]
+
+
+def _tokens(line: str, tokenizer: Any, is_chat: bool) -> Any:
+    if is_chat:
+        chat = [{"role": "user", "content": line}]
+        with patches.CHAT_TEMPLATE_CLOCK.replaced(_STOPPED_CLOCK):
+            tokens = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+            )
+    else:
+        tokens = tokenizer(line, return_tensors="pt")
+    if not tokens["input_ids"].numel():
+        raise InputError(f"The tokenizer makes no token of {line!r}. Is it this model's?")
+    return tokens["input_ids"]
+
+
+def require_room(drives: Sequence[Greedy], bound: int | None, what: str) -> int:
+    """Returns the positions that they need."""
+    tokens = drives[0].settings.tokens
+    needed = max(it.prefix.shape[1] for it in drives) + tokens
+    if bound and needed > bound:
+        raise ModelError(
+            f"The longest prompt and its {tokens} tokens need {needed} positions, and {what}"
+            f" {bound}. Shorten the prompts, or ask for fewer tokens."
+        )
+    return needed
 
 
 class _Prepared(Exception):
@@ -158,14 +185,9 @@ def _methods(
     from opgap.tasks.engine.inputs.sources import cached
 
     longest = max(drives, key=lambda drive: drive.prefix.shape[1]).prefix
-    needed = longest.shape[1] + settings.tokens
     most = getattr(module.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    for bound, what in ((settings.cache_length, "'cache_length' is"), (most, "the model takes")):
-        if bound and needed > bound:
-            raise ModelError(
-                f"The longest prompt and its {settings.tokens} tokens need {needed} positions, and"
-                f" {what} {bound}. Shorten the prompts, or ask for fewer tokens."
-            )
+    require_room(drives, settings.cache_length, "'cache_length' is")
+    needed = require_room(drives, most, "the model takes")
     dims: dict[str, Bounds] = {}
     shapes: dict[str, Shape] = {}
     if settings.prefill == "by_token" or longest.shape[1] == 1:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,7 +107,13 @@ def load_torchvision(source: Source, model: ModelConfig) -> LoadedModel:
 
 
 def load_tokenizer(name: str) -> Any:
-    tokenizer = require("transformers", extra="hf").AutoTokenizer.from_pretrained(name, **_NO_CODE)
+    transformers, file = require("transformers", extra="hf"), Path(name)
+    if file.is_file() and file.suffix != ".json":
+        raise NoTokenizer(f"opgap cannot read {file.name}. Give a tokenizer.json, or its folder.")
+    if file.is_file() and not file.with_name("tokenizer_config.json").exists():
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+    folder = str(file.parent) if file.is_file() else name
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_NO_CODE)
     # Without its files, transformers makes one that has little more than its special tokens.
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) < _FEWEST_WORDS:
         raise NoTokenizer(

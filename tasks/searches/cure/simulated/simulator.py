@@ -154,7 +154,7 @@ class Simulator:
             chances = values.softmax(-1)
             draw = draw * chances.sqrt()
             draw = draw - chances * draw.sum(-1, keepdim=True)
-            allowed = 2 * values.shape[1] * max(self._criteria.tokens.max_kl, 1e-9)
+            allowed = 2 * values[..., 0].numel() * max(self._criteria.tokens.max_kl, 1e-9)
         else:
             power = float(values[values.isfinite()].square().sum()) or 1.0
             allowed = power * 10 ** (-self._criteria.limit_db / 10)
