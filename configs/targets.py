@@ -253,6 +253,10 @@ class BackendTarget(Target):
     """When a user's script first imports this, `set_up` runs."""
     entry_points: ClassVar[tuple[str, ...]] = ()
     """Its own wrappers of to_edge_transform_and_lower, as module:function."""
+    quantizing_entry_points: ClassVar[tuple[str, ...]] = ()
+    """Those that take a module and a quantizer, and prepare, calibrate and convert in one."""
+    own_quantizer_lines: ClassVar[tuple[str, ...]] = ()
+    """What a script that uses one of those has to know, before a cure changes its quantizer."""
     needs: ClassVar[Mapping[str, str]] = {}
     """The modules without which it cannot lower, and what pip has to install for each."""
     packages: ClassVar[tuple[str, ...]] = ()

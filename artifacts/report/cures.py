@@ -1,5 +1,7 @@
 """The report's parts on what `opgap fix` found."""
 
+from pydantic import Field
+
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.parts import ReportPart, Verdict
 
@@ -53,5 +55,7 @@ class Cure(ReportPart):
     unseen: Unseen | None = None
     sweep_lines: str = ""
     script_lines: str = ""
+    script_files: dict[str, str] = Field(default={})
+    """What those import besides torch, torchao and ExecuTorch, by its file's name."""
     quantized_weight_share: float | None = None
     """Of the weights of linear layers and convolutions, the share that stays quantized."""

@@ -4,9 +4,11 @@ import ast
 import functools
 import importlib.util
 import inspect
+import re
 import symtable
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from opgap.configs.errors import SettingError
@@ -16,8 +18,11 @@ from opgap.tasks.backends.lowering import Step
 class StepSource:
     """Collects the definitions and imports that the steps which it is asked to call rely on."""
 
-    def __init__(self) -> None:
-        self._seen: set[tuple[str, str]] = set()
+    def __init__(self, given: Collection[str] = ()) -> None:
+        """The caller defines the `given` names itself."""
+        self._given, self._seen = given, set[tuple[str, str]]()
+        self.used: set[str] = set()
+        """Those of them that something needs."""
         self._imports: list[str] = []
         self._definitions: list[str] = []
         self.files: dict[str, bytes] = {}
@@ -29,6 +34,15 @@ class StepSource:
             raise SettingError(f"The step {function.__qualname__} is no top-level function.")
         words = [*arguments, *(f"{name}={self._literal(value)}" for name, value in options.items())]
         return f"{function.__name__}({', '.join(words)})"
+
+    def define(self, value: Any) -> None:
+        """A top-level function or class."""
+        self._include(value.__module__, value.__name__)
+
+    def method(self, function: Callable[..., Any]) -> str:
+        """The source of a static one, indented for a class."""
+        (statement,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+        return textwrap.indent(self._with_its_names(function.__module__, _bare(statement)), " " * 4)
 
     def take(self) -> str:
         """What the calls since the last time need to stand before them."""
@@ -47,6 +61,9 @@ class StepSource:
 
     def _include(self, module: str, name: str) -> bool:
         """False for a name that the module does not bind, such as a built-in one."""
+        if name in self._given:
+            self.used.add(name)
+            return True
         statement = _bindings(module).get(name)
         if statement is None or (module, name) in self._seen:
             return statement is not None
@@ -61,21 +78,27 @@ class StepSource:
         elif isinstance(statement, ast.Import | ast.ImportFrom):
             self._imports.append(ast.unparse(statement))
         else:
-            text = ast.unparse(statement)
-            for used in _globals_in(symtable.symtable(text, module, "exec")):
-                self._include(module, used)
-            self._definitions.append(text)
+            self._definitions.append(self._with_its_names(module, statement))
         return True
+
+    def _with_its_names(self, module: str, statement: ast.stmt) -> str:
+        text = ast.unparse(statement)
+        for used in dict.fromkeys(_globals_in(symtable.symtable(text, module, "exec"))):
+            value = vars(sys.modules[module]).get(used)
+            if inspect.ismodule(value) and value.__name__.startswith("opgap."):
+                for name in re.findall(rf"\b{used}\.(\w+)", text):
+                    self._include(value.__name__, name)
+                text = re.sub(rf"\b{used}\.(?=\w)", "", text)
+            else:
+                self._include(module, used)
+        return text
 
 
 @functools.cache
 def _bindings(module: str) -> dict[str, ast.stmt]:
     """The top-level statement that binds each name, without annotations or other names."""
     found: dict[str, ast.stmt] = {}
-    for statement in ast.parse(inspect.getsource(sys.modules[module])).body:
-        for node in ast.walk(statement):
-            if isinstance(node, ast.arg | ast.FunctionDef):
-                vars(node).update(annotation=None, returns=None)
+    for statement in map(_bare, ast.parse(inspect.getsource(sys.modules[module])).body):
         if isinstance(statement, ast.Import | ast.ImportFrom):
             for alias in statement.names:
                 alone = type(statement)(**{**vars(statement), "names": [alias]})
@@ -86,6 +109,13 @@ def _bindings(module: str) -> dict[str, ast.stmt]:
             names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
             found.update((it.id, statement) for it in names if isinstance(it.ctx, ast.Store))
     return found
+
+
+def _bare(statement: ast.stmt) -> ast.stmt:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.arg | ast.FunctionDef):
+            vars(node).update(annotation=None, returns=None)
+    return statement
 
 
 def _globals_in(scope: symtable.SymbolTable) -> Iterator[str]:

@@ -18,3 +18,7 @@ instruction_maps_of = attrgetter(
 def lowering_within(wrapper: Any, lower: Any) -> Any:
     """A backend's wrapper makes its own partitioner, and takes no other."""
     return patch.object(sys.modules[wrapper.__module__], "to_edge_transform_and_lower", lower)
+
+
+def constant_methods_of(edge: Any) -> dict[str, Any]:
+    return dict(edge._config_methods or {})

@@ -8,6 +8,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao import quantization
 
+CONFIGURATIONS = {
+    "linear": "Int8DynamicActivationIntxWeightConfig",
+    "embedding": "IntxWeightOnlyConfig",
+}
+
 
 def layers_of(module: GraphModule) -> Iterator[tuple[Node, str]]:
     """The linear layers and embeddings that have a float weight of their own, and which each is."""
@@ -30,13 +35,11 @@ def weight_of(module: GraphModule, layer: Node) -> torch.Tensor:
 
 def quantized(weight: torch.Tensor, op: str, bits: int, group: int | None) -> Any:
     shares = quantization.PerGroup(group) if group else quantization.PerAxis(0)
-    kinds = {
-        "linear": quantization.Int8DynamicActivationIntxWeightConfig,
-        "embedding": quantization.IntxWeightOnlyConfig,
-    }
     layer = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    quantization.quantize_(layer, kinds[op](getattr(torch, f"int{bits}"), shares))
+    quantization.quantize_(
+        layer, getattr(quantization, CONFIGURATIONS[op])(getattr(torch, f"int{bits}"), shares)
+    )
     return layer.weight
 
 

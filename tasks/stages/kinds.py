@@ -40,6 +40,11 @@ class Stock:
         return self.target.is_quantized and not self.exported.is_quantized
 
     @property
+    def can_quantize_layers(self) -> bool:
+        """That takes only the float model, and no quantizer."""
+        return self.can_quantize
+
+    @property
     def quantizes(self) -> bool:
         return self.can_quantize
 
@@ -91,8 +96,15 @@ class Watched(Stock):
         return self.own.has_quantizer
 
     @property
+    def can_quantize_layers(self) -> bool:
+        has_ways = bool(getattr(self.target, "layer_ways", ())) and not self.own.input_dtype
+        return self.can_quantize or (has_ways and self.exported.reference_precision == "float32")
+
+    @property
     def quantizes(self) -> bool:
         """The user's own result is kept."""
+        if self.target.quantizes_only_layers:
+            return self.can_quantize_layers
         return self.can_quantize and bool(self.target.overrides or not self.graph)
 
     @property

@@ -172,3 +172,31 @@ def test_sizes_whose_outputs_are_huge_are_tried_only_when_asked_for(sweep, tmp_p
     bounded, asked = sweep(models, []).cells
     assert [max(it.dims["input.0"] for it in cell.sizes) for cell in (bounded, asked)] == [48, 500]
     assert any("one call returns 7,629 MB" in it for it in bounded.warnings)
+
+
+def test_a_script_that_uses_torchao_is_cured_in_its_words(sweep, store, tmp_path):
+    script = {"script": str(SCRIPTS / "coarse.py")}
+    (command := tmp_path / "optimum-cli").write_text((SCRIPTS / "coarse.py").read_text())
+    run = sweep([script, {"script": str(command)}], [], search_s=300)
+    cured, flagged = fix(store, run).cells
+    assert [it.verdict for it in (*run.cells, cured, flagged)] == ["gap", "gap", "pass", "pass"]
+    assert "give the exporter: --qlinear 8da8w\n" in flagged.cure.script_lines
+    for cell in (cured, flagged):
+        (lines := tmp_path / "lines.py").write_text(cell.cure.script_lines)
+        (pasted,) = sweep([{**script, "args": [str(lines)]}], []).cells
+        assert (pasted.verdict, cell.cure.script_files) == ("pass", {})
+        assert pasted.outputs[0].sqnr_db == pytest.approx(cell.outputs[0].sqnr_db, abs=0.01)
+
+
+def test_a_kernel_that_only_the_users_runtime_has_is_nobodys_fault(sweep, tmp_path):
+    (script := tmp_path / "own.py").write_text(
+        "import torch\nfrom executorch import exir\n"
+        "library = torch.library.Library('board', 'DEF')\n"
+        "library.define('twice(Tensor x) -> Tensor')\n"
+        "library.define('twice.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)')\n"
+        "library.impl('twice', lambda x: 2 * x, 'CompositeExplicitAutograd')\n"
+        "class Model(torch.nn.Module):\n    forward = lambda self, x: torch.ops.board.twice(x)\n"
+        "exir.to_edge(torch.export.export(Model(), (torch.randn(4),))).to_executorch()\n"
+    )
+    (cell,) = sweep([{"script": str(script)}], []).cells
+    assert (cell.verdict, "no kernel for board::twice" in cell.not_run_reason) == ("not_run", True)

@@ -1,4 +1,4 @@
-"""An export script for Ethos-U, as Arm's guide has it. Its argument is the file to write."""
+"""An export script for Ethos-U, as Arm's guide has it. It writes the file that it is given."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,7 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
 from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import ReplaceQuantNodesPass
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir.passes.quantize_io_pass import extract_io_quant_params
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 torch.manual_seed(0)
@@ -19,6 +20,11 @@ prepared(*inputs)
 edge = to_edge_transform_and_lower(
     torch.export.export(convert_pt2e(prepared), inputs),
     partitioner=[EthosUPartitioner(spec)],
+    constant_methods={"get_version": 3},
     compile_config=EdgeCompileConfig(_check_ir_validity=False),
 )
-Path(sys.argv[1]).write_bytes(edge.transform([ReplaceQuantNodesPass()]).to_executorch().buffer)
+if "--integers" in sys.argv:
+    extract_io_quant_params(edge)
+else:
+    edge = edge.transform([ReplaceQuantNodesPass()])
+Path(sys.argv[1]).write_bytes(edge.to_executorch().buffer)

@@ -27,6 +27,8 @@ def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
         for suffix, lines in ((".yaml", cell.cure.sweep_lines), (".py", cell.cure.script_lines)):
             if lines:
                 (folder / f"{name}{suffix}").write_text(f"{lines}\n", encoding="utf-8")
+        for helper, source in cell.cure.script_files.items():
+            (folder / helper).write_text(source, encoding="utf-8")
         for field, suffix in (("program", ".pte"), ("program_data", ".ptd")):
             if file := cell_files(run.progress(index)).get(field):
                 shutil.copyfile(run.store.path(*file), folder / f"{name}{suffix}")

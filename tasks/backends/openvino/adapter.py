@@ -33,7 +33,7 @@ from opgap.tasks.graphs.operators import base_name
 
 _WITH_WEIGHTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _INTEGERS = ("i8", "u8", "i4", "u4")
-_COPIES = ("alias", "clone", "_clone_dim_order")
+_DROPPED = ("alias", "clone", "_clone_dim_order")
 
 
 def make_quantizer(mode: str, weight_bits: int) -> Quantizer:
@@ -120,7 +120,7 @@ class OpenVino(Backend):
 def copies_no_input(node: Node, partition: Partition) -> str | None:
     """OpenVINO's partitioner checks this of its own partitions. It has to hold for pieces too."""
     source = node
-    while base_name(source) in _COPIES and source in partition:
+    while base_name(source) in _DROPPED and source in partition:
         source = source.all_input_nodes[0]
     if source in partition.inputs and node in partition.outputs:
         return "OpenVINO drops a copy, and its partition would return its own input"

@@ -37,6 +37,11 @@ class OpenVinoTarget(BackendTarget):
     partitioner_class = "OpenvinoPartitioner"
     quantizer_class = "OpenVINOQuantizer"
     delegate_id = "OpenvinoBackend"
+    quantizing_entry_points = ("nncf.experimental.torch.fx:quantize_pt2e",)
+    own_quantizer_lines = (
+        "# quantize_model() takes no quantizer. In its place, make an OpenVINOQuantizer, and after",
+        "# these lines call prepare_pt2e(), your samples and convert_pt2e(fold_quantize=False).",
+    )
     needs: ClassVar = dict.fromkeys(("openvino", "nncf"), "opgap[openvino]")
     packages = ("openvino", "nncf")
     # A user's script imports it without `set_up`.

@@ -1,6 +1,7 @@
 """Compares the numbers after each step of a user's lowering, and finds what a pass broke."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,7 @@ from opgap.tasks.graphs.operators import is_loop, is_quantization, op_name, prod
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.tags import HANDLE, INSERTED, ROLE, get_tag
 
+_CLEAR_FALL_DB = 2.0
 _MOST_CULPRITS = 5
 
 
@@ -136,7 +138,12 @@ class Steps:
         totals = [self._gap(self._eager, step.outputs) for step in self.measured]
         below = [bool(gap.problem(self._limit_db)) for gap in totals]
         places = range(len(totals))
-        falling = (i for i in places if not i or totals[i].rank_db <= totals[i - 1].rank_db)
+        # Below the limit, rounding alone moves the figure a little.
+        floors = [
+            math.inf,
+            *(it.rank_db - _CLEAR_FALL_DB * low for it, low in zip(totals, below, strict=True)),
+        ]
+        falling = (i for i in places if totals[i].rank_db <= floors[i])
         lost = [*filter(self._lost_accuracy, falling)] or [i for i in places if all(below[i:])][:1]
         lost = lost if is_failing else []
         return tuple(

@@ -171,13 +171,28 @@ class Exports:
                 undo.enter_context(self._keeping_origins(model, quantizer, noted, original))
             prepared = original(model, quantizer, *args, **kwargs)
 
-        def note_call(module: Any, *given: Any) -> None:
-            if len(noted.calibration) < _MOST_CALIBRATION_CALLS:
-                noted.calibration.append(pytree.tree_map_only(torch.Tensor, _copied, given))
-
-        noted.hook = prepared.register_forward_pre_hook(note_call, with_kwargs=True)
+        noted.hook = prepared.register_forward_pre_hook(
+            lambda *it: _note_call(noted, *it), with_kwargs=True
+        )
         self._quantizations[_mark(prepared, _QUANTIZATION)] = noted
         return prepared
+
+    def quantize_at_once(
+        self, original: Any, model: Any, quantizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A cure repeats it as prepare_pt2e and convert_pt2e."""
+        noted = Quantization(None)
+        with undisturbed():
+            options = {name: it for name, it in kwargs.items() if name == "fold_quantize"}
+            noted = Quantization(pickle_step(quantizer), pickle_step(((), options)))
+        # A plain function, which the copy that is calibrated shares.
+        with model.register_forward_pre_hook(
+            lambda *it: _note_call(noted, *it), with_kwargs=True
+        ) as hook:
+            quantized = original(model, quantizer, *args, **kwargs)
+        forward_pre_hooks_of(quantized).pop(hook.id, None)
+        self._quantizations[_mark(quantized, _QUANTIZATION)] = noted
+        return quantized
 
     def convert(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if noted := self.quantization_of(model):
@@ -262,6 +277,11 @@ def snapshot(program: ExportedProgram) -> ExportedProgram:
         ours.name = theirs.name
     made.graph_module.recompile()
     return made
+
+
+def _note_call(noted: Quantization, module: Any, *given: Any) -> None:
+    if len(noted.calibration) < _MOST_CALIBRATION_CALLS:
+        noted.calibration.append(pytree.tree_map_only(torch.Tensor, _copied, given))
 
 
 def _mark(module: GraphModule, tag: str) -> str:

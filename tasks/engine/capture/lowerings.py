@@ -21,7 +21,7 @@ from opgap.tasks.graphs.operators import has_delegates
 
 _HISTORY = "_opgap_history"
 # They say how to export, or what else to put into the file.
-_LEFT_OUT = ("inputs", "dynamic_shapes", "constant_methods", "generate_etrecord")
+_LEFT_OUT = ("inputs", "dynamic_shapes", "generate_etrecord")
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,10 @@ class Lowerings:
         recorded = recorded and _with_call(recorded, _unwrapped(original).__name__, arguments)
         result = self._run(recorded, original, args, kwargs)
         # A step may change the program that it is given, and the script may go on from both.
-        self._remember_steps(edge, self._histories[vars(edge)[_HISTORY]][0] if recorded else None)
+        if recorded:
+            before, outline = self._histories[vars(edge)[_HISTORY]]
+            is_shared = outline != _outline(edge, recorded) == _outline(result, recorded)
+            self._remember_steps(edge, recorded if is_shared else before)
         return self._remember_steps(result, recorded)
 
     def to_executorch(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
 from opgap.tasks.compat.exir import EDGE_OPERATORS
@@ -20,6 +21,8 @@ from opgap.tasks.engine.model.user_code import pickle_with_code
 class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: object) -> str | None:
         """A pass that holds the program is given the one that is then being lowered."""
+        if isinstance(value, EdgeProgramManager):
+            return "edge"
         return "program" if isinstance(value, ExportedProgram) else None
 
     def reducer_override(self, value: Any) -> Any:

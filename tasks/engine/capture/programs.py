@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.runtime import Runtime
 
 from opgap.artifacts.records import Binary
+from opgap.artifacts.report.wording import listed
 from opgap.configs.backends import installed_backends
 from opgap.configs.errors import SettingError, Unavailable
 from opgap.configs.precisions import FP32, INT8, Precision, lowest
@@ -16,8 +18,9 @@ from opgap.tasks.backends.base import Backend, load_adapter
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.board_runner import Declared, read_interface
 from opgap.tasks.devices.borders import borders_in
-from opgap.tasks.devices.contents import MethodContents, read_contents
+from opgap.tasks.devices.contents import MethodContents, methods_in, read_contents
 from opgap.tasks.devices.host import Host
+from opgap.tasks.devices.kernels import library_of, stem_of
 from opgap.tasks.engine.lower.instrument import output_positions
 from opgap.tasks.graphs.program import Methods, Program
 from opgap.tasks.graphs.samples import ModelData
@@ -119,7 +122,17 @@ def _misfits(
                 )
 
 
-def device_for_finished(backend: Backend, delegates: Collection[str]) -> Device:
+def device_for_finished(backend: Backend, delegates: Collection[str], program: Path) -> Device:
+    used = {name for method in methods_in(program).values() for name in method.operators}
+    # The user's own runtime has them, as one for a Cortex-M has CMSIS-NN's.
+    registered = {*map(stem_of, Runtime.get().operator_registry.operator_names)}
+    own = sorted(it for it in used if library_of(it) == "custom" and stem_of(it) not in registered)
+    if own:
+        raise Unavailable(
+            f"This machine's runtime has no kernel for {listed(own, ', ')}. Load their library in"
+            " the script with torch.ops.load_library(), or check the program with 'program:' on a"
+            " target that has a 'device'."
+        )
     device = backend.device() if delegates else Host()
     known = {*Runtime.get().backend_registry.registered_backend_names, backend.target.delegate_id}
     lacking = sorted({*delegates} - known) or [*delegates] * (device.ran_on == "ir")

@@ -13,10 +13,10 @@ from opgap.tasks.backends.lowering import only_program, to_executorch, with_edge
 from opgap.tasks.compat.exir import lowering_within
 
 
-def restore(frozen: bytes, program: Any = None) -> Any:
+def restore(frozen: bytes, program: Any = None, edge: Any = None) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: str) -> Any:
-            return program
+            return edge if name == "edge" else program
 
     return Unpickler(io.BytesIO(frozen)).load()
 
@@ -55,7 +55,9 @@ def replay_to_edge(
     edge, skip_passes = None, (*skip_passes, *left_out)
     for function, frozen, count in calls:
         own, waiting = waiting[:count], waiting[count:]
-        arguments = restore(frozen, only_program(edge) if edge else program)
+        arguments = restore(frozen, only_program(edge) if edge else program, edge)
+        if left_out and "constant_methods" in arguments:
+            arguments["constant_methods"] = None
         for name in {"passes", "transform_passes"} & arguments.keys():
             if isinstance(given := arguments[name], list | tuple):
                 arguments[name] = [it for it in given if name_of(it) not in skip_passes]
@@ -88,6 +90,6 @@ def first_call(
 
 
 def replay_to_executorch(edge: Any, frozen: bytes, skip_passes: Any = (), **options: Any) -> Any:
-    if config := restore(frozen, only_program(edge)):
+    if config := restore(frozen, only_program(edge), edge):
         config.passes = [it for it in config.passes if name_of(it) not in skip_passes]
     return to_executorch(edge, config=config, **options)

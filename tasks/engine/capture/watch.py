@@ -52,6 +52,8 @@ def watch(watcher: Callable[[], "Lowerings"]) -> ImportHooks:
     for backend in installed_backends().values():
         for function in backend.entry_points:
             hooks.wrap(function, functools.partial(hook, _WRAPPER))
+        for function in backend.quantizing_entry_points:
+            hooks.wrap(function, functools.partial(hook, "exports.quantize_at_once"))
         if backend.set_up and backend.package_to_set_up:
             hooks.before_import(backend.package_to_set_up, functools.partial(_try, backend.set_up))
     return hooks

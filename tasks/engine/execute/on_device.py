@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opgap.artifacts.files import EAGER_OUTPUTS, PTE, REFERENCE
+from opgap.artifacts.files import EAGER_OUTPUTS, REFERENCE
 from opgap.artifacts.records import Binary
 from opgap.artifacts.tables.tensors import TensorKey, TensorReader
 from opgap.tasks.compat.pytorch import pytree
@@ -34,11 +34,13 @@ class OnDevice(contextlib.ExitStack):
         model: ModelData,
         cast_to: str | None,
         data: Path | None = None,
+        whole: Path | None = None,
     ) -> None:
+        """`whole` is the .pte, which `file` may only stand for."""
         super().__init__()
         self.device, self.binary, self.model, self.cast_to = device, binary, model, cast_to
         self._session = device.open(file, data)
-        if binary.runnable == PTE and (borders := borders_in(methods_in(file))):
+        if whole and (borders := borders_in(methods_in(whole))):
             self._session = WithBorders(self._session, borders)
         self._earlier: Sample = ()
 

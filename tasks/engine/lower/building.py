@@ -1,5 +1,6 @@
 """Lowers a program along its plan, as it ships or with taps."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import OpgapError
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import only_program
+from opgap.tasks.compat.exir import constant_methods_of
 from opgap.tasks.engine.lower.instrument import (
     add_outputs,
     as_int32,
@@ -156,7 +158,9 @@ def finish(backend: Backend, edges: Mapping[str, Edge], folder: Path) -> Binary:
         unchecked = EdgeCompileConfig(_check_ir_validity=False)
         shares = is_stateful and not backend.own_lowering
         options = {"share_mutable_buffers": True} if shares else {}
-        written = backend.write(EdgeProgramManager(programs, None, unchecked), folder, **options)
+        constants = dict(ChainMap(*(constant_methods_of(it.manager) for it in edges.values())))
+        whole = EdgeProgramManager(programs, constants or None, unchecked)
+        written = backend.write(whole, folder, **options)
     taps = [pair for edge in edges.values() for pair in edge.taps]
     return Binary(
         runnable=written.runnable,

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 
 from opgap.configs.lowering_options import argument_code
+from opgap.configs.overrides import EVERY_OPERATOR, LAYER_WAYS
 from opgap.configs.rules import Rules
 from opgap.configs.sources import Source
 from opgap.configs.targets import BackendTarget, Target
@@ -18,11 +19,15 @@ from opgap.tasks.engine.quantize.overrides import (
     rewrites_of,
     smoothed_by,
 )
+from opgap.tasks.graphs.layers import CONFIGURATIONS
 
 _MARK = "mark_handles(program)  # right after torch.export.export()"
 _CONTIGUOUS = (
     "inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)"
     "  # before export, and before every call"
+)
+_CALIBRATION = (
+    "# calibration is a list of a few dozen real calls' arguments, such as [(x1,), (x2,), ...]."
 )
 _CURES = (
     "MixedQuantizer",
@@ -50,9 +55,13 @@ def partitioner_lines(backend: Backend) -> list[str]:
     ]
 
 
-def script_lines(backend: Backend) -> str:
-    """All that the script needs, in the order in which it needs it."""
-    target, lines = backend.target, _override_lines(backend)
+def script_lines(backend: Backend, uses_torchao: bool = False) -> str:
+    """All that the script needs, in the order in which it needs it.
+
+    One that `uses_torchao` quantizes its model before it exports it.
+    """
+    target = backend.target
+    lines = (uses_torchao and _torchao_lines(target)) or _override_lines(backend)
     used = [name for name in _CURES if any(f"{name}(" in line for line in lines)]
     if any(override.handles for override in target.overrides):
         used, lines = sorted([*used, "mark_handles"]), [_MARK, *lines]
@@ -91,14 +100,38 @@ def _option_lines(target: Target) -> Iterator[str]:
             yield f"{use} = {kind}({given})  # for {where}(), beside your other options"
 
 
+def _torchao_lines(target: Target) -> list[str]:
+    """Empty unless its overrides only give ways to whole layers."""
+    ways = [it for it in target.overrides if it.ops != EVERY_OPERATOR]
+    if not target.quantizes_only_layers or any(
+        it.handles or it.use not in LAYER_WAYS for it in ways
+    ):
+        return []
+    lines = [
+        "import fnmatch",
+        "from torchao import quantization as ao",
+        "# In place of your own quantization, on the float module that you export:",
+    ]
+    for override in ways:
+        op, bits, group = LAYER_WAYS[override.use]
+        shares = f"ao.PerGroup({group})" if group else "ao.PerAxis(0)"
+        chosen = f"any(fnmatch.fnmatchcase(name, it) for it in {[*override.modules]})"
+        if override.ops:
+            fits = f" and layer.weight.shape[1] % {group} == 0" * bool(group)
+            chosen = f"isinstance(layer, torch.nn.{op.title()}){fits}"
+        lines += [
+            f"way = ao.{CONFIGURATIONS[op]}(torch.int{bits}, {shares})",
+            f"ao.quantize_(model, way, lambda layer, name: {chosen})",
+        ]
+    return lines
+
+
 def _override_lines(backend: Backend) -> list[str]:
     target, precisions = backend.target, backend.target.precision_overrides
     lines = [f"keep_in_float32(module, {chosen_by(it)!r})" for it in precisions if target.casts_to]
     lines += (f"rewrite(module, {chosen_by(it)!r}, {it.use!r})" for it in rewrites_of(target))
-    lines += (
-        f"smooth(module, {it!r}, calibration)  # a list of input tuples"
-        for it in smoothed_by(target)
-    )
+    lines += [_CALIBRATION] * bool(smoothed_by(target))
+    lines += (f"smooth(module, {it!r}, calibration)" for it in smoothed_by(target))
     if ways := layer_ways_of(target):
         lines += ["quantize_layers(module, [", *(f"    {way!r}," for way in ways), "])"]
     step, is_done = backend.steps.quantize_weights, target.quantizes_only_layers
@@ -118,6 +151,8 @@ def _override_lines(backend: Backend) -> list[str]:
 
 def _quantizer_lines(target: BackendTarget) -> Iterator[str]:
     precisions = target.precision_overrides
+    if target.overrides and target.lowered_by:
+        yield from target.own_quantizer_lines
     uses = dict.fromkeys(it.use for it in precisions if it.use in target.other_quantizers)
     names, source = {use: f"with_{use}" for use in uses}, StepSource()
     for use, name in names.items():

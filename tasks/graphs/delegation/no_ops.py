@@ -27,7 +27,7 @@ NoOp = Literal[
 ]
 EVERY_NO_OP: frozenset[NoOp] = frozenset(get_args(NoOp))
 
-_VIEWS = """
+_RESHAPES = """
     view _unsafe_view reshape flatten unflatten squeeze unsqueeze select expand repeat alias detach
 """
 _CLONES = "clone contiguous lift_fresh _clone_dim_order"
@@ -46,7 +46,7 @@ def match_no_op(node: Node, constants: Constants) -> Match | None:
     source = next(iter(node.all_input_nodes), None)
     if source is None or not _keeps_size(source, node):
         return None
-    if name in _VIEWS.split():
+    if name in _RESHAPES.split():
         return "view", source
     if name in _CLONES.split() or name in CASTS:
         if _tensor(source).dim_order() != _tensor(node).dim_order():

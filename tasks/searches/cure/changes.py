@@ -15,6 +15,7 @@ from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.overrides import (
     EVERY_OPERATOR,
     FLOAT,
+    LAYER_WAYS,
     REWRITES,
     Override,
 )
@@ -55,7 +56,8 @@ def amend(
     if float_needs_cpu and FLOAT in by_way:
         by_way[CPU] = sorted({*by_way.get(CPU, []), *by_way[FLOAT]})
     chosen = {
-        way: {**_selection(handles, operators), "models": models} for way, handles in by_way.items()
+        way: {**_selection(way, handles, operators), "models": models}
+        for way, handles in by_way.items()
     }
     on_cpu = [Selection(**chosen.pop(CPU))] if CPU in chosen else []
     rules = target.rules.model_copy(update={"keep_on_cpu": (*target.rules.keep_on_cpu, *on_cpu)})
@@ -70,6 +72,8 @@ def describe_moves(
     target: BackendTarget, moves: Sequence[Move], operators: Mapping[int, HandleRow]
 ) -> tuple[str, ...]:
     named = {way: _named([operators[it] for it in own]) for way, own in _by_way(moves).items()}
+    whole = (way for way, own in _by_way(moves).items() if way in LAYER_WAYS and not own)
+    named |= {way: f"every {LAYER_WAYS[way].op} layer" for way in whole}
     return tuple(f"{way.phrase.format(named[name])}." for name, way in ways_among(named, target))
 
 
@@ -122,10 +126,12 @@ def _by_way(moves: Sequence[Move]) -> dict[str, list[int]]:
     return {way: [] if way in everywhere else sorted(own) for way, own in handles.items()}
 
 
-def _selection(handles: Sequence[int], operators: Mapping[int, HandleRow]) -> dict[str, Any]:
+def _selection(
+    way: str, handles: Sequence[int], operators: Mapping[int, HandleRow]
+) -> dict[str, Any]:
     """By module where that means the same, since handles shift when the model is edited."""
     if not handles:
-        return {"ops": EVERY_OPERATOR}
+        return {"ops": (LAYER_WAYS[way].op,) if way in LAYER_WAYS else EVERY_OPERATOR}
 
     chosen = {*handles}
     others = {

@@ -33,7 +33,7 @@ class Confirming:
 
     def applies_to(self, current: Attempt) -> bool:
         """The precision is among the causes, and opgap can quantize the model again."""
-        can_quantize = self._attempts.work.stored.lowering.can_quantize
+        can_quantize = self._attempts.work.stored.lowering.can_quantize_layers
         return can_quantize and not self.has_run and _is_noisy(current)
 
     def run(self, start: Attempt) -> Iterator[Attempt]:

@@ -1,6 +1,8 @@
 """The work of a search for a cure."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -9,7 +11,9 @@ from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.partition.script_lines import script_lines
+from opgap.tasks.engine.partition.standalone import without_opgap
 from opgap.tasks.searches.cure.changes import Move, amend
+from opgap.tasks.searches.cure.flags import flags_for, flags_of
 from opgap.tasks.searches.cure.plan import Candidate, Goal, Proposal
 from opgap.tasks.searches.cure.simulated.by_layer import ByLayer
 from opgap.tasks.searches.cure.simulated.by_quantizer import ByQuantizer
@@ -24,12 +28,20 @@ _MOSTLY_LAYERS = 0.3
 _FLOPS_WORTH_THREADS = 2e9
 
 
-def lines_for_script(stored: StoredCell, target: BackendTarget) -> str:
-    lines = script_lines(load_backend(target, is_dynamic=stored.exported.is_symbolic))
-    if target.precision == stored.cell.target.precision:
-        return lines
-    how = "Export model.half()" if target.casts_to else "Turn on the backend's fp16"
-    return f"# Leave out the quantizer. {how}, as for {target.backend}-{HALF}.\n{lines}".strip()
+def lines_for_script(stored: StoredCell, target: BackendTarget) -> tuple[str, dict[str, str]]:
+    """With the files that they import, by name."""
+    backend = load_backend(target, is_dynamic=stored.exported.is_symbolic)
+    lines = script_lines(backend, uses_torchao=not stored.lowering.can_quantize)
+    if flags := flags_for(stored.cell.model, target):
+        lines = (
+            f"# In place of its flags for quantization, give the exporter: {flags}\n# Or:\n{lines}"
+        )
+    if target.precision != stored.cell.target.precision:
+        how = "Export model.half()" if target.casts_to else "Turn on the backend's fp16"
+        lines = (
+            f"# Leave out the quantizer. {how}, as for {target.backend}-{HALF}.\n{lines}".strip()
+        )
+    return without_opgap(lines, backend, stored.operators())
 
 
 def simulate(stored: StoredCell, goal: Goal) -> Proposal:
@@ -41,11 +53,13 @@ def simulate(stored: StoredCell, goal: Goal) -> Proposal:
     torch.set_num_threads(goal.threads if simulator.flops_per_sample > _FLOPS_WORTH_THREADS else 1)
     trials = Trials(simulator, goal, len(rows), HALF in target.uses)
     operators = {row.debug_handle: row for row in rows}
-    by_layer = ByLayer(trials, amend(target, goal.taken, operators, (), False))
-    searches = []
+    has_quantizer = stored.lowering.can_quantize
+    by_layer = ByLayer(trials, amend(target, goal.taken, operators, (), False), has_quantizer)
+    searches: list[Callable[[], list[Candidate]]] = []
     if target.layer_ways and by_layer.least_bytes < math.inf:
-        searches.append(by_layer.search)
-    if target.is_calibrated:
+        flags = flags_of(stored.cell.model)
+        searches += [partial(by_layer.search_alike, flags)] * bool(flags) + [by_layer.search]
+    if target.is_calibrated and has_quantizer:
         backend.target = amend(target, goal.taken, operators, (), False)
         by_quantizer = ByQuantizer(trials, backend, operators)
         is_first = by_layer.least_bytes - trials.overhead > _MOSTLY_LAYERS * simulator.weight_bytes

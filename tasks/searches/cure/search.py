@@ -33,6 +33,8 @@ class CureSearch:
             self._search()
         attempts, best = self._attempts, self._best
         lowered = [it for it in attempts.made.values() if it.moves and it.applies]
+        if not (notes or lowered or self._confirming.simulated or best.passes):
+            notes.append(self._why_nothing_applies())
         return best, Cure(
             changes=describe_moves(self._work.cell.backend, best.moves, attempts.operators),
             before=self._cell.standing,
@@ -44,6 +46,23 @@ class CureSearch:
             max_bytes=attempts.max_bytes,
             unseen_samples=attempts.uncalibrated(best.moves, attempts.unseen) if best.moves else (),
         )
+
+    def _why_nothing_applies(self) -> str:
+        causes, stored = {it.cause for it in self._cell.culprits}, self._work.stored
+        if causes & {"quantization", "overflow"} and not stored.lowering.can_quantize_layers:
+            if stored.exported.reference_precision != "float32":
+                return "The model came in a low precision, so there is no float one to start from."
+            return (
+                "Its precision was set by training, a cast or steps that opgap cannot repeat."
+                " Change that for the culprits in your own code."
+            )
+        if "export" in causes:
+            return (
+                "The program is wrong before any lowering, so the model's own code has to change."
+            )
+        if not causes:
+            return "No operator was located, so there is none to change."
+        return "The culprits can neither leave the backend nor be written another way."
 
     def _out_of_reach(self) -> list[str]:
         return [

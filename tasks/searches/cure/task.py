@@ -39,8 +39,8 @@ def find_cure(work: Work, max_bytes: int | None, threads: int) -> Outcome:
     attempts = Attempts(work, max_bytes, threads)
     best, cure = CureSearch(attempts).run()
     if best.moves:
-        lines = work.run("fix", job.lines_for_script, attempts.target_with(best.moves))
-        cure = cure.model_copy(update={"script_lines": lines})
+        lines, files = work.run("fix", job.lines_for_script, attempts.target_with(best.moves))
+        cure = cure.model_copy(update={"script_lines": lines, "script_files": files})
     done = best.work if best.is_result and best.passes else None
     result = (done.cell.target, timed(done)) if done else None
     model, needs_cpu = work.cell.model.name, work.cell.backend.float_needs_cpu

@@ -98,7 +98,8 @@ def load_on(device: Device, stored: StoredCell, built: Built) -> OnDevice:
     target = stored.cell.target
     file = stored.store.path(built, PTE if target.device else built.runnable)
     data = stored.store.path(built, PTD) if built.has_data else None
-    return OnDevice(device, file, built, model_of(stored), target.casts_to, data)
+    whole = stored.store.path(built, PTE) if built.size_bytes else None
+    return OnDevice(device, file, built, model_of(stored), target.casts_to, data, whole)
 
 
 def open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
@@ -106,7 +107,7 @@ def open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
         backend = backend_of(stored)
         load_operators(stored)
         if (own := stored.exported.own) and own.entry == built.entry:
-            return device_for_finished(backend, own.delegates)
+            return device_for_finished(backend, own.delegates, stored.store.path(built, PTE))
         return backend.device() if built.is_delegated else Host()
     if built.size_bytes is None:
         raise Unavailable("Without the vendor's SDK there is no .pte for the device to run.")

@@ -79,8 +79,10 @@ def test_state_carries_over_and_a_delegate_in_a_cond_is_not_run(sweep):
 
 
 @pytest.mark.system
-def test_a_users_script_is_run_as_tosa_and_keeps_its_bytes(sweep, tmp_path):
-    script = {"script": str(ROOT / "tests/scripts/arm.py"), "args": [str(tmp_path / "own.pte")]}
+@pytest.mark.parametrize("borders", ["--floats", "--integers"])
+def test_a_users_script_is_run_as_tosa_and_keeps_its_bytes(sweep, tmp_path, borders):
+    arguments = [str(tmp_path / "own.pte"), borders]
+    script = {"script": str(ROOT / "tests/scripts/arm.py"), "args": arguments}
     (cell,) = sweep([script], ["portable-fp32"]).cells
     assert (cell.verdict, cell.ran_on, cell.options["backend"]) == ("pass", "ir", "ethosu")
     assert (cell.operators.measured, cell.estimates.system[:13]) == (2, "Ethos_U65_256")

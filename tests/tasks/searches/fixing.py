@@ -1,8 +1,22 @@
 """Tries the lines of a fix as a user would."""
 
+import re
+import sys
+from types import ModuleType
+
 import torch
 
 from tests.helpers import eager_model, stock_runtime
+
+
+def paste(cure, scope):
+    """As with its file beside it. Neither may import opgap."""
+    for name, source in cure.script_files.items():
+        sys.modules[name.removesuffix(".py")] = module = ModuleType(name.removesuffix(".py"))
+        assert not re.search(r"(from|import) opgap", source)
+        exec(source, vars(module))
+    assert not re.search(r"(from|import) opgap", cure.script_lines)
+    exec(cure.script_lines, scope)
 
 
 def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), first=None):
@@ -18,7 +32,7 @@ def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), fi
         "quantizer": quantizer,
         "torch": torch,
     }
-    exec(cell.cure.script_lines, scope)
+    paste(cell.cure, scope)
     program = scope["program"]
     if quantizer:
         prepared = prepare_pt2e(program.module(), scope["quantizer"])

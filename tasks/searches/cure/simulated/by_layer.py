@@ -5,7 +5,8 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 
 from opgap.configs.overrides import EVERY_OPERATOR, FLOAT, LAYER_WAYS, SMOOTH
 from opgap.configs.targets import BackendTarget
@@ -25,8 +26,8 @@ _SMALLER = (0.97, 0.9)
 
 
 class ByLayer:
-    def __init__(self, trials: Trials, target: BackendTarget) -> None:
-        self._trials, self._ways = trials, target.layer_ways
+    def __init__(self, trials: Trials, target: BackendTarget, may_smooth: bool) -> None:
+        self._trials, self._ways, self._may_smooth = trials, target.layer_ways, may_smooth
         self._own_bits = 8 if target.is_calibrated else 4
         in_float = (it for it in target.overrides if it.use == FLOAT and it.ops != EVERY_OPERATOR)
         kept = [*map(chosen_by, (*in_float, *target.rules.keep_on_cpu))]
@@ -39,9 +40,30 @@ class ByLayer:
         layers = sum(layer.weight.numel() for layer in self._model.layers)
         return self._model.other_bytes + self._trials.overhead + layers if layers else math.inf
 
+    @functools.cached_property
+    def _options(self) -> list[list[Option]]:
+        return self._model.options(self._ways, self._may_smooth)
+
+    def search_alike(self, ways: Collection[str]) -> list[Candidate]:
+        """The smallest choice with one of these ways for all layers of a kind."""
+        ways = [it for it in ways if any(it == one.way for own in self._options for one in own)]
+        kinds = [[it for it in ways if LAYER_WAYS[it].op == op] for op in ("linear", "embedding")]
+        choices = {
+            each: tuple(
+                next((it for it in own if it.way in each), own[-1]) for own in self._options
+            )
+            for each in itertools.product(kinds[0] or [FLOAT], [*kinds[1], FLOAT])
+        }
+        for each in sorted(choices, key=lambda it: self._size(choices[it])):
+            if (trial := self._trial(choices[each])).has_room:
+                moves = Move(ONLY_LAYERS, ()), *(Move(it, ()) for it in each if it != FLOAT)
+                taken = self._trials.untried(moves, 0).moves
+                return [replace(trial.candidate, moves=taken)]
+        return [trial.candidate]
+
     def search(self) -> list[Candidate]:
         """The choice, and what to fall back on."""
-        options, most = self._model.options(self._ways), self._trials.most_bytes
+        options, most = self._options, self._trials.most_bytes
         if self._trials.goal.max_bytes:
             path = [*upgrades(options)]
             sizes = [*map(self._size, path)]

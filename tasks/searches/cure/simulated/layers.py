@@ -62,7 +62,7 @@ class Layer(torch.nn.Module):
     def end_calibrating(self) -> None:
         self.factors, self.peaks = self.peaks.factors() if self.peaks else self.factors, None
 
-    def options(self, ways: Sequence[str]) -> Iterator[Option]:
+    def options(self, ways: Sequence[str], may_smooth: bool) -> Iterator[Option]:
         """With the harm that each does alone, as the probes foretell it."""
         rows, columns = self.weight.shape
         given, gradients = self._probed_rows()
@@ -73,7 +73,7 @@ class Layer(torch.nn.Module):
                 continue
             scales = rows * columns // way.group * _SCALE_BYTES[self.op] if way.group else 4 * rows
             size, tried = rows * columns * way.bits // 8 + scales, []
-            for is_smoothed in (False, True) if self.op == "linear" else (False,):
+            for is_smoothed in (False, True) if self.op == "linear" and may_smooth else (False,):
                 self.use(option := Option(size + 4 * columns * is_smoothed, 0, name, is_smoothed))
                 error = (self._computed(given) - right).mul_(gradients).sum(-1)
                 tried.append(option._replace(harm=float(error.square().sum().nan_to_num())))
@@ -120,11 +120,11 @@ class Layers:
         shared = {layer.weight.data_ptr(): layer.weight.nbytes for layer in self.layers}
         self.other_bytes = max(simulator.weight_bytes - sum(shared.values()), 0)
 
-    def options(self, ways: Sequence[str]) -> list[list[Option]]:
+    def options(self, ways: Sequence[str], may_smooth: bool) -> list[list[Option]]:
         for layer in self.layers:
             layer.start_calibrating()
         self._bench.run(self.modules, self._bench.model.calibration(spares_samples=True))
         for layer in self.layers:
             layer.end_calibrating()
         self._bench.probe(self.modules)
-        return [[*layer.options(ways)] for layer in self.layers]
+        return [[*layer.options(ways, may_smooth)] for layer in self.layers]
