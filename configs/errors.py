@@ -6,6 +6,7 @@ from collections.abc import Iterable
 _MOST_CHOICES_LISTED = 12
 
 NOT_ON_WINDOWS = "opgap does not run on Windows itself. Install it in WSL: wsl --install"
+USE_A_DEVICE = "Run it on a target with a 'device', which takes a script's .pte as its 'program'."
 
 
 class OpgapError(Exception):

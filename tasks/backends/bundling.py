@@ -20,14 +20,13 @@ from torch.export.graph_signature import (
 from torch.fx import Node
 
 from opgap.artifacts.files import IR_BUNDLE, PTE
+from opgap.configs.errors import USE_A_DEVICE
 from opgap.tasks.backends.base import Backend, Written
 from opgap.tasks.compat.edge_dialect import edge_ops
 from opgap.tasks.devices.bundles import BundlePort, IrDevice, IrPartition, Wiring
 from opgap.tasks.graphs.operators import call_nodes, producer, results_of
 from opgap.tasks.graphs.saving import flatten_signature
 from opgap.tasks.graphs.tensors import dtype_name
-
-_USE_A_DEVICE = "Give the target a 'device' to run the program on."
 
 
 class IrBackend(Backend):
@@ -70,7 +69,7 @@ class IrBackend(Backend):
         # From a copy, since to_executorch() changes the program that it is given.
         whole = self.makes_program and super().write(copy.deepcopy(edge), folder, **config)
         if why := next((it for one in programs.values() for it in self.obstacles(one)), None):
-            said = f"No interpreter can run the partitions here, since {why}. {_USE_A_DEVICE}"
+            said = f"No interpreter can run the partitions here, since {why}. {USE_A_DEVICE}"
             self.interpreter.write(folder / IR_BUNDLE, Wiring(obstacle=said), (), b"")
         else:
             cut = [pair for name in programs for pair in self._cut_out(name, programs[name])]

@@ -21,11 +21,9 @@ from opgap.tasks.compat.runtime import WITHOUT_COPIES, load_program, reset_threa
 import executorch.kernels.quantized  # noqa: F401
 
 from opgap.artifacts.report.schema import RanOn
-from opgap.configs.errors import Unavailable
+from opgap.configs.errors import USE_A_DEVICE, Unavailable
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Session
 from opgap.tasks.devices.board_runner import Loaded
-
-_USE_A_RUNNER = "Give the target a 'device' whose runner has it."
 
 
 @dataclass
@@ -88,6 +86,6 @@ def has_backend(delegate_id: str) -> bool:
     return delegate_id in Runtime.get().backend_registry.registered_backend_names
 
 
-def require_backend(delegate_id: str, remedy: str = _USE_A_RUNNER) -> None:
+def require_backend(delegate_id: str, remedy: str = USE_A_DEVICE) -> None:
     if not has_backend(delegate_id):
         raise Unavailable(f"This machine's ExecuTorch runtime has no {delegate_id}. {remedy}")

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from opgap.configs.errors import Unavailable
+from opgap.configs.errors import USE_A_DEVICE, Unavailable
 from opgap.tasks.backends.vulkan.target import RUNTIME_VARIABLE, VulkanTarget
 from opgap.tasks.devices.drivers import use_driver
 from opgap.tasks.devices.gpu import find_gpu
@@ -23,8 +23,7 @@ def _load_delegate(target: VulkanTarget) -> None:
     if library is None:
         raise Unavailable(
             "ExecuTorch's wheel has no Vulkan runtime. Build its Vulkan backend as a shared"
-            f" library, and name that in {RUNTIME_VARIABLE} or the target's 'runtime'. Or"
-            " give the target a 'device' whose runner has it."
+            f" library, and name that in {RUNTIME_VARIABLE}. Or else: {USE_A_DEVICE}"
         )
     try:
         ctypes.CDLL(str(library))

@@ -11,7 +11,7 @@ from executorch.runtime import Runtime
 from opgap.artifacts.records import Binary
 from opgap.artifacts.report.wording import listed
 from opgap.configs.backends import installed_backends
-from opgap.configs.errors import SettingError, Unavailable
+from opgap.configs.errors import USE_A_DEVICE, SettingError, Unavailable
 from opgap.configs.precisions import FP32, INT8, Precision, lowest
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, load_adapter
@@ -130,15 +130,13 @@ def device_for_finished(backend: Backend, delegates: Collection[str], program: P
     if own:
         raise Unavailable(
             f"This machine's runtime has no kernel for {listed(own, ', ')}. Load their library in"
-            " the script with torch.ops.load_library(), or check the program with 'program:' on a"
-            " target that has a 'device'."
+            f" the script with torch.ops.load_library(). Or else: {USE_A_DEVICE}"
         )
     device = backend.device() if delegates else Host()
     known = {*Runtime.get().backend_registry.registered_backend_names, backend.target.delegate_id}
     lacking = sorted({*delegates} - known) or [*delegates] * (device.ran_on == "ir")
     if lacking:
         raise Unavailable(
-            f"Nothing on this machine runs a finished program for {lacking[0]}. Check it with"
-            " 'program:' on a target that has a 'device'."
+            f"Nothing on this machine runs a finished program for {lacking[0]}. {USE_A_DEVICE}"
         )
     return device
