@@ -135,7 +135,10 @@ def _by_name(written: Any, info: ValidationInfo) -> Any:
         return written
     metrics: dict[Any, Any] = {}
     for item in as_list(written):
-        metrics |= item if isinstance(item, dict) else {str(item): None}
+        more = item if isinstance(item, dict) else {str(item): None}
+        for name in metrics.keys() & more.keys():
+            raise problem(f"'{name}' stands twice. Name one anew, as in 'worst: {{kind: {name}}}'.")
+        metrics |= more
     for name, options in metrics.items():
         plain = name.lower().replace("-", "_").replace(" ", "_")
         if not isinstance(options or {}, dict):

@@ -10,6 +10,7 @@ from pathlib import Path
 from opgap.configs.errors import ConfigError, suggest
 from opgap.configs.schema import find_path, problem
 
+_FIRST_LINES = 512
 _FORMS = (
     "file.py:function, package.module:function, model.pt2, timm:NAME, torchvision:NAME or hf:REPO"
 )
@@ -65,7 +66,8 @@ class Source:
         """The same source with an absolute path, if it is one on disk."""
         is_saved_hf_model = self.kind is SourceKind.HF and (folder / self.location).is_dir()
         is_script_file = self.kind is SourceKind.SCRIPT and not self.module
-        is_script_file &= not self.command or os.access(folder / self.location, os.F_OK)
+        here = folder / self.location, folder / self.location / "__main__.py"
+        is_script_file &= not self.command or any(map(os.path.isfile, here))
         if self.kind in _ON_DISK or is_saved_hf_model or is_script_file:
             return replace(self, location=str(find_path(self.location, folder)))
         return self
@@ -110,7 +112,15 @@ def function_source(text: str, folder: Path, what: str) -> Source:
 def find_command(name: str, python: str | Path) -> str:
     path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
     if found := shutil.which(name, path=path):
-        return found
+        with Path(found).open("rb") as file:
+            start = file.read(_FIRST_LINES)
+        # pip starts one with a line for the shell, if the interpreter's path is long.
+        if start.startswith(b"#!") and b"python" in start:
+            return found
+        raise ConfigError(
+            f"'{name}' is no Python script. Give what follows 'python', as in: opgap check"
+            " export.py. To choose the environment, use --python."
+        )
     raise ConfigError(
         f"'{name}' is no file here, and no command of {python}. If another environment has it,"
         " name that with --python."

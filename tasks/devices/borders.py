@@ -30,7 +30,10 @@ class Border(NamedTuple):
         return steps.clamp(self.quant_min, self.quant_max).to(getattr(torch, DTYPES[self.dtype]))
 
     def dequantize(self, value: torch.Tensor) -> torch.Tensor:
-        return value if value.is_floating_point() else (value.float() - self.zp) * self.scale
+        return (value.float() - self.zp) * self.scale
+
+    def fits(self, value: Any) -> bool:
+        return getattr(value, "dtype", None) is getattr(torch, DTYPES[self.dtype])
 
 
 Borders = Mapping[tuple[str, str, int], Border]
@@ -54,10 +57,15 @@ class WithBorders:
         earlier, later = ([*map(self._quantized, it)] for it in (hints.earlier, hints.later))
         hints = replace(hints, earlier=earlier, later=later)
         execution = self.inner.call(*self._quantized(Call(method, inputs)), hints)
-        outputs = [
-            border.dequantize(it) if (border := self.borders.get((method, "output", at))) else it
-            for at, it in enumerate(execution.outputs)
-        ]
+        outputs = [*execution.outputs]
+        own = {at[2]: it for at, it in self.borders.items() if at[:2] == (method, "output")}
+        # Their numbers count the graph's writes to buffers, which a runtime may not return.
+        for shift in range(min(own, default=-1) + 1):
+            found = [outputs[at - shift : at - shift + 1] for at in own]
+            if all(it and border.fits(*it) for it, border in zip(found, own.values(), strict=True)):
+                for at, border in own.items():
+                    outputs[at - shift] = border.dequantize(outputs[at - shift])
+                break
         return replace(execution, outputs=outputs)
 
     def reset(self) -> None:

@@ -1,10 +1,12 @@
 """What torchao's quantize_() does to a model's layers, for a module that export has made."""
 
+import re
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao import quantization
 
@@ -22,6 +24,15 @@ def layers_of(module: GraphModule) -> Iterator[tuple[Node, str]]:
             weight = weight_of(module, node)
             if weight.dim() == 2 and weight.is_floating_point():
                 yield node, kinds[node.target]
+
+
+def has_only_plain_layers(program: ExportedProgram) -> bool:
+    """Each is an nn.Linear or an nn.Embedding, where quantize_() would find it."""
+    layers = (node for node, _ in layers_of(program.module(check_guards=False)))
+    stacks = ([*it.meta.get("nn_module_stack", {}).values()] for it in layers)
+    return all(
+        it and re.search(r"torch\.nn\..*\.(Linear|Embedding)\b", str(it[-1][1])) for it in stacks
+    )
 
 
 def weight_node(layer: Node) -> Any:

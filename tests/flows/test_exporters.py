@@ -87,13 +87,13 @@ def test_a_command_gets_standard_input_text_and_a_metric(server, tmp_path):
     word_tokenizer().save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "lines.txt").write_text("the cat sat\non the mat\n")
     (command := tmp_path / "make-embedder").write_text(
-        "import sys, torch\nfrom executorch.exir import to_edge\n"
+        "#!/usr/bin/env python\nimport sys, torch\nfrom executorch.exir import to_edge\n"
         "model, ids = torch.nn.Embedding(int(sys.stdin.read()), 4), torch.tensor([[0, 1, 2]])\n"
         "shapes = ({1: torch.export.Dim('length', min=2, max=9)},)\n"
         "to_edge(torch.export.export(model, (ids,), dynamic_shapes=shapes)).to_executorch()\n"
     )
     command.chmod(0o700)
-    (folder := tmp_path / "work").mkdir()
+    (folder := tmp_path / "work").joinpath(command.name).mkdir(parents=True)
     options = "--tokenizer ../tokenizer --inputs ../lines.txt --sizes 2,7 --json".split()  # noqa: SIM905
     done = subprocess.run(
         [
@@ -116,6 +116,8 @@ def test_a_command_gets_standard_input_text_and_a_metric(server, tmp_path):
     assert {2, 7} <= {length for it in cell["sizes"] for length in it["dims"].values()}
     missing = opgap_command("check", "make-nothing", cwd=folder)
     assert (missing.returncode, "no command" in missing.stderr) == (2, True)
+    binary = opgap_command("check", "python", "export.py", cwd=folder)
+    assert (binary.returncode, "no Python script" in binary.stderr) == (2, True)
 
 
 def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, tmp_path):
@@ -200,3 +202,30 @@ def test_a_kernel_that_only_the_users_runtime_has_is_nobodys_fault(sweep, tmp_pa
     )
     (cell,) = sweep([{"script": str(script)}], []).cells
     assert (cell.verdict, "no kernel for board::twice" in cell.not_run_reason) == ("not_run", True)
+
+
+def test_state_in_a_plain_object_is_lost_and_a_functional_layer_is_cured(sweep, store, tmp_path):
+    (script := tmp_path / "odd.py").write_text(
+        "import torch\nfrom executorch.exir import to_edge\n"
+        "from torchao import quantization as ao\n"
+        "class Counter:\n    calls = 0\n"
+        "class Model(torch.nn.Linear):\n    counter = None\n"
+        "    def forward(self, x):\n"
+        "        if self.counter:\n            self.counter.calls += 1\n"
+        "            return x * self.counter.calls\n"
+        "        return torch.nn.functional.linear(x, self.weight)\n"
+        "torch.manual_seed(0)\n"
+        "counting, x = Model(32, 32), (torch.randn(4, 32),)\ncounting.counter = Counter()\n"
+        "to_edge(torch.export.export(counting, x)).to_executorch()\n"
+        "from executorch.backends.xnnpack.partition.xnnpack_partitioner import *\n"
+        "from executorch.exir import to_edge_transform_and_lower as lower\n"
+        "model = torch.nn.Sequential(Model(32, 32), torch.nn.Linear(32, 8))\n"
+        "model[1].weight.data[:, 0], model[0].weight.data[0] = 3, 0\n"
+        "ao.quantize_(model[1], ao.Int8DynamicActivationIntxWeightConfig(torch.int4))\n"
+        "lower(torch.export.export(model, x), partitioner=[XnnpackPartitioner()]).to_executorch()\n"
+    )
+    run = sweep([{"script": str(script)}], [], search_s=300)
+    assert [it.culprits[0].cause for it in run.cells] == ["export", "quantization"]
+    lost, cured = fix(store, run).cells
+    assert "the model's own code has to change" in lost.cure.notes[0]
+    assert (cured.verdict, "quantize_layers(" in cured.cure.script_lines) == ("pass", True)

@@ -8,9 +8,11 @@ from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import ExportPass
 from torch.library import Library, impl
 
-FACTOR = 3.0
+FACTOR, SPACE = 1.5, "ours"
+FACTOR *= 2
 library = Library("ours", "FRAGMENT")
-library.define("tripled(Tensor x) -> Tensor")
+if not hasattr(torch.ops.ours, "tripled"):
+    library.define("tripled(Tensor x) -> Tensor")
 x = pathlib.Path("ran.txt").open("a").write("once")  # noqa: SIM115
 
 
@@ -19,7 +21,7 @@ def tripled(x):
     return x * FACTOR
 
 
-@torch.library.custom_op("ours::waved", mutates_args=())
+@torch.library.custom_op(f"{SPACE}::waved", mutates_args=())
 def waved(x: torch.Tensor) -> torch.Tensor:
     return x.sin()
 

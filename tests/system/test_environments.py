@@ -179,3 +179,19 @@ def test_a_plug_in_beside_opgap_works_there(sweep, plugin, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     (cell,) = sweep(["tests.models.shapes:tiny"], ["perop-fp32"], python=str(OLDER)).cells
     assert (cell.verdict, cell.error, cell.undelegated) == ("pass", None, False)
+
+
+def test_a_cure_runs_where_there_is_no_opgap_and_an_older_executorch(sweep, store, tmp_path):
+    source = (ROOT / "examples/export_upscaler.py").read_text()
+    (script := tmp_path / "export.py").write_text(source)
+    run = sweep([{"script": str(script), "import_path": str(tmp_path)}], [], search_s=300)
+    (cell,) = fix(store, run).cells
+    for name, text in cell.cure.script_files.items():
+        (tmp_path / name).write_text(text)
+    pasted = f"partitioner = XnnpackPartitioner()\n{cell.cure.script_lines}\nedge ="
+    script.write_text(
+        source.replace("[XnnpackPartitioner()]", "[partitioner]").replace("edge =", pasted)
+    )
+    done = opgap_command(script, command=OLDER / "bin/python", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert b"aten::upsample_bilinear2d" in (tmp_path / "upscaler.pte").read_bytes()

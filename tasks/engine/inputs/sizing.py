@@ -51,9 +51,9 @@ class Sizer:
         self._dims = {dim: (low, size[dim]) for dim, (low, _) in self._dims.items()}
         returned, computed = (it / _MEGABYTE for it in self._bytes(largest))
         return [
-            f"No size above {size_text(size)} was tried. At {size_text(largest)}, one call returns"
-            f" {returned:,.0f} MB and computes {computed:,.0f} MB. To try it, list it in 'sizes' or"
-            " --sizes."
+            f"opgap added no size above {size_text(size)}. At {size_text(largest)}, one call"
+            f" returns {returned:,.0f} MB and computes {computed:,.0f} MB. To try it, list it in"
+            " 'sizes' or --sizes."
         ] * (size != largest)
 
     def extend(self, given: Iterable[Sample], first: int = 0) -> Iterator[Sample]:

@@ -1,9 +1,11 @@
 """A picture's boxes, from the forms that detectors and their data sets give them in."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 _COLUMNS = 6
@@ -17,12 +19,15 @@ class Boxes:
 
 def found_boxes(value: Any) -> Boxes:
     """Of a batch of one. Raises ValueError for anything else."""
+    value = _as_array(value)
     if isinstance(value, tuple | list) and len(value) == 1:
         return found_boxes(value[0])
     if isinstance(value, Mapping) and value.keys() >= {"boxes", "scores"}:
-        return _joined(value["boxes"], value["scores"], value.get("labels"))
-    if isinstance(value, tuple | list) and len(value) in (2, 3) and _shape(value[0])[-1:] == (4,):
-        return _joined(*value)
+        return _joined(value["boxes"], value["scores"], _classes_in(value))
+    if isinstance(value, tuple | list) and len(value) in (2, 3):
+        corners = np.shape(value[0]) if isinstance(value[0], list) else _shape(value[0])
+        if corners[-1:] == (4,) or corners == (0,):
+            return _joined(*value)
     if value is None or (isinstance(value, tuple | list) and not value):
         return Boxes(torch.empty(0, _COLUMNS))
     rows = _matrix(value, least=_COLUMNS - 1)
@@ -31,8 +36,9 @@ def found_boxes(value: Any) -> Boxes:
 
 def true_boxes(label: Any) -> list[Boxes]:
     """Of each picture of a batch, or of one. Raises ValueError for anything else."""
+    label = _as_array(label)
     if isinstance(label, Mapping) and "boxes" in label:
-        each = [label["boxes"], label.get("iscrowd"), label.get("labels")]
+        each = [label["boxes"], label.get("iscrowd"), _classes_in(label)]
         if len(_shape(each[0])) < 3:
             return [_joined(*each)]
         return [
@@ -50,6 +56,18 @@ def true_boxes(label: Any) -> list[Boxes]:
         [float(it.get(key, 0)) for it in label] for key in ("iscrowd", "category_id")
     )
     return [_joined(corners, crowds, classes)]
+
+
+def _classes_in(boxes: Mapping[str, Any]) -> Any:
+    return next((it for key, it in boxes.items() if re.search("label|cla?ss?|categor", key)), None)
+
+
+def _as_array(value: Any) -> Any:
+    """Only of rows of plain numbers, all of one length."""
+    rows = value if isinstance(value, tuple | list) else ()
+    is_plain = all(isinstance(row, tuple | list) and all(map(np.isscalar, row)) for row in rows)
+    lengths = {*map(len, rows)} if is_plain else set()
+    return np.array(value, float) if len(lengths) == 1 and 0 not in lengths else value
 
 
 def _shape(value: Any) -> tuple[int, ...]:

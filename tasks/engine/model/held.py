@@ -15,16 +15,20 @@ class HeldState:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._saved: dict[int, tuple[Any, Any]] = {}
-        for part in module.modules():
-            for value in filter(_is_plain, vars(part).values()):
-                self._note(value, 0)
+        self._saved: dict[int, tuple[str, Any, Any]] = {}
+        for path, part in module.named_modules():
+            for name in (name for name, it in vars(part).items() if _is_plain(it)):
+                self._note(f"{path}.{name}".lstrip("."), vars(part)[name], 0)
 
-    def restore(self) -> None:
-        for container, contents in self._saved.values():
+    def restore(self) -> list[str]:
+        """Returns the attributes whose objects had changed."""
+        changed = []
+        for name, container, contents in self._saved.values():
             if _identities(container) != _identities(contents):
+                changed.append(name)
                 container.clear()
                 (container.update if isinstance(container, dict) else container.extend)(contents)
+        return [*dict.fromkeys(changed)]
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
@@ -35,13 +39,13 @@ class HeldState:
         finally:
             now.restore()
 
-    def _note(self, value: Any, depth: int) -> None:
+    def _note(self, name: str, value: Any, depth: int) -> None:
         container = vars(value) if _is_plain(value) else value
         is_new = type(container) in (dict, list) and id(container) not in self._saved
         if is_new and len(container) <= _LONGEST and depth < _DEEPEST:
-            self._saved[id(container)] = container, container.copy()
+            self._saved[id(container)] = name, container, container.copy()
             for inner in container.values() if isinstance(container, dict) else container:
-                self._note(inner, depth + 1)
+                self._note(name, inner, depth + 1)
 
 
 def _is_plain(value: Any) -> bool:

@@ -30,7 +30,7 @@ def state_restored(module: torch.nn.Module) -> Iterator[list[str]]:
     try:
         yield changed
     finally:
-        held.restore()
+        changed += held.restore()
         for (path, part), snapshot in zip(parts, saved, strict=True):
             now = _attributes(part)
             names = snapshot.restore_into(now)

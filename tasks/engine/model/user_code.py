@@ -19,8 +19,9 @@ from opgap.artifacts.facts import UserCode
 from opgap.artifacts.files import USER_CODE
 from opgap.configs.errors import suggest
 from opgap.configs.sources import Source, SourceKind
-from opgap.tasks.engine.model.custom_operators import defining_modules, definitions_in_script
+from opgap.tasks.engine.model.custom_operators import defining_modules
 from opgap.tasks.engine.model.errors import ModelError
+from opgap.tasks.engine.model.script_operators import definitions_in_script
 
 _OF_SCRIPT = "operators_of_the_script"
 _LIBRARIES = ("torch", "torchao", "executorch")
@@ -115,8 +116,9 @@ def save_user_code(
             archive.writestr(zipfile.ZipInfo(inside), Path(str(module.__file__)).read_bytes())
             defining = name if module.__file__ == location else defining
         if "__main__" in modules:
-            in_script = [it for it in operators if "__main__" in defining_modules([it])]
-            archive.writestr(zipfile.ZipInfo(f"{_OF_SCRIPT}.py"), definitions_in_script(in_script))
+            archive.writestr(
+                zipfile.ZipInfo(f"{_OF_SCRIPT}.py"), definitions_in_script(min(operators))
+            )
             modules = [*(it for it in modules if it != "__main__"), _OF_SCRIPT]
     return UserCode(
         module=defining * is_rerun,

@@ -20,7 +20,14 @@ from opgap.tasks.engine.partition.tagging import retag
 from opgap.tasks.graphs.delegation.constants import Constants
 from opgap.tasks.graphs.delegation.partition import Partition, Rule
 from opgap.tasks.graphs.delegation.traits import Traits
-from opgap.tasks.graphs.operators import call_nodes, is_helper, module_path, op_name
+from opgap.tasks.graphs.operators import (
+    call_nodes,
+    has_delegates,
+    is_edge,
+    is_helper,
+    module_path,
+    op_name,
+)
 from opgap.tasks.graphs.tags import (
     DELEGATION_TAG,
     INSERTED,
@@ -70,6 +77,9 @@ class ContextPartitioner(Partitioner):
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[Any], Callable[[Node], bool] | None]:
+        # Before ExecuTorch 1.5, this is the first that a partitioner hears of a program.
+        if self._rules and self._is_new(ep):
+            self._prepare(ep)
         self._weights.update(ep.state_dict)
         ops, keeps = self._inner.ops_to_not_decompose(ep)
         self._whole.update(map(str, ops))
@@ -109,6 +119,12 @@ class ContextPartitioner(Partitioner):
             changed.update({tag: pieces} if withdrawn else {})
         self._decomposed.update(self._newly_decomposed())
         return retag(result, changed) if changed else result
+
+    def _is_new(self, program: ExportedProgram) -> bool:
+        module = program.graph_module
+        is_seen = any(is_edge(it) or get_tag(it, self._operator_tag) for it in call_nodes(module))
+        is_asked_early = hasattr(Partitioner, "transform_for_pre_decomposition")
+        return any(call_nodes(module)) and not (is_asked_early or is_seen or has_delegates(module))
 
     def _operator_of(self, node: Node) -> int | None:
         """What an ATen operator has in common with the edge nodes that it becomes."""

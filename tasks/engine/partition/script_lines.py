@@ -109,6 +109,7 @@ def _torchao_lines(target: Target) -> list[str]:
         return []
     lines = [
         "import fnmatch",
+        "import torch",
         "from torchao import quantization as ao",
         "# In place of your own quantization, on the float module that you export:",
     ]

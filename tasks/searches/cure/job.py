@@ -12,6 +12,7 @@ from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.partition.script_lines import script_lines
 from opgap.tasks.engine.partition.standalone import without_opgap
+from opgap.tasks.graphs.layers import has_only_plain_layers
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.flags import flags_for, flags_of
 from opgap.tasks.searches.cure.plan import Candidate, Goal, Proposal
@@ -31,8 +32,11 @@ _FLOPS_WORTH_THREADS = 2e9
 def lines_for_script(stored: StoredCell, target: BackendTarget) -> tuple[str, dict[str, str]]:
     """With the files that they import, by name."""
     backend = load_backend(target, is_dynamic=stored.exported.is_symbolic)
-    lines = script_lines(backend, uses_torchao=not stored.lowering.can_quantize)
-    if flags := flags_for(stored.cell.model, target):
+    is_by_layer = target.quantizes_only_layers and not stored.lowering.can_quantize
+    programs = load_programs(stored, stored.exported).values() if is_by_layer else ()
+    uses_torchao = is_by_layer and all(map(has_only_plain_layers, programs))
+    lines = script_lines(backend, uses_torchao)
+    if uses_torchao and (flags := flags_for(stored.cell.model, target)):
         lines = (
             f"# In place of its flags for quantization, give the exporter: {flags}\n# Or:\n{lines}"
         )

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
 from opgap.configs.sweep import ModelConfig
 from opgap.tasks.engine.inputs.reading import read_samples
+from opgap.tasks.engine.model.boxes import found_boxes
 from opgap.tasks.engine.model.errors import InputError
 from opgap.tasks.engine.model.loaded import LoadedModel
 from opgap.tasks.engine.model.signature import Signature
@@ -51,6 +53,7 @@ def test_every_row_comes_once_with_its_label(tmp_path, expression, batch):
         "[{'bbox': [1, 2, 3, 4], 'category_id': 7, 'area': 12}] * int(y)",
         "{'boxes': torch.tensor([[1, 2, 4, 6]]).repeat(y, 1), 'labels': [7] * int(y)}",
         "torch.tensor([[1, 2, 4, 6, 7]]).repeat(y, 1)",
+        "[[1, 2, 4, 6, 7]] * int(y)",
     ],
 )
 def test_a_picture_has_any_number_of_boxes(tmp_path, label, batch):
@@ -64,3 +67,19 @@ def test_a_picture_has_any_number_of_boxes(tmp_path, label, batch):
 def test_what_is_no_samples_is_refused(tmp_path, expression, said):
     with pytest.raises(InputError, match=said):
         read(tmp_path, expression, 1)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3])
+def test_every_form_of_a_detectors_boxes_reads_alike(count):
+    rows = torch.tensor([[1, 2, 3, 4, 0.5, 7]]).repeat(count, 1)
+    parts = rows[:, :4], rows[:, 4], rows[:, 5]
+    forms = [rows, [rows], rows[None], rows.tolist(), parts, [it.tolist() for it in parts]]
+    forms += [dict(zip(("boxes", "scores", it), parts, strict=True)) for it in ("labels", "cls")]
+    forms += [[torch.tensor(it.tolist()) for it in parts]]
+    assert [found_boxes(it).rows.tolist() for it in forms] == [rows.tolist()] * len(forms)
+
+
+def test_a_metric_that_stands_twice_is_refused_and_loses_no_limit():
+    twice = "cosine: {min: 0.9}", "cosine: {min: 0.5, percentile: worst}"
+    with pytest.raises(ConfigError, match="stands twice"):
+        Request(models=("timm:any",), metrics=twice).load()

@@ -33,8 +33,14 @@ _MISSED = (
 def check_metrics(model: ModelData, metrics: Mapping[str, Metric]) -> None:
     """Raises what they would on every target, and refuses labels that do not fit the model."""
     assert model.scoring is not None
-    scorer = _score_float_model(model, metrics)
+    over_all = {name: it.model_copy(update={"percentile": None}) for name, it in metrics.items()}
+    scorer = _score_float_model(model, over_all)
     for score in scorer.scores():
+        if score.is_proportion and metrics[score.name].percentile:
+            raise ModelError(
+                f"{score.name}: each sample is only right or wrong, so a 'percentile' says nothing."
+                " Leave it out."
+            )
         if score.metric.reads_boxes and not score.reference > _NO_PRECISION:
             raise ModelError(
                 f"{score.name}: {_NO_BOXES if math.isnan(score.reference) else _MISSED}"

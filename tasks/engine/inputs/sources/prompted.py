@@ -47,7 +47,7 @@ def with_prompts(
         Greedy(
             prefix=given if prefix is None else prefix,
             processors=None,
-            stops=[int(it) for it in as_list(ends)],
+            stops=[int(it) for it in as_list(ends) if it is not None],
             tokenizer=tokenizer,
             settings=settings,
             encoder_input=None if prefix is None else given,
