@@ -97,7 +97,8 @@ def test_a_scripts_methods_are_checked_each_with_its_own_steps(sweep):
     assert (right.verdict, right.warnings, right.taps_faithful) == ("pass", (), True)
     assert (right.operators.measured, right.operators.delegated) == (6, 3)
     assert [(it.method, it.pass_name) for it in spoiled.culprits] == [("read", "CheapGates")]
-    assert [(it.method, "'total'" in it.finding) for it in apart.culprits] == [("read", True)]
+    assert [(it.method, "'total'" in it.finding) for it in apart.culprits] == [("write", True)]
+    assert "share_mutable_buffers=True" in apart.culprits[0].advice
 
 
 @pytest.mark.system

@@ -16,8 +16,8 @@ BLOCK = re.compile(r"```(sh|text|yaml)\n(.*?)```", re.DOTALL)
 
 
 def shape_of(text):
-    """Without its figures, which differ a little from one processor to the next."""
-    return " ".join(re.sub(r"-?\d+[.,]\d+|\d+(?= trial)", "#", text).split())
+    """Without its figures, which differ a little from one processor to the next, and digests."""
+    return " ".join(re.sub(r"-?\d+[.,]\d+|\d+(?= trial)|(?<=cure_)\w+", "#", text).split())
 
 
 def follow(page, folder, replacing=("", "")):
