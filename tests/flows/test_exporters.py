@@ -61,6 +61,10 @@ def test_a_mistake_with_a_cure_of_one_line_is_the_only_culprit(run, name, op, cu
     assert (op in culprit.ops[-1], cure in culprit.advice) == (True, True)
 
 
+def test_random_numbers_are_not_blamed_on_the_backend(run):
+    assert [it.kind for it in run.cell(DROPOUT).steps if it.lost_them] == ["quantization"]
+
+
 def test_fix_confirms_the_options(run, store):
     fixed = fix(store, run, UNSHARED, SIZE)
     for name, line in ((UNSHARED, "share_mutable_buffers=True"), (SIZE, "validity=False")):

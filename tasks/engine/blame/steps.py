@@ -134,7 +134,7 @@ class Steps:
         own = self._gap(self._last_outputs, outputs)
         self.measured.append(Measured(name, "backend", outputs, own))
 
-    def gaps(self, is_failing: bool) -> tuple[StepGap, ...]:
+    def gaps(self, is_failing: bool, is_random: bool = False) -> tuple[StepGap, ...]:
         totals = [self._gap(self._eager, step.outputs) for step in self.measured]
         below = [bool(gap.problem(self._limit_db)) for gap in totals]
         places = range(len(totals))
@@ -143,7 +143,8 @@ class Steps:
             math.inf,
             *(it.rank_db - _CLEAR_FALL_DB * low for it, low in zip(totals, below, strict=True)),
         ]
-        falling = (i for i in places if totals[i].rank_db <= floors[i])
+        # Every step draws other random numbers, and none is to blame for that.
+        falling = (i for i in places if totals[i].rank_db <= floors[i] and not is_random)
         lost = [*filter(self._lost_accuracy, falling)] or [i for i in places if all(below[i:])][:1]
         lost = lost if is_failing else []
         return tuple(

@@ -44,7 +44,7 @@ def compare_steps(stored: StoredCell, with_passes: bool) -> Compared:
     usual = facts.prompts.first_calls[sample] if facts.prompts else next(returning, 0)
     call = compared.first_failing_call(sample) or min(usual, len(facts.calls_of(sample)) - 1)
     steps = _measure(stored, sample, call, with_passes)
-    gaps = steps.gaps(is_failing=compared.verdict == "gap")
+    gaps = steps.gaps(compared.verdict == "gap", facts.is_random)
     compared = compared.model_copy(update={"steps": gaps})
     accused = [*steps.culprits(sample, call)] if compared.verdict == "gap" else []
     if not accused:
