@@ -21,6 +21,10 @@ def run(sweep):
     models[1]["min_sqnr_db"] = 90
     models += [{**models[0], "name": "raw", "metrics": {"map": None, "cosine": None}}]
     models[2]["source"] = models[1]["source"]
+    worst = {"map": {"percentile": "worst", "iou": 0.85, **boxes}}
+    models += [{**models[1], "name": "worst", "metrics": worst}]
+    source, each = "tests.models.labelled:classifier", {"top1_agreement": {"percentile": 95}}
+    models += [{"source": source, "name": "each", "metrics": each}]
     return sweep(models, ["xnnpack-int8"])
 
 
@@ -76,3 +80,11 @@ def test_a_percentile_is_among_the_figures_of_single_samples(run):
 
 def test_outputs_that_are_no_boxes_ask_for_the_post_processing(run):
     assert "postprocess: file.py:function" in run.cell("raw/xnnpack-int8").error.message
+
+
+def test_one_picture_that_the_float_model_misses_is_no_fault_of_the_labels(run):
+    assert metrics_of(run, "worst")["map"].reference == 0
+
+
+def test_a_percentile_of_what_is_only_right_or_wrong_is_refused(run):
+    assert "only right or wrong" in run.cell("each/xnnpack-int8").error.message

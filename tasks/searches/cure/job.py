@@ -38,7 +38,9 @@ def lines_for_script(stored: StoredCell, target: BackendTarget) -> tuple[str, di
     lines = script_lines(backend, uses_torchao)
     if uses_torchao and (flags := flags_for(stored.cell.model, target)):
         lines = (
-            f"# In place of its flags for quantization, give the exporter: {flags}\n# Or:\n{lines}"
+            f"# In place of its flags for quantization, give the exporter: {flags}\n"
+            "# That was not verified, and rounds a little differently. Check it again, or use:\n"
+            f"{lines}"
         )
     if target.precision != stored.cell.target.precision:
         how = "Export model.half()" if target.casts_to else "Turn on the backend's fp16"
