@@ -229,9 +229,12 @@ class ModelFacts(Record):
             return INPUTS, range(self.given_samples)
         return INPUTS, self.open_samples[:: math.ceil(len(self.open_samples) / _MOST_BORROWED)]
 
+    def is_heavy(self, sample: int) -> bool:
+        return bool(self.sizing and sample in self.sizing.heavy)
+
     def is_usually_tapped(self, sample: int) -> bool:
-        is_heavy = self.sizing and sample in self.sizing.heavy
-        return not (is_heavy or (self.tap_samples or math.inf) <= sample < self.given_samples)
+        is_spared = (self.tap_samples or math.inf) <= sample < self.given_samples
+        return not (is_spared or self.is_heavy(sample))
 
     def samples_at(self, size: Size | None) -> tuple[int, ...]:
         """With None, all of them."""

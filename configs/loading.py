@@ -15,10 +15,11 @@ from opgap.configs.errors import ConfigError
 from opgap.configs.etrecord import recorded_precision
 from opgap.configs.foreign_targets import ImportedDump, OwnTarget
 from opgap.configs.gates import names_a_file, read_gates
+from opgap.configs.models import EVERY_TARGET, ModelConfig
 from opgap.configs.schema import Settings, find_path
 from opgap.configs.secrets import decrypted, encrypted
 from opgap.configs.sources import Source, find_command, find_samples
-from opgap.configs.sweep import EVERY_TARGET, ModelConfig, Sweep, TapPolicy
+from opgap.configs.sweep import Sweep, TapPolicy
 from opgap.configs.targets import IMPORTED, PROGRAM, SCRIPT, Target
 from opgap.configs.yaml_file import Location, YamlFile
 

@@ -137,7 +137,7 @@ def _by_name(written: Any, info: ValidationInfo) -> Any:
     for item in as_list(written):
         more = item if isinstance(item, dict) else {str(item): None}
         for name in metrics.keys() & more.keys():
-            raise problem(f"'{name}' stands twice. Name one anew, as in 'worst: {{kind: {name}}}'.")
+            raise problem(f"'{name}' stands twice. Rename one, as in 'worst: {{kind: {name}}}'.")
         metrics |= more
     for name, options in metrics.items():
         plain = name.lower().replace("-", "_").replace(" ", "_")

@@ -83,7 +83,7 @@ class StepSource:
 
     def _with_its_names(self, module: str, statement: ast.stmt) -> str:
         text = ast.unparse(statement)
-        for used in dict.fromkeys(_globals_in(symtable.symtable(text, module, "exec"))):
+        for used in dict.fromkeys(it.get_name() for it in globals_in(text)):
             value = vars(sys.modules[module]).get(used)
             if inspect.ismodule(value) and value.__name__.startswith("opgap."):
                 for name in re.findall(rf"\b{used}\.(\w+)", text):
@@ -118,7 +118,12 @@ def _bare(statement: ast.stmt) -> ast.stmt:
     return statement
 
 
-def _globals_in(scope: symtable.SymbolTable) -> Iterator[str]:
-    yield from (symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global())
-    for inner in scope.get_children():
-        yield from _globals_in(inner)
+def globals_in(source: str) -> Iterator[symtable.Symbol]:
+    """Without a function's own variables."""
+
+    def within(scope: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+        yield from (symbol for symbol in scope.get_symbols() if symbol.is_global())
+        for inner in scope.get_children():
+            yield from within(inner)
+
+    return within(symtable.symtable(source, "source", "exec"))

@@ -48,15 +48,25 @@ def borders_in(contents: Mapping[str, MethodContents]) -> Borders:
     return {at: Border(**it) for at, it in found.items() if len(it) == len(Border._fields)}
 
 
+def quantized(borders: Borders, call: Call) -> Call:
+    inputs = [
+        border.quantize(it) if (border := borders.get((call.method, "input", at))) else it
+        for at, it in enumerate(call.inputs)
+    ]
+    return Call(call.method, inputs)
+
+
 @dataclass
 class WithBorders:
     inner: Session
     borders: Borders
 
     def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        earlier, later = ([*map(self._quantized, it)] for it in (hints.earlier, hints.later))
+        earlier, later = (
+            [quantized(self.borders, call) for call in it] for it in (hints.earlier, hints.later)
+        )
         hints = replace(hints, earlier=earlier, later=later)
-        execution = self.inner.call(*self._quantized(Call(method, inputs)), hints)
+        execution = self.inner.call(*quantized(self.borders, Call(method, inputs)), hints)
         outputs = [*execution.outputs]
         own = {at[2]: it for at, it in self.borders.items() if at[:2] == (method, "output")}
         # Their numbers count the graph's writes to buffers, which a runtime may not return.
@@ -70,10 +80,3 @@ class WithBorders:
 
     def reset(self) -> None:
         self.inner.reset()
-
-    def _quantized(self, call: Call) -> Call:
-        inputs = [
-            border.quantize(it) if (border := self.borders.get((call.method, "input", at))) else it
-            for at, it in enumerate(call.inputs)
-        ]
-        return Call(call.method, inputs)

@@ -9,7 +9,7 @@ import torch
 
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.sources.loading import load_model
 from tests.helpers import ROOT, fix, opgap_command, plug_in, stored_values
 from tests.models import language

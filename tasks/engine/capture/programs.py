@@ -17,13 +17,13 @@ from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, load_adapter
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.board_runner import Declared, read_interface
-from opgap.tasks.devices.borders import borders_in
+from opgap.tasks.devices.borders import borders_in, quantized
 from opgap.tasks.devices.contents import MethodContents, methods_in, read_contents
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.kernels import library_of, stem_of
 from opgap.tasks.engine.lower.instrument import output_positions
 from opgap.tasks.graphs.program import Methods, Program
-from opgap.tasks.graphs.samples import ModelData
+from opgap.tasks.graphs.samples import Call, ModelData
 from opgap.tasks.graphs.tensors import dtype_name
 
 
@@ -77,10 +77,7 @@ def adopt(
         # The reader knows only the dtypes that a runner can pass. The runtime checks any others.
         with contextlib.suppress(ValueError):
             inputs, outputs = read_interface(content, own)
-            example = [
-                border.quantize(it) if (border := borders.get((own, "input", at))) else it
-                for at, it in enumerate(model.example(name, cast_to))
-            ]
+            example = quantized(borders, Call(own, model.example(name, cast_to))).inputs
             if misfit := next(_misfits(inputs, outputs, program, example), None):
                 what = f"The program's {name}" if len(methods) > 1 else "The program"
                 raise SettingError(

@@ -127,7 +127,7 @@ class Judgement(Measurements):
             return (self.failing_samples or self.worst_first)[:1]
         is_wanted = self.is_excused or self.facts.tap_samples
         samples = self.failing_samples or (self.worst_first if is_wanted else [])
-        light = [it for it in samples if not (self.facts.sizing and it in self.facts.sizing.heavy)]
+        light = [it for it in samples if not self.facts.is_heavy(it)]
         return light[:_MOST_INSPECTED_SAMPLES] or samples[:1]
 
     @property

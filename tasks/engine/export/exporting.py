@@ -14,8 +14,8 @@ from opgap.artifacts.facts import Interface, ModelFacts, Prompts
 from opgap.artifacts.files import EAGER_OUTPUTS, INPUTS
 from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
 from opgap.configs.errors import suggest
+from opgap.configs.models import ModelConfig
 from opgap.configs.precisions import FP32, lowest, precision_of
-from opgap.configs.sweep import ModelConfig
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.export.decisions import find_decisions

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from opgap.configs.errors import suggest
 from opgap.configs.metrics import Columns
+from opgap.configs.models import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TENSOR_SUFFIXES
 from opgap.configs.paths import resolve_written
-from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TENSOR_SUFFIXES
 from opgap.tasks.engine.inputs.tables import Rows, read_rows
 from opgap.tasks.engine.model.errors import InputError
 from opgap.tasks.engine.model.items import Item, as_number

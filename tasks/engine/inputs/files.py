@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opgap.configs.metrics import Columns
-from opgap.configs.sweep import TABLE_SUFFIXES, TEXT_SUFFIXES
+from opgap.configs.models import TABLE_SUFFIXES, TEXT_SUFFIXES
 from opgap.configs.text import read_text
 from opgap.tasks.engine.inputs.columns import NumericInputs, items_in_table
 from opgap.tasks.engine.inputs.folders import search

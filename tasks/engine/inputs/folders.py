@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from opgap.configs.sweep import (
+from opgap.configs.models import (
     AUDIO_SUFFIXES,
     INPUT_SUFFIXES,
     RAW_SUFFIX,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.pixels import PictureReader
 from opgap.tasks.engine.model.errors import InputError
 from opgap.tasks.engine.model.items import Batch, Item, batches

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.tensor_files import by_argument, read_arrays
 from opgap.tasks.engine.inputs.tensor_labels import take_labels
@@ -61,7 +61,7 @@ def _boxes_in(labels: Any, item: Item) -> list[Boxes]:
         return true_boxes(labels)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
-            f"{item.name} gives a label that is no boxes ({error}). Give COCO's annotations, a dict"
+            f"{item.name} gives a label with no boxes ({error}). Give COCO's annotations, a dict"
             " with 'boxes' and 'labels', or rows of x1, y1, x2, y2 and class."
         ) from None
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 import torch
 
 from opgap.configs.errors import suggest
-from opgap.configs.sweep import RAW_SUFFIX, TEXT_SUFFIXES
+from opgap.configs.models import RAW_SUFFIX, TEXT_SUFFIXES
 from opgap.configs.text import read_text
 from opgap.tasks.engine.inputs.tensor_files import cast_warning
 from opgap.tasks.engine.model.errors import InputError

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opgap.configs.models import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIX, ModelConfig
 from opgap.configs.sources import loader_in
-from opgap.configs.sweep import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIX, ModelConfig
 from opgap.tasks.engine.inputs.audio import read_recordings
 from opgap.tasks.engine.inputs.files import list_items
 from opgap.tasks.engine.inputs.images import read_images

@@ -15,7 +15,7 @@ from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.report.schema import InputSummary
 from opgap.artifacts.report.wording import listed
 from opgap.configs.methods import Drive
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.reading import read_samples
 from opgap.tasks.engine.inputs.sizing import Sizer

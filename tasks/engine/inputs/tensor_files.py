@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from opgap.configs.errors import suggest
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.columns import LABEL_NAMES
 from opgap.tasks.engine.inputs.tensor_labels import items_of, take_labels

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.files import list_items
 from opgap.tasks.engine.inputs.tensor_files import array_names
 from opgap.tasks.engine.model.errors import InputError

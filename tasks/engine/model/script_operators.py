@@ -10,6 +10,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from opgap.tasks.backends.step_source import globals_in
 from opgap.tasks.engine.model.errors import ModelError
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef)
@@ -82,9 +83,5 @@ def _bound_by(statement: ast.stmt) -> set[str]:
 
 
 def _used_by(statements: Iterable[ast.stmt]) -> set[str]:
-    """Without a function's own variables, such as an x that the script has too."""
-    scopes = [symtable.symtable(ast.unparse(it), "script", "exec") for it in statements]
-    for scope in scopes:
-        scopes += scope.get_children()
-    symbols = (it for scope in scopes for it in scope.get_symbols())
-    return {it.get_name() for it in symbols if it.is_global() and it.is_referenced()}
+    symbols = (it for statement in statements for it in globals_in(ast.unparse(statement)))
+    return {it.get_name() for it in symbols if it.is_referenced()}

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from opgap.artifacts.facts import Argument
 from opgap.configs.dims import Bounds, Extent, Size
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.model.dynamic import NUMBER, as_declared, as_exported
 from opgap.tasks.engine.model.errors import InputError, ModelError

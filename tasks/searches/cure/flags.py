@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from opgap.configs.models import ModelConfig
 from opgap.configs.overrides import FLOAT, LAYER_WAYS
-from opgap.configs.sweep import ModelConfig
 from opgap.configs.targets import BackendTarget
 
 _FLAGS = {

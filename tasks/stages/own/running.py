@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opgap.artifacts.files import PROGRESS_VARIABLE
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source, find_command
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.stages.own import watched
 from opgap.tasks.workers import boot, worker
 from opgap.tasks.workers.starters import INPUT_VARIABLE

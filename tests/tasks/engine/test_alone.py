@@ -6,7 +6,7 @@ from opgap.artifacts.files import PTE, REFERENCE
 from opgap.artifacts.tables.placement import place_operators
 from opgap.configs.backends import target_of
 from opgap.configs.metrics import Criteria
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.blame.explaining import Case, compare

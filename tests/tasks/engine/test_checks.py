@@ -10,8 +10,8 @@ from opgap.artifacts.facts import Decision
 from opgap.artifacts.files import EAGER_OUTPUTS, PARTS, REFERENCE
 from opgap.configs.loading import Request
 from opgap.configs.metrics import Criteria
+from opgap.configs.models import ModelConfig
 from opgap.configs.precisions import INT8
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.engine.compare.agreement import Agreement, sure_choices
 from opgap.tasks.engine.compare.channels import Channels
 from opgap.tasks.engine.compare.judging import judge_outputs

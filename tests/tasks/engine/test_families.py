@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.reading import read_samples
 from opgap.tasks.engine.inputs.sources.loading import load_model
 from opgap.tasks.engine.model.errors import InputError

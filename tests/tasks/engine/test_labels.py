@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from opgap.configs.metrics import Columns
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.files import list_items
 from opgap.tasks.engine.inputs.reading import read_samples
 from opgap.tasks.engine.model.errors import InputError

@@ -5,7 +5,7 @@ import torch
 
 from opgap.configs.errors import ConfigError
 from opgap.configs.loading import Request
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.reading import read_samples
 from opgap.tasks.engine.model.boxes import found_boxes
 from opgap.tasks.engine.model.errors import InputError

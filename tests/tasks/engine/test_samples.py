@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from scipy.io import wavfile
 
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.inputs.reading import read_samples
 from opgap.tasks.engine.model.errors import InputError
 from opgap.tasks.engine.model.loaded import LoadedModel

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.tasks.engine.export.exporting import export_model
 from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 from tests.models.cases import Apply

@@ -36,7 +36,7 @@ class Detection:
         except Exception as error:
             if self._postprocess is None:
                 said = (
-                    f"the outputs are no boxes ({error}). Give it 'postprocess: file.py:function'"
+                    f"the outputs aren't boxes ({error}). Give it 'postprocess: file.py:function'"
                 )
             else:
                 said = f"its 'postprocess' gives {type(error).__name__}: {error}. Write a function"

@@ -16,8 +16,8 @@ from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import ItemRow
 from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.errors import suggest
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.engine.model.boxes import Boxes
 from opgap.tasks.engine.model.errors import InputError, ModelError
 from opgap.tasks.engine.model.items import Item, as_number

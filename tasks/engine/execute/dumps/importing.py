@@ -13,8 +13,8 @@ from opgap.artifacts.records import Replay, TensorCapture
 from opgap.artifacts.tables.rows import HandleRow, PlanRow, TimeRow
 from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.foreign_targets import ImportedDump
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source
-from opgap.configs.sweep import ModelConfig
 from opgap.configs.targets import FORWARD
 from opgap.tasks.compat.exir import representative_inputs_of
 from opgap.tasks.compat.pytorch import pytree

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.export import ExportedProgram
 
-from opgap.configs.sweep import ModelConfig
+from opgap.configs.models import ModelConfig
 from opgap.configs.targets import FORWARD
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.inputs.sources.generation import DECODER, ENCODER, Generated, Greedy
@@ -21,12 +21,12 @@ from opgap.tasks.graphs.saving import output_values
 
 Role = Literal["tokens", "positions", "mask", "encoded"]
 Methods = Mapping[str, Callable[..., Any]]
-_POSITIONS = re.compile(r"pos|offset|step|index|idx")
+_POSITIONS = re.compile(r"offset|step|index|idx")
 _LIKELY = (FORWARD, "text_decoder", DECODER, "decode")
 _KNOWN = (
-    "opgap can call one that takes token ids [1, n], and perhaps their positions, the first"
-    " position, a mask of ones, or an encoder's output, and that keeps its cache itself. For"
-    " another, give --inputs, or write the loop as an opgap.Model's drive."
+    "opgap can call a decoder that keeps its own cache and takes token ids [1, n]. It may also take"
+    " their positions, a mask of ones and an encoder's output. For another kind, give --inputs, or"
+    " write the loop as an opgap.Model's drive."
 )
 
 
@@ -130,8 +130,6 @@ def _role_of(slot: Slot, has_tokens: bool) -> Role | None:
         return "mask" if example.dim() == 2 and example.all() else None
     if example.is_floating_point():
         return "encoded" if example.dim() == 3 else None
-    if _POSITIONS.search(name) and (has_tokens or example.dim() < 2 or "pos" in name):
-        return "positions"
-    if example.dim() < 2:
+    if example.dim() < 2 or "pos" in name or (has_tokens and _POSITIONS.search(name)):
         return "positions"
     return "tokens" if example.dim() == 2 and 1 in slot.lengths[0] else None

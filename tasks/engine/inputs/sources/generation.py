@@ -14,9 +14,9 @@ import torch
 from opgap.artifacts.facts import TOKENS
 from opgap.configs.dims import Bounds, Shape
 from opgap.configs.generation import Generate
+from opgap.configs.models import AUDIO_SUFFIXES, TEXT_SUFFIXES, ModelConfig
 from opgap.configs.schema import as_list
 from opgap.configs.sources import Source
-from opgap.configs.sweep import AUDIO_SUFFIXES, TEXT_SUFFIXES, ModelConfig
 from opgap.configs.targets import FORWARD
 from opgap.tasks.compat import patches
 from opgap.tasks.engine.inputs.audio import read_wave
@@ -143,7 +143,7 @@ def _tokens(line: str, tokenizer: Any, is_chat: bool) -> Any:
     return tokens["input_ids"]
 
 
-def require_room(drives: Sequence[Greedy], bound: int | None, what: str) -> int:
+def require_positions(drives: Sequence[Greedy], bound: int | None, what: str) -> int:
     """Returns the positions that they need."""
     tokens = drives[0].settings.tokens
     needed = max(it.prefix.shape[1] for it in drives) + tokens
@@ -186,8 +186,8 @@ def _methods(
 
     longest = max(drives, key=lambda drive: drive.prefix.shape[1]).prefix
     most = getattr(module.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    require_room(drives, settings.cache_length, "'cache_length' is")
-    needed = require_room(drives, most, "the model takes")
+    require_positions(drives, settings.cache_length, "'cache_length' is")
+    needed = require_positions(drives, most, "the model takes")
     dims: dict[str, Bounds] = {}
     shapes: dict[str, Shape] = {}
     if settings.prefill == "by_token" or longest.shape[1] == 1:

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from opgap.configs.errors import suggest
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.compat.pytorch import BatchNorm
 from opgap.tasks.engine.inputs.text import TOKEN_TYPES, has_token_types, longest_line
 from opgap.tasks.engine.model.errors import ModelError

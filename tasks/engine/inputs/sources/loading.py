@@ -16,8 +16,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from opgap.configs import methods
 from opgap.configs.errors import suggest
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source, SourceKind
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.engine.inputs.sources import hubs
 from opgap.tasks.engine.inputs.sources.generation import load_generator
 from opgap.tasks.engine.inputs.sources.pt2 import load_pt2

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from opgap.configs.generation import Generate
+from opgap.configs.models import ModelConfig
 from opgap.configs.schema import as_list
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.engine.inputs.sources import hubs
 from opgap.tasks.engine.inputs.sources.conventions import Convention, convention_of
-from opgap.tasks.engine.inputs.sources.generation import Greedy, read_prompts, require_room
+from opgap.tasks.engine.inputs.sources.generation import Greedy, read_prompts, require_positions
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.loaded import LoadedApp, LoadedModel
 
@@ -55,7 +55,7 @@ def with_prompts(
         for given in prompts.values()
     ]
     most = constants.get("get_max_context_len") or constants.get("get_max_seq_len")
-    require_room(
+    require_positions(
         loops, most if convention.has_cache else convention.lengths[-1], "the program takes"
     )
     methods = {
@@ -83,6 +83,6 @@ def _require_known_tokens(prompts: Mapping[Any, torch.Tensor], convention: Conve
     highest = max(int(it.max()) for it in prompts.values())
     if highest >= convention.vocabulary and not convention.encoder:
         raise ModelError(
-            f"The tokenizer gives token {highest}, and the model has {convention.vocabulary}."
-            " Name the model's own with --tokenizer."
+            f"The tokenizer gives token {highest}, but the model knows only"
+            f" {convention.vocabulary} tokens. Give the model's own tokenizer with --tokenizer."
         )

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from opgap.configs.models import ModelConfig
 from opgap.configs.sources import Source
-from opgap.configs.sweep import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.loaded import LoadedModel
