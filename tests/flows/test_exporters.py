@@ -164,6 +164,8 @@ def test_every_way_of_taking_tokens_gives_the_text_of_a_plain_loop(sweep, tmp_pa
     texts = tuple(map(text_after, PROMPTS))
     assert [(it.verdict, it.generation.device_text) for it in cells] == [("pass", texts)] * 4
     assert [[state.name for state in it.state] for it in cells] == [["cache"]] * 3 + [[]]
+    # The sampler's example is all zeros, and no prompt reaches it.
+    assert [it.method for it in cells[2].calls].count("sampler") == 4
     assert "takes exactly 3 token(s), and has no cache" in fixed.error.message
 
 

@@ -64,7 +64,7 @@ if __name__ == "__main__":
     if "--all" in sys.argv:
         shapes = {1: TOKENS}, {"input_pos": None}
         lower(FirstPosition(), (ids.int(), {"input_pos": start}), shapes=shapes)
-        other = export(nn.Softmax(-1), (torch.randn(1, WORDS),))
+        other = export(nn.Softmax(-1), (torch.zeros(1, WORDS),))
         lower(FirstPosition(), (ids[:, :1].clone(), {"input_pos": start}), sampler=other)
         lower(Attending(), (ids,), shapes=({1: TOKENS},))
         lower(Attending(), (ids,))

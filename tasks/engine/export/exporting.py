@@ -125,10 +125,9 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
         name: Footprint(it, eager[name].signature.arguments) for name, it in programs.items()
     }
     # A prompt's size is its own, and an import's samples are those that its dump was made from.
-    if not app.prompts:
-        samples = with_varied_samples(
-            folder, samples, eager, programs, not model.is_imported, warnings
-        )
+    samples = with_varied_samples(
+        folder, samples, eager, programs, not model.is_imported, warnings, len(app.prompts)
+    )
     if not (app.prompts or model.is_imported):
         warnings += sizer.keep_within_bounds(footprints)
         samples = with_other_sizes(folder, samples, sizer)

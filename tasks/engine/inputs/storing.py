@@ -97,17 +97,23 @@ def with_varied_samples(
     programs: Mapping[str, ExportedProgram],
     can_add: bool,
     warnings: list[str],
+    prompts: int = 0,
 ) -> StoredSamples:
-    """Where the given ones are constant, and so could not show most faults."""
-    signatures = {name: method.signature for name, method in methods.items()}
+    """Where the given ones are constant, and so could not show most faults.
+
+    After `prompts`, that is asked only of the methods that those do not reach.
+    """
+    called = {name for it in stored.schedule[prompts:] for name in it}
+    signatures = {name: method.signature for name, method in methods.items() if name in called}
     with (
         open_samples(folder / INPUTS, stored.schedule) as given,
         open_samples(folder / CALIBRATION, stored.calibration_schedule) as calibration,
     ):
+        given = given[prompts:]
         variation = Variation(signatures, programs, given)
         if not variation.constant_inputs:
             return stored
-        added = variation.from_calibration(given[0], calibration)
+        added = variation.from_calibration(given[0], () if prompts else calibration)
         kind = "of the calibration samples"
         if not added and can_add:
             is_valid = validator(methods, programs, given[0])
@@ -117,11 +123,10 @@ def with_varied_samples(
     if not added:
         why = f"{said}, and opgap could make no others. Give real ones with 'inputs' or --inputs."
         return replace(stored, why_unjudged=why)
-    warnings.append(
-        f"{said}. So opgap added {len(added)} {kind}. Give real ones with 'inputs' or --inputs."
-    )
+    remedy = "" if prompts else " Give real ones with 'inputs' or --inputs."
+    warnings.append(f"{said}. So opgap added {len(added)} {kind}.{remedy}")
     schedule = _rewritten(folder / INPUTS, stored.schedule, lambda own: itertools.chain(own, added))
-    counts = {"samples": len(schedule), "added_samples": len(added)}
+    counts = {"samples": len(schedule), "added_samples": 0 if prompts else len(added)}
     return replace(stored, schedule=schedule, summary=stored.summary.model_copy(update=counts))
 
 
