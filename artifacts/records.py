@@ -11,6 +11,7 @@ from opgap.artifacts.facts import ModelFacts
 from opgap.artifacts.files import PTE
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
+from opgap.artifacts.report.cores import OnArm
 from opgap.artifacts.report.cures import Unseen
 from opgap.artifacts.report.metrics import Flip, MetricReport
 from opgap.artifacts.report.schema import (
@@ -24,6 +25,7 @@ from opgap.artifacts.report.schema import (
     Timing,
     Trial,
 )
+from opgap.configs.cores import CORES
 from opgap.configs.dims import Size
 from opgap.configs.targets import FORWARD, Capture
 
@@ -107,6 +109,9 @@ class Replay(Record):
 
     ran_on: RanOn
     device: str
+    cpu: str | None = None
+    """The emulated core."""
+    on_arm: OnArm | None = None
     latency_ms: float | None = None
     timing: Timing | None = None
     why_untimed: str | None = None
@@ -123,6 +128,14 @@ class Replay(Record):
     """How many calls were made, of the samples in which the device refused one."""
     free_runs: tuple[FreeRun, ...] = ()
     kernels: dict[str, tuple[str, ...]] | None = None
+
+    @property
+    def is_x86(self) -> bool:
+        return "x86_64" in self.device
+
+    @property
+    def may_compute_in_half(self) -> bool:
+        return CORES[self.cpu].has_half if self.cpu in CORES else not self.is_x86
 
     def samples_of(self, model: ModelFacts) -> tuple[int, ...]:
         return model.samples_at(None) if self.samples is None else self.samples

@@ -47,7 +47,7 @@ class RunnerDevice(Settings):
     def complete(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         folder = folder_of(info)
         if "runner" not in data:
-            raise problem("a device needs a 'runner': executor_runner's path, or opgap-runner.")
+            raise problem("a device needs a 'runner', such as executor_runner's path, or a 'cpu'.")
         if str(data.get("adb")).lower() in ("true", "yes", ONLY_PHONE):
             return {**data, "adb": ONLY_PHONE}
         if folder is None or data.keys() & {"ssh", "adb"}:

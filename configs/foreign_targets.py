@@ -15,6 +15,8 @@ from opgap.configs.targets import CHANGES, PROGRAM, BackendTarget, Capture, Targ
 class OwnTarget(Target):
     """The user's own lowering or program. Its backend is only known once it has been made."""
 
+    runs_on_arm = True
+
     backend: str = "own"
     precision: str = FP32.name
     recipe: str | None = None

@@ -26,7 +26,7 @@ from opgap.configs.yaml_file import Location, YamlFile
 _SHIPPED_SWEEPS = {path.stem: path for path in Path(__file__).resolve().parent.glob("*.yaml")}
 _MOST_PROBLEMS_SHOWN = 10
 SectionT = TypeVar("SectionT", bound=Settings)
-_FLAGS = {"models": "--model", "targets": "--target"}
+_FLAGS = {"models": "--model", "targets": "--target", "cpu": "--cpu"}
 
 
 class Request(BaseModel):
@@ -59,6 +59,7 @@ class Request(BaseModel):
     """A finished .pte, as one more target."""
     python: str | None = None
     """An interpreter or a virtual environment, in place of the file's environments."""
+    cpu: str | None = None
     folder: Path = Field(default_factory=Path.cwd)
     """What the paths above are relative to."""
 
@@ -107,6 +108,7 @@ class Request(BaseModel):
             "fail_on": read_gates(self.fail_on) or base.fail_on,
             "taps": self.taps or base.taps,
             "python": self.environment() or base.python,
+            "cpu": self.cpu or base.cpu,
         }
         try:
             sweep = Sweep.model_validate({**dict(base), **changed})
@@ -115,6 +117,11 @@ class Request(BaseModel):
             raise ConfigError(f"{_FLAGS[str(location[0])]}: {message}") from None
         sweep = _crossed(sweep, asked)
         _require_commands(sweep)
+        if sweep.cpu and not any(cell.target.cpu for cell in sweep.cells()):
+            raise ConfigError(
+                "An emulated core runs XNNPACK and the CPU kernels, and no target without a device"
+                " of its own has those. Leave out the 'cpu'."
+            )
         return _with_devtools(sweep) if self.devtools else sweep
 
     def environment(self) -> Environment | None:

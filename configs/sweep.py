@@ -17,6 +17,7 @@ from pydantic import (
 from typing_extensions import Self
 
 from opgap.configs.backends import parse_target, store_target, target_names
+from opgap.configs.cores import CoreName
 from opgap.configs.environments import AT, Environment, EnvironmentName, crossed_name
 from opgap.configs.errors import Unavailable, suggest
 from opgap.configs.foreign_targets import OwnTarget
@@ -117,6 +118,8 @@ class Sweep(Settings):
     environments: dict[EnvironmentName, Environment] = Field(default={})
     python: Environment | None = None
     """The only one to lower in. The others then only lend their runtimes."""
+    cpu: CoreName | None = None
+    """The emulated core of every script and target that can run on one, and has no device."""
     baseline: Baseline | None = None
     fail_on: Gates = ()
     margins: Margins = Margins()
@@ -207,6 +210,8 @@ class Sweep(Settings):
         limit_db = next((limit for limit in limits if limit is not None), None)
         expected = _for_target(model.expect, target) or "pass"
         shared, target = target, target.for_model(model.name)
+        if self.cpu and target.runs_on_arm and not (target.device or target.cpu or target.runs_in):
+            target = target.on_core(self.cpu)
         if limit_db is None and target.precision != shared.precision:
             limit_db = shared.numerics.limit_db
         default_mb = min(_TAP_MEGABYTES, (self.memory_gb or math.inf) * 1024 * _TAP_SHARE_OF_MEMORY)

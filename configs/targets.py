@@ -10,6 +10,7 @@ import yaml
 from pydantic import BeforeValidator, ValidationInfo, model_validator
 from typing_extensions import Self
 
+from opgap.configs.cores import CORES, CoreName
 from opgap.configs.devices import RunnerDevice
 from opgap.configs.environments import crossed_name
 from opgap.configs.lowering_options import BackendOptions, EdgeOptions
@@ -62,7 +63,7 @@ class Target(Settings):
     title: ClassVar[str] = "The delegate"
     cpu_title: ClassVar[str] = "{}"
     """Who is at fault for an operator that is not delegated, with {} for its kernel."""
-    device_options: ClassVar[tuple[str, ...]] = ("device", "tap_memory_mb")
+    device_options: ClassVar[tuple[str, ...]] = ("device", "cpu", "tap_memory_mb")
     """They say how a program is run. A rerun reads them again from the sweep file."""
     report_options: ClassVar[tuple[str, ...]] = (
         "name",
@@ -76,6 +77,10 @@ class Target(Settings):
     """Why its programs give no ETDump, if they do not."""
     narrows_to_fp16: ClassVar[bool] = False
     """In fp16, its delegate takes float32 tensors and narrows them itself."""
+    runs_on_arm: ClassVar[bool] = False
+    """ExecuTorch's Arm build has its kernels, so an emulated core can run it."""
+    varies_by_core: ClassVar[bool] = False
+    """In a 16-bit float, its kernels for Arm can be far less exact than those for x86."""
 
     name: Name
     backend: str
@@ -88,6 +93,8 @@ class Target(Settings):
     overrides: Annotated[tuple[Override, ...], BeforeValidator(as_list)] = ()
     devtools: bool = False
     device: RunnerDevice | None = None
+    cpu: CoreName | None = None
+    """The emulated core that runs its program. It is written as `device: {cpu: NAME}`."""
     edge_compile_config: EdgeOptions = EdgeOptions()
     backend_config: BackendOptions = BackendOptions()
     skip_passes: Names = ()
@@ -102,6 +109,8 @@ class Target(Settings):
 
     @classmethod
     def read_keys(cls, data: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if folder_of(info) and "cpu" in data:
+            raise problem("write this as 'device: {cpu: NAME}'.", "cpu")
         if folder_of(info) and (given := data.keys() & {"environment", "runs_in"}):
             raise problem(
                 "every target is crossed with the sweep's 'environments'. To choose its runtime,"
@@ -109,6 +118,13 @@ class Target(Settings):
                 min(given),
             )
         device = data.get("device")
+        if isinstance(device, dict) and "cpu" in map(str.lower, device):
+            if len(device) > 1:
+                raise problem(
+                    "a device's 'cpu' is emulated here, and takes nothing else.", "device"
+                )
+            cpu = choose(next(iter(device.values())), CORES, "cpu", "device", *device)
+            return {**data, "device": None, "cpu": cpu}
         if isinstance(device, dict) and "environment" in device:
             if len(device) > 1 or not device["environment"]:
                 raise problem(
@@ -121,7 +137,18 @@ class Target(Settings):
     @property
     def why_no_etdump(self) -> str:
         across = "A program that runs on another environment's runtime gets no ETDump."
-        return across if self.runs_in else self.without_etdump
+        emulated = "A program that runs on an emulated core gets no ETDump."
+        return across if self.runs_in else emulated if self.cpu else self.without_etdump
+
+    @property
+    def wants_fixed_shapes(self) -> bool:
+        """Of a decoder. ExecuTorch's own runners keep a cache only over calls of one size."""
+        words = self.device.runner if self.device else ()
+        is_stock = any(Path(it).name.endswith("executor_runner") for it in words)
+        return is_stock or not getattr(self, "has_dynamic_shapes", True)
+
+    def on_core(self, cpu: str) -> Self:
+        return self.model_copy(update={"cpu": cpu, "device": None})
 
     @property
     def plain_name(self) -> str:
@@ -281,7 +308,7 @@ class BackendTarget(Target):
             data.get("precision", names[0]), names, f"{backend} precision", "precision"
         )
         return {
-            "name": f"{backend}-{precision}",
+            "name": "-".join(filter(None, [backend, precision, data.get("cpu")])),
             **data,
             "backend": backend,
             "precision": precision,
@@ -298,6 +325,9 @@ class BackendTarget(Target):
             raise problem(f"{self.backend} has no delegate, so 'rules' do not apply.", "rules")
         if self.device and (self.devtools or "taps" not in self.captures):
             message = "a runner returns no dump. For one from a device, use 'opgap import'."
+            raise problem(message, "device")
+        if self.cpu and not self.runs_on_arm:
+            message = f"an emulated core runs XNNPACK and the CPU kernels, and not {self.backend}."
             raise problem(message, "device")
         for option in ("skip_passes", "lowered_by"):
             if getattr(self, option):

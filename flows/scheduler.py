@@ -48,11 +48,19 @@ class _TaskRun:
         """One that waits for it, and holds its memory meanwhile."""
         return bool(self.work.handover and self.work.handover.is_waiting)
 
-    @property
-    def script(self) -> str:
-        """The name of the one that it runs, if any."""
-        model = self.work.cells[0].model
-        return model.name if model.is_script and self.work.stage == "export" else ""
+    @functools.cached_property
+    def claim(self) -> str:
+        """Tasks with the same one run in turn. Empty for none."""
+        work, model = self.work, self.work.cells[0].model
+        # A script writes the same files in each environment.
+        if model.is_script and work.stage == "export":
+            return model.name
+        # Targets that differ only in where they run share a lowering, which the second reuses.
+        if self.task.stage in ("partition", "lower"):
+            target = work.cell.target
+            is_own = target.lowered_by and target.name
+            return repr((model.name, target.environment, is_own, target.lowering_options()))
+        return ""
 
     @functools.cached_property
     def priority(self) -> tuple[int, int, int]:
@@ -87,8 +95,7 @@ class Scheduler:
         self._floors = History(StoredRun(run)).worse_below_db() if is_selective else {}
         self._ready: dict[Executor, list[_TaskRun]] = defaultdict(list)
         self._running: Counter[Executor] = Counter()
-        # A script writes the same files in each environment, so it runs in one at a time.
-        self._scripts: set[str] = set()
+        self._claims: set[str] = set()
         self._ended: queue.SimpleQueue[tuple[_TaskRun, Any]] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -119,7 +126,7 @@ class Scheduler:
             )
             # A user's rules and device are at this machine, and a search in any stage needs them.
             is_tied: object = not is_shared and (
-                work.cell.target.rules.custom or work.cell.target.device
+                work.cell.target.rules.custom or work.cell.target.device or work.cell.target.cpu
             )
             # So are the environments.
             is_tied = is_tied or work.cell.runtime or work.cell.environment != Environment()
@@ -141,7 +148,7 @@ class Scheduler:
         """False once nothing is left to wait for."""
         for executor, ready in self._ready.items():
             while self._running[executor] < executor.capacity:
-                free = (it for it in ready if it.script not in self._scripts)
+                free = (it for it in ready if it.claim not in self._claims)
                 # Near the end, lowerings go first, so that the last one does not run alone.
                 is_ending = len(ready) <= 2 * executor.capacity
                 run = min(free, key=_earliness, default=None) if is_ending else next(free, None)
@@ -157,7 +164,7 @@ class Scheduler:
             observer.stage_started(work.subject, work.cells, work.stage)
         future = run.executor.submit(run.task, work, run.upstream)
         self._running[run.executor] += 1
-        self._scripts.update(filter(None, [run.script]))
+        self._claims.update(filter(None, [run.claim]))
         future.add_done_callback(lambda done: self._ended.put((run, done)))
 
     def _next_ended(self) -> tuple[_TaskRun, Any]:
@@ -169,7 +176,7 @@ class Scheduler:
 
     def _collect(self, run: _TaskRun, future: Any) -> None:
         self._running[run.executor] -= 1
-        self._scripts.discard(run.script)
+        self._claims.discard(run.claim)
         # Its jobs may have been ended from outside, and then what it says is no result.
         self._context.require_going_on()
         each = self._each_cell(run, run.executor.outcome(future))

@@ -201,6 +201,9 @@ class Rerun:
         limits = [progress.first_missing_stage]
         if self.runs_own_code and progress.error and progress.export and progress.export.own:
             limits.append("export")
+        if progress.verdict == "not_run":
+            # What kept it from a pass may have been the device, or a missing emulator.
+            limits.append("execute")
         if is_forced:
             limits.append(self.from_stage or _FORCED_BY_DEFAULT)
         first = min((stage for stage in limits if stage), key=STAGES.index, default=None)

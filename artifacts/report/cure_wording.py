@@ -102,7 +102,8 @@ def _proof(cell: CellReport, cure: Cure) -> str:
         proof = f"On the {which}: {' '.join(found)}"
     share = cure.quantized_weight_share
     weights = "" if share is None else f" {share:.0%} of the layers' weights are still quantized."
-    return f"Verified on {cell.ran_on or 'nothing'}. {proof}{weights}"
+    also = " and on the emulator" if cell.on_arm and cell.on_arm.by == "emulator" else ""
+    return f"Verified on {cell.ran_on or 'nothing'}{also}. {proof}{weights}"
 
 
 def _latency(milliseconds: float | None) -> str:

@@ -8,6 +8,7 @@ from pydantic import Field, JsonValue, field_validator
 
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, StateGap
+from opgap.artifacts.report.cores import OnArm
 from opgap.artifacts.report.cures import Cure, Standing
 from opgap.artifacts.report.environments import Elsewhere, EnvironmentReport, Step
 from opgap.artifacts.report.metrics import Flip, MetricReport
@@ -62,6 +63,8 @@ class Culprit(ReportPart):
     """The libraries that ran what no delegate took of it, as far as that is known."""
     is_rounding: bool = False
     """Its kernel is right, and its precision does the harm."""
+    half_sum: int | None = None
+    """The products that the device adds up in fp16, if that is the harm. 0 for lost tiny values."""
     fails_alone: bool | None = None
     """Cut out of the model and run on the backend. None if that was not tried."""
     misreads_strides: bool = False
@@ -216,6 +219,9 @@ class CellReport(ReportPart):
     """Only where the target names the one that runs its program."""
     passes_elsewhere: tuple[Elsewhere, ...] = ()
     ran_on: RanOn | None = None
+    cpu: str | None = None
+    """The emulated core that it ran on."""
+    on_arm: OnArm | None = None
     sqnr_db: float | None = None
     limit_db: float
     compared_with: str = FLOAT_MODEL

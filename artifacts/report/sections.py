@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from opgap.artifacts.report import (
     call_wording,
     change_wording,
+    core_wording,
     cost_wording,
     cure_wording,
     metric_wording,
@@ -48,6 +49,7 @@ def figures(cell: CellReport) -> list[Text]:
     """What even a pass has to say besides its verdict."""
     lines = [("Sizes", wording.size_verdicts_text(cell))] if cell.sizes else []
     lines += [("Steps", wording.steps_text(cell))] if cell.steps else []
+    lines += [("On Arm", core_wording.on_arm_text(cell.on_arm))] if cell.on_arm else []
     lines += (*metric_wording.lines(cell), *call_wording.lines(cell))
     return [Text(text, label=label) for label, text in lines]
 

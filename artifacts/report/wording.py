@@ -111,6 +111,7 @@ def facts_text(cell: CellReport) -> str:
     samples = sum(len(size.samples) for size in cell.sizes) or (
         cell.inputs.samples if cell.inputs else 0
     )
+    samples = cell.on_arm.samples if cell.on_arm and cell.cpu else samples
     inside = (
         f"{counts.measured} measured, {counts.delegated} delegated{partitions}. {method} {taps}"
     )

@@ -6,4 +6,5 @@ from opgap.configs.targets import BackendTarget
 
 class PortableTarget(BackendTarget):
     title = "The portable backend"
+    runs_on_arm = True
     precisions = (FP32, BF16)

@@ -9,6 +9,7 @@ import symtable
 import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from opgap.configs.errors import SettingError
@@ -26,7 +27,7 @@ class StepSource:
         self._imports: list[str] = []
         self._definitions: list[str] = []
         self.files: dict[str, bytes] = {}
-        """The bytes among the steps' keywords, which a script reads from beside it."""
+        """The bytes and files among the steps' keywords, which a script reads from beside it."""
 
     def call(self, step: Step, *arguments: str) -> str:
         function, options = getattr(step, "func", step), getattr(step, "keywords", {})
@@ -55,6 +56,9 @@ class StepSource:
         if isinstance(value, bytes):
             self.files[name := f"step{len(self.files)}.pickle"] = value
             return f'(FOLDER / "{name}").read_bytes()'
+        if isinstance(value, Path):
+            self.files[value.name] = value.read_bytes()
+            return f'FOLDER / "{value.name}"'
         if isinstance(value, list):
             return f"[{', '.join(map(self._literal, value))}]"
         return repr(value)

@@ -23,7 +23,7 @@ class Hints:
     earlier: Sequence["Call"] = ()
     """Of a program with state, the calls since the last reset."""
     later: Sequence["Call"] = ()
-    """And those that are known to follow."""
+    """And those that are expected to follow."""
 
 
 NO_HINTS = Hints()

@@ -1,6 +1,6 @@
 """Runs a .pte with the flags and files of ExecuTorch's executor_runner.
 
-With --calls it also makes several calls on one loaded program, which that cannot.
+With --calls it also makes calls of several methods on one loaded program, which that cannot.
 
 It needs only ExecuTorch's wheel and NumPy, so this one file can be copied to a board.
 """
@@ -12,6 +12,8 @@ import inspect
 import json
 import math
 import os
+import pickle
+import resource
 import shlex
 import struct
 import sys
@@ -29,6 +31,8 @@ DTYPES = {0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16
 DTYPES |= {7: "float64", 11: "bool", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"}
 _PLANS, _NAME, _VALUES, _INPUTS, _OUTPUTS, _ARENAS = 1, 0, 2, 3, 4, 8
 _SCALAR_TYPE, _SIZES, _DIM_ORDER, _DYNAMISM = 0, 2, 3, 8
+# In DLPack's DLTensor, and among its codes.
+_TYPE_CODE, _BFLOAT = 20, 4
 NUMBER_FORMATS = {"bool": "?", "int": "<q", "float": "<d"}
 
 
@@ -154,31 +158,48 @@ def _read_input(declared: Declared, file: Path, shape_text: str) -> Any:
     shape = tuple(map(int, shape_text.split("x"))) if shape_text else bound
     if len(shape) != len(bound) or any(map(int.__gt__, shape, bound)):
         raise ValueError(f"{file} has shape {list(shape)}, beyond the program's {list(bound)}")
-    stored = np.dtype("int16" if dtype == "bfloat16" else dtype)
+    stored = _stored_as(dtype)
     if len(data) != (wanted := math.prod(bound) * stored.itemsize):
         raise ValueError(f"{file} has {len(data)} bytes, and the program takes {wanted}")
     flat = np.frombuffer(bytearray(data), stored)[: math.prod(shape)]
     array = flat.reshape([shape[axis] for axis in order]).transpose([*map(int, np.argsort(order))])
-    if dtype != "bfloat16":
-        return array
-    import torch
-
-    return torch.from_numpy(array).view(torch.bfloat16)
+    return _as_input(array, dtype)
 
 
-def _as_array(declared: Declared, output: Any) -> Any:
-    if declared.dtype == "bfloat16":
-        import torch
+def _as_input(array: Any, dtype: str) -> Any:
+    value = _Bfloat16(array) if dtype == "bfloat16" else array
+    # Before 1.6, the runtime imports torch, and takes and returns only its tensors.
+    return torch.from_dlpack(value) if (torch := sys.modules.get("torch")) else value
 
-        output = torch.from_dlpack(output).view(torch.int16)
-    return np.asarray(output)
+
+def _as_array(output: Any) -> Any:
+    torch = sys.modules.get("torch")
+    is_opaque = torch and output.dtype == torch.bfloat16
+    return np.asarray(output.view(torch.int16) if torch and is_opaque else output)
+
+
+def _stored_as(dtype: str) -> np.dtype[Any]:
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
+class _Bfloat16:
+    """NumPy has no such type, so this names it in the DLPack capsule of an array of its bits."""
+
+    def __init__(self, bits: Any) -> None:
+        self._bits, self.__dlpack_device__ = bits, bits.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule, opened = self._bits.__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        opened.restype, opened.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        ctypes.c_uint8.from_address(opened(capsule, b"dltensor") + _TYPE_CODE).value = _BFLOAT
+        return capsule
 
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
-def _run(options: argparse.Namespace, calls: list[argparse.Namespace]) -> None:
+def _loader(options: argparse.Namespace, content: bytes) -> Callable[[], Loaded]:
     # Without torch, it starts in a tenth of the time.
     os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
     from executorch import runtime
@@ -189,11 +210,54 @@ def _run(options: argparse.Namespace, calls: list[argparse.Namespace]) -> None:
     if not quantized:
         # Older wheels have them only as a library of torch's.
         importlib.import_module("executorch.kernels.quantized")
-    content, data = options.model_path.read_bytes(), {"data_path": options.data_path}
+    if options.cpu_threads:
+        binding = importlib.import_module("executorch.extension.pybindings.portable_lib")
+        binding._unsafe_reset_threadpool(options.cpu_threads)  # noqa: SLF001
+    data = {"data_path": options.data_path}
     if options.data_path and not _takes(runtime.Runtime.load_program, "data_path"):
         raise ValueError("this ExecuTorch's runtime takes no --data_path. It came with 1.5")
     load = partial(runtime.Runtime.get().load_program, content, **data if options.data_path else {})
-    loaded = Loaded(load, lambda: content)
+    return partial(Loaded, load, lambda: content)
+
+
+def _serve(options: argparse.Namespace) -> None:
+    """Answers pickles: None, "load", or a method with its inputs. A tensor is a tuple."""
+    questions = os.fdopen(sys.stdin.fileno(), "rb")
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # qemu would leave two core files in the user's folder.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    load, loaded = _loader(options, options.model_path.read_bytes()), list[Loaded]()
+
+    def unpacked(dtype: str, shape: Any, strides: Any, memory: bytes) -> Any:
+        stored = _stored_as(dtype)
+        steps = [it * stored.itemsize for it in strides] if memory else None
+        return _as_input(np.ndarray(shape, stored, bytearray(memory), strides=steps), dtype)
+
+    def packed(tensor: Any) -> tuple[Any, ...]:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return dtype, (*tensor.shape,), bytearray(_as_array(tensor).tobytes())
+
+    while questions.peek(1):
+        question, error, outputs = pickle.load(questions), None, []
+        try:
+            if question == "load":
+                # First, or both would hold the packed weights.
+                loaded.clear()
+                loaded.append(load())
+            elif question:
+                inputs = [unpacked(*it) if isinstance(it, tuple) else it for it in question[1]]
+                results = loaded[0].method(question[0]).execute(inputs)
+                outputs = [packed(it) if hasattr(it, "dtype") else it for it in results]
+        except (RuntimeError, ValueError) as refusal:
+            error = str(refusal)
+        pickle.dump((error, outputs), answers)
+        answers.flush()
+
+
+def _run(options: argparse.Namespace, calls: list[argparse.Namespace]) -> None:
+    content = options.model_path.read_bytes()
+    loaded = _loader(options, content)()
     for call in calls or [options]:
         facts = _call(loaded, content, call)
         if calls and call.output_file:
@@ -217,7 +281,7 @@ def _call(loaded: Loaded, content: bytes, options: argparse.Namespace) -> dict[s
     written = {}
     for index, (declared, result) in enumerate(zip(outputs, results, strict=True)):
         if options.output_file and declared.kind == "tensor":
-            array = _as_array(declared, result)
+            array = _as_array(result)
             data = array.transpose(declared.dim_order).tobytes()
             Path(f"{options.output_file}-{index}.bin").write_bytes(data)
             written[index] = array.shape
@@ -235,8 +299,12 @@ def main() -> None:
     parser.add_argument("--num_executions", type=int, default=1)
     parser.add_argument("--library", action="append", default=[], help="A delegate's, to load.")
     parser.add_argument("--calls", type=Path, help="A file with one call's flags on each line.")
+    parser.add_argument("--cpu_threads", type=int, default=0)
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     try:
+        if options.serve:
+            return _serve(options)
         lines = options.calls.read_text().splitlines() if options.calls else []
         _run(options, [parser.parse_args(shlex.split(line)) for line in lines])
     except (OSError, RuntimeError, ValueError, struct.error) as error:

@@ -1,6 +1,7 @@
 """A device that runs ExecuTorch's executor_runner, or a command with the same flags."""
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -14,8 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from opgap.artifacts.report.schema import RanOn
 from opgap.configs.devices import RunnerDevice
+from opgap.tasks.devices import server_mode
 from opgap.tasks.devices.base import NO_HINTS, Execution, Hints, Refused, Session
 from opgap.tasks.devices.links import (
     STOP_RUNNER,
@@ -28,6 +32,7 @@ from opgap.tasks.devices.links import (
 from opgap.tasks.devices.ports import Port, encode_number, read_ports
 from opgap.tasks.devices.runner_logs import KILLED, failure_in, seconds_in
 from opgap.tasks.graphs.samples import Call
+from opgap.tasks.graphs.tensors import raw_bytes
 
 _GRACE_SECONDS = 15.0
 _TIMED_OUT = 124
@@ -43,6 +48,10 @@ _NO_INPUT_SHAPES = (
     "This runner lacks --input_shapes, so it takes only the upper bound. Use a newer"
     " executor_runner, or opgap-runner."
 )
+_ONE_KIND_OF_CALL = (
+    "executor_runner keeps the state of one method at one size. For a language model, set"
+    " 'prefill: by_token'. Or else use opgap-runner."
+)
 
 
 class Runner:
@@ -57,13 +66,17 @@ class Runner:
 
     @property
     def keeps_state(self) -> bool:
-        return self._takes_calls
+        return self.takes("calls") or self.takes("server_mode")
+
+    def takes(self, flag: str) -> bool:
+        # gflags writes one dash.
+        return bool(re.search(rf"(?<!\w)-{flag}\b", self._help))
 
     @functools.cached_property
-    def _takes_calls(self) -> bool:
+    def _help(self) -> str:
         asking = f"{' '.join(map(quote_path, self.settings.runner))} --help 2>&1 </dev/null"
         script = "\n".join([f"cd {shlex.quote(self.folder)}", *self.exports(), asking])
-        return bool(re.search(r"--calls\b", retrying(lambda: self.link.run(script)).text))
+        return retrying(lambda: self.link.run(script)).text
 
     def describe(self) -> str:
         answer = retrying(lambda: self.link.run(_DESCRIBE))
@@ -101,21 +114,25 @@ class RunnerSession:
         self._runner, self.program = runner, program
         self._data_flag = [f"--data_path={data.name}"] if data else []
         self.ports = functools.cache(functools.partial(read_ports, program))
-        self._made_ahead: deque[Execution] = deque()
+        self._made_ahead: deque[tuple[Call, Execution]] = deque()
 
     def call(self, method: str, inputs: Sequence[Any], hints: Hints = NO_HINTS) -> Execution:
-        if not self._made_ahead:
+        call = Call(method, inputs)
+        if not (self._made_ahead and _is_same(self._made_ahead[0][0], call)):
             with tempfile.TemporaryDirectory() as scratch:
-                self._made_ahead += self.run_process(Call(method, inputs), hints, Path(scratch))
-        return self._made_ahead.popleft()
+                made = self.run_process(call, hints, Path(scratch))
+                self._made_ahead = deque(zip([call, *hints.later], made, strict=False))
+        return self._made_ahead.popleft()[1]
 
     def reset(self) -> None:
         self._made_ahead.clear()
 
     def run_process(self, call: Call, hints: Hints, scratch: Path) -> Iterable[Execution]:
         """Makes this call, and those that are known to follow."""
-        if hints.earlier or hints.later:
+        if (hints.earlier or hints.later) and self._runner.takes("calls"):
             return self._call_in_turn(hints.earlier, [call, *hints.later], scratch)
+        if hints.earlier or hints.later:
+            return self._serve(call, hints, scratch)
         files, flags = self._prepare(call, scratch, "input")
         flags += [f"--num_executions={hints.executions}", "--output_file=out/output"]
         seconds = seconds_in(self.exchange(files, flags, scratch).text)
@@ -142,6 +159,31 @@ class RunnerSession:
             outputs = self.read(f"{scratch}/call{turn}-{{}}.bin", ports, shapes)
             yield Execution(outputs, facts["milliseconds"] / 1000)
 
+    def _serve(self, call: Call, hints: Hints, scratch: Path) -> Iterator[Execution]:
+        """One process has one method, and one size for each input."""
+        inputs, ports = self.ports(call.method)
+        shapes = _shapes_flag(inputs, call.inputs)
+
+        def fits(other: Call) -> bool:
+            return other.method == call.method and _shapes_flag(inputs, other.inputs) == shapes
+
+        tensors = [index for index, port in enumerate(ports) if port]
+        if not (tensors and all(map(fits, hints.earlier))):
+            raise Refused(_ONE_KIND_OF_CALL)
+        # The shape of an output is only known for this call.
+        is_fixed = not (shapes and any(port and port.is_dynamic for port in ports))
+        later = [*itertools.takewhile(fits, hints.later)] if is_fixed else []
+        turns = range(-len(hints.earlier), len(later) + 1)
+        each = zip(turns, [*hints.earlier, call, *later], strict=True)
+        files = [it for at, own in each for it in self.write_inputs(own, scratch, f"input{at}")]
+        names = ",".join(f"{server_mode.INPUT}-{index}.bin" for index in range(len(inputs)))
+        flags = ["--server_mode", f"--method_name={call.method}", f"--inputs={names}", *shapes]
+        flags.append(f"--output_file={server_mode.OUTPUT}")
+        self.exchange(files, flags, scratch, server_mode.feeder(turns, len(inputs), tensors))
+        right = [hints.shape_of(index - len(ports)) for index in range(len(ports))]
+        for turn in range(turns.stop):
+            yield Execution(self.read(f"{scratch}/call{turn}-{{}}.bin", ports, right), None)
+
     def write_inputs(self, call: Call, folder: Path, base: str) -> list[Path]:
         ports = self.ports(call.method)[0]
         if _shapes_flag(ports, call.inputs) and not self.takes_shapes:
@@ -158,18 +200,25 @@ class RunnerSession:
         shapes = _shapes_flag(self.ports(call.method)[0], call.inputs)
         return files, [f"--method_name={call.method}", *named, *shapes]
 
-    def exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> CommandResult:
-        """Sends the inputs, runs the runner, and fetches what it wrote to the folder 'out'."""
-        return retrying(functools.partial(self._exchange, inputs, flags, into))
+    def exchange(
+        self, inputs: Sequence[Path], flags: Sequence[str], into: Path, feeder: str = ":"
+    ) -> CommandResult:
+        """Sends the inputs, runs the runner, and fetches what it wrote to the folder 'out'.
 
-    def _exchange(self, inputs: Sequence[Path], flags: Sequence[str], into: Path) -> CommandResult:
+        `feeder` is a shell command that writes its standard input.
+        """
+        return retrying(functools.partial(self._exchange, inputs, flags, into, feeder))
+
+    def _exchange(
+        self, inputs: Sequence[Path], flags: Sequence[str], into: Path, feeder: str
+    ) -> CommandResult:
         """Safe to repeat."""
         runner, limit = self._runner, self._runner.settings.timeout_s
         if inputs:
             runner.link.push(inputs, runner.folder)
         flags = [f"--model_path={self.program.name}", *flags, *self._data_flag]
         start = time.monotonic()
-        answer = runner.link.run(self._script(flags), seconds=limit + _GRACE_SECONDS)
+        answer = runner.link.run(self._script(flags, feeder), seconds=limit + _GRACE_SECONDS)
         said = (answer.output.decode(errors="replace"), answer.errors)
         log, errors = map(runner.settings.without_secrets, said)
         answer = CommandResult(answer.status, log.encode(), errors)
@@ -185,20 +234,20 @@ class RunnerSession:
         runner.link.pull(f"{runner.folder}/out", into)
         return answer
 
-    def _script(self, flags: Sequence[str]) -> str:
+    def _script(self, flags: Sequence[str], feeder: str) -> str:
         device = self._runner.settings
         command = " ".join([*map(quote_path, device.runner), *map(shlex.quote, flags)])
         return "\n".join(
             [
                 f"cd {shlex.quote(self._runner.folder)} || exit 1",
                 STOP_RUNNER,
-                "rm -rf out && mkdir out || exit 1",
+                f"rm -rf out runner {server_mode.OUTPUT}-* && mkdir out || exit 1",
                 *self._runner.exports(),
                 "limit=",
                 f"command -v timeout >/dev/null && limit='timeout {math.ceil(device.timeout_s)}'",
                 "since=$(date +%s).000",
                 # It prints its outputs too, and only its log is wanted.
-                f"$limit {_NOTING_ITS_ID} {command} >/dev/null 2>log </dev/null &",
+                f"({feeder}) | $limit {_NOTING_ITS_ID} {command} >/dev/null 2>log &",
                 "echo $! >pid; wait $!; status=$?",
                 "rm -f pid; cat log",
                 *[_LOGCAT] * bool(device.adb),
@@ -223,6 +272,16 @@ class RunnerSession:
                     " device has room, and that the runner takes opgap's flags."
                 )
         return outputs
+
+
+def _is_same(one: Call, other: Call) -> bool:
+    """To the bit, since a NaN equals nothing."""
+
+    def bits(value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return (value.shape, bytes(raw_bytes(value))) if is_tensor else value
+
+    return one.method == other.method and [*map(bits, one.inputs)] == [*map(bits, other.inputs)]
 
 
 def _shapes_flag(ports: Sequence[Port | None], values: Sequence[Any]) -> list[str]:

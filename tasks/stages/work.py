@@ -105,6 +105,16 @@ class Work:
     def within(self, **context: Any) -> "Work":
         return replace(self, context=replace(self.context, **context))
 
+    def on_core(self, cpu: str | None) -> "Work":
+        """With its programs run on that emulated core. With None, it stays as it is."""
+        cells = (replace(it, target=it.target.on_core(cpu)) if cpu else it for it in self.cells)
+        return replace(self, cells=(*cells,))
+
+    @property
+    def where_it_ran(self) -> "Work":
+        """So that a piece of its model runs there too."""
+        return self.on_core(self.progress.execute.shipped.cpu if self.progress.execute else None)
+
     def having(self, **results: object) -> "Work":
         return replace(self, progress=self.progress.model_copy(update=results))
 

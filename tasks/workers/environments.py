@@ -1,11 +1,9 @@
 """Makes an environment ready for workers. Nothing is installed into one that is the user's."""
 
-import contextlib
 import functools
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import threading
@@ -15,12 +13,11 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-import platformdirs
-from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from opgap.artifacts.cache import in_the_cache
 from opgap.artifacts.keys import content_key
 from opgap.configs.backends import entry_points
 from opgap.configs.environments import Environment
@@ -28,11 +25,10 @@ from opgap.configs.errors import Unavailable
 from opgap.tasks.workers import survey
 from opgap.tasks.workers.toolchain import Toolchain
 
-CACHE_VARIABLE = "OPGAP_CACHE"
 _LEAST_PYTHON, _LEAST_PYDANTIC = "3.10", "2.7"
 _ONLY_FOR_THE_FLOW = {"prefect", "httpx", "jinja2", "netron", "rich", "typer", "uv"}
 _ASKING_SECONDS, _LAST_LINES = 60, 6
-_READY, _LOCK = "ready", threading.RLock()
+_LOCK = threading.RLock()
 Tell = Callable[[str], None]
 
 
@@ -101,18 +97,18 @@ def _make(environment: Environment, tell: Tell, may_upgrade: bool) -> str:
     named = {Requirement(it).name.lower() for it in environment.packages}
     packages = [*environment.packages, *["executorch"] * ("executorch" not in named)]
     key = content_key(packages, _look_at(base).python_version, environment.upgrade)
-    with _in_the_cache(f"environments/{key}") as (folder, is_ready):
+    with in_the_cache(f"environments/{key}") as (folder, is_ready):
         python = str(folder / "bin/python")
         if is_ready and not (environment.upgrade and may_upgrade) and Path(python).exists():
             return python
         tell(f"Installing {', '.join(packages)} into {folder}")
         install = "pip", "install", "--python", python, "--compile-bytecode"
-        _uv("venv", "--python", base, "--allow-existing", str(folder))
+        run_uv("venv", "--python", base, "--allow-existing", str(folder))
         # Alone at first, to learn its torch. Most releases would let the newest be taken.
         own = [it for it in packages if Requirement(it).name.lower() == "executorch"]
-        _uv(*install, "--no-deps", *["--upgrade"] * environment.upgrade, *own)
+        run_uv(*install, "--no-deps", *["--upgrade"] * environment.upgrade, *own)
         torch = None if "torch" in named else _look_at(python).fitting_torch
-        _uv(
+        run_uv(
             *install,
             *["--upgrade"] * environment.upgrade,
             *packages,
@@ -136,7 +132,7 @@ def _alone(installed: metadata.Distribution, package: str) -> Path:
     code = Path(getattr(find_spec(package), "origin", ""))
     code = code.parent if code.stem == "__init__" else code
     files = {name: installed.read_text(name) or "" for name in ("METADATA", "entry_points.txt")}
-    with _in_the_cache(f"opgap/{content_key(str(code), files)}") as (folder, is_ready):
+    with in_the_cache(f"opgap/{content_key(str(code), files)}") as (folder, is_ready):
         if not is_ready:
             (folder / code.name).symlink_to(code)
             name = canonicalize_name(installed.name).replace("-", "_")
@@ -154,34 +150,15 @@ def _lacking_packages(toolchain: Toolchain, tell: Tell) -> Path:
     shared = {it: toolchain.version(it) for it in ("numpy", "typing-extensions", "cffi")}
     pins = [f"{name}=={version}" for name, version in shared.items() if version]
     key = content_key(lacking, pins, toolchain.minor, platform.machine())
-    with _in_the_cache(f"workers/{key}") as (folder, is_ready):
+    with in_the_cache(f"workers/{key}") as (folder, is_ready):
         if lacking and not is_ready:
             tell(f"Installing what the workers need for Python {toolchain.minor} into {folder}")
             where = "--python", toolchain.python, "--target", str(folder / "site-packages")
-            _uv("pip", "install", *where, "--compile-bytecode", *lacking, *pins)
+            run_uv("pip", "install", *where, "--compile-bytecode", *lacking, *pins)
     return folder / "site-packages"
 
 
-@contextlib.contextmanager
-def _in_the_cache(name: str) -> Iterator[tuple[Path, bool]]:
-    """A folder, and whether it was once filled to the end. If not, it is empty."""
-    cache = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("opgap")
-    folder = Path(cache, name).expanduser().absolute()
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            if not (is_ready := (folder / _READY).exists()):
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-            yield folder, is_ready
-            (folder / _READY).touch()
-    except OSError as error:
-        raise Unavailable(
-            f"Cannot use the cache: {error}. Set {CACHE_VARIABLE} to another folder."
-        ) from None
-
-
-def _uv(*arguments: str) -> None:
+def run_uv(*arguments: str) -> None:
     # Only now, since workers import this module and have no uv.
     from uv import find_uv_bin
 

@@ -1,4 +1,4 @@
-"""One operator on every target of its model."""
+"""One operator on every target and processor of its model."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ class OnTarget:
     target: str
     verdict: str
     ran_on: str | None
+    cpu: str | None
+    """The emulated core."""
     cause: str | None = None
     """If it is a culprit there."""
     operator: GapRow | None = None
@@ -41,6 +43,7 @@ def across_view(run: StoredRun, model: str, handle: int, output_index: int) -> V
     headings = (
         "target",
         "verdict",
+        "on",
         "=runs in",
         "group",
         *(f">{it}" for it in GAPS.values()),
@@ -57,7 +60,7 @@ def across_view(run: StoredRun, model: str, handle: int, output_index: int) -> V
 
 
 def _on_target(cell: CellReport, table: list[GapRow], wanted: GapRow) -> OnTarget:
-    known = cell.target, cell.verdict, cell.ran_on
+    known = cell.target, cell.verdict, cell.ran_on, cell.cpu
     handle, by_key = wanted.debug_handle, {(it.debug_handle, it.output_index): it for it in table}
     row = by_key.get((handle, wanted.output_index))
     if row and (row.op, row.module) != (wanted.op, wanted.module):
@@ -80,5 +83,6 @@ def _columns(it: OnTarget) -> list[Text]:
     place = wording.operator_place(it.operator) if it.operator else ""
     gaps = (wording.gap_text(it.measured, gap) if it.measured else "" for gap in GAPS)
     return toned(
-        [it.target, it.verdict, place, group, *gaps, it.cause or ""], "bad" if it.cause else ""
+        [it.target, it.verdict, it.cpu or it.ran_on or "", place, group, *gaps, it.cause or ""],
+        "bad" if it.cause else "",
     )

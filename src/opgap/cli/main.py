@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from opgap.cli import check, diff, doctor, fix, gc, importing, repro, rerun, run, serve, show
+from opgap.cli import check, diff, doctor, fix, gc, importing, repro, rerun, run, serve, setup, show
 from opgap.cli.signals import stop_on_signals
 from opgap.cli.terminal import ERRORS, plain
 from opgap.configs.errors import NOT_ON_WINDOWS, ConfigError, NotFoundError, OpgapError
@@ -31,6 +31,7 @@ for command in (*_DAILY, serve.schedule, serve.ui, gc.gc):
     app.command()(command)
 app.command("import")(importing.import_dump)
 app.command()(doctor.doctor)
+app.command()(setup.setup)
 
 
 def _print_version(wanted: bool) -> None:

@@ -89,6 +89,14 @@ PythonOption = Annotated[
         " folder. Nothing is installed into it.",
     ),
 ]
+CpuOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CORE",
+        help="Run XNNPACK and the CPU kernels on this emulated Arm core: cortex-a53, cortex-a76,"
+        " cortex-a710 or sme2. It needs 'opgap setup arm'.",
+    ),
+]
 TokenizerOption = Annotated[
     str | None,
     typer.Option(

@@ -19,7 +19,8 @@ from opgap.tasks.graphs.samples import Call
 OWN_RUNNER = "qnn_executor_runner"
 _SKELS = "ADSP_LIBRARY_PATH"
 # Slots of Qualcomm's qc_compiler_spec.fbs.
-_SPEC, _SOC, _HTP, _ARCHITECTURE = "qnn_compile_spec", 0, 1, 0
+_SPEC, _SOC, _BACKEND, _HTP_INFO, _LPAI_INFO = "qnn_compile_spec", 0, 1, 1, 2
+_GPU, _HTP, _LPAI = 1, 2, 4
 _LATENCY = re.compile(r"(?<!Total )\b\d+ inference took ([\d.]+) ms")
 _TOO_OLD = re.compile(r"newer context binary on old SDK|version [\d.]+ is not supported")
 _NO_LIBRARY = re.compile(r"Cannot Open QNN library \S+[^,\s]|Failed to load skel")
@@ -75,15 +76,7 @@ class QnnRunner(Runner):
     def _libraries(self, program: Path) -> list[Path]:
         """Empty if the SDK lacks some, and the runner is another one, which may have its own."""
         system = "aarch64-android" if self.settings.adb else "aarch64-*linux*"
-        patterns = [
-            pattern
-            for version in sorted(_htp_versions(program))
-            for pattern in (
-                *(f"{system}/libQnn{it}.so" for it in ("Htp", "HtpPrepare", "System")),
-                f"{system}/libQnnHtpV{version}Stub.so",
-                f"hexagon-v{version}/unsigned/libQnnHtpV{version}Skel.so",
-            )
-        ]
+        patterns = sorted({it for spec in _specs_in(program) for it in _needs(spec, system)})
         found = {it: sorted(self._sdk.glob(f"lib/{it}")) if self._sdk else [] for it in patterns}
         lacking = [pattern for pattern, files in found.items() if not files]
         if lacking and self._own:
@@ -129,11 +122,32 @@ class _QualcommSession(RunnerSession):
         ]
 
 
-def _htp_versions(program: Path) -> set[int]:
-    """From its own compile specs, since a user's script chooses the SoC itself."""
-    return {
-        Table(specs[_SPEC], 0).table(_SOC).table(_HTP).number(_ARCHITECTURE, "i")
+def _specs_in(program: Path) -> list[Table]:
+    """A user's script chooses the SoC and the backend itself."""
+    return [
+        Table(specs[_SPEC], 0)
         for method in read_contents(program.read_bytes()).values()
         for name, specs in method.delegates
         if name == QnnTarget.delegate_id
-    }
+    ]
+
+
+def _needs(spec: Table, system: str) -> list[str]:
+    """The SDK's libraries for one delegate, as patterns."""
+    kind, soc = spec.table(_BACKEND).number(0, "i"), spec.table(_SOC)
+    if kind == _GPU:
+        names, skels = ["Gpu"], []
+    elif kind == _HTP:
+        version = soc.table(_HTP_INFO).number(0, "i")
+        names = ["Htp", "HtpPrepare", f"HtpV{version}Stub"]
+        skels = [f"hexagon-v{version}/unsigned/libQnnHtpV{version}Skel.so"]
+    elif kind == _LPAI:
+        # It runs only what the user has signed.
+        version = soc.table(_LPAI_INFO).number(0, "i")
+        names, skels = ["Lpai", "LpaiStub"], [f"lpai-v{version}/signed/libQnnLpaiSkel.so"]
+    else:
+        raise Unavailable(
+            "The program is for another of QNN's backends than the HTP, the GPU and LPAI. Copy its"
+            f" libraries to the device, and name their folder as {_SKELS} in the device's 'env'."
+        )
+    return [*(f"{system}/libQnn{it}.so" for it in (*names, "System")), *skels]

@@ -49,6 +49,8 @@ class XnnpackTarget(BackendTarget):
     delegate_id = "XnnpackBackend"
     profiled_kernels = _KERNELS
     converting_kernels = "Transpose|Convert|Copy|Pack LH"
+    runs_on_arm = True
+    varies_by_core = True
     options_by_precision = _OPTIONS
 
     per_channel: bool = True

@@ -15,6 +15,7 @@ from opgap.tasks.engine.blame.effects import Finding, Suspect
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.engine.blame.scales import clipped_channels, shared_scale
 from opgap.tasks.engine.compare.groups import Group, lost_operators
+from opgap.tasks.engine.compare.half.evaluation import harm_text
 from opgap.tasks.engine.compare.measuring import Measurement
 from opgap.tasks.engine.compare.overflow import HALF_MAX
 from opgap.tasks.engine.compare.parts import Place, mean_power
@@ -79,6 +80,7 @@ def describe_finding(
         effect_kl=finding.kl,
         saturates=saturation is not None,
         is_rounding=not suspect.is_fault,
+        half_sum=None if suspect.is_fault or overflow else suspect.measurement.half_sum,
         is_hidden=not (case.verdict.failing_samples or finding.fails_alone),
     )
 
@@ -243,6 +245,12 @@ def _wrong_write(case: Case, suspect: Suspect) -> tuple[str, str]:
 def _rounding(case: Case, suspect: Suspect) -> tuple[Cause, str, str]:
     group, measured = suspect.group, suspect.measurement
     own = measured.quantization
+    if measured.half_sum is not None:
+        what = (
+            f"It {harm_text(measured.half_sum)}, so on this core its output is"
+            f" {_describe(measured.local)} from PyTorch's. x86 computes it in float32."
+        )
+        return "quantization", what, "Keep this layer in float32, as 'opgap fix' does."
     if own is None or own.is_exact:
         is_float = own is None and measured.local.max_steps is None
         return (

@@ -24,6 +24,7 @@ from opgap.tasks.engine.compare import reporting
 from opgap.tasks.engine.compare.choosing import usual_calls
 from opgap.tasks.engine.compare.evidence import Evidence
 from opgap.tasks.engine.compare.groups import Group, find_groups
+from opgap.tasks.engine.compare.half.evaluation import nodes_in_half
 from opgap.tasks.engine.handles.reference import record_calls
 from opgap.tasks.graphs.state import StateLog
 
@@ -107,9 +108,16 @@ def _open_evidence(case: Case, folder: Path, files: contextlib.ExitStack) -> dic
             inputs,
             readers,
             device,
+            _in_half(case, name),
         )
         for name, interface in case.model.facts.interfaces.items()
     }
+
+
+def _in_half(case: Case, method: str) -> set[Node]:
+    if not (case.target.varies_by_core and case.replay.may_compute_in_half):
+        return set()
+    return nodes_in_half(case.lowered[method], case.placements)
 
 
 def _groups(case: Case, method: str) -> dict[Node, Group]:

@@ -14,6 +14,7 @@ from opgap.artifacts.facts import Interface
 from opgap.artifacts.tables.tensors import TensorKey, TensorKind, TensorReader
 from opgap.configs.precisions import Precision
 from opgap.tasks.engine.compare.groups import Group
+from opgap.tasks.engine.compare.half.evaluation import HalfArithmetic, InHalf
 from opgap.tasks.graphs.evaluation import (
     Adjust,
     Evaluation,
@@ -55,6 +56,8 @@ class Evidence:
     inputs: TensorReader
     reference_tensors: Sequence[TensorReader]
     device_tensors: TensorReader
+    in_half: Collection[Node] = ()
+    """The target's nodes that the device may compute with fp16 arithmetic."""
 
     @functools.cached_property
     def groups_by_reference(self) -> dict[Node, Group]:
@@ -183,6 +186,20 @@ class CallTensors:
         """The device against the target's own operators in PyTorch, on the device's inputs."""
         expected = self.in_target(known_except(group.node, self.device_value)).value(group.node)
         return Deviation(group.dequantize(as_tensor(expected)), self._on_device(group))
+
+    def in_half(self, group: Group) -> tuple[Deviation, int] | None:
+        """What fp16 arithmetic is expected to do to it, and the length of its worst sum."""
+        arithmetic = HalfArithmetic(self.evidence.in_half)
+        given = (
+            self.evidence.target,
+            self._target_inputs,
+            known_except(group.node, self.device_value),
+        )
+        changed = InHalf(arithmetic, *given, state=self.device_state.before).value(group.node)
+        if arithmetic.worst is None:
+            return None
+        wrong = group.dequantize(as_tensor(changed))
+        return Deviation(self.local(group).right, wrong), arithmetic.worst.terms
 
     def quantization(self, group: Group) -> Deviation | None:
         """The group in the target's precision against the group in float.

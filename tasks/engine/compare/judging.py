@@ -31,7 +31,6 @@ Pairs = Iterable[tuple[Outputs, Outputs]]
 
 
 def judge(model: ModelData, replay: Replay, outputs: Path, criteria: Criteria) -> Judgement:
-    texts = {it.sample: (it.reference_result, it.device_result) for it in replay.free_runs}
     with model.read(EAGER_OUTPUTS) as eager, TensorReader(outputs) as shipped:
 
         def pairs(sample: int) -> Pairs:
@@ -40,7 +39,11 @@ def judge(model: ModelData, replay: Replay, outputs: Path, criteria: Criteria) -
                 yield right, read_sequence(shipped, "output", sample, call)
 
         samples = ((it, pairs(it)) for it in replay.samples_of(model.facts))
-        return judge_outputs(model, samples, criteria, texts)
+        return judge_outputs(model, samples, criteria, texts_of(replay))
+
+
+def texts_of(replay: Replay) -> dict[int, tuple[str, str]]:
+    return {it.sample: (it.reference_result, it.device_result) for it in replay.free_runs}
 
 
 def judge_outputs(

@@ -19,6 +19,8 @@ _FLOAT_ROUNDING_DB = 80.0
 _QUANTIZATION_NOISE_RATIO = 4.0
 _SUMS = ("mean", "sum", "avg_pool")
 _SUM_ROUNDINGS = 8
+# What a few roundings to fp16 leave, and how far an estimate of many may be off.
+_ONE_ROUNDING_DB, _ESTIMATE_DB = 60.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Measurement:
     """The value beyond the range of fp16 that explains its error."""
     sample: int = 0
     call: int = 0
+    half_sum: int | None = None
+    """If fp16 arithmetic explains its error, the length of its sums. 0 for lost tiny values."""
 
     @property
     def own_db(self) -> float:
@@ -56,6 +60,7 @@ class Measurement:
             overflow=self.overflow or other.overflow,
             sample=worse.sample,
             call=worse.call,
+            half_sum=worse.half_sum,
         )
 
 
@@ -93,6 +98,8 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
         is_fault = is_fault and not _is_spread_rounding(group, local, quantization)
         if group.tap.is_symbolic and len(group.handles) == 1:
             is_fault = not (local.is_exact or reads_broken_input)
+        half_sum = None if reads_broken_input else _half_sum(tensors, group, local)
+        is_fault = is_fault and half_sum is None
         overflow = _overflow(tensors, group, quantization, is_fault)
         # The HTP keeps such a value finite, and later kernels make nonsense of it.
         broken.update([group.node] if overflow else [])
@@ -105,8 +112,20 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
             overflow,
             tensors.number,
             tensors.call,
+            half_sum,
         )
     return results
+
+
+def _half_sum(tensors: CallTensors, group: Group, local: Gap) -> int | None:
+    """An error is excused only if it is about as large as that arithmetic makes it."""
+    if not tensors.evidence.in_half or local.rank_db > _ONE_ROUNDING_DB or local.wrong_shape:
+        return None
+    if not (expected := tensors.in_half(group)):
+        return None
+    expected_db = expected[0].gap().rank_db
+    is_alike = expected_db == local.rank_db or abs(expected_db - local.rank_db) <= _ESTIMATE_DB
+    return expected[1] if is_alike else None
 
 
 def _overflow(

@@ -7,6 +7,7 @@ from statistics import fmean, mode
 from opgap.artifacts.facts import Sizing
 from opgap.artifacts.records import Replay, TensorCapture
 from opgap.artifacts.report.calls import CallReport, FreeRun, Generation, Position
+from opgap.artifacts.report.core_wording import why_unsettled
 from opgap.artifacts.report.cures import Unseen
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CheckReport, OutputGap, SizeReport
@@ -69,6 +70,8 @@ def why_unjudged(verdict: Judgement, replay: Replay, capture: TensorCapture | No
             f"Each call is right on the float model's inputs, but on the device's own outputs the"
             f" loop failed, on sample {run.sample}: {run.problem}"
         )
+    if unsettled := why_unsettled(replay.on_arm):
+        return unsettled
     # In float32, the operators' own tensors show whatever the outputs hide of varied inputs.
     is_seen_inside = verdict.criteria.precision.is_full and capture and capture.is_faithful
     is_seen_inside = is_seen_inside and not facts.inputs.added_samples

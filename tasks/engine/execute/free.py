@@ -90,7 +90,10 @@ class _FreeRunner:
         ):
             self._diverged = turn
         self._count += 1
-        hints = Hints(shape_of=partial(program.right_shape, self._number, turn, method))
+        # A decoder mostly goes on as the float model did, so a runner may make those calls ahead.
+        is_foreseen = program.model.facts.prompts and self._diverged is None
+        later = self._expected[turn + 1 :] if is_foreseen and program.device.keeps_state else ()
+        hints = Hints(1, partial(program.right_shape, self._number, turn, method), later=later)
         outputs = program.model_outputs(call, program.call(call, hints))
         compared = self._drives.compared[method]
         written = program.model.facts.interfaces[method].written_inputs

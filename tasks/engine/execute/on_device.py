@@ -21,7 +21,7 @@ from opgap.tasks.graphs.samples import Call, ModelData, Sample
 
 _STATE_IS_LOST = (
     "This device's runner loads the program anew for each call, so the model's state is lost"
-    " between calls. To keep it, use opgap-runner as the device's 'runner'."
+    " between calls. To keep it, use an executor_runner that has --server_mode, or opgap-runner."
 )
 
 

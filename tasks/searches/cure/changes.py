@@ -104,6 +104,7 @@ def sweep_lines(target: Target) -> str:
     target = target.crossed_with(None)
     hidden: Any = {
         "runs_in": True,
+        "cpu": True,
         "rules": {"import_path"},
         "import_path": True,
         "lowered_by": True,
@@ -112,6 +113,7 @@ def sweep_lines(target: Target) -> str:
     if target.name == f"{target.backend}-{target.precision}":
         del fields["name"]
     fields |= {"device": {"environment": target.runs_in}} if target.runs_in else {}
+    fields |= {"device": {"cpu": target.cpu}} if target.cpu else {}
     text = yaml.safe_dump(
         [fields], sort_keys=False, default_flow_style=None, allow_unicode=True, width=96
     )

@@ -52,6 +52,7 @@ class Pieces:
         deadline: Deadline | None = None,
     ) -> None:
         """`sample` is one that fails, if that is known. Taps tell a fault from a low precision."""
+        work = work.where_it_ran
         self._with_taps, self._sample = with_taps, sample or 0
         self._work, self._until, self._exported = work, until, work.stored.exported
         self.deadline = deadline or Deadline(work.context.search_seconds)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from opgap.configs.cores import CORES
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import Step
 from opgap.tasks.backends.step_source import StepSource
 
 TENSORS = "tensors.pt"
@@ -35,8 +37,16 @@ if any(is_wrong(*pair) for wanted, got in results for pair in zip(wanted, got)):
 print("The lowered program agrees with PyTorch.")'''
 
 
+def script_needs(backend: Backend) -> str:
+    """Besides torch and ExecuTorch."""
+    if cpu := backend.target.cpu:
+        return f"an Arm {CORES[cpu].title}, or ARM_PYTHON set to a command that emulates one"
+    return backend.script_needs
+
+
 def write_script(
     backend: Backend,
+    loader: Step,
     model: str,
     dynamic_shapes: Sequence[str],
     limit_db: float,
@@ -45,7 +55,7 @@ def write_script(
 ) -> tuple[str, dict[str, bytes]]:
     """With the files that its steps read. `dynamic_shapes` is as for torch.export, in source."""
     target, source = backend.target, StepSource()
-    needs = f", and {backend.script_needs}" if backend.script_needs else ""
+    needs = f", and {own}" if (own := script_needs(backend)) else ""
     needs += ", and cloudpickle" if backend.own_lowering else ""
     title = f"A fault of ExecuTorch on {target.backend}, in {target.precision}."
     modules = ["math", "operator", "sys"]
@@ -60,6 +70,7 @@ def write_script(
         call = source.call(set_up)
         paragraphs += [source.take(), call]
     steps = "\n".join(_steps(backend, source, dynamic_shapes, quantizes, ".copy_(" in model))
+    steps += f"\nrun = {source.call(loader, 'edge', 'write_program')}"
     constants = (
         f"LIMIT_DB = {limit_db:g}\nFOLDER = Path(__file__).parent\n"
         f'saved = torch.load(FOLDER / "{TENSORS}", weights_only=True)\nweights = saved["weights"]'
@@ -103,4 +114,3 @@ def _steps(
     yield "\n\ndef write_program():"
     yield f'    (FOLDER / "model.pte").write_bytes({call(steps.to_executorch, "edge")}.buffer)'
     yield '    return FOLDER / "model.pte"\n\n'
-    yield f"run = {call(backend.script_loader(), 'edge', 'write_program')}"

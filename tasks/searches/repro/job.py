@@ -11,9 +11,13 @@ import torch
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.store.searches import ScriptRun
 from opgap.configs.targets import FORWARD
+from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import Step
+from opgap.tasks.devices.emulator.device import Emulator
+from opgap.tasks.engine.model.custom_operators import custom_operators
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import varying_axes
-from opgap.tasks.searches.pieces.script import TENSORS, write_script
+from opgap.tasks.searches.pieces.script import TENSORS, script_needs, write_script
 from opgap.tasks.searches.pieces.source import module_source, weight_names
 from opgap.tasks.stages.loading import backend_of, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -44,11 +48,17 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
     imports = [*(code.defining_modules if code else ())]
     imports += ["executorch.exir"] if stored.exported.is_quantized else []
     written = module_source(program, weights), shapes, limit_db, stored.lowering.quantizes, imports
-    source, files = write_script(backend, *written)
+    source, files = write_script(backend, _loader(backend, program), *written)
     for name, content in files.items():
         (folder / name).write_bytes(content)
     (folder / SCRIPT).write_text(source, encoding="utf-8")
-    return _run(folder, environment, backend.script_needs)
+    return _run(folder, environment, script_needs(backend))
+
+
+def _loader(backend: Backend, program: Program) -> Step:
+    if cpu := backend.target.cpu:
+        return Emulator(cpu).script_loader(custom_operators(program.exported))
+    return backend.script_loader()
 
 
 def run_again(stored: StoredCell, folder: Path, ran: ScriptRun) -> ScriptRun:

@@ -47,6 +47,7 @@ class Repro:
 
 
 def make_repro(work: Work, culprit: Culprit | None, folder: Path, is_private: bool) -> Repro:
+    work = work.where_it_ran
     cell, error = report_cell(work.context.store, work.cell, work.progress), work.progress.error
     # Of a crash, the sample is only known where it comes with a size.
     sample = culprit.sample if culprit and (culprit.sizes or not error) else None

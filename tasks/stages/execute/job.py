@@ -13,6 +13,7 @@ from opgap.artifacts.store.results import Built, Captured, Ran
 from opgap.configs.errors import Unavailable
 from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.contents import methods_in
+from opgap.tasks.devices.emulator.device import Emulator
 from opgap.tasks.devices.host import Host
 from opgap.tasks.devices.kernels import by_library
 from opgap.tasks.devices.runner import Runner
@@ -23,12 +24,17 @@ from opgap.tasks.engine.execute.free import run_free
 from opgap.tasks.engine.execute.on_device import OnDevice
 from opgap.tasks.stages.loading import backend_of, load_operators, model_of, only_method, verdict_of
 from opgap.tasks.stages.stored_cell import StoredCell
+from opgap.tasks.workers.resources import usable_cores
+
+# Emulation is slow, and as many threads are what a phone gives an app.
+_MOST_EMULATED_CORES = 4
 
 
 def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) -> Ran:
     assert stored.lowered.shipped is not None
     with _load(stored, folder, stored.lowered.shipped) as program, stored.store.draft() as draft:
         ran = replay.run_shipped(program, samples, draft / DEVICE)
+        ran = ran.model_copy(update={"cpu": stored.cell.target.cpu})
         if stored.exported.drives:
             drives = unpickle(
                 stored.store.path(stored.exported.drives, DRIVES).read_bytes(), "The stored drive"
@@ -46,7 +52,7 @@ def run_shipped(stored: StoredCell, folder: str | None, samples: Sequence[int]) 
                 "planned_bytes": sum(method.planned_bytes for method in methods),
             }
             ran = ran.model_copy(update=facts)
-        entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver)}"
+        entry = f"outputs/{content_key(file_digest(draft / DEVICE), ran.driver, ran.cpu)}"
         return stored.commit(draft, Ran, entry, ran)
 
 
@@ -96,13 +102,15 @@ def _load(stored: StoredCell, folder: str | None, built: Built) -> OnDevice:
 
 def load_on(device: Device, stored: StoredCell, built: Built) -> OnDevice:
     target = stored.cell.target
-    file = stored.store.path(built, PTE if target.device else built.runnable)
+    file = stored.store.path(built, PTE if target.device or target.cpu else built.runnable)
     data = stored.store.path(built, PTD) if built.has_data else None
     whole = stored.store.path(built, PTE) if built.size_bytes else None
     return OnDevice(device, file, built, model_of(stored), target.casts_to, data, whole)
 
 
 def open_device(stored: StoredCell, folder: str | None, built: Built) -> Device:
+    if cpu := stored.cell.target.cpu:
+        return Emulator(cpu, min(usable_cores(), _MOST_EMULATED_CORES))
     if stored.cell.target.device is None:
         backend = backend_of(stored)
         load_operators(stored)

@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from opgap.artifacts.report.cores import OnArm
 from opgap.artifacts.store.results import Built, Captured, Executed, Ran
+from opgap.configs.cores import COMMON_CORE
 from opgap.configs.errors import Unavailable
+from opgap.configs.precisions import BF16, FP16
 from opgap.tasks.stages.execute.device_lock import holding_device
-from opgap.tasks.stages.failure import attempt
+from opgap.tasks.stages.failure import StageFailed, attempt
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.workers.messages import Blame
 
 if TYPE_CHECKING:
-    from opgap.tasks.stages.execute import job
+    from opgap.tasks.stages.execute import job, on_arm_job
 else:
+    on_arm_job = InWorker("opgap.tasks.stages.execute.on_arm_job")
     job = InWorker("opgap.tasks.stages.execute.job")
 
 
@@ -25,6 +30,36 @@ def execute(work: Work) -> Outcome:
 
 
 def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
+    """x86 computes 16-bit floats in float32, and a phone does not. So its pass is not enough."""
+    ran, target = _run(work, samples), work.cell.target
+    dtypes = {target.numerics.dtype, target.casts_to, work.stored.exported.reference_precision}
+    is_in_doubt = target.varies_by_core and dtypes & {FP16.dtype, BF16.dtype}
+    foreseen = ran.is_x86 and is_in_doubt and work.run("estimate", on_arm_job.foresee, ran)
+    return _settled(work, ran, *foreseen) if foreseen else ran
+
+
+def _settled(work: Work, on_x86: Ran, found: OnArm, samples: Sequence[int]) -> Ran:
+    """A program that fails on the emulator has its verdict and its tensors from there."""
+    every = on_x86.samples_of(work.stored.exported)
+    # Tokens and metrics are judged over all samples, so a few cannot settle a doubt.
+    is_joint = work.stored.exported.prompts or work.cell.model.metrics
+    samples = every if is_joint and not found.passes else sorted(samples)
+    try:
+        if not samples:
+            raise StageFailed("A sample would take minutes.", blame=Blame.LIMIT)
+        ran = _run(work.on_core(COMMON_CORE), samples)
+        emulated = work.run("emulated", on_arm_job.judge_core, ran, found)
+    except StageFailed as failure:
+        if failure.blame not in (Blame.SET_UP, Blame.LIMIT):
+            raise
+        found = found.model_copy(update={"why_not_emulated": failure.summary})
+        return on_x86.model_copy(update={"on_arm": found})
+    if is_joint and not emulated.passes and len(samples) < len(every):
+        return _settled(work, on_x86, found.model_copy(update={"passes": False}), every)
+    return (on_x86 if emulated.passes else ran).model_copy(update={"on_arm": emulated})
+
+
+def _run(work: Work, samples: Sequence[int]) -> Ran:
     exported, ours, theirs = work.stored.exported, work.toolchain, work.on_runtime.toolchain
     has_code = exported.drives or any(it.function for it in work.cell.model.metrics.values())
     if has_code and ours.minor != theirs.minor:
@@ -54,7 +89,7 @@ def run_instrumented(work: Work, shipped: Ran) -> Executed:
 
 def capture(work: Work, passes: Sequence[Built], shipped: Ran) -> Captured:
     job_bytes = work.context.job_bytes + max(built.tap_bytes for built in passes)
-    work = work.within(job_bytes=job_bytes)
+    work = work.within(job_bytes=job_bytes).on_core(shipped.cpu)
     with holding_device(work.cell.backend.device, work.context) as folder:
         return work.on_runtime.run("tapped", job.run_tapped, folder, passes, shipped)
 

@@ -14,5 +14,5 @@ else:
 def export(work: Work) -> Outcome:
     """Loads the model and its samples, exports it, and checks the program against eager PyTorch."""
     dtypes = sorted({cell.target.casts_to for cell in work.cells if cell.target.casts_to})
-    is_static = not all(getattr(cell.target, "has_dynamic_shapes", True) for cell in work.cells)
+    is_static = any(cell.target.wants_fixed_shapes for cell in work.cells)
     return Outcome(work.run("", job.export, dtypes, is_static))

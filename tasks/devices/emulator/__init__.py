@@ -1,0 +1,1 @@
+"""ExecuTorch's own Arm build, under qemu."""
