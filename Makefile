@@ -9,8 +9,10 @@ OLDER := .venv/older/.installed
 # uv is only the faster installer. It does not read pip's settings, so pip is the fallback.
 pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(1) \
 	|| $(BIN)/python -m pip install $(1)
+# The Arm emulator, in a cache of its own.
+EMULATOR := .venv/emulator/.installed
 
-.PHONY: older run test test-all test-big bench lint install lock
+.PHONY: emulator older run test test-all test-big bench lint install lock
 
 run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
@@ -18,7 +20,7 @@ run: $(INSTALLED)
 test: lint $(WITH_QNN)
 	$(PYTEST) -m "not system and not big"
 
-test-all: lint $(WITH_QNN) $(OLDER)
+test-all: lint $(WITH_QNN) $(OLDER) $(EMULATOR)
 	$(PYTEST) -m "not big"
 
 test-big: $(WITH_QNN)
@@ -55,6 +57,12 @@ older: $(OLDER)
 $(OLDER): tests/older-environment.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+emulator: $(EMULATOR)
+
+$(EMULATOR): $(INSTALLED)
+	OPGAP_CACHE=$(@D) $(BIN)/opgap setup arm --llm
 	touch $@
 
 lock: $(INSTALLED)

@@ -1,10 +1,11 @@
-"""python generate_plainly.py fp32|8da4w|layers MODEL PROMPTS TOKENS
+"""python -m benchmarks.generate_plainly fp32|8da4w|layers MODEL PROMPTS TOKENS
 
 What a user would write to check a language model without opgap. It prints its figures as JSON.
 """
 
 import copy
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +19,18 @@ from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
+from benchmarks.on_arm_plainly import VARIABLE, load_on_arm
+
 FOUR_BITS = Int8DynamicActivationIntxWeightConfig(vars(torch)["int4"], PerGroup(32))
 
 
 def kl(right: torch.Tensor, wrong: torch.Tensor) -> float:
     ours, theirs = right.double().log_softmax(-1), wrong.double().log_softmax(-1)
     return float((ours.exp() * (ours - theirs)).sum(-1).mean())
+
+
+def load(content: bytes) -> Any:
+    return Runtime.get().load_program(content).load_method("forward").execute
 
 
 def on_xnnpack(model: Any, prompts: list[Any], answers: list[Any], tokens: int) -> Iterator[Any]:
@@ -41,9 +48,9 @@ def on_xnnpack(model: Any, prompts: list[Any], answers: list[Any], tokens: int) 
     lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     content = lowered.to_executorch().buffer
     for prompt, answer in zip(prompts, answers, strict=True):
-        method, done = Runtime.get().load_program(content).load_method("forward"), 0
+        execute, done = (load_on_arm if VARIABLE in os.environ else load)(content), 0
         for end in range(prompt.shape[1], answer.shape[1]):
-            yield method.execute([answer[:, done:end].clone(), torch.arange(done, end)])[0][0, -1]
+            yield execute([answer[:, done:end].clone(), torch.arange(done, end)])[0][0, -1]
             done = end
 
 

@@ -87,5 +87,5 @@ def print_rankings(found: Generation, plain: dict[str, float]) -> None:
 
 
 def _plainly(what: str) -> Cost:
-    script = HERE / "generate_plainly.py"
-    return measure([[sys.executable, script, what, SMOL_LM, _PROMPTS, _TOKENS]])
+    script = sys.executable, "-m", "benchmarks.generate_plainly"
+    return measure([[*script, what, SMOL_LM, _PROMPTS, _TOKENS]])

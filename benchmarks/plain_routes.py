@@ -13,6 +13,8 @@ from executorch import exir
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.runtime import Runtime
 
+from benchmarks.on_arm_plainly import load_on_arm
+
 # After the runtime, or XNNPACK takes other kernels.
 # isort: split
 import executorch.kernels.quantized  # noqa: F401
@@ -61,6 +63,11 @@ class Xnnpack(Route):
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         return XnnpackPartitioner()
+
+
+class XnnpackOnArm(Xnnpack):
+    def load(self, edge: Any) -> Run:
+        return load_on_arm(edge.to_executorch().buffer)
 
 
 class OpenVino(Route):

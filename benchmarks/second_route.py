@@ -7,6 +7,7 @@ For the culprits, each operator in turn is fake-quantized alone, with the quanti
 import json
 import math
 import os
+import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -20,7 +21,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from benchmarks.plain_routes import ROUTES, Xnnpack
+from benchmarks.on_arm_plainly import VARIABLE
+from benchmarks.plain_routes import ROUTES, Xnnpack, XnnpackOnArm
 from opgap.artifacts.report.schema import CellReport
 from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.runs.reading import StoredRun
@@ -28,6 +30,7 @@ from opgap.artifacts.store.opening import open_store
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.artifacts.tables.tensors import TensorReader
+from opgap.tasks.devices.emulator.device import Emulator
 from opgap.tasks.engine.inputs.sources.loading import load_model
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.samples import ModelData
@@ -142,9 +145,15 @@ def check(run: StoredRun, name: str) -> dict[str, Any]:
         for listed in (data.samples(exported.samples_at(None)), data.calibration())
     )
     expected = [call(model, sample) for sample in samples]
+    if cell.target.casts_to == "float16":
+        model = model.half()
+        samples = [[it.half() if it.is_floating_point() else it for it in own] for own in samples]
     program = torch.export.export(model, *nested(samples[0]))
     found: dict[str, Any] = {"culprits": []}
     route = ROUTES[cell.target.backend](cell.target.is_quantized)
+    if cell.target.cpu:
+        os.environ[VARIABLE] = shlex.join(Emulator(cell.target.cpu).python)
+        route = XnnpackOnArm(cell.target.is_quantized)
     if cell.target.is_quantized:
         names = [node.name for node in call_nodes(program.graph_module)]
         observed = prepare_pt2e(program.module(check_guards=False), route.quantizer())

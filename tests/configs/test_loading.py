@@ -232,7 +232,7 @@ def test_the_shipped_sweeps_load_without_torch_or_prefect():
         "print([len(loading.Request(file=name).load().cells()) for name in sys.argv[1:]],"
         " {'torch', 'prefect'} & set(sys.modules))"
     )
-    command = [sys.executable, "-c", script, "demo", "nightly", "zoo", "zoo-backends"]
+    command = [sys.executable, "-c", script, "demo", "nightly", "zoo", "zoo-backends", "zoo-cores"]
     assert subprocess.check_output(command, text=True) == "[6, 4, 12, 16] set()\n"
 
 

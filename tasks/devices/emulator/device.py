@@ -79,7 +79,7 @@ class Emulator:
 
 class _Session:
     def __init__(self, command: Sequence[str], title: str) -> None:
-        self._title, self._log = title, tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._title, self._log = title, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         # None of this machine's variables, which qemu and Python would both read.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env={}
@@ -107,8 +107,9 @@ class _Session:
     def _passed_on(self) -> str:
         """The runtime's log, which says what a failure was."""
         self._log.seek(0)
-        print(said := self._log.read(), end="", file=sys.stderr, flush=True)
-        self._log.truncate(0)
+        print(said := self._log.read().decode(errors="replace"), end="", file=sys.stderr)
+        self._log.seek(0)
+        self._log.truncate()
         return said
 
     def _whose(self, death: str, log: str) -> Exception:

@@ -54,7 +54,7 @@ class Installation:
 
     @property
     def record(self) -> Path:
-        return cache_path(self.name) / "checked.json"
+        return cache_path(f"{self.name}.json")
 
     def require(self, cpu: str) -> Checked:
         """Only a core that has given the known answers may judge a program."""

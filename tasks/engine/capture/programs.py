@@ -12,7 +12,7 @@ from opgap.artifacts.records import Binary
 from opgap.artifacts.report.wording import listed
 from opgap.configs.backends import installed_backends
 from opgap.configs.errors import USE_A_DEVICE, SettingError, Unavailable
-from opgap.configs.precisions import FP32, INT8, Precision, lowest
+from opgap.configs.precisions import BF16, FP16, FP32, INT8, Precision, lowest
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, load_adapter
 from opgap.tasks.devices.base import Device
@@ -64,6 +64,14 @@ def precision_in(content: bytes, method: MethodContents) -> Precision:
             with contextlib.suppress(Unavailable):
                 found.append(load_adapter(kind).precision_in(content, specs[0]))
     return lowest([FP32, *found])
+
+
+def cast_in(content: bytes, methods: Sequence[str]) -> str | None:
+    """The 16-bit float that it takes, as the program of model.half() does."""
+    with contextlib.suppress(ValueError):
+        taken = {it.dtype for name in methods for it in read_interface(content, name)[0]}
+        return None if FP32.dtype in taken else min(taken & {FP16.dtype, BF16.dtype}, default=None)
+    return None
 
 
 def adopt(

@@ -18,7 +18,7 @@ from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.store.results import Exported, OwnLowering
 from opgap.configs.errors import SettingError
 from opgap.configs.foreign_targets import OwnTarget
-from opgap.configs.precisions import lowest
+from opgap.configs.precisions import FP32, lowest, precision_of
 from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.targets import FORWARD
 from opgap.tasks.compat.shortcuts.switch import running_users_code
@@ -129,9 +129,10 @@ def take_program(stored: StoredCell) -> Exported:
         RecordedSteps(0, name, no_replay="it is a finished program") for name in checked
     )
     recorded = replace(first, others=tuple(rest), warnings=(note,) * bool(others))
-    return _store_own(
-        stored, Recording(exported, exported.precision, None), recorded, [folder], None
-    )
+    dtype = programs.cast_in(content, checked) if exported.dtype == FP32.dtype else None
+    precision = precision_of(dtype) if dtype else exported.precision
+    recording = Recording(exported, lowest([precision, exported.precision]), None, dtype)
+    return _store_own(stored, recording, recorded, [folder], None)
 
 
 def _data_beside(program: Path) -> Path | None:

@@ -109,7 +109,7 @@ def nodes_in_half(program: Program, placements: Mapping[int, Placement]) -> set[
     return {
         node
         for node in filter(is_compute, program.calls)
-        if getattr(node.meta.get("val"), "dtype", None) == torch.float16
+        if _is_half(node) and any(map(_is_half, node.all_input_nodes))
         if placements.get(get_tag(node, HANDLE), Placement()).partition is not None
         if not ("attention" in base_name(node) or any(map(is_dequantize, node.all_input_nodes)))
     }
@@ -120,6 +120,10 @@ def harm_text(terms: int) -> str:
     if terms:
         return f"is a long sum in fp16, of {terms:,} products"
     return f"has values below {LEAST_NORMAL:.1e}, which fp16 arithmetic makes zero"
+
+
+def _is_half(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.float16
 
 
 def _is_folded(node: Node) -> bool:
