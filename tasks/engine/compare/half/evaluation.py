@@ -33,7 +33,8 @@ class _Errors(NamedTuple):
     """Of some sums, in the order of their values."""
 
     values: torch.Tensor
-    errors: torch.Tensor
+    shares: torch.Tensor
+    """Each one's error, beside its size."""
     sizes: tuple[float, ...]
 
 
@@ -58,7 +59,8 @@ class HalfArithmetic:
             apart = torch.randint(-_NEIGHBOURS, _NEIGHBOURS, flat.shape, generator=self._random)
             # From sums of a like value: one that is large stalls, and so is too small.
             ranks = torch.searchsorted(known.values, flat) + apart
-            errors = known.errors[ranks.clamp_(0, _MOST_SUMS - 1)]
+            # In proportion, or the error of one outlier would be lent to ordinary values.
+            errors = known.shares[ranks.clamp_(0, _MOST_SUMS - 1)] * _size_of(flat, known.sizes)
         return self.noted(node, output, (flat + errors).reshape(output.shape), sums.length)
 
     def noted(
@@ -74,7 +76,11 @@ class HalfArithmetic:
     def _errors_of(
         self, node: Node, sums: Sums, output: torch.Tensor, flat: torch.Tensor
     ) -> _Errors:
-        sizes = sums.length, float(flat.abs().mean()), float(sums.source.float().abs().mean())
+        sizes = (
+            sums.length,
+            float(flat.abs().nan_to_num(0, 0, 0).mean()),
+            float(sums.source.float().abs().mean()),
+        )
         known = self._known.get(node)
         pairs = zip(sizes, known.sizes, strict=True) if known else ()
         if known and all(old / _ALIKE <= new <= old * _ALIKE for new, old in pairs):
@@ -83,7 +89,7 @@ class HalfArithmetic:
         places = torch.cat([anywhere, flat.abs().topk(_EXTREMES, sorted=False).indices])
         values, order = flat[places].sort()
         errors = sums.errors(output, places[order], not _is_folded(node))
-        self._known[node] = _Errors(values, errors, sizes)
+        self._known[node] = _Errors(values, errors / _size_of(values, sizes), sizes)
         return self._known[node]
 
 
@@ -120,6 +126,11 @@ def harm_text(terms: int) -> str:
     if terms:
         return f"is a long sum in fp16, of {terms:,} products"
     return f"has values below {LEAST_NORMAL:.1e}, which fp16 arithmetic makes zero"
+
+
+def _size_of(values: torch.Tensor, sizes: tuple[float, ...]) -> torch.Tensor:
+    """A sum near zero has come through partial sums of the usual size."""
+    return values.abs().nan_to_num(0, 0, 0) + (sizes[1] or 1.0)
 
 
 def _is_half(node: Node) -> bool:
