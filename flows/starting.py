@@ -30,6 +30,7 @@ _SETTINGS_READ_AGAIN = (
     "tap_memory_mb",
     "ray",
     "python",
+    "cpu",
 )
 
 

@@ -86,6 +86,7 @@ def sweep_flow(
     tokenizer: str | None = None,
     metrics: list[str] | None = None,
     sizes: str | None = None,
+    cpu: str | None = None,
 ) -> State[None]:
     """Runs models × targets through export, handles, partition, lower, execute and gap.
 
@@ -119,6 +120,7 @@ def sweep_flow(
         tokenizer: For every model's text, instead of the file's.
         metrics: For every model, instead of the file's, each as it would be written there.
         sizes: The dynamic sizes to try, instead of the file's.
+        cpu: The emulated Arm core for XNNPACK and the CPU kernels.
     """
     options = Launch.of(**locals() | {"folder": Path(folder).resolve()})
     context = FlowRunContext.get()

@@ -1,7 +1,7 @@
 """Words for a second opinion from Arm."""
 
 from opgap.artifacts.report.cores import OnArm
-from opgap.artifacts.report.wording import kl_text
+from opgap.artifacts.report.wording import decibels, metric_text
 from opgap.configs.cores import COMMON_CORE, CORES
 
 _CORE = CORES[COMMON_CORE].title
@@ -11,7 +11,8 @@ def on_arm_text(found: OnArm) -> str:
     if found.by == "estimate":
         return f"Estimated for a {_CORE}, which adds in fp16: {_figure(found)}."
     ran = f"{_figure(found)} on an emulated {_CORE}, over {found.samples} sample(s)."
-    return ran if found.passes else f"It passes on x86 at {_level(found.on_x86_db)}, and has {ran}"
+    level = "" if found.figure else f" at {_level(found.on_x86_db)}"
+    return ran if found.passes else f"It passes on x86{level}, and has {ran}"
 
 
 def why_unsettled(found: OnArm | None) -> str | None:
@@ -25,8 +26,14 @@ def why_unsettled(found: OnArm | None) -> str | None:
 
 
 def _figure(found: OnArm) -> str:
-    return _level(found.sqnr_db) if found.kl is None else f"a KL of {kl_text(found.kl)}"
+    if found.figure:
+        return f"{found.figure[0]} {metric_text(found.figure[1])}"
+    return _level(found.sqnr_db)
 
 
 def _level(sqnr_db: float | None) -> str:
-    return "NaN or Inf" if sqnr_db is None else f"{sqnr_db:.1f} dB"
+    return (
+        "NaN or Inf"
+        if sqnr_db is None
+        else f"{decibels(sqnr_db)} dB".replace("exact dB", "no error")
+    )

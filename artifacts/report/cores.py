@@ -9,7 +9,8 @@ class OnArm(ReportPart):
     by: Literal["emulator", "estimate"]
     passes: bool
     sqnr_db: float | None
-    kl: float | None = None
+    figure: tuple[str, float | None] | None = None
+    """With its name, where a metric, KL or agreement decides, and not SQNR."""
     samples: int
     on_x86_db: float | None
     cause: str | None = None

@@ -37,6 +37,19 @@ def test_the_cause_is_named_and_a_sum_that_cancels_passes(run):
     assert (cancelling.verdict, 35 < cancelling.on_arm.sqnr_db < 50) == ("pass", True)
 
 
+def test_tiny_operands_become_zero(sweep):
+    for cell in sweep(half.TINY, ["xnnpack-fp16"], taps="failing").cells:
+        assert "has values below 6.1e-05" in str(cell.not_run_reason), cell.name
+
+
+def test_the_flow_takes_every_option_of_a_launch():
+    from opgap.flows.starting import Launch
+    from opgap.flows.sweep import sweep_flow
+
+    options = {it.alias or name for name, it in Launch.model_fields.items()}
+    assert options == {*sweep_flow.parameters.properties}
+
+
 def test_every_sample_is_estimated(sweep, tmp_path):
     quiet = half.gated()[1][0].numpy()
     np.save(tmp_path / "quiet.npy", [quiet] * 5)

@@ -44,6 +44,34 @@ def gated():
     return Gated().eval(), (torch.randn(2, 8192) - 2,)
 
 
+@seeded
+def tiny_factor():
+    return nn.Sequential(nn.Linear(16, 16), Apply(lambda x: x * 3e-5)), (torch.randn(2, 16) * 200,)
+
+
+@seeded
+def tiny_once_folded():
+    layers = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
+    layers[1].weight.data.fill_(1e-4)
+    return layers, (torch.randn(1, 8, 4, 4) * 300,)
+
+
+@seeded
+def tiny_epsilon():
+    rows = torch.randn(4, 32) * torch.tensor([[1], [1], [1], [0]])
+    return Apply(lambda x: x * ((x * x).mean(-1, keepdim=True) + 1e-6).rsqrt()), (rows,)
+
+
+@seeded
+def classes():
+    return nn.Sequential(nn.Linear(2048, 10), Apply(lambda x: x.argmax(-1))), (
+        torch.randn(1, 2048),
+    )
+
+
+TINY = [f"{__name__}:tiny_{it}" for it in ("factor", "once_folded", "epsilon")]
+
+
 def layers():
     """By name, each with its inputs."""
     torch.manual_seed(0)

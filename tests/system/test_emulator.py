@@ -110,11 +110,20 @@ def test_a_rerun_settles_what_the_estimate_left_open(unsettled, store):
 
 
 def test_a_sound_program_keeps_this_machines_figures_and_lost_values_are_named(sweep):
-    models = ["tests.models.cases:healthy", "tests.models.half:wide_softmax"]
-    healthy, softmax = sweep(models, ["xnnpack-fp16"]).cells
+    models = ["tests.models.cases:healthy", "tests.models.half:wide_softmax", *half.TINY]
+    healthy, *others = sweep(models, ["xnnpack-fp16"]).cells
     assert (healthy.verdict, healthy.ran_on, healthy.on_arm.by) == ("pass", "host", "emulator")
     assert healthy.latency_ms > 0
-    assert (softmax.culprits[0].modules, softmax.culprits[0].half_sum) == (("1",), 0)
+    assert [it.culprits[0].half_sum for it in others] == [0] * 4
+
+
+def test_the_worst_samples_alone_do_not_fail_integer_outputs(sweep, tmp_path):
+    torch.manual_seed(0)
+    torch.save(torch.randn(600, 1, 2048), tmp_path / "x.pt")
+    model = {"source": "tests.models.half:classes", "inputs": str(tmp_path / "x.pt")}
+    (cell,) = sweep([model], ["xnnpack-fp16"], taps="failing").cells
+    assert (cell.verdict, cell.on_arm.by, cell.on_arm.samples) == ("pass", "emulator", 64)
+    assert (cell.on_arm.figure[0], 0.98 < cell.on_arm.figure[1] < 1) == ("agreement", True)
 
 
 def test_state_methods_sizes_numbers_and_bf16_are_as_on_this_machine(sweep):
@@ -159,9 +168,12 @@ def test_scripts_and_finished_programs_run_on_a_core(wide_sum, store):
     def check(name, cpu):
         return run_plainly(store, script=[str(ROOT / f"tests/scripts/{name}.py")], cpu=cpu).cells[0]
 
+    done = opgap_command(
+        "check", "--cpu", "cortex-a53", "--store", store, "--json", "tests/scripts/in_half.py"
+    )
+    assert (done.returncode, json.loads(done.stdout)["cells"][0]["cpu"]) == (0, "cortex-a53")
     assert check("in_half", None).culprits[0].half_sum == 8192
     for cell in (
-        check("in_half", "cortex-a53"),
         check("external", A76),
         check("cached_attention", A76),
     ):

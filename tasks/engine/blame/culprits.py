@@ -246,10 +246,11 @@ def _rounding(case: Case, suspect: Suspect) -> tuple[Cause, str, str]:
     group, measured = suspect.group, suspect.measurement
     own = measured.quantization
     if measured.half_sum is not None:
-        what = (
-            f"It {harm_text(measured.half_sum)}, so on this core its output is"
-            f" {_describe(measured.local)} from PyTorch's. x86 computes it in float32."
-        )
+        harm = harm_text(measured.half_sum)
+        what = f"It {harm}. Against PyTorch, this core has {_describe(measured.local)}."
+        if measured.half_sum and measured.local.nonfinite_mismatches:
+            what = f"It {harm}, which leaves that range (±{HALF_MAX:,.0f}) on its way."
+        what += " x86 computes it in float32."
         return "quantization", what, "Keep this layer in float32, as 'opgap fix' does."
     if own is None or own.is_exact:
         is_float = own is None and measured.local.max_steps is None

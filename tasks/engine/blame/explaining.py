@@ -10,6 +10,7 @@ from torch.fx import Node
 from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import GAPS, INPUTS, PICTURES, REFERENCE
 from opgap.artifacts.records import Comparison
+from opgap.artifacts.report.core_wording import why_unsettled
 from opgap.artifacts.report.schema import Culprit, OperatorCounts
 from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.rows import GapRow
@@ -51,9 +52,11 @@ def compare(case: Case, folder: Path) -> Comparison:
     if verdict.is_excused and not (capture or facts.constant_outputs):
         warnings.append("Its operators were not measured, so a fault could hide among the noise.")
     if sizing := facts.sizing:
+        unsettled = "only x86 has run it" if why_unsettled(case.replay.on_arm) else None
         tried = [case.fixed_size] if case.fixed_size else sizing.distinct
         sizes = [
-            reporting.size_report(verdict, sizing, size, case.replay.left_out) for size in tried
+            reporting.size_report(verdict, sizing, size, case.replay.left_out, unsettled)
+            for size in tried
         ]
         warnings += filter(None, [reporting.stale_state(verdict, sizing)])
         culprits = [_with_sizes(it, sizing, survey) for it in culprits]

@@ -1,7 +1,7 @@
 """Compares the outputs of a program, or of a simulation, with eager PyTorch's."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,15 +31,25 @@ Pairs = Iterable[tuple[Outputs, Outputs]]
 
 
 def judge(model: ModelData, replay: Replay, outputs: Path, criteria: Criteria) -> Judgement:
-    with model.read(EAGER_OUTPUTS) as eager, TensorReader(outputs) as shipped:
+    return judge_together(model, [(replay, outputs)], criteria)
 
-        def pairs(sample: int) -> Pairs:
+
+def judge_together(
+    model: ModelData, runs: Sequence[tuple[Replay, Path]], criteria: Criteria
+) -> Judgement:
+    """Each sample by the last of the runs that has it."""
+    with model.read(EAGER_OUTPUTS) as eager, contextlib.ExitStack() as files:
+        opened = [(replay, files.enter_context(TensorReader(file))) for replay, file in runs]
+        by_sample = {number: it for it in opened for number in it[0].samples_of(model.facts)}
+
+        def pairs(sample: int, replay: Replay, shipped: TensorReader) -> Pairs:
             for call in range(len(model.facts.calls_of(sample)[: replay.cut_short.get(sample)])):
                 right = read_sequence(eager, "output", sample, call)
                 yield right, read_sequence(shipped, "output", sample, call)
 
-        samples = ((it, pairs(it)) for it in replay.samples_of(model.facts))
-        return judge_outputs(model, samples, criteria, texts_of(replay))
+        samples = ((number, pairs(number, *it)) for number, it in by_sample.items())
+        texts = {number: it for replay, _ in runs for number, it in texts_of(replay).items()}
+        return judge_outputs(model, samples, criteria, texts)
 
 
 def texts_of(replay: Replay) -> dict[int, tuple[str, str]]:

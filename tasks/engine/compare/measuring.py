@@ -119,9 +119,12 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
 
 def _half_sum(tensors: CallTensors, group: Group, local: Gap) -> int | None:
     """An error is excused only if it is about as large as that arithmetic makes it."""
-    if not tensors.evidence.in_half or local.rank_db > _ONE_ROUNDING_DB or local.wrong_shape:
+    if not tensors.evidence.in_half or local.is_exact or local.wrong_shape:
         return None
-    if not (expected := tensors.in_half(group)):
+    # The least value that becomes zero can matter, as the epsilon of a norm does.
+    if not (expected := tensors.in_half(group)) or (
+        expected[1] and local.rank_db > _ONE_ROUNDING_DB
+    ):
         return None
     expected_db = expected[0].gap().rank_db
     is_alike = expected_db == local.rank_db or abs(expected_db - local.rank_db) <= _ESTIMATE_DB

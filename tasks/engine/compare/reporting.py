@@ -148,13 +148,19 @@ def error_grows(verdict: Judgement) -> bool | None:
 
 
 def size_report(
-    verdict: Judgement, sizing: Sizing, size: Size, left_out: str | None = None
+    verdict: Judgement,
+    sizing: Sizing,
+    size: Size,
+    left_out: str | None = None,
+    unsettled: str | None = None,
 ) -> SizeReport:
     samples = [sample for sample in sizing.samples_at(size) if sample in verdict.gaps]
     if not samples:
         return SizeReport(dims=size, verdict="not_run", problem=left_out)
     failing = next((it for it in verdict.failing_samples if it in samples), None)
     problem = None
+    if failing is None and unsettled:
+        return SizeReport(dims=size, verdict="not_run", samples=tuple(samples), problem=unsettled)
     if failing is not None:
         problem = verdict.problems[failing, verdict.first_failing_calls(failing)[0]]
     return SizeReport(

@@ -141,6 +141,18 @@ class Judgement(Measurements):
         return min(self._shares, default=level_db if level_db > -math.inf else None)
 
     @property
+    def figure_name(self) -> str | None:
+        """None for SQNR."""
+        if self.scores:
+            return min(self.scores, key=lambda it: not it.metric.has_limit).name
+        return "KL" if self.tokens else "agreement" if self._shares else None
+
+    @property
+    def is_joint(self) -> bool:
+        """Something is judged over all samples together, so a few do not tell."""
+        return bool(self.scores or self.tokens or self.agreements)
+
+    @property
     def level_db(self) -> float:
         """Higher is better, and it moves smoothly where a metric moves in steps."""
         if self.tokens or self._shares:

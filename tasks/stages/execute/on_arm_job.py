@@ -8,6 +8,7 @@ from opgap.artifacts.report.wording import operators_text
 from opgap.artifacts.store.results import Ran
 from opgap.tasks.engine.compare.half.estimate import estimate
 from opgap.tasks.engine.compare.half.evaluation import harm_text, nodes_in_half
+from opgap.tasks.engine.compare.judging import judge_together
 from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 from opgap.tasks.stages.loading import methods_to_lower, model_of, reference_of, verdict_of
@@ -32,12 +33,19 @@ def foresee(stored: StoredCell, ran: Ran) -> tuple[OnArm, list[int]] | None:
     totals = [*itertools.accumulate(products[it] for it in order)]
     quick = sum(total <= _PRODUCTS_TO_EMULATE for total in totals)
     least = int(totals[0] <= _MOST_PRODUCTS or not verdict.passes)
-    return found, order[: max(quick, least)]
+    is_in_doubt = verdict.is_joint and not verdict.passes
+    return found, sorted(verdict.calls if is_in_doubt else order[: max(quick, least)])
 
 
-def judge_core(stored: StoredCell, ran: Ran, foreseen: OnArm) -> OnArm:
-    verdict = verdict_of(stored, ran)
-    return _described(verdict, on_x86_db=foreseen.on_x86_db).model_copy(update={"by": "emulator"})
+def judge_core(stored: StoredCell, on_x86: Ran, ran: Ran, foreseen: OnArm) -> tuple[OnArm, bool]:
+    """Also whether the other samples have to run too. So far, x86 stands in for those."""
+    runs = [(it, stored.store.path(it, DEVICE)) for it in (on_x86, ran)]
+    verdict = judge_together(model_of(stored), runs, stored.criteria)
+    own, count = verdict_of(stored, ran), len(ran.samples or ())
+    found = _described(verdict if verdict.is_joint else own, foreseen.on_x86_db)
+    update = {"by": "emulator", "samples": count, "sqnr_db": own.overall.sqnr_db}
+    is_open = verdict.is_joint and not verdict.passes and count < len(verdict.calls)
+    return found.model_copy(update=update), is_open
 
 
 def _described(verdict: Judgement, on_x86_db: float | None) -> OnArm:
@@ -45,7 +53,7 @@ def _described(verdict: Judgement, on_x86_db: float | None) -> OnArm:
         by="estimate",
         passes=verdict.passes,
         sqnr_db=verdict.overall.sqnr_db,
-        kl=verdict.tokens.kl if verdict.tokens else None,
+        figure=(verdict.figure_name, verdict.figure) if verdict.figure_name else None,
         samples=len(verdict.calls),
         on_x86_db=on_x86_db,
     )

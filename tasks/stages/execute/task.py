@@ -40,22 +40,19 @@ def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
 
 def _settled(work: Work, on_x86: Ran, found: OnArm, samples: Sequence[int]) -> Ran:
     """A program that fails on the emulator has its verdict and its tensors from there."""
-    every = on_x86.samples_of(work.stored.exported)
-    # Tokens and metrics are judged over all samples, so a few cannot settle a doubt.
-    is_joint = work.stored.exported.prompts or work.cell.model.metrics
-    samples = every if is_joint and not found.passes else sorted(samples)
     try:
         if not samples:
             raise StageFailed("A sample would take minutes.", blame=Blame.LIMIT)
         ran = _run(work.on_core(COMMON_CORE), samples)
-        emulated = work.run("emulated", on_arm_job.judge_core, ran, found)
+        emulated, is_open = work.run("emulated", on_arm_job.judge_core, on_x86, ran, found)
     except StageFailed as failure:
         if failure.blame not in (Blame.SET_UP, Blame.LIMIT):
             raise
         found = found.model_copy(update={"why_not_emulated": failure.summary})
         return on_x86.model_copy(update={"on_arm": found})
-    if is_joint and not emulated.passes and len(samples) < len(every):
-        return _settled(work, on_x86, found.model_copy(update={"passes": False}), every)
+    if is_open:
+        found = emulated.model_copy(update={"by": "estimate"})
+        return _settled(work, on_x86, found, on_x86.samples_of(work.stored.exported))
     return (on_x86 if emulated.passes else ran).model_copy(update={"on_arm": emulated})
 
 

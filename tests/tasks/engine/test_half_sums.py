@@ -41,5 +41,5 @@ def test_of_products(rows, depth, columns):
 def test_a_sum_of_ones_stalls_where_fp16_runs_out_of_integers():
     left, right = torch.ones(2, 3000), torch.ones(3000, 1)
     output = F.linear(left, right.T)
-    errors = sums_of(aten.mm.default, (left, right), output).errors(output, torch.arange(2), True)
-    assert errors.tolist() == [2048 - 3000] * 2
+    errors, terms = sums_of(aten.mm.default, (left, right), output).errors(output, torch.arange(2))
+    assert (errors.tolist(), terms) == ([2048 - 3000] * 2, 3000)

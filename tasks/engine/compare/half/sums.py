@@ -21,14 +21,20 @@ class Sums(NamedTuple):
     """It broadcasts to the output."""
     is_one_row: bool
 
-    def errors(self, output: torch.Tensor, places: torch.Tensor, flushes: bool) -> torch.Tensor:
-        """What adding in fp16 changes, at these places of the flat output."""
+    def errors(
+        self, output: torch.Tensor, places: torch.Tensor, gains: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, int]:
+        """What fp16 changes at these places of the flat output, and the length that is to blame.
+
+        That is 0 if most of it comes from tiny factors. `gains` are folded into each channel.
+        """
         index = torch.unravel_index(places, output.shape)
         inputs, weights = (it.float() for it in self.factors(index))
         bias = torch.zeros(()) if self.bias is None else self.bias.float()
         start = bias.expand(output.shape)[index]
         exact = start + (inputs * weights).sum(1)
-        products = flushed(inputs) * flushed(weights) if flushes else inputs * weights
+        folded = weights if gains is None else weights * gains[index[1], None]
+        products = flushed(inputs) * weights.masked_fill(folded.abs() < LEAST_NORMAL, 0)
         count = _LANES_OF_ONE_ROW if self.is_one_row else 1
         terms = torch.nn.functional.pad(products, (count, -self.length % count))
         terms[:, 0] = start
@@ -37,11 +43,15 @@ class Sums(NamedTuple):
             # NumPy rounds each step of this to fp16, and those of a plain sum to float32.
             totals = np.add.accumulate(lanes, axis=1)[:, -1]
         # A sum that is not finite to begin with has another cause.
-        return (torch.from_numpy(totals).float().sum(1) - exact).where(exact.isfinite(), 0.0)
+        errors = (torch.from_numpy(totals).float().sum(1) - exact).where(exact.isfinite(), 0.0)
+        lost = (start + products.sum(1) - exact).nan_to_num(0, 0, 0)
+        return errors, 0 if 2 * lost.norm() > errors.norm() else self.length
 
 
-def flushed(value: torch.Tensor) -> torch.Tensor:
-    return value.masked_fill(value.abs() < LEAST_NORMAL, 0)
+def flushed(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.masked_fill(value.abs() < LEAST_NORMAL, 0)
+    return 0.0 if isinstance(value, float) and abs(value) < LEAST_NORMAL else value
 
 
 def sums_of(operator: Any, args: Sequence[Any], output: Any) -> Sums | None:
