@@ -35,6 +35,8 @@ PARTS = {
     "generation-fp32": generating.generate_in_float,
     "layers": generating.rank_layers,
     "cure": curing.cure_classifier,
+    "cure-language": curing.cure_language_model,
+    "cure-pictures": curing.cure_convolutions,
     "cores": cores.add_a_core,
     "cores-llama": cores.generate_on_cores,
     "faults": trials.rate_random_graphs,

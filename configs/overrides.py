@@ -2,14 +2,18 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, ValidationInfo, model_validator
+from typing_extensions import Self
 
 from opgap.configs.rules import Selection
+from opgap.configs.schema import ExistingPath, folder_of, problem
 
 FLOAT = "float"
 SMOOTH = "smooth"
 HALF = "fp16"
 """Lowers the whole model as the backend's fp16 target does."""
+WEIGHTS = "weights"
+"""Loads the changes that a cure has made to the model's weights."""
 REWRITES = ("identity", "decomposed", "contiguous", "float64")
 CALIBRATIONS = ("min_max", "percentile", "least_error")
 EVERY_OPERATOR = ("*",)
@@ -17,6 +21,22 @@ EVERY_OPERATOR = ("*",)
 
 class Override(Selection):
     use: Annotated[str, AfterValidator(str.lower)]
+    file: ExistingPath | None = None
+    stored: str | None = None
+    """In place of the file, its entry in the store of the run that made it."""
+
+    @model_validator(mode="after")
+    def _has_a_file_for_weights(self, info: ValidationInfo) -> Self:
+        if (self.use == WEIGHTS) != bool(self.file or (self.stored and not folder_of(info))):
+            raise problem(
+                f"'{WEIGHTS}' takes the 'file' that 'opgap fix' wrote, and nothing else does."
+            )
+        return self
+
+    @property
+    def file_name(self) -> str:
+        """As it lies beside a script or a sweep file."""
+        return self.file.name if self.file else f"weights_{str(self.stored)[-8:]}.pt"
 
 
 class Finer(NamedTuple):

@@ -22,6 +22,7 @@ from opgap.configs.overrides import (
     LAYER_WAYS,
     REWRITES,
     SMOOTH,
+    WEIGHTS,
     Finer,
     Override,
 )
@@ -174,7 +175,12 @@ class Target(Settings):
 
     @property
     def precision_overrides(self) -> list[Override]:
-        return [it for it in self.overrides if it.use not in (*REWRITES, *CALIBRATIONS, SMOOTH)]
+        others = *REWRITES, *CALIBRATIONS, SMOOTH, WEIGHTS
+        return [it for it in self.overrides if it.use not in others]
+
+    @property
+    def weights(self) -> Override | None:
+        return next((it for it in reversed(self.overrides) if it.use == WEIGHTS), None)
 
     @property
     def quantizes_only_layers(self) -> bool:
@@ -192,7 +198,7 @@ class Target(Settings):
     @property
     def spares_samples(self) -> bool:
         """If it has to calibrate on test samples, it leaves every second one unseen."""
-        return any(override.use in (*CALIBRATIONS, SMOOTH) for override in self.overrides)
+        return any(override.use in (*CALIBRATIONS, SMOOTH, WEIGHTS) for override in self.overrides)
 
     @property
     def computes_in(self) -> str | None:
@@ -340,7 +346,7 @@ class BackendTarget(Target):
                     f"'{override.use}' does not apply here. Choose from: {', '.join(self.uses)}."
                 )
                 raise problem(message, "overrides", index, "use")
-            if override.use in (HALF, *CALIBRATIONS) and override.ops != EVERY_OPERATOR:
+            if override.use in (HALF, WEIGHTS, *CALIBRATIONS) and override.ops != EVERY_OPERATOR:
                 message = f"'{override.use}' applies to a whole model. Write ops: '*'."
                 raise problem(message, "overrides", index)
         return self
@@ -403,6 +409,7 @@ class BackendTarget(Target):
             *[SMOOTH] * bool(self.layer_ways),
             *CALIBRATIONS * self.is_calibrated,
             *[HALF] * has_half,
+            *[WEIGHTS] * self.is_quantized,
             *REWRITES,
         )
 

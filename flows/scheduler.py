@@ -128,6 +128,8 @@ class Scheduler:
             is_tied: object = not is_shared and (
                 work.cell.target.rules.custom or work.cell.target.device or work.cell.target.cpu
             )
+            weights = work.cell.target.weights
+            is_tied = is_tied or (weights and weights.file)
             # So are the environments.
             is_tied = is_tied or work.cell.runtime or work.cell.environment != Environment()
             # Export stays where the model's code, weights, samples and hub credentials are.

@@ -57,5 +57,7 @@ class Cure(ReportPart):
     script_lines: str = ""
     script_files: dict[str, str] = Field(default={})
     """What those import besides torch, torchao and ExecuTorch, by its file's name."""
+    weights_file: str | None = None
+    """What both kinds of lines call the cell's `files.weights`."""
     quantized_weight_share: float | None = None
     """Of the weights of linear layers and convolutions, the share that stays quantized."""

@@ -160,6 +160,7 @@ class Departure(ReportPart):
 class Files(ReportPart):
     program: str | None = None
     program_data: str | None = None
+    weights: str | None = None
     reference: str | None = None
     later_reference: str | None = None
     device: str | None = None

@@ -175,6 +175,13 @@ class RunFolder:
     def progress(self, cell_index: int) -> Progress:
         return self._load(f"cells/{cell_index}.json", Progress) or Progress()
 
+    def save_best(self, cell: str, progress: Progress) -> None:
+        """What a search for a cure has to show, should it be stopped."""
+        self._save(f"best/{content_key(cell)}.json", progress)
+
+    def best_so_far(self, cell: str) -> Progress | None:
+        return self._load(f"best/{content_key(cell)}.json", Progress)
+
     def save_progress(self, cell_index: int, progress: Progress) -> None:
         fields = json.loads(progress.model_dump_json())
         content = json.dumps({**fields, _DIGEST: content_key(fields)}, indent=1)

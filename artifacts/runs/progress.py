@@ -21,6 +21,7 @@ from opgap.artifacts.files import (
     PTE,
     REFERENCE,
     TIMES,
+    WEIGHTS_FILE,
 )
 from opgap.artifacts.formats import FORMAT, Record
 from opgap.artifacts.report.cures import Cure
@@ -297,6 +298,7 @@ def cell_files(progress: Progress) -> dict[str, tuple[Stored, str]]:
     files = {
         "program": (shipped if shipped and shipped.size_bytes else None, PTE),
         "program_data": (shipped if shipped and shipped.has_data else None, PTD),
+        "weights": (progress.partition.weights if progress.partition else None, WEIGHTS_FILE),
         "reference": (progress.handles, REFERENCE),
         "later_reference": (compared if compared and compared.has_reference else None, REFERENCE),
         "device": (device, DEVICE),

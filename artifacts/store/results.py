@@ -59,6 +59,8 @@ class Handled(Stored):
 class Partitioned(Stored):
     program: Stored
     """The ATen program to lower. A float32 target lowers the reference program itself."""
+    weights: Stored | None = None
+    """What a search for a cure has changed in the model's."""
     partitions: int
     border_bytes: int | None = None
     decomposed: tuple[int, ...] = ()

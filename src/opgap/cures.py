@@ -5,6 +5,7 @@ from opgap.tasks.engine.quantize.layerwise import quantize_layers, smooth
 from opgap.tasks.engine.quantize.mixed import MixedQuantizer, keep_in_float32
 from opgap.tasks.engine.quantize.ranges import Recalibrated
 from opgap.tasks.engine.quantize.rewrites import rewrite
+from opgap.tasks.engine.quantize.weight_file import load_weights
 from opgap.tasks.graphs.delegation.rules import Operators
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Operators",
     "Recalibrated",
     "keep_in_float32",
+    "load_weights",
     "mark_handles",
     "quantize_layers",
     "rewrite",

@@ -55,9 +55,14 @@ def quantized(weight: torch.Tensor, op: str, bits: int, group: int | None) -> An
 
 
 def quantize_weights(
-    module: GraphModule, way_of: Callable[[Node, str], tuple[int, int | None] | None]
+    module: GraphModule,
+    way_of: Callable[[Node, str], tuple[int, int | None] | None],
+    steps: Any = None,
 ) -> None:
-    """`way_of` gives a layer's bits and its group size, or None to pass over it."""
+    """`way_of` gives a layer's bits and its group size, or None to pass over it.
+
+    `steps` has the integers and scales of the layers that are not rounded to the nearest.
+    """
     made: dict[Any, str] = {}
     for node, op in layers_of(module):
         source, way, position = weight_node(node), way_of(node, op), int(op == "linear")
@@ -68,7 +73,11 @@ def quantize_weights(
             name = f"{source.target.replace('.', '_')}_{position}"
             while hasattr(module, name):
                 name += "_"
-            module.register_parameter(name, quantized(weight_of(module, node), op, *way))
+            weight = quantized(weight_of(module, node), op, *way)
+            if own := steps and steps.get((source.target, op, *way)):
+                weight.qdata.copy_(own[0])
+                weight.scale.copy_(own[1])
+            module.register_parameter(name, weight)
             made[key] = name
         with module.graph.inserting_before(node):
             node.update_arg(position, module.graph.get_attr(made[key]))

@@ -1,6 +1,7 @@
 """In a worker, turns what the store has of a cell into what the engine takes."""
 
 from functools import partial
+from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -19,6 +20,7 @@ from opgap.tasks.engine.model.custom_operators import load_libraries
 from opgap.tasks.engine.model.user_code import import_saved_code
 from opgap.tasks.engine.partition.plan import Plan
 from opgap.tasks.engine.quantize.converting import Conversion, convert, needs_conversion
+from opgap.tasks.engine.quantize.weight_file import read_weights
 from opgap.tasks.graphs.program import Methods, Program, as_methods
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import file_of, read_program
@@ -86,7 +88,15 @@ def converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> 
     else:
         return Conversion(load_programs(stored, handled), is_new=False)
     model, numbering = model_of(stored), (stored.operators(), handled.outputs)
-    return convert(backend, programs, model, *numbering, lowering.quantizes, fixed_size, bool(cast))
+    options = *numbering, lowering.quantizes, fixed_size, bool(cast)
+    weights = stored.weights_file if target.weights else None
+    return convert(backend, programs, model, *options, weights)
+
+
+def rescaled_outputs(stored: StoredCell) -> dict[int, Any]:
+    """By handle, what the program's tensors have been divided by."""
+    methods = read_weights(stored.weights_file).values() if stored.cell.target.weights else ()
+    return {handle: it for changes in methods for handle, it in changes["outputs"].items()}
 
 
 def methods_to_lower(stored: StoredCell) -> Methods:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opgap.artifacts.files import HANDLES, PARTS, PLAN, REFERENCE, TIMES
+from opgap.artifacts.files import HANDLES, PARTS, PLAN, REFERENCE, TIMES, WEIGHTS_FILE
 from opgap.artifacts.formats import Record
 from opgap.artifacts.keys import file_digest
 from opgap.artifacts.runs.progress import Progress
@@ -86,6 +86,12 @@ class StoredCell:
     @property
     def lowering(self) -> Stock:
         return kind_of(self.cell)(self.cell.target, self.exported)
+
+    @property
+    def weights_file(self) -> Path:
+        """Of a target with the override `weights`."""
+        override = _done(self.cell.target.weights)
+        return override.file or self.store.path(Stored(entry=str(override.stored)), WEIGHTS_FILE)
 
     def operators(self) -> list[HandleRow]:
         return read_rows(self.store.path(self.handled, HANDLES), HandleRow)

@@ -35,3 +35,44 @@ def convolutions():
 @seeded
 def one_convolution():
     return nn.Conv2d(8, 128, 3), (torch.randn(1, 8, 8, 8),)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.down = nn.LayerNorm(32), nn.Linear(64, 32)
+        self.gate, self.up = nn.Linear(32, 64), nn.Linear(32, 64)
+        nn.init.uniform_(self.norm.weight, 0.1, 10)
+
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.down(nn.functional.silu(self.gate(y)) * self.up(y))
+
+
+@seeded
+def gated():
+    return Gated(), (torch.randn(4, 5, 32),)
+
+
+@seeded
+def separable():
+    """Its channels are of very different sizes, and the largest meet ReLU6's top."""
+    first = nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU6()
+    second = nn.Conv2d(16, 16, 3, groups=16, bias=False), nn.BatchNorm2d(16), nn.ReLU()
+    gains = torch.logspace(-2, 1, 16)
+    first[1].weight.data, second[0].weight.data = (
+        gains,
+        second[0].weight.data / gains[:, None, None, None],
+    )
+    return nn.Sequential(*first, *second, nn.Conv2d(16, 8, 1)), (torch.randn(1, 3, 12, 12),)
+
+
+class Residual(Gated):
+    def forward(self, x):
+        y = self.norm(x)
+        return y + self.down(self.up(y).tanh())
+
+
+@seeded
+def with_a_residual():
+    return Residual(), (torch.randn(4, 32),)

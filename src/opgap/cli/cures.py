@@ -7,30 +7,39 @@ from rich.console import Console
 
 from opgap.artifacts.report import cure_wording
 from opgap.artifacts.runs.folder import RunFolder
-from opgap.artifacts.runs.progress import cell_files
+from opgap.artifacts.runs.progress import cell_files, report_cell
 from opgap.cli.folders import file_name
 from opgap.cli.terminal import plain
 
 
 def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
-    """A program that does not pass says so in its name."""
+    """A program that does not pass, or whose search was stopped, says so in its name."""
     taken: set[str] = set()
-    for index, cell in enumerate(run.report().cells):
-        if not (cell.cure and cell.cure.changes):
+    is_stopped = not run.is_finished()
+    for index, given in enumerate(run.header().sweep.cells()):
+        progress = run.progress(index)
+        if is_stopped and not (progress.cure and progress.gap):
+            progress = run.best_so_far(given.name) or progress.before("export")
+        cell = report_cell(run.store, given, progress)
+        if not ((cure := cell.cure) and cure.changes):
             continue
-        name = file_name(cell.name) + (
-            "" if cure_wording.is_cured(cell, cell.cure) else ".best-attempt"
-        )
+        is_cured = cure_wording.is_cured(cell, cure) and not is_stopped
+        name = file_name(cell.name) + ("" if is_cured else ".best-attempt")
         name += f".{index}" if name in taken else ""
         taken.add(name)
         folder.mkdir(parents=True, exist_ok=True)
-        for suffix, lines in ((".yaml", cell.cure.sweep_lines), (".py", cell.cure.script_lines)):
-            if lines:
-                (folder / f"{name}{suffix}").write_text(f"{lines}\n", encoding="utf-8")
-        for helper, source in cell.cure.script_files.items():
-            (folder / helper).write_text(source, encoding="utf-8")
-        for field, suffix in (("program", ".pte"), ("program_data", ".ptd")):
-            if file := cell_files(run.progress(index)).get(field):
-                shutil.copyfile(run.store.path(*file), folder / f"{name}{suffix}")
+        texts = {f"{name}.yaml": cure.sweep_lines, f"{name}.py": cure.script_lines}
+        for file, text in (texts | cure.script_files).items():
+            if text:
+                (folder / file).write_text(f"{text.rstrip()}\n", encoding="utf-8")
+        files = {
+            "program": f"{name}.pte",
+            "program_data": f"{name}.ptd",
+            "weights": cure.weights_file,
+        }
+        for field, stored in cell_files(progress).items():
+            if copy := files.get(field):
+                shutil.copyfile(run.store.path(*stored), folder / copy)
     if taken:
-        console.print(plain(f"The programs, and the lines to paste: {folder}/"), soft_wrap=True)
+        what = "The best programs so far" if is_stopped else "The programs"
+        console.print(plain(f"{what}, and the lines to paste: {folder}/"), soft_wrap=True)

@@ -121,6 +121,7 @@ def follow(
             else ""
         )
         if display.run and (header := display.run.header()).is_fix and header.parent:
+            then(display.run)
             kept = f" To search again: {command_text('fix', header.parent, store=store)}"
         ERRORS.print(plain(f"Stopped.{kept}"), soft_wrap=True)
         raise typer.Exit(getattr(signal, "status", EXIT_INTERRUPTED)) from None

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from opgap.artifacts.records import Replay, TensorCapture
 from opgap.artifacts.tables.placement import Placement
@@ -39,6 +40,8 @@ class Case:
     shares_state: bool = True
     unseen: Sequence[int] = ()
     """The samples that a search for this program has set aside."""
+    rescaled: Mapping[int, Any] = field(default_factory=dict)
+    """By handle, what a cure's weights have divided an operator's channels by."""
 
     @functools.cached_property
     def by_handle(self) -> dict[int, HandleRow]:

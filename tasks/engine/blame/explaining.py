@@ -132,7 +132,8 @@ def _groups(case: Case, method: str) -> dict[Node, Group]:
     }
     taps = [tap for tap in capture.taps if tap.method == method] if capture else []
     writes = [row for row in case.operators if row.writes and row.method == method and capture]
-    groups = find_groups(case.lowered[method], case.reference[method], taps, narrowed, writes)
+    programs = case.lowered[method], case.reference[method]
+    groups = find_groups(*programs, taps, narrowed, writes, case.rescaled)
     return {group.node: group for group in groups}
 
 

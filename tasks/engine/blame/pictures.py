@@ -55,7 +55,12 @@ def sketch(tensors: CallTensors, group: Group) -> Sketch | None:
     channels = (errors.amax(others) if others else errors)[None]
     ends = [float(it) for side in (right, wrong) if side.numel() for it in torch.aminmax(side)]
     value_range, bounds, clipped = _range(torch.tensor(ends)), None, 0
-    if tap.scale and math.isfinite(tap.scale) and is_static_quantize(group.node):
+    if (
+        tap.scale
+        and math.isfinite(tap.scale)
+        and group.factors is None
+        and is_static_quantize(group.node)
+    ):
         limits = list[Any](group.node.args[3:5])
         low, high = ((it - (tap.zero_point or 0)) * tap.scale for it in limits)
         clipped = int(((right < low - tap.scale / 2) | (right > high + tap.scale / 2)).sum())

@@ -233,7 +233,7 @@ class CallTensors:
             source = evidence.groups.get(node.all_input_nodes[0]) if is_dequantize(node) else None
             if source is None:
                 return self._represented(node)
-            return self.reference_value(source.reference_node)
+            return source.rescaled(self.reference_value(source.reference_node))
 
         known, state = known_except(group.node, unrounded), self.reference_state.before
         evaluation = Evaluation(evidence.target, self._target_inputs, known, state=state)
@@ -246,7 +246,7 @@ class CallTensors:
         for node in filter(is_static_quantize, group.quantizers):
             source, scale, zero_point, low, high = list[Any](node.args[:5])
             value = self.reference_value(group.reference_node) if node is group.node else None
-            value = evaluation.value(source) if value is None else value
+            value = evaluation.value(source) if value is None else group.rescaled(value)
             bounds = (low - zero_point) * scale, (high - zero_point) * scale
             slack = _SATURATION_SHARE * (bounds[1] - bounds[0])
             for peak, bound, side in zip(torch.aminmax(value), bounds, (-1, 1), strict=True):

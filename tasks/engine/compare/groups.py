@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -44,6 +45,14 @@ class Group:
     """The buffer or input that it ends in."""
     frozen: frozenset[str] = frozenset()
     """The buffers that it reads in the float model, and has as constants in the target's."""
+    factors: torch.Tensor | None = None
+    """What a cure's weights have divided its channels by."""
+
+    @property
+    def step(self) -> float | None:
+        """Of its quantizer, in the float model's terms, for the coarsest channel."""
+        widest = 1.0 if self.factors is None else float(self.factors.max())
+        return self.tap.scale and self.tap.scale * widest
 
     @property
     def quantizes_inside(self) -> bool:
@@ -58,9 +67,13 @@ class Group:
         return self.narrowed_to or self.dtype if self.dtype.is_floating_point else self.dtype
 
     def dequantize(self, value: torch.Tensor) -> torch.Tensor:
-        if self.tap.scale is None:
-            return value
-        return (value.float() - (self.tap.zero_point or 0)) * self.tap.scale
+        """A tensor of the target's, as the float model would hold it."""
+        if self.tap.scale is not None:
+            value = (value.float() - (self.tap.zero_point or 0)) * self.tap.scale
+        return value if self.factors is None else value * self.factors
+
+    def rescaled(self, value: Any) -> Any:
+        return value if self.factors is None or value is None else value / self.factors
 
     def narrow(self, value: torch.Tensor) -> torch.Tensor:
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
@@ -72,6 +85,7 @@ class Group:
         """A float tensor as the target would hold it at this tap."""
         if self.tap.is_symbolic:
             return value
+        value = self.rescaled(value)
         if self.tap.scale is None:
             return self.narrow(value).to(self.dtype)
         assert callable(self.node.target)
@@ -85,6 +99,7 @@ def find_groups(
     taps: Sequence[Tap],
     narrowed: Mapping[int, torch.dtype],
     writes: Sequence[HandleRow] = (),
+    factors: Mapping[int, torch.Tensor] = {},
 ) -> list[Group]:
     """Of one method."""
     by_id = {node_id: node for node, node_id in node_ids(target.exported.graph_module).items()}
@@ -116,6 +131,7 @@ def find_groups(
                 narrowed_to=next(dtypes, None) if is_float else None,
                 quantizers=tuple(sorted(filter(is_quantize, inside), key=str)),
                 writes=name,
+                factors=factors.get(tap.debug_handle),
                 frozen=frozenset(_from_state(reference, border) - _from_state(target, reads)),
             )
         )

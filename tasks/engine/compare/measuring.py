@@ -79,10 +79,10 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
                 results[group] = reason
                 continue
             change = tensors.accumulated(group)
-            accumulated = change.gap(group.tap.scale) if change else None
+            accumulated = change.gap(group.step) if change else None
             if accumulated and accumulated.sqnr_db is None:
                 broken.add(group.node)
-            local = tensors.local(group).gap(group.tap.scale)
+            local = tensors.local(group).gap(group.step)
             change = tensors.quantization(group)
         except (RuntimeError, IndexError, ValueError) as error:
             reason = str(error).partition("\n")[0]

@@ -34,6 +34,7 @@ _CURES = (
     "Operators",
     "Recalibrated",
     "keep_in_float32",
+    "load_weights",
     "quantize_layers",
     "rewrite",
     "smooth",
@@ -131,10 +132,20 @@ def _override_lines(backend: Backend) -> list[str]:
     target, precisions = backend.target, backend.target.precision_overrides
     lines = [f"keep_in_float32(module, {chosen_by(it)!r})" for it in precisions if target.casts_to]
     lines += (f"rewrite(module, {chosen_by(it)!r}, {it.use!r})" for it in rewrites_of(target))
+    has_steps = bool(target.weights and layer_ways_of(target))
+    if target.weights:
+        name = target.weights.file_name
+        lines.append(
+            f"{'steps = ' * has_steps}load_weights(module, {name!r})  # Copy that file too."
+        )
     lines += [_CALIBRATION] * bool(smoothed_by(target))
     lines += (f"smooth(module, {it!r}, calibration)" for it in smoothed_by(target))
     if ways := layer_ways_of(target):
-        lines += ["quantize_layers(module, [", *(f"    {way!r}," for way in ways), "])"]
+        lines += [
+            "quantize_layers(module, [",
+            *(f"    {way!r}," for way in ways),
+            f"]{', steps' * has_steps})",
+        ]
     step, is_done = backend.steps.quantize_weights, target.quantizes_only_layers
     if step and precisions and not is_done:
         kept = " or ".join(f"{chosen_by(it)!r}(node)" for it in precisions)

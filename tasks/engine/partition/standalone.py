@@ -10,7 +10,7 @@ from opgap.tasks.backends.step_source import StepSource
 from opgap.tasks.engine.handles.numbering import mark_handles
 from opgap.tasks.engine.handles.resolution import main_handle, rows_by_origin
 from opgap.tasks.engine.partition.partitioner import ContextPartitioner
-from opgap.tasks.engine.quantize import layerwise, mixed, ranges, rewrites
+from opgap.tasks.engine.quantize import layerwise, mixed, ranges, rewrites, weight_file
 from opgap.tasks.graphs.delegation import rules
 from opgap.tasks.graphs.operators import call_nodes
 from opgap.tasks.graphs.tags import HANDLE, set_tag
@@ -19,7 +19,7 @@ _IMPORT = re.compile(r"^from opgap\.\w+ import (.*)\n", re.MULTILINE)
 _KNOWN = {
     **{
         name: it
-        for own in (layerwise, mixed, ranges, rewrites, rules)
+        for own in (layerwise, mixed, ranges, rewrites, rules, weight_file)
         for name, it in vars(own).items()
     },
     **{it.__name__: it for it in (mark_handles, ContextPartitioner)},

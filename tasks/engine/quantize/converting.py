@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -51,6 +52,7 @@ def convert(
     quantizes: bool,
     fixed_size: Size | None = None,
     is_cast: bool = False,
+    weights: Path | None = None,
 ) -> Conversion:
     """Like a user, from the programs as they were first exported, which quantizers match."""
     target, facts, made = backend.target, model.facts, Conversion({**programs}, is_new=True)
@@ -70,12 +72,12 @@ def convert(
             f"There is no export of model.{cast_method(dtype)}(), so the float graph was"
             f" cast to {target.precision}, along with any deliberate casts to float32."
         )
-    if target.precision_overrides and not (quantizes or target.casts_to):
+    if (target.precision_overrides or weights) and not (quantizes or target.casts_to):
         raise SettingError("The model comes quantized, so no override can change its precision.")
     if quantizes:
         calibration = partial(model.calibration, fixed_size, target.spares_samples)
         made.programs, is_rewritten = quantize_methods(
-            made.programs, backend, calibration, examples, facts.state
+            made.programs, backend, calibration, examples, facts.state, weights
         )
         made.is_rewritten = is_rewritten and not facts.is_random
     functional = {name: functionalize(program) for name, program in made.programs.items()}

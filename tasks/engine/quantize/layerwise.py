@@ -20,10 +20,12 @@ from opgap.tasks.graphs.samples import Call
 _WIDEST_RESCALING = 30.0
 
 
-def quantize_layers(module: GraphModule, ways: Sequence[tuple[Choice, str]]) -> None:
+def quantize_layers(
+    module: GraphModule, ways: Sequence[tuple[Choice, str]], steps: Any = None
+) -> None:
     """Changes `program.module()` in place. Export it again afterwards.
 
-    Where several choices match a layer, the last one counts.
+    Where several choices match a layer, the last one counts. `steps` is from `load_weights`.
     """
     for _, name in ways:
         if name not in (FLOAT, *LAYER_WAYS):
@@ -35,7 +37,7 @@ def quantize_layers(module: GraphModule, ways: Sequence[tuple[Choice, str]]) -> 
         fits = way and weight_of(module, node).shape[1] % (way.group or 1) == 0
         return (way.bits, way.group) if way and fits else None
 
-    quantize_weights(module, way_of)
+    quantize_weights(module, way_of, steps)
 
 
 def smooth(module: GraphModule, chosen: Choice, calibration: Iterable[Sequence[Any]]) -> None:
@@ -77,7 +79,7 @@ class Peaks(torch.nn.Module):
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
-        self._of_weight = weight.detach().abs().amax(0)
+        self._weight = weight.detach()
         self._of_inputs: torch.Tensor | None = None
 
     def forward(self, given: torch.Tensor) -> None:
@@ -85,9 +87,13 @@ class Peaks(torch.nn.Module):
         self._of_inputs = peaks if self._of_inputs is None else peaks.maximum(self._of_inputs)
 
     def factors(self) -> torch.Tensor:
-        """What to divide each channel of the input by, so that both sides get the same peak."""
-        if self._of_inputs is None:
-            return torch.ones(len(self._of_weight))
-        least = torch.finfo(torch.float32).eps
-        factors = (self._of_inputs + least).sqrt() / (self._of_weight + least).sqrt()
-        return (factors / factors.median()).clamp(1 / _WIDEST_RESCALING, _WIDEST_RESCALING)
+        return smoothing_factors(self._weight, self._of_inputs)
+
+
+def smoothing_factors(weight: torch.Tensor, peaks: torch.Tensor | None) -> torch.Tensor:
+    """What to divide each channel of the input by, so that both sides get the same peak."""
+    if peaks is None:
+        return torch.ones(weight.shape[1])
+    least = torch.finfo(torch.float32).eps
+    factors = (peaks + least).sqrt() / (weight.abs().amax(0) + least).sqrt()
+    return (factors / factors.median()).clamp(1 / _WIDEST_RESCALING, _WIDEST_RESCALING)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from opgap.tasks.engine.quantize.overrides import (
     smoothed_by,
     taken_by,
 )
+from opgap.tasks.engine.quantize.weight_file import load_weights
 from opgap.tasks.graphs.fusions import is_convolution
 from opgap.tasks.graphs.operators import base_name, is_dequantize
 from opgap.tasks.graphs.program import Program
@@ -44,10 +46,12 @@ def quantize_methods(
     calibration: Callable[[], Iterable[Sample]],
     examples: Mapping[str, tuple[Any, ...]],
     state: Sequence[str] = (),
+    weights: Path | None = None,
 ) -> tuple[dict[str, ExportedProgram], bool]:
     """Also whether the passes before quantization, such as folding, changed the float results."""
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
     target, is_rewritten = backend.target, False
+    steps = {name: weights and load_weights(it, weights, name) for name, it in modules.items()}
     if smoothed := smoothed_by(target):
         _smooth(modules, lambda node: any(it(node) for it in smoothed), calibration(), state)
     if backend.steps.quantize_weights:
@@ -60,8 +64,8 @@ def quantize_methods(
         is_rewritten = calibrate(modules, backend, calibration(), examples, state)
         modules = {it: backend.for_method(it).run_step("convert", modules[it]) for it in modules}
     if ways := layer_ways_of(target):
-        for module in modules.values():
-            quantize_layers(module, ways)
+        for name, module in modules.items():
+            quantize_layers(module, ways, steps[name])
     again = {name: export_again(it, programs[name], examples[name]) for name, it in modules.items()}
     return again, is_rewritten
 

@@ -1,7 +1,7 @@
 """Lowers a cell with some changes, and runs it on its own backend and device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -75,6 +75,7 @@ class Attempts:
         self.unseen = frozenset[int]()
         """The samples that are set aside."""
         self.made: dict[tuple[frozenset[Move], frozenset[int], Aim], Attempt] = {}
+        self.before_lowering: Callable[[], None] = lambda: None
         self.deadline = Deadline(work.context.search_seconds)
         has_fault = any(culprit.cause != "quantization" for culprit in self.cell.culprits)
         shows = self.cell.error or any(output.problem for output in self.cell.outputs)
@@ -103,14 +104,11 @@ class Attempts:
         """Those among them that the program with these moves is not calibrated on."""
         target, exported = self.target_with(moves), self.work.stored.exported
         is_calibrated = target.is_calibrated and not target.quantizes_only_layers
-        borrows = (
-            is_calibrated or target.spares_samples
-        ) and not exported.inputs.calibration_samples
+        reads_them = is_calibrated or target.spares_samples
+        borrows = reads_them and not exported.inputs.calibration_samples
         seen = exported.calibration(target.spares_samples)[1] if borrows else ()
         model = self.work.cell.model
-        is_same = (is_calibrated or target.spares_samples) and {*model.calibration} & {
-            *model.inputs
-        }
+        is_same = reads_them and {*model.calibration} & {*model.inputs}
         return () if is_same else tuple(sorted(samples.difference(seen)))
 
     def make(self, moves: Moves, aim: Aim = "verdict") -> Attempt:
@@ -118,6 +116,7 @@ class Attempts:
         key = frozenset(moves), self.unseen, aim
         if key not in self.made:
             self.deadline.require_time()
+            self.before_lowering()
             attempt = self.made[key] = self.lower(moves, self.unseen, aim)
             self.work.tell(self._news(attempt, aim))
         return self.made[key]

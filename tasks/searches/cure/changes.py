@@ -17,11 +17,12 @@ from opgap.configs.overrides import (
     FLOAT,
     LAYER_WAYS,
     REWRITES,
+    WEIGHTS,
     Override,
 )
 from opgap.configs.rules import Selection
 from opgap.configs.targets import SCRIPT, BackendTarget, Target
-from opgap.tasks.searches.cure.ways import CPU, ONLY_LAYERS, ways_among
+from opgap.tasks.searches.cure.ways import CPU, ONLY_LAYERS, ways_among, weights_in
 
 _MOST_NAMED = 3
 TargetT = TypeVar("TargetT", bound=Target)
@@ -62,7 +63,9 @@ def amend(
     on_cpu = [Selection(**chosen.pop(CPU))] if CPU in chosen else []
     rules = target.rules.model_copy(update={"keep_on_cpu": (*target.rules.keep_on_cpu, *on_cpu)})
     overrides = (
-        Override(**selection, use=FLOAT if way == ONLY_LAYERS else way)
+        Override(**selection, use=WEIGHTS, stored=entry)
+        if (entry := weights_in(way))
+        else Override(**selection, use=FLOAT if way == ONLY_LAYERS else way)
         for way, selection in chosen.items()
     )
     return target.model_copy(update={"rules": rules, "overrides": (*target.overrides, *overrides)})
@@ -89,7 +92,8 @@ def _named(rows: Sequence[HandleRow]) -> str:
 def summarize_moves(moves: Sequence[Move], operators: Mapping[int, HandleRow]) -> str:
     """As in '30 × 8da8w, 2 × embedding_int8'."""
     counts = {
-        way: sum(operators[it].is_compute for it in handles) or len(handles)
+        "tuned weights" if weights_in(way) else way: sum(operators[it].is_compute for it in handles)
+        or len(handles)
         for way, handles in _by_way(moves).items()
         if way != ONLY_LAYERS
     }
@@ -110,6 +114,9 @@ def sweep_lines(target: Target) -> str:
         "lowered_by": True,
     }
     fields = target.model_dump(mode="json", exclude_defaults=True, exclude=hidden)
+    for written, override in zip(fields.get("overrides", ()), target.overrides, strict=True):
+        if written.pop("stored", None):
+            written["file"] = override.file_name
     if target.name == f"{target.backend}-{target.precision}":
         del fields["name"]
     fields |= {"device": {"environment": target.runs_in}} if target.runs_in else {}

@@ -53,6 +53,7 @@ class Confirming:
             self._note(f"It cannot be simulated, so each trial is a lowering. {failure}")
             return
         self.simulated, excess = plan.simulated, 0
+        self.notes += plan.notes
         self._half = next((it for it in plan.to_lower if Move(HALF, ()) in it.moves), None)
         work.tell(f"{len(plan.simulated)} trial(s) in PyTorch. Lowering the choice")
         for candidate in plan.to_lower:

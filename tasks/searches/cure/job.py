@@ -1,11 +1,16 @@
 """The work of a search for a cure."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch.export import ExportedProgram
 
+from opgap.artifacts.files import WEIGHTS_FILE
+from opgap.artifacts.keys import file_digest
+from opgap.artifacts.store.local import Stored
 from opgap.configs.overrides import HALF
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import load_backend
@@ -20,6 +25,8 @@ from opgap.tasks.searches.cure.simulated.by_layer import ByLayer
 from opgap.tasks.searches.cure.simulated.by_quantizer import ByQuantizer
 from opgap.tasks.searches.cure.simulated.simulator import Simulator
 from opgap.tasks.searches.cure.simulated.trials import Trials
+from opgap.tasks.searches.cure.tuning.changes import Changes, write_weights
+from opgap.tasks.searches.cure.ways import with_weights
 from opgap.tasks.stages.loading import backend_of, load_programs, model_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
@@ -34,7 +41,7 @@ def lines_for_script(stored: StoredCell, target: BackendTarget) -> tuple[str, di
     backend = load_backend(target, is_dynamic=stored.exported.is_symbolic)
     is_by_layer = target.quantizes_only_layers and not stored.lowering.can_quantize
     programs = load_programs(stored, stored.exported).values() if is_by_layer else ()
-    uses_torchao = is_by_layer and all(map(has_only_plain_layers, programs))
+    uses_torchao = is_by_layer and not target.weights and all(map(has_only_plain_layers, programs))
     lines = script_lines(backend, uses_torchao)
     if uses_torchao and (flags := flags_for(stored.cell.model, target)):
         lines = (
@@ -83,7 +90,20 @@ def simulate(stored: StoredCell, goal: Goal) -> Proposal:
     half = trials.untried([Move(HALF, ())], simulator.weight_bytes // 2)
     halves = [half] * (HALF in target.uses and half.size <= (goal.max_bytes or math.inf))
     is_hopeful = chosen and chosen[0].passes
-    return Proposal(
-        [*chosen, *halves] if is_hopeful else [*halves, *chosen[: None if goal.max_bytes else 1]],
-        trials.made,
+    to_lower = (
+        [*chosen, *halves] if is_hopeful else [*halves, *chosen[: None if goal.max_bytes else 1]]
     )
+    tuned = {move for it in to_lower for move in it.moves} & trials.weights.keys()
+    kept = {move: _store_weights(stored, programs, trials.weights[move]) for move in tuned}
+    to_lower = [replace(it, moves=tuple(kept.get(own, own) for own in it.moves)) for it in to_lower]
+    return Proposal(to_lower, trials.made, trials.notes)
+
+
+def _store_weights(
+    stored: StoredCell, programs: Mapping[str, ExportedProgram], changes: Mapping[str, Changes]
+) -> Move:
+    with stored.store.draft() as draft:
+        methods = {name: it.content(programs[name].state_dict) for name, it in changes.items()}
+        write_weights(draft / WEIGHTS_FILE, methods)
+        entry = f"weights/{file_digest(draft / WEIGHTS_FILE)}"
+        return Move(with_weights(stored.store.commit(draft, Stored(entry=entry)).entry), ())

@@ -36,3 +36,4 @@ class Proposal:
     to_lower: Sequence[Candidate]
     """The choice, and then what to fall back on."""
     simulated: Sequence[Candidate]
+    notes: Sequence[str] = ()

@@ -1,7 +1,7 @@
 """Tries changes until a cell passes on the real backend, then undoes those that it can spare."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from opgap.artifacts.files import GAPS
 from opgap.artifacts.report.cures import Cure
@@ -20,12 +20,25 @@ _MOST_LAYERS_UNDONE_SINGLY = 6
 
 
 class CureSearch:
-    def __init__(self, attempts: Attempts) -> None:
+    def __init__(self, attempts: Attempts, keep: Callable[[Attempt, Cure], object]) -> None:
+        """`keep` is given the best so far, before each lowering that may take long."""
         self._attempts, self._work, self._cell = attempts, attempts.work, attempts.cell
         exported = self._work.stored.exported
         attempts.unseen = frozenset(range(exported.given_samples)).difference(exported.open_samples)
         self._confirming = Confirming(attempts)
-        self._best = attempts.unchanged
+        self._best = self._kept = attempts.unchanged
+        self._keep, attempts.before_lowering = keep, self._keep_the_best
+
+    def _keep_the_best(self) -> None:
+        if (best := self._best) is not self._kept and best.moves:
+            changes = describe_moves(self._work.cell.backend, best.moves, self._attempts.operators)
+            self._keep(
+                best,
+                Cure(
+                    changes=changes, before=self._cell.standing, attempts=len(self._attempts.made)
+                ),
+            )
+        self._kept = best
 
     def run(self) -> tuple[Attempt, Cure]:
         notes = [*self._out_of_reach()]
@@ -77,7 +90,7 @@ class CureSearch:
             self._climb(self._best)
             self._undo_spare_moves()
             if not self._best.passes:
-                self._keep_best(self._confirming.last_resort())
+                self._until_one_passes(self._confirming.last_resort())
         found = self._best
         if found.is_result or not (found.passes and self._attempts.unseen):
             return
@@ -111,7 +124,7 @@ class CureSearch:
                 return
             is_simulated = self._confirming.applies_to(current)
             tried = (
-                self._keep_best(self._confirming.run(current))
+                self._until_one_passes(self._confirming.run(current))
                 if is_simulated
                 else self._propose(current)
             )
@@ -124,7 +137,7 @@ class CureSearch:
             elif not is_simulated:
                 return
 
-    def _keep_best(self, attempts: Iterable[Attempt]) -> list[Attempt]:
+    def _until_one_passes(self, attempts: Iterable[Attempt]) -> list[Attempt]:
         tried = []
         for attempt in attempts:
             tried.append(attempt)

@@ -7,7 +7,7 @@ from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.targets import Target
-from opgap.tasks.searches.cure.attempts import Attempts
+from opgap.tasks.searches.cure.attempts import Attempt, Attempts
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.search import CureSearch
 from opgap.tasks.stages.execute.timing import timed
@@ -37,10 +37,20 @@ class Remedy:
 def find_cure(work: Work, max_bytes: int | None, threads: int) -> Outcome:
     """Searches for the cheapest change that makes a cell pass."""
     attempts = Attempts(work, max_bytes, threads)
-    best, cure = CureSearch(attempts).run()
-    if best.moves:
-        lines, files = work.run("fix", job.lines_for_script, attempts.target_with(best.moves))
-        cure = cure.model_copy(update={"script_lines": lines, "script_files": files})
+
+    def kept(best: Attempt, cure: Cure) -> Cure:
+        """With its lines, and saved in case the run is stopped."""
+        target = attempts.target_with(best.moves)
+        lines, files = work.run("fix", job.lines_for_script, target)
+        weights = target.weights and target.weights.file_name
+        update = {"script_lines": lines, "script_files": files, "weights_file": weights}
+        cure = cure.model_copy(update=update)
+        if best.work:
+            work.context.run.save_best(work.cell.name, best.work.having(cure=cure).progress)
+        return cure
+
+    best, cure = CureSearch(attempts, kept).run()
+    cure = kept(best, cure) if best.moves else cure
     done = best.work if best.is_result and best.passes else None
     result = (done.cell.target, timed(done)) if done else None
     model, needs_cpu = work.cell.model.name, work.cell.backend.float_needs_cpu

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from opgap.configs.lowering_options import NEEDED_OPTIONS
-from opgap.configs.overrides import FLOAT, HALF, LAYER_WAYS, SMOOTH
+from opgap.configs.overrides import FLOAT, HALF, LAYER_WAYS, SMOOTH, WEIGHTS
 from opgap.configs.targets import Target
 
 CPU = "cpu"
@@ -29,6 +29,15 @@ def skipping(graph_pass: str) -> str:
     return _SKIP + graph_pass
 
 
+def with_weights(which: str) -> str:
+    """`which` is their entry in the store, or a search's own name for them until they have one."""
+    return f"{WEIGHTS} {which}"
+
+
+def weights_in(way: str) -> str | None:
+    return way.partition(" ")[2] if way.startswith(with_weights("")) else None
+
+
 def ways_among(names: Collection[str], target: Target) -> Iterator[tuple[str, Way]]:
     """Float comes after the finer quantizers, since the last override that matches counts."""
     own = {name: _own_way(name, target) for name in names if name not in _FIRST | _LAST}
@@ -42,6 +51,8 @@ def _own_way(name: str, target: Target) -> Way:
         return Way(
             phrase, lambda it: {"skip_passes": (*dict.fromkeys([*it.skip_passes, skipped]),)}
         )
+    if weights_in(name):
+        return Way("Rescale the weights, or round them so that their errors cancel")
     quantizer = getattr(target, "other_quantizers", {}).get(name)
     return Way(quantizer.phrase if quantizer else name)
 

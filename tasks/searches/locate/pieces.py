@@ -15,6 +15,7 @@ from opgap.artifacts.store.results import Compared
 from opgap.artifacts.store.searches import CutOut
 from opgap.artifacts.tables.parquet import read_rows
 from opgap.artifacts.tables.rows import GapRow
+from opgap.configs.overrides import WEIGHTS
 from opgap.tasks.devices.kernels import libraries_behind
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.deadline import Deadline, OutOfTime
@@ -52,7 +53,7 @@ class Pieces:
         deadline: Deadline | None = None,
     ) -> None:
         """`sample` is one that fails, if that is known. Taps tell a fault from a low precision."""
-        work = work.where_it_ran
+        work = _with_its_own_weights(work.where_it_ran)
         self._with_taps, self._sample = with_taps, sample or 0
         self._work, self._until, self._exported = work, until, work.stored.exported
         self.deadline = deadline or Deadline(work.context.search_seconds)
@@ -175,6 +176,14 @@ class Pieces:
             only_first_calls=self._until == "lower",
             most_calls=None if failing is None else failing + _SPARE_CALLS,
         )
+
+
+def _with_its_own_weights(work: Work) -> Work:
+    """A cure's changes fit only the whole model."""
+    (cell, *_), target = work.cells, work.cells[0].target
+    others = tuple(it for it in target.overrides if it.use != WEIGHTS)
+    plain = replace(cell, target=target.model_copy(update={"overrides": others}))
+    return replace(work, cells=(plain,)) if target.weights else work
 
 
 def piece_progress(piece: CutOut) -> Progress:

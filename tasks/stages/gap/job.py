@@ -11,7 +11,13 @@ from opgap.configs.dims import Size
 from opgap.tasks.engine.blame import explaining
 from opgap.tasks.engine.compare.reporting import metric_reports, size_report
 from opgap.tasks.graphs.program import Methods
-from opgap.tasks.stages.loading import methods_to_lower, model_of, reference_of, verdict_of
+from opgap.tasks.stages.loading import (
+    methods_to_lower,
+    model_of,
+    reference_of,
+    rescaled_outputs,
+    verdict_of,
+)
 from opgap.tasks.stages.stored_cell import StoredCell
 
 
@@ -51,6 +57,7 @@ def compare(
         is_rewritten=partitioned.is_rewritten,
         shares_state=not shipped or shipped.shares_state,
         unseen=stored.progress.cure.unseen_samples if stored.progress.cure else (),
+        rescaled=rescaled_outputs(stored),
     )
     with store.draft() as draft:
         found = explaining.compare(case, draft)

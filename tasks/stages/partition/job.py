@@ -68,9 +68,11 @@ def _partition(
         plan = Plan.of_methods(plans)
         write_rows(draft / PLAN, PlanRow, plan.rows)
         sizing = stored.exported.sizing if fixed_size else None
+        tuned = backend.target.weights
         partitioned = Partitioned(
             entry=entry,
             program=Stored(entry=entry if made.is_new else stored.handled.entry),
+            weights=Stored(entry=tuned.stored) if tuned and tuned.stored else None,
             partitions=len({row.partition for row in plan.rows} - {None}),
             border_bytes=sum(row.border_bytes for row in plan.rows),
             decomposed=tuple(plan.decomposed),

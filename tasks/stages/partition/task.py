@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from opgap.artifacts.keys import remembered_digest
 from opgap.artifacts.store.results import Partitioned
 from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.stages.pool import InWorker
@@ -23,7 +24,8 @@ def partition(work: Work) -> Outcome:
     is_stock = not work.stored.lowering.recorded
     fixed = sizing.fixed if sizing and is_stock and not target.has_dynamic_shapes else None
     size = work.fixed_size or (fixed[0] if fixed else None)
-    parts = work.stored.sources, cast and cast.entry, fixed, size, own_rules
+    weights = target.weights and target.weights.file and remembered_digest(work.stored.weights_file)
+    parts = work.stored.sources, cast and cast.entry, fixed, size, own_rules, weights
     entry = work.entry("partition", *parts, backend_digest(target, work.toolchain))
     if handover := work.handover if target.delegates else None:
         is_tapped = work.wants_taps and not (work.is_deferring_taps or target.devtools)

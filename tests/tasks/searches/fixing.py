@@ -1,7 +1,10 @@
 """Tries the lines of a fix as a user would."""
 
+import contextlib
 import re
+import shutil
 import sys
+import tempfile
 from types import ModuleType
 
 import torch
@@ -32,7 +35,10 @@ def own_script(build, cell, partitioner=None, quantizer=None, calibration=(), fi
         "quantizer": quantizer,
         "torch": torch,
     }
-    paste(cell.cure, scope)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if cell.files.weights:
+            shutil.copy(cell.files.weights, cell.cure.weights_file)
+        paste(cell.cure, scope)
     program = scope["program"]
     if quantizer:
         prepared = prepare_pt2e(program.module(), scope["quantizer"])

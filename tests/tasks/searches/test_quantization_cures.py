@@ -88,14 +88,13 @@ def test_the_final_figure_is_from_samples_that_nothing_else_saw(cured):
     assert cured[1].cure.unseen_sqnr_db >= 20
 
 
-def test_layers_get_the_bits_that_they_need_and_the_embedding_is_quantized(cured):
+def ways_of(cell):
+    return {it["use"]: it.get("modules") for it in cell.options["overrides"]}
+
+
+def test_layers_keep_the_targets_bits_and_the_embedding_is_quantized(cured):
     cell = cured[1]
-    ways = {it["use"]: it.get("modules") for it in cell.options["overrides"]}
-    assert "faint" in ways.get("8da4w_g128", ways.get("8da4w"))
-    assert ("spiky" in ways["smooth"], any(it.startswith("embedding") for it in ways)) == (
-        True,
-        True,
-    )
+    assert {*ways_of(cell)} - {"smooth"} == {"float", "8da8w", "embedding_int8", "weights"}
     assert cell.program_bytes < 0.3 * sum(it.nbytes for it in uneven.tokens()[0].parameters())
 
 
@@ -114,10 +113,12 @@ def test_the_lines_give_the_same_outputs_in_a_users_script(cured, inputs):
 
 
 def test_under_a_size_it_finds_the_best_and_says_when_nothing_fits(gaps, cured, store):
-    most = int(cured[1].program_bytes * 1.6)
-    better, none = (
-        fix(store, gaps, "tokens/xnnpack-int8", max_bytes=it).cells[1] for it in (most, 1000)
+    most, less = (int(cured[1].program_bytes * it) for it in (1.6, 0.95))
+    better, smaller, none = (
+        fix(store, gaps, "tokens/xnnpack-int8", max_bytes=it).cells[1] for it in (most, less, 1000)
     )
+    assert (smaller.verdict, smaller.program_bytes <= less) == ("pass", True)
+    assert "faint" in ways_of(smaller).get("8da4w_g128", ways_of(smaller).get("8da4w"))
     assert cured[1].program_bytes < better.program_bytes <= most
     assert better.sqnr_db > cured[1].sqnr_db
     assert "no cure of at most 1,000 bytes" in next(cure_wording.sections(none)).status.text

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from opgap.configs.overrides import EVERY_OPERATOR, FLOAT, LAYER_WAYS, SMOOTH
@@ -31,7 +31,10 @@ class ByLayer:
         self._own_bits = 8 if target.is_calibrated else 4
         in_float = (it for it in target.overrides if it.use == FLOAT and it.ops != EVERY_OPERATOR)
         kept = [*map(chosen_by, (*in_float, *target.rules.keep_on_cpu))]
-        self._model = Layers(trials.simulator, lambda node: any(it(node) for it in kept))
+        self._layers = functools.partial(
+            Layers, trials.simulator, lambda node: any(it(node) for it in kept)
+        )
+        self._model, self._moves = self._layers(), list[Move]()
         self._trial = functools.cache(self._simulate)
 
     @property
@@ -40,18 +43,13 @@ class ByLayer:
         layers = sum(layer.weight.numel() for layer in self._model.layers)
         return self._model.other_bytes + self._trials.overhead + layers if layers else math.inf
 
-    @functools.cached_property
-    def _options(self) -> list[list[Option]]:
-        return self._model.options(self._ways, self._may_smooth)
-
     def search_alike(self, ways: Collection[str]) -> list[Candidate]:
-        """The smallest choice with one of these ways for all layers of a kind."""
-        ways = [it for it in ways if any(it == one.way for own in self._options for one in own)]
+        """The smallest choice with one of these ways for all layers of a kind, rounded as usual."""
+        options = [[*it.plain(ways), it.in_float] for it in self._model.layers]
+        ways = [it for it in ways if any(it == one.way for own in options for one in own)]
         kinds = [[it for it in ways if LAYER_WAYS[it].op == op] for op in ("linear", "embedding")]
         choices = {
-            each: tuple(
-                next((it for it in own if it.way in each), own[-1]) for own in self._options
-            )
+            each: tuple(next((it for it in own if it.way in each), own[-1]) for own in options)
             for each in itertools.product(kinds[0] or [FLOAT], [*kinds[1], FLOAT])
         }
         for each in sorted(choices, key=lambda it: self._size(choices[it])):
@@ -62,42 +60,64 @@ class ByLayer:
         return [trial.candidate]
 
     def search(self) -> list[Candidate]:
-        """The choice, and what to fall back on."""
-        options, most = self._options, self._trials.most_bytes
-        if self._trials.goal.max_bytes:
-            path = [*upgrades(options)]
-            sizes = [*map(self._size, path)]
-            best, *smaller = (bisect.bisect(sizes, most * it) - 1 for it in (1, *_SMALLER))
-            fallbacks = (self._untried(path[at]) for at in smaller if 0 <= at < best)
-            return [self._trial(path[max(best, 0)]).candidate, *fallbacks]
-        usual = [[it for it in own if self._has_own_bits(it)] for own in options]
-        path = [it for at, it in enumerate(upgrades(usual)) if not at or self._size(it) <= most]
-        is_enough = self._trial(path[0]).has_room
-        chosen = path[0] if is_enough else self._smallest(path, lambda it: it.has_room, too_small=0)
-        safe = chosen
-        if usual != options and self._trial(chosen).has_much_room:
-            fewer_bits = (it for it in upgrades(options) if self._size(it) < self._size(safe))
-            chosen = self._smallest([*fewer_bits, safe], lambda it: it.has_much_room)
-        harms = (_harm(safe) * 10 ** (-it / 10) for it in _SAFER_DB)
-        safer = (next((it for it in path if _harm(it) <= harm), path[-1]) for harm in harms)
-        others = (it for it in dict.fromkeys([safe, *safer]) if self._size(it) > self._size(chosen))
+        """The choice, and what to fall back on. Only a limit on size takes bits away."""
+        trials, most = self._trials, self._trials.most_bytes
+        bits = 4 if trials.goal.max_bytes else self._own_bits
+        ways = [it for it in self._ways if LAYER_WAYS[it].bits >= bits]
+        if bits == 8:
+            # That mostly holds, and needs no calibration.
+            plain = tuple(min([*it.plain(ways), it.in_float]) for it in self._model.layers)
+            if self._trial(plain).has_room:
+                return [self._trial(plain).candidate]
+        self._trial.cache_clear()
+        del self._model
+        self._model = self._layers(bits)
+        path = [*upgrades(self._model.options(ways, self._may_smooth, trials.deadline))]
+        self._moves = [trials.move_for(self._model.changes)]
+        chosen, *others = (
+            self._best_within(path)
+            if trials.goal.max_bytes
+            else self._enough(
+                [it for at, it in enumerate(path) if not at or self._size(it) <= most]
+            )
+        )
+        self._model.keep_steps([chosen, *others])
+        trials.notes += self._tied_table(chosen)
         return [self._trial(chosen).candidate, *map(self._untried, others)]
 
-    def _smallest(
-        self, path: Sequence[Choice], suffices: Callable[[Simulation], bool], too_small: int = -1
-    ) -> Choice:
+    def _best_within(self, path: Sequence[Choice]) -> list[Choice]:
+        sizes, most = [*map(self._size, path)], self._trials.most_bytes
+        best, *smaller = (bisect.bisect(sizes, most * it) - 1 for it in (1, *_SMALLER))
+        return [path[max(best, 0)], *(path[at] for at in smaller if 0 <= at < best)]
+
+    def _enough(self, path: Sequence[Choice]) -> list[Choice]:
+        chosen = path[0] if self._trial(path[0]).has_room else self._smallest(path)
+        harms = (_harm(chosen) * 10 ** (-it / 10) for it in _SAFER_DB)
+        safer = (next((it for it in path if _harm(it) <= harm), path[-1]) for harm in harms)
+        return [chosen, *(it for it in dict.fromkeys(safer) if self._size(it) > self._size(chosen))]
+
+    def _tied_table(self, choice: Choice) -> Iterator[str]:
+        sizes = defaultdict[int, list[int]](list)
+        for layer, option in zip(self._model.layers, choice, strict=True):
+            sizes[layer.weight.data_ptr()] += [option.size] * (option.way != FLOAT)
+        if twice := sum(min(it) for it in sizes.values() if len(it) > 1):
+            yield (
+                f"The embedding and the head share one table, and a .pte has to hold two, since"
+                f" XNNPACK keeps its own. That costs {twice:,} bytes."
+            )
+
+    def _smallest(self, path: Sequence[Choice]) -> Choice:
         """Or else the last. A bisection by size, which starts low, where the answer mostly is."""
         sizes = [*map(self._size, path)]
 
         def middle(small: int, enough: int) -> int | None:
-            low = sizes[max(small, 0)]
-            is_close = sizes[enough] <= low * _CLOSE_ENOUGH
-            if (is_close and small >= 0) or not self._trials.deadline.has_time:
+            low = sizes[small]
+            if sizes[enough] <= low * _CLOSE_ENOUGH or not self._trials.deadline.has_time:
                 return None
             aim = min(math.sqrt(low * sizes[enough]), low * _LONGEST_STRIDE)
-            return 0 if is_close else bisect.bisect(sizes, aim)
+            return bisect.bisect(sizes, aim)
 
-        found = narrow(too_small, len(path) - 1, lambda at: suffices(self._trial(path[at])), middle)
+        found = narrow(0, len(path) - 1, lambda at: self._trial(path[at]).has_room, middle)
         return path[found[1]]
 
     def _simulate(self, choice: Choice) -> Simulation:
@@ -111,13 +131,15 @@ class ByLayer:
             for way in {option.way, *[SMOOTH] * option.is_smoothed} - {FLOAT}:
                 handles[way] += layer.handles
         moves = [Move(ONLY_LAYERS, ()), *(Move(it, (*handles[it],)) for it in sorted(handles))]
+        pairs = zip(self._model.layers, choice, strict=True)
+        is_tuned = any(self._model.changes.values()) or any(
+            it.way in own.steps for own, it in pairs
+        )
+        moves += self._moves if is_tuned else ()
         return self._trials.untried(moves, self._size(choice) - self._trials.overhead)
 
     def _size(self, choice: Choice) -> int:
         return self._trials.overhead + self._model.other_bytes + sum(it.size for it in choice)
-
-    def _has_own_bits(self, option: Option) -> bool:
-        return option.way == FLOAT or LAYER_WAYS[option.way].bits >= self._own_bits
 
 
 def upgrades(options: Sequence[Sequence[Option]]) -> Iterator[Choice]:

@@ -1,16 +1,25 @@
 """Keeps the backend's quantizer, and changes its calibration and what the worst tensors get."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.overrides import CALIBRATIONS, FLOAT
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.graphs.progress import counted
+from opgap.tasks.graphs.tags import HANDLE, get_tag
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.plan import Candidate
-from opgap.tasks.searches.cure.simulated.calibrated import Calibrated, Rounding
+from opgap.tasks.searches.cure.simulated.calibrated import Calibrated, Rounding, changed_modules
+from opgap.tasks.searches.cure.simulated.observing import observe
 from opgap.tasks.searches.cure.simulated.trials import Simulation, Trials
+from opgap.tasks.searches.cure.tuning.changes import Changes
+from opgap.tasks.searches.cure.tuning.regridding import Grid, regridded
+from opgap.tasks.searches.cure.tuning.rescaling import by_activations, by_weights, rescale
 from opgap.tasks.searches.subsets import narrow
 
 Moves = tuple[Move, ...]
@@ -18,6 +27,7 @@ _WORTH_DB = 0.5
 # Where a float operator leaves the delegate, many of them cost more than fp16 does.
 _MOST_ON_CPU = 0.15
 _CLOSE_ENOUGH = 1.3
+_EQUALIZING = 0.5
 
 
 class ByQuantizer:
@@ -33,10 +43,12 @@ class ByQuantizer:
         target, moves, safer = self._backend.target, Moves(), list[Moves]()
         for way in () if self._is_done(moves) else target.granularities:
             moves = self._better(moves, self._regrained(way))
-        start = moves
-        for method in CALIBRATIONS:
-            if not self._is_done(moves):
-                moves = self._better(moves, (*start, Move(method, ())))
+        moves = self._recalibrated(moves)
+        if not self._is_done(moves) and (tuned := self._with_tuned_weights(moves)) != moves:
+            moves = self._recalibrated(tuned)
+        # Without room to spare, it is still worth a lowering to stay in the target's own bits.
+        is_worth_it = self._trial(moves).candidate.passes and not self._trials.goal.max_bytes
+        first = [self._trial(moves).candidate] * (is_worth_it and not self._is_done(moves))
         for way in target.finer_ways:
             if self._is_done(moves):
                 safer += [(*moves, Move(way, ()))] * (way != FLOAT)
@@ -52,12 +64,59 @@ class ByQuantizer:
                 moves = self._fewest(moves, self._ranked(moves, way), whole)
             else:
                 moves = self._better(moves, whole)
+        # A file of weights is one more thing to keep, so it has to earn its place.
+        if (plain := self._untuned(moves)) != moves and self._trials.deadline.has_time:
+            moves = plain if self._is_done(plain) else self._better(plain, moves)
         chosen = self._trial(moves).candidate
         others = (it for it in dict.fromkeys(safer) if it != moves)
         return [
+            *(it for it in first if it.moves != chosen.moves),
             chosen,
             *(self._trials.untried(it, chosen.size - self._trials.overhead) for it in others),
         ]
+
+    def _recalibrated(self, moves: Moves) -> Moves:
+        start = tuple(it for it in moves if it.way not in CALIBRATIONS)
+        for method in CALIBRATIONS:
+            if not (self._is_done(moves) or Move(method, ()) in moves):
+                moves = self._better(moves, (*start, Move(method, ())))
+        return moves
+
+    def _with_tuned_weights(self, moves: Moves) -> Moves:
+        """Equalized where that helps, and then rounded so that the errors cancel."""
+        simulator, grids = self._trials.simulator, self._grids(moves)
+        modules = simulator.float_modules()
+        # Methods may share a layer, which each would change in its own way.
+        if not grids or len(modules) > 1:
+            return moves
+        ((method, module),) = modules.items()
+        moments, changes = observe(simulator, modules)[0], Changes()
+        equalized = {it: copy.deepcopy(it) for it in moments.values()}
+        has_one_scale = any(it.scales.numel() < len(it.weight) for it in grids.values())
+        rule = by_weights if has_one_scale else by_activations(_EQUALIZING)
+        if tried := rescale(module, {it: equalized[seen] for it, seen in moments.items()}, rule):
+            other = (*moves, self._trials.move_for({method: tried}))
+            if self._better(moves, other) == other:
+                changes, grids = tried, self._grids(other)
+                moments = {it: equalized[seen] for it, seen in moments.items()}
+        weights = changed_modules(simulator, {method: changes})[method].state_dict()
+        values = dict[str, Any]()
+        for layer in counted([*moments], "layer"):
+            grid, name = grids.get(get_tag(layer, HANDLE)), layer.all_input_nodes[1].target
+            is_own = name in weights and len(layer.all_input_nodes[1].users) == 1
+            if grid and is_own and grid.weight.numel() == weights[str(name)].numel():
+                values |= regridded(layer, weights, grid, moments[layer])
+        tuned = (*moves, self._trials.move_for({method: replace(changes, values=values)}))
+        # What it gains may only show once the activations have more bits.
+        old, new = (self._trial(it).candidate.level_db for it in (moves, tuned))
+        return tuned if new > old - _WORTH_DB else moves
+
+    def _grids(self, moves: Moves) -> dict[int, Grid]:
+        roundings = self._model(moves).roundings
+        return {handle: it.grid for it in roundings if it.grid for handle in it.handles}
+
+    def _untuned(self, moves: Moves) -> Moves:
+        return tuple(it for it in moves if it not in self._trials.weights)
 
     def _is_done(self, moves: Moves) -> bool:
         has_room = self._trial(moves).has_room and not self._trials.goal.max_bytes
@@ -66,6 +125,7 @@ class ByQuantizer:
     def _better(self, moves: Moves, other: Moves) -> Moves:
         old, new = self._trial(moves).candidate, self._trial(other).candidate
         is_better = new.level_db > old.level_db + _WORTH_DB or new.passes > old.passes
+        is_better |= self._trial(other).has_room > self._trial(moves).has_room
         return other if is_better and new.size <= max(self._trials.most_bytes, old.size) else moves
 
     def _regrained(self, way: str) -> Moves:
@@ -115,4 +175,5 @@ class ByQuantizer:
     def _calibrated(self, moves: Moves) -> Calibrated:
         backend = self._backend.for_method(self._backend.method)
         backend.target = amend(backend.target, moves, self._operators, (), False)
-        return Calibrated(self._trials.simulator, backend)
+        changes = next(filter(None, map(self._trials.weights.get, moves)), {})
+        return Calibrated(self._trials.simulator, backend, changes)

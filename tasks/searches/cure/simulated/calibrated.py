@@ -2,20 +2,24 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.quantize.quantize import calibrate
+from opgap.tasks.engine.quantize.weight_file import change_weights
 from opgap.tasks.graphs.fusions import CLAMPS, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_compute
 from opgap.tasks.graphs.tags import HANDLE, get_tag
 from opgap.tasks.searches.cure.simulated.rounding import rounded, rounded_dynamically, watched
 from opgap.tasks.searches.cure.simulated.simulator import Simulator
+from opgap.tasks.searches.cure.tuning.changes import Changes
+from opgap.tasks.searches.cure.tuning.regridding import Grid
 
 
 class Rounding(torch.nn.Module):
@@ -40,6 +44,15 @@ class Rounding(torch.nn.Module):
         if self.constant is None or self.constant.dim() != 1 or self._scales is None:
             return False
         return bool((self.constant / self._scales[0]).abs().max() > 2 * self._range[1])
+
+    @property
+    def grid(self) -> Grid | None:
+        """Of a weight whose steps are the same on both sides of zero."""
+        if self.constant is None or self.constant.dim() < 2 or self._scales is None:
+            return None
+        scales, zero_points = self._scales
+        is_plain = not zero_points.any() and (scales.numel() == 1 or self._axis == 0)
+        return Grid(self.constant, scales.float(), *self._range) if is_plain else None
 
     def forward(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
@@ -68,8 +81,10 @@ class Rounding(torch.nn.Module):
 
 
 class Calibrated:
-    def __init__(self, simulator: Simulator, backend: Backend) -> None:
-        model, modules = simulator.model, simulator.float_modules()
+    def __init__(
+        self, simulator: Simulator, backend: Backend, changes: Mapping[str, Changes]
+    ) -> None:
+        model, modules = simulator.model, changed_modules(simulator, changes)
         examples = {name: model.example(name) for name in modules}
         samples = model.calibration(spares_samples=backend.target.spares_samples)
         calibrate(modules, backend, samples, examples, model.facts.state)
@@ -91,6 +106,13 @@ class Calibrated:
                 node.target = name
             module.recompile()
         self.size = simulator.weight_bytes - sum(it.saved_bytes for it in self.roundings)
+
+
+def changed_modules(simulator: Simulator, changes: Mapping[str, Changes]) -> dict[str, GraphModule]:
+    modules = simulator.float_modules()
+    for method, own in changes.items():
+        change_weights(modules[method], vars(own))
+    return modules
 
 
 def _constant(module: torch.nn.Module, node: Node, state: tuple[str, ...]) -> torch.Tensor | None:

@@ -22,6 +22,7 @@ from opgap.tasks.engine.export.decisions import floats_behind
 from opgap.tasks.engine.export.fingerprint import weights
 from opgap.tasks.engine.model.eager import run_graphs
 from opgap.tasks.graphs.operators import results_of
+from opgap.tasks.graphs.progress import counted
 from opgap.tasks.graphs.samples import Call, ModelData, Sample
 from opgap.tasks.graphs.saving import computed_outputs
 from opgap.tasks.graphs.state import buffers_of, tie_state, values_restored
@@ -33,7 +34,7 @@ Results = Mapping[int, Sequence[Sequence[torch.Tensor]]]
 # About ten seconds of two cores.
 _MOST_FLOPS_PER_TRIAL = 1.2e12
 _MOST_SAMPLES, _MOST_SCORED_SAMPLES, _FEWEST_SAMPLES = 24, 1024, 2
-_MOST_PROBED_SAMPLES, _MOST_PROBED_CALLS = 8, 16
+_MOST_PROBED_SAMPLES, _MOST_PROBED_TEXTS, _MOST_PROBED_CALLS = 8, 16, 16
 
 
 class Simulator:
@@ -66,9 +67,13 @@ class Simulator:
 
     @property
     def weight_bytes(self) -> int:
-        """In float, with a weight that has two names counted once."""
+        """In float, with a weight that has two names counted once. A program holds no state."""
         tensors = (tensor for it in self.programs.values() for tensor in weights(it))
-        return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+        held = (it.state_dict | it.constants for it in self.programs.values())
+        state = {own[it].data_ptr() for own in held for it in self.model.facts.state if it in own}
+        return sum(
+            {it.data_ptr(): it.nbytes for it in tensors if it.data_ptr() not in state}.values()
+        )
 
     def float_modules(self) -> dict[str, GraphModule]:
         modules = {name: it.module(check_guards=False) for name, it in self.programs.items()}
@@ -106,7 +111,7 @@ class Simulator:
         for sample in samples:
             [*self._outputs(modules, sample)]
 
-    def probe(self, modules: Modules) -> None:
+    def probe(self, modules: Modules, written: Sequence[Sample] = ()) -> None:
         """Sends a random gradient back from the outputs of a few samples, for the modules' hooks.
 
         An error times its gradient, squared, is on average the share of the limit that it uses up.
@@ -120,13 +125,17 @@ class Simulator:
         state = tie_state(modules.values(), self.model.facts.state).values()
         # With these, autograd lets a later operator write into a tensor that it has saved.
         saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda it: it)
-        for number in _spread(self.numbers, _MOST_PROBED_SAMPLES):
-            calls = self._joined(self._sample(number))
+        own = [(it, self._sample(it)) for it in _spread(self.numbers, _MOST_PROBED_SAMPLES)]
+        own += ((self.numbers[0], it) for it in written[: _MOST_PROBED_TEXTS - len(own)])
+        for number, sample in counted(own, "probe"):
+            calls = self._joined(sample)
             probed = _spread(range(len(calls)), _MOST_PROBED_CALLS)
             with values_restored(state), saving:
-                for turn, (call, _) in enumerate(calls):
+                for turn, (call, lengths) in enumerate(calls):
                     with torch.set_grad_enabled(turn in probed):
                         outputs = [*self._in_parts(call, number, turn, modules), *deciding]
+                        # What it predicts inside the prompt is never judged.
+                        outputs[0] = outputs[0][:, lengths[0] - 1 :] if lengths else outputs[0]
                         seeds = [self._seed(call, it, noise) for it in outputs if it.requires_grad]
                         torch.autograd.backward(seeds)
                     deciding.clear()

@@ -1,14 +1,16 @@
 """Judges simulated models, with the room that they need to leave for samples not yet seen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.plan import Candidate, Goal
 from opgap.tasks.searches.cure.simulated.simulator import Modules, Results, Simulator
+from opgap.tasks.searches.cure.tuning.changes import Changes
+from opgap.tasks.searches.cure.ways import with_weights
 from opgap.tasks.searches.deadline import Deadline
 
-_SOME_ROOM_DB, _MUCH_ROOM_DB = 1.0, 6.0
+_SOME_ROOM_DB = 1.0
 # Above this share of the float size, most weights would not be quantized any more.
 _MOST_OF_FLOAT = 0.625
 _BYTES_PER_OPERATOR = 400
@@ -18,8 +20,6 @@ _BYTES_PER_OPERATOR = 400
 class Simulation:
     candidate: Candidate
     has_room: bool
-    has_much_room: bool
-    """As it takes for fewer bits than the target has, which no one asked for."""
 
 
 class Trials:
@@ -29,6 +29,13 @@ class Trials:
         most = int(simulator.weight_bytes * (_MOST_OF_FLOAT if has_half else 1)) + self.overhead
         self.most_bytes = goal.max_bytes or most
         self.deadline = Deadline(goal.seconds)
+        self.weights: dict[Move, Mapping[str, Changes]] = {}
+        """By method, the changes that each of these moves stands for."""
+        self.notes: list[str] = []
+
+    def move_for(self, changes: Mapping[str, Changes]) -> Move:
+        self.weights[move := Move(with_weights(str(len(self.weights))), ())] = changes
+        return move
 
     def untried(self, moves: Sequence[Move], weight_bytes: int) -> Candidate:
         return Candidate((*self.goal.taken, *moves), weight_bytes + self.overhead)
@@ -48,7 +55,7 @@ class Trials:
         # A metric moves in steps, and a little more error would only make it a lottery.
         is_by_metrics = all(check.kind == "metric" or check.part for check in verdict.checks)
         has_room = candidate.passes and (is_by_metrics or self._bears(results, _SOME_ROOM_DB))
-        return Simulation(candidate, has_room, has_room and self._bears(results, _MUCH_ROOM_DB))
+        return Simulation(candidate, has_room)
 
     def _bears(self, results: Results, more_db: float) -> bool:
         gain = 10 ** (more_db / 20)

@@ -1,0 +1,1 @@
+"""Changes to the weights themselves, which cost nothing at run time."""
