@@ -15,10 +15,9 @@ from opgap.cli.terminal import plain
 def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
     """A program that does not pass, or whose search was stopped, says so in its name."""
     taken: set[str] = set()
-    is_stopped = not run.is_finished()
     for index, given in enumerate(run.header().sweep.cells()):
         progress = run.progress(index)
-        if is_stopped and not (progress.cure and progress.gap):
+        if is_stopped := not (progress.cure and (progress.gap or progress.error)):
             progress = run.best_so_far(given.name) or progress.before("export")
         cell = report_cell(run.store, given, progress)
         if not ((cure := cell.cure) and cure.changes):
@@ -41,5 +40,5 @@ def write_cures(console: Console, run: RunFolder, folder: Path) -> None:
             if copy := files.get(field):
                 shutil.copyfile(run.store.path(*stored), folder / copy)
     if taken:
-        what = "The best programs so far" if is_stopped else "The programs"
+        what = "The programs" if run.is_finished() else "The best programs so far"
         console.print(plain(f"{what}, and the lines to paste: {folder}/"), soft_wrap=True)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opgap.artifacts.report import cure_wording
-from opgap.tasks.searches.cure.simulated.by_layer import upgrades
+from opgap.tasks.searches.cure.simulated.by_layer import best_within, upgrades
 from opgap.tasks.searches.cure.simulated.layers import Option
 from tests.helpers import fix, shipped_bytes
 from tests.models import labelled, uneven
@@ -34,6 +34,20 @@ def test_no_other_choice_is_both_smaller_and_less_harmful_than_one_on_the_path(l
     every, path = [*map(totals, itertools.product(*options))], [*map(totals, upgrades(options))]
     assert (path[0][0], path[-1][1]) == tuple(map(min, zip(*every, strict=True)))
     assert not any(size < it[0] and harm < it[1] for it in path for size, harm in every)
+    for most in range(path[0][0], path[-1][0], 7):
+        size, harm = totals(best_within(options, most))
+        assert size <= most
+        assert harm <= min(it[1] for it in path if it[0] <= most)
+
+
+def test_one_large_layer_neither_stops_the_others_nor_is_crowded_out():
+    def ladder(more, harm):
+        return [Option(0, harm, "4"), Option(more, 0, "8")]
+
+    assert [it.way for it in best_within([ladder(1, 9), ladder(50, 99), ladder(2, 1)], 9)] == [
+        *"848"
+    ]
+    assert [it.way for it in best_within([ladder(1, 9), ladder(50, 99)], 50)] == [*"48"]
 
 
 @pytest.fixture(scope="module")

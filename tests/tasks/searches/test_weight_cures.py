@@ -107,8 +107,7 @@ def test_a_stopped_search_leaves_its_best_program(sweep, store, tmp_path, monkey
     # Ctrl-C comes in the lowering after the first that passes.
     monkeypatch.setattr(CureSearch, "_undo_spare_moves", stop_and_lower)
     monkeypatch.setattr(Attempts, "lower", lower)
-    with pytest.raises(KeyboardInterrupt):
-        fix(store, run)
+    assert fix(store, run).cells[0].cure is None
     write_cures(RESULTS, RunFolder.all(open_store(store))[-1], tmp_path)
     (program,) = tmp_path.glob("*.best-attempt.pte")
     assert "partitioner" in program.with_suffix(".py").read_text()

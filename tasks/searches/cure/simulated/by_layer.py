@@ -72,23 +72,19 @@ class ByLayer:
         self._trial.cache_clear()
         del self._model
         self._model = self._layers(bits)
-        path = [*upgrades(self._model.options(ways, self._may_smooth, trials.deadline))]
-        self._moves = [trials.move_for(self._model.changes)]
-        chosen, *others = (
-            self._best_within(path)
-            if trials.goal.max_bytes
-            else self._enough(
-                [it for at, it in enumerate(path) if not at or self._size(it) <= most]
+        options = self._model.options(ways, self._may_smooth, trials.deadline)
+        self._moves, rest = [trials.move_for(self._model.changes)], self._size(())
+        if trials.goal.max_bytes:
+            fitting = (best_within(options, most * it - rest) for it in (1, *_SMALLER))
+            chosen, *others = dict.fromkeys(fitting)
+        else:
+            path = enumerate(upgrades(options))
+            chosen, *others = self._enough(
+                [it for at, it in path if not at or self._size(it) <= most]
             )
-        )
         self._model.keep_steps([chosen, *others])
         trials.notes += self._tied_table(chosen)
         return [self._trial(chosen).candidate, *map(self._untried, others)]
-
-    def _best_within(self, path: Sequence[Choice]) -> list[Choice]:
-        sizes, most = [*map(self._size, path)], self._trials.most_bytes
-        best, *smaller = (bisect.bisect(sizes, most * it) - 1 for it in (1, *_SMALLER))
-        return [path[max(best, 0)], *(path[at] for at in smaller if 0 <= at < best)]
 
     def _enough(self, path: Sequence[Choice]) -> list[Choice]:
         chosen = path[0] if self._trial(path[0]).has_room else self._smallest(path)
@@ -145,16 +141,35 @@ class ByLayer:
 def upgrades(options: Sequence[Sequence[Option]]) -> Iterator[Choice]:
     """From the smallest model to the float one, each step taking away most harm for its bytes."""
     ladders = [_worthwhile(own) for own in options]
-    steps = [
-        (-_gain(*pair), at, pair[1])
-        for at, ladder in enumerate(ladders)
-        for pair in itertools.pairwise(ladder)
-    ]
     choice = [ladder[0] for ladder in ladders]
     yield tuple(choice)
-    for _, at, option in sorted(steps):
+    for at, option in _steps(ladders):
         choice[at] = option
         yield tuple(choice)
+
+
+def best_within(options: Sequence[Sequence[Option]], most_bytes: float) -> Choice:
+    """Or else the smallest. The path may stop far short, before a layer as large as a head."""
+    ladders = [_worthwhile(own) for own in options]
+    steps = _steps(ladders)
+
+    def filled(first: Sequence[tuple[int, Option]]) -> tuple[Choice, list[tuple[int, Option]]]:
+        choice, left_out = [ladder[0] for ladder in ladders], []
+        spare = most_bytes - sum(it.size for it in choice)
+        for at, option in (*first, *steps):
+            if 0 < (more := option.size - choice[at].size) <= spare:
+                choice[at], spare = option, spare - more
+            elif more > 0:
+                left_out.append((at, option))
+        return tuple(choice), left_out
+
+    without, left_out = filled(())
+    return min(without, filled(left_out[:1])[0], key=_harm)
+
+
+def _steps(ladders: Sequence[Sequence[Option]]) -> list[tuple[int, Option]]:
+    pairs = ((at, pair) for at, own in enumerate(ladders) for pair in itertools.pairwise(own))
+    return [it[1:] for it in sorted((-_gain(*pair), at, pair[1]) for at, pair in pairs)]
 
 
 def _worthwhile(options: Sequence[Option]) -> list[Option]:
