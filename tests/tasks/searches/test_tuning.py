@@ -13,6 +13,7 @@ from opgap.tasks.graphs.layers import quantized
 from opgap.tasks.searches.cure.tuning import moments as watched
 from opgap.tasks.searches.cure.tuning.changes import write_weights
 from opgap.tasks.searches.cure.tuning.compensating import Compensation, in_groups
+from opgap.tasks.searches.cure.tuning.idle_channels import lifted
 from opgap.tasks.searches.cure.tuning.moments import Moments, is_layer, moments_of, watching
 from opgap.tasks.searches.cure.tuning.regridding import Grid, regridded
 from opgap.tasks.searches.cure.tuning.rescaling import by_activations, by_weights, rescale
@@ -117,3 +118,17 @@ def test_a_file_fits_only_the_weights_that_it_was_made_for(tmp_path):
         (other := tmp_path / f"{len(content)}.pt").write_bytes(content)
         with pytest.raises(SettingError, match="is no file of weights"):
             load_weights(module, other)
+
+
+def test_an_idle_channel_gets_room_for_its_bias_and_hardly_changes():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6)).eval(), torch.randn(4, 4, 8, 8)
+    model[1].weight.data[2], model[1].bias.data[2] = 1e-7, 3
+    module, moments = observed(model, x)
+    ((layer, seen),) = moments.items()
+    values = lifted(layer, module.state_dict(), seen)
+    assert (values["0.weight"] != model[0].weight).flatten(1).sum(1).tolist() == [0, 0, 1, 0, 0, 0]
+    step = values["0.weight"][2].abs().max() * 1e-7 / 127 * x.abs().max() / 2**16
+    assert 2**29 < 3 / step < 2**31
+    change_weights(module, {"values": values})
+    assert measure(model(x), module(x)).sqnr_db > 45

@@ -3,9 +3,11 @@
 import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+from torch.fx import Node
 
 from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.overrides import CALIBRATIONS, FLOAT
@@ -18,6 +20,8 @@ from opgap.tasks.searches.cure.simulated.calibrated import Calibrated, Rounding,
 from opgap.tasks.searches.cure.simulated.observing import observe
 from opgap.tasks.searches.cure.simulated.trials import Simulation, Trials
 from opgap.tasks.searches.cure.tuning.changes import Changes
+from opgap.tasks.searches.cure.tuning.idle_channels import lifted
+from opgap.tasks.searches.cure.tuning.moments import Moments
 from opgap.tasks.searches.cure.tuning.regridding import Grid, regridded
 from opgap.tasks.searches.cure.tuning.rescaling import by_activations, by_weights, rescale
 from opgap.tasks.searches.subsets import narrow
@@ -28,6 +32,9 @@ _WORTH_DB = 0.5
 _MOST_ON_CPU = 0.15
 _CLOSE_ENOUGH = 1.3
 _EQUALIZING = 0.5
+# Below this, the differences between two trials are chance.
+_RUINED_DB = 3.0
+_Change = Callable[[Node, Mapping[str, Any], Moments], dict[str, Any]]
 
 
 class ByQuantizer:
@@ -46,13 +53,14 @@ class ByQuantizer:
         moves = self._recalibrated(moves)
         if not self._is_done(moves) and (tuned := self._with_tuned_weights(moves)) != moves:
             moves = self._recalibrated(tuned)
-        # Without room to spare, it is still worth a lowering to stay in the target's own bits.
-        is_worth_it = self._trial(moves).candidate.passes and not self._trials.goal.max_bytes
-        first = [self._trial(moves).candidate] * (is_worth_it and not self._is_done(moves))
+        first = list[Candidate]()
         for way in target.finer_ways:
             if self._is_done(moves):
                 safer += [(*moves, Move(way, ()))] * (way != FLOAT)
                 break
+            # Without room to spare, it is still worth a lowering to do without the next way.
+            if (own := self._trial(moves).candidate).passes and not self._trials.goal.max_bytes:
+                first.append(own)
             whole = (*moves, *(self._ranked(moves, way) if way == FLOAT else [Move(way, ())]))
             has_more_bits = way != FLOAT and target.using(way).precision != target.precision
             if has_more_bits and not self._is_done(whole):
@@ -84,32 +92,45 @@ class ByQuantizer:
 
     def _with_tuned_weights(self, moves: Moves) -> Moves:
         """Equalized where that helps, and then rounded so that the errors cancel."""
-        simulator, grids = self._trials.simulator, self._grids(moves)
+        simulator, grids = self._trials.simulator, self._grids(())
         modules = simulator.float_modules()
         # Methods may share a layer, which each would change in its own way.
         if not grids or len(modules) > 1:
             return moves
-        ((method, module),) = modules.items()
-        moments, changes = observe(simulator, modules)[0], Changes()
-        equalized = {it: copy.deepcopy(it) for it in moments.values()}
+        ((method, module),), moments = modules.items(), observe(simulator, modules)[0]
+        # One scale for a whole weight was only a way around its idle channels.
+        start = tuple(it for it in moves if it.way != "per_tensor")
+
+        def having(changes: Changes) -> Moves:
+            return (*start, self._trials.move_for({method: changes})) if changes else start
+
+        def with_values(changes: Changes, seen: Mapping[Node, Moments], change: _Change) -> Changes:
+            weights = changed_modules(simulator, {method: changes})[method].state_dict()
+            own = [it for it in seen if _has_its_own_weight(it, weights)]
+            found = (change(it, weights, seen[it]) for it in counted(own, "layer"))
+            values = {name: value for it in found for name, value in it.items()}
+            return replace(changes, values=changes.values | values)
+
+        def regrid(layer: Node, weights: Mapping[str, Any], seen: Moments) -> dict[str, Any]:
+            grid = grids.get(get_tag(layer, HANDLE))
+            fits = grid and grid.weight.numel() == layer.all_input_nodes[1].meta["val"].numel()
+            return regridded(layer, weights, grid, seen) if grid and fits else {}
+
+        copies = {it: copy.deepcopy(it) for it in moments.values()}
+        equalized = {layer: copies[it] for layer, it in moments.items()}
         has_one_scale = any(it.scales.numel() < len(it.weight) for it in grids.values())
         rule = by_weights if has_one_scale else by_activations(_EQUALIZING)
-        if tried := rescale(module, {it: equalized[seen] for it, seen in moments.items()}, rule):
-            other = (*moves, self._trials.move_for({method: tried}))
-            if self._better(moves, other) == other:
-                changes, grids = tried, self._grids(other)
-                moments = {it: equalized[seen] for it, seen in moments.items()}
-        weights = changed_modules(simulator, {method: changes})[method].state_dict()
-        values = dict[str, Any]()
-        for layer in counted([*moments], "layer"):
-            grid, name = grids.get(get_tag(layer, HANDLE)), layer.all_input_nodes[1].target
-            is_own = name in weights and len(layer.all_input_nodes[1].users) == 1
-            if grid and is_own and grid.weight.numel() == weights[str(name)].numel():
-                values |= regridded(layer, weights, grid, moments[layer])
-        tuned = (*moves, self._trials.move_for({method: replace(changes, values=values)}))
+        changes = with_values(Changes(), moments, lifted)
+        best = having(changes)
+        if rescaled := rescale(module, equalized, rule):
+            other = having(rescaled := with_values(rescaled, equalized, lifted))
+            if self._better(best, other) == other:
+                best, changes, moments = other, rescaled, equalized
+        grids = self._grids(best)
+        tuned = having(with_values(changes, moments, regrid))
         # What it gains may only show once the activations have more bits.
-        old, new = (self._trial(it).candidate.level_db for it in (moves, tuned))
-        return tuned if new > old - _WORTH_DB else moves
+        old, new = (self._trial(it).candidate.level_db for it in (start, tuned))
+        return tuned if new > old - _WORTH_DB or new < _RUINED_DB else moves
 
     def _grids(self, moves: Moves) -> dict[int, Grid]:
         roundings = self._model(moves).roundings
@@ -177,3 +198,8 @@ class ByQuantizer:
         backend.target = amend(backend.target, moves, self._operators, (), False)
         changes = next(filter(None, map(self._trials.weights.get, moves)), {})
         return Calibrated(self._trials.simulator, backend, changes)
+
+
+def _has_its_own_weight(layer: Node, weights: Mapping[str, Any]) -> bool:
+    weight = layer.all_input_nodes[1]
+    return weight.target in weights and len(weight.users) == 1
