@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.export import ExportedProgram
 
-from opgap.artifacts.files import WEIGHTS_FILE
+from opgap.artifacts.files import WATCHED_PROGRAM, WEIGHTS_FILE
 from opgap.artifacts.keys import file_digest
 from opgap.artifacts.store.local import Stored
 from opgap.configs.overrides import HALF
@@ -18,6 +18,7 @@ from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.partition.script_lines import script_lines
 from opgap.tasks.engine.partition.standalone import without_opgap
 from opgap.tasks.graphs.layers import has_only_plain_layers
+from opgap.tasks.graphs.operators import arguments, call_nodes, is_dequantize
 from opgap.tasks.searches.cure.changes import Move, amend
 from opgap.tasks.searches.cure.flags import flags_for, flags_of
 from opgap.tasks.searches.cure.plan import Candidate, Goal, Proposal
@@ -34,6 +35,7 @@ from opgap.tasks.stages.stored_cell import StoredCell
 _MOSTLY_LAYERS = 0.3
 # On small operators, threads mostly wait for each other.
 _FLOPS_WORTH_THREADS = 2e9
+_FOUR_BIT_STEPS = 16
 
 
 def lines_for_script(stored: StoredCell, target: BackendTarget) -> tuple[str, dict[str, str]]:
@@ -67,7 +69,9 @@ def simulate(stored: StoredCell, goal: Goal) -> Proposal:
     trials = Trials(simulator, goal, len(rows), HALF in target.uses)
     operators = {row.debug_handle: row for row in rows}
     has_quantizer = stored.lowering.can_quantize
-    by_layer = ByLayer(trials, amend(target, goal.taken, operators, (), False), has_quantizer)
+    by_layer = ByLayer(
+        trials, amend(target, goal.taken, operators, (), False), has_quantizer, _bits_of(stored)
+    )
     searches: list[Callable[[], list[Candidate]]] = []
     if target.layer_ways and by_layer.least_bytes < math.inf:
         flags = flags_of(stored.cell.model)
@@ -97,6 +101,16 @@ def simulate(stored: StoredCell, goal: Goal) -> Proposal:
     kept = {move: _store_weights(stored, programs, trials.weights[move]) for move in tuned}
     to_lower = [replace(it, moves=tuple(kept.get(own, own) for own in it.moves)) for it in to_lower]
     return Proposal(to_lower, trials.made, trials.notes)
+
+
+def _bits_of(stored: StoredCell) -> int:
+    """Of its narrowest weights. A script's precision is int8, whatever it has given them."""
+    if not (own := stored.lowering.graph):
+        return 8 if stored.cell.target.is_calibrated else 4
+    programs = load_programs(stored, own, WATCHED_PROGRAM).values()
+    nodes = (node for it in programs for node in call_nodes(it.graph_module))
+    tops = (arguments(it).get("quant_max") for it in nodes if is_dequantize(it))
+    return 4 if any(top and top < _FOUR_BIT_STEPS for top in tops) else 8
 
 
 def _store_weights(

@@ -1,5 +1,7 @@
 """Cures that change the weights, on the real backends."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from opgap.cli.terminal import RESULTS
 from opgap.tasks.searches.cure.attempts import Attempts
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.search import CureSearch
-from tests.helpers import fix, run_plainly, shipped_bytes, write_sweep
+from tests.helpers import ROOT, fix, run_plainly, shipped_bytes, stock_runtime, write_sweep
 from tests.models import language, uneven
 from tests.tasks.searches.fixing import own_script
 
@@ -30,7 +32,7 @@ def pictures(tmp_path_factory):
 @pytest.fixture(scope="module")
 def equalized(sweep, store, pictures):
     one_scale = {"backend": "tosa", "precision": "int8", "per_channel": False}
-    return fix(store, sweep([pictures], ["xnnpack-int8", one_scale]))
+    return fix(store, sweep([pictures], ["xnnpack-int8", one_scale, "nxp-int8"]))
 
 
 def test_uneven_channels_pass_in_eight_bits_inside_the_delegate(equalized):
@@ -91,6 +93,26 @@ def test_a_language_model_writes_its_own_calibration_and_loses_less_at_one_size(
     assert "quantize_layers(" in cell.cure.script_lines
     (log,) = Path(store, "runs", fixed.id, "logs").glob("*simulation*")
     assert "could not write" not in log.read_text()
+
+
+def test_a_script_in_four_bits_keeps_them_and_passes_with_its_lines_pasted(store, tmp_path):
+    torch.manual_seed(0)
+    torch.save(torch.randn(16, 16, 8) @ torch.randn(8, 256), tmp_path / "x.pt")
+    script, inputs = ROOT / "tests/scripts/four_bits.py", [str(tmp_path / "x.pt")]
+    checked = run_plainly(store, script=[str(script)], inputs=inputs)
+    fixed = fix(store, checked)
+    (before,), (cell,) = checked.cells, fixed.cells
+    assert (before.verdict, cell.verdict) == ("gap", "pass")
+    assert cell.program_bytes <= 1.01 * before.program_bytes
+    write_cures(RESULTS, RunFolder.find(open_store(store), fixed.id), tmp_path)
+    *start, quantizing, export, lower = script.read_text().splitlines()
+    assert quantizing.startswith("ao.quantize_")
+    saving = f'open("own.pte", "wb").write({lower}.buffer)'
+    lines = "\n".join([*start, export, cell.cure.script_lines, saving])
+    subprocess.run([sys.executable, "-c", lines], cwd=tmp_path, check=True)
+    method = stock_runtime().load_program(tmp_path / "own.pte").load_method("forward")
+    (output,) = method.execute([torch.load(inputs[0])[0].clone()])
+    assert [output.numpy().tobytes()] == shipped_bytes(cell)
 
 
 def test_a_stopped_search_leaves_its_best_program(sweep, store, tmp_path, monkeypatch):

@@ -26,9 +26,10 @@ _SMALLER = (0.97, 0.9)
 
 
 class ByLayer:
-    def __init__(self, trials: Trials, target: BackendTarget, may_smooth: bool) -> None:
+    def __init__(self, trials: Trials, target: BackendTarget, may_smooth: bool, bits: int) -> None:
+        """`bits` are the fewest that the cell's own weights have."""
         self._trials, self._ways, self._may_smooth = trials, target.layer_ways, may_smooth
-        self._own_bits = 8 if target.is_calibrated else 4
+        self._own_bits = bits
         in_float = (it for it in target.overrides if it.use == FLOAT and it.ops != EVERY_OPERATOR)
         kept = [*map(chosen_by, (*in_float, *target.rules.keep_on_cpu))]
         self._layers = functools.partial(

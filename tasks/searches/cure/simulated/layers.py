@@ -19,7 +19,7 @@ from opgap.tasks.searches.cure.simulated.observing import observe
 from opgap.tasks.searches.cure.simulated.rounding import rounded_dynamically, watched
 from opgap.tasks.searches.cure.simulated.simulator import Simulator
 from opgap.tasks.searches.cure.tuning.changes import Changes
-from opgap.tasks.searches.cure.tuning.compensating import Compensation, in_groups
+from opgap.tasks.searches.cure.tuning.compensating import DAMPING, Compensation, in_groups
 from opgap.tasks.searches.cure.tuning.moments import Moments
 from opgap.tasks.searches.cure.tuning.rescaling import by_activations, rescale
 from opgap.tasks.searches.deadline import Deadline
@@ -28,8 +28,13 @@ from opgap.tasks.searches.deadline import Deadline
 _SMOOTHING_GAIN = 0.75
 _SCALE_BYTES = {"linear": 2, "embedding": 4}
 _RESCALING = {4: 0.2, 8: 0.5}
+
+
 # Layers that read one tensor follow each other.
-_compensation_of = functools.lru_cache(1)(lambda seen: Compensation.of(seen.products))
+@functools.lru_cache(1)
+def _compensation_of(seen: Moments) -> Compensation:
+    """From fewer rows than it has columns, a layer would only learn those by heart."""
+    return Compensation.of(seen.products, DAMPING + (seen.products.shape[1] / seen.count) ** 2)
 
 
 class Option(NamedTuple):

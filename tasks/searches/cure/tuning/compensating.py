@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 # Far more than is usual, and by column. Calibration is small here, and outliers rule the mean.
-_DAMPING, _LEAST_DAMPING = 0.3, 1e-4
+DAMPING, _LEAST_DAMPING = 0.3, 1e-4
 _BLOCK = 64
 _CLIPPINGS = (1.1, 1.05, 1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
 _ROWS_AT_ONCE = 2048
@@ -25,7 +25,7 @@ class Compensation(NamedTuple):
     """In the columns' own order, what an error costs once it has been made up for."""
 
     @classmethod
-    def of(cls, products: torch.Tensor, damping: float = _DAMPING) -> "Compensation":
+    def of(cls, products: torch.Tensor, damping: float = DAMPING) -> "Compensation":
         diagonal = products.diagonal(dim1=1, dim2=2).double()
         mean = diagonal.mean(1, keepdim=True).clamp(min=1e-30)
         damped = (products + torch.diag_embed(diagonal * damping + mean * _LEAST_DAMPING)) / mean[
