@@ -36,7 +36,7 @@ class Confirming:
         can_quantize = self._attempts.work.stored.lowering.can_quantize_layers
         return can_quantize and not self.has_run and _is_noisy(current)
 
-    def run(self, start: Attempt) -> Iterator[Attempt]:
+    def run(self, start: Attempt, may_guess: bool = True) -> Iterator[Attempt]:
         attempts, work, self.has_run = self._attempts, self._attempts.work, True
         assert start.cell is not None
         goal = Goal(
@@ -46,6 +46,7 @@ class Confirming:
             max_bytes=attempts.max_bytes,
             seconds=_SHARE_OF_TIME * attempts.deadline.seconds_left,
             threads=attempts.threads,
+            may_guess=may_guess,
         )
         work.tell("searching in PyTorch")
         plan, failure = attempt(lambda: work.run("simulation", job.simulate, goal))
@@ -73,6 +74,9 @@ class Confirming:
                 return
             elif candidate.passes or candidate.figure is None:
                 self._explain(candidate, made)
+            if candidate.is_guess:
+                yield from self.run(start, may_guess=False)
+                return
 
     def last_resort(self) -> Iterator[Attempt]:
         if self._half:

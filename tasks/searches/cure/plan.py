@@ -16,6 +16,7 @@ class Goal:
     max_bytes: int | None
     seconds: float
     threads: int
+    may_guess: bool = True
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Candidate:
     level_db: float = 0.0
     by_sample: Mapping[int, float] = field(default_factory=dict)
     """Each one's SQNR."""
+    is_guess: bool = False
+    """It was tried before any search, which has still to be made if the backend refuses it."""
 
 
 @dataclass(frozen=True)

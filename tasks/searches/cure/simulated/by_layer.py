@@ -22,6 +22,7 @@ Choice = tuple[Option, ...]
 """One for each layer."""
 _CLOSE_ENOUGH, _LONGEST_STRIDE = 1.06, 1.4
 _SAFER_DB = (4.0, 10.0)
+_CLEAR_DB = 20.0
 _SMALLER = (0.97, 0.9)
 
 
@@ -65,11 +66,13 @@ class ByLayer:
         trials, most = self._trials, self._trials.most_bytes
         bits = 4 if trials.goal.max_bytes else self._own_bits
         ways = [it for it in self._ways if LAYER_WAYS[it].bits >= bits]
-        if bits == 8:
+        if bits == 8 and trials.goal.may_guess:
             # That mostly holds, and needs no calibration.
             plain = tuple(min([*it.plain(ways), it.in_float]) for it in self._model.layers)
-            if self._trial(plain).has_room:
-                return [self._trial(plain).candidate]
+            trial = self._trial(plain)
+            # A metric that holds by luck would cost a lowering, and the samples set aside.
+            if trial.has_room and trial.candidate.level_db >= _CLEAR_DB:
+                return [replace(trial.candidate, is_guess=True)]
         self._trial.cache_clear()
         del self._model
         self._model = self._layers(bits)
