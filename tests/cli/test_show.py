@@ -39,7 +39,10 @@ def test_a_model_shows_one_operator_on_every_target(show):
     lines = show("fractional_resize", "--handle", 4).stdout.splitlines()
     assert lines[0] == "Handle 4: aten.upsample_bilinear2d.vec in 3"
     rows = {line.split()[0]: line.split()[1:] for line in lines[5:7]}
-    assert (rows["portable-fp32"][:2], rows["xnnpack-fp32"][-1]) == (["pass", "cpu"], "backend")
+    assert (rows["portable-fp32"][:3], rows["xnnpack-fp32"][-1]) == (
+        ["pass", "host", "cpu"],
+        "backend",
+    )
     # XNNPACK fuses the batch norm, so there it has its group's figures.
     alone, fused = json.loads(show("healthy", "--handle", 4, "--json").stdout)["targets"]
     assert [it["measured"]["handles"] for it in (alone, fused)] == [[4], [3, 4, 5]]

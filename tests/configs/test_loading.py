@@ -233,7 +233,7 @@ def test_the_shipped_sweeps_load_without_torch_or_prefect():
         " {'torch', 'prefect'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, "demo", "nightly", "zoo", "zoo-backends", "zoo-cores"]
-    assert subprocess.check_output(command, text=True) == "[6, 4, 12, 16] set()\n"
+    assert subprocess.check_output(command, text=True) == "[6, 4, 12, 16, 27] set()\n"
 
 
 OWN = """\

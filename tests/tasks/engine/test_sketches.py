@@ -16,7 +16,7 @@ PAIRS = st.lists(st.tuples(st.floats(width=32), st.floats(width=32)), min_size=1
 def sketch_of(right, wrong, node=None, scale=None):
     tensors = SimpleNamespace(accumulated=lambda group: Deviation(right, wrong), number=0, call=0)
     tap = SimpleNamespace(debug_handle=1, output_index=0, scale=scale, zero_point=0)
-    return sketch(tensors, SimpleNamespace(tap=tap, node=node))
+    return sketch(tensors, SimpleNamespace(tap=tap, node=node, factors=None))
 
 
 @given(PAIRS)
