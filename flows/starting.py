@@ -202,7 +202,7 @@ class Rerun:
         limits = [progress.first_missing_stage]
         if self.runs_own_code and progress.error and progress.export and progress.export.own:
             limits.append("export")
-        if progress.verdict == "not_run":
+        if progress.gap and progress.verdict == "not_run":
             # What kept it from a pass may have been the device, or a missing emulator.
             limits.append("execute")
         if is_forced:
