@@ -5,7 +5,7 @@ from opgap.tasks.engine.quantize.layerwise import quantize_layers, smooth
 from opgap.tasks.engine.quantize.mixed import MixedQuantizer, keep_in_float32
 from opgap.tasks.engine.quantize.ranges import Recalibrated
 from opgap.tasks.engine.quantize.rewrites import rewrite
-from opgap.tasks.engine.quantize.weight_file import load_weights
+from opgap.tasks.engine.quantize.weight_file import load_weights, use_steps
 from opgap.tasks.graphs.delegation.rules import Operators
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "quantize_layers",
     "rewrite",
     "smooth",
+    "use_steps",
 ]

@@ -8,6 +8,10 @@ import sys
 
 import pytest
 
+from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.store.opening import open_store
+from opgap.cli.cures import write_cures
+from opgap.cli.terminal import RESULTS
 from tests.helpers import ROOT, fix, opgap_command, wait_until
 
 pytestmark = pytest.mark.system
@@ -186,13 +190,17 @@ def test_a_script_that_uses_torchao_is_cured_in_its_words(sweep, store, tmp_path
     script = {"script": str(SCRIPTS / "coarse.py")}
     (command := tmp_path / "optimum-cli").write_text((SCRIPTS / "coarse.py").read_text())
     run = sweep([script, {"script": str(command)}], [], search_s=300)
-    cured, flagged = fix(store, run).cells
+    fixed = fix(store, run)
+    cured, flagged = fixed.cells
     assert [it.verdict for it in (*run.cells, cured, flagged)] == ["gap", "gap", "pass", "pass"]
     assert "give the exporter: --qlinear 8da8w\n" in flagged.cure.script_lines
+    assert (flagged.cure.script_files, "ao.quantize_(" in cured.cure.script_lines) == ({}, True)
+    write_cures(RESULTS, RunFolder.find(open_store(store), fixed.id), tmp_path)
     for cell in (cured, flagged):
         (lines := tmp_path / "lines.py").write_text(cell.cure.script_lines)
-        (pasted,) = sweep([{**script, "args": [str(lines)]}], []).cells
-        assert (pasted.verdict, cell.cure.script_files) == ("pass", {})
+        beside = {"script": str(command), "args": [str(lines)], "import_path": str(tmp_path)}
+        (pasted,) = sweep([beside], []).cells
+        assert pasted.verdict == "pass"
         assert pasted.outputs[0].sqnr_db == pytest.approx(cell.outputs[0].sqnr_db, abs=0.01)
 
 

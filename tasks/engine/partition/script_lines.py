@@ -38,6 +38,7 @@ _CURES = (
     "quantize_layers",
     "rewrite",
     "smooth",
+    "use_steps",
 )
 _INITIALIZING = "from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass"
 
@@ -101,7 +102,7 @@ def _option_lines(target: Target) -> Iterator[str]:
             yield f"{use} = {kind}({given})  # for {where}(), beside your other options"
 
 
-def _torchao_lines(target: Target) -> list[str]:
+def _torchao_lines(target: BackendTarget) -> list[str]:
     """Empty unless its overrides only give ways to whole layers."""
     ways = [it for it in target.overrides if it.ops != EVERY_OPERATOR]
     if not target.quantizes_only_layers or any(
@@ -113,6 +114,7 @@ def _torchao_lines(target: Target) -> list[str]:
         "import torch",
         "from torchao import quantization as ao",
         "# In place of your own quantization, on the float module that you export:",
+        *_loading_lines(target, "model"),
     ]
     for override in ways:
         op, bits, group = LAYER_WAYS[override.use]
@@ -125,7 +127,13 @@ def _torchao_lines(target: Target) -> list[str]:
             f"way = ao.{CONFIGURATIONS[op]}(torch.int{bits}, {shares})",
             f"ao.quantize_(model, way, lambda layer, name: {chosen})",
         ]
-    return lines
+    return lines + ["use_steps(model, steps)"] * bool(target.weights)
+
+
+def _loading_lines(target: BackendTarget, module: str) -> Iterator[str]:
+    if target.weights:
+        call = f"load_weights({module}, {target.weights.file_name!r})  # Copy that file too."
+        yield f"steps = {call}" if layer_ways_of(target) else call
 
 
 def _override_lines(backend: Backend) -> list[str]:
@@ -133,11 +141,7 @@ def _override_lines(backend: Backend) -> list[str]:
     lines = [f"keep_in_float32(module, {chosen_by(it)!r})" for it in precisions if target.casts_to]
     lines += (f"rewrite(module, {chosen_by(it)!r}, {it.use!r})" for it in rewrites_of(target))
     has_steps = bool(target.weights and layer_ways_of(target))
-    if target.weights:
-        name = target.weights.file_name
-        lines.append(
-            f"{'steps = ' * has_steps}load_weights(module, {name!r})  # Copy that file too."
-        )
+    lines += _loading_lines(target, "module")
     lines += [_CALIBRATION] * bool(smoothed_by(target))
     lines += (f"smooth(module, {it!r}, calibration)" for it in smoothed_by(target))
     if ways := layer_ways_of(target):

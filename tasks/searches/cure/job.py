@@ -43,7 +43,7 @@ def lines_for_script(stored: StoredCell, target: BackendTarget) -> tuple[str, di
     backend = load_backend(target, is_dynamic=stored.exported.is_symbolic)
     is_by_layer = target.quantizes_only_layers and not stored.lowering.can_quantize
     programs = load_programs(stored, stored.exported).values() if is_by_layer else ()
-    uses_torchao = is_by_layer and not target.weights and all(map(has_only_plain_layers, programs))
+    uses_torchao = is_by_layer and all(map(has_only_plain_layers, programs))
     lines = script_lines(backend, uses_torchao)
     if uses_torchao and (flags := flags_for(stored.cell.model, target)):
         lines = (

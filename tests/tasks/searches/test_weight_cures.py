@@ -108,7 +108,7 @@ def test_a_script_in_four_bits_keeps_them_and_passes_with_its_lines_pasted(store
     *start, quantizing, export, lower = script.read_text().splitlines()
     assert quantizing.startswith("ao.quantize_")
     saving = f'open("own.pte", "wb").write({lower}.buffer)'
-    lines = "\n".join([*start, export, cell.cure.script_lines, saving])
+    lines = "\n".join([*start, "model.eval()", cell.cure.script_lines, export, saving])
     subprocess.run([sys.executable, "-c", lines], cwd=tmp_path, check=True)
     method = stock_runtime().load_program(tmp_path / "own.pte").load_method("forward")
     (output,) = method.execute([torch.load(inputs[0])[0].clone()])
