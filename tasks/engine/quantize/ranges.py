@@ -1,6 +1,7 @@
 """Other ways for a quantizer to find the range of each activation."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,18 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from opgap.configs.errors import SettingError, suggest
+from opgap.tasks.graphs.operators import base_name
 
 _CLIPPED_SHARE = 1e-4
+# Beyond these inputs, a function is flat to within 1e-4.
+_FLAT_BEYOND = {
+    "hardswish": (-3.0, math.inf),
+    "hardsigmoid": (-3.0, 3.0),
+    "silu": (-12.0, math.inf),
+    "gelu": (-5.0, math.inf),
+    "sigmoid": (-12.0, 12.0),
+    "tanh": (-6.0, 6.0),
+}
 
 
 class PercentileObserver(HistogramObserver):
@@ -30,6 +41,23 @@ _OBSERVERS = {
 }
 
 
+@functools.cache
+def _observer_within(method: str, low: float, high: float) -> Any:
+    class Within(_OBSERVERS[method]):  # type: ignore[misc,valid-type]
+        def forward(self, tensor: torch.Tensor) -> torch.Tensor:
+            super().forward(tensor.clamp(low, high))
+            return tensor
+
+    return _OBSERVERS[method] if math.isinf(low) else Within
+
+
+def _range_that_matters(node: Node) -> tuple[float, float]:
+    """Steps beyond it would be wasted on values that no reader tells apart."""
+    names = (base_name(it).removesuffix("_") if it.op != "output" else "" for it in node.users)
+    own = [_FLAT_BEYOND.get(it, (-math.inf, math.inf)) for it in names] or [(-math.inf, math.inf)]
+    return min(low for low, _ in own), max(high for _, high in own)
+
+
 class Recalibrated(Quantizer):
     """`quantizer`, with "min_max", "percentile" or "least_error" ranges for its activations."""
 
@@ -38,7 +66,9 @@ class Recalibrated(Quantizer):
         if method not in _OBSERVERS:
             raise SettingError(f"There is no calibration '{method}'. {suggest(method, _OBSERVERS)}")
         self._quantizer = quantizer
-        self._observer = functools.cache(_OBSERVERS[method].with_args)
+        self._observer = functools.cache(
+            lambda *limits, **kept: _observer_within(method, *limits).with_args(**kept)
+        )
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         transformed: GraphModule = self._quantizer.transform_for_annotation(model)
@@ -65,4 +95,5 @@ class Recalibrated(Quantizer):
         if not (isinstance(kind, type) and issubclass(kind, MinMaxObserver | HistogramObserver)):
             return spec
         kept = {"eps": made.keywords["eps"]} if made and "eps" in made.keywords else {}
-        return replace(spec, observer_or_fake_quant_ctr=self._observer(**kept))
+        observer = self._observer(*_range_that_matters(node), **kept)
+        return replace(spec, observer_or_fake_quant_ctr=observer)

@@ -5,9 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torchao import quantization as ao
 
 from opgap.configs.errors import SettingError
-from opgap.tasks.engine.quantize.weight_file import change_weights, load_weights
+from opgap.tasks.engine.quantize.ranges import Recalibrated
+from opgap.tasks.engine.quantize.weight_file import change_weights, load_weights, use_steps
 from opgap.tasks.graphs.gaps import measure
 from opgap.tasks.graphs.layers import quantized
 from opgap.tasks.searches.cure.tuning import moments as watched
@@ -132,3 +134,43 @@ def test_an_idle_channel_gets_room_for_its_bias_and_hardly_changes():
     assert 2**29 < 3 / step < 2**31
     change_weights(module, {"values": values})
     assert measure(model(x), module(x)).sqnr_db > 45
+
+
+def test_a_method_of_any_name_gets_its_weights_and_several_need_a_name(tmp_path):
+    layer, changes = nn.Linear(2, 2), {"values": {"bias": torch.ones(2)}}
+    write_weights(file := tmp_path / "w.pt", {"decoder": changes})
+    load_weights(layer, file)
+    assert layer.bias.tolist() == [1, 1]
+    write_weights(file, {"encoder": {}, "decoder": changes})
+    with pytest.raises(SettingError, match="for the methods encoder, decoder"):
+        load_weights(layer, file)
+
+
+def test_the_steps_of_a_tied_table_reach_the_head_under_its_other_name(tmp_path):
+    model = nn.Sequential(nn.Embedding(4, 32), nn.Linear(32, 4, bias=False))
+    model[1].weight = model[0].weight
+    steps = torch.ones(4, 32, dtype=torch.int8), torch.full((4, 1), 0.5)
+    changes = {"steps": {("0.weight", "linear", 4, 32): steps}}
+    write_weights(file := tmp_path / "w.pt", {"forward": changes})
+    loaded = load_weights(model, file)
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)))
+    use_steps(model, loaded)
+    assert model[1].weight.dequantize().unique().tolist() == [0.5]
+
+
+@pytest.mark.parametrize(("is_also_returned", "low"), [(False, -3), (True, -50)])
+def test_a_calibration_spends_no_steps_where_the_only_reader_is_flat(is_also_returned, low):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return nn.functional.hardswish(y := x + x), *[y] * is_also_returned
+
+    x = torch.linspace(-25, 25, 101)
+    stock = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
+    module = torch.export.export(Model(), (x,)).module(check_guards=False)
+    module = prepare_pt2e(module, Recalibrated(stock, "min_max"))
+    assert module(x)[0].equal(Model()(x)[0])
+    ranges = {(float(it.min_val), float(it.max_val)) for it in module.children()}
+    assert ranges == {(-25, 25), (low, 50)}
