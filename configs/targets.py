@@ -301,6 +301,8 @@ class BackendTarget(Target):
     has_dynamic_shapes: ClassVar[bool] = True
     runs_as_ir: ClassVar[bool] = False
     """Only a lowering that opgap has made or repeated can be run without a device."""
+    passes_run_in_torch: ClassVar[bool] = False
+    """After each pass of its delegate, PyTorch still computes what the graph stands for."""
     float_needs_cpu: ClassVar[bool] = False
     """Its delegate would take a float operator of a quantized model, and narrow it."""
 

@@ -49,7 +49,7 @@ def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: 
 
 
 def _linked(blocks: Iterable[Block], report: Report, link: str) -> str:
-    return f"{_render(blocks)}\n\nRun {text(report.run)}. [Full report]({link})"
+    return f"{render(blocks)}\n\nRun {text(report.run)}. [Full report]({link})"
 
 
 def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> None:
@@ -69,7 +69,7 @@ def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> 
         *_news(report, _MOST_IN_SUMMARY),
         Section("Results", results),
     ]
-    summary = _render([Section(f"opgap, {report.sweep}", parts, Text(_outcome(report, failing)))])
+    summary = render([Section(f"opgap, {report.sweep}", parts, Text(_outcome(report, failing)))])
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{summary}\n"[:_LONGEST_SUMMARY], encoding="utf-8")
 
@@ -106,7 +106,7 @@ def _operator(row: GapRow) -> list[str]:
     return [str(row.debug_handle), wording.operator_name(row), row.module, *gaps]
 
 
-def _render(blocks: Iterable[Block], level: int = 2) -> str:
+def render(blocks: Iterable[Block], level: int = 2) -> str:
     return "\n\n".join(_block(it, level) for it in blocks)
 
 
@@ -129,7 +129,7 @@ def _block(block: Block, level: int) -> str:
             return "\n    - ".join([first + text(rest.text), *map(_line, parts)])
         case Section(title, inner, status, reason):
             heading = f"{'#' * level} {text(title)}{f': {_marked(status)}' if status else ''}"
-            return "\n\n".join(filter(None, [heading, text(reason), _render(inner, level + 1)]))
+            return "\n\n".join(filter(None, [heading, text(reason), render(inner, level + 1)]))
 
 
 def fenced(lines: str) -> str:

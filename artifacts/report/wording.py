@@ -192,6 +192,8 @@ def problem_text(cell: CellReport) -> str:
             for it in missed
         )
     failing = [output for output in cell.outputs if output.problem]
+    if cell.verdict == "gap" and not cell.ran_on and any(it.pass_name for it in cell.culprits):
+        return "one of the backend's passes changes the results, in PyTorch"
     if cell.verdict == "gap" and not failing:
         what = "metrics" if cell.metrics else "tokens" if cell.generation else "outputs"
         overflows = all(culprit.cause == "overflow" for culprit in cell.culprits)

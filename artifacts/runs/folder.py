@@ -57,6 +57,11 @@ class Header(Record):
     is_scheduled: bool = False
 
 
+def new_run_id(started: datetime) -> str:
+    """Ids sort by time, also within one second."""
+    return f"{started:%Y%m%d-%H%M%S}-{started.microsecond >> 12:02x}{secrets.token_hex(2)}"
+
+
 @dataclass(frozen=True)
 class RunFolder:
     store: Store
@@ -70,10 +75,7 @@ class RunFolder:
         inherited: Sequence[Progress] = (),
         baseline: bytes | None = None,
     ) -> "RunFolder":
-        started = header.started
-        # Ids sort by time, also within one second.
-        suffix = f"{started.microsecond >> 12:02x}{secrets.token_hex(2)}"
-        run = cls(store, f"{started:%Y%m%d-%H%M%S}-{suffix}")
+        run = cls(store, new_run_id(header.started))
         leases.renew(store, f"{run.folder}/{_LEASE}")
         for index, progress in enumerate(inherited):
             run.save_progress(index, progress)

@@ -30,6 +30,7 @@ from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import (
     STAGES,
     CellReport,
+    Culprit,
     Failure,
     Files,
     OperatorCounts,
@@ -68,6 +69,10 @@ class Progress(Record):
     diagnosis: Diagnosis | None = None
     cure: Cure | None = None
     not_run: NotRun | None = None
+    wrong_pass: Culprit | None = None
+    """Of a cell that could not run. It is a gap all the same."""
+    why_no_passes: str | None = None
+    """Why its backend's passes could not be checked."""
     environment: EnvironmentReport | None = None
     runtime: EnvironmentReport | None = None
     passes_elsewhere: tuple[Elsewhere, ...] = ()
@@ -99,6 +104,8 @@ class Progress(Record):
     def verdict(self) -> Verdict:
         if self.error:
             return "error"
+        if self.wrong_pass:
+            return "gap"
         return "not_run" if self.gap is None or self.why_not_run else self.gap.verdict
 
     @property
@@ -106,7 +113,7 @@ class Progress(Record):
         """A pass is earned: a cell with no gap is still none if something was not judged."""
         if self.gap and self.gap.verdict == "pass" and not self.error:
             return self.gap.why_unjudged
-        return self.not_run.reason if self.not_run else None
+        return self.not_run.reason if self.not_run and not self.wrong_pass else None
 
     def after(self, stage: Stage, status: StageStatus, result: Record) -> "Progress":
         """With one more stage done. The result of one that was not is a `Failure` or `NotRun`."""
@@ -190,6 +197,8 @@ def report_cell(store: Store, cell: Cell, progress: Progress) -> CellReport:
         trials = diagnosis.search.trials if diagnosis.search else ()
         fields.update(sizes=diagnosis.sizes, culprits=diagnosis.culprits, trials=trials)
         warnings += _search_warnings(diagnosis)
+    fields |= {"culprits": [progress.wrong_pass]} if progress.wrong_pass else {}
+    warnings += _pass_warnings(progress)
     if progress.next_stage:
         warnings.append(f"The run stopped before this cell's {progress.next_stage} stage ended.")
     environment = progress.environment or EnvironmentReport(
@@ -271,6 +280,13 @@ def _search_warnings(diagnosis: Diagnosis) -> Iterator[str]:
             "No piece of the model fails this way on its own. So the cause may be the model's"
             " arguments, its outputs, or the device."
         )
+
+
+def _pass_warnings(progress: Progress) -> Iterator[str]:
+    if progress.wrong_pass and progress.not_run:
+        yield f"The program itself did not run. {progress.not_run.reason}"
+    if progress.why_no_passes:
+        yield f"The backend's passes could not be checked: {progress.why_no_passes}"
 
 
 def _execution_warnings(executed: Executed, is_said: bool) -> Iterator[str]:

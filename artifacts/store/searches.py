@@ -46,3 +46,25 @@ class Diagnosis(Record):
         named = {handle for culprit in found for handle in culprit.handles}
         found += tuple(it for it in self.without_kernel if named.isdisjoint(it.handles))
         return tuple(culprit.model_copy(update={"sizes": failing}) for culprit in found)
+
+
+class PassRun(Record):
+    """One of a backend's own passes, which has changed the graph or raised."""
+
+    name: str
+    has_raised: bool = False
+    problem: str | None = None
+    """With the graph's results in PyTorch, against those from before it."""
+    is_cleared: bool = False
+    """PyTorch could judge all that it did."""
+    handles: tuple[int, ...] = ()
+
+
+class FaultyPass(Record):
+    name: str
+    evidence: str
+    handles: tuple[int, ...] = ()
+
+
+class PassesChecked(Stored):
+    faulty: FaultyPass | None

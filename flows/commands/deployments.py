@@ -1,4 +1,4 @@
-"""The sweep flow's Prefect deployments."""
+"""The flows' Prefect deployments."""
 
 import contextlib
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import available_timezones
 
+from prefect import Flow
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import RunnerDeployment
@@ -17,7 +18,9 @@ from prefect.types.entrypoint import EntrypointType
 
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import ConfigError, suggest
+from opgap.configs.hunt import HuntRequest
 from opgap.configs.loading import Request
+from opgap.flows.hunt import hunt_flow
 from opgap.flows.starting import start_afresh
 from opgap.flows.sweep import sweep_flow
 
@@ -32,18 +35,25 @@ class Nightly:
     work_pool: str | None = None
     strict: bool = False
     junit: str | None = None
+    hunt_minutes: float | None = None
+    """With these, it is a hunt on the file's targets."""
 
     def deployment(self, store: Store) -> RunnerDeployment:
         """Checks the sweep and the schedule, and needs no server."""
-        sweep = start_afresh(store, Request(file=self.file)).sweep
-        parameters = {
+        flow: Flow[..., Any] = sweep_flow if self.hunt_minutes is None else hunt_flow
+        parameters: dict[str, Any] = {
             "sweep_file": self.file,
             "folder": str(Path.cwd()),
             "store": store.location,
-            "strict": self.strict,
-            "junit": self.junit,
         }
+        if self.hunt_minutes is None:
+            sweep = start_afresh(store, Request(file=self.file)).sweep
+            parameters |= {"strict": self.strict, "junit": self.junit}
+        else:
+            parameters |= {"minutes": self.hunt_minutes}
+            sweep = HuntRequest(**parameters).load()
         return _deployment(
+            flow,
             sweep.name,
             schedules=[self._schedule()],
             parameters=parameters,
@@ -98,18 +108,18 @@ def refuse_to_replace_another(deployment: RunnerDeployment) -> None:
             )
 
 
-def manual_deployment() -> RunnerDeployment:
+def manual_deployment(flow: Flow[..., Any] = sweep_flow) -> RunnerDeployment:
     """Holds the runs that are started by hand, as Prefect's UI can retry only a deployment's.
 
     It is named for the machine, whose files those runs refer to.
     """
-    description = "Runs of 'opgap run' and 'opgap rerun'. Retry works while 'opgap ui' is running."
-    return _deployment(f"manual on {socket.gethostname()}", description=description)
+    description = "Runs that were started by hand. Retry works while 'opgap ui' is running."
+    return _deployment(flow, f"manual on {socket.gethostname()}", description=description)
 
 
-def _deployment(name: str, **options: Any) -> RunnerDeployment:
+def _deployment(flow: Flow[..., Any], name: str, **options: Any) -> RunnerDeployment:
     # Prefect refuses these characters, and takes a name that ends in .py for a path.
     allowed = re.sub(r"[/%&><]|\.(?=py$)", "_", name)
     return RunnerDeployment.from_flow(
-        sweep_flow, allowed, entrypoint_type=EntrypointType.MODULE_PATH, **options
+        flow, allowed, entrypoint_type=EntrypointType.MODULE_PATH, **options
     )

@@ -1,15 +1,20 @@
-"""Runs a sweep from this process, with whatever it needs started and stopped around it."""
+"""Runs a sweep or a hunt from this process, with what it needs started and stopped around it."""
 
 import contextlib
 import gc
 import logging
+import pkgutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from opgap.artifacts.hunts.folder import Hunt, HuntFolder
 from opgap.artifacts.runs.folder import RUNS, RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import ConfigError, Unavailable
+from opgap.configs.hunt import HuntRequest
+from opgap.configs.sweep import Sweep
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.starting import Launch
 from opgap.tasks.stages.context import SEARCH_LOG
@@ -29,29 +34,46 @@ def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFol
         )
     parent = {"fix" if options.fix else "rerun": start.parent.id} if start.parent else {}
     store.prepare()
-    for environment in {
-        it.environment for it in start.sweep.cells() if not it.environment.packages
-    }:
+    _start_workers(start.sweep, imports, warms_up=not (imports or store.names(RUNS)))
+    _run_flow("sweep", {**options.parameters(), "store": store.location, **parent}, observer)
+    assert observer.run is not None
+    return observer.run
+
+
+def launch_hunt(request: HuntRequest, observer: Observer) -> Hunt:
+    sweep, store = request.load(), open_store(request.store)
+    store.prepare()
+    _start_workers(sweep, (), warms_up=True)
+    _run_flow("hunt", {**request.model_dump(mode="json"), "store": store.location}, observer)
+    assert isinstance(observer.run, HuntFolder)
+    result = observer.run.result()
+    assert result is not None
+    return result
+
+
+def _start_workers(sweep: Sweep, imports: Sequence[str], warms_up: bool) -> None:
+    """To warm up pays where there is nothing to reuse, as a core is free while Prefect starts."""
+    for environment in {it.environment for it in sweep.cells() if not it.environment.packages}:
         # Each cell says why an environment cannot be had.
         with contextlib.suppress(Unavailable):
-            starter = POOL.start(
-                *imports, toolchain=toolchain_of(environment, uuid.uuid4().hex, SEARCH_LOG.info)
-            )
-            if not (imports or store.names(RUNS)):
-                # It has nothing to reuse, and a core is free while Prefect starts.
+            toolchain = toolchain_of(environment, uuid.uuid4().hex, SEARCH_LOG.info)
+            starter = POOL.start(*imports, toolchain=toolchain)
+            if warms_up:
                 starter.warm_up()
+
+
+def _run_flow(name: str, parameters: dict[str, Any], observer: Observer) -> None:
     # Only now, so that Prefect's imports overlap the workers'.
     with _uncollected():
         from opgap.flows.commands.manual_run import run_here
 
+        flow = pkgutil.resolve_name(f"opgap.flows.{name}:{name}_flow")
     token = OBSERVER.set(observer)
     try:
         with prefect_logs_off_the_terminal():
-            run_here({**options.parameters(), "store": store.location, **parent})
+            run_here(parameters, flow)
     finally:
         OBSERVER.reset(token)
-    assert observer.run is not None
-    return observer.run
 
 
 @contextlib.contextmanager

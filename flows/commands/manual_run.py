@@ -4,6 +4,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 import httpx
+from prefect import Flow
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.deployments.runner import DeploymentApplyError
@@ -20,14 +21,14 @@ from opgap.flows.sweep import sweep_flow
 from opgap.tasks.stages.context import RunCancelled
 
 
-def run_here(parameters: dict[str, Any]) -> None:
+def run_here(parameters: dict[str, Any], flow: Flow[..., Any] = sweep_flow) -> None:
     """Raises what kept the flow from its report. A gap or an error in a cell is not that."""
     is_embedded, started = not get_current_settings().api.url, datetime.now(timezone.utc)
     try:
         # On a copy of the settings, which the run may change.
         with prefect_server(), temporary_settings():
             state = run_flow(
-                sweep_flow, _create_flow_run(parameters), parameters, return_type="state"
+                flow, _create_flow_run(flow, parameters), parameters, return_type="state"
             )
             assert isinstance(state, State)
             if is_embedded and state.is_failed():
@@ -51,14 +52,14 @@ def run_here(parameters: dict[str, Any]) -> None:
         ) from error
 
 
-def _create_flow_run(parameters: dict[str, Any]) -> FlowRun:
+def _create_flow_run(flow: Flow[..., Any], parameters: dict[str, Any]) -> FlowRun:
     with get_client(sync_client=True) as client:
         try:
             # Where an event loop runs, as in a notebook, Prefect would return a coroutine.
-            deployment_id: Any = manual_deployment().apply(_sync=True)  # type: ignore[call-arg]
+            deployment_id: Any = manual_deployment(flow).apply(_sync=True)  # type: ignore[call-arg]
         except (DeploymentApplyError, PrefectHTTPStatusError):
             # An account that may not deploy can still run.
-            return client.create_flow_run(sweep_flow, parameters=parameters, state=Pending())
+            return client.create_flow_run(flow, parameters=parameters, state=Pending())
         # Pending, so that no runner takes it for its own.
         return client.create_flow_run_from_deployment(
             deployment_id, parameters=parameters, state=Pending()

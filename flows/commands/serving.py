@@ -22,6 +22,7 @@ from opgap.flows.commands.deployments import (
     manual_deployment,
     refuse_to_replace_another,
 )
+from opgap.flows.hunt import hunt_flow
 from opgap.flows.prefect.recording import close_if_abandoned
 from opgap.flows.prefect.report_server import serving_reports
 from opgap.flows.prefect.server import prefect_server
@@ -68,7 +69,8 @@ def serve(
         if not will_wait:
             on_ready(serving)
             return
-        runner.add_deployment(manual_deployment())
+        for flow in (sweep_flow, hunt_flow):
+            runner.add_deployment(manual_deployment(flow))
         bind_descendants()
         for run in RunFolder.all(store):
             close_if_abandoned(run)
@@ -101,7 +103,7 @@ async def _run(runner: Runner, scheduled: list[UUID]) -> None:
 async def _mind_stopped_schedules(runner: Runner) -> None:
     """Nothing else would take a Retry of one of their nights."""
     served: set[UUID] = served_deployments(runner)
-    own, ours = {*served}, FlowFilter(name=FlowFilterName(any_=[sweep_flow.name]))
+    own, ours = {*served}, FlowFilter(name=FlowFilterName(any_=[sweep_flow.name, hunt_flow.name]))
     async with get_client() as client:
         while True:
             with contextlib.suppress(httpx.HTTPError):

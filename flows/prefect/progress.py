@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from uuid import UUID
 
 import httpx
@@ -23,8 +23,10 @@ _CANCELLED = StateType.CANCELLING, StateType.CANCELLED
 class ProgressReporter(Observer):
     """Shows the run's progress, and ends its jobs once someone has cancelled it."""
 
-    def __init__(self, flow_run_id: UUID) -> None:
+    def __init__(self, flow_run_id: UUID, percent: Callable[[], int] | None = None) -> None:
+        """Without `percent`, it counts the stages that are done."""
         super().__init__()
+        self._percent = percent or (lambda: self.percent)
         self._flow_run_id, self._has_ended = flow_run_id, threading.Event()
         self._artifact_id: UUID | None = None
         self._shown: int | None = None
@@ -57,12 +59,12 @@ class ProgressReporter(Observer):
                         POOL.cancel(self.run.id)
 
     def _show_progress(self, client: SyncPrefectClient) -> None:
-        before, self._shown = self._shown, self.percent
+        before, self._shown = self._shown, self._percent()
         if self._artifact_id is None:
             artifact = ArtifactCreate(
                 type="progress",
                 data=self._shown,
-                description="Stages done",
+                description="Done",
                 flow_run_id=self._flow_run_id,
             )
             self._artifact_id = client.create_artifact(artifact).id

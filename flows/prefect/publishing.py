@@ -12,6 +12,8 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 
 from opgap.artifacts.formats import StoreError
+from opgap.artifacts.hunts import wording as hunts
+from opgap.artifacts.hunts.folder import Hunt
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.pages import markdown
 from opgap.artifacts.report import wording
@@ -56,6 +58,15 @@ def publish(run: StoredRun, report: Report) -> None:
         key=artifact_key(*sweep, "matrix"),
         description=markdown.text(f"Models × targets: {wording.count_text(report)}"),
     )
+
+
+def publish_hunt(name: str, hunt: Hunt) -> None:
+    for title, blocks, description in (
+        ("findings", hunts.sections(hunt), hunts.count_text(hunt)),
+        ("support", hunts.support_sections(hunt.targets), "What is delegated, right and wrong"),
+    ):
+        key = artifact_key(name, "hunt", title)
+        create_markdown_artifact(markdown.render(blocks), key=key, description=description)
 
 
 def artifact_key(*names: str) -> str:

@@ -102,6 +102,11 @@ class Backend:
         return None
 
     @staticmethod
+    def clamp_on(node: Node) -> tuple[float, float] | None:
+        """The bounds of an activation that one of its passes has fused, and noted in `meta`."""
+        return None
+
+    @staticmethod
     def traits(partitioner: Partitioner) -> Traits | None:
         return None
 

@@ -69,10 +69,10 @@ class RunContext:
     """Keeps other processes off the device with that name. It takes a Prefect server."""
 
     @classmethod
-    def of(cls, run: RunFolder, sweep: Sweep) -> "RunContext":
+    def of(cls, run: RunFolder, sweep: Sweep, folder: Path | None = None) -> "RunContext":
         memory = int(sweep.memory_gb * GIGABYTE) if sweep.memory_gb else None
         workers = sweep.workers or default_worker_count()
-        limits, folder = Limits(sweep.timeout_s, memory), run.header().request.folder
+        limits, folder = Limits(sweep.timeout_s, memory), folder or run.header().request.folder
         context = cls(run, limits, workers, sweep.search_s, sweep.taps, folder)
         secrets = tuple(it for model in sweep.models for it in secrets_in(model.args))
         return replace(context, is_crowded=len(sweep.cells()) >= workers, secrets=secrets)

@@ -7,7 +7,21 @@ from typing import Annotated
 
 import typer
 
-from opgap.cli import check, diff, doctor, fix, gc, importing, repro, rerun, run, serve, setup, show
+from opgap.cli import (
+    check,
+    diff,
+    doctor,
+    fix,
+    gc,
+    hunt,
+    importing,
+    repro,
+    rerun,
+    run,
+    serve,
+    setup,
+    show,
+)
 from opgap.cli.signals import stop_on_signals
 from opgap.cli.terminal import ERRORS, plain
 from opgap.configs.errors import NOT_ON_WINDOWS, ConfigError, NotFoundError, OpgapError
@@ -26,7 +40,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings=check.SETTINGS)(check.check)
-_DAILY = (run.run, rerun.rerun, show.show, fix.fix, repro.repro, diff.diff)
+_DAILY = (run.run, rerun.rerun, show.show, fix.fix, repro.repro, diff.diff, hunt.hunt)
 for command in (*_DAILY, serve.schedule, serve.ui, gc.gc):
     app.command()(command)
 app.command("import")(importing.import_dump)

@@ -56,12 +56,27 @@ def schedule(
     store: StoreOption = None,
     strict: StrictOption = False,
     junit: JunitOption = None,
+    hunt_minutes: Annotated[
+        float | None,
+        typer.Option(
+            "--hunt", metavar="MINUTES", help="Hunt on the file's targets, and leave its models."
+        ),
+    ] = None,
 ) -> None:
-    """Run a sweep on a schedule, as a Prefect deployment."""
+    """Run a sweep or a hunt on a schedule, as a Prefect deployment."""
     from opgap.artifacts.store.opening import open_store
+    from opgap.configs.errors import ConfigError
+    from opgap.configs.hunt import HuntRequest
     from opgap.configs.loading import Request
 
-    name, chosen = Request(file=sweep).load().name, open_store(store)
+    if hunt_minutes is not None and (strict or junit):
+        raise ConfigError("--strict and --junit are for a sweep. Leave them out with --hunt.")
+    request = (
+        Request(file=sweep)
+        if hunt_minutes is None
+        else HuntRequest(sweep_file=sweep, minutes=hunt_minutes)
+    )
+    name, chosen = request.load().name, open_store(store)
     chosen.prepare()
     from opgap.flows.commands.deployments import Nightly
     from opgap.flows.commands.serving import serve
@@ -83,7 +98,13 @@ def schedule(
         if serving.will_wait:
             _say("The schedule runs for as long as this command does. Press Ctrl-C to stop.")
 
-    serve(chosen, port, Nightly(sweep, cron, timezone, work_pool, strict, junit), on_ready, _warn)
+    serve(
+        chosen,
+        port,
+        Nightly(sweep, cron, timezone, work_pool, strict, junit, hunt_minutes),
+        on_ready,
+        _warn,
+    )
 
 
 def _say(text: str) -> None:

@@ -18,6 +18,7 @@ class VulkanTarget(VulkanDriverTarget):
     delegate_id = "VulkanBackend"
     device_options = (*VulkanDriverTarget.device_options, "runtime")
     narrows_to_fp16 = True
+    passes_run_in_torch = True
 
     runtime: ExistingPath | None = None
 

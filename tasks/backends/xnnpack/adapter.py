@@ -48,6 +48,7 @@ _CLAMPED = ("add", "sub", "mul", "linear", *CLAMPS)
 # Each delegate starts with this, and the offset of its graph. The numbers are from its schema.fbs.
 _HEADER = re.compile(rb"\0{4}XH00..(.{4})", re.DOTALL)
 _VALUES, _QUANTIZED_VALUE, _DATATYPES = 2, 2, {2: FP16, 14: BF16}
+_FUSED_ACTIVATION = "XNN_FUSED_ACTIVATION"
 _PADS = ("pad", "constant_pad_nd")
 _CONFIG_LOGGERS = "executorch.backends.xnnpack.partition.config."
 
@@ -63,6 +64,11 @@ def make_partitioner(program: ExportedProgram, **options: bool) -> Partitioner:
 
 class Xnnpack(Backend):
     target: XnnpackTarget
+
+    @staticmethod
+    def clamp_on(node: Node) -> tuple[float, float] | None:
+        fused = node.meta.get(_FUSED_ACTIVATION)
+        return fused and (float(fused.output_min), float(fused.output_max))
 
     @staticmethod
     def traits(partitioner: Partitioner) -> Traits:

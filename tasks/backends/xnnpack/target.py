@@ -51,6 +51,7 @@ class XnnpackTarget(BackendTarget):
     converting_kernels = "Transpose|Convert|Copy|Pack LH"
     runs_on_arm = True
     varies_by_core = True
+    passes_run_in_torch = True
     options_by_precision = _OPTIONS
 
     per_channel: bool = True

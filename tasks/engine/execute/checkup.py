@@ -7,6 +7,7 @@ import torch
 
 from opgap.configs.targets import FORWARD, BackendTarget
 from opgap.tasks.backends.base import load_backend
+from opgap.tasks.engine.execute.plainly import to_edge_plainly
 from opgap.tasks.engine.quantize.quantize import quantize
 from opgap.tasks.graphs.gaps import measure
 from opgap.tasks.graphs.operators import has_delegates
@@ -25,8 +26,7 @@ def try_backend(target: BackendTarget, found: dict[str, object]) -> None:
     if target.is_quantized:
         program = quantize(program, backend, inputs)
     with tempfile.TemporaryDirectory() as folder:
-        own = backend.steps.partitioner
-        edge = backend.to_edge(program, own(program) if own else None)
+        edge = to_edge_plainly(backend, program)
         if has_delegates(edge.exported_program().graph_module) != target.delegates:
             raise RuntimeError("the backend did not take a convolution.")
         written = backend.write(edge, Path(folder))

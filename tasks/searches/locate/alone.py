@@ -7,7 +7,6 @@ from opgap.artifacts.report.wording import culprit_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Compared
 from opgap.artifacts.tables.placement import Placement
-from opgap.artifacts.tables.rows import HandleRow
 from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.deadline import Deadline, OutOfTime
@@ -76,13 +75,7 @@ class _Inquiry:
 
     def tried(self, culprit: Culprit) -> Culprit:
         pieces = self._pieces(culprit.sample, with_taps=True)
-        # A culprit leaves out the views between its operators.
-        between = range(min(culprit.handles), max(culprit.handles) + 1)
-        handles = [
-            handle
-            for handle, row in pieces.operators.items()
-            if handle in culprit.handles or (handle in between and _is_a_view(row))
-        ]
+        handles = pieces.spanned_by(culprit)
         try:
             result = pieces.run(handles)
         except OutOfTime:
@@ -123,12 +116,6 @@ class _Inquiry:
             pieces = Pieces(self._work, sample, with_taps=with_taps, deadline=self.deadline)
             self.pieces[sample, with_taps] = pieces
         return self.pieces[sample, with_taps]
-
-
-def _is_a_view(row: HandleRow) -> bool:
-    return not (
-        row.is_compute or row.writes or row.expression or "higher_order" in row.op
-    ) and bool(row.dtype)
 
 
 ALONE = Task("alone", try_alone, has_suspects)

@@ -14,7 +14,7 @@ from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Compared
 from opgap.artifacts.store.searches import CutOut
 from opgap.artifacts.tables.parquet import read_rows
-from opgap.artifacts.tables.rows import GapRow
+from opgap.artifacts.tables.rows import GapRow, HandleRow
 from opgap.configs.overrides import WEIGHTS
 from opgap.tasks.devices.kernels import libraries_behind
 from opgap.tasks.engine.blame.naming import culprit_of
@@ -55,7 +55,7 @@ class Pieces:
         """`sample` is one that fails, if that is known. Taps tell a fault from a low precision."""
         work = _with_its_own_weights(work.where_it_ran)
         self._with_taps, self._sample = with_taps, sample or 0
-        self._work, self._until, self._exported = work, until, work.stored.exported
+        self.work, self._until, self._exported = work, until, work.stored.exported
         self.deadline = deadline or Deadline(work.context.search_seconds)
         self._results: dict[str, PieceResult] = {}
         self._part = self._whole_part(sample)
@@ -64,10 +64,19 @@ class Pieces:
 
     @functools.cached_property
     def kinds(self) -> dict[int, str]:
-        return self._work.run("units", job.list_units)
+        return self.work.run("units", job.list_units)
 
     def units(self) -> list[int]:
         return [*self.kinds]
+
+    def spanned_by(self, culprit: Culprit) -> list[int]:
+        """A culprit leaves out the views between its operators."""
+        between = range(min(culprit.handles), max(culprit.handles) + 1)
+        return [
+            handle
+            for handle, row in self.operators.items()
+            if handle in culprit.handles or (handle in between and _is_a_view(row))
+        ]
 
     def run(self, handles: Sequence[int], keeps_layouts: bool = True) -> PieceResult:
         entry, part = self._describe(handles, keeps_layouts)
@@ -76,9 +85,7 @@ class Pieces:
             result = self._results[entry] = self._run(self.cut_out(handles, keeps_layouts))
             outcome = _outcome(result)
             self.trials.append(Trial(handles=part.handles, outcome=outcome))
-            self._work.tell(
-                f"trial {len(self.trials)}, {len(handles)} operator(s) alone: {outcome}"
-            )
+            self.work.tell(f"trial {len(self.trials)}, {len(handles)} operator(s) alone: {outcome}")
         return self._results[entry]
 
     def run_together(self, each: Sequence[Sequence[int]]) -> list[PieceResult]:
@@ -93,12 +100,12 @@ class Pieces:
     def cut_out(self, handles: Sequence[int], keeps_layouts: bool = True) -> CutOut | None:
         entry, part = self._describe(handles, keeps_layouts)
         return attempt(
-            lambda: self._work.build_once("piece", entry, CutOut, job.cut_out, part).result
+            lambda: self.work.build_once("piece", entry, CutOut, job.cut_out, part).result
         )[0]
 
     def culprit(self, handles: Sequence[int], cause: Cause, finding: str, advice: str) -> Culprit:
         """Of a piece that has failed."""
-        work = self._work
+        work = self.work
         placements = work.stored.placements() if work.progress.lower else {}
         found = culprit_of(self.operators, handles, cause, finding, advice, self._sample)
         kernels = libraries_behind(work.cell.target, placements, handles)
@@ -130,14 +137,14 @@ class Pieces:
         part = self._part.model_copy(
             update={"handles": tuple(handles), "keeps_layouts": keeps_layouts}
         )
-        return self._work.entry("piece", self._work.stored.sources, part.model_dump()), part
+        return self.work.entry("piece", self.work.stored.sources, part.model_dump()), part
 
     def _run(self, piece: CutOut | None) -> PieceResult:
         if piece is None:
             return PieceResult(None)
         start = piece_progress(piece)
         trial = replace(
-            self._work, progress=start, wants_taps=self._with_taps, fixed_size=None, samples=None
+            self.work, progress=start, wants_taps=self._with_taps, fixed_size=None, samples=None
         )
         done = run_trial(trial, until=self._until)
         if done.failure:
@@ -147,14 +154,14 @@ class Pieces:
     def _has_fault(self, compared: Compared | None) -> bool:
         if compared is None or not self._with_taps:
             return compared is not None and compared.verdict == "gap"
-        rows = read_rows(self._work.context.store.path(compared, GAPS), GapRow)
+        rows = read_rows(self.work.context.store.path(compared, GAPS), GapRow)
         is_noise = any(culprit.is_rounding for culprit in compared.culprits[:1])
         return any(row.beyond_rounding for row in rows) or (
             compared.verdict == "gap" and not is_noise
         )
 
     def _whole_part(self, sample: int | None) -> PieceSpec:
-        sizing, target = self._exported.sizing, self._work.cell.backend
+        sizing, target = self._exported.sizing, self.work.cell.backend
         samples, size = [sample or 0], None
         if sample is None and not sizing and self._until == "execute":
             # Any sample may be the one whose values the runtime refuses.
@@ -166,7 +173,7 @@ class Pieces:
             samples = [largest, counts.index(min(counts)) if sample is None else sample, largest]
         elif sizing:
             size = sizing.fixed[0] if sample is None else sizing.of_sample[sample]
-        compared = self._work.progress.gap
+        compared = self.work.progress.gap
         known = (it.first_call for it in compared.culprits) if compared else ()
         failing = max([compared.first_failing_call(sample or 0), *known]) if compared else None
         return PieceSpec(
@@ -176,6 +183,12 @@ class Pieces:
             only_first_calls=self._until == "lower",
             most_calls=None if failing is None else failing + _SPARE_CALLS,
         )
+
+
+def _is_a_view(row: HandleRow) -> bool:
+    return not (
+        row.is_compute or row.writes or row.expression or "higher_order" in row.op
+    ) and bool(row.dtype)
 
 
 def _with_its_own_weights(work: Work) -> Work:

@@ -3,6 +3,7 @@
 import platform
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from opgap.artifacts.pages.markdown import fenced, text
@@ -27,6 +28,45 @@ def printed_lines(ran: ScriptRun) -> list[str]:
     return (lines[: causes[0]] if causes else lines)[-_MOST_LINES:]
 
 
+@dataclass(frozen=True)
+class BugReport:
+    names: str
+    target: Target
+    limit_db: float | None
+    """None for a crash."""
+    origin: str
+    operators: Sequence[str]
+    ran: ScriptRun
+    versions: Mapping[str, str]
+
+    def __str__(self) -> str:
+        target, ran, what = self.target, self.ran, "fails"
+        expected = "The program lowers and runs, and its outputs are those of eager PyTorch."
+        if self.limit_db is not None:
+            what = "gives wrong results"
+            expected = (
+                f"The outputs are those of eager PyTorch, to an SQNR of {self.limit_db:g} dB or"
+                " more, and exactly for integers."
+            )
+        versions = {**self.versions, "system": platform.platform()}
+        parts = [
+            f"# {text(self.names)} {what} on {target.backend} in {target.precision}",
+            self.origin,
+            "\n".join(f"- {it}" for it in self.operators),
+            "## To reproduce",
+            f"It needs torch and ExecuTorch{f', and {ran.needs}' if ran.needs else ''}.",
+            "```sh\npython repro.py\n```",
+            "## Expected",
+            expected,
+            "## Actual",
+            f"Exit status {ran.status}:",
+            fenced("\n".join(printed_lines(ran))),
+            "## Versions",
+            "\n".join(f"- {text(name)}: {text(it)}" for name, it in versions.items()),
+        ]
+        return "\n\n".join(parts) + "\n"
+
+
 def write_bug_report(
     folder: Path,
     cell: CellReport,
@@ -39,14 +79,6 @@ def write_bug_report(
     is_private: bool,
 ) -> None:
     computing = [row for row in operators if row.is_compute] or operators
-    names = " + ".join(short_op(row.op) for row in computing)
-    what = "fails" if cell.error else "gives wrong results"
-    expected = "The program lowers and runs, and its outputs are those of eager PyTorch."
-    if not cell.error:
-        expected = (
-            f"The outputs are those of eager PyTorch, to an SQNR of {cell.limit_db:g} dB or more,"
-            " and exactly for integers."
-        )
     origin = "Its weights and inputs are random."
     if not is_private:
         origin = f"It is cut from {text(cell.model)}, with that model's weights and tensors."
@@ -55,32 +87,22 @@ def write_bug_report(
         if is_confirmed
         else f"**The script did not show the fault of {cell.ran_on or 'the sweep'} here.** "
     )
-    system = {"system": platform.platform()}
-    system |= (
-        {"device": cell.device}
-        if cell.device and not (is_private and cell.ran_on == "device")
-        else {}
-    )
-    parts = [
-        f"# {text(names)} {what} on {target.backend} in {target.precision}",
-        f"{doubt}`repro.py` holds {len(computing)} operator(s), and reads `tensors.pt`. {origin}",
-        "\n".join(
-            f"- `{row.op}`, which returns {row.dtype} {text(row.shape)}"
+    names_device = cell.device and not (is_private and cell.ran_on == "device")
+    report = BugReport(
+        names=" + ".join(short_op(row.op) for row in computing),
+        target=target,
+        limit_db=None if cell.error else cell.limit_db,
+        origin=f"{doubt}`repro.py` holds {len(computing)} operator(s), and reads `tensors.pt`."
+        f" {origin}",
+        operators=[
+            f"`{row.op}`, which returns {row.dtype} {text(row.shape)}"
             + _where(target, placements, row.debug_handle)
             for row in operators
-        ),
-        "## To reproduce",
-        f"It needs torch and ExecuTorch{f', and {ran.needs}' if ran.needs else ''}.",
-        "```sh\npython repro.py\n```",
-        "## Expected",
-        expected,
-        "## Actual",
-        f"Exit status {ran.status}:",
-        fenced("\n".join(printed_lines(ran))),
-        "## Versions",
-        "\n".join(f"- {text(name)}: {text(it)}" for name, it in {**versions, **system}.items()),
-    ]
-    (folder / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+        ],
+        ran=ran,
+        versions={**versions, **({"device": str(cell.device)} if names_device else {})},
+    )
+    (folder / "report.md").write_text(str(report), encoding="utf-8")
 
 
 def _where(target: Target, placements: Mapping[int, Placement], handle: int) -> str:

@@ -3,14 +3,15 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opgap.artifacts.files import CALIBRATION, INPUTS
+from opgap.artifacts.files import CALIBRATION, INPUTS, SCRIPT
 from opgap.artifacts.store.searches import ScriptRun
-from opgap.configs.targets import FORWARD
+from opgap.configs.targets import FORWARD, BackendTarget
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Step
 from opgap.tasks.devices.emulator.device import Emulator
@@ -22,20 +23,35 @@ from opgap.tasks.searches.pieces.source import module_source, weight_names
 from opgap.tasks.stages.loading import backend_of, model_of, reference_of
 from opgap.tasks.stages.stored_cell import StoredCell
 
-SCRIPT = "repro.py"
-
 
 def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int | None) -> ScriptRun:
     """With a seed, random tensors take the place of the model's own."""
-    # Loading a backend changes the environment, and the script has to do without that.
-    environment = _environment(stored)
+    environment = environment_for(stored.cell.backend)
     backend, model, counts = backend_of(stored), model_of(stored), stored.exported.inputs
-    program = reference_of(stored)[FORWARD]
-    weights = weight_names(program)
     samples, calibration = (
         [call.inputs for sample in model.samples(range(count), table=table) for call in sample]
         for table, count in ((INPUTS, counts.samples), (CALIBRATION, counts.calibration_samples))
     )
+    code = stored.exported.user_code
+    imports = [*(code.defining_modules if code else ())]
+    imports += ["executorch.exir"] if stored.exported.is_quantized else []
+    given = reference_of(stored)[FORWARD], samples, calibration
+    write_repro(backend, *given, folder, limit_db, stored.lowering.quantizes, imports, seed)
+    return run_script(folder, environment, script_needs(backend))
+
+
+def write_repro(
+    backend: Backend,
+    program: Program,
+    samples: Sequence[Sequence[Any]],
+    calibration: Sequence[Sequence[Any]],
+    folder: Path,
+    limit_db: float,
+    quantizes: bool,
+    imports: Sequence[str] = (),
+    seed: int | None = None,
+) -> None:
+    weights = weight_names(program)
     held = {name: program.constants[node].clone() for node, name in weights.items()}
     if seed is not None:
         torch.manual_seed(seed)
@@ -44,15 +60,11 @@ def write_and_run(stored: StoredCell, folder: Path, limit_db: float, seed: int |
         calibration = samples if calibration else []
     torch.save({"weights": held, "samples": samples, "calibration": calibration}, folder / TENSORS)
     shapes = [_dynamic_axes(program, node.meta["val"]) for node in program.inputs]
-    code = stored.exported.user_code
-    imports = [*(code.defining_modules if code else ())]
-    imports += ["executorch.exir"] if stored.exported.is_quantized else []
-    written = module_source(program, weights), shapes, limit_db, stored.lowering.quantizes, imports
+    written = module_source(program, weights), shapes, limit_db, quantizes, imports
     source, files = write_script(backend, _loader(backend, program), *written)
     for name, content in files.items():
         (folder / name).write_bytes(content)
     (folder / SCRIPT).write_text(source, encoding="utf-8")
-    return _run(folder, environment, script_needs(backend))
 
 
 def _loader(backend: Backend, program: Program) -> Step:
@@ -63,15 +75,16 @@ def _loader(backend: Backend, program: Program) -> Step:
 
 def run_again(stored: StoredCell, folder: Path, ran: ScriptRun) -> ScriptRun:
     """In a worker of another environment."""
-    return _run(folder, _environment(stored), ran.needs)
+    return run_script(folder, environment_for(stored.cell.backend), ran.needs)
 
 
-def _environment(stored: StoredCell) -> dict[str, str]:
-    files = stored.cell.backend.runtime_files()
+def environment_for(target: BackendTarget) -> dict[str, str]:
+    """To be taken before a backend is loaded. That changes it, and a script has to do without."""
+    files = target.runtime_files()
     return {**os.environ, **{name: str(it) for name, it in files.items()}}
 
 
-def _run(folder: Path, environment: dict[str, str], needs: str) -> ScriptRun:
+def run_script(folder: Path, environment: dict[str, str], needs: str) -> ScriptRun:
     done = subprocess.run(
         [sys.executable, "-B", "-W", "ignore", SCRIPT],
         cwd=folder,

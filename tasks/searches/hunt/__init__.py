@@ -1,0 +1,1 @@
+"""Generates small models, and reduces those that a backend gets wrong to their causes."""

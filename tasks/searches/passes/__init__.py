@@ -1,0 +1,1 @@
+"""Finds out whether one of a backend's own passes is at fault."""
