@@ -9,6 +9,7 @@ from opgap.artifacts.formats import FORMAT, Record
 
 CPU_KERNELS = "portable"
 ANY_OPERATOR = "any"
+TRANSPOSED = "transposed"
 
 
 class Cause(Record):
@@ -23,35 +24,36 @@ class Cause(Record):
     conditions: tuple[str, ...] = ()
     signature: str = ""
     """Where a crash is raised."""
-    is_vague: bool = False
-    """Crashes of many causes end at that place."""
     said: str = ""
     pass_name: str | None = Field(default=None, alias="pass")
 
     def is_same_as(self, other: "Cause") -> bool:
         """In doubt it is, since a duplicate costs a reader more than a second look does."""
-        if (self.backend, self.kind, self.signature) != (
-            other.backend,
-            other.kind,
-            other.signature,
-        ):
+        if self.backend != other.backend:
             return False
-        if self.signature and not self.is_vague:
+        # An input whose strides are ignored gives wrong values or wrong shapes, by chance.
+        if TRANSPOSED in self.conditions and TRANSPOSED in other.conditions:
             return True
+        if (self.kind, self.signature) != (other.kind, other.signature):
+            return False
         ours, theirs = {*self.conditions}, {*other.conditions}
-        if ANY_OPERATOR in (self.at, other.at):
-            general, special = (ours, theirs) if self.at == ANY_OPERATOR else (theirs, ours)
-            return (self.at == other.at and general == special) or (
-                bool(general) and general <= special
+        # A CPU kernel's crash is at the very check that fails. A delegate has few places to fail.
+        is_precise = self.backend == CPU_KERNELS and ":" in self.signature
+        if is_precise or (self.signature and ours & theirs):
+            return True
+        if self.pass_name and self.pass_name == other.pass_name and {*self.ops} & {*other.ops}:
+            return True
+        if self.at != other.at:
+            general = ours if self.at == ANY_OPERATOR else theirs
+            return (
+                ANY_OPERATOR in (self.at, other.at) and bool(general) and general <= ours & theirs
             )
-        are_apart = ours and theirs and ours.isdisjoint(theirs)
-        return self.at == other.at and not are_apart
+        return bool(ours & theirs or not (ours and theirs))
 
     @property
     def title(self) -> str:
         needs = f" ({', '.join(self.conditions)})" * bool(self.conditions)
-        is_any = self.at == ANY_OPERATOR and len(self.ops) == 1
-        return f"{'any operator' if is_any else ' + '.join(self.ops)}{needs}"
+        return " + ".join(self.ops) + needs
 
 
 class Finding(Cause):

@@ -97,7 +97,6 @@ PROGRAM_MODULE = "executorch.exir.program._program"
 MODULE_APPLY = "torch.nn.modules.module:Module._apply"
 
 # No pass manager shows the graph between two passes, or lets one be left out.
-GRAPH_PASS = Patch("torch.fx.passes.infra.pass_base:PassBase.__call__")
-# A pass is given no weights. These have those of the program that it is run on.
+RUN_PASS = Patch("__call__")
+# A pass is given no weights. This has those of the program that it is run on.
 TRANSFORM_PROGRAM = Patch(f"{PROGRAM_MODULE}:_transform_with_pass_manager")
-PROGRAM_PASS = Patch("executorch.exir.pass_base:ExportedProgramPassBase.__call__")

@@ -44,6 +44,14 @@ def shortcuts() -> Iterator[None]:
         yield
 
 
+def for_throwaway_programs() -> contextlib.AbstractContextManager[None]:
+    if why_no_shortcuts():
+        return contextlib.nullcontext()
+    from opgap.tasks.compat.shortcuts import few_operators
+
+    return few_operators.installed()
+
+
 @contextlib.contextmanager
 def running_users_code() -> Iterator[None]:
     """It may trace or script its GraphModules in ways that read their code, so that is made."""

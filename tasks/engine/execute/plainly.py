@@ -12,8 +12,10 @@ from torch.fx import Node
 
 from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
+from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.compat.pytorch import pytree
-from opgap.tasks.graphs.operators import call_nodes, is_helper, op_name
+from opgap.tasks.devices.host import Host
+from opgap.tasks.graphs.operators import call_nodes, has_delegates, is_helper, op_name
 
 
 def to_edge_plainly(backend: Backend, program: ExportedProgram) -> EdgeProgramManager:
@@ -31,7 +33,10 @@ def run_plainly(
 ) -> list[list[Any]]:
     """Each call's outputs, after the inputs and buffers that it has written to."""
     with tempfile.TemporaryDirectory() as folder:
+        is_delegated = has_delegates(only_program(edge).graph_module)
         written = backend.write(edge, Path(folder))
-        session = backend.device().open(Path(folder, written.runnable))
+        session = (backend.device() if is_delegated else Host()).open(
+            Path(folder, written.runnable)
+        )
         outputs = ([*session.call(FORWARD, it).outputs] for it in calls)
         return [pytree.tree_map_only(torch.Tensor, torch.clone, it) for it in outputs]

@@ -28,8 +28,8 @@ _UNDEFINED = (
     "normal",
     "multinomial",
 )
-# With other arguments than its samples', torch itself writes out of bounds in these.
-_UNCHECKED = ("backward", "segment_reduce")
+# With other arguments than its samples', torch itself goes out of bounds in these.
+_UNCHECKED = ("backward", "native_", "segment_reduce")
 _SAMPLES_TAKEN_APART = 3
 _MODES = ("training", "train")
 DTYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.bool

@@ -16,7 +16,6 @@ _REFUSALS = re.compile(
     r"Missing operator|kernel '.*' not found|Missing out variants|Core ATen|Aten Canonical"
     r"|Unhandled dtype|mismatched dtypes|[Uu]nsupported dtype|not yet implemented|is not supported"
 )
-_VAGUE = re.compile(r"preprocess|[Bb]ackend|Executor|Compiler|method\.cpp")
 _LONGEST_QUOTE = 200
 
 
@@ -26,8 +25,6 @@ class Crash:
     said: str
     is_native: bool = True
     """Python has not said what went wrong."""
-    is_vague: bool = True
-    """It comes from where a compiler or a delegate reports any failure."""
 
     @property
     def is_refusal(self) -> bool:
@@ -40,15 +37,11 @@ def raised_by(error: BaseException) -> Crash:
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
     own = [it for it in frames if "/executorch/" in it.filename][-1:] or frames[-1:]
-    place = f"{Path(own[0].filename).name}:{own[0].name}"
+    names = dict.fromkeys(it.name for it in (own[0], frames[-1]))
+    place = ":".join([Path(own[0].filename).name, *names])
     is_native = "/runtime/" in own[0].filename or "/opgap/" in own[0].filename
     said = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_QUOTE)
-    return Crash(
-        f"{type(error).__name__} in {place}",
-        said,
-        is_native,
-        is_native or bool(_VAGUE.search(place)),
-    )
+    return Crash(f"{type(error).__name__} in {place}", said, is_native)
 
 
 def crash_in(log: str, crash: Crash) -> Crash:
@@ -58,7 +51,7 @@ def crash_in(log: str, crash: Crash) -> Crash:
         return crash
     status = "".join(re.findall(r" xnn_status_\w+", first[3])[:1])
     said = textwrap.shorten(first[0], _LONGEST_QUOTE)
-    return Crash(f"{first[1]}:{first[2]}{status}", said, is_vague=bool(_VAGUE.search(first[1])))
+    return Crash(f"{first[1]}:{first[2]}{status}", said)
 
 
 def is_raised_in(ran: ScriptRun, signature: str) -> bool:

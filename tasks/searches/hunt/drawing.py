@@ -13,16 +13,25 @@ import torch
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.graphs.fusions import CLAMPS
 from opgap.tasks.searches.hunt.catalog import DTYPES, Catalog
-from opgap.tasks.searches.hunt.graphs import WRITE, Graph, Leaf, Role, Step, Value, Values
+from opgap.tasks.searches.hunt.graphs import (
+    HELD,
+    WRITE,
+    Graph,
+    Leaf,
+    Role,
+    Step,
+    Value,
+    Values,
+    parameters_of,
+)
 from opgap.tasks.searches.hunt.varying import SIZES, Fitting, Shape, redrawn, varied
 
 Kind = Literal["static", "dynamic", "state"]
 _TRIES, _MOST_ELEMENTS, _LARGEST_VALUE = 12, 20_000, 1e3
-_HELD = ("weight", "bias", "running_mean", "running_var")
 # These say where, and keep their dtype whatever the data's is.
 _PLACES = ("index", "indices", "mask", "condition", "target", "attn_mask", "repeats")
 _FUSED = (*CLAMPS, "clamp", "batch_norm")
-_RANKS = (0, 1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 4, 5)
+_RANKS = (0, 1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4, 5)
 
 
 class Drawing:
@@ -41,7 +50,7 @@ class Drawing:
         """It may be shorter, or even empty. With `first`, that is its only input."""
         draw, self._is_closed = self._draw, first is not None
         last = None if first is None else self._hold(Leaf("input", first))
-        fused = [it for it in self._catalog if it.partition(".")[0] in _FUSED]
+        fused = [it for it in self._catalog if it.removesuffix(".default") in _FUSED]
         for _ in range(3 * length):
             if len(self._steps) < length:
                 follows = self._steps and fused and draw.random() < 0.25
@@ -65,7 +74,7 @@ class Drawing:
                 if isinstance(result := step.call(values), list | tuple):
                     pick = self._draw.choice([0, *range(len(result))])
                     step, result = step._replace(pick=pick), result[pick]
-                if _is_usable(result):
+                if _is_usable(result) and _has_room(step):
                     self._leaves |= leaves
                     self._steps[name := next(self._names)] = step
                     self._values = values | {name: result}
@@ -77,7 +86,7 @@ class Drawing:
         data = [
             it
             for name, own in step.arguments.items()
-            if name not in (*_HELD, *_PLACES)
+            if name not in (*HELD, *_PLACES)
             for it in _values_in(own)
         ]
         replaced = draw.choice([*data[:1] * 4, *data] or [Value(step.sources[0])])
@@ -98,7 +107,7 @@ class Drawing:
             ]
             if earlier and value in data and dtype.is_floating_point and draw.random() < 0.4:
                 return Value(draw.choice(earlier))
-            is_held = self._is_closed or draw.random() < (0.95 if name in _HELD else 0.4)
+            is_held = self._is_closed or draw.random() < (0.95 if name in HELD else 0.4)
             role: Role = "weight" if is_held else "input"
             leaves[leaf := next(self._names)] = Leaf(role, redrawn(own, shape, dtype, draw))
             return Value(leaf)
@@ -156,14 +165,20 @@ def _first(sample: Graph) -> torch.Tensor:
 
 def _start(sample: torch.Tensor, draw: random.Random) -> torch.Tensor:
     rank = draw.choice([sample.dim(), draw.choice(_RANKS)])
-    shape: Shape = tuple(draw.choice(SIZES[:6] if rank > 4 else SIZES) for _ in range(rank))
+    shape: Shape = tuple(draw.choice(SIZES[:7] if rank > 4 else SIZES) for _ in range(rank))
     shape = (draw.choice([1, 1, shape[0] % 3 + 1]), *shape[1:]) if rank > 2 else shape
     shape = tuple(sample.shape) if draw.random() < 0.25 else shape
-    dtype = draw.choice(DTYPES) if draw.random() < 0.15 else sample.dtype
+    dtype = draw.choice(DTYPES) if draw.random() < 0.12 else sample.dtype
     tensor, chance = redrawn(sample, shape, dtype, draw), draw.random()
-    if chance < 0.12 and tensor.dim() == 4:
+    if chance < 0.2 and tensor.dim() == 4:
         return tensor.clone(memory_format=torch.channels_last)
-    return tensor.mT.contiguous().mT if chance > 0.97 and tensor.dim() > 1 else tensor
+    return tensor.mT.contiguous().mT if chance > 0.98 and tensor.dim() > 1 else tensor
+
+
+def _has_room(step: Step) -> bool:
+    """torch's layers refuse bounds in the wrong order, though its operators do not."""
+    bounds = {it.name: it.default_value for it in parameters_of(step.op)} | {**step.arguments}
+    return bool(bounds.get("min_val", 0) < bounds.get("max_val", 1))
 
 
 def _is_usable(result: object) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opgap.artifacts.hunts.findings import ANY_OPERATOR, CPU_KERNELS, Cause
+from opgap.artifacts.hunts.findings import ANY_OPERATOR, CPU_KERNELS, TRANSPOSED, Cause
 from opgap.artifacts.store.searches import FaultyPass
 from opgap.tasks.searches.hunt.catalog import parts_of, plain_name
 from opgap.tasks.searches.hunt.graphs import WRITE, Graph
@@ -20,6 +20,14 @@ def owner_of(trials: Trials, reduction: Reduction) -> str:
     return CPU_KERNELS if is_shared else trials.target.backend
 
 
+def is_refused(trials: Trials, reduction: Reduction) -> bool:
+    """ExecuTorch says that it lacks the operator or the dtype, also without the backend."""
+    crash = reduction.failure.crash
+    if crash and crash.is_refusal and trials.target.delegates:
+        crash = trials.without_backend(reduction.graph).crash
+    return bool(crash and crash.is_refusal)
+
+
 def cause_of(reduction: Reduction, owner: str, at: str = "") -> Cause:
     crash, graph = reduction.failure.crash, reduction.graph
     return Cause(
@@ -29,7 +37,6 @@ def cause_of(reduction: Reduction, owner: str, at: str = "") -> Cause:
         at=at,
         conditions=tuple(sorted(reduction.conditions | ({"state"} if graph.has_state else set()))),
         signature=crash.signature if crash else "",
-        is_vague=bool(crash and crash.is_vague),
         said=crash.said if crash else "",
     )
 
@@ -39,7 +46,12 @@ def explained(trials: Trials, reduction: Reduction, known: Sequence[Cause]) -> C
     reduction.to_core_operators()
     owner = owner_of(trials, reduction)
     reduction.to_plainest_form()
-    telling = reduction.telling_steps()
+    # Kernels that ignore a layout all make the one mistake.
+    layouts = {
+        TRANSPOSED,
+        *["channels_last"] * (owner == CPU_KERNELS or not reduction.failure.crash),
+    }
+    telling = reduction.telling_steps() if layouts.isdisjoint(reduction.conditions) else []
     at = family_of(reduction.graph, telling[-1]) if telling else ANY_OPERATOR
     cause = cause_of(reduction, owner, at)
     if any(map(cause.is_same_as, known)):
@@ -48,13 +60,15 @@ def explained(trials: Trials, reduction: Reduction, known: Sequence[Cause]) -> C
         None if owner == CPU_KERNELS else _pass_behind(trials, reduction.graph, reduction.failure)
     )
     cause = cause.model_copy(update={"pass_name": found and found.name})
+    if any(map(cause.is_same_as, known)):
+        return cause
     return Lead(cause, reduction.graph.encode(), found.evidence if found else "")
 
 
 def family_of(graph: Graph, name: str) -> str:
     """One name for the operators that a backend gets as the same one."""
     parts = parts_of([replace(alone := graph.only([name]), steps={"step": alone.steps[name]})])
-    return "+".join(sorted(map(plain_name, parts))) or graph.steps[name].name
+    return "+".join(sorted({*map(plain_name, parts)} - {"empty"})) or graph.steps[name].name
 
 
 def _pass_behind(trials: Trials, graph: Graph, failure: Trial) -> FaultyPass | None:

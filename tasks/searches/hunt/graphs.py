@@ -15,6 +15,7 @@ CALLS = 3
 """The second is at the smaller size, so that what it leaves behind shows in the third."""
 SMALLER_CALL = 1
 WRITE = "copy_.default"
+HELD = ("weight", "bias", "running_mean", "running_var")
 _IDLE = ("device", "layout", "pin_memory")
 Role = Literal["input", "weight", "state"]
 Values = dict[str, torch.Tensor]

@@ -12,6 +12,7 @@ from opgap.tasks.compat.pytorch import OpOverload, pytree
 from opgap.tasks.graphs.operators import is_getitem, producer, yields_tensor
 from opgap.tasks.graphs.program import Program
 from opgap.tasks.searches.hunt.graphs import (
+    HELD,
     WRITE,
     Graph,
     Leaf,
@@ -51,6 +52,15 @@ class Reduction:
         for name in [*self.graph.steps]:
             if name in self.graph.steps and (shorter := _bypassing(self.graph, name)):
                 self.take(shorter)
+
+    def to_first_mistake(self) -> None:
+        """A wrong index can crash the operator that reads it."""
+        earlier = [*self.graph.steps][:-1]
+        if self.failure.crash and earlier:
+            trial = self._trials.run(shorter := self.graph.only(earlier))
+            if trial.kind == "wrong":
+                self.graph, self.failure = shorter, trial
+                self.to_fewest_steps()
 
     def to_core_operators(self) -> None:
         """Many operators are taken apart into the same few, and one of those may be at fault."""
@@ -150,6 +160,12 @@ def _without_dtype(dtypes: tuple[torch.dtype, ...], graph: Graph) -> Graph | Non
     )
 
 
+def _with_weights(graph: Graph) -> Graph | None:
+    steps = (it.arguments.get(name) for it in graph.steps.values() for name in HELD)
+    given = {it.name for it in steps if isinstance(it, Value) and it.name in graph.inputs}
+    return _with_leaves(graph, {it: Leaf("weight", graph.leaves[it].tensor) for it in given})
+
+
 def _static(graph: Graph) -> Graph | None:
     return _with_leaves(
         graph, {k: it._replace(smaller=None) for k, it in graph.leaves.items() if it.smaller}
@@ -166,6 +182,7 @@ def _with_an_axis(graph: Graph) -> Graph | None:
 _PLAINER: dict[str, Callable[[Graph], Graph | None]] = {
     "another quantizer": lambda it: replace(it, scheme="") if it.scheme else None,
     "dynamic sizes": _static,
+    "a weight as input": _with_weights,
     "channels_last": functools.partial(_without_layout, "channels_last"),
     "transposed": functools.partial(_without_layout, "transposed"),
     "integers": functools.partial(_without_dtype, (torch.int64, torch.int32)),

@@ -11,7 +11,7 @@ from opgap.tasks.searches.deadline import Deadline
 from opgap.tasks.searches.hunt.answers import answers_of
 from opgap.tasks.searches.hunt.catalog import Catalog
 from opgap.tasks.searches.hunt.drawing import Drawing, Kind
-from opgap.tasks.searches.hunt.explaining import cause_of, explained, owner_of
+from opgap.tasks.searches.hunt.explaining import cause_of, explained, is_refused
 from opgap.tasks.searches.hunt.graphs import Graph, joined
 from opgap.tasks.searches.hunt.plan import Catch, Lead, Round
 from opgap.tasks.searches.hunt.reducing import Reduction
@@ -48,9 +48,16 @@ class Hunter:
             it for it in target.other_quantizers if target.using(it).precision == target.precision
         ]
         scheme, ops, count, risk = draw.choice(["", *others]), steering.chooser(draw), 0, 0.0
+        has_norms = draw.random() < 0.1
         while count < _MOST_GRAPHS[kind] and risk < _MOST_RISK:
             drawing = Drawing(self._catalog, ops.__next__, draw, next(self._names))
             graph = replace(drawing.graph(draw.choice(_LENGTHS), kind), scheme=scheme)
+            # For these, a quantizer takes seconds to export its patterns.
+            is_slow = target.is_quantized and any(
+                "batch_norm" in it.op for it in graph.steps.values()
+            )
+            if is_slow and not has_norms:
+                continue
             if answers := answers_of(graph, target.numerics):
                 own = steering.risk(graph)
                 if draw.random() < (1 - own) ** 3:
@@ -84,16 +91,18 @@ class Hunter:
                 self._catch.counts["unrepeated"] += 1
                 return
         reduction.to_fewest_steps()
+        reduction.to_first_mistake()
         crash = reduction.failure.crash
-        is_refusal = crash and crash.is_refusal and owner_of(self._trials, reduction) == CPU_KERNELS
-        outcome: Outcome = "unsupported" if is_refusal else "crash" if crash else "wrong"
+        is_beyond = is_refused(self._trials, reduction) or not self._trials.is_sound(
+            reduction.graph
+        )
+        outcome: Outcome = "unsupported" if is_beyond else "crash" if crash else "wrong"
         self._steering.note(reduction.graph, outcome, reduction.failure.delegated)
-        if is_refusal:
+        if is_beyond:
             return
-        owners = CPU_KERNELS, self._trials.target.backend
-        guesses = (cause_of(reduction, it) for it in owners if crash and not crash.is_vague)
-        same = next((it for it in guesses if any(map(it.is_same_as, self._known))), None)
-        found = same or explained(self._trials, reduction, self._known)
+        guess = cause_of(reduction, CPU_KERNELS)
+        is_known = crash and any(map(guess.is_same_as, self._known))
+        found = guess if is_known else explained(self._trials, reduction, self._known)
         if isinstance(found, Lead):
             self._catch.leads.append(found)
             self._known.append(found.cause)

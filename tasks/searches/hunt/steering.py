@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import random
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -16,7 +17,9 @@ from opgap.tasks.searches.hunt.catalog import Catalog, parts_of, plain_name
 from opgap.tasks.searches.hunt.graphs import WRITE, Graph, Step, Value, layout_name, parameters_of
 
 # What stays on the CPU is still a neighbour of what does not.
-_LEAST_INTEREST, _WITHOUT_KERNEL = 0.03, 0.03
+_LEAST_INTEREST, _WITHOUT_KERNEL = 0.02, 0.01
+# A backend gives these its own layouts and fusions, and few tensors fit them.
+_OF_LAYERS, _FOR_A_LAYER = {"weight", "kernel_size", "output_size"}, 4
 _UNSIZED = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 
@@ -30,32 +33,39 @@ class Steering:
             " ".join(Runtime.get().operator_registry.operator_names),
         )
 
-        def worth(op: str) -> float:
-            """Most for one that is its own kernel, and has much to vary."""
-            names = self._parts[op]
+        def share(names: frozenset[str]) -> float:
+            """Most for an operator that is its own kernel."""
             has_kernels = all(f"{it}." in kernels or f"{it}_" in kernels for it in names)
-            share = 1 / max(len(names), 1) / math.sqrt(alike[names])
             return (
-                share
-                * math.pow(len(parameters_of(op)), 0.7)
-                * (1 if has_kernels else _WITHOUT_KERNEL)
+                (1 if has_kernels else _WITHOUT_KERNEL)
+                / max(len(names), 1)
+                / math.sqrt(alike[names])
             )
 
-        self._worth = {op: worth(op) for op in catalog if not any(map(_is_unsized, parts[op]))}
+        self._share = {
+            op: share(self._parts[op]) for op in catalog if not any(map(_is_unsized, parts[op]))
+        }
+        self._worth = {op: it * _room_to_vary(op) for op, it in self._share.items()}
 
     def chooser(self, draw: random.Random) -> Iterator[str]:
         """Operators, by what is known now."""
         ops = [*self._worth]
-        weights = [*itertools.accumulate(map(self._weight, ops))]
+        # The second gives every kernel of the backend the same chance, as a neighbour needs.
+        by_worth = (self._worth[it] * (self._interest(it) + _LEAST_INTEREST) for it in ops)
+        by_kernel = (self._share[it] * self._interest(it) ** 3 for it in ops)
+        tried = [math.pow(1 + self._all.passed[it] + self._all.failed[it], 0.25) for it in ops]
+        each = [
+            [*itertools.accumulate(map(operator.truediv, it, tried))]
+            for it in (by_worth, by_kernel)
+        ]
         while True:
-            yield draw.choices(ops, cum_weights=weights)[0]
+            yield draw.choices(ops, cum_weights=draw.choice(each))[0]
 
-    def _weight(self, op: str) -> float:
+    def _interest(self, op: str) -> float:
+        """The chance that the backend takes it."""
         known, parts = self._all, self._parts[op]
-        chances = ((known.delegated[it] + 0.5) / (known.placed[it] + 1) for it in parts)
-        interest = min(chances, default=0) + _LEAST_INTEREST if self._has_delegate else 1
-        tried = known.passed[op] + known.failed[op]
-        return self._worth[op] * interest / math.pow(1 + tried, 0.25)
+        chances = ((known.delegated[it] + 0.3) / (known.placed[it] + 1) for it in parts)
+        return min(chances, default=0) if self._has_delegate else 1
 
     def risk(self, graph: Graph) -> float:
         """That it fails in a way that is known."""
@@ -74,24 +84,24 @@ class Steering:
             given, is_taken = values[step.sources[0]], name in delegated
             kind = f"{step.name} {dtype_name(given.dtype)} {layout_name(given)}"
             learnt.outcomes.update([f"{kind} {outcome}", *[f"{kind} delegated"] * is_taken])
-            parts = self._parts.get(step.op, ())
-            # Of several parts on the CPU, any may be the one that was refused.
-            if (
-                outcome == "right"
-                and given.dtype == torch.float32
-                and (is_taken or len(parts) == 1)
-            ):
-                learnt.placed.update(parts)
+            if given.dtype == torch.float32 and outcome in ("right", "unsupported"):
+                parts = sorted(self._parts.get(step.op, ()), key=self._all.delegated.__getitem__)
+                # Of several parts on the CPU, only one need have been refused.
+                learnt.placed.update(parts if is_taken else parts[:1])
                 learnt.delegated.update(parts if is_taken else ())
-            elif outcome == "right" and given.dtype == torch.float32:
-                learnt.placed.update(sorted(parts, key=lambda it: self._all.delegated[it])[:1])
         self.new.add(learnt)
         self._all.add(learnt)
 
 
-def _is_unsized(operator: OpOverload) -> bool:
+def _room_to_vary(op: str) -> float:
+    names = [it.name for it in parameters_of(op)]
+    is_layer = not _OF_LAYERS.isdisjoint(names) and "loss" not in op
+    return math.pow(len(names), 0.7) * (_FOR_A_LAYER if is_layer else 1)
+
+
+def _is_unsized(part: OpOverload) -> bool:
     """The data decides its result's shape, for which a program cannot plan."""
-    return plain_name(operator) != "index" and any(it in operator.tags for it in _UNSIZED)
+    return plain_name(part) != "index" and any(it in part.tags for it in _UNSIZED)
 
 
 def _traits(graph: Graph) -> set[str]:
@@ -103,7 +113,9 @@ def _traits(graph: Graph) -> set[str]:
         rank = f"rank={given[0].dim()}"
         kinds = {dtype_name(it.dtype) for it in given} | {*map(layout_name, given), *whole} - {""}
         before = [graph.steps[it].op for it in step.sources if it in graph.steps]
+        roles = "+".join(graph.leaves[it].role for it in step.sources if it in graph.leaves)
         own = [
+            roles,
             *kinds,
             rank,
             *before,

@@ -16,6 +16,7 @@ from opgap.configs.targets import FORWARD, BackendTarget
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.compat.pytorch import pytree
+from opgap.tasks.compat.shortcuts.switch import for_throwaway_programs
 from opgap.tasks.engine.execute.plainly import left_on_cpu, run_plainly, to_edge_plainly
 from opgap.tasks.engine.model.eager import run_graphs
 from opgap.tasks.engine.quantize.quantize import quantize_methods
@@ -55,6 +56,7 @@ class Trials(contextlib.ExitStack):
         self.target, self.count = target, 0
         # Before any fork, so that a new process does not import it again.
         load_backend(target)
+        self.enter_context(for_throwaway_programs())
         self._apart = self.enter_context(Apart(_LONGEST_TRIAL_SECONDS))
 
     def run(self, graph: Graph, answers: Answers | None = None, **options: Any) -> Trial:
@@ -64,6 +66,13 @@ class Trials(contextlib.ExitStack):
     def without_backend(self, graph: Graph) -> Trial:
         """On the CPU kernels, in float."""
         return self._run(target_of("portable"), graph, None, {"dtype": self.target.casts_to})
+
+    def is_sound(self, graph: Graph) -> bool:
+        """torch's own decompositions take it, and compute what torch does."""
+        answers = answers_of(graph, self.target.numerics)
+        with contextlib.suppress(Died):
+            return bool(answers and self._apart(partial(_survives_torch, graph.encode(), answers)))
+        return False
 
     def start_afresh(self) -> None:
         """A kernel that writes out of bounds may have spoilt the process."""
@@ -131,6 +140,15 @@ def _attempt(
     ):
         trial = _lowered_and_run(backend, graph, answers, program, samples)
     return replace(trial, passes=watch.runs)
+
+
+@torch.no_grad()
+def _survives_torch(encoded: bytes, answers: Answers) -> bool:
+    graph = Graph.decode(encoded)
+    with contextlib.suppress(Exception):
+        program, samples = export(graph)
+        return not _missed(graph, answers, _in_torch(program.run_decompositions(), samples))
+    return False
 
 
 def _lowered_and_run(

@@ -12,10 +12,12 @@ from opgap.tasks.searches.hunt.catalog import DTYPES
 from opgap.tasks.searches.hunt.graphs import Graph, Value, parameters_of
 
 Shape = tuple[int, ...]
-SIZES = (1, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12)
+SIZES = (1, 1, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12)
 _NEW_SHAPES = ("size", "shape")
 # Other values of these are no inference, or make every result arbitrary.
-_FIXED = ("training", "train", "use_input_stats", "dropout_p", "eps", "sorted")
+_FIXED = ("training", "train", "use_input_stats", "dropout_p", "eps", "sorted", "implicit")
+# Numbers that stand for a choice.
+_CODES = ("reduction", "mode", "interpolation_mode", "padding_mode", "momentum")
 
 
 class Fitting:
@@ -85,6 +87,8 @@ def varied(
     old = arguments.get(name, parameter.default_value)
     if borrowed is not None and (chance < 0.35 or old in (None, [])) and not _has_values(borrowed):
         return {**others, name: borrowed}
+    if name in _CODES:
+        return arguments
     return {**others, name: _changed(name, old, str(parameter.real_type), rank, draw)}
 
 

@@ -10,7 +10,7 @@ import torch
 from executorch.exir import pass_base
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.passes.infra.pass_base import PassResult
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from opgap.artifacts.store.searches import PassRun
 from opgap.tasks.backends.base import Backend
@@ -34,16 +34,30 @@ Hook = Callable[[Any, Any, Callable[[], Any]], Any]
 def _around_passes(hook: Hook) -> Iterator[None]:
     """`hook` gets the pass, the graph or program that it is given, and the function to run it."""
 
-    def called(original: Any, own: Any, given: Any) -> Any:
-        # A private one only adapts another to its pass manager.
-        is_own = not (type(own).__module__.startswith(_SHARED) or type(own).__name__[0] == "_")
-        return hook(own, given, lambda: original(own, given)) if is_own else original(own, given)
+    running: list[object] = []
 
+    def called(original: Any, own: Any, given: Any, *others: Any) -> Any:
+        # A private one only adapts another to its pass manager.
+        is_shared = type(own).__module__.startswith(_SHARED) or type(own).__name__[0] == "_"
+        if is_shared or any(it is own for it in running):
+            return original(own, given, *others)
+        running.append(own)
+        try:
+            return hook(own, given, lambda: original(own, given, *others))
+        finally:
+            running.pop()
+
+    bases = PassBase, getattr(pass_base, "ExportedProgramPassBase", PassBase)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(patches.GRAPH_PASS.around(called))
-        if hasattr(pass_base, "ExportedProgramPassBase"):
-            undo.enter_context(patches.PROGRAM_PASS.around(called))
+        for kind in {it for base in bases for it in _kinds_of(base) if "__call__" in vars(it)}:
+            undo.enter_context(patches.RUN_PASS.around(called, on=kind))
         yield
+
+
+def _kinds_of(base: Any) -> Iterator[type]:
+    yield base
+    for kind in base.__subclasses__():
+        yield from _kinds_of(kind)
 
 
 def leaving_out(name: str | None) -> contextlib.AbstractContextManager[None]:
