@@ -142,7 +142,8 @@ class Graph:
             for name, step in self.steps.items():
                 if step.op == WRITE:
                     state, new = step.sources
-                    held[state] = values[name] = values[state].clone().copy_(values[new])
+                    held[state] = values[state].clone().copy_(values[new])
+                    values[state] = values[name] = held[state]
                 else:
                     values[name] = adjust(step.call(values))
             calls.append(values)

@@ -1,6 +1,7 @@
 """Stands between a backend's own passes: to run the graph after each, or to leave one out."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -130,7 +131,7 @@ class Watch:
         made = getattr(result, "exported_program", None) or getattr(result, "graph_module", given)
         if (after := self._state(own, made)).form != before.form:
             # A pass may take the rounding out of the graph, and leave it to the kernels.
-            is_judged = before.outputs and after.outputs and before.quantizers == after.quantizers
+            is_judged = before.outputs and after.outputs and before.quantizers <= after.quantizers
             problem = (
                 self._problem(before.outputs or (), after.outputs or ()) if is_judged else None
             )
@@ -173,7 +174,8 @@ class Watch:
         calls = [*call_nodes(module)]
         layouts = sum(not {"memory_format", "dim_order"}.isdisjoint(it.kwargs) for it in calls)
         self._last = _State(form, sum(map(is_quantization, calls)), layouts)
-        if self._border and self._backend.target.passes_run_in_torch:
+        # Before partitioning, any graph has to be one that the CPU could run.
+        if not self._border or self._backend.target.passes_run_in_torch:
             # Some graphs have operators that only the backend can compute.
             with contextlib.suppress(Exception):
                 self._last = self._evaluated(module, weights, places, self._last)
@@ -193,6 +195,9 @@ class Watch:
         class Interpreter(torch.fx.Interpreter):
             def run_node(self, node: Node) -> Any:
                 value = super().run_node(node)
+                # A graph that is not functional yet writes to its buffers.
+                if node.op == "get_attr" and isinstance(value, torch.Tensor):
+                    value = value.clone()
                 if bounds := clamp_on(node):
                     value = value.clamp(*bounds)
                 first = next(iter(pytree.tree_leaves(value)), None)
@@ -203,7 +208,11 @@ class Watch:
                 return value
 
         names = (it.name for it in module.graph.find_nodes(op="placeholder"))
-        given = [weights[it] if it in weights else self._border[it]() for it in names]
+        inputs = iter(copy.deepcopy(self._inputs))
+        given = [
+            weights[it] if it in weights else self._border[it]() if self._border else next(inputs)
+            for it in names
+        ]
         outputs = pytree.tree_leaves(Interpreter(module).run(*given))
         results = [places[it] for it in results_of(module.graph) if isinstance(it, Node)]
         return state._replace(outputs=outputs, sketches=sketches, results=results)

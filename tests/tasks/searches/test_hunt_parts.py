@@ -1,0 +1,135 @@
+"""A hunt's graphs, its answers, and how it tells causes apart."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from opgap.artifacts.hunts.experience import Experience
+from opgap.artifacts.hunts.findings import Cause, Finding
+from opgap.configs.precisions import FP16, FP32
+from opgap.tasks.searches.hunt.answers import answers_of
+from opgap.tasks.searches.hunt.drawing import Drawing
+from opgap.tasks.searches.hunt.graphs import Graph, Leaf, Model, Step, Value
+from opgap.tasks.searches.hunt.steering import Steering
+
+X = Value("x")
+
+
+def chain(x, *steps, **weights):
+    leaves = {"x": Leaf("input", x), **{name: Leaf("weight", it) for name, it in weights.items()}}
+    named = {f"s{at}" if at < len(steps) - 1 else "step": Step(*it) for at, it in enumerate(steps)}
+    return Graph(leaves, named, ("step",))
+
+
+PICTURE = torch.randn(1, 2, 5, 5, generator=torch.Generator().manual_seed(0))
+CATALOG = {
+    graph.steps["step"].op: [graph]
+    for graph in (
+        chain(PICTURE, ("relu.default", {"self": X})),
+        chain(PICTURE, ("softmax.int", {"self": X, "dim": 1, "dtype": torch.float64})),
+        chain(PICTURE, ("max.dim", {"self": X, "dim": 0})),
+        chain(PICTURE, ("cat.default", {"tensors": [X, Value("y")]}), y=PICTURE),
+        chain(
+            PICTURE,
+            ("conv2d.default", {"input": X, "weight": Value("w")}),
+            w=torch.randn(3, 2, 2, 2),
+        ),
+    )
+}
+
+
+def drawn(seed, kind):
+    draw = random.Random(seed)
+    return Drawing(CATALOG, lambda: draw.choice([*CATALOG]), draw, "g").graph(4, kind)
+
+
+def outputs(graph):
+    return [[call[it].tolist() for it in graph.outputs] for call in graph.run()]
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 1000), st.sampled_from(["static", "dynamic", "state"]))
+def test_a_graph_comes_again_from_its_seed_its_file_and_its_module(seed, kind):
+    graph = drawn(seed, kind)
+    right, model = outputs(graph), Model(graph)
+    assert outputs(drawn(seed, kind)) == outputs(Graph.decode(graph.encode())) == right
+    assert [[it.tolist() for it in model(*sample)] for sample in graph.samples()] == right
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 1000), st.integers(1, 3))
+def test_a_part_gets_the_values_that_it_had_in_the_whole(seed, start):
+    whole = drawn(seed, "static")
+    part = whole.only([*whole.steps][start:])
+    for name in part.steps:
+        torch.testing.assert_close(part.run()[0][name], whole.run()[0][name])
+
+
+@pytest.mark.parametrize(
+    ("steps", "precision"),
+    [
+        ([("log.default", {"self": X})], FP32),
+        (
+            [
+                ("add.Tensor", {"self": X, "other": 1e4}),
+                ("sub.Tensor", {"self": Value("s0"), "other": 1e4}),
+            ],
+            FP32,
+        ),
+        ([("mul.Tensor", {"self": X, "other": 1e3}), ("sin.default", {"self": Value("s0")})], FP16),
+        ([("relu.default", {"self": X}), ("argsort.default", {"self": Value("s0")})], FP32),
+    ],
+    ids=["outside its domain", "cancellation", "too steep", "ties"],
+)
+def test_what_rounding_could_change_has_no_answer(steps, precision):
+    assert answers_of(chain(PICTURE, *steps), precision) is None
+    assert answers_of(chain(PICTURE, ("sin.default", {"self": X})), precision)
+
+
+def test_what_has_failed_is_avoided_and_its_operator_is_not():
+    steering = Steering(CATALOG, Experience(), has_delegate=True)
+    first, last = (chain(PICTURE, ("softmax.int", {"self": X, "dim": it})) for it in (1, -1))
+    for graph, outcome in [(first, "right")] * 10 + [(last, "wrong")]:
+        steering.note(graph, outcome, {"step"})
+    assert steering.risk(first) < 0.1 < 0.6 < steering.risk(last)
+    (row,) = steering.new.support()
+    assert (row.op, row.dtype, row.delegated, row.right, row.wrong) == (
+        "softmax",
+        "float32",
+        11,
+        10,
+        1,
+    )
+
+
+def cause(at, **fields):
+    return Cause(**{"backend": "xnnpack", "kind": "wrong", "ops": (at,), "at": at, **fields})
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        (
+            cause("softmax", ops=("conv2d", "softmax")),
+            cause("softmax", ops=("mean", "softmax")),
+            True,
+        ),
+        (cause("pool", conditions=("ceil_mode",)), cause("pool", conditions=("divisor",)), False),
+        (cause("div", conditions=("integers",)), cause("fmod", conditions=("integers",)), False),
+        (cause("any", conditions=("state",)), cause("relu", conditions=("state",)), True),
+        (cause("prelu", signature="a.py:f"), cause("pool", signature="a.py:f"), False),
+        (cause("add"), cause("add", backend="qnn"), False),
+    ],
+)
+def test_causes_are_told_apart(one, other, is_same):
+    assert one.is_same_as(other) == other.is_same_as(one) == is_same
+
+
+def test_a_fault_is_fixed_in_the_first_release_after_its_last():
+    finding = Finding(**dict(cause("add")), id="a", target="t", first_run="r")
+    for release, fails in {"1.2.0": False, "1.4.1": True, "1.10.0": False, "1.6.0": False}.items():
+        finding = finding.seen(release, fails)
+    assert (finding.fixed_in, finding.seen("1.10.0", True).fixed_in) == ("1.6.0", None)
