@@ -34,21 +34,31 @@ class Cause(Record):
         # An input whose strides are ignored gives wrong values or wrong shapes, by chance.
         if TRANSPOSED in self.conditions and TRANSPOSED in other.conditions:
             return True
-        if (self.kind, self.signature) != (other.kind, other.signature):
+        if self.kind != other.kind:
             return False
+        return self._is_in_pass_of(other) or (
+            self.signature == other.signature and self._is_like(other)
+        )
+
+    def _is_in_pass_of(self, other: "Cause") -> bool:
+        """A pass that matches a pattern of operators fails on each form of it."""
+        is_same_pattern = len(self.ops) == len(other.ops) > 1 and self.signature == other.signature
+        has_pass = self.pass_name is not None and self.pass_name == other.pass_name
+        return has_pass and (
+            is_same_pattern or (self.at, len(self.ops)) == (other.at, len(other.ops))
+        )
+
+    def _is_like(self, other: "Cause") -> bool:
         ours, theirs = {*self.conditions}, {*other.conditions}
         # A CPU kernel's crash is at the very check that fails. A delegate has few places to fail.
         is_precise = self.backend == CPU_KERNELS and ":" in self.signature
         if is_precise or (self.signature and ours & theirs):
             return True
-        if self.pass_name and self.pass_name == other.pass_name and {*self.ops} & {*other.ops}:
-            return True
-        if self.at != other.at:
-            general = ours if self.at == ANY_OPERATOR else theirs
-            return (
-                ANY_OPERATOR in (self.at, other.at) and bool(general) and general <= ours & theirs
-            )
-        return bool(ours & theirs or not (ours and theirs))
+        if self.at == other.at:
+            return bool(ours & theirs or not (ours and theirs))
+        general = ours if self.at == ANY_OPERATOR else theirs
+        is_covered = bool(general) and general <= ours & theirs
+        return ANY_OPERATOR in (self.at, other.at) and (is_covered or self.ops[-1] == other.ops[-1])
 
     @property
     def title(self) -> str:

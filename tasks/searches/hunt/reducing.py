@@ -68,6 +68,7 @@ class Reduction:
         parts = _decomposed(whole)
         if parts and len(parts.steps) > len(whole.steps) and self.take(parts):
             self.to_fewest_steps()
+            self.to_first_mistake()
             if len(self.graph.steps) == len(parts.steps):
                 self.graph, self.failure = whole, failure
 
