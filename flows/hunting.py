@@ -208,7 +208,7 @@ class Hunting:
 
         def failed(why: str) -> None:
             ground.lost_rounds += 1
-            ground.not_run_reason = why if ground.lost_rounds == _MOST_LOST_ROUNDS else None
+            ground.not_run_reason = why if ground.lost_rounds >= _MOST_LOST_ROUNDS else None
             self._warnings.append(
                 f"A round on {ground.work.cell.target.name} was lost: {why.splitlines()[0]}"
             )

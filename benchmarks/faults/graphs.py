@@ -1,100 +1,90 @@
-"""Small random models, each made from a seed. `graph_17` builds the one of seed 17."""
+"""A hunt's graphs, where a fault could hide. `graph_17` builds the one of seed 17.
 
+python -m benchmarks.faults.graphs SEED... draws them into the folder that GRAPHS names.
+"""
+
+import os
 import random
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
-from torch import nn
 
-WIDTH = 8
+from opgap.configs.backends import target_of
+from opgap.tasks.searches.hunt import catalog
+from opgap.tasks.searches.hunt.drawing import Drawing
+from opgap.tasks.searches.hunt.graphs import Graph, Model
+from opgap.tasks.searches.hunt.trials import Trials
+
+FOLDER = "GRAPHS"
 SETTINGS = PLAIN, SMALL_PART, ZEROS, METRIC = "plain", "small part", "zeros", "beside a metric"
-"""Where a fault could hide."""
-_REPEATS, _CLASSES = 64, 4
-Built = tuple[nn.Module, tuple[torch.Tensor]]
+_REPEATS, _CLASSES, _LEAST_ELEMENTS = 64, 4, 32
+_SHAPES = (1, 8, 6, 6), (2, 8, 8)
+# What real models are made of, so that int8 has something to quantize.
+_LAYERS = """
+    relu leaky_relu gelu silu hardswish sigmoid tanh softmax add sub mul maximum conv1d conv2d
+    max_pool2d avg_pool2d linear layer_norm bmm
+"""
+Built = tuple[torch.nn.Module, tuple[torch.Tensor]]
 
 
-class Pair(nn.Module):
-    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, x: torch.Tensor, earlier: torch.Tensor) -> torch.Tensor:
-        return self.function(x, earlier)
-
-
-_ANYWHERE: Sequence[Callable[[], nn.Module]] = (
-    *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Hardswish, nn.Sigmoid, nn.Tanh),
-    partial(nn.Softmax, -1),
-    *(partial(Pair, it) for it in (torch.add, torch.sub, torch.mul, torch.maximum)),
-)
-_ON_PICTURES: Sequence[Callable[[], nn.Module]] = (
-    partial(nn.Conv2d, WIDTH, WIDTH, 1),
-    partial(nn.Conv2d, WIDTH, WIDTH, 3, padding=1),
-    partial(nn.Conv2d, WIDTH, WIDTH, 3, padding=1, groups=WIDTH),
-    partial(nn.MaxPool2d, 3, 1, 1),
-    partial(nn.AvgPool2d, 3, 1, 1),
-)
-_ON_SEQUENCES: Sequence[Callable[[], nn.Module]] = (
-    partial(nn.Linear, WIDTH, WIDTH),
-    partial(nn.Linear, WIDTH, WIDTH, bias=False),
-    partial(nn.Conv1d, WIDTH, WIDTH, 3, padding=1),
-    partial(nn.LayerNorm, WIDTH),
-    partial(Pair, torch.bmm),
-)
-
-
-class Graph(nn.Module):
-    """A chain with skip connections. Its layers' names are those of no other graph."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        draw = random.Random(seed)
-        self.is_picture, count = draw.random() < 0.5, draw.randint(3, 10)
-        own = _ON_PICTURES if self.is_picture else _ON_SEQUENCES
-        for at in range(count):
-            self.add_module(f"g{seed}_{at}", draw.choice(draw.choice([own, _ANYWHERE]))())
-        self.skips = [draw.randrange(max(at, 1)) for at in range(count)]
-        self.returned = [count, *[draw.randrange(1, count)] * (draw.random() < 0.25)]
-
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = [x, x.flip(1)] if isinstance(next(self.children()), Pair) else [x, x]
-        for layer, skip in zip(self.children(), self.skips, strict=True):
-            earlier = [values[skip and skip + 1]] if isinstance(layer, Pair) else []
-            values.append(layer(values[-1], *earlier))
-        return tuple(values[at + 1] for at in self.returned)
-
-
-class InSmallPart(Graph):
+class InSmallPart(Model):
     """Its first result is joined to a far longer tensor, which in fp32 is also far larger."""
 
-    def __init__(self, seed: int) -> None:
-        super().__init__(seed)
-        # Odd seeds go to int8, where so large a neighbour would ruin even a sound graph.
-        self.gain = 0.5 if seed % 2 else 1e4
+    gain = 1e4
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        first, *others = super().forward(x)
-        large = (x * self.gain).repeat(1, _REPEATS, *[1] * (x.dim() - 2))
-        return torch.cat([large, first], 1), *others
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        first, *others = super().forward(*inputs)
+        large = (inputs[0] * self.gain).flatten().repeat(_REPEATS)
+        return torch.cat([large, first.flatten()]), *others
 
 
-class BesideLogits(Graph):
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return x.flatten(1)[:, :_CLASSES] * 2, *super().forward(x)
+class BesideLogits(Model):
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return inputs[0].flatten(1)[:, :_CLASSES] * 2, *super().forward(*inputs)
 
 
 def setting_of(seed: int) -> str:
     return SETTINGS[seed // 4 % len(SETTINGS)]
 
 
+def _file_of(seed: int) -> Path:
+    return Path(os.environ[FOLDER], f"graph_{seed}.pt")
+
+
+def draw_graphs(seeds: Sequence[int]) -> None:
+    """Again where XNNPACK would refuse one, which would leave nothing to blame."""
+    samples = catalog.by_operator(catalog.collect())
+    samples = {op: it for op, it in samples.items() if op.partition(".")[0] in _LAYERS.split()}
+    with Trials(target_of("xnnpack")) as trials:
+        for seed in seeds:
+            draw, graph = random.Random(seed), Graph()
+            torch.manual_seed(seed)
+            while not _is_plain(graph) or trials.run(graph).kind not in ("right", "wrong"):
+                drawing = Drawing(samples, partial(draw.choice, [*samples]), draw, f"g{seed}")
+                graph = drawing.graph(draw.randint(3, 10), first=torch.randn(draw.choice(_SHAPES)))
+            _file_of(seed).write_bytes(graph.encode())
+
+
+def _is_plain(graph: Graph) -> bool:
+    values = graph.run()[0]
+    results = [values[it] for it in graph.steps]
+    is_float = all(it.dtype == torch.float32 for it in values.values())
+    return (
+        bool(results) and is_float and all(it.unique().numel() >= _LEAST_ELEMENTS for it in results)
+    )
+
+
 def build(seed: int) -> Built:
     """With a random input, whatever its example is."""
-    torch.manual_seed(seed)
-    kind = {SMALL_PART: InSmallPart, METRIC: BesideLogits}.get(setting_of(seed), Graph)
-    graph = kind(seed).eval()
-    shape = (1, WIDTH, 6, 6) if graph.is_picture else (2, WIDTH, WIDTH)
-    return graph, (torch.randn(shape),)
+    graph = Graph.decode(_file_of(seed).read_bytes())
+    model = {SMALL_PART: InSmallPart, METRIC: BesideLogits}.get(setting_of(seed), Model)(graph)
+    # Odd seeds go to int8, where so large a neighbour would ruin even a sound graph.
+    if isinstance(model, InSmallPart) and seed % 2:
+        model.gain = 0.5
+    return model.eval(), (graph.samples()[0][0],)
 
 
 def with_example(seed: int) -> Built:
@@ -105,13 +95,18 @@ def with_example(seed: int) -> Built:
 def in_parts(seed: int, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """What has to meet the limit in dB."""
     first, *others = outputs
-    parts = {SMALL_PART: first.split(WIDTH * _REPEATS, 1), METRIC: ()}.get(
-        setting_of(seed), [first]
-    )
-    return [*parts, *others]
+    if setting_of(seed) == SMALL_PART:
+        return [*first.tensor_split([build(seed)[1][0].numel() * _REPEATS]), *others]
+    return others if setting_of(seed) == METRIC else [*outputs]
 
 
 def __getattr__(name: str) -> Callable[[], Built]:
     if not name.startswith("graph_"):
         raise AttributeError(name)
     return partial(with_example, int(name.removeprefix("graph_")))
+
+
+if __name__ == "__main__":
+    # A fork hangs once its parent has used torch's threads.
+    torch.set_num_threads(1)
+    draw_graphs([*map(int, sys.argv[1:])])

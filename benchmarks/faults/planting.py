@@ -15,6 +15,7 @@ from opgap.configs.precisions import FP32
 from opgap.tasks.backends.lowering import Lowering
 from opgap.tasks.backends.xnnpack.adapter import Xnnpack
 from opgap.tasks.backends.xnnpack.target import XnnpackTarget
+from opgap.tasks.graphs.fusions import CLAMPS, is_convolution
 from opgap.tasks.graphs.operators import base_name, is_compute, is_quantize, module_path
 
 aten = torch.ops.aten
@@ -88,7 +89,8 @@ class PlantedOnCpu(Planted):
 def _end_of_kernel(node: Node) -> Node:
     """A quantized kernel ends with its quantize, and may have an activation before that."""
     readers = [*node.users]
-    if len(readers) == 1 and base_name(readers[0]) == "relu":
+    can_fuse = is_convolution(node) or base_name(node) in ("linear", "add", "mul")
+    if can_fuse and len(readers) == 1 and base_name(readers[0]) in CLAMPS:
         is_fused = all(map(is_quantize, readers[0].users))
         readers = [*readers[0].users] if is_fused else readers
     return readers[0] if len(readers) == 1 and is_quantize(readers[0]) else node

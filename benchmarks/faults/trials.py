@@ -1,5 +1,7 @@
 """Sweeps the random graphs, and checks each cell against what was planted and what really ran."""
 
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
@@ -15,7 +17,7 @@ from executorch.exir import to_edge_transform_and_lower
 
 import opgap
 from benchmarks.faults import graphs, planting
-from benchmarks.measuring import HERE, print_table
+from benchmarks.measuring import HERE, measure, print_table
 from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import CellReport
 from opgap.configs.backends import ENTRY_POINTS, entry_points
@@ -85,6 +87,13 @@ class Trial:
 
 def run_trials(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
     """A seed decides the graph, its target, and its fault."""
+    with mock.patch.dict(os.environ, {graphs.FOLDER: str(folder)}):
+        # In a process of its own, since torch's samples change its global settings.
+        measure([[sys.executable, "-m", graphs.__name__, *map(str, seeds)]])
+        yield from _each_trial(folder, seeds)
+
+
+def _each_trial(folder: Path, seeds: Sequence[int]) -> Iterator[Trial]:
     for at, (backend, precision) in enumerate(TARGETS):
         level_db = precision.limit_db - _BELOW_THE_LIMIT_DB
         plants = {
@@ -117,7 +126,8 @@ def _model(seed: int, folder: Path) -> dict[str, object]:
         return model
     graph, (first,) = graphs.build(seed)
     x = torch.cat([first, *(torch.randn_like(first) for _ in range(_LABELLED_SAMPLES - 1))])
-    torch.save({"x": x, "label": graph(x)[0].argmax(1)}, file := folder / f"{seed}.pt")
+    labels = torch.cat([graph(it)[0].argmax(1) for it in x.split(len(first))])
+    torch.save({"x": x, "label": labels}, file := folder / f"{seed}.pt")
     return {**model, "inputs": str(file), "metrics": {"accuracy": {"max_drop": _MAX_DROP}}}
 
 
@@ -148,7 +158,7 @@ def _verdict_of(
         return "error"
     levels = (planting.least_sqnr_db(*(graphs.in_parts(seed, it) for it in pair)) for pair in pairs)
     flips = torch.cat(
-        [(right[0].argmax(1) != wrong[0].argmax(1)).flatten() for right, wrong in pairs]
+        [(right[0].argmax(-1) != wrong[0].argmax(-1)).flatten() for right, wrong in pairs]
     )
     has_dropped = graphs.setting_of(seed) == graphs.METRIC and flips.float().mean() > _MAX_DROP
     return "gap" if has_dropped or min(levels) < precision.limit_db else "pass"

@@ -50,7 +50,7 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
     disturb = partial(_disturbed, noise, torch.Generator().manual_seed(0))
     try:
         calls, others = graph.run(), [graph.run(disturb) for _ in range(_DISTURBED_RUNS)]
-    except (RuntimeError, IndexError, ValueError):
+    except (RuntimeError, IndexError, ValueError, AttributeError):
         return None
     if not (
         graph.inputs

@@ -12,7 +12,7 @@ import torch
 
 from opgap.tasks.compat.opinfo import sample_calls
 from opgap.tasks.compat.pytorch import TorchDispatchMode, pytree, schema_of
-from opgap.tasks.searches.hunt.graphs import Graph, Leaf, Step, Value, step_of
+from opgap.tasks.searches.hunt.graphs import Graph, Leaf, Step, Value, operator_named, step_of
 
 _SAMPLES_OF_EACH, _MOST_KEPT, _MOST_ELEMENTS = 24, 32, 4096
 # Their results depend on memory, on chance or on how the program is trained.
@@ -115,7 +115,10 @@ def by_operator(whole: Graph) -> Catalog:
     catalog: Catalog = defaultdict(list)
     for step in whole.steps.values():
         leaves = {it: whole.leaves[it] for it in step.sources}
-        catalog[step.op].append(Graph(leaves, {"step": step}))
+        # An older torch lacks some.
+        with contextlib.suppress(AttributeError):
+            operator_named(step.op)
+            catalog[step.op].append(Graph(leaves, {"step": step}))
     return dict(catalog)
 
 
