@@ -14,12 +14,15 @@ from opgap.configs.hunt import HuntRequest
 from opgap.flows.hunting import Hunting
 from opgap.flows.observer import OBSERVER
 from opgap.flows.prefect.executors import open_executors
+from opgap.flows.prefect.logs import leave_out_what_is_explained
 from opgap.flows.prefect.progress import ProgressReporter
 from opgap.flows.prefect.publishing import publish_hunt
 from opgap.tasks.stages.context import RunCancelled
 from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_NAMED = 5
+
+leave_out_what_is_explained()
 
 
 @flow(name="opgap-hunt", persist_result=False)

@@ -1,6 +1,5 @@
 """The sweep flow."""
 
-import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,6 @@ from uuid import UUID
 from prefect import flow, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
-from prefect.exceptions import FailedRun
 from prefect.states import Cancelled, Completed, Failed
 
 from opgap.artifacts.pages.junit import write_junit
@@ -23,6 +21,7 @@ from opgap.configs.errors import OpgapError
 from opgap.configs.sweep import TapPolicy
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.prefect.executors import open_executors
+from opgap.flows.prefect.logs import leave_out_what_is_explained
 from opgap.flows.prefect.progress import ProgressReporter
 from opgap.flows.prefect.publishing import publish, withdraw_artifacts
 from opgap.flows.prefect.recording import (
@@ -41,18 +40,7 @@ _FLAG = re.compile(
 )
 
 
-def _is_unexplained(record: logging.LogRecord) -> bool:
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, FailedRun | OpgapError)
-
-
-# A deployment's process would follow every failed run with a traceback, as if opgap had crashed.
-for _logger in ("prefect.engine", "prefect.flow_runs"):
-    logging.getLogger(_logger).addFilter(_is_unexplained)
-# With the server lost, Prefect would print every event that it cannot send, whole.
-logging.getLogger("prefect._internal.concurrency").addFilter(
-    lambda record: "failed to process item" not in str(record.msg)
-)
+leave_out_what_is_explained()
 
 
 @flow(name="opgap-sweep", persist_result=False)

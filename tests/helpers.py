@@ -94,7 +94,7 @@ def environment(**changes):
 
 
 def opgap_command(*arguments, cwd=ROOT, command=OPGAP, **variables):
-    if {*arguments[:1]} & {"run", "check", "rerun", "fix", "import"}:
+    if {*arguments[:1]} & {"run", "check", "rerun", "fix", "import", "hunt"}:
         shared_server()
     return subprocess.run(
         [command, *map(str, arguments)],

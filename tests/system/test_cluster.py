@@ -229,3 +229,11 @@ def test_a_missing_bucket_or_cluster_is_named(server, bucket, tmp_path):
     result = opgap_command("run", file, cwd=tmp_path)
     assert (result.returncode, "No Ray cluster answers" in result.stderr) == (1, True)
     assert "Traceback" not in result.stderr
+
+
+def test_a_hunt_runs_on_ray_and_s3(server, bucket, cluster, tmp_path):
+    file = write_sweep(tmp_path, [], ["portable-fp32"], ray=cluster[0])
+    done = opgap_command("hunt", file, "--minutes", 0.02, "--store", "s3://sweeps/hunt", "--json")
+    result = json.loads(done.stdout)
+    assert (result["targets"][0]["lowerings"] > 0, result["warnings"]) == (True, [])
+    assert "portable" in bucket.open_input_file(result["support_table"][5:]).read().decode()

@@ -40,16 +40,21 @@ def run_shipped(work: Work, samples: Sequence[int]) -> Ran:
 
 def _settled(work: Work, on_x86: Ran, found: OnArm, samples: Sequence[int]) -> Ran:
     """A program that fails on the emulator has its verdict and its tensors from there."""
+
+    def unsettled(why: str) -> Ran:
+        return on_x86.model_copy(
+            update={"on_arm": found.model_copy(update={"why_not_emulated": why})}
+        )
+
+    if not samples:
+        return unsettled("On the emulator, even one sample of this model would take minutes.")
     try:
-        if not samples:
-            raise StageFailed("A sample would take minutes.", blame=Blame.LIMIT)
         ran = _run(work.on_core(COMMON_CORE), samples)
         emulated, is_open = work.run("emulated", on_arm_job.judge_core, on_x86, ran, found)
     except StageFailed as failure:
         if failure.blame not in (Blame.SET_UP, Blame.LIMIT):
             raise
-        found = found.model_copy(update={"why_not_emulated": failure.summary})
-        return on_x86.model_copy(update={"on_arm": found})
+        return unsettled(failure.summary)
     if is_open:
         found = emulated.model_copy(update={"by": "estimate"})
         return _settled(work, on_x86, found, on_x86.samples_of(work.stored.exported))
