@@ -124,7 +124,7 @@ class Hunting:
             targets=targets,
             warnings=(*dict.fromkeys(self._warnings),),
             support_table=self._run.store.uri(self._run.support_table),
-            **self._findings.news(),
+            **self._findings.report(),
         )
         self._run.end(result, render(support_sections(targets)))
         return result
@@ -198,7 +198,8 @@ class Hunting:
             ground.lost_rounds = 0
             stored.save_experience(self._run.store, ground.subject, ground.experience)
             for lead in catch.leads:
-                if self._findings.meet(lead.cause, ground.release):
+                if not self._findings.meet(lead.cause, ground.release):
+                    self._findings.await_script(lead.cause)
                     self._waiting.append(partial(self._confirm, ground, lead))
             for cause in catch.met:
                 self._findings.meet(cause, ground.release)
@@ -221,7 +222,7 @@ class Hunting:
         )
         ground.seconds, self._rounds = ground.seconds + seconds, self._rounds + 1
         # A copy, since this thread adds to it while another sends it.
-        known = ground.experience.model_copy(deep=True), self._findings.causes()
+        known = ground.experience.model_copy(deep=True), self._findings.causes(ground.release)
         plan = Round(f"{self._seed}/{self._rounds}", seconds, self._catalog, *known)
         self._submit(Task("round", partial(task.hunt, plan=plan)), ground.work, done, failed)
 

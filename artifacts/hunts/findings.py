@@ -76,6 +76,8 @@ class Finding(Cause):
     """How often hunts have met it."""
     fails_in: dict[str, bool] = Field(default={})
     """By release of ExecuTorch, as it was when last tried."""
+    is_reported: bool = False
+    """A hunt that was stopped has reported nothing."""
     repro: str = ""
     """The script, where the store is now."""
 

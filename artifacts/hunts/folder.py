@@ -30,8 +30,8 @@ class Hunted(Record):
     not_run_reason: str | None = None
     graphs: int = 0
     lowerings: int = 0
-    unrepeated: int = 0
-    """Failures that did not come again."""
+    unexplained: int = 0
+    """Failures that did not come again, or could not be reduced."""
     support: tuple[Support, ...] = ()
     """From all hunts on this target and release."""
 

@@ -38,8 +38,9 @@ def sections(hunt: Hunt) -> Iterator[Block]:
     for it in hunt.targets:
         if it.not_run_reason:
             yield Text(it.not_run_reason, "idle", f"{it.target} did not run")
-        if it.unrepeated:
-            yield Text(f"{it.unrepeated} failure(s) on {it.target} did not come again.", "quiet")
+        if it.unexplained:
+            said = f"{it.unexplained} failure(s) on {it.target} could not be repeated or reduced."
+            yield Text(said, "quiet")
     if doubtful := "; ".join(f"{it.title} on {it.backend}" for it in hunt.unconfirmed):
         yield Text(f"No script could confirm these, so they are no findings: {doubtful}.", "quiet")
     yield from (Text(it, "warning", "Warning") for it in hunt.warnings)

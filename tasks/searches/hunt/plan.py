@@ -36,7 +36,7 @@ class Catch:
     met: list[Cause] = field(default_factory=list)
     """Each time that a cause came up again."""
     counts: Counter[str] = field(default_factory=Counter)
-    """Of graphs, lowerings, and failures that did not come again."""
+    """Of graphs, lowerings, and unexplained failures."""
 
 
 @dataclass(frozen=True)

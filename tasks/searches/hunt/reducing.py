@@ -208,6 +208,9 @@ def _decomposed(graph: Graph) -> Graph | None:
     }
     if program.state or not needed <= {*leaves, *steps}:
         return None
+    # What is made of nothing, as by `full`, is as good as a weight.
+    made = {name: Leaf("weight", it.call({})) for name, it in steps.items() if not it.sources}
+    leaves, steps = leaves | made, {name: it for name, it in steps.items() if name not in made}
     parts = Graph(leaves, steps, tuple(it.name for it in program.outputs), graph.scheme)
     return parts.only(steps)
 

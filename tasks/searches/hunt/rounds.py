@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -23,6 +24,8 @@ _MOST_GRAPHS: dict[Kind, int] = {"static": 16, "dynamic": 4, "state": 6}
 _CHANCES: dict[Kind, float] = {"static": 0.7, "dynamic": 0.17, "state": 0.13}
 # A crash costs the lowering of the whole batch again, so a batch should mostly have none.
 _MOST_RISK, _RISK_OF_THE_NEW = 0.8, 0.15
+# What always failed may have been fixed.
+_LEAST_CHANCE = 0.005
 Question = tuple[Graph, Answers]
 
 
@@ -36,7 +39,8 @@ class Hunter:
 
     def hunt(self) -> Catch:
         while self._deadline.has_time:
-            self._try([*self._batch()])
+            if batch := [*self._batch()]:
+                self._try(batch)
         self._catch.counts["lowerings"] = self._trials.count
         return self._catch
 
@@ -49,7 +53,7 @@ class Hunter:
         ]
         scheme, ops, count, risk = draw.choice(["", *others]), steering.chooser(draw), 0, 0.0
         has_norms = draw.random() < 0.1
-        while count < _MOST_GRAPHS[kind] and risk < _MOST_RISK:
+        while count < _MOST_GRAPHS[kind] and risk < _MOST_RISK and self._deadline.has_time:
             drawing = Drawing(self._catalog, ops.__next__, draw, next(self._names))
             graph = replace(drawing.graph(draw.choice(_LENGTHS), kind), scheme=scheme)
             # For these, a quantizer takes seconds to export its patterns.
@@ -60,7 +64,7 @@ class Hunter:
                 continue
             if answers := answers_of(graph, target.numerics):
                 own = steering.risk(graph)
-                if draw.random() < (1 - own) ** 3:
+                if draw.random() < max((1 - own) ** 3, _LEAST_CHANCE):
                     count, risk = count + 1, risk + own + _RISK_OF_THE_NEW * steering.novelty(graph)
                     yield graph, answers
 
@@ -84,11 +88,19 @@ class Hunter:
         return trial.kind != "right"
 
     def _open(self, graph: Graph, failure: Trial, company: Graph | None = None) -> None:
+        try:
+            self._explain(graph, failure, company)
+        # PyTorch may refuse a graph that has been cut. The round's other leads must not go with it.
+        except (RuntimeError, IndexError, ValueError):
+            traceback.print_exc()
+            self._catch.counts["unexplained"] += 1
+
+    def _explain(self, graph: Graph, failure: Trial, company: Graph | None) -> None:
         reduction = Reduction(self._trials, graph, failure)
         if company and len(company.steps) > len(graph.steps) and not reduction.take(graph):
             self._trials.start_afresh()
             if not reduction.take(company):
-                self._catch.counts["unrepeated"] += 1
+                self._catch.counts["unexplained"] += 1
                 return
         reduction.to_fewest_steps()
         reduction.to_first_mistake()

@@ -10,7 +10,12 @@ def faulty_pass(runs: Sequence[PassRun], works_without: Callable[[str], bool]) -
     if wrong := next((it for it in runs if it.problem), None):
         evidence = f"Run in PyTorch, the graph is wrong after {wrong.name}: {wrong.problem}."
         return FaultyPass(name=wrong.name, evidence=evidence, handles=wrong.handles)
-    raised = next((it.name for it in runs if it.has_raised), None)
+    # If others ran after it, the backend had caught its error.
+    raised = (
+        next((it.name for it in runs if it.has_raised), None)
+        if runs and runs[-1].has_raised
+        else None
+    )
     # An earlier pass may only have prepared the graph for the one that gets it wrong.
     suspects = dict.fromkeys(it.name for it in reversed(runs) if not it.is_cleared)
     if name := next(filter(works_without, suspects), None):

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.searches import FaultyPass, PassesChecked
+from opgap.configs.errors import Unavailable
 from opgap.configs.targets import BackendTarget
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.stages.driver import Task
-from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.failure import StageFailed, as_stage_failure
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.versions import backend_digest, runtime_versions
 from opgap.tasks.stages.work import Work
@@ -48,9 +49,9 @@ def check_passes(work: Work) -> Progress:
     """Runs the graph after each of the backend's own passes in PyTorch, or leaves passes out."""
     try:
         return _with_wrong_pass(work) if work.progress.not_run else _with_passes_named(work)
-    except StageFailed as failure:
+    except (StageFailed, Unavailable, OSError) as error:
         # The verdict stands without it.
-        return work.having(why_no_passes=failure.summary).progress
+        return work.having(why_no_passes=as_stage_failure(error).summary).progress
 
 
 def _with_wrong_pass(work: Work) -> Progress:

@@ -1,7 +1,6 @@
 """Stands between a backend's own passes: to run the graph after each, or to leave one out."""
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -146,12 +145,12 @@ class Watch:
         return result
 
     def _problem(self, before: Sequence[Any], after: Sequence[Any]) -> str | None:
-        pairs = zip(before, after, strict=False)
-        gaps = ((measure(*it), it[0]) for it in pairs if isinstance(it[0], torch.Tensor))
-        counting = (
-            gap for gap, it in gaps if not 0 < (gap.mismatches or 0) <= _MOST_FLIPPED * it.numel()
-        )
-        return next(filter(None, (it.problem(self._limit_db) for it in counting)), None)
+        for right, given in zip(before, after, strict=False):
+            gap = measure(right, given) if isinstance(right, torch.Tensor) else None
+            is_few = gap and 0 < (gap.mismatches or 0) <= max(_MOST_FLIPPED * right.numel(), 1)
+            if gap and not is_few and (problem := gap.problem(self._limit_db)):
+                return problem
+        return None
 
     def _state(self, own: Any, given: GraphModule | ExportedProgram) -> _State:
         module = given.graph_module if isinstance(given, ExportedProgram) else given
@@ -192,11 +191,13 @@ class Watch:
     ) -> _State:
         sketches, clamp_on = dict[int, _Sketch](), self._backend.clamp_on
 
+        may_write = not self._border
+
         class Interpreter(torch.fx.Interpreter):
             def run_node(self, node: Node) -> Any:
                 value = super().run_node(node)
-                # A graph that is not functional yet writes to its buffers.
-                if node.op == "get_attr" and isinstance(value, torch.Tensor):
+                # Before partitioning, a graph may not be functional yet.
+                if may_write and node.op != "call_function" and isinstance(value, torch.Tensor):
                     value = value.clone()
                 if bounds := clamp_on(node):
                     value = value.clamp(*bounds)
@@ -208,12 +209,14 @@ class Watch:
                 return value
 
         names = (it.name for it in module.graph.find_nodes(op="placeholder"))
-        inputs = iter(copy.deepcopy(self._inputs))
+        inputs = iter(self._inputs)
         given = [
             weights[it] if it in weights else self._border[it]() if self._border else next(inputs)
             for it in names
         ]
-        outputs = pytree.tree_leaves(Interpreter(module).run(*given))
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            outputs = pytree.tree_leaves(Interpreter(module).run(*given))
         results = [places[it] for it in results_of(module.graph) if isinstance(it, Node)]
         return state._replace(outputs=outputs, sketches=sketches, results=results)
 

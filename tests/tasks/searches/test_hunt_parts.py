@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 
 from opgap.artifacts.hunts.experience import Experience
 from opgap.artifacts.hunts.findings import Cause, Finding
+from opgap.artifacts.hunts.folder import HuntFolder
+from opgap.artifacts.hunts.ledger import Ledger
+from opgap.artifacts.store.local import Store
 from opgap.configs.precisions import FP16, FP32
 from opgap.tasks.searches.hunt.answers import answers_of
 from opgap.tasks.searches.hunt.drawing import Drawing
@@ -133,3 +136,20 @@ def test_a_fault_is_fixed_in_the_first_release_after_its_last():
     for release, fails in {"1.2.0": False, "1.4.1": True, "1.10.0": False, "1.6.0": False}.items():
         finding = finding.seen(release, fails)
     assert (finding.fixed_in, finding.seen("1.10.0", True).fixed_in) == ("1.6.0", None)
+
+
+def test_a_stopped_hunts_finding_is_new_once_and_hides_none_where_it_is_fixed(tmp_path):
+    def night():
+        return Ledger(HuntFolder.start(Store(tmp_path)))
+
+    (stopped := night()).await_script(cause("add"))
+    finding = stopped.add(cause("add"), "xnnpack-fp32", "1.4.1", {}).id
+    news = []
+    for _ in range(2):
+        ledger = night()
+        for release, fails in ("1.4.1", True), ("1.4.1", False), ("1.6.0", False):
+            ledger.note(finding, release, fails)
+        assert [ledger.meet(cause("add"), it) for it in ("1.4.1", "1.6.0")] == [True, False]
+        report = ledger.report()
+        news.append((report["new"], [it.fixed_in for it in report["fixed"]]))
+    assert news == [([finding], ["1.6.0"]), ([], [])]
