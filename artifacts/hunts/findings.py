@@ -1,5 +1,6 @@
 """A root cause, and what tells it from another. docs/hunting.md describes the fields."""
 
+from difflib import SequenceMatcher
 from typing import Literal
 
 from packaging.version import Version
@@ -10,6 +11,7 @@ from opgap.artifacts.formats import FORMAT, Record
 CPU_KERNELS = "portable"
 ANY_OPERATOR = "any"
 TRANSPOSED = "transposed"
+_LEAST_LIKENESS = 0.7
 
 
 class Cause(Record):
@@ -52,13 +54,19 @@ class Cause(Record):
         ours, theirs = {*self.conditions}, {*other.conditions}
         # A CPU kernel's crash is at the very check that fails. A delegate has few places to fail.
         is_precise = self.backend == CPU_KERNELS and ":" in self.signature
-        if is_precise or (self.signature and ours & theirs):
+        if is_precise or (self.signature and ours & theirs) or self._is_worded_like(other):
             return True
         if self.at == other.at:
             return bool(ours & theirs or not (ours and theirs))
         general = ours if self.at == ANY_OPERATOR else theirs
         is_covered = bool(general) and general <= ours & theirs
         return ANY_OPERATOR in (self.at, other.at) and (is_covered or self.ops[-1] == other.ops[-1])
+
+    def _is_worded_like(self, other: "Cause") -> bool:
+        """One check in Python refuses many operators, and names each."""
+        first, second = sorted(it.said.split() for it in (self, other))
+        likeness = SequenceMatcher(None, first, second).ratio()
+        return " in " in self.signature and likeness >= _LEAST_LIKENESS
 
     @property
     def title(self) -> str:

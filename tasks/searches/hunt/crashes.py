@@ -11,7 +11,9 @@ from opgap.artifacts.store.searches import ScriptRun
 
 # As in "[op_add.cpp:52] Check failed", or "In function f(), assert failed".
 _RUNTIME_LOG = re.compile(r"\[(?:executorch:)?(\w+\.(?:cpp|h)):(\d+)\] (.*)")
-_ROUTINE = re.compile(r"cpuinfo|threadpool|Reading file|Failed to open midr|InternalConsistency")
+_ROUTINE = re.compile(
+    r"cpuinfo|threadpool|Reading file|Failed to open midr|InternalConsistency|successfully"
+)
 _REFUSALS = re.compile(
     r"Missing operator|kernel '.*' not found|Missing out variants|Core ATen|Aten Canonical"
     r"|Unhandled dtype|mismatched dtypes|[Uu]nsupported dtype|not yet implemented|is not supported"

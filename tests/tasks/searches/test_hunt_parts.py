@@ -112,6 +112,10 @@ def cause(at, **fields):
     return Cause(**{"backend": "xnnpack", "kind": "wrong", "ops": (at,), "at": at, **fields})
 
 
+def refused(op, said):
+    return cause(op, kind="crash", signature="ValueError in checks.py:require", said=said)
+
+
 @pytest.mark.parametrize(
     ("one", "other", "is_same"),
     [
@@ -125,6 +129,12 @@ def cause(at, **fields):
         (cause("any", conditions=("state",)), cause("relu", conditions=("state",)), True),
         (cause("prelu", signature="a.py:f"), cause("pool", signature="a.py:f"), False),
         (cause("add"), cause("add", backend="qnn"), False),
+        (refused("add", "add takes no bool here"), refused("mul", "mul takes no bool here"), True),
+        (
+            refused("add", "add takes no bool here"),
+            refused("mul", "a weight must be static"),
+            False,
+        ),
     ],
 )
 def test_causes_are_told_apart(one, other, is_same):
