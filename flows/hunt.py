@@ -1,23 +1,25 @@
 """The hunt flow."""
 
+from functools import partial
 from pathlib import Path
 
 from prefect import flow
-from prefect.context import FlowRunContext
-from prefect.states import Cancelled, Completed, Failed, State
+from prefect.client.orchestration import get_client
+from prefect.exceptions import Abort
+from prefect.states import Completed, Failed, State
 
 from opgap.artifacts.hunts import wording
 from opgap.artifacts.hunts.folder import Hunt, HuntFolder
 from opgap.artifacts.store.opening import open_store
-from opgap.configs.errors import OpgapError
 from opgap.configs.hunt import HuntRequest
 from opgap.flows.hunting import Hunting
 from opgap.flows.observer import OBSERVER
+from opgap.flows.prefect.endings import ending, this_flow_run
 from opgap.flows.prefect.executors import open_executors
 from opgap.flows.prefect.logs import leave_out_what_is_explained
 from opgap.flows.prefect.progress import ProgressReporter
 from opgap.flows.prefect.publishing import publish_hunt
-from opgap.tasks.stages.context import RunCancelled
+from opgap.flows.prefect.recording import is_deleted
 from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_NAMED = 5
@@ -48,12 +50,11 @@ def hunt_flow(
     """
     request = HuntRequest(**locals() | {"targets": targets or (), "folder": Path(folder).resolve()})
     die_with_server()
-    try:
-        result = _hunt(request)
-    except RunCancelled:
-        return Cancelled(message="The hunt was cancelled. What it had found is kept.")
-    except (OpgapError, OSError) as error:
-        return Failed(message=str(error), data=error)
+    return ending(partial(_judged, request), "The hunt was cancelled. What it had found is kept.")
+
+
+def _judged(request: HuntRequest) -> State[None]:
+    result = _hunt(request)
     new = [
         f"{it.backend}: {wording.finding_text(it)}" for it in result.findings if it.id in result.new
     ]
@@ -65,11 +66,11 @@ def hunt_flow(
 
 
 def _hunt(request: HuntRequest) -> Hunt:
-    context, sweep, store = FlowRunContext.get(), request.load(), open_store(request.store)
-    assert context and context.flow_run  # noqa: PT018
+    sweep, store = request.load(), open_store(request.store)
     store.prepare()
-    run, flow_run_id = HuntFolder.start(store), context.flow_run.id
-    context.client.update_flow_run(flow_run_id, name=f"{sweep.name} hunt {run.id}")
+    run, flow_run_id = HuntFolder.start(store), this_flow_run().id
+    with get_client(sync_client=True) as client:
+        client.update_flow_run(flow_run_id, name=f"{sweep.name} hunt {run.id}")
     with open_executors(sweep, flow_run_id) as executors:
         hunting = Hunting(run, request, sweep, *executors)
         reporter = ProgressReporter(flow_run_id, lambda: hunting.percent)
@@ -77,5 +78,7 @@ def _hunt(request: HuntRequest) -> Hunt:
             observer.run = run
         with reporter.working():
             result = hunting.hunt()
+    if is_deleted(flow_run_id):
+        raise Abort
     publish_hunt(sweep.name, result)
     return result

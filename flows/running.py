@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 
 from opgap.artifacts.history.baselines import History
 from opgap.artifacts.history.saved import operator_tables
+from opgap.artifacts.pages.history import write_history
 from opgap.artifacts.pages.html import render_html
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.runs.folder import RunFolder
@@ -65,4 +66,5 @@ def finish(run: RunFolder) -> Report:
     update |= {"html": run.html_uri, "operator_tables": operator_tables(history.run)}
     report = history.run.report.model_copy(update=update)
     run.finish(report, render_html(report, history))
+    write_history(run.store)
     return report

@@ -17,21 +17,11 @@ from opgap.artifacts.store.local import Store, Stored
 from opgap.configs.errors import ConfigError, NotFoundError, suggest
 from opgap.configs.loading import Request
 from opgap.configs.sweep import SEARCH_SECONDS, Sweep
-from opgap.configs.targets import Target
 from opgap.flows.outdated import first_outdated_stages, require_unchanged
+from opgap.flows.rereading import refreshed
 from opgap.tasks.stages.kinds import kind_of
 
 _FORCED_BY_DEFAULT: Stage = "execute"
-_SETTINGS_READ_AGAIN = (
-    "workers",
-    "timeout_s",
-    "search_s",
-    "memory_gb",
-    "tap_memory_mb",
-    "ray",
-    "python",
-    "cpu",
-)
 
 
 @dataclass(frozen=True)
@@ -49,6 +39,7 @@ class Start:
     baseline: bytes | None = None
     """The content of the file that it is compared with."""
     is_scheduled: bool = False
+    is_late_retry: bool = False
 
     def create_run(self, store: Store, flow_run_id: str | None) -> RunFolder:
         parent = self.parent
@@ -61,6 +52,7 @@ class Start:
             forced=tuple(sorted(self.forced)),
             is_fix=self.to_fix is not None or bool(parent and parent.header().is_fix),
             is_scheduled=parent.header().is_scheduled if parent else self.is_scheduled,
+            is_late_retry=self.is_late_retry,
         )
         return RunFolder.create(store, header, self.inherited, self.baseline)
 
@@ -99,6 +91,14 @@ class Launch(Request):
         if self.fix:
             return _start_fix(parent, self, is_dry)
         return Rerun(parent, self.from_stage, self.models, self.targets, self.cells).start(is_dry)
+
+    def start_again(self, earlier: RunFolder) -> Start:
+        """For Prefect's Retry and Resume."""
+        header = earlier.header()
+        if self.fix:
+            return self.model_copy(update={"fix": header.parent}).start(earlier.store)
+        start = Rerun(earlier, is_retry=not header.is_fix).start()
+        return replace(start, is_late_retry=earlier.has_later_night())
 
 
 def start_afresh(store: Store, request: Request) -> Start:
@@ -142,8 +142,8 @@ class Rerun:
     cells: Sequence[str] = ()
     runs_own_code: bool = True
     """A script or a recipe whose cell failed runs again, since the user may have fixed it."""
-    checks_gaps: bool = False
-    """So does any model with a gap or an error. What has not changed comes from the store."""
+    is_retry: bool = False
+    """So does any model with a gap or an error, and any cell whose target or limit was edited."""
 
     def forced_cells(self) -> frozenset[str]:
         header = self.parent.header()
@@ -177,11 +177,11 @@ class Rerun:
         bad = {cell.model.name for cell, it in before if it.verdict in ("gap", "error")}
         inherited = [
             Progress()
-            if self.checks_gaps and cell.model.name in bad
+            if self.is_retry and cell.model.name in bad
             else self._inherit(progress, cell.name in forced, is_intact)
             for cell, progress in before
         ]
-        sweep, warning = _refreshed(header, inherited)
+        sweep, inherited, warning = refreshed(header, inherited, takes_edits=self.is_retry)
         outdated = first_outdated_stages([*zip(sweep.cells(), inherited, strict=True)])
         if any(outdated):
             inherited = [
@@ -252,36 +252,3 @@ def _named(wanted: Sequence[str], known: list[str], what: str) -> set[str]:
         if name.lower() not in by_lower_case:
             raise ConfigError(f"The run has no {what} '{name}'. {suggest(name, known)}")
     return {by_lower_case[name.lower()] for name in wanted}
-
-
-def _refreshed(header: Header, inherited: Sequence[Progress]) -> tuple[Sweep, str | None]:
-    """The stored sweep, with what its file now says about resources and about the failed models.
-
-    That is where a user fixes a time-out or a wrong path before a rerun. It comes with a warning.
-    """
-    try:
-        current = header.request.load()
-    except ConfigError as error:
-        return header.sweep, f"The sweep no longer loads, so it is used as it was stored. {error}"
-    results = zip(header.sweep.cells(), inherited, strict=True)
-    names = {cell.model.name for cell, progress in results if progress.export is None}
-    edited = {model.name: model for model in current.models if model.name in names}
-    update = {name: getattr(current, name) for name in _SETTINGS_READ_AGAIN}
-    update["environments"] = {
-        name: current.environments.get(name, it) for name, it in header.sweep.environments.items()
-    }
-    update["models"] = tuple(edited.get(model.name, model) for model in header.sweep.models)
-    now = {target.name: target for target in current.targets}
-    update["targets"] = tuple(_reconnected(it, now.get(it.name)) for it in header.sweep.targets)
-    return header.sweep.model_copy(update=update), None
-
-
-def _reconnected(stored: Target, current: Target | None) -> Target:
-    """With the device and runtime that the file has now, where the stored program suits them."""
-    if (
-        current is None
-        or type(current) is not type(stored)
-        or bool(current.device) != bool(stored.device)
-    ):
-        return stored
-    return stored.model_copy(update={it: getattr(current, it) for it in current.device_options})

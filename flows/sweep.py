@@ -1,14 +1,15 @@
 """The sweep flow."""
 
-import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from uuid import UUID
 
 from prefect import flow, get_run_logger
+from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
-from prefect.states import Cancelled, Completed, Failed
+from prefect.exceptions import Abort
+from prefect.states import Completed, Failed
 
 from opgap.artifacts.pages.junit import write_junit
 from opgap.artifacts.report import change_wording, wording
@@ -17,28 +18,25 @@ from opgap.artifacts.runs.folder import RUN_ID, RunFolder
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.opening import open_store
-from opgap.configs.errors import OpgapError
 from opgap.configs.sweep import TapPolicy
 from opgap.flows.observer import OBSERVER, Observer
+from opgap.flows.prefect.endings import ending, this_flow_run
 from opgap.flows.prefect.executors import open_executors
 from opgap.flows.prefect.logs import leave_out_what_is_explained
 from opgap.flows.prefect.progress import ProgressReporter
-from opgap.flows.prefect.publishing import publish, withdraw_artifacts
+from opgap.flows.prefect.publishing import publish, withdraw_progress
 from opgap.flows.prefect.recording import (
     close_if_abandoned,
     is_answering,
+    is_deleted,
     stop_retrying,
+    wait_for_end,
 )
 from opgap.flows.running import finish, run_cells
-from opgap.flows.starting import Launch, Rerun, Start
-from opgap.tasks.stages.context import RunCancelled
+from opgap.flows.starting import Launch, Start
 from opgap.tasks.workers.lifetime import die_with_server
 
 _MOST_CELLS_NAMED = 5
-_FLAG = re.compile(
-    r"(?<![\w-])--(model|target|cell|inputs|calibration|prompts|tokens|devtools|store|fail-on|python)\b"
-)
-
 
 leave_out_what_is_explained()
 
@@ -111,85 +109,70 @@ def sweep_flow(
         cpu: The emulated Arm core for XNNPACK and the CPU kernels.
     """
     options = Launch.of(**locals() | {"folder": Path(folder).resolve()})
-    context = FlowRunContext.get()
-    assert context is not None
-    assert context.flow_run is not None
     die_with_server()
-    try:
-        if junit:
-            # If this run fails early, the last one's results must not pass for its own.
-            Path(folder, junit).unlink(missing_ok=True)
-        chosen_store = open_store(store)
-        chosen_store.prepare()
-        with chosen_store.locked():
-            if retried := _earlier_attempt(chosen_store, context.flow_run):
-                start = Rerun(retried, checks_gaps=not retried.header().is_fix).start()
-            else:
-                start = replace(options.start(chosen_store), is_scheduled=_has_a_schedule(context))
-                if rerun and start.parent:
-                    close_if_abandoned(start.parent)
-            run = start.create_run(chosen_store, str(context.flow_run.id))
-        with run.being_worked_on():
-            _name_flow_run(context, run, start)
-            _run_cells(run, start, context.flow_run.id)
-            report = finish(run)
-        if junit:
-            write_junit(Path(folder, junit), report, report.failing_cells(strict))
-        if is_answering():
-            publish(StoredRun(run), report)
+    return ending(partial(_sweep, options))
+
+
+def _sweep(options: Launch) -> State[None]:
+    flow_run, junit = this_flow_run(), options.junit and Path(options.folder, options.junit)
+    if junit and flow_run.run_count <= 1:
+        # If this run fails early, the last one's results must not pass for its own.
+        junit.unlink(missing_ok=True)
+    store = open_store(options.store)
+    store.prepare()
+    if earlier := _earlier_attempt(store, flow_run):
+        wait_for_end(earlier)
+        withdraw_progress(flow_run.id)
+    with store.locked():
+        if earlier:
+            start = options.start_again(earlier)
         else:
-            _give_up_on_the_server()
-    except RunCancelled as error:
-        return Cancelled(message=str(error))
-    except (OpgapError, OSError) as error:
-        # As a state: raised, Prefect would log a traceback for what the message already explains.
-        return Failed(message=_for_whoever_started_it(str(error)), data=error)
-    return _final_state(report, strict)
+            start = replace(options.start(store), is_scheduled=_has_a_schedule(flow_run))
+            if options.rerun and start.parent:
+                close_if_abandoned(start.parent)
+        run = start.create_run(store, str(flow_run.id))
+    with run.being_worked_on():
+        _name_flow_run(flow_run, run, start, is_again=bool(earlier))
+        _run_cells(run, start, flow_run.id)
+        report = finish(run)
+    if junit and not start.is_late_retry:
+        write_junit(junit, report, report.failing_cells(options.strict))
+    if not is_answering():
+        # Someone who has started the run by hand is waiting for its results.
+        if OBSERVER.get():
+            stop_retrying()
+    elif is_deleted(flow_run.id):
+        raise Abort
+    else:
+        publish(StoredRun(run), report)
+    return _final_state(report, options.strict)
 
 
-def _give_up_on_the_server() -> None:
-    """Someone who has started the run by hand is waiting for its results."""
-    if OBSERVER.get():
-        stop_retrying()
-
-
-def _for_whoever_started_it(message: str) -> str:
-    """The UI has parameters, and no flags. Ray cannot pickle a flow that names OBSERVER itself."""
-
-    def parameter(flag: re.Match[str]) -> str:
-        return f"'{flag[1].replace('-', '_')}{'s' * (flag[1] in ('model', 'target', 'cell'))}'"
-
-    return message if OBSERVER.get() else _FLAG.sub(parameter, message)
-
-
-def _has_a_schedule(context: FlowRunContext) -> bool:
+def _has_a_schedule(flow_run: FlowRun) -> bool:
     """Also if it was started in the UI, ahead of its first night."""
-    flow_run = context.flow_run
-    if flow_run is None or not flow_run.deployment_id or OBSERVER.get():
+    if not flow_run.deployment_id or OBSERVER.get():
         return False
-    return flow_run.auto_scheduled or bool(
-        context.client.read_deployment(flow_run.deployment_id).schedules  # type: ignore[union-attr]
-    )
+    with get_client(sync_client=True) as client:
+        return bool(
+            flow_run.auto_scheduled or client.read_deployment(flow_run.deployment_id).schedules
+        )
 
 
 def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
-    """Prefect retries a flow run under the same id."""
-    if flow_run.run_count <= 1:
+    """Prefect retries and resumes a flow run under the same id, and counts only a retry."""
+    if flow_run.run_count <= 1 and not RUN_ID.search(flow_run.name):
         return None
     runs = (run for run in reversed(RunFolder.all(store)) if run.exists())
     return next((run for run in runs if run.header().flow_run_id == str(flow_run.id)), None)
 
 
-def _name_flow_run(context: FlowRunContext, run: RunFolder, start: Start) -> None:
+def _name_flow_run(flow_run: FlowRun, run: RunFolder, start: Start, is_again: bool) -> None:
     """It ends with the run's id. One that was started in the UI keeps its name from there."""
-    flow_run = context.flow_run
-    assert flow_run is not None
     name = f"{start.sweep.name}{' fix' * run.header().is_fix}"
-    if flow_run.run_count > 1 or not (OBSERVER.get() or flow_run.auto_scheduled):
+    if is_again or not (OBSERVER.get() or flow_run.auto_scheduled):
         name = RUN_ID.sub("", flow_run.name).strip() if flow_run.deployment_id else name
-    context.client.update_flow_run(flow_run.id, name=f"{name} {run.id}")
-    if flow_run.run_count > 1:
-        withdraw_artifacts(flow_run.id)
+    with get_client(sync_client=True) as client:
+        client.update_flow_run(flow_run.id, name=f"{name} {run.id}")
 
 
 def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
@@ -204,7 +187,8 @@ def _run_cells(run: RunFolder, start: Start, flow_run_id: UUID) -> None:
 
 
 def _final_state(report: Report, strict: bool) -> State[None]:
-    summary = f"Run {report.run}: {wording.count_text(report)}."
+    again = f", a retry of {report.night}" * bool(report.first_run and not report.is_fix)
+    summary = f"Run {report.run}{again}: {wording.count_text(report)}."
     failing = report.failing_cells(strict)
     if not report.fails(strict):
         return Completed(name="Fixed" if report.is_fix else "Completed", message=summary)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -113,10 +114,13 @@ class History:
         margin = self._sweep.margins.sqnr_db
         return {cell.name: cell.sqnr_db - margin for cell in firsts if cell.sqnr_db is not None}
 
-    def trend(self, cell: CellReport) -> list[tuple[str, CellReport]]:
-        """The cell in every run that had it, with the run's id. The oldest is first."""
-        earlier = [(then.report.run, then.cell) for then in self._same_cell(cell, self._past)]
-        return [*reversed(earlier), (self.run.report.run, cell)]
+    def trend(self, cell: CellReport) -> list[list[tuple[str, CellReport]]]:
+        """The cell on every night that had it: in its first run, and then in each retry."""
+        report, nights = self.run.report, defaultdict(list)
+        for then in reversed(self._same_cell(cell, self._past)):
+            nights[then.report.night].append((then.report.run, then.cell))
+        nights[report.run if report.is_fix else report.night].append((report.run, cell))
+        return [*nights.values()]
 
     def _same_cell(self, cell: CellReport, past: dict[str, list[_PastCell]]) -> list[_PastCell]:
         # Without a sweep file, two unrelated models may both be called "build". A file of results

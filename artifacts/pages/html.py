@@ -6,13 +6,11 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from opgap.artifacts.formats import StoreError
 from opgap.artifacts.history.baselines import History
+from opgap.artifacts.pages.assets import assets, template
 from opgap.artifacts.pages.operators import CellGraph, Strings, earlier_data, operator_data, rounded
 from opgap.artifacts.report import call_wording, change_wording, cost_wording, sections, wording
 from opgap.artifacts.report.blocks import Block
@@ -23,7 +21,6 @@ from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
 from opgap.configs.errors import NotFoundError
 
-_FOLDER = Path(__file__).parent
 _SCRIPTS = "charts.js", "operator.js", "graph.js", "compare.js", "report.js"
 _MOST_COSTS = 10
 _GAP_OF_CAUSE = {"quantization": "quantization", "overflow": "accumulated"}
@@ -41,10 +38,7 @@ def render_html(report: Report, history: History) -> str:
 
 
 def render_page(report: Report, data: dict[str, Any]) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    return environment.from_string(_asset("report.html")).render(
+    return template("report.html").render(
         report=report,
         wording=wording,
         environments=sections.environments(report),
@@ -53,15 +47,11 @@ def render_page(report: Report, data: dict[str, Any]) -> str:
         models=dict.fromkeys(cell.model for cell in report.cells),
         targets=dict.fromkeys(cell.target for cell in report.cells),
         index_of={(cell.model, cell.target): i for i, cell in enumerate(report.cells)},
-        style=_asset("report.css"),
-        script="\n".join([_CREDIT, _layout_library(), *map(_asset, _SCRIPTS)]),
+        style=assets("page.css", "report.css"),
+        script="\n".join([_CREDIT, _layout_library(), assets(*_SCRIPTS)]),
         # With no "<" left in it, nothing in the data can end its script element.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
     )
-
-
-def _asset(name: str) -> str:
-    return (_FOLDER / name).read_text(encoding="utf-8")
 
 
 def _layout_library() -> str:
@@ -87,7 +77,7 @@ def _inside_data(cell: CellReport, history: History, strings: Strings, room: int
 
 def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
     pictures = dict(enumerate(history.run.pictures(cell.name).by_culprit)) if cell.culprits else {}
-    layers = cell.generation.layers if cell.generation else ()
+    layers, trend = cell.generation.layers if cell.generation else (), history.trend(cell)
     return {
         "name": cell.name,
         # A script's programs share its name, and may be of different models.
@@ -128,9 +118,14 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
             [f"{call.call} {call.method}", call.verdict, rounded(call.sqnr_db), None]
             for call in ([] if cell.generation else call_wording.calls_shown(cell))
         ],
-        "trend": [[run, then.verdict, rounded(then.sqnr_db)] for run, then in history.trend(cell)],
-        "metrics": [_metric_data(it, history.trend(cell)) for it in cell.metrics],
+        "trend": [_night_data(it) for it in trend],
+        "metrics": [_metric_data(it, [night[0] for night in trend]) for it in cell.metrics],
     }
+
+
+def _night_data(runs: Sequence[tuple[str, CellReport]]) -> list[Any]:
+    first, *retries = ([run, it.verdict, rounded(it.sqnr_db)] for run, it in runs)
+    return [*first, None, [it for it in retries[-1:] if it[1:] != first[1:]]]
 
 
 def _plain(blocks: Iterable[Block]) -> list[dict[str, Any]]:

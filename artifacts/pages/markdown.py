@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from opgap.artifacts.history import wording as history
+from opgap.artifacts.history.nights import CellHistory
 from opgap.artifacts.report import sections, wording
 from opgap.artifacts.report.blocks import Block, Bullet, Listing, Section, Text, the_rest
 from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.tables.rows import GapRow
 
-_WORST_OPERATORS = 10
+_WORST_OPERATORS, _NIGHTS_LISTED = 10, 7
 # A pull request's comment has room for 65,536 characters.
 _MOST_IN_SUMMARY, _LONGEST_SUMMARY = 20, 60_000
 _MARKS = {"good": "✓", "known": "•", "bad": "✗", "idle": "?"}
@@ -27,7 +29,7 @@ def text(value: object) -> str:
     return _ACTIVE.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
-def render_run(report: Report, link: str) -> str:
+def render_run(report: Report) -> str:
     parts: list[Block] = [
         sections.matrix(report.cells, False),
         *sections.environments(report),
@@ -35,21 +37,25 @@ def render_run(report: Report, link: str) -> str:
         *sections.gate(report),
     ]
     run = Section(report.sweep, [*parts, *_news(report, None)], Text(wording.count_text(report)))
-    return _linked([run], report, link)
+    return render([run])
 
 
-def render_cell(report: Report, cell: CellReport, rows: Sequence[GapRow], link: str) -> str:
+def render_cell(
+    report: Report, cell: CellReport, rows: Sequence[GapRow], nights: CellHistory | None
+) -> str:
     blocks = sections.whole_cell(cell, in_full=False)
     if (change := report.change_of(cell)) and change.is_news:
         blocks.append(Section("Changes", [sections.change(change)]))
+    if nights:
+        blocks.append(Section("History", history.of_cell(nights, _NIGHTS_LISTED)))
     worst = sorted((it for it in rows if it.status == "measured"), key=lambda it: it.own_sqnr_db)
     headings = "handle", "operator", "module", "local dB", "quantization dB", "accumulated dB"
     table = Listing("Worst operators", headings, [*map(_operator, worst[:_WORST_OPERATORS])])
-    return _linked([*blocks, *[table] * bool(worst)], report, link)
+    return render([*blocks, *[table] * bool(worst)])
 
 
-def _linked(blocks: Iterable[Block], report: Report, link: str) -> str:
-    return f"{render(blocks)}\n\nRun {text(report.run)}. [Full report]({link})"
+def links(report: Report, page: str, nights: str) -> str:
+    return f"\n\nRun {text(report.run)}. [Full report]({page}) · [The last nights]({nights})"
 
 
 def write_summary(path: Path, report: Report, failing: Sequence[CellReport]) -> None:

@@ -26,13 +26,16 @@ def change_lines(change: Change) -> list[str]:
         if change.baseline_target == change.target
         else change.baseline_target
     )
-    different = ", ".join(change.differences) or "nothing that opgap records"
-    different += f". The {change.made_by} makes the difference." * bool(change.made_by)
     return [
         headline,
         *(f"{culprit_text(operator)}: {operator.what}" for operator in change.operators),
-        f"Different from {baseline}: {different}",
+        f"Different from {baseline}: {differences_text(change)}",
     ]
+
+
+def differences_text(change: Change) -> str:
+    different = ", ".join(change.differences) or "nothing that opgap records"
+    return different + f". The {change.made_by} makes the difference." * bool(change.made_by)
 
 
 def gate_text(report: Report) -> str:

@@ -55,6 +55,8 @@ class Header(Record):
     forced: tuple[str, ...] = ()
     is_fix: bool = False
     is_scheduled: bool = False
+    is_late_retry: bool = False
+    """Prefect has retried it when the sweep already had a later night, which stays the latest."""
 
 
 def new_run_id(started: datetime) -> str:
@@ -95,7 +97,7 @@ class RunFolder:
         """The run whose id is `name`, or starts or ends with it. By default, the latest."""
         runs = cls.all(store)
         if name in (None, LATEST):
-            latest = next((run for run in reversed(runs) if run.exists()), None)
+            latest = next((run for run in reversed(runs) if run.may_be_latest()), None)
             if latest:
                 return latest
         if not runs or name is None or name == LATEST:
@@ -120,6 +122,11 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self.store.read(f"{self.folder}/{_HEADER}") is not None
+
+    def may_be_latest(self) -> bool:
+        with contextlib.suppress(StoreError):
+            return self.exists() and not self.header().is_late_retry
+        return True
 
     def header(self) -> Header:
         header = self._load(_HEADER, Header)
@@ -160,11 +167,20 @@ class RunFolder:
         """Its flow has returned, or raised. A run that was killed never ends."""
         return self.store.read(f"{self.folder}/{_ENDED}") is not None
 
+    def has_later_night(self) -> bool:
+        own = self.header()
+        for run in RunFolder.all(self.store):
+            with contextlib.suppress(StoreError, NotFoundError):
+                later = run.header() if run.id > (own.first_run or self.id) else None
+                if later and not later.parent and later.sweep.name == own.sweep.name:
+                    return True
+        return False
+
     def earlier(self, sweep: str) -> Iterator[tuple["RunFolder", Report]]:
         """The sweep's finished runs before this one, the latest first."""
         for run in reversed(RunFolder.all(self.store)):
             try:
-                report = run._load(_REPORT, Report) if run.id < self.id else None  # noqa: SLF001
+                report = run.stored_report() if run.id < self.id else None
             except StoreError:
                 continue  # One unreadable run must not fail every night after it.
             if report and report.sweep == sweep and not report.is_fix:
@@ -206,10 +222,14 @@ class RunFolder:
         self.store.write(relative, text.encode(errors="replace"))
         return self.store.uri(relative)
 
+    def stored_report(self) -> Report | None:
+        """As it was when the run finished."""
+        return self._load(_REPORT, Report)
+
     def report(self) -> Report:
         """With paths for where the store is now. A run that was cut short has a report too."""
         header = self.header()
-        stored = self._load(_REPORT, Report)
+        stored = self.stored_report()
         return Report(
             run=self.id,
             parent=header.parent,

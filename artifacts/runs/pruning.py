@@ -126,9 +126,10 @@ def _latest_of_each_sweep(headers: dict[RunFolder, Header]) -> set[RunFolder]:
         for run, header in finished.items()
         if not (header.request.models or header.request.targets)
     }
+    by_night = dict(sorted(whole.items(), key=lambda it: it[1].first_run or it[0].id))
     by_name = (
         {(header.sweep.name, header.is_fix): run for run, header in runs.items()}
-        for runs in (headers, finished, whole)
+        for runs in (headers, finished, whole, by_night)
     )
     return {run for latest in by_name for run in latest.values()}
 

@@ -1,8 +1,9 @@
 """The flows' Prefect deployments."""
 
 import contextlib
+import copy
 import re
-import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
 
+from opgap.artifacts.runs.owner import Owner
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import ConfigError, suggest
 from opgap.configs.hunt import HuntRequest
@@ -23,6 +25,9 @@ from opgap.configs.loading import Request
 from opgap.flows.hunt import hunt_flow
 from opgap.flows.starting import start_afresh
 from opgap.flows.sweep import sweep_flow
+
+_MANUAL = "started by hand"
+_NEEDS = "A run stays Late until 'opgap schedule' or 'opgap ui' runs where its files are."
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,9 @@ class Nightly:
         return _deployment(
             flow,
             sweep.name,
+            ("sweep_file", "models", "targets", "baseline", "minutes", "seed"),
+            description=None if self.work_pool else _NEEDS,
+            version=Owner.this_process().model_dump_json(exclude={"namespace"}),
             schedules=[self._schedule()],
             parameters=parameters,
             work_pool_name=self.work_pool,
@@ -109,15 +117,19 @@ def refuse_to_replace_another(deployment: RunnerDeployment) -> None:
 
 
 def manual_deployment(flow: Flow[..., Any] = sweep_flow) -> RunnerDeployment:
-    """Holds the runs that are started by hand, as Prefect's UI can retry only a deployment's.
-
-    It is named for the machine, whose files those runs refer to.
-    """
-    description = "Runs that were started by hand. Retry works while 'opgap ui' is running."
-    return _deployment(flow, f"manual on {socket.gethostname()}", description=description)
+    """Holds the runs that are started by hand, as Prefect's UI can retry only a deployment's."""
+    asked = "sweep_file", "models", "targets", "minutes", "folder", "store"
+    description = f"Runs that were started by hand. {_NEEDS}"
+    return _deployment(flow, _MANUAL, asked, description=description)
 
 
-def _deployment(flow: Flow[..., Any], name: str, **options: Any) -> RunnerDeployment:
+def _deployment(
+    flow: Flow[..., Any], name: str, asked: Collection[str], **options: Any
+) -> RunnerDeployment:
+    """The UI's form shows only the parameters that are `asked`."""
+    shown = {key: it for key, it in flow.parameters.properties.items() if key in asked}
+    flow = copy.copy(flow)
+    flow.parameters = flow.parameters.model_copy(update={"properties": shown})
     # Prefect refuses these characters, and takes a name that ends in .py for a path.
     allowed = re.sub(r"[/%&><]|\.(?=py$)", "_", name)
     return RunnerDeployment.from_flow(

@@ -15,6 +15,7 @@ from opgap.flows.prefect.cluster import check_cluster, connect, require_ray
 from opgap.flows.prefect.recording import (
     crash_unfinished_task_runs,
     is_answering,
+    is_deleted,
     wait_for_task_runs,
 )
 from opgap.flows.prefect.tasks import TaskInput, as_prefect_task, in_prefect
@@ -73,7 +74,7 @@ def open_executors(sweep: Sweep, flow_run_id: UUID) -> Iterator[tuple[Executor, 
 
 
 def _settle_task_runs(executors: Collection[_InPrefect], flow_run_id: UUID) -> None:
-    if not is_answering():
+    if not is_answering() or is_deleted(flow_run_id):
         return
     concluded = [it for executor in executors for it in executor.concluded]
     if not wait_for_task_runs(concluded):

@@ -2,7 +2,7 @@
 
 import logging
 
-from prefect.exceptions import FailedRun
+from prefect.exceptions import CancelledRun, FailedRun
 
 from opgap.configs.errors import OpgapError
 
@@ -17,7 +17,7 @@ def leave_out_what_is_explained() -> None:
 
 def _is_unexplained(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, FailedRun | OpgapError)
+    return not isinstance(error, CancelledRun | FailedRun | OpgapError)
 
 
 def _is_no_lost_event(record: logging.LogRecord) -> bool:

@@ -13,15 +13,17 @@ from prefect.client.schemas.objects import StateType
 from prefect.exceptions import ObjectNotFound
 
 from opgap.flows.observer import Observer
+from opgap.flows.prefect.recording import polling_pause
 from opgap.tasks.stages.pool import POOL
 
 _EVERY_SECONDS = 2.0
 _PATIENCE_SECONDS = 5.0
-_CANCELLED = StateType.CANCELLING, StateType.CANCELLED
+# The last two follow a pause, if it is resumed at once.
+_STOPPED = {StateType[it] for it in ("CANCELLING", "CANCELLED", "PAUSED", "SCHEDULED", "PENDING")}
 
 
 class ProgressReporter(Observer):
-    """Shows the run's progress, and ends its jobs once someone has cancelled it."""
+    """Shows the run's progress, and ends its jobs once someone has cancelled or paused it."""
 
     def __init__(self, flow_run_id: UUID, percent: Callable[[], int] | None = None) -> None:
         """Without `percent`, it counts the stages that are done."""
@@ -49,13 +51,13 @@ class ProgressReporter(Observer):
             contextlib.suppress(httpx.HTTPError, RuntimeError, AssertionError),
             get_client(sync_client=True) as client,
         ):
-            is_last = False
+            is_last, pause = False, polling_pause(_EVERY_SECONDS, elsewhere=5.0)
             while not is_last:
-                is_last = self._has_ended.wait(0 if self._shown is None else _EVERY_SECONDS)
+                is_last = self._has_ended.wait(0 if self._shown is None else pause)
                 with contextlib.suppress(httpx.HTTPError, ObjectNotFound):
                     self._show_progress(client)
                     state = client.read_flow_run(self._flow_run_id).state_type
-                    if state in _CANCELLED and self.run:
+                    if state in _STOPPED and self.run:
                         POOL.cancel(self.run.id)
 
     def _show_progress(self, client: SyncPrefectClient) -> None:

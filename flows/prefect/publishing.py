@@ -9,9 +9,15 @@ from prefect.artifacts import (
     create_markdown_artifact,
 )
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.filters import (
+    ArtifactFilter,
+    ArtifactFilterType,
+    FlowRunFilter,
+    FlowRunFilterId,
+)
 
 from opgap.artifacts.formats import StoreError
+from opgap.artifacts.history.nights import read_history
 from opgap.artifacts.hunts import wording as hunts
 from opgap.artifacts.hunts.folder import Hunt
 from opgap.artifacts.keys import content_key
@@ -20,43 +26,54 @@ from opgap.artifacts.report import wording
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.configs.errors import NotFoundError
-from opgap.flows.prefect.report_server import report_link
+from opgap.flows.prefect.report_server import history_link, report_link
 
 _LONGEST_SLUG = 100
 
 
-def withdraw_artifacts(flow_run_id: UUID) -> None:
-    """Those of an earlier attempt, which the run's page would mix with the new ones."""
+def withdraw_progress(flow_run_id: UUID) -> None:
+    """That of an earlier attempt. Its results stay."""
     own = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
+    bars = ArtifactFilter(type=ArtifactFilterType(any_=["progress"]))
     with get_client(sync_client=True) as client:
-        while artifacts := client.read_artifacts(flow_run_filter=own):
-            for artifact in artifacts:
-                client.delete_artifact(artifact.id)
+        for artifact in client.read_artifacts(flow_run_filter=own, artifact_filter=bars):
+            client.delete_artifact(artifact.id)
 
 
 def publish(run: StoredRun, report: Report) -> None:
-    """Each artifact has a key, under which Prefect lists its versions from run to run."""
-    # A fix is no version of the night.
-    link, sweep = report_link(report), [report.sweep, *["fix"] * report.is_fix]
+    """Each artifact has a key, under which Prefect lists its versions from night to night."""
+    history = None if report.is_fix else read_history(run.folder.store).of_sweep(report.sweep)
+    # A fix is no version of the night, and nor is a retry.
+    kind = ["fix"] * report.is_fix + ["retry"] * bool(history and history.is_retry(report.run))
+    link, sweep, said = report_link(report), [report.sweep, *kind], "Retry: " * ("retry" in kind)
+    links = markdown.links(report, link, history_link(report))
     for cell in report.cells:
         rows = []
         with contextlib.suppress(NotFoundError, StoreError):
             rows = run.gap_rows(cell.name)
+        own = markdown.links(report, f"{link}#cell-{run.index_of(cell.name)}", history_link(report))
+        nights = history.cell_of(report.night, cell.name) if history else None
         create_markdown_artifact(
-            markdown.render_cell(report, cell, rows, f"{link}#cell-{run.index_of(cell.name)}"),
+            markdown.render_cell(report, cell, rows, nights) + own,
             key=artifact_key(*sweep, cell.model, cell.target),
-            description=markdown.text(f"{cell.name}: {wording.verdict_text(cell)}"),
+            description=markdown.text(f"{said}{cell.name}: {wording.verdict_text(cell)}"),
         )
     create_link_artifact(
         link,
         link_text="Open the full report",
         key=artifact_key(*sweep, "report"),
-        description=markdown.text(f"Served while 'opgap ui' runs. The file is {report.html}"),
+        description=markdown.text(f"{said}Served while 'opgap ui' runs. The file is {report.html}"),
+    )
+    create_link_artifact(
+        history_link(report),
+        link_text="Open the history",
+        key=artifact_key(*sweep, "history"),
+        description="Every cell over the last nights",
     )
     create_markdown_artifact(
-        markdown.render_run(report, link),
+        markdown.render_run(report) + links,
         key=artifact_key(*sweep, "matrix"),
-        description=markdown.text(f"Models × targets: {wording.count_text(report)}"),
+        description=markdown.text(f"{said}Models × targets: {wording.count_text(report)}"),
     )
 
 

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from urllib.parse import urlsplit
 from uuid import UUID
 
 from prefect.client.orchestration import get_client
@@ -15,6 +16,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, t
 from prefect.states import Crashed
 
 from opgap.artifacts.runs.folder import DamagedRecord, RunFolder
+from opgap.flows.prefect.loopback import is_loopback
 
 _PATIENCE_SECONDS = 20.0
 _AUTOMATION_SECONDS = 8.0
@@ -23,6 +25,13 @@ _FINAL = [state.value for state in TERMINAL_STATES]
 _NOT_FINAL = [state.value for state in StateType if state not in TERMINAL_STATES]
 # The server turns each id into a variable of one SQL statement.
 _IDS_PER_QUERY = 500
+
+
+def polling_pause(here: float, elsewhere: float) -> float:
+    """Prefect Cloud allows a whole account a few hundred requests a minute."""
+    return (
+        here if is_loopback(urlsplit(str(get_current_settings().api.url)).hostname) else elsewhere
+    )
 
 
 def flush_clients() -> None:
@@ -38,6 +47,15 @@ def is_answering() -> bool:
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
     ):
         return client.api_healthcheck() is None
+
+
+def is_deleted(flow_run_id: UUID) -> bool:
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_flow_run(flow_run_id)
+        except ObjectNotFound:
+            return True
+    return False
 
 
 def stop_retrying() -> None:
@@ -75,6 +93,11 @@ def wait_for_automations(since: datetime) -> None:
             _poll(
                 lambda: 0 < count("triggered") <= count("executed", "failed"), _AUTOMATION_SECONDS
             )
+
+
+def wait_for_end(run: RunFolder) -> None:
+    """One that was paused and resumed at once may still be stopping."""
+    _poll(lambda: not run.is_live(), _PATIENCE_SECONDS)
 
 
 def close_if_abandoned(run: RunFolder) -> None:
@@ -116,5 +139,5 @@ def _poll(condition: Callable[[], bool], seconds: float) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(_POLL_SECONDS)
+        time.sleep(polling_pause(_POLL_SECONDS, elsewhere=2.0))
     return True

@@ -1,4 +1,4 @@
-"""Serves runs' HTML reports on loopback, since a browser will not follow a link to a file."""
+"""Serves the history and the reports on loopback, as a browser follows no link to a file."""
 
 import contextlib
 import os
@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.exceptions import PrefectException
 
+from opgap.artifacts.history.summaries import read_summaries
+from opgap.artifacts.pages.history import HISTORY_PAGE, render_history
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.runs.folder import HTML_REPORT, RUN_ID, RUNS
 from opgap.artifacts.store.local import Store
@@ -33,6 +35,10 @@ def base_url() -> str:
 
 def report_link(report: Report) -> str:
     return f"{base_url()}/{RUNS}/{report.run}/{HTML_REPORT}?flow_run={report.flow_run_id}"
+
+
+def history_link(report: Report | None = None) -> str:
+    return f"{base_url()}/{HISTORY_PAGE}{f'?flow_run={report.flow_run_id}' if report else ''}"
 
 
 @contextlib.contextmanager
@@ -60,6 +66,8 @@ def serving_reports(store: Store, warn: Callable[[str], None]) -> Iterator[None]
 
     with contextlib.ExitStack() as stack:
         handler = _handler(store, stack.enter_context(get_client(sync_client=True)))
+        # Runs of an earlier release have no summary yet.
+        threading.Thread(target=read_summaries, args=[store], daemon=True).start()
         if error := try_to_serve():
             warn(
                 f"Cannot serve reports at {base_url()} for now: {error.strerror}. Unless another"
@@ -73,12 +81,18 @@ def serving_reports(store: Store, warn: Callable[[str], None]) -> Iterator[None]
 
 
 def _handler(default_store: Store, client: SyncPrefectClient) -> type[BaseHTTPRequestHandler]:
-    def store_of(query: str) -> Store:
+    def store_of(flow_run: str) -> Store:
         """The UI lists runs of every store, and a flow run's parameters say which is its own."""
         with contextlib.suppress(KeyError, ValueError, PrefectException, OpgapError):
-            flow_run = client.read_flow_run(UUID(parse_qs(query)["flow_run"][0]))
-            return open_store(flow_run.parameters["store"])
+            return open_store(client.read_flow_run(UUID(flow_run)).parameters["store"])
         return default_store
+
+    def page_at(path: str, flow_run: str) -> bytes | None:
+        store = store_of(flow_run)
+        if path.rpartition("/")[2] in ("", HISTORY_PAGE) and f"/{RUNS}/" not in path:
+            return render_history(store, f"?{urlencode({'flow_run': flow_run})}" * bool(flow_run))
+        wanted = _REPORT_PATH.fullmatch(path)
+        return wanted and (store.read(wanted[1]) or default_store.read(wanted[1]))
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
@@ -87,9 +101,7 @@ def _handler(default_store: Store, client: SyncPrefectClient) -> type[BaseHTTPRe
                 self.send_error(HTTPStatus.FORBIDDEN)
                 return
             url = urlsplit(self.path)
-            wanted = _REPORT_PATH.fullmatch(url.path)
-            page = wanted and (store_of(url.query).read(wanted[1]) or default_store.read(wanted[1]))
-            if not page:
+            if not (page := page_at(url.path, parse_qs(url.query).get("flow_run", [""])[0])):
                 self.send_error(
                     HTTPStatus.NOT_FOUND, explain="No such report. 'opgap gc' may have removed it"
                 )

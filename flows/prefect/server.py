@@ -39,6 +39,7 @@ _SERVER_SETTINGS = {
         "prefect.server.concurrency.lease_storage.filesystem"
     ),
     # Several runs may share the database, each with a server of its own.
+    "PREFECT_SERVER_EVENTS_CAUSAL_ORDERING": "opgap.flows.prefect.event_order",
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
 }
 

@@ -11,38 +11,11 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import urlsplit
 
-from opgap.flows.prefect.loopback import is_loopback
+from opgap.flows.prefect.guards import asking_again, only_for_this_machine
 from opgap.tasks.workers.lifetime import die_with_parent
 
 STOP = signal.SIGUSR1
-
-
-def only_for_this_machine(app: Any) -> Any:
-    """A web page could point its own name at this address, or post a form to it, and start runs."""
-    from starlette.responses import PlainTextResponse
-
-    async def guarded(scope: dict[str, Any], receive: Any, send: Any) -> None:
-        headers = {name: it.decode("latin-1") for name, it in scope.get("headers", ())}
-        host = headers.get(b"host", "")
-        is_own = headers.get(b"origin", f"http://{host}").partition("://")[2] == host
-        if scope["type"] == "lifespan" or (is_own and is_loopback(_name_in(host))):
-            await app(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await send({"type": "websocket.close"})
-        else:
-            await PlainTextResponse("Only this machine may ask.", 403)(scope, receive, send)
-
-    return guarded
-
-
-def _name_in(host: str) -> str | None:
-    try:
-        return urlsplit(f"//{host}").hostname
-    except ValueError:
-        return None
 
 
 def serve(listener: socket.socket) -> None:
@@ -67,7 +40,7 @@ def serve(listener: socket.socket) -> None:
     # Or Prefect would search all that was imported for garbage.
     gc.freeze()
     config = uvicorn.Config(
-        only_for_this_machine(create_app(final=True)),
+        only_for_this_machine(asking_again(create_app(final=True))),
         log_level="warning",
         timeout_graceful_shutdown=2,
     )

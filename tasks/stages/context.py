@@ -35,7 +35,7 @@ SEARCH_LOG.propagate = False
 
 
 class RunCancelled(OpgapError):
-    """Someone has cancelled it in Prefect."""
+    """Someone has cancelled or paused it in Prefect."""
 
 
 @dataclass(frozen=True)

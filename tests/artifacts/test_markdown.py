@@ -36,5 +36,5 @@ def test_the_matrix_names_nan_and_explains_its_marks(cases):
     cell = cases.cell("fractional_resize/xnnpack-fp32")
     output = cell.outputs[0].model_copy(update={"problem": "NaN or Inf differs in 1 element(s)"})
     cell = cell.model_copy(update={"sqnr_db": None, "outputs": (output,)})
-    page = markdown.render_run(cases.report.model_copy(update={"cells": (cell,)}), "")
+    page = markdown.render_run(cases.report.model_copy(update={"cells": (cell,)}))
     assert ("| ✗ gap NaN/Inf |" in page, "✗ an unexpected gap or error" in page) == (True, True)

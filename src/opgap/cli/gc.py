@@ -30,6 +30,7 @@ def gc(
     store: StoreOption = None,
 ) -> None:
     """Remove old runs, and whatever no remaining run refers to."""
+    from opgap.artifacts.pages.history import write_history
     from opgap.artifacts.runs.folder import RunFolder
     from opgap.artifacts.runs.pruning import plan_pruning
     from opgap.artifacts.store.opening import open_store
@@ -46,6 +47,8 @@ def gc(
         pruning = plan_pruning(chosen, age, size)
         if not dry_run:
             pruning.carry_out(chosen)
+            if pruning.runs:
+                write_history(chosen)
     verb = "Would remove" if dry_run else "Removed"
     lines = [f"{verb} run {run}" for run in pruning.runs]
     lines.append(

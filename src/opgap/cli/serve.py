@@ -28,12 +28,12 @@ def ui(
     browser: Annotated[bool, typer.Option(help="Open the UI in a browser.")] = True,
     store: StoreOption = None,
 ) -> None:
-    """Open the Prefect UI with every earlier run, and serve their reports and retries."""
+    """Open the Prefect UI with every earlier run, and serve the history, reports and retries."""
     from opgap.artifacts.store.opening import open_store
     from opgap.flows.commands.serving import serve
 
     def on_ready(serving: "Serving") -> None:
-        _say(f"Prefect UI: {serving.ui_url}\nPress Ctrl-C to stop.")
+        _say(f"History: {serving.history_url}\nPrefect UI: {serving.ui_url}\nPress Ctrl-C to stop.")
         if browser and RESULTS.is_terminal:
             webbrowser.open(serving.ui_url)
 
@@ -82,7 +82,11 @@ def schedule(
     from opgap.flows.commands.serving import serve
 
     def on_ready(serving: "Serving") -> None:
-        _say(f"Scheduled {name} at '{cron}' ({timezone}).\nPrefect UI: {serving.ui_url}")
+        _say(f"Scheduled {name} at '{cron}' ({timezone}).")
+        _say(
+            f"History: {serving.history_url}\n" * serving.will_wait
+            + f"Prefect UI: {serving.ui_url}"
+        )
         if work_pool:
             worker = shlex.join(
                 [

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from opgap.artifacts.runs.folder import RunFolder
     from opgap.artifacts.runs.reading import StoredRun
     from opgap.artifacts.store.local import Store
+    from opgap.cli.view import View
 
 
 def show(
@@ -57,11 +58,17 @@ def show(
         Path | None,
         typer.Option(metavar="DIR", help="Write the cell's graph and gaps for Model Explorer."),
     ] = None,
+    history: Annotated[
+        bool,
+        typer.Option(
+            "--history", help="Print every cell's last nights, or CELL's, and since when it fails."
+        ),
+    ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
     costs: CostsOption = False,
 ) -> None:
-    """Print a run's results, a cell's operator table or plan, or one tensor."""
+    """Print a run's results, a cell's operator table or plan, one tensor, or the history."""
     # All that it imports lives until it exits, a moment from now.
     gc.disable()
     from opgap.artifacts.runs.folder import RunFolder
@@ -72,6 +79,7 @@ def show(
         run, cell = None, run
     folder = RunFolder.find(opened, run)
     views = {
+        "--history": history,
         "--plan": plan,
         f"--overlay {overlay}": overlay is not None,
         f"--handle {handle}": handle is not None,
@@ -82,6 +90,10 @@ def show(
         raise ConfigError(f"Give one of {' and '.join(asked)}.")
     if cell is None and not asked:
         return _show_run(folder, store, as_json, costs)
+    if history:
+        from opgap.cli.history import history_view
+
+        return _print(history_view(opened, run and folder.header().sweep.name, cell), as_json)
     # Only now, since Arrow takes a third of the time.
     from opgap.artifacts.runs.reading import StoredRun
     from opgap.cli import details
@@ -104,6 +116,10 @@ def show(
         view = across_view(stored, cell, handle, output_index)
     else:
         view = details.tensor_view(stored, cell, handle, sample, output_index, call)
+    return _print(view, as_json)
+
+
+def _print(view: "View", as_json: bool) -> None:
     return print_json(view.data) if as_json else print_blocks(RESULTS, view.blocks)
 
 
