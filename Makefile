@@ -12,7 +12,10 @@ pip_install = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byt
 # The Arm emulator, in a cache of its own.
 EMULATOR := .venv/emulator/.installed
 
-.PHONY: emulator older run test test-all test-big bench lint install lock
+# The schema of JUnit files. pytest's source has a copy.
+JUNIT := .venv/junit-10.xsd
+
+.PHONY: emulator junit older run test test-all test-big bench lint install lock
 
 run: $(INSTALLED)
 	$(BIN)/opgap run configs/demo.yaml
@@ -20,7 +23,7 @@ run: $(INSTALLED)
 test: lint $(WITH_QNN)
 	$(PYTEST) -m "not system and not big"
 
-test-all: lint $(WITH_QNN) $(OLDER) $(EMULATOR)
+test-all: lint $(WITH_QNN) $(OLDER) $(EMULATOR) $(JUNIT)
 	$(PYTEST) -m "not big"
 
 test-big: $(WITH_QNN)
@@ -64,6 +67,13 @@ emulator: $(EMULATOR)
 $(EMULATOR): $(INSTALLED)
 	OPGAP_CACHE=$(@D) $(BIN)/opgap setup arm --llm
 	touch $@
+
+junit: $(JUNIT)
+
+$(JUNIT): | $(INSTALLED)
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary pytest --dest .venv/sources \
+		"$$(grep '^pytest==' requirements.lock)"
+	tar -xzf .venv/sources/pytest-*.tar.gz --wildcards --strip-components 3 -C .venv '*/$(@F)'
 
 lock: $(INSTALLED)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \

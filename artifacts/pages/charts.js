@@ -86,26 +86,31 @@ function alongHandles(id, operators, series, { cell, blamed, link }, caption) {
     const bounds = root.getBoundingClientRect();
     return operators[Math.floor((((event.clientX - bounds.left) / bounds.width) * root.viewBox.baseVal.width - box.left) / width)];
   }
-  root.addEventListener("click", (event) => pointedAt(event) && (location.hash = link(pointedAt(event))));
+  root.addEventListener("click", (event) => pointedAt(event) && go(link(pointedAt(event))));
   root.addEventListener("pointermove", (event) => {
     const row = pointedAt(event);
     if (!row) return;
     const figures = series.filter(([field]) => row[field] !== null).map(([field, name]) => `${name} ${decibels(row[field])}`);
-    readout.textContent = `${row.handle}: ${row.op} in ${row.module || "(root)"}: ${figures.join(", ") || row.reason}`;
+    readout.textContent = `${row.handle}: ${row.groupOp} in ${row.groupModule || "(root)"}: ${figures.join(", ") || row.reason}`;
   });
   const keys = html("figcaption", {}, series.map(([, name, colour]) => key(name, colour)), key("delegated", "band"), caption, blamed.size > 0 && " Culprits are shaded red.");
   return html("figure", { id }, keys, root, readout);
 }
 
-// Each point is [name, verdict, SQNR, problem]. What did not run has no place on the line.
+// Each point is [name, verdict, SQNR, problem, retries]. What did not run has no place on the line.
 function verdictPlot(id, label, points, limit, mostLabels, shorten) {
   const values = points.map(([, , sqnr]) => sqnr ?? BROKEN);
-  const { root, box, x, y } = decibelPlot(values, points.length, limit, 150, label);
+  const retried = points.flatMap(([, , , , retries = []]) => retries.map(([, , sqnr]) => sqnr ?? BROKEN));
+  const { root, box, x, y } = decibelPlot([...values, ...retried], points.length, limit, 150, label);
   const line = points.flatMap(([, verdict], index) => (verdict === "not_run" ? [] : [`${x(index)},${y(values[index])}`]));
   if (line.length) root.append(svg("path", { d: `M${line.join("L")}`, fill: "none", stroke: "var(--quiet)" }));
   const every = Math.ceil((points.length * 1200) / (mostLabels * plotWidth()));
-  points.forEach(([name, verdict, sqnr, problem], index) => {
-    const fill = { pass: "var(--good)", not_run: "var(--quiet)" }[verdict] ?? "var(--bad)";
+  const colour = (verdict) => ({ pass: "var(--good)", not_run: "var(--quiet)" })[verdict] ?? "var(--bad)";
+  points.forEach(([name, verdict, sqnr, problem, retries = []], index) => {
+    const fill = colour(verdict);
+    for (const [run, again, level] of retries) {
+      root.append(svg("ellipse", { cx: x(index), cy: y(level ?? BROKEN), rx: 7, ry: 7, fill: "none", stroke: colour(again), "stroke-width": 2 }, svg("title", {}, `A retry, ${run}: ${again} ${decibels(level)}`)));
+    }
     root.append(svg("circle", { cx: x(index), cy: y(values[index]), r: 5, fill }, svg("title", {}, `${name}: ${verdict} ${problem ?? decibels(sqnr)}`)));
     if ((points.length - 1 - index) % every) return;
     if (sqnr === null) root.append(svg("text", { x: x(index), y: box.bottom - 10, "text-anchor": "middle" }, verdict));
@@ -117,7 +122,9 @@ function verdictPlot(id, label, points, limit, mostLabels, shorten) {
 const dateOf = (run) => run.replace(/^\d{4}(\d\d)(\d\d)-(\d\d)(\d\d).*/, "$1-$2 $3:$4");
 
 function trendOverRuns(trend, limit) {
-  return verdictPlot("trend", "SQNR over runs", trend, limit, 10, dateOf);
+  const figure = verdictPlot("trend", "SQNR over runs", trend, limit, 10, dateOf);
+  figure.prepend(html("figcaption", {}, "A dot is a night's first result, and a ring its last retry."));
+  return figure;
 }
 
 // Each point has x, y, passes, isHollow and a title. Each tick is [x, text].
@@ -167,9 +174,9 @@ function errorByStep(steps, limit) {
 }
 
 // Each bar is [its name, its value, the text beside it].
-function bars(title, rows) {
+function bars(title, rows, linked) {
   const most = Math.max(...rows.map(([, value]) => value)) || 1;
-  const line = ([name, value, text]) => html("tr", {}, html("td", {}, name), html("td", { class: "bar" }, html("div", { style: `width: ${(100 * value) / most}%` })), html("td", { class: "number" }, text));
+  const line = ([name, value, text]) => html("tr", {}, html("td", {}, linked(name)), html("td", { class: "bar" }, html("div", { style: `width: ${(100 * value) / most}%` })), html("td", { class: "number" }, text));
   return html("section", { class: "listing", "aria-label": title }, html("h3", {}, title), html("div", { class: "scroll" }, html("table", {}, rows.map(line))));
 }
 

@@ -16,12 +16,17 @@ function counterparts(view, data) {
 function comparison(view, name, figures) {
   const level = (value) => (value === BROKEN ? -EXACT : value);
   const change = (now, then) => (now === null || then === null ? null : Math.round(10 * (level(now) - level(then))) / 10);
+  const byId = new Map(view.operators.map((row, index) => [row.id, figures[index]]));
+  const noise = (value) => (value === null ? 0 : 10 ** (-level(value) / 10));
   const rows = view.operators
     .map((row, index) => {
-      const [ownThere, accumulatedThere] = figures[index] || [null, null];
-      return { ...row, isNew: !figures[index], ownThere, accumulatedThere, ownChange: change(row.own, ownThere), accumulatedChange: change(row.accumulated, accumulatedThere) };
+      const ownThere = worst([row.id, ...(row.output ? [] : row.members)].map((id) => byId.get(String(id))?.[0] ?? null));
+      const accumulatedThere = figures[index] ? figures[index][1] : null;
+      // In decibels, an operator that was exact would seem to have lost most.
+      const order = { ownChange: noise(ownThere) - noise(row.own) };
+      return { ...row, order, isNew: !figures[index], ownThere, accumulatedThere, ownChange: change(row.own, ownThere), accumulatedChange: change(row.accumulated, accumulatedThere) };
     })
-    .filter((row) => row.own !== null || row.ownThere !== null);
+    .filter((row) => row.own !== null || (row.ownThere !== null && view.measuredAs(row).own === null));
   const columns = [
     ...COLUMNS.slice(0, 3),
     ...[["own", "own"], ["ownThere", "there"], ["ownChange", "change"], ["accumulated", "accum."], ["accumulatedThere", "there"], ["accumulatedChange", "change"]].map((column) => [...column, true]),
@@ -38,24 +43,29 @@ function comparison(view, name, figures) {
     accumulatedChange: signed(row.accumulatedChange, row.accumulated, row.accumulatedThere),
   });
   const series = [["accumulatedThere", name, "quiet"], ["accumulated", "this cell", "accumulated"]];
-  return [
+  const table = sortedTable("compared", columns, rows, cellsOf, "ownChange", view);
+  const parts = [
     alongHandles("both-along-graph", rows, series, view, "Accumulated SQNR by handle; lower is worse."),
-    html("p", { class: "quiet" }, `"There" is ${name}. An operator's own error is the worse of its local and its quantization error. One that is fused on one side has its figures on the last row of its group there.`),
-    sortedTable("compared", columns, rows, cellsOf, "ownChange", view).element,
+    html("p", { class: "quiet" }, `"There" is ${name}. An operator's own error is the worse of its local and its quantization error. A group is compared with the worst of its operators there. What adds the most noise comes first.`),
+    table.element,
   ];
+  table.keepPlace();
+  return parts;
 }
 
 function compareView(view, data) {
   const choices = counterparts(view, data);
   const result = html("div");
-  const onchange = () => (location.hash = `#cell-${view.index}${select.value && `/against-${select.value}`}`);
+  let shown = "";
+  const onchange = () => go(`#cell-${view.index}${select.value && `/against-${select.value}`}`);
   const select = html("select", { "aria-label": "Compare with", onchange }, html("option", { value: "" }, "nothing"), choices.map(([value, name]) => html("option", { value }, name)));
 
   function choose(wanted) {
     const [value, name, figures] = choices.find(([each]) => each === wanted) ?? [""];
-    select.value = value;
-    result.replaceChildren(...(value ? comparison(view, name, figures()) : []));
+    if (value !== shown) result.replaceChildren(...(value ? comparison(view, name, figures()) : []));
+    select.value = shown = value;
   }
 
+  keep("against", () => shown, choose);
   return { element: choices.length > 0 && html("section", { id: "compare" }, html("h3", {}, html("label", {}, "Compare with ", select)), result), choose };
 }

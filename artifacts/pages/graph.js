@@ -5,6 +5,7 @@ const OPEN_BELOW = 40;
 const MOST_CHILDREN = 40;
 const MOST_LOOSE = 24;
 const MOST_READERS = 6;
+const MOST_LABELS = 3;
 const clipped = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 
 // A folder has a name and children. A leaf has the rows of one operator's outputs.
@@ -66,17 +67,17 @@ function arranged(nodes) {
 function edgesBetween(operators, leaves, shownAs) {
   const edges = new Map();
   for (const row of operators) {
-    for (const source of row.inputs.map((handle) => leaves.get(handle).rows[0])) {
+    for (const [handle, tensor] of row.inputs) {
+      const [source] = leaves.get(handle).rows;
       const [from, to] = [source, row].map((end) => shownAs(leaves.get(end.handle)));
       if (from === to) continue;
-      const edge = edges.get(from.id + to.id) ?? { v: from.id, w: to.id, from, minlen: 1, weight: 1, width: 0, height: 0, labeloffset: 6, labelpos: "r" };
+      const edge = edges.get(from.id + to.id) ?? { v: from.id, w: to.id, from, tensors: new Set(), minlen: 1, weight: 1, width: 0, height: 0, labeloffset: 6, labelpos: "r" };
       edges.set(from.id + to.id, edge);
-      if (source.partition === row.partition || edge.isBorder) continue;
-      // A quantize belongs to the operator before it, and may lie in the delegate after it.
-      const entries = (end, way) => end.border.split("\n").filter((it) => it.startsWith(way)).map((it) => it.slice(way.length));
-      const sizes = [...entries(source, "out "), ...entries(row, "in "), ...(source.partition === null ? entries(source, "in ") : [])];
-      const lines = sizes.length ? [...new Set(sizes)] : [source.tensor];
-      Object.assign(edge, { isBorder: true, lines, width: 6 * Math.max(...lines.map((line) => line.length)), height: 13 * lines.length });
+      if (source.partition === row.partition) continue;
+      // Between two folded modules, one edge stands for several tensors.
+      const tensors = [...edge.tensors.add(tensor)].filter(Boolean);
+      const lines = tensors.length > MOST_LABELS ? [...tensors.slice(0, MOST_LABELS - 1), `and ${tensors.length - MOST_LABELS + 1} more`] : tensors;
+      Object.assign(edge, { isBorder: true, lines, width: 6 * Math.max(0, ...lines.map((line) => line.length)), height: 13 * lines.length });
     }
   }
   // A mask that every layer reads would be a wall of lines.
@@ -86,10 +87,10 @@ function edgesBetween(operators, leaves, shownAs) {
 }
 
 function graphView(view) {
-  const { operators, cell, blamed } = view;
+  const { drawn: operators, cell, blamed } = view;
   const { root, leaves, folders } = foldByModule(operators);
   const open = new Set(leaves.size <= OPEN_BELOW ? folders : [root]);
-  const gaps = GAPS.filter((name) => operators.some((row) => row[name] !== null));
+  const gaps = GAPS.filter((name) => view.operators.some((row) => row[name] !== null));
   const state = { gap: [cell.firstGap, "quantization", "local"].find((name) => gaps.includes(name)), zoom: 1, chosen: null, words: [] };
   const canvas = html("div", { id: "graph", class: "scroll" });
   let places = new Map();
@@ -172,7 +173,9 @@ function graphView(view) {
       nodes.filter((node) => !open.has(node)).map((node) => box(node, places.get(node), state.readers.get(node))),
     );
     const { scrollLeft, scrollTop } = canvas;
+    const { id, handle } = canvas.contains(document.activeElement) ? document.activeElement.dataset : {};
     canvas.replaceChildren(drawing);
+    canvas.querySelector(`[data-id='${id}'], [data-handle='${handle}']`)?.focus({ preventScroll: true });
     canvas.scrollTo(scrollLeft, scrollTop);
     state.origin = { left, top };
   }
@@ -200,6 +203,20 @@ function graphView(view) {
   const colours = html("select", { "aria-label": "Colour by", onchange: () => redraw({ gap: colours.value }) }, gaps.map((name) => html("option", { selected: name === state.gap && "" }, name)));
   const zoom = (name, text, factor) => html("button", { "aria-label": name, onclick: () => redraw({ zoom: Math.min(Math.max(state.zoom * factor, 0.15), 2) }) }, text);
   const tools = html("div", { class: "tools" }, gaps.length > 0 && html("label", {}, "Colour by ", colours, " error"), zoom("Zoom out", "−", 0.75), zoom("Zoom in", "+", 1 / 0.75));
-  const legend = html("p", { class: "quiet legend" }, key("a delegate's border", "accumulated"), `Redder is worse, and full red is ${cell.limit - HEAT.below} dB or less. A dashed outline is on the CPU. A module shows its worst operator, and opens with a click.`);
-  return { element: html("div", {}, tools, canvas, legend), choose, search: (words) => redraw({ words }) };
+  const legend = html("p", { class: "quiet legend" }, key("a delegate's border, with the shape that is read beyond it", "accumulated"), `Redder is worse, and full red is ${cell.limit - HEAT.below} dB or less. A dashed outline is on the CPU. A module shows its worst operator, and opens with a click.`);
+
+  function restore({ ids, gap, zoom }) {
+    open.clear();
+    for (const folder of folders) if (ids.includes(folder.id)) open.add(folder);
+    Object.assign(state, { gap, zoom });
+    colours.value = gap;
+    draw();
+  }
+
+  function keepPlace() {
+    keep("graph", () => ({ ids: [...open].map((it) => it.id), gap: state.gap, zoom: state.zoom }), restore);
+    keepScroll("canvas", canvas);
+  }
+
+  return { element: html("div", {}, tools, canvas, legend), choose, keepPlace, search: (words) => redraw({ words }) };
 }

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import shlex
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from typing import Any
@@ -17,11 +18,12 @@ from opgap.artifacts.report.blocks import Block
 from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import CellReport, Report
+from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.rows import GapRow
 from opgap.configs.dims import size_text
 from opgap.configs.errors import NotFoundError
 
-_SCRIPTS = "charts.js", "operator.js", "graph.js", "compare.js", "report.js"
+_SCRIPTS = "place.js", "charts.js", "operator.js", "graph.js", "compare.js", "report.js"
 _MOST_COSTS = 10
 _GAP_OF_CAUSE = {"quantization": "quantization", "overflow": "accumulated"}
 _MOST_SKETCHES, _LEAST_FOR_A_CELL = 30_000, 20
@@ -67,7 +69,7 @@ def _inside_data(cell: CellReport, history: History, strings: Strings, room: int
     ms: dict[int, float] = {}
     with contextlib.suppress(NotFoundError, StoreError):
         costs, every = run.costs(cell.name), run.operator_rows(cell.name)
-        data["costs"], ms = _cost_data(costs, every), costs.operator_ms
+        data["costs"], ms = _cost_data(cell, costs, every), costs.operator_ms
         if baseline := history.baseline_of(cell):
             data["earlier"] = earlier_data(graph, every, baseline)
     worst = {it.debug_handle for it in sorted(graph.rows, key=lambda it: it.own_sqnr_db)[:room]}
@@ -88,6 +90,7 @@ def _cell_data(cell: CellReport, history: History) -> dict[str, Any]:
         "tone": wording.tone(cell),
         "limit": cell.limit_db,
         "told": _plain(sections.whole_cell(cell, in_full=True)),
+        "commands": _commands(cell, history.run),
         "front": [
             [it.program_bytes, it.figure, it.passes, it.is_lowered, it.what]
             for it in (cell.cure.front if cell.cure else ())
@@ -132,7 +135,24 @@ def _plain(blocks: Iterable[Block]) -> list[dict[str, Any]]:
     return [*map(dataclasses.asdict, blocks)]
 
 
-def _cost_data(costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
+def _commands(cell: CellReport, run: StoredRun) -> list[list[str]]:
+    """What to do next, each with its purpose."""
+
+    def command(name: str, *words: str) -> str:
+        store = run.folder.store.location
+        return shlex.join(["opgap", name, run.report.run, *words, "--store", store])
+
+    fix = ["To search for a program that passes", command("fix", "--cell", cell.name)]
+    repro = ["For a small script that shows the fault without opgap", command("repro", cell.name)]
+    rerun = ["To repeat only what failed", command("rerun")]
+    return [
+        *[fix] * bool(cell.verdict in ("gap", "error") and cell.files.handles and not cell.cure),
+        *[repro] * bool(cell.culprits),
+        *[rerun] * (cell.verdict in ("error", "not_run")),
+    ]
+
+
+def _cost_data(cell: CellReport, costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
     times = {f"delegate {number}": ms for number, ms in sorted(costs.partition_ms.items())}
     on_cpu = (costs.total_ms or 0) - sum(times.values())
     times |= {"cpu": on_cpu} if on_cpu > 1e-9 else {}
@@ -142,7 +162,8 @@ def _cost_data(costs: Costs, operators: Sequence[GapRow]) -> dict[str, Any]:
         "partitions": [
             [name, ms, cost_wording.timed_text(ms, costs, " ms")] for name, ms in times.items()
         ],
-        "told": _plain(cost_wording.sections(costs, operators, _MOST_COSTS)),
+        "told": _plain(cost_wording.sections(cell, costs, operators, _MOST_COSTS, in_full=True)),
+        "fallbacks": [it.handles for it in costs.fallbacks],
     }
 
 

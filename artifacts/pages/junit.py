@@ -1,4 +1,4 @@
-"""A run as JUnit XML: a test case for each cell."""
+"""A run as JUnit XML, by the junit-10 schema: a test case for each cell."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,8 @@ def _render(report: Report, failing: set[str]) -> str:
     root = ElementTree.Element("testsuites", name="opgap")
     suite = ElementTree.SubElement(root, "testsuite", name=report.sweep, id=report.run)
     suite.set("timestamp", report.started.strftime("%Y-%m-%dT%H:%M:%S"))
+    if any(cell.metrics for cell in report.cells):
+        _add_metrics(ElementTree.SubElement(suite, "properties"), report)
     unjudged = {
         (it.model, it.target): f"The gate could not judge it: {it.reason}."
         for it in report.unjudged
@@ -30,8 +32,6 @@ def _render(report: Report, failing: set[str]) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname=cell.model, name=cell.target, time=seconds
         )
-        if cell.metrics:
-            _add_metrics(ElementTree.SubElement(case, "properties"), cell)
         change = report.change_of(cell)
         news = change_wording.change_lines(change) if change and change.is_news else []
         told = [*_lines(sections.whole_cell(cell, in_full=False))]
@@ -48,25 +48,22 @@ def _render(report: Report, failing: set[str]) -> str:
     for (model, target), message in unjudged.items():
         case = ElementTree.SubElement(suite, "testcase", classname=model, name=target, time="0")
         ElementTree.SubElement(case, "error", message=message)
-    for element in (root, suite):
-        element.set("tests", str(len(suite)))
-        for attribute, tag in (
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
-            element.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    counted = {"tests": "testcase", "failures": "testcase/failure", "errors": "testcase/error"}
+    for attribute, path in counted.items():
+        for element in (root, suite):
+            element.set(attribute, str(len(suite.findall(path))))
+    suite.set("skipped", str(len(suite.findall("testcase/skipped"))))
     ElementTree.indent(root)
     text = ElementTree.tostring(root, encoding="unicode")
     return f'<?xml version="1.0" encoding="utf-8"?>\n{_NOT_ALLOWED_IN_XML.sub("?", text)}\n'
 
 
-def _add_metrics(properties: ElementTree.Element, cell: CellReport) -> None:
-    for metric in cell.metrics:
-        for name, value in (("", metric.device), (".reference", metric.reference)):
-            ElementTree.SubElement(
-                properties, "property", name=metric.name + name, value=str(value)
-            )
+def _add_metrics(properties: ElementTree.Element, report: Report) -> None:
+    for cell in report.cells:
+        for metric in cell.metrics:
+            for side, value in (("", metric.device), (".reference", metric.reference)):
+                name = f"{cell.name}:{metric.name}{side}"
+                ElementTree.SubElement(properties, "property", name=name, value=str(value))
 
 
 def _lines(blocks: Iterable[Block]) -> Iterator[str]:

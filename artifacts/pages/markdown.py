@@ -8,6 +8,7 @@ from opgap.artifacts.history import wording as history
 from opgap.artifacts.history.nights import CellHistory
 from opgap.artifacts.report import sections, wording
 from opgap.artifacts.report.blocks import Block, Bullet, Listing, Section, Text, the_rest
+from opgap.artifacts.report.groups import Groups
 from opgap.artifacts.report.schema import CellReport, Report
 from opgap.artifacts.tables.rows import GapRow
 
@@ -50,7 +51,9 @@ def render_cell(
         blocks.append(Section("History", history.of_cell(nights, _NIGHTS_LISTED)))
     worst = sorted((it for it in rows if it.status == "measured"), key=lambda it: it.own_sqnr_db)
     headings = "handle", "operator", "module", "local dB", "quantization dB", "accumulated dB"
-    table = Listing("Worst operators", headings, [*map(_operator, worst[:_WORST_OPERATORS])])
+    groups = Groups(rows)
+    table = Listing("Worst operators", headings, [_operator(it, groups) for it in worst])
+    table = table.first(_WORST_OPERATORS)
     return render([*blocks, *[table] * bool(worst)])
 
 
@@ -107,9 +110,9 @@ def _news(report: Report, most: int | None) -> Iterator[Section]:
         yield Section("Warnings", [*notes[:most], *the_rest(notes, most, " warning(s)")])
 
 
-def _operator(row: GapRow) -> list[str]:
+def _operator(row: GapRow, groups: Groups) -> list[str]:
     gaps = (wording.gap_text(row, gap) for gap in ("local", "quantization", "accumulated"))
-    return [str(row.debug_handle), wording.operator_name(row), row.module, *gaps]
+    return [str(row.debug_handle), groups.name(row), groups.module(row), *gaps]
 
 
 def render(blocks: Iterable[Block], level: int = 2) -> str:
@@ -122,7 +125,7 @@ def _block(block: Block, level: int) -> str:
             return fenced(lines)
         case Text():
             return _line(block)
-        case Listing(title, _, rows):
+        case Listing(heading=title, rows=rows):
             names = [*map(text, block.names)]
             table = [names, ["---"] * len(names), *([*map(_marked, row)] for row in rows)]
             return f"**{text(title)}**\n\n" * bool(title) + "\n".join(

@@ -13,12 +13,14 @@ const COLUMNS = [["handle", "handle", true], ["op", "operator"], ["module", "mod
 
 function unpackOperators(packed, strings) {
   const hasMethods = packed.some(([, , texts]) => texts[2] !== packed[0][2][2]);
-  return packed.map(([handle, output, texts, partition, group, inputs, [local, quantization, accumulated, effect], ms, sketch]) => {
-    const [op, path, method, source, reason, place, why, tensor, border] = texts.map((index) => strings[index]);
-    const module = hasMethods ? [method, path].filter(Boolean).join(": ") : path;
-    const [id, words] = [output ? `${handle}.${output}` : String(handle), `${op} ${module} ${place} ${source}`.toLowerCase()];
+  return packed.map(([handle, output, texts, partition, group, read, [local, quantization, accumulated, effect], ms, sketch, members, isDrawn]) => {
+    const [op, path, method, source, reason, place, why, groupOp, groupPath] = texts.map((index) => strings[index]);
+    const [module, groupModule] = [path, groupPath].map((it) => (hasMethods ? [method, it].filter(Boolean).join(": ") : it));
+    const [id, names] = [output ? `${handle}.${output}` : String(handle), `${groupOp} ${module} ${groupModule}`.toLowerCase()];
+    const words = `${names} ${place} ${source}`.toLowerCase();
     const own = local === null ? null : worst([local, quantization]);
-    return { id, handle, output, op, path, module, method, source, reason, place, why, tensor, border, partition, group, inputs, local, quantization, accumulated, effect, own, ms, sketch, words };
+    const inputs = read.map(([from, tensor]) => [from, strings[tensor]]);
+    return { id, handle, output, op, path, module, groupOp, groupModule, members, isDrawn, method, source, reason, place, why, partition, group, inputs, local, quantization, accumulated, effect, own, ms, sketch, names, words };
   });
 }
 
@@ -48,7 +50,7 @@ function operatorPanel(row, view) {
     html("h3", {}, html("a", { href: view.link(row) }, `${row.op} in module ${row.module || "(root)"} (handle ${row.id})`), view.blamed.has(row.handle) && html("span", { class: "bad" }, ", a culprit")),
     row.source && html("p", {}, html("code", {}, row.source)),
     html("p", { class: "place" }, html("strong", {}, `Runs in: ${row.place}. `), `Why: ${row.why}.`, row.ms !== null && ` It takes ${short(row.ms)} ms.`),
-    measured !== row && html("p", {}, "It is fused, so these are the figures of its group, which ends at ", html("a", { href: view.link(measured) }, `handle ${measured.id}`), "."),
+    String(measured.members) !== String(row.handle) && html("p", { class: "group" }, `These are the figures of ${measured.groupOp}, which can only be measured as one, at `, view.linkTo(measured !== row && measured, `handle ${measured.id}`), "."),
     figures.length > 0 ? html("table", {}, figures.map(figure)) : html("p", { class: "note" }, `It was not measured: ${measured.reason}.`),
     figures.length > 0 && measured.reason && html("p", { class: "bad" }, `Its output is wrong: ${measured.reason}.`),
     measured.sketch ? tensorFigures(measured.sketch, view.cell.hasCalls) : figures.length > 0 && html("p", { class: "quiet" }, `This report has no picture of its tensor. To see it: opgap show CELL --handle ${measured.handle}`),
@@ -58,9 +60,9 @@ function operatorPanel(row, view) {
 
 function operatorCells(row, view) {
   return {
-    handle: html("td", { class: "number" }, html("a", { href: view.link(row) }, row.id)),
-    op: html("td", {}, row.op),
-    module: html("td", { class: "path" }, row.module.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")])),
+    handle: html("td", { class: "number handle" }, view.linkTo(row, row.id)),
+    op: html("td", { class: "op" }, row.groupOp),
+    module: html("td", { class: "path" }, row.groupModule.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")])),
   };
 }
 
@@ -77,7 +79,8 @@ function sortedTable(id, columns, allRows, cellsOf, first, view) {
   const collator = new Intl.Collator("en", { numeric: true });
 
   function compare(one, other) {
-    const [a, b] = [one, other].map((row) => (row[state.sort] === BROKEN ? -1e9 : row[state.sort]));
+    // A row may have an `order` for a column, which is not what it shows there.
+    const [a, b] = [one, other].map((row) => (row[state.sort] === BROKEN ? -1e9 : (row.order?.[state.sort] ?? row[state.sort])));
     if (a === null || b === null) return (a === null) - (b === null);
     return state.direction * (typeof a === "number" ? a - b : collator.compare(a, b));
   }
@@ -85,7 +88,8 @@ function sortedTable(id, columns, allRows, cellsOf, first, view) {
   function line(row) {
     const cells = cellsOf(row);
     const plain = (name, isNumber) => (isNumber ? html("td", { class: "number" }, decibels(row[name])) : html("td", { class: name }, row[name]));
-    return html("tr", { class: view.blamed.has(row.handle) && "blamed" }, columns.map(([name, , isNumber]) => cells[name] || plain(name, isNumber)));
+    const labelled = ([name, title, isNumber], at) => build(cells[name] || plain(name, isNumber), { "data-label": at > 2 && title }, []);
+    return html("tr", { class: row.members.some((it) => view.blamed.has(it)) && "blamed" }, columns.map(labelled));
   }
 
   function draw(changes) {
@@ -99,8 +103,15 @@ function sortedTable(id, columns, allRows, cellsOf, first, view) {
   }
 
   draw({});
-  const table = html("table", { id, class: "operators" }, html("thead", {}, html("tr", {}, headings)), body);
-  return { element: html("div", {}, count, html("div", { class: "scroll rows" }, table), more), search: (words) => draw({ words, shown: PAGE }) };
+  const table = html("table", { id, class: "operators stacks" }, html("thead", {}, html("tr", {}, headings)), body);
+  const rows = html("div", { class: "scroll rows" }, table);
+
+  function keepPlace() {
+    keep(id, () => state, draw);
+    keepScroll(`${id} rows`, rows);
+  }
+
+  return { element: html("div", {}, count, rows, more), search: (words) => draw({ words, shown: PAGE }), keepPlace };
 }
 
 function operatorTable(view) {

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import string
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
@@ -16,12 +17,14 @@ from opgap.artifacts.history.matching import match_operators
 from opgap.artifacts.records import Sketch
 from opgap.artifacts.report import wording
 from opgap.artifacts.report.costs import WITH_ITS_OPERATOR
+from opgap.artifacts.report.groups import Groups
 from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.tables.placement import Placement, place_operators
 from opgap.artifacts.tables.rows import GapRow, HandleRow, PlanRow
 from opgap.configs.errors import NotFoundError
 
 BROKEN = "NaN"
+_SPLITS = re.compile("split|chunk")
 _LEVELS = string.digits + string.ascii_lowercase
 
 
@@ -36,8 +39,11 @@ class CellGraph:
     """The operators that are worth drawing, and what each reads of the others."""
 
     rows: Sequence[GapRow]
-    inputs: dict[int, tuple[int, ...]]
-    handles: dict[int, HandleRow]
+    """Those that are drawn, and the views that hold their figures."""
+    drawn: Collection[int]
+    inputs: dict[int, dict[int, HandleRow]]
+    """For each drawn operator that it reads, what it gets: that tensor, or a view of it."""
+    groups: Groups
     nodes: dict[int | None, list[PlanRow]]
 
     @classmethod
@@ -49,13 +55,13 @@ class CellGraph:
             for node in plan:
                 nodes[node.debug_handle].append(node)
             every = every if run.cell(name).files.gaps else _as_planned(every, plan, table)
-        rows = [it for it in every if it.is_compute or it.status == "measured"]
-        shown, inputs = {it.debug_handle for it in rows}, dict[int, tuple[int, ...]]()
-        for row in table:
-            # Through the views and the sizes between them.
-            each = ([it] if it in shown else inputs.get(it, ()) for it in row.input_handles)
-            inputs[row.debug_handle] = tuple(dict.fromkeys(it for some in each for it in some))
-        return cls(rows, inputs, {row.debug_handle: row for row in table}, nodes)
+        drawn = {handle for culprit in run.cell(name).culprits for handle in culprit.handles}
+        drawn |= {it.debug_handle for it in every if it.is_compute or it.writes}
+        ends = {it.group_handle for it in every if it.is_compute}
+        drawn |= {it.debug_handle for it in every if it.beyond_rounding} - ends
+        drawn = drawn or {it.debug_handle for it in every if it.status == "measured"}
+        rows = [it for it in every if it.debug_handle in drawn or it.debug_handle in ends]
+        return cls(rows, drawn, _inputs(table, drawn), Groups(every), nodes)
 
     def why_there(self, row: GapRow) -> str:
         """Why it is delegated, or is not."""
@@ -71,10 +77,32 @@ class CellGraph:
             return "lowering has merged it into a neighbour, which the backend's partitioner took"
         return "the backend's partitioner took it"
 
-    def border(self, row: GapRow) -> str:
-        """The dynamic tensors and sizes that enter or leave a delegate through it."""
-        nodes = self.nodes.get(row.debug_handle, [])
-        return "\n".join(dict.fromkeys(it for node in nodes for it in node.symbolic_border))
+    def tensor_between(self, source: int, reader: int) -> str:
+        """Its shape as it is read, by the sizes' own names where a delegate's border has those."""
+        given = self.inputs[reader][source]
+        # The table has only the shape of its first part.
+        if not given.shape or _SPLITS.search(given.op):
+            return ""
+        sizes = (it if it.isdecimal() else "[^,]+" for it in given.shape[1:-1].split(", "))
+        alike = re.compile(rf"(?:in|out) (\w+\[{', '.join(sizes)}\])")
+        nodes = (
+            it for end in (reader, given.debug_handle, source) for it in self.nodes.get(end, ())
+        )
+        found = (alike.fullmatch(text) for node in nodes for text in node.symbolic_border)
+        return next((it[1] for it in found if it), given.shape)
+
+
+def _inputs(table: Sequence[HandleRow], drawn: Collection[int]) -> dict[int, dict[int, HandleRow]]:
+    by_handle, inputs = {it.debug_handle: it for it in table}, dict[int, dict[int, HandleRow]]()
+    for row in table:
+        # Through the views between them. To take a tensor's size is not to read it.
+        given = [] if "sym_size" in row.op else row.input_handles
+        inputs[row.debug_handle] = {
+            source: by_handle[it]
+            for it in given
+            for source in ([it] if it in drawn else inputs.get(it, ()))
+        }
+    return inputs
 
 
 def _as_planned(
@@ -95,10 +123,8 @@ def operator_data(
     drawn = {(it.debug_handle, it.output_index): it for it in sketches}
 
     def data(row: GapRow) -> list[Any]:
-        known, sketch = (
-            graph.handles[row.debug_handle],
-            drawn.get((row.debug_handle, row.output_index)),
-        )
+        handle, members = row.debug_handle, graph.groups.members(row)
+        sketch = drawn.get((handle, row.output_index))
         texts = (
             wording.operator_name(row),
             row.module,
@@ -107,8 +133,8 @@ def operator_data(
             row.reason or "",
             wording.operator_place(row),
             graph.why_there(row),
-            f"{known.dtype}{known.shape}" if known.dtype else "",
-            graph.border(row),
+            graph.groups.name(row),
+            graph.groups.module(row),
         )
         return [
             row.debug_handle,
@@ -116,10 +142,12 @@ def operator_data(
             [strings[text] for text in texts],
             row.partition,
             row.group_handle,
-            graph.inputs[row.debug_handle],
+            [[it, strings[graph.tensor_between(it, handle)]] for it in graph.inputs[handle]],
             [gap_figure(row, it) for it in ("local", "quantization", "accumulated", "effect")],
             _short(ms.get(row.debug_handle)),
             sketch and _sketch_data(sketch),
+            [it.debug_handle for it in members],
+            int(handle in graph.drawn),
         ]
 
     return [*map(data, graph.rows)]

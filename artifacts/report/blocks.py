@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Tone = Literal["", "good", "known", "bad", "idle", "quiet", "warning", "strong", "code", "verbatim"]
@@ -22,6 +22,17 @@ class Listing:
     headings: Sequence[str]
     """One may start with a mark: '>' for numbers, '=' for text that is never folded, or '<'."""
     rows: Sequence[Sequence[str | Text]]
+    left_out: int = 0
+    """Further rows."""
+
+    def first(self, most: int | None) -> "Listing":
+        rows = self.rows[:most]
+        return replace(self, rows=rows, left_out=len(self.rows) - len(rows))
+
+    @property
+    def heading(self) -> str:
+        shown = f"{len(self.rows)} of {len(self.rows) + self.left_out}"
+        return f"{self.title} ({shown})" if self.left_out else self.title
 
     @property
     def names(self) -> list[str]:

@@ -55,13 +55,17 @@ def listings(cell: CellReport, in_full: bool) -> Iterator[Listing]:
         texts = zip(
             tokens.prompts, tokens.reference_text, tokens.device_text, differing, strict=True
         )
-        yield Listing("Texts", ("prompt", "float model", "device", ">differs at"), [*texts][:most])
-        if layers := [it for it in tokens.layers if in_full or it.harm_kl][:most]:
+        yield Listing("Texts", ("prompt", "float model", "device", ">differs at"), [*texts]).first(
+            most
+        )
+        if layers := [it for it in tokens.layers if in_full or it.harm_kl]:
             rows = [
                 (it.name, "-" if it.harm_kl is None else kl_text(it.harm_kl), _figure(it.sqnr_db))
                 for it in layers
             ]
-            yield Listing("Layers", ("layer", ">KL with its error alone", ">output dB"), rows)
+            yield Listing(
+                "Layers", ("layer", ">KL with its error alone", ">output dB"), rows
+            ).first(most)
     if tokens and in_full:
         positions = enumerate(tokens.by_position)
         by_position = [

@@ -11,6 +11,10 @@ from opgap.artifacts.tables.rows import GapRow
 _CASTS = ("_to_dim_order_copy", "_to_copy")
 _NORMS = ("native_group_norm", "group_norm", "instance_norm", "batch_norm")
 _MOST_MODULES_NAMED = 3
+_NO_BREAKDOWN = (
+    "There are no times by operator, since no profile added up to the latency. On an idle machine,"
+    " 'opgap rerun --cell CELL' measures both again."
+)
 
 
 def costs_text(cell: CellReport, between: str = " · ") -> str:
@@ -39,9 +43,19 @@ def timed_text(ms: float | None, costs: Costs, unit: str = "") -> str:
     return f"{wording.ms_text(ms)}{unit} ({ms / costs.total_ms:.0%})"
 
 
-def sections(costs: Costs, operators: Sequence[GapRow], most: int | None) -> Iterator[Block]:
+def sections(
+    cell: CellReport,
+    costs: Costs,
+    operators: Sequence[GapRow],
+    most: int | None,
+    in_full: bool = False,
+) -> Iterator[Block]:
+    """In full, it has every fallback."""
+    if cell.latency_ms and not costs.total_ms and (cell.ran_on == "host" or cell.files.times):
+        yield Text(_NO_BREAKDOWN, "quiet")
     yield from _listings(costs, operators, most)
     if items := [_fallback(it, costs, rank) for rank, it in enumerate(costs.fallbacks, 1)]:
+        most = None if in_full else most
         more = the_rest(items, most, ", which 'opgap show CELL --plan --all' lists")
         yield Section("Left on the CPU, the most expensive first", [*items[:most], *more])
 
@@ -102,18 +116,20 @@ def advice(fallback: Fallback) -> str:
 
 def _listings(costs: Costs, operators: Sequence[GapRow], most: int | None) -> Iterator[Listing]:
     by_handle = {row.debug_handle: row for row in operators}
-    slowest = sorted(costs.operator_ms.items(), key=lambda it: -it[1])[:most]
+    slowest = sorted(costs.operator_ms.items(), key=lambda it: -it[1])
     rows = [
         [str(handle), wording.operator_name(row), row.module, timed_text(ms, costs)]
         for handle, ms in slowest
         if (row := by_handle.get(handle))
     ]
     if rows:
-        yield Listing("Slowest operators", (">handle", "operator", "module", ">ms"), rows)
+        yield Listing("Slowest operators", (">handle", "operator", "module", ">ms"), rows).first(
+            most
+        )
     whole = sum(costs.module_bytes.values())
     rows = [
         [module or "(root)", f"{size:,} ({size / whole:.0%})"]
-        for module, size in [*costs.module_bytes.items()][:most]
+        for module, size in costs.module_bytes.items()
     ]
     if rows:
-        yield Listing("Largest modules", ("module", ">bytes of weights"), rows)
+        yield Listing("Largest modules", ("module", ">bytes of weights"), rows).first(most)

@@ -10,8 +10,18 @@ from opgap.artifacts.tables.rows import GapRow, PlanRow, TimeRow
 
 NO_DELEGATE = "this target has no delegate"
 WITH_ITS_OPERATOR = "it stays with its operator"
+_ROOM, _CALLING_MS = 0.25, 0.05
 _Node = tuple[str, str]
 """A method, and a node's id in it."""
+
+
+def total_ms(times: Sequence[TimeRow]) -> float:
+    return sum(row.ms for row in times if row.kind in ("partition", "operator"))
+
+
+def adds_up(parts_ms: float, latency_ms: float) -> bool:
+    """A latency also has the time that it takes to call the runtime."""
+    return (1 - _ROOM) * latency_ms - _CALLING_MS <= parts_ms <= (1 + _ROOM) * latency_ms
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,10 @@ class Costs:
         operators: Sequence[GapRow],
         times: Sequence[TimeRow],
         program_bytes: int | None,
+        latency_ms: float | None,
     ) -> Self:
+        # A device's dump, or a run of an earlier release, may have times that do not.
+        times = times if latency_ms is None or adds_up(total_ms(times), latency_ms) else ()
         by_handle = {row.debug_handle: row for row in operators}
         partitions, own = defaultdict[int, float](float), defaultdict[int, float](float)
         for row in times:
@@ -65,10 +78,9 @@ class Costs:
                 partitions[row.partition] += row.ms
             elif row.debug_handle is not None:
                 own[row.debug_handle] += row.ms
-        total = sum(row.ms for row in times if row.kind in ("partition", "operator"))
         fallbacks = _fallbacks(plan, by_handle, times) if _is_split(plan) else []
         return cls(
-            total_ms=total or None,
+            total_ms=total_ms(times) or None,
             partition_ms=dict(partitions),
             operator_ms=dict(own),
             fallbacks=sorted(fallbacks, key=lambda it: (-it.total_ms, -it.border_bytes)),

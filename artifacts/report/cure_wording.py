@@ -6,7 +6,7 @@ from opgap.artifacts.report.blocks import Block, Listing, Section, Text
 from opgap.artifacts.report.cures import Cure, Standing
 from opgap.artifacts.report.metric_wording import sentence
 from opgap.artifacts.report.schema import CellReport
-from opgap.artifacts.report.wording import decibels, kl_text, metric_text
+from opgap.artifacts.report.wording import decibels, kl_text, metric_text, short_source
 from opgap.configs.environments import AT
 
 
@@ -20,6 +20,9 @@ def sections(cell: CellReport) -> Iterator[Section]:
             Listing("", ("", ">before", ">after"), _figures(cell, cure)),
             Text(_proof(cell, cure)),
         )
+        files = {"Program": cell.files.program, "Its data": cell.files.program_data}
+        files |= {f"Its {cure.weights_file}": cell.files.weights}
+        parts += (Text(short_source(it), "verbatim", name) for name, it in files.items() if it)
         parts.append(Section("In your own export script", [Text(cure.script_lines, "code")]))
     status = Text(_headline(cell, cure), "good" if is_cured(cell, cure) else "bad")
     yield Section(cell.name, parts, status)

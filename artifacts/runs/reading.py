@@ -57,7 +57,8 @@ class StoredRun:
     def costs(self, name: str) -> Costs:
         cell = self.cell(name)
         plan = self.plan_rows(name) if cell.files.plan else []
-        return Costs.of(plan, self.operator_rows(name), self.time_rows(name), cell.program_bytes)
+        rows = self.operator_rows(name), self.time_rows(name)
+        return Costs.of(plan, *rows, cell.program_bytes, cell.latency_ms)
 
     def node_rows(self, name: str) -> list[NodeRow]:
         return read_rows(self.file(name, "nodes"), NodeRow) if self.cell(name).files.nodes else []

@@ -1,7 +1,9 @@
 """Latency, and where a program's time and bytes go."""
 
+import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,7 +14,12 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch.exir._serialize._program import deserialize_pte_binary
 
 import opgap
+from opgap.artifacts.report.costs import Costs
+from opgap.artifacts.tables.rows import TimeRow
+from opgap.tasks.devices.base import Execution
 from opgap.tasks.engine.execute.timing.events import read_times
+from opgap.tasks.engine.execute.timing.latency import time_calls
+from opgap.tasks.graphs.samples import Call
 from tests.helpers import eager_model, opgap_command, query, rerun, stock_runtime, wait_until
 from tests.models import costly
 
@@ -148,3 +155,26 @@ def test_an_etdump_without_tensors_is_imported_for_its_times(server, tmp_path):
         *places(pq.read_table(cell.files.times).to_pylist())
     }
     assert "1 × group_norm" in opgap_command("show", "--plan", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(("factor", "is_given"), [(1, True), (80, False), (1 / 80, False)])
+def test_stored_times_that_do_not_add_up_give_no_breakdown(factor, is_given):
+    times = [TimeRow("forward", at, "partition", "", factor * 1.5, partition=at) for at in (0, 1)]
+    assert bool(Costs.of([], [], times, None, latency_ms=3.1).partition_ms) == is_given
+
+
+def test_profiles_take_turns_with_the_timed_calls_and_a_disturbed_one_is_not_used():
+    order, seconds = [], itertools.cycle([0.4, 0.0002, 0.3])
+
+    def timed(*_):
+        order.append("timed")
+        return [Execution((), 0.0002)]
+
+    def profiled(*_):
+        order.append("profiled")
+        return [Execution((), took := next(seconds), etdump=str(took).encode())]
+
+    programs = (SimpleNamespace(run=it) for it in (timed, profiled))
+    found = time_calls(*programs, 0, [Call("forward", ())], 1)
+    assert len([*itertools.groupby(order)]) > 10
+    assert {*found.typical_dumps("forward")} == {b"0.0002"}

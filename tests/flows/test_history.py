@@ -8,10 +8,15 @@ from xml.etree import ElementTree
 
 import httpx
 import pytest
+import xmlschema
 
 import opgap
 from opgap.artifacts.pages.junit import write_junit
-from tests.helpers import opgap_command, query, rerun, run_in_prefect
+from opgap.artifacts.report.metrics import MetricReport
+from opgap.artifacts.report.schema import Unjudged
+from opgap.artifacts.store.opening import open_store
+from opgap.flows.starting import Launch
+from tests.helpers import ROOT, opgap_command, query, rerun, run_in_prefect
 from tests.models.edited import HOSTILE_NAME, model_code
 
 
@@ -78,6 +83,8 @@ def test_prefect_has_the_matrix_the_culprit_the_progress_and_each_cells_history(
     assert "newly failing" in artifacts["nights-matrix"]["data"]
     cell = artifacts["nights-script-x-xnnpack-fp32"]
     assert "upsample_bilinear2d in module 1" in cell["data"]
+    assert re.search(r"Fails since .*The last 2 of 2 night", cell["data"], re.DOTALL)
+    assert "history.html" in artifacts["nights-history"]["data"]
     versions = httpx.post(
         f"{server}/artifacts/count", json={"artifacts": {"key": {"any_": [cell["key"]]}}}
     )
@@ -102,6 +109,35 @@ def test_junit_has_a_case_per_cell_and_excuses_only_what_is_expected(nights, tmp
     found = ElementTree.parse(tmp_path / "a.xml").findall(".//testcase")
     assert [[child.tag for child in case] for case in found] == [["failure"], ["skipped"], []]
     assert (found[0].get("classname"), "upsample" in found[0][0].text) == (HOSTILE_NAME, True)
+
+
+@pytest.mark.system
+def test_junit_meets_the_junit_10_schema(nights, tmp_path):
+    report = nights.runs[1].report
+    (gap,) = report.cells
+    metric = MetricReport(
+        name="accuracy", reference=0.9, device=0.8, holds=False, samples=20, lower_is_better=False
+    )
+    others = {"expected": "gap"}, {"metrics": (metric,)}, {"verdict": "not_run"}
+    cells = (gap.model_copy(update={"target": str(at), **it}) for at, it in enumerate(others))
+    lost = Unjudged(model="gone", target="xnnpack-fp32", reason="this run lacks it")
+    report = report.model_copy(update={"cells": (gap, *cells), "unjudged": (lost,)})
+    write_junit(tmp_path / "a.xml", report, report.failing_cells())
+    xmlschema.validate(tmp_path / "a.xml", ROOT / ".venv/junit-10.xsd")
+    first = ElementTree.parse(tmp_path / "a.xml").find("testsuite/properties/property")
+    assert first.attrib == {"name": f"{HOSTILE_NAME}/1:accuracy", "value": "0.8"}
+
+
+def test_a_rerun_says_which_edits_it_leaves_out(nights, tmp_path):
+    store, text = shutil.copytree(nights.store, tmp_path / "store"), nights.file.read_text()
+    rerun = Launch(rerun="latest")
+    assert rerun.start(open_store(store)).warning is None
+    try:
+        ruled = "- {backend: xnnpack, rules: {min_operators: 2}}"
+        nights.file.write_text(text.replace("- xnnpack-fp32", ruled))
+        assert "has changed in xnnpack-fp32" in rerun.start(open_store(store)).warning
+    finally:
+        nights.file.write_text(text)
 
 
 def test_neither_a_night_of_errors_nor_a_rerun_hides_that_a_gap_is_new(nights, tmp_path):

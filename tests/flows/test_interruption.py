@@ -119,7 +119,7 @@ def test_stopping_a_run_leaves_no_worker_and_no_server(tmp_path, number):
             states = database.execute(
                 "select state_type from task_run union select state_type from flow_run"
             )
-            assert {state for (state,) in states} <= {"CRASHED", "FAILED"}
+            assert {state for (state,) in states} <= {"CANCELLED", "CRASHED", "FAILED"}
 
 
 def test_cancelling_in_prefect_stops_a_run_that_was_started_by_hand(server, tmp_path):

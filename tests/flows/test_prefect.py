@@ -1,10 +1,15 @@
 """What the Prefect server knows of a sweep."""
 
+import socket
 from datetime import datetime
+from types import SimpleNamespace
 
 import httpx
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from opgap.artifacts.report.schema import STAGES
+from opgap.flows.commands.deployments import manual_deployment
+from opgap.flows.prefect import recording
 from tests.helpers import query
 
 
@@ -40,3 +45,18 @@ def test_cells_overlap_and_a_failed_stage_fails_its_task_run_and_the_flow(server
     state = httpx.get(f"{server}/flow_runs/{flow_run_id}").json()["state"]
     assert state["type"] == "FAILED"
     assert "failing_to_load/portable-fp32" in state["message"]
+
+
+def test_every_machines_runs_by_hand_share_one_deployment(monkeypatch):
+    first = manual_deployment().name
+    monkeypatch.setattr(socket, "gethostname", lambda: "another-runner")
+    assert manual_deployment().name == first
+
+
+def test_a_server_elsewhere_is_asked_seldom(monkeypatch):
+    pauses, answers = [], iter([False, True] * 2)
+    monkeypatch.setattr(recording, "time", SimpleNamespace(sleep=pauses.append, monotonic=float))
+    for host in ("127.0.0.1:4200", "prefect.example.com"):
+        with temporary_settings({PREFECT_API_URL: f"https://{host}/api"}):
+            assert recording._poll(answers.__next__, 60)
+    assert pauses == [0.1, 2.0]

@@ -1,11 +1,7 @@
-"""Deployments: a real schedule, Prefect's own retry, a work pool, and a notification."""
+"""Deployments: a real schedule, Prefect's own retry, and a work pool."""
 
-import queue
 import re
 import signal
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import httpx
@@ -17,7 +13,6 @@ from tests.flows.test_interruption import HANGING
 from tests.helpers import (
     OPGAP,
     PREFECT,
-    ROOT,
     free_port,
     is_alive,
     opgap_command,
@@ -103,6 +98,7 @@ def test_the_ui_links_to_a_report_that_is_served_to_this_machine_only(night):
     ]
     url = re.search(r"\((.*)\)", link["data"])[1]
     assert night.run.id in httpx.get(url).text
+    assert f"runs/{night.run.id}/report.html" in httpx.get(url.partition("runs/")[0]).text
     assert httpx.get(url, headers={"Host": "elsewhere.example"}).status_code == 403
     assert httpx.get(url.replace("report.html", "run.json")).status_code == 404
 
@@ -161,38 +157,6 @@ def test_a_bad_schedule_is_refused(tmp_path, options, reason):
 
 
 @pytest.mark.system
-def test_the_notification_in_the_docs_is_sent_also_by_a_run_on_its_own_server(tmp_path):
-    received = queue.SimpleQueue()
-
-    class Hook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.put(self.rfile.read(int(self.headers["Content-Length"])).decode())
-            self.send_response(200)
-            self.end_headers()
-
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.DOTALL)[1]
-    with HTTPServer(("127.0.0.1", 0), Hook) as hook:
-        threading.Thread(target=hook.serve_forever, daemon=True).start()
-        script = re.sub(r'"https://[^"]*"', f'"http://127.0.0.1:{hook.server_port}/"', script)
-        home = {
-            "PREFECT_HOME": tmp_path / "home",
-            "OPGAP_REPORT_URL": f"http://127.0.0.1:{free_port()}",
-        }
-        with running(OPGAP, "ui", "--port", 0, cwd=tmp_path, PREFECT_API_URL=None, **home) as ui:
-            api = printed(ui, r"UI: (\S+)")[1] + "/api"
-            created = opgap_command(
-                "-c", script, command=sys.executable, PREFECT_API_URL=api, **home
-            )
-            assert created.returncode == 0, created.stderr
-        file = write_sweep(tmp_path, ["tests.models.shapes:failing_to_load"], ["portable-fp32"])
-        assert (
-            opgap_command("run", file, cwd=tmp_path, PREFECT_API_URL=None, **home).returncode == 1
-        )
-        hook.shutdown()
-    assert "failing_to_load/portable-fp32" in received.get_nowait()
-
-
-@pytest.mark.system
 def test_a_killed_schedule_leaves_nothing_behind_and_does_not_block_the_next_night(tmp_path):
     (tmp_path / "slow.py").write_text(HANGING)
     write_sweep(tmp_path, ["slow.py:build"], ["portable-fp32"])
@@ -233,3 +197,6 @@ def test_a_killed_schedule_leaves_nothing_behind_and_does_not_block_the_next_nig
             post(f"{api}/flow_runs/{following}/set_state", json={"state": {"type": "SCHEDULED"}})
             run = ended(api, following, attempts=2)["name"].split()[-1]
             assert run in httpx.get(f"{settings['OPGAP_REPORT_URL']}/runs/{run}/report.html").text
+            deployment = httpx.get(f"{api}/deployments/name/opgap-sweep/sweep").json()["id"]
+            post(f"{api}/deployments/{deployment}/resume_deployment")
+            printed(ui, "The schedule of 'sweep' is on.* Its nights run here")

@@ -23,3 +23,19 @@ def in_blocks():
     block = nn.Sequential(nn.Conv2d(3, 4, 1), nn.GroupNorm(2, 4))
     layers = OrderedDict({"<b>": block, "middle": nn.Conv2d(4, 4, 1), "end": nn.LogSigmoid()})
     return nn.Sequential(layers).eval(), (torch.randn(2, 3, 8, 8),)
+
+
+class _ManyFallbacks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3)
+
+    def forward(self, x):
+        x = self.conv(x).tanh() / 2
+        each = torch.acos, torch.asin, torch.atan, torch.sinh, torch.cosh, torch.erf, torch.tan
+        each += torch.expm1, torch.log1p, torch.atanh, torch.asinh, torch.sign
+        return torch.cat([it(x) for it in each]).cumsum(1)
+
+
+def with_many_fallbacks():
+    return _ManyFallbacks().eval(), (torch.randn(1, 3, 32, 32),)

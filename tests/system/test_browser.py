@@ -11,7 +11,7 @@ from tests.flows.test_interruption import HANGING
 from tests.flows.test_schedule import ended
 from tests.helpers import OPGAP, free_port, printed, query, running, wait_until, write_sweep
 from tests.models.edited import HOSTILE_NAME, model_code
-from tests.system.browsing import CULPRIT, open_page
+from tests.system.browsing import CULPRIT, open_page, press
 
 pytestmark = pytest.mark.system
 
@@ -23,12 +23,8 @@ def page():
 
 
 def submit(page):
-    """Prefect answers 503 if SQLite was written meanwhile, and its UI does not try again."""
-    for _ in range(5):
-        with page.expect_response("**/create_flow_run") as created:
-            page.get_by_role("button", name="Submit").click()
-        if created.value.status != 503:
-            break
+    with page.expect_response("**/create_flow_run") as created:
+        page.get_by_role("button", name="Submit").click()
     assert created.value.ok, created.value.text()
     return created.value.json()["id"]
 
@@ -60,7 +56,6 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
         page.get_by_role("link", name="Runs", exact=True).click()
         page.get_by_role("link", name=f"morning {run.id}").first.click()
         expect(page.get_by_text(f"{HOSTILE_NAME}/xnnpack-fp32 gap: peak memory")).to_be_visible()
-        run_page = page.url
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("morning-matrix").click()
         expect(page.get_by_role("cell", name=HOSTILE_NAME, exact=True)).to_be_visible()
@@ -71,10 +66,7 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
 
         # Fixed, and it reads a file by its relative path.
         (tmp_path / "model.py").write_text(f"{model_code('')}\nopen('sweep.yaml').close()\n")
-        page.goto(run_page)
-        page.locator("main button[aria-haspopup=menu]").first.click()
-        page.get_by_role("menuitem", name="Retry").click()
-        page.get_by_role("button", name="Retry").click()
+        press(page, printed(ui, r"UI: (\S+)")[1], run.report.flow_run_id, "Retry")
 
         def retried():
             latest = opgap.open_run(store=tmp_path / "store").report
@@ -88,8 +80,12 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
     assert [change.kinds for change in again.changes if change.model == HOSTILE_NAME] == [
         ("fixed",)
     ]
-    assert [again.run in it["data"] for it in shown if it["type"] != "progress"] == [True] * 4
-    assert len(shown) == 5
+    pages = [it for it in shown if it["type"] == "markdown"]
+    assert sorted((again.run in it["data"], "retry" in it["key"]) for it in pages) == [
+        *[(False, False)] * 3,
+        *[(True, True)] * 3,
+    ]
+    assert [it["type"] for it in shown].count("progress") == 1
 
 
 def test_the_ui_cancels_a_run_and_a_custom_one_keeps_its_name_and_speaks_of_parameters(
@@ -103,10 +99,7 @@ def test_the_ui_cancels_a_run_and_a_custom_one_keeps_its_name_and_speaks_of_para
         with running(OPGAP, "run", "sweep.yaml", cwd=tmp_path) as by_hand:
             wait_until((tmp_path / "started").exists)
             flow_run = opgap.open_run(store=tmp_path / ".opgap").report.flow_run_id
-            page.goto(f"{ui}/v2/runs/flow-run/{flow_run}")
-            page.locator("main button[aria-haspopup=menu]").first.click()
-            page.get_by_role("menuitem", name="Cancel").click()
-            page.get_by_role("button", name="Cancel Flow Run").click()
+            press(page, ui, flow_run, "Cancel")
             assert by_hand.wait(60) == 1
         assert "To finish it: opgap rerun" in "".join(by_hand.lines)
         assert httpx.get(f"{server}/flow_runs/{flow_run}").json()["state_type"] == "CANCELLED"

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy.typing as npt
 
 from opgap.artifacts.report import sections, wording
 from opgap.artifacts.report.blocks import Block, Listing, Section, Text, toned
+from opgap.artifacts.report.groups import Groups
 from opgap.artifacts.runs.reading import SIDES, StoredRun
 from opgap.artifacts.tables.rows import GapRow
 from opgap.artifacts.tables.tensors import TensorRow
@@ -106,7 +108,7 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Listing:
         for gap in GAPS
         if gap == "local" or any(getattr(row, f"{gap}_sqnr_db") is not None for row in rows)
     ]
-    has_methods = len({row.method for row in rows}) > 1
+    has_methods, groups = len({row.method for row in rows}) > 1, Groups(rows)
 
     def columns(row: GapRow) -> list[Text]:
         is_blamed, output = row.debug_handle in blamed, f".{row.output_index}"
@@ -114,7 +116,10 @@ def _operator_table(rows: list[GapRow], blamed: set[int]) -> Listing:
         if row.status != "measured":
             figures = [f"in {row.group_handle}" if row.status == "fused" else "none"]
         handle = f"{'* ' * is_blamed}{row.debug_handle}{output * bool(row.output_index)}"
-        names = wording.operator_name(row), wording.module_name(row, has_methods)
+        names = (
+            groups.name(row),
+            wording.module_name(replace(row, module=groups.module(row)), has_methods),
+        )
         return toned(
             [handle, *names, wording.operator_place(row), *figures], "bad" if is_blamed else ""
         )

@@ -24,7 +24,7 @@ def plan_view(run: StoredRun, name: str, every_row: bool) -> View:
     )
     blocks: list[Block] = [_node_table(shown, operators)] * bool(plan)
     blocks += [_partition_table(plan, costs)] * bool(cell.border_bytes or costs.partition_ms)
-    blocks += cost_wording.sections(costs, operators, None if every_row else _MOST_LISTED)
+    blocks += cost_wording.sections(cell, costs, operators, None if every_row else _MOST_LISTED)
     data = {"cell": cell, "plan": plan, "times": run.time_rows(name), "costs": costs}
     return View(data, [*blocks, _totals(cell, plan)])
 

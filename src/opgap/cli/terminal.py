@@ -67,7 +67,7 @@ def _print_block(console: Console, block: Block, indent: int) -> None:
                 console.print(plain(" " * indent) + line, soft_wrap=True)
         case Text():
             _print_wrapped(console, _styled(block), indent)
-        case Listing(title):
+        case Listing(heading=title):
             print_blocks(console, [Text(title, "strong")] * bool(title), indent)
             console.print(Padding(_table(block), (0, 0, 0, indent), expand=False))
         case Bullet(title, rest, lines, rank):

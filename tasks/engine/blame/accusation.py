@@ -1,6 +1,7 @@
 """Decides who is named for a gap: export, the groups that were found, or where the error jumps."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from opgap.artifacts.files import EAGER_OUTPUTS
 from opgap.artifacts.records import Pictures
@@ -13,11 +14,13 @@ from opgap.tasks.engine.blame.culprits import (
     describe_unshared_state,
 )
 from opgap.tasks.engine.blame.effects import (
+    Finding,
     deviations_of,
     explains,
     largest_jump,
     select_culprits,
 )
+from opgap.tasks.engine.blame.layers import weighed_as_layers
 from opgap.tasks.engine.blame.pictures import draw
 from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.compare.evidence import Deviation
@@ -46,19 +49,28 @@ def name_culprits(survey: Survey, layers: Sequence[LayerGap]) -> tuple[list[Culp
     elif not (_layers_explain(layers, verdict) or explains(findings, _observed(verdict))):
         selected = [finding for finding in selected if finding.suspect.is_fault]
         accused += _unexplained(survey) if not selected else ()
-    for finding in selected:
+    for finding in weighed_as_layers(survey, selected):
         suspect = finding.suspect
         call = max(it for it in suspect.calls if it <= finding.first_call)
         tensors = survey.tensors_of(suspect.sample).at(call)
         is_quantized = suspect.group.quantizers and not suspect.is_fault
         saturation = tensors.saturation(suspect.group) if is_quantized else None
-        culprit = describe_finding(survey.case, finding, saturation)
+        culprit = describe_finding(survey.case, _as_in_the_table(survey, finding), saturation)
         # Each tensor that a join rounds leads to that join.
         if all((it.handles, it.finding) != (culprit.handles, culprit.finding) for it, _ in accused):
             accused.append((culprit, deviations_of(tensors, suspect)[0]))
     pictures = tuple(draw(change) for _, change in accused)
     sketches = tuple(filter(None, survey.sketches.values()))
     return [it for it, _ in accused], Pictures(by_culprit=pictures, by_operator=sketches)
+
+
+def _as_in_the_table(survey: Survey, finding: Finding) -> Finding:
+    """It was tried on one sample, and an operator's figures are its worst on any."""
+    suspect, total = finding.suspect, survey.measured[finding.suspect.group]
+    own = suspect.measurement
+    local = total.local if total.is_fault == own.is_fault else own.local
+    measurement = replace(own, local=local, quantization=total.quantization)
+    return replace(finding, suspect=replace(suspect, measurement=measurement))
 
 
 def _layers_explain(layers: Sequence[LayerGap], verdict: Judgement) -> bool:
@@ -97,4 +109,5 @@ def _unexplained(survey: Survey) -> Iterator[tuple[Culprit, Deviation]]:
     own = sample_tensors.at(call).evidence.groups.values() if call in sample_tensors.tapped else ()
     jump = largest_jump({it: measured[it] for it in own if it in measured})
     if jump and (change := sample_tensors.at(call).accumulated(jump[0])):
-        yield describe_jump(survey.case, *jump, change.gap(), (sample, call)), change
+        gap = measured[jump[0]].accumulated or change.gap()
+        yield describe_jump(survey.case, *jump, gap, (sample, call)), change

@@ -136,9 +136,10 @@ def describe_harmless_errors(case: Case, measured: Mapping[Group, Measurement]) 
     """Errors inside a cell that passes, which are too small or too harmless to fail it."""
 
     def name(groups: Sequence[Group]) -> str:
-        row = case.by_handle[groups[0].tap.debug_handle]
+        rows = [case.by_handle[it] for it in _members(case, groups[0])]
         more = f", like {len(groups) - 1} more," if len(groups) > 1 else ""
-        return f"Operator {row.debug_handle} ({short_op(row.op)} in {row.module or '(root)'}){more}"
+        what = f"{' + '.join(short_op(it.op) for it in rows)} in {rows[0].module or '(root)'}"
+        return f"Operator {groups[0].tap.debug_handle} ({what}){more}"
 
     if overflows := [group for group, it in measured.items() if it.overflow]:
         yield (

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from opgap.artifacts.facts import TOKENS
 from opgap.artifacts.report.calls import LayerGap, StateGap, TokenFault
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import HandleRow
-from opgap.tasks.engine.blame.effects import with_errors
+from opgap.tasks.engine.blame.effects import Finding, with_errors
 from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
 from opgap.tasks.engine.compare.groups import Group
@@ -45,9 +46,7 @@ def rank_layers(survey: Survey) -> list[LayerGap]:
             members[name][group] = total
             if group.tap.method == facts.prompts.decoder:
                 decoding[name] = members[name]
-    harms = _harm_of_precision(survey, decoding)
-    for name, kl in _harm_of_faults(survey, decoding):
-        harms[name] = harms.get(name, 0) + kl
+    harms = _harms(survey, decoding)
     layers = [
         LayerGap(name=name, sqnr_db=levels[-1], harm_kl=harms.get(name))
         for name, own in members.items()
@@ -55,6 +54,26 @@ def rank_layers(survey: Survey) -> list[LayerGap]:
         if (levels := [it.accumulated.sqnr_db for it in own.values() if it.accumulated])
     ]
     return sorted(layers, key=lambda it: -(it.harm_kl or 0))
+
+
+def weighed_as_layers(survey: Survey, findings: Sequence[Finding]) -> list[Finding]:
+    """With the KL that each would have as a layer of its own, and in that order."""
+    measured = survey.measured
+    alone = {
+        str(at): {it.suspect.group: measured[it.suspect.group]}
+        for at, it in enumerate(findings)
+        if it.kl is not None
+    }
+    harms = _harms(survey, alone) if alone else {}
+    weighed = (replace(it, kl=harms.get(str(at), it.kl)) for at, it in enumerate(findings))
+    return sorted(weighed, key=lambda it: it.rank) if harms else [*findings]
+
+
+def _harms(survey: Survey, layers: _Layers) -> dict[str, float]:
+    harms = _harm_of_precision(survey, layers)
+    for name, kl in _harm_of_faults(survey, layers):
+        harms[name] = harms.get(name, 0) + kl
+    return harms
 
 
 def _harm_of_precision(survey: Survey, layers: _Layers) -> dict[str, float]:

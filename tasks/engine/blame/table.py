@@ -23,7 +23,7 @@ def build_table(survey: Survey) -> list[GapRow]:
         for handle in group.handles:
             member_of.setdefault(handle, group)
     effects: dict[Group, float | None] = {}
-    for finding in sorted([*survey.findings, *survey.hidden], key=lambda it: it.effect.rank_db):
+    for finding in sorted([*survey.findings, *survey.hidden], key=lambda it: it.rank):
         effects.setdefault(finding.suspect.group, finding.effect.sqnr_db)
     rows, no_taps_reason = [], None if case.capture else case.why_no_capture
     for operator in case.operators:

@@ -1,50 +1,83 @@
 """Calls a program over and over, for its latency and its profile."""
 
 import copy
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
 
+from opgap.artifacts.report.costs import adds_up
 from opgap.artifacts.report.schema import Timing
 from opgap.tasks.devices.base import Execution
 from opgap.tasks.engine.execute.on_device import OnDevice
 from opgap.tasks.graphs.samples import Sample, mapped
 
 _TIMED = ((300, 0.0), (12, 0.6), (4, 3.0), (1, 10.0))
-_PROFILED = ((60, 0.0), (6, 0.3), (2, 2.0), (1, 5.0))
-_QUICK_MS, _QUICK_CALLS, _QUICK_PROFILES = 0.5, 50, 10
+_QUICK_MS, _QUICK_CALLS = 0.5, 50
 """Fewer calls do for a program that is too quick to be called slower."""
 _WARM_UP_SHARE, _STRETCHES, _SHORTEST_STRETCH = 5, 8, 5
+_CALLS_PER_PROFILE, _PROFILES_USED, _SLOW_SECONDS = 8, 5, 2.0
 ItemT = TypeVar("ItemT")
 
 
+@dataclass
+class Timings:
+    """By method."""
+
+    times: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """In milliseconds."""
+    profiles: dict[str, list[Execution]] = field(default_factory=lambda: defaultdict(list))
+
+    def typical_dumps(self, method: str) -> list[bytes]:
+        """Of the calls that took about as long as its latency. Others met a busy machine."""
+        latency, own = latency_of(self.times[method]), self.profiles[method]
+        nearest = sorted(own, key=lambda it: abs(1000 * (it.seconds or 0) - latency))
+        alike = [it for it in nearest if adds_up(1000 * (it.seconds or 0), latency)]
+        return [it.etdump for it in (alike[:_PROFILES_USED] or nearest[:1]) if it.etdump]
+
+
 def time_calls(
-    program: OnDevice, number: int, sample: Sample, executions: int
-) -> dict[str, list[float]]:
-    """By method, in milliseconds. Each process of a runner makes that many `executions`."""
-    times: dict[str, list[float]] = defaultdict(list)
-    for method, execution in _repeated(program, number, sample, executions, _TIMED, _QUICK_CALLS):
-        if execution.seconds is None:
-            return {}
-        times[method] += (1000 * it for it in (*execution.earlier_seconds, execution.seconds))
-    return {method: warmed_up(own) for method, own in times.items()}
+    program: OnDevice, profiled: OnDevice | None, number: int, sample: Sample, executions: int
+) -> Timings:
+    """Each process of a runner makes that many `executions`.
+
+    A profile costs time, so it has calls of its own. They take turns with the timed ones.
+    """
+    found, start = Timings(), time.monotonic()
+
+    def once(own: OnDevice) -> Iterator[tuple[str, Execution]]:
+        # A copy, since a program may write into its inputs.
+        made = own.run(number, mapped(copy.deepcopy, sample), executions)
+        return zip((call.method for call in sample), made, strict=True)
+
+    for turn in itertools.count(1):
+        began, is_last = time.monotonic(), False
+        for method, execution in once(program):
+            if execution.seconds is None:
+                return Timings()
+            each = *execution.earlier_seconds, execution.seconds
+            found.times[method] += (1000 * it for it in each)
+            fewest = min(len(found.times[call.method]) for call in sample)
+            if is_last := _is_enough(fewest, time.monotonic() - start, execution.seconds):
+                break
+        if profiled and (is_last or turn % _CALLS_PER_PROFILE == 0):
+            # The first finds its weights out of the caches.
+            for _ in range(1 if time.monotonic() - began > _SLOW_SECONDS else 2):
+                for method, execution in once(profiled):
+                    found.profiles[method].append(replace(execution, outputs=()))
+        if is_last:
+            break
+    return replace(found, times={method: warmed_up(it) for method, it in found.times.items()})
 
 
-def profile_calls(program: OnDevice, number: int, sample: Sample) -> dict[str, list[bytes]]:
-    """By method, the ETDumps of a few calls."""
-    dumps: dict[str, list[Execution]] = defaultdict(list)
-    for method, execution in _repeated(program, number, sample, 1, _PROFILED, _QUICK_PROFILES):
-        dumps[method].append(replace(execution, outputs=()))
-    return {
-        method: [it.etdump for it in _best_stretch(warmed_up(own), lambda it: it.seconds or 0)]
-        for method, own in dumps.items()
-    }
+def _is_enough(calls: int, seconds: float, last_seconds: float) -> bool:
+    is_quick = calls >= _QUICK_CALLS and 1000 * last_seconds < _QUICK_MS
+    return is_quick or any(calls >= enough and seconds >= least for enough, least in _TIMED)
 
 
 def warmed_up(calls: Sequence[ItemT]) -> list[ItemT]:
@@ -52,42 +85,16 @@ def warmed_up(calls: Sequence[ItemT]) -> list[ItemT]:
     return [*calls[max(len(calls) // _WARM_UP_SHARE, 1) :]] or [*calls]
 
 
-def _best_stretch(calls: Sequence[ItemT], time_of: Callable[[ItemT], float]) -> Sequence[ItemT]:
-    """The stretch with the lowest median. Prefect's server, for one, works in bursts."""
-    count = min(max(len(calls) // _SHORTEST_STRETCH, 1), _STRETCHES)
-    ends = [len(calls) * it // count for it in range(count + 1)]
-    stretches = (calls[start:end] for start, end in pairwise(ends))
-    return min(stretches, key=lambda stretch: median(map(time_of, stretch)))
+def latency_of(times: Sequence[float]) -> float:
+    """The lowest median of a stretch of calls. Prefect's server, for one, works in bursts."""
+    count = min(max(len(times) // _SHORTEST_STRETCH, 1), _STRETCHES)
+    ends = [len(times) * it // count for it in range(count + 1)]
+    return min(median(times[start:end]) for start, end in itertools.pairwise(ends))
 
 
 def summarize(times: Mapping[str, Sequence[float]], **circumstances: Any) -> tuple[float, Timing]:
     """The latency of one call of each method, and its spread."""
-    each = [
-        (min(it), median(_best_stretch(it, float)), np.percentile(it, 90)) for it in times.values()
-    ]
+    each = [(min(it), latency_of(it), np.percentile(it, 90)) for it in times.values()]
     fastest, latency, slow = (round(float(sum(it)), 4) for it in zip(*each, strict=True))
     repeats = min(map(len, times.values()))
     return latency, Timing(fastest_ms=fastest, p90_ms=slow, repeats=repeats, **circumstances)
-
-
-def _repeated(
-    program: OnDevice,
-    number: int,
-    sample: Sample,
-    executions: int,
-    ends: Sequence[tuple[int, float]],
-    enough_if_quick: int,
-) -> Iterator[tuple[str, Execution]]:
-    """Until each method has had the calls of one of the `ends`, and its seconds have passed."""
-    start, counts = time.monotonic(), {call.method: 0 for call in sample}
-    while True:
-        # A copy, since a program may write into its inputs.
-        made = program.run(number, mapped(copy.deepcopy, sample), executions)
-        for call, execution in zip(sample, made, strict=True):
-            yield call.method, execution
-            counts[call.method] += 1 + len(execution.earlier_seconds)
-            fewest, seconds = min(counts.values()), time.monotonic() - start
-            if fewest >= enough_if_quick and 1000 * (execution.seconds or 0) < _QUICK_MS:
-                return
-            if any(fewest >= calls and seconds >= least for calls, least in ends):
-                return
