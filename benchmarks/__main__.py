@@ -14,6 +14,7 @@ from benchmarks import (
     curing,
     generating,
     growth,
+    history,
     hunting,
     latency,
     reading,
@@ -55,6 +56,7 @@ PARTS = {
     "passes": scaling.shrink_tap_budget,
     "latency": latency.compare_latencies,
     "report": browsing.browse_report,
+    "history": history.open_history,
     "store": growth.grow_store,
     "soak": soak.soak,
 }

@@ -19,6 +19,7 @@ _SETTINGS_READ_AGAIN = (
     "python",
     "cpu",
 )
+_JUDGING = "min_sqnr_db", "margins", "fail_on", "taps"
 
 
 def refreshed(
@@ -26,8 +27,8 @@ def refreshed(
 ) -> tuple[Sweep, list[Progress], str | None]:
     """The stored sweep, with what its file now says about resources and about the failed models.
 
-    That is where a user fixes a time-out or a wrong path before a rerun. With `takes_edits`, the
-    targets and limits are the file's too. It comes with what still holds, and with a warning.
+    That is where a user fixes a time-out or a wrong path before a rerun. With `takes_edits`, it
+    has the other edits too. It comes with the results that still hold, and with a warning.
     """
     try:
         current = header.request.load()
@@ -37,7 +38,7 @@ def refreshed(
     kept = _with_resources(header.sweep, current, inherited)
     sweep = _with_edits(kept, current) if takes_edits else kept
     inherited = [
-        progress if then == now else progress.before("partition")
+        progress if then == now else Progress()
         for progress, then, now in zip(inherited, kept.cells(), sweep.cells(), strict=True)
     ]
     # A fix has changed its targets itself.
@@ -70,16 +71,18 @@ def _reconnected(stored: Target, current: Target | None) -> Target:
 
 
 def _with_edits(stored: Sweep, current: Sweep) -> Sweep:
-    now = {target.name: target for target in current.targets}
-    targets = tuple(now.get(it.name, it) for it in stored.targets)
-    return stored.model_copy(update={"targets": targets, "min_sqnr_db": current.min_sqnr_db})
+    update = {name: getattr(current, name) for name in _JUDGING}
+    for kind in ("models", "targets"):
+        now = {it.name: it for it in getattr(current, kind)}
+        update[kind] = tuple(now.get(it.name, it) for it in getattr(stored, kind))
+    return stored.model_copy(update=update)
 
 
 def _what_is_ignored(used: Sweep, current: Sweep) -> str | None:
-    targets, models = [it.model_dump() for it in used.targets], {it.name for it in used.models}
-    names = [it.name for it in current.targets if it.model_dump() not in targets]
-    names += (it.name for it in current.models if it.name not in models)
-    names += ["min_sqnr_db"] * (used.min_sqnr_db != current.min_sqnr_db)
+    known = [it.model_dump() for it in (*used.models, *used.targets)]
+    now = [it.model_dump() for it in (*current.models, *current.targets)]
+    names = [it["name"] for it in now if it not in known]
+    names += (it for it in _JUDGING if getattr(used, it) != getattr(current, it))
     if not names:
         return None
     return (

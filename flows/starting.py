@@ -143,7 +143,7 @@ class Rerun:
     runs_own_code: bool = True
     """A script or a recipe whose cell failed runs again, since the user may have fixed it."""
     is_retry: bool = False
-    """So does any model with a gap or an error, and any cell whose target or limit was edited."""
+    """So does any model with a gap or an error, and any cell that the file now has otherwise."""
 
     def forced_cells(self) -> frozenset[str]:
         header = self.parent.header()

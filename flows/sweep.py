@@ -115,7 +115,7 @@ def sweep_flow(
 
 def _sweep(options: Launch) -> State[None]:
     flow_run, junit = this_flow_run(), options.junit and Path(options.folder, options.junit)
-    if junit and flow_run.run_count <= 1:
+    if junit and not _is_repeated(flow_run):
         # If this run fails early, the last one's results must not pass for its own.
         junit.unlink(missing_ok=True)
     store = open_store(options.store)
@@ -158,9 +158,13 @@ def _has_a_schedule(flow_run: FlowRun) -> bool:
         )
 
 
-def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
+def _is_repeated(flow_run: FlowRun) -> bool:
     """Prefect retries and resumes a flow run under the same id, and counts only a retry."""
-    if flow_run.run_count <= 1 and not RUN_ID.search(flow_run.name):
+    return flow_run.run_count > 1 or bool(RUN_ID.search(flow_run.name))
+
+
+def _earlier_attempt(store: Store, flow_run: FlowRun) -> RunFolder | None:
+    if not _is_repeated(flow_run):
         return None
     runs = (run for run in reversed(RunFolder.all(store)) if run.exists())
     return next((run for run in runs if run.header().flow_run_id == str(flow_run.id)), None)

@@ -21,7 +21,12 @@ class Attempt(NamedTuple):
 class CellNight(NamedTuple):
     first: Attempt
     retries: list[Attempt]
-    """Without those that only carried a pass over."""
+    """Without those that only passed again."""
+
+    def outcome(self, before: str | None) -> Attempt:
+        """A retry that could not run changes nothing."""
+        judged = (it for it in reversed(self.retries) if it.cell.verdict != "not_run")
+        return next((it for it in judged if not before or it.run.run < before), self.first)
 
 
 @dataclass
@@ -33,12 +38,7 @@ class CellHistory:
     @functools.cached_property
     def outcomes(self) -> list[Attempt]:
         """How each night stood when the next began. A later retry says nothing about that time."""
-        return [
-            next((it for it in reversed(retries) if not end or it.run.run < end), first)
-            for (first, retries), end in zip(
-                self.nights.values(), [*self.nights, None][1:], strict=True
-            )
-        ]
+        return [*map(CellNight.outcome, self.nights.values(), [*self.nights, None][1:])]
 
     @property
     def now(self) -> Attempt:
@@ -74,17 +74,23 @@ class SweepHistory:
     def is_adhoc(self) -> bool:
         return self.last_runs[0].is_adhoc
 
+    @functools.cached_property
+    def last_night(self) -> str:
+        """A run of only some models or targets does not take a whole one's place."""
+        return max(self.nights, key=lambda it: (not self.nights[it][0].is_partial, it))
+
     @property
     def last_runs(self) -> list[RunSummary]:
-        return self.nights[max(self.nights)]
+        return self.nights[self.last_night]
 
     def cell_of(self, night: str, name: str) -> CellHistory | None:
         return next((it for it in self.cells if it.name == name and night in it.nights), None)
 
     def is_retry(self, run: str) -> bool:
         """Not if it is the first to finish the latest night."""
-        is_first = next((it.run for it in self.last_runs if it.is_finished), None) == run
-        return not is_first and run not in self.nights
+        latest = (runs for night, runs in self.nights.items() if night >= self.last_night)
+        firsts = {next((it.run for it in runs if it.is_finished), None) for runs in latest}
+        return run not in firsts and run not in self.nights
 
     def upgrades(self, nights: Sequence[str]) -> dict[str, set[tuple[str, str]]]:
         """The releases of ExecuTorch that cells went from and to, on those nights."""
@@ -127,6 +133,6 @@ def _cells(nights: dict[str, list[RunSummary]]) -> Iterator[CellHistory]:
                     own[night] = CellNight(attempt, [])
                 elif cell.is_reached:
                     before = (own[night].retries or [own[night].first])[-1].cell
-                    if before.verdict != "pass" or before.text != cell.text:
+                    if {before.verdict, cell.verdict} != {"pass"}:
                         own[night].retries.append(attempt)
     return (CellHistory(name, own) for (name, _), own in cells.items())

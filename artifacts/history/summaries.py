@@ -12,7 +12,7 @@ from opgap.artifacts.report import change_wording, wording
 from opgap.artifacts.report.blocks import Tone
 from opgap.artifacts.report.parts import Verdict
 from opgap.artifacts.report.schema import CellReport, Change, Report
-from opgap.artifacts.runs.folder import RunFolder
+from opgap.artifacts.runs.folder import Header, RunFolder
 from opgap.artifacts.store.local import Store
 from opgap.configs.errors import NotFoundError
 
@@ -49,6 +49,8 @@ class RunSummary(Record):
     sweep: str
     is_fix: bool
     is_adhoc: bool
+    is_partial: bool
+    has_pinned_baseline: bool
     is_finished: bool
     counts: str
     cells: tuple[CellSummary, ...]
@@ -83,7 +85,7 @@ def _summary_of(run: RunFolder) -> RunSummary | None:
     if summary is None or (summary.run, summary.format) != (run.id, FORMAT):
         if not (report := run.stored_report() or (run.is_live() is False and run.report())):
             return None
-        summary = _summarize(run.id, report, is_adhoc=run.header().request.file is None)
+        summary = _summarize(run.id, report, run.header())
         # One that only seems dead may yet finish.
         if not (summary.is_finished or run.has_ended()):
             return summary
@@ -93,7 +95,8 @@ def _summary_of(run: RunFolder) -> RunSummary | None:
     return summary
 
 
-def _summarize(run: str, report: Report, is_adhoc: bool) -> RunSummary:
+def _summarize(run: str, report: Report, header: Header) -> RunSummary:
+    request, is_adhoc = header.request, header.request.file is None
     changes = {it.name: it for it in report.changes}
     return RunSummary(
         run=run,
@@ -101,6 +104,8 @@ def _summarize(run: str, report: Report, is_adhoc: bool) -> RunSummary:
         sweep=report.sweep,
         is_fix=report.is_fix,
         is_adhoc=is_adhoc,
+        is_partial=not is_adhoc and bool(request.models or request.targets),
+        has_pinned_baseline=bool(header.sweep.baseline),
         is_finished=report.finished is not None,
         counts=wording.count_text(report),
         cells=tuple(_of_cell(it, changes.get(it.name), is_adhoc) for it in report.cells),

@@ -22,7 +22,7 @@ def last_nights(sweep: SweepHistory) -> list[str]:
 
 def cells_shown(sweep: SweepHistory) -> list[CellHistory]:
     """Those of the last nights: what fails first, and of that the newest."""
-    oldest = last_nights(sweep)[0]
+    oldest = min(last_nights(sweep)[0], sweep.last_night)
     cells = [it for it in sweep.cells if it.now.run.night >= oldest]
     cells.sort(key=lambda it: it.breaking.run.night if it.breaking else "", reverse=True)
     return sorted(cells, key=lambda it: _URGENCY.index(it.now.cell.tone))
@@ -37,15 +37,17 @@ def since_text(cell: CellHistory) -> str:
 
 
 def changed_text(cell: CellHistory) -> str:
-    changed = cell.breaking.cell.changed if cell.breaking and cell.has_passed else ""
-    return f"Different that night: {changed.rstrip('.')}." * bool(changed)
+    if not (cell.breaking and cell.has_passed and (changed := cell.breaking.cell.changed)):
+        return ""
+    when = "from the pinned baseline" if cell.breaking.run.has_pinned_baseline else "that night"
+    return f"Different {when}: {changed.rstrip('.')}."
 
 
 def standing_text(sweep: SweepHistory, cell: CellHistory) -> str:
     """Its latest result, and whether that is the last night's first."""
     run, first = cell.now.run, cell.nights[cell.now.run.night].first
     retried = ", after a retry" * (cell.now.cell.text != first.cell.text)
-    old = f", on {date_of(run.night)}" * (run.night != max(sweep.nights))
+    old = f", on {date_of(run.night)}" * (run.night != sweep.last_night)
     return f"{cell.now.cell.text}{retried}{old}"
 
 
@@ -54,7 +56,7 @@ def last_night_text(sweep: SweepHistory) -> str:
         f"{it.counts}{' (stopped)' * (not it.is_finished)}" for it in sweep.last_runs
     )
     retried = f". After a retry: {retries[-1]}" if retries else ""
-    return f"{date_of(max(sweep.nights))} UTC: {first}{retried}."
+    return f"{date_of(sweep.last_night)} UTC: {first}{retried}."
 
 
 def upgrade_texts(sweep: SweepHistory) -> dict[str, str]:
@@ -88,7 +90,7 @@ def of_cell(cell: CellHistory, most_nights: int) -> list[Block]:
     """Since when it fails, and a row for each of its last nights."""
     nights = [*reversed(cell.nights.items())][:most_nights]
     rows = [[date_of(night), *_columns(it)] for night, it in nights]
-    headings = "=night, UTC", "first result", "retries", "what was different"
+    headings = "=night, UTC", "first result", "retries", "different from its baseline"
     title = f"The last {len(nights)} of {len(cell.nights)} night(s)"
     return [*_failure(cell), Listing(title, headings, rows)]
 

@@ -23,7 +23,7 @@ function comparison(view, name, figures) {
       const ownThere = worst([row.id, ...(row.output ? [] : row.members)].map((id) => byId.get(String(id))?.[0] ?? null));
       const accumulatedThere = figures[index] ? figures[index][1] : null;
       // In decibels, an operator that was exact would seem to have lost most.
-      const order = { ownChange: noise(ownThere) - noise(row.own) };
+      const order = { ownChange: -Math.abs(noise(ownThere) - noise(row.own)) };
       return { ...row, order, isNew: !figures[index], ownThere, accumulatedThere, ownChange: change(row.own, ownThere), accumulatedChange: change(row.accumulated, accumulatedThere) };
     })
     .filter((row) => row.own !== null || (row.ownThere !== null && view.measuredAs(row).own === null));
@@ -46,7 +46,7 @@ function comparison(view, name, figures) {
   const table = sortedTable("compared", columns, rows, cellsOf, "ownChange", view);
   const parts = [
     alongHandles("both-along-graph", rows, series, view, "Accumulated SQNR by handle; lower is worse."),
-    html("p", { class: "quiet" }, `"There" is ${name}. An operator's own error is the worse of its local and its quantization error. A group is compared with the worst of its operators there. What adds the most noise comes first.`),
+    html("p", { class: "quiet" }, `"There" is ${name}. An operator's own error is the worse of its local and its quantization error. A group is compared with the worst of its operators there. Those whose noise differs most come first.`),
     table.element,
   ];
   table.keepPlace();

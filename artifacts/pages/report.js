@@ -10,8 +10,9 @@ function line({ text, tone, label }) {
 
 // The word in which it first differs from the other text is marked.
 function marked(text, other) {
-  const place = `${text}\0`.split("").findIndex((unit, at) => unit !== `${other}\0`[at]);
-  if (place < 0) return text;
+  if (text === other) return text;
+  const [own, others] = [[...text, ""], [...other]];
+  const place = own.slice(0, own.findIndex((letter, at) => letter !== others[at])).join("").length;
   // In a script without spaces, it is one character.
   const rest = /^\s*([!-~]+|.)/su.exec(text.slice(place))?.[0] ?? "";
   const [from, to] = [/^\S/.test(rest) ? text.slice(0, place).search(/[!-~]*$/) : place, place + rest.length];
@@ -149,7 +150,7 @@ function explorer(view) {
   function choose(row) {
     const hadFocus = panel.contains(document.activeElement);
     chosen = row;
-    graph.choose(row.isDrawn ? row.handle : row.members[0]);
+    graph.choose((row.isDrawn ? row : view.drawn.find((each) => each.group === row.handle)).handle);
     panel.replaceChildren(html("div", {}, operatorPanel(row, view)));
     if (hadFocus) panel.querySelector("a").focus({ preventScroll: true });
   }

@@ -168,11 +168,23 @@ class RunFolder:
         return self.store.read(f"{self.folder}/{_ENDED}") is not None
 
     def has_later_night(self) -> bool:
+        """One that was asked for the same, and has finished."""
+
+        def subject(header: Header) -> object:
+            request, sweep = header.request, header.sweep
+            cells = {(it.name, it.model.source) for it in sweep.cells()}
+            return (sweep.name, request.models, request.targets) if request.file else cells
+
         own = self.header()
         for run in RunFolder.all(self.store):
             with contextlib.suppress(StoreError, NotFoundError):
                 later = run.header() if run.id > (own.first_run or self.id) else None
-                if later and not later.parent and later.sweep.name == own.sweep.name:
+                if (
+                    later
+                    and not later.parent
+                    and run.is_finished()
+                    and subject(later) == subject(own)
+                ):
                     return True
         return False
 

@@ -1,7 +1,6 @@
 """The flows' Prefect deployments."""
 
 import contextlib
-import copy
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from opgap.configs.loading import Request
 from opgap.flows.hunt import hunt_flow
 from opgap.flows.starting import start_afresh
 from opgap.flows.sweep import sweep_flow
+from opgap.tasks.compat.prefect_runner import ask_only_for
 
 _MANUAL = "started by hand"
 _NEEDS = "A run stays Late until 'opgap schedule' or 'opgap ui' runs where its files are."
@@ -126,12 +126,10 @@ def manual_deployment(flow: Flow[..., Any] = sweep_flow) -> RunnerDeployment:
 def _deployment(
     flow: Flow[..., Any], name: str, asked: Collection[str], **options: Any
 ) -> RunnerDeployment:
-    """The UI's form shows only the parameters that are `asked`."""
-    shown = {key: it for key, it in flow.parameters.properties.items() if key in asked}
-    flow = copy.copy(flow)
-    flow.parameters = flow.parameters.model_copy(update={"properties": shown})
     # Prefect refuses these characters, and takes a name that ends in .py for a path.
     allowed = re.sub(r"[/%&><]|\.(?=py$)", "_", name)
-    return RunnerDeployment.from_flow(
+    deployment = RunnerDeployment.from_flow(
         flow, allowed, entrypoint_type=EntrypointType.MODULE_PATH, **options
     )
+    ask_only_for(deployment, asked)
+    return deployment

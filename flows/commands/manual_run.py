@@ -15,7 +15,7 @@ from prefect.states import Pending
 
 from opgap.flows.commands.deployments import manual_deployment
 from opgap.flows.observer import OBSERVER, Observer
-from opgap.flows.prefect.recording import wait_for_automations
+from opgap.flows.prefect.recording import host_tag, wait_for_automations
 from opgap.flows.prefect.server import ServerError, prefect_server
 from opgap.flows.sweep import sweep_flow
 from opgap.tasks.stages.context import RunCancelled
@@ -73,5 +73,5 @@ def _create_flow_run(flow: Flow[..., Any], parameters: dict[str, Any]) -> FlowRu
             return client.create_flow_run(flow, parameters=parameters, state=Pending())
         # Pending, so that no runner takes it for its own.
         return client.create_flow_run_from_deployment(
-            deployment_id, parameters=parameters, state=Pending()
+            deployment_id, parameters=parameters, state=Pending(), tags=[host_tag()]
         )

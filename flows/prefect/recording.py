@@ -1,6 +1,7 @@
 """Keeps the Prefect server's record of a run whole."""
 
 import functools
+import socket
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -25,6 +26,10 @@ _FINAL = [state.value for state in TERMINAL_STATES]
 _NOT_FINAL = [state.value for state in StateType if state not in TERMINAL_STATES]
 # The server turns each id into a variable of one SQL statement.
 _IDS_PER_QUERY = 500
+
+
+def host_tag() -> str:
+    return f"host:{socket.gethostname()}"
 
 
 def polling_pause(here: float, elsewhere: float) -> float:

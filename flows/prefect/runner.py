@@ -9,19 +9,25 @@ from uuid import UUID
 
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.filters import FlowFilter, FlowFilterName
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import DeploymentStatus, FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.runner import Runner
 from prefect.states import Cancelled
 from pydantic import ValidationError
 from typing_extensions import Self
 
+from opgap.artifacts.runs.folder import RUN_ID
 from opgap.artifacts.runs.owner import Owner
-from opgap.flows.prefect.recording import polling_pause
+from opgap.flows.prefect.recording import host_tag, polling_pause
 from opgap.tasks.compat.prefect_runner import take_runs_from
 
 _POLL_SECONDS = 2.0
 _MISSED = "It was missed, and a later night is due."
+_TAKEN_OVER = (
+    "The schedule of '{}' is on, and its 'opgap schedule' has ended. Its nights run here, for as"
+    " long as this command does."
+)
+_UNSERVED = "The schedule of '{}' is on, and nothing runs it. Start its 'opgap schedule' again."
 
 
 class NightRunner(Runner):
@@ -47,18 +53,23 @@ class NightRunner(Runner):
     async def _due(self) -> list[FlowRun]:
         client, now = self._asking, datetime.now(timezone.utc)
         found = await client.read_deployments(flow_filter=self._flows)
-        left = [it for it in found if it.id not in self.own and _is_left_alone(it)]
-        for it in left:
-            if it.schedules and not it.paused and it.id not in self._announced:
+        here = [
+            it
+            for it in found
+            if it.id not in self.own and not it.work_pool_name and _is_here(it.parameters)
+        ]
+        left = [*filter(_is_left_alone, here)]
+        for it in here:
+            is_on = it.schedules and not it.paused and it.id not in self._announced
+            if is_on and (
+                it in left or (it.status == DeploymentStatus.NOT_READY and not _owner_here(it))
+            ):
                 self._announced.add(it.id)
-                self._warn(
-                    f"The schedule of '{it.name}' is on, and its 'opgap schedule' has ended."
-                    " Its nights run here, for as long as this command does."
-                )
+                self._warn((_TAKEN_OVER if it in left else _UNSERVED).format(it.name))
         scheduled = await client.get_scheduled_flow_runs_for_deployments(
             [*self.own, *(it.id for it in left)], now + timedelta(seconds=self.query_seconds)
         )
-        runs = [it for it in scheduled if it.deployment_id in self.own or _is_here(it.parameters)]
+        runs = [it for it in scheduled if it.deployment_id in self.own or _is_from_here(it)]
         missed = [*_missed(runs, now)]
         for run in missed:
             await client.set_flow_run_state(
@@ -68,16 +79,27 @@ class NightRunner(Runner):
 
 
 def _is_left_alone(deployment: DeploymentResponse) -> bool:
-    """A schedule's version names the process that serves it."""
-    if deployment.work_pool_name or not _is_here(deployment.parameters):
-        return False
     if deployment.paused or not deployment.schedules:
         return True
+    return bool((owner := _owner_here(deployment)) and not owner.is_alive())
+
+
+def _owner_here(deployment: DeploymentResponse) -> Owner | None:
+    """A schedule's version names the process that serves it."""
     try:
         owner = Owner.model_validate_json(deployment.version or "")
     except ValidationError:
-        return False
-    return owner.host == socket.gethostname() and not owner.is_alive()
+        return None
+    return owner if owner.host == socket.gethostname() else None
+
+
+def _is_from_here(run: FlowRun) -> bool:
+    """Two machines may have the same paths, and a container has another name each time."""
+    earlier, store = RUN_ID.search(run.name), Path(run.parameters.get("store") or "")
+    is_foreign = any(it.startswith("host:") and it != host_tag() for it in run.tags)
+    if earlier and is_foreign and store.is_absolute():
+        return any(store.glob(f"*/{earlier[0]}"))
+    return _is_here(run.parameters)
 
 
 def _is_here(parameters: dict[str, str]) -> bool:

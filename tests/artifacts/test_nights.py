@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from opgap.artifacts.history import wording
 from opgap.artifacts.history.nights import read_history
 from opgap.artifacts.store.opening import open_store
 from tests.copied_nights import a_month, copy_run
@@ -50,6 +51,23 @@ def test_only_a_retry_before_the_next_night_ends_a_failure(nights, tmp_path, ret
     assert only_cell(tmp_path).breaking.run.run == runs[since]
     copy_run(fixed, tmp_path, 3, runs[2])
     assert only_cell(tmp_path).breaking is None
+
+
+def test_neither_a_retry_that_cannot_run_nor_runs_of_other_cells_hide_a_failure(nights, tmp_path):
+    healthy, broken, _ = (nights.store / "runs" / it.id for it in nights.runs)
+
+    def unplugged(report):
+        report["cells"][0] |= {"verdict": "not_run", "not_run_reason": "no device"}
+
+    night = copy_run(broken, tmp_path, 0)
+    copy_run(healthy, tmp_path, 0.1, night, edit=unplugged)
+    for day in range(1, 32):
+        run = copy_run(healthy, tmp_path, day, edit=lambda it: it["cells"][0].update(model="b"))
+        header = json.loads((file := tmp_path / "runs" / run / "run.json").read_text())
+        file.write_text(json.dumps(header | {"request": header["request"] | {"models": ["b"]}}))
+    (sweep,) = read_history(open_store(tmp_path)).sweeps
+    first = wording.cells_shown(sweep)[0]
+    assert (sweep.last_night, first.name, first.breaking.run.run) == (night, CELL, night)
 
 
 def test_a_stopped_night_counts_once_it_is_finished_and_a_damaged_one_is_named(nights, tmp_path):

@@ -9,7 +9,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from opgap.artifacts.report.schema import STAGES
 from opgap.flows.commands.deployments import manual_deployment
-from opgap.flows.prefect import recording
+from opgap.flows.prefect import recording, runner
 from tests.helpers import query
 
 
@@ -60,3 +60,11 @@ def test_a_server_elsewhere_is_asked_seldom(monkeypatch):
         with temporary_settings({PREFECT_API_URL: f"https://{host}/api"}):
             assert recording._poll(answers.__next__, 60)
     assert pauses == [0.1, 2.0]
+
+
+def test_another_machines_run_is_retried_only_where_its_results_are(tmp_path):
+    name, places = "adhoc 20250301-020000-00abcd", {"folder": str(tmp_path), "store": str(tmp_path)}
+    run = SimpleNamespace(name=name, parameters=places, tags=["host:another-runner"])
+    assert not runner._is_from_here(run)
+    (tmp_path / "runs" / name.split()[1]).mkdir(parents=True)
+    assert runner._is_from_here(run)

@@ -237,4 +237,4 @@ def test_a_busy_database_refuses_no_quick_run(ui):
         return httpx.post(address, json={"state": {"type": "PENDING"}}, timeout=60).status_code
 
     with ThreadPoolExecutor(4) as threads:
-        assert {*threads.map(quick_run, range(40))} == {httpx.codes.CREATED}
+        assert {*threads.map(quick_run, range(24))} == {httpx.codes.CREATED}

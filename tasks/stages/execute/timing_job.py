@@ -1,10 +1,9 @@
 """Times the shipped program, and profiles it where it runs in this process."""
 
-import copy
 import json
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE
@@ -12,13 +11,10 @@ from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.report.costs import adds_up, total_ms
 from opgap.artifacts.store.results import Built, Timed
 from opgap.artifacts.tables.rows import TimeRow
-from opgap.tasks.devices.base import Device
 from opgap.tasks.devices.host import Host
-from opgap.tasks.engine.execute.on_device import OnDevice
 from opgap.tasks.engine.execute.timing.attribution import MethodMap, attribute
 from opgap.tasks.engine.execute.timing.events import read_times
 from opgap.tasks.engine.execute.timing.latency import Timings, latency_of, summarize, time_calls
-from opgap.tasks.graphs.samples import Sample, mapped
 from opgap.tasks.stages.execute.job import load_on, open_device
 from opgap.tasks.stages.loading import model_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -41,7 +37,12 @@ def time_shipped(
     executions = min(max(int(_RUNNER_MS / (ran.rough_ms or 1)), 2), _MOST_EXECUTIONS)
     executions, start = 1 if built.is_stateful else executions, time.monotonic()
     with load_on(device, stored, built) as program, ExitStack() as stack:
-        profiled = _profiled(device, stored, built, stack, number, sample)
+        profiled = None
+        if isinstance(device, Host):
+            with suppress(RuntimeError):
+                profiled = stack.enter_context(
+                    load_on(replace(device, profiles=True), stored, built)
+                )
         for _ in range(_MOST_TRIES):
             found = time_calls(program, profiled, number, sample, executions)
             if not found.times:
@@ -68,19 +69,6 @@ def time_shipped(
     with stored.store.draft() as draft:
         timed = Timed(entry=entry, run=run, latency_ms=latency, timing=timing, times=table)
         return stored.store.commit(draft, timed)
-
-
-def _profiled(
-    device: Device, stored: StoredCell, built: Built, stack: ExitStack, number: int, sample: Sample
-) -> OnDevice | None:
-    if isinstance(device, Host):
-        try:
-            program = stack.enter_context(load_on(replace(device, profiles=True), stored, built))
-            next(iter(program.run(number, mapped(copy.deepcopy, sample[:1]), 1)))
-            return program
-        except RuntimeError as error:
-            print(f"The runtime could not profile it: {error}")
-    return None
 
 
 def _without_the_profilers_cost(rows: list[TimeRow], latency_ms: float) -> list[TimeRow]:

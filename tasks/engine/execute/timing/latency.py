@@ -67,9 +67,13 @@ def time_calls(
                 break
         if profiled and (is_last or turn % _CALLS_PER_PROFILE == 0):
             # The first finds its weights out of the caches.
-            for _ in range(1 if time.monotonic() - began > _SLOW_SECONDS else 2):
-                for method, execution in once(profiled):
+            rounds = range(1 if time.monotonic() - began > _SLOW_SECONDS else 2)
+            try:
+                for method, execution in itertools.chain(*(once(profiled) for _ in rounds)):
                     found.profiles[method].append(replace(execution, outputs=()))
+            except RuntimeError as error:
+                print(f"The runtime could not profile it: {error}")
+                found.profiles, profiled = {}, None
         if is_last:
             break
     return replace(found, times={method: warmed_up(it) for method, it in found.times.items()})
