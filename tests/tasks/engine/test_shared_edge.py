@@ -8,7 +8,6 @@ import torch
 from executorch.exir.program import _program
 from torch import nn
 
-from benchmarks.faults.graphs import build
 from opgap.artifacts.facts import Interface
 from opgap.artifacts.records import Tap
 from opgap.configs.backends import target_of
@@ -18,7 +17,8 @@ from opgap.tasks.engine.handles.numbering import number_operators
 from opgap.tasks.engine.lower.building import lower_method
 from opgap.tasks.engine.lower.sharing import keeping_edge
 from opgap.tasks.graphs.operators import is_compute, is_getitem, yields_tensor
-from tests.models.cases import Apply
+from tests.models.cases import Apply, clamp_then_relu, healthy
+from tests.models.shapes import two_branches
 
 
 def after_a_linear_layer(function):
@@ -52,7 +52,7 @@ def both_of_a_sort(x):
 @pytest.mark.parametrize(
     ("model", "is_shared"),
     [
-        *[(lambda seed=seed: build(seed), True) for seed in range(3)],
+        *[(it, True) for it in (healthy, clamp_then_relu, two_branches)],
         (lambda: after_a_linear_layer(attending), True),
         (lambda: after_a_linear_layer(both_of_a_sort), True),
         # Its two results come from two edge nodes, and nothing says which is which.
