@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -194,7 +195,13 @@ def test_a_cancelled_fix_searches_again(ui, tmp_path):
 
 def test_a_killed_schedules_retry_runs_and_of_its_missed_nights_only_the_last(ui, tmp_path):
     write_sweep(tmp_path, ["tests.models.shapes:failing_to_load"], ["portable-fp32"], name="left")
-    command = OPGAP, "schedule", "sweep.yaml", "--cron", "0 2 29 2 *"
+    command = (
+        OPGAP,
+        "schedule",
+        "sweep.yaml",
+        "--cron",
+        f"0 {(time.gmtime().tm_hour + 12) % 24} * * *",
+    )
     with running(*command, cwd=tmp_path, **ui.shared) as process:
         printed(process, "Scheduled")
         deployment = httpx.get(f"{ui.api}/deployments/name/opgap-sweep/left").json()["id"]

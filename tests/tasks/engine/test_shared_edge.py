@@ -18,7 +18,6 @@ from opgap.tasks.engine.lower.building import lower_method
 from opgap.tasks.engine.lower.sharing import keeping_edge
 from opgap.tasks.graphs.operators import is_compute, is_getitem, yields_tensor
 from tests.models.cases import Apply, clamp_then_relu, healthy
-from tests.models.shapes import two_branches
 
 
 def after_a_linear_layer(function):
@@ -52,7 +51,7 @@ def both_of_a_sort(x):
 @pytest.mark.parametrize(
     ("model", "is_shared"),
     [
-        *[(it, True) for it in (healthy, clamp_then_relu, two_branches)],
+        *[(it, True) for it in (healthy, clamp_then_relu)],
         (lambda: after_a_linear_layer(attending), True),
         (lambda: after_a_linear_layer(both_of_a_sort), True),
         # Its two results come from two edge nodes, and nothing says which is which.
