@@ -214,17 +214,19 @@ class Hunting:
                 f"A round on {ground.work.cell.target.name} was lost: {why.splitlines()[0]}"
             )
 
-        share = self._seconds * self._anywhere.capacity / len(self._grounds)
-        seconds = min(max(ground.seconds, _SHORTEST_ROUND_SECONDS), _LONGEST_ROUND_SECONDS, share)
-        seconds = max(
-            min(seconds, self._deadline.seconds_left),
-            min(share, _SHORTEST_ROUND_SECONDS) * (not ground.seconds),
-        )
+        seconds = self._round_seconds(ground)
         ground.seconds, self._rounds = ground.seconds + seconds, self._rounds + 1
         # A copy, since this thread adds to it while another sends it.
         known = ground.experience.model_copy(deep=True), self._findings.causes(ground.release)
         plan = Round(f"{self._seed}/{self._rounds}", seconds, self._catalog, *known)
         self._submit(Task("round", partial(task.hunt, plan=plan)), ground.work, done, failed)
+
+    def _round_seconds(self, ground: _Ground) -> float:
+        """As long as all its earlier ones together. The deadline does not cut the first."""
+        share = self._seconds * self._anywhere.capacity / len(self._grounds)
+        if not ground.seconds:
+            return min(_SHORTEST_ROUND_SECONDS, share)
+        return min(ground.seconds, _LONGEST_ROUND_SECONDS, share, self._deadline.seconds_left)
 
     def _confirm(self, ground: _Ground, lead: Lead) -> None:
         def done(files: dict[str, bytes] | None) -> None:

@@ -1,7 +1,6 @@
 """What changed since the baseline, in words."""
 
 import re
-from collections.abc import Sequence
 
 from opgap.artifacts.report.schema import Change, Report
 from opgap.artifacts.report.wording import culprit_text, listed
@@ -71,7 +70,12 @@ def _release_text(change: Change) -> str:
     return f" ({', '.join([*parts, *[f'by the {change.made_by}'] * bool(change.made_by)])})"
 
 
-def no_changes_text(changes: Sequence[Change]) -> str:
-    if not changes:
+def no_changes_text(report: Report) -> str:
+    if not report.changes:
         return "There is no earlier run to compare with."
-    return f"No change since run {max(change.baseline_run for change in changes)}."
+    compared = {it.name for it in report.changes}
+    new = [it.name for it in report.cells if it.verdict != "not_run" and it.name not in compared]
+    since = f"since run {max(it.baseline_run for it in report.changes)}"
+    if new:
+        return f"There is no earlier result for {listed(new)}. The rest has not changed {since}."
+    return f"No change {since}."

@@ -67,7 +67,7 @@ def test_age_removes_old_runs_but_not_the_entries_that_later_ones_share(nights, 
 
 
 def test_size_removes_the_oldest_first_and_only_as_many_as_it_must(nights, copy):
-    size = sum(path.stat().st_size for path in files(copy))
+    size = sum(path.stat().st_size for path in files(copy) - {copy / "history.html"})
     gc(copy, "--max-size", f"{size - 100}B")
     assert remaining(copy) == [run.id for run in nights.runs[1:]]
 

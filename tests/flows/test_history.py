@@ -12,6 +12,7 @@ import xmlschema
 
 import opgap
 from opgap.artifacts.pages.junit import write_junit
+from opgap.artifacts.report.change_wording import no_changes_text
 from opgap.artifacts.report.metrics import MetricReport
 from opgap.artifacts.report.schema import Unjudged
 from opgap.artifacts.store.opening import open_store
@@ -49,6 +50,15 @@ def test_a_new_error_names_the_operator_that_came_with_it_against_a_pinned_run(n
     assert ElementTree.parse(tmp_path / "out/a.xml").getroot().get("errors") == "1"
     with pytest.raises(opgap.ConfigError, match="baseline"):
         again(baseline="gone")
+
+
+def test_a_cell_without_a_baseline_is_not_said_to_be_unchanged(nights):
+    healthy, _, report = (it.report for it in nights.runs)
+    (cell,) = report.cells
+    assert no_changes_text(healthy) == "There is no earlier run to compare with."
+    assert no_changes_text(report) == f"No change since run {nights.runs[1].id}."
+    grown = report.model_copy(update={"cells": (cell, cell.model_copy(update={"model": "new"}))})
+    assert no_changes_text(grown).startswith("There is no earlier result for new/xnnpack-fp32.")
 
 
 def test_diff_compares_any_two_runs_or_targets(nights, cases, store):

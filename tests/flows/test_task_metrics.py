@@ -108,8 +108,8 @@ def test_the_flipped_answers_are_listed_by_name(run):
 
 def test_junit_and_the_history_have_them(run, tmp_path):
     write_junit(tmp_path / "junit.xml", run.report, run.report.failing_cells())
-    found = ElementTree.parse(tmp_path / "junit.xml").find(".//property[@name='accuracy']")
-    cell = run.cells[0]
+    cell, xml = run.cells[0], ElementTree.parse(tmp_path / "junit.xml")
+    found = xml.find(f"testsuite/properties/property[@name='{cell.name}:accuracy']")
     assert float(found.get("value")) == cell.metrics[0].device
     lower = cell.metrics[-1].model_copy(update={"device": cell.metrics[-1].device - 0.02})
     later = cell.model_copy(update={"metrics": (cell.metrics[0], lower)})

@@ -84,7 +84,7 @@ def _ending(report: Report, store: str | None) -> Iterator[Text]:
     places = ", ".join(sorted({cell.ran_on for cell in report.cells if cell.ran_on})) or "nothing"
     yield Text(f"Run {report.run}: {wording.count_text(report)}. Ran on: {places}.", "strong")
     if report.changes and not (report.is_fix or any(it.is_news for it in report.changes)):
-        yield Text(change_wording.no_changes_text(report.changes))
+        yield Text(change_wording.no_changes_text(report))
     yield from sections.gate(report)
     if recorded := next((cell for cell in report.cells if cell.files.etdump), None):
         yield advice("For a cell's ETRecord and ETDump", "show", recorded.name)
