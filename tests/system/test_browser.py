@@ -80,7 +80,7 @@ def test_opgap_ui_leads_from_an_earlier_run_to_its_culprit_and_report_and_retrie
     assert [change.kinds for change in again.changes if change.model == HOSTILE_NAME] == [
         ("fixed",)
     ]
-    pages = [it for it in shown if it["type"] == "markdown"]
+    pages = [it for it in shown if "[Full report]" in str(it["data"])]
     assert sorted((again.run in it["data"], "retry" in it["key"]) for it in pages) == [
         *[(False, False)] * 3,
         *[(True, True)] * 3,

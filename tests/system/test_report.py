@@ -64,7 +64,7 @@ def test_a_report_of_5000_operators_draws_a_page_at_a_time_and_searches_them_all
     data = json.loads(re.search(r'json">(.*?)</script>', Path(report.html).read_text())[1])
     row = data["cells"][0]["operators"][0]
     data["cells"][0]["operators"] = [
-        [handle, *row[1:4], handle, [handle - 1] * (handle > 1), *row[6:]]
+        [handle, *row[1:4], handle, [[handle - 1, 0]] * (handle > 1), *row[6:9], [handle], 1]
         for handle in range(1, 5001)
     ]
     data["cells"][0]["earlier"] = None
@@ -94,7 +94,8 @@ def test_from_the_matrix_to_the_tensor_of_a_passing_cells_operator(precisions, s
     assert len(measured) >= 3
     for handle, op, *_, place, local, quantization, accumulated in measured:
         page.locator(f"#graph [data-handle='{handle}']").click()
-        expect(page.locator("#operator h3")).to_contain_text(re.compile(f"{op} .*handle {handle}"))
+        last = op.rpartition(" + ")[2]
+        expect(page.locator("#operator h3")).to_have_text(re.compile(f"{last} .*handle {handle}"))
         expect(page.locator("#operator .place")).to_contain_text(f"Runs in: {place}. Why: the")
         figures = page.locator("#operator [data-gap] .number").all_inner_texts()
         assert [it.removesuffix(" dB") for it in figures] == [local, quantization, accumulated]
