@@ -15,6 +15,9 @@ from typing_extensions import Self
 _validate_cache_key, _call_function = FakeTensorMode._validate_cache_key, Interpreter.call_function
 LITERALS = {int, float, bool, str, type(None)}
 LITERALS |= {torch.dtype, torch.memory_format, torch.layout, torch.device}
+_AFFINE = {"choose_qparams_affine", "quantize_affine", "dequantize_affine"}
+# ExecuTorch copies the operators that a partitioner wants whole.
+_AFFINE_IN = {"torchao", "EDGE_DO_NOT_DECOMP"}
 _CPU = torch.device("cpu")
 
 
@@ -52,7 +55,8 @@ def installed() -> Iterator[None]:
 
 def _allow_quantize_operators(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> None:
     """torch caches only ATen's operators, and these are half of a quantized graph."""
-    if not (isinstance(func, OpOverload) and func.namespace == "quantized_decomposed"):
+    namespace, _, name = func.name().partition("::")
+    if not (namespace == "quantized_decomposed" or (namespace in _AFFINE_IN and name in _AFFINE)):
         _validate_cache_key(mode, func, args, kwargs)
 
 

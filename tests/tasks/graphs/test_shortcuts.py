@@ -13,6 +13,7 @@ from executorch.exir.pass_base import ExportPass
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 from opgap.configs.backends import target_of
 from opgap.tasks.backends.base import load_backend
@@ -107,21 +108,23 @@ def test_a_recalled_result_is_what_the_real_operator_gives(name, dtype, number, 
 class Attention(torch.nn.Module):
     def __init__(self, picks):
         super().__init__()
-        self.qkv, self.norm, self.picks = torch.nn.Linear(8, 24), torch.nn.LayerNorm(8), picks
+        self.qkv, self.norm, self.picks = torch.nn.Linear(32, 96), torch.nn.LayerNorm(32), picks
 
     def forward(self, x):
         for _ in range(2):
-            heads = (it.unflatten(-1, (2, 4)).transpose(1, 2) for it in self.qkv(x).chunk(3, -1))
+            heads = (it.unflatten(-1, (2, 16)).transpose(1, 2) for it in self.qkv(x).chunk(3, -1))
             seen = torch.nn.functional.scaled_dot_product_attention(*heads)
             x = self.norm(x + seen.transpose(1, 2).flatten(2) * 0.5)
-        return x[x > 0].tanh() if self.picks else x.view(x.shape[1] * 2, 4).relu()
+        return x[x > 0].tanh() if self.picks else x.view(x.shape[1] * 2, 16).relu()
 
 
-def exported(sizes):
+def exported(sizes, in_four_bits=False):
     torch.manual_seed(0)
     shapes = None if sizes == "fixed" else [{1: torch.export.Dim("length", min=2, max=9)}]
     model = Attention(sizes == "from data").eval()
-    return torch.export.export(model, (torch.randn(1, 5, 8),), dynamic_shapes=shapes)
+    if in_four_bits:
+        quantize_(model, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    return torch.export.export(model, (torch.randn(1, 5, 32),), dynamic_shapes=shapes)
 
 
 @pytest.mark.parametrize("sizes", ["fixed", "dynamic", "from data"])
@@ -141,10 +144,11 @@ def test_a_pass_gives_the_graph_that_executorch_would(sizes):
     assert retraced(shortcuts) == retraced(contextlib.nullcontext)
 
 
-def test_a_program_with_dynamic_shapes_has_the_same_bytes_without_them(monkeypatch):
+@pytest.mark.parametrize("in_four_bits", [False, True])
+def test_a_program_with_dynamic_shapes_has_the_same_bytes_without_them(monkeypatch, in_four_bits):
     def lowered():
         backend = load_backend(target_of("xnnpack"), is_dynamic=True)
-        program = exported("dynamic").run_decompositions({})
+        program = exported("dynamic", in_four_bits).run_decompositions({})
         with shortcuts():
             edge = backend.to_edge(program, backend.run_step("partitioner", program))
             return backend.to_executorch(edge).buffer
