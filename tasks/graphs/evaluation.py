@@ -183,9 +183,12 @@ class Evaluation:
         is_stored = (self._values[it] is constants.get(it) for it in node.all_input_nodes)
         if not (is_dequantize(node) and all(is_stored)):
             return self._call(node)
-        if node not in weights and sum(it.nbytes for it in weights.values()) < _KEPT_WEIGHT_BYTES:
+        if node not in weights:
+            # Beyond those that stay, there is room for one, which is mostly needed twice in a row.
+            if sum(it.nbytes for it in weights.values()) >= _KEPT_WEIGHT_BYTES:
+                weights.popitem()
             weights[node] = self._call(node)
-        return weights[node] if node in weights else self._call(node)
+        return weights[node]
 
     def _call(self, node: Node) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)

@@ -48,8 +48,7 @@ class RunContext:
     working_folder: Path | None = None
     """Where the sweep was first started, since a model's code may use relative paths."""
     warms_up: bool = False
-    is_crowded: bool = False
-    """The sweep has a cell for every worker, so two jobs side by side would gain no time."""
+    cell_count: int = 1
     worker: Handover | None = None
     """Keeps a worker that pauses, and gives it the next job."""
     toolchain: Toolchain | None = None
@@ -75,7 +74,16 @@ class RunContext:
         limits, folder = Limits(sweep.timeout_s, memory), folder or run.header().request.folder
         context = cls(run, limits, workers, sweep.search_s, sweep.taps, folder)
         secrets = tuple(it for model in sweep.models for it in secrets_in(model.args))
-        return replace(context, is_crowded=len(sweep.cells()) >= workers, secrets=secrets)
+        return replace(context, cell_count=len(sweep.cells()), secrets=secrets)
+
+    @property
+    def is_crowded(self) -> bool:
+        """The sweep has a cell for every worker, so two jobs side by side would gain no time."""
+        return self.cell_count >= self.workers
+
+    @property
+    def cores_per_cell(self) -> int:
+        return max(self.workers // self.cell_count, 1)
 
     def require_going_on(self) -> None:
         if POOL.is_cancelled(self.run.id):

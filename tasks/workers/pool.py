@@ -25,6 +25,8 @@ _TELL_EVERY_SECONDS = 30
 _SINGLE_THREADED = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
 )
+# Each large tensor gets fresh memory, and to fault that in by small pages costs more than its math.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _QUIET_AND_OFFLINE = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -158,6 +160,7 @@ class WorkerPool:
 
     def _environment(self, toolchain: Toolchain) -> dict[str, str]:
         return {
+            **_HUGE_PAGES,
             **self._default_environment(),
             **os.environ,
             **toolchain.variables(),

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from opgap.artifacts.files import DEVICE
 from opgap.artifacts.keys import content_key
 from opgap.artifacts.report.schema import SizeReport
@@ -22,9 +24,14 @@ from opgap.tasks.stages.stored_cell import StoredCell
 
 
 def compare(
-    stored: StoredCell, entry: str, capture: Captured | None, hiding_handles: Sequence[int]
+    stored: StoredCell,
+    entry: str,
+    capture: Captured | None,
+    hiding_handles: Sequence[int],
+    threads: int,
 ) -> Compared:
     """It always judges the outputs. With the same outcome, it reuses the explanation."""
+    torch.set_num_threads(threads)
     store, partitioned, executed = stored.store, stored.partitioned, stored.executed
     tensors, verdict = capture or executed.shipped, verdict_of(stored, executed.shipped)
     # The user's metrics are code, so only their results tell whether they are as they were.

@@ -53,7 +53,9 @@ def compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] 
     entry = work.entry(
         "gaps", repr((work.cell, work.stored.criteria)), known, capture, [*hiding_handles]
     )
-    return work.run("", job.compare, entry, tensors, hiding_handles)
+    # A language model's trials are large products, which threads speed up.
+    threads = work.context.cores_per_cell if work.stored.exported.prompts else 1
+    return work.run("", job.compare, entry, tensors, hiding_handles, threads)
 
 
 def judge_size(work: Work, ran: Ran, size: Size) -> SizeReport:
