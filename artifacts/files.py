@@ -1,6 +1,8 @@
 """The names of the files that the stages hand on."""
 
 ATEN_PROGRAM = "program.pt2"
+TENSOR = ".tensor"
+"""Ends the name of each of a program's large tensors, which begins with the program's."""
 INPUTS = "inputs.parquet"
 STATE = "state.parquet"
 DRIVES = "drives.pickle"
@@ -33,3 +35,5 @@ SCORERS = "scorers.pickle"
 PROGRESS_VARIABLE = "OPGAP_PROGRESS_FILE"
 """Names the file in which a job says how far it has come."""
 SCRIPT = "repro.py"
+LEAST_SHARED_BYTES = 32 << 10
+"""A smaller file stays in its entry's folder, and a smaller tensor in its program."""

@@ -5,8 +5,8 @@ from pydantic import BaseModel, ConfigDict
 from opgap.configs.errors import OpgapError
 
 FORMAT = 1
-MANIFEST_FORMAT = 2
-"""Of a manifest that refers to blobs."""
+MANIFEST_FORMAT = 3
+"""Of a manifest that refers to blobs. In format 2, a program holds its tensors itself."""
 
 
 class StoreError(OpgapError):

@@ -3,6 +3,8 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks import (
@@ -16,6 +18,7 @@ from benchmarks import (
     growth,
     history,
     hunting,
+    large,
     latency,
     reading,
     releases,
@@ -28,13 +31,15 @@ from opgap.configs.errors import suggest
 from opgap.tasks.stages.versions import library_versions
 from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_memory
 
-PARTS = {
+PARTS: dict[str, Callable[[Path], None]] = {
     "comparison": comparison.compare_with_inspector,
     "crash": crashing.locate_crash,
     "check": checking.check_script,
     "live": checking.check_live,
     "generation": generating.generate_in_four_bits,
     "generation-fp32": generating.generate_in_float,
+    "llama-1b": partial(large.check_llama, 1.2),
+    "llama-3b": partial(large.check_llama, 3.2),
     "layers": generating.rank_layers,
     "cure": curing.cure_classifier,
     "cure-language": curing.cure_language_model,

@@ -12,13 +12,13 @@ from typing import IO, Any, ClassVar, TypeVar
 
 from filelock import FileLock
 
+from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR
 from opgap.artifacts.formats import Record, StoreError
 from opgap.artifacts.keys import file_digest, remembered_digest
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
-from opgap.artifacts.store.parts import Part, read_part, split_archive, split_like
+from opgap.artifacts.store.parts import Part, read_part, split_like
 
 DRAFTS, BLOBS = "drafts", "blobs"
-_LEAST_BLOB_BYTES = 128 << 10
 
 
 class DamagedEntry(StoreError):
@@ -130,11 +130,9 @@ class Store:
         manifest, base = Manifest.of(draft, stored), self.manifest(like.entry) if like else None
         blobs, parts = dict[str, str](), dict[str, list[Part]]()
         for name, known in manifest.files.items():
-            if size_in(known) < _LEAST_BLOB_BYTES:
+            if size_in(known) < LEAST_SHARED_BYTES:
                 continue
-            if name.endswith(".pt2"):
-                parts[name] = split_archive(draft / name, self._keep)
-            elif base and name in base.blobs:
+            if base and name in base.blobs:
                 with self._open(base.blobs[name]) as other:
                     parts[name] = split_like(draft / name, other, base.blobs[name], self._keep)
             else:
@@ -202,7 +200,9 @@ class Store:
                 raise
 
     def _keep(self, file: Path) -> str:
-        blob = f"{BLOBS}/{file_digest(file)}/{file.name}"
+        # Each program numbers its tensors anew.
+        name = "tensor" if file.suffix == TENSOR else file.name
+        blob = f"{BLOBS}/{file_digest(file)}/{name}"
         if not self._has(blob, file.stat().st_size):
             self._put(file, blob)
         return blob

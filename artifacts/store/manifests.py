@@ -1,5 +1,6 @@
 """An entry's manifest: its result and its files, with checksums of both."""
 
+import functools
 import json
 import zlib
 from dataclasses import asdict, dataclass, field
@@ -33,6 +34,8 @@ class Manifest:
         return cls(FORMAT, files, json.loads(result.model_dump_json()))
 
     @classmethod
+    # It is asked for once for each of a program's tensors.
+    @functools.lru_cache(16)
     def parse(cls, content: bytes, what: str) -> Self | None:
         """None if it is damaged. One from a later release is not, and must not be thrown away."""
         try:

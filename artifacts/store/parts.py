@@ -1,18 +1,16 @@
 """Takes a large file apart, so that what it has in common with others is stored once."""
 
 import hashlib
-import struct
 import tempfile
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-_COMPRESSED, _REST = "part.zst", "rest"
+_REST = "rest"
+_COMPRESSED = "part.zst"
+"""Format 2 stored a program's tensors so."""
 _READ_BYTES = 8 << 20
-_LEAST_MEMBER_BYTES = 32 << 10
-_ZIP_HEADER = struct.Struct("<26xHH")
 # Programs put their tensors at multiples of this, so equal weights give equal cuts.
 _ALIGNMENT = 16
 _MIXER = 0x9E3779B97F4A7C15
@@ -33,23 +31,6 @@ _Span = tuple[int, int, Part | None]
 """An offset and a size in the file, and where the store has those bytes if it does."""
 
 
-def split_archive(file: Path, keep: Keep) -> list[Part]:
-    """Each large member of the zip file, such as a weight, becomes a blob."""
-
-    def spans(source: IO[bytes], scratch: Path) -> Iterator[_Span]:
-        done = 0
-        for start, size in _large_members(source):
-            with _arrow().output_stream(scratch, "zstd") as member:
-                member.writelines(_read_range(source, start, size))
-            yield done, start - done, None
-            yield start, size, Part(keep(scratch), 0, size)
-            done = start + size
-        yield done, file.stat().st_size - done, None
-
-    with file.open("rb") as source, tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        return _gather(file, spans(source, Path(folder, _COMPRESSED)), keep)
-
-
 def split_like(file: Path, other: IO[bytes], other_blob: str, keep: Keep) -> list[Part]:
     """What the other file has too is left to it."""
     known = {key: Part(other_blob, start, size) for start, size, key in _chunks(other)}
@@ -60,7 +41,10 @@ def split_like(file: Path, other: IO[bytes], other_blob: str, keep: Keep) -> lis
 
 def read_part(blob: IO[bytes], part: Part) -> Iterator[bytes]:
     if part.blob.endswith(_COMPRESSED):
-        return _read(_arrow().input_stream(blob, "zstd"), part.size)
+        # Only now, since Arrow is slow to import.
+        import pyarrow
+
+        return _read(pyarrow.input_stream(blob, "zstd"), part.size)
     return _read_range(blob, part.offset, part.size)
 
 
@@ -73,13 +57,6 @@ def _read(source: IO[bytes], size: int) -> Iterator[bytes]:
     while size and (block := source.read(min(size, _READ_BYTES))):
         size -= len(block)
         yield block
-
-
-def _arrow() -> Any:
-    # Only now, since Arrow is slow to import.
-    import pyarrow
-
-    return pyarrow
 
 
 def _gather(file: Path, spans: Iterable[_Span], keep: Keep) -> list[Part]:
@@ -97,16 +74,6 @@ def _gather(file: Path, spans: Iterable[_Span], keep: Keep) -> list[Part]:
                 parts.append(part)
         blob = keep(Path(folder, _REST))
     return [part._replace(blob=part.blob or blob) for part in parts]
-
-
-def _large_members(source: IO[bytes]) -> Iterator[tuple[int, int]]:
-    with zipfile.ZipFile(source) as archive:
-        members = sorted((it.header_offset, it.compress_size) for it in archive.infolist())
-    for header, size in members:
-        if size >= _LEAST_MEMBER_BYTES:
-            source.seek(header)
-            name_and_padding = _ZIP_HEADER.unpack(source.read(_ZIP_HEADER.size))
-            yield header + _ZIP_HEADER.size + sum(name_and_padding), size
 
 
 def _chunks(source: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:

@@ -4,7 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from opgap.artifacts.report.schema import CellReport, Culprit
+from opgap.artifacts.runs.progress import entries_in
 from opgap.artifacts.runs.reading import StoredRun
+from opgap.artifacts.store.local import DamagedEntry, Stored
 from opgap.configs.errors import ConfigError
 from opgap.configs.sweep import SEARCH_SECONDS
 from opgap.flows.outdated import require_unchanged
@@ -20,6 +22,7 @@ def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bo
     sweep, index = run.folder.header().sweep, run.index_of(name)
     cell = sweep.cells()[index]
     require_unchanged(run.folder, [(cell, run.folder.progress(index))])
+    _require_intact(run, index)
     # The script runs on this machine, with the backend's own steps and nothing of opgap's.
     cell = replace(cell, target=run.folder.progress(index).resolve(cell).backend.as_stock())
     context = replace(
@@ -28,6 +31,13 @@ def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bo
     return make_repro(
         Work(context, "gap", (cell,), run.folder.progress(index)), culprit, folder, is_private
     )
+
+
+def _require_intact(run: StoredRun, index: int) -> None:
+    store = run.folder.store
+    for entry in dict.fromkeys(it.entry for it in entries_in(run.folder.progress(index))):
+        if not store.find(entry, Stored):
+            raise DamagedEntry(f"{store.uri(entry)} was damaged. 'opgap rerun' builds it again.")
 
 
 def _chosen_culprit(cell: CellReport, rank: int) -> Culprit | None:

@@ -1,7 +1,7 @@
 """Saves and loads ATen programs, with flat inputs and outputs."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,9 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from opgap.artifacts.files import ATEN_PROGRAM
 from opgap.tasks.compat import patches
 from opgap.tasks.compat.pytorch import bound_sympy, forget_derived_sizes, forget_example, pytree
+from opgap.tasks.graphs.mapping import map_tensors, tensors_set_aside
+
+_PLACES = "opgap-tensors.json"
 
 
 def flatten_signature(program: ExportedProgram) -> None:
@@ -44,8 +47,8 @@ def save_methods(
 
 def save_program(program: ExportedProgram, folder: Path, name: str = ATEN_PROGRAM) -> None:
     flatten_signature(program)
-    with (folder / name).open("wb") as file:
-        torch.export.save(program, file)
+    with tensors_set_aside(program, folder / name) as places, (folder / name).open("wb") as file:
+        torch.export.save(program, file, extra_files={_PLACES: places})
 
 
 @contextlib.contextmanager
@@ -65,9 +68,11 @@ def without_unread_values(programs: Iterable[ExportedProgram]) -> Iterator[None]
         yield
 
 
-def read_program(path: Path) -> ExportedProgram:
-    with path.open("rb") as file:
-        program = torch.export.load(file)
+def read_program(path_of: Callable[[str], Path], name: str = ATEN_PROGRAM) -> ExportedProgram:
+    extra = {_PLACES: "[]"}
+    with path_of(name).open("rb") as file:
+        program = torch.export.load(file, extra_files=extra)
+    map_tensors(program, extra[_PLACES], path_of)
     forget_derived_sizes(program)
     return program
 

@@ -67,10 +67,8 @@ def load_programs(
     stored: StoredCell, entry: Stored, name: str = ATEN_PROGRAM
 ) -> dict[str, ExportedProgram]:
     load_operators(stored)
-    methods = enumerate(stored.exported.interfaces)
-    return {
-        it: read_program(stored.store.path(entry, file_of(index, name))) for index, it in methods
-    }
+    methods, path_of = enumerate(stored.exported.interfaces), partial(stored.store.path, entry)
+    return {it: read_program(path_of, file_of(index, name)) for index, it in methods}
 
 
 def reference_of(stored: StoredCell) -> Methods:

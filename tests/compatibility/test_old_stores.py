@@ -110,8 +110,8 @@ def test_its_steps_loops_and_metrics_run_again_without_the_users_files(old):
 @SECOND
 def test_a_manifest_of_a_later_release_is_refused_and_kept(old):
     manifest = next(old.store.glob("export/*/manifest.json"))
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
-    with pytest.raises(StoreError, match=r"has format 3.*Upgrade opgap"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(StoreError, match=r"has format 99.*Upgrade opgap"):
         open_store(old.store).find(f"export/{manifest.parent.name}", Stored)
     assert manifest.exists()
 

@@ -35,7 +35,6 @@ from opgap.tasks.engine.model import provenance
 from opgap.tasks.engine.model.errors import ModelError
 from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.graphs.samples import ModelData
-from opgap.tasks.graphs.saving import file_of
 from opgap.tasks.stages.export import job
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.own import watched
@@ -46,6 +45,8 @@ from opgap.tasks.workers.failures import describe
 from opgap.tasks.workers.messages import Blame
 from opgap.tasks.workers.starters import may_fork
 
+# Each method's program, and its tensors.
+_WATCHED_FILES = f"{Path(WATCHED_PROGRAM).stem}.*"
 _NO_PROGRAM = (
     "ended without making a program. opgap looks for to_edge or to_edge_transform_and_lower and"
     " then to_executorch, in the same process. Check that its arguments make it export."
@@ -191,7 +192,8 @@ def _store_own(
     failure: str | None,
 ) -> Exported:
     with stored.store.draft() as draft:
-        graphs = [file_of(index, WATCHED_PROGRAM) for index in range(len(recorded.methods))]
+        watched_files = (it for folder in folders for it in folder.glob(_WATCHED_FILES))
+        graphs = {it.name for it in watched_files}
         for folder, name in itertools.product(folders, (PTE, PTD, INSTRUCTIONS, *graphs)):
             if (folder / name).exists():
                 shutil.copy(folder / name, draft)

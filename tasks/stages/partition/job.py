@@ -89,10 +89,12 @@ def _partition(
         _, shipped_entry = pause(partitioned).args
 
     def lower(index: int, method: str) -> Edge:
-        file = draft / file_of(index) if made.is_new else store.path(stored.handled, file_of(index))
+        path_of = draft.joinpath if made.is_new else partial(store.path, stored.handled)
         return plan_while_lowering(
             backend.for_method(method),
-            chain([made.programs[method]], map(read_program, repeat(file))),
+            chain(
+                [made.programs[method]], map(partial(read_program, path_of), repeat(file_of(index)))
+            ),
             rules,
             operators,
             partial(commit, method),

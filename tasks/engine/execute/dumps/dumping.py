@@ -33,7 +33,7 @@ def run_recorded(
 ) -> TensorCapture:
     """`path_of` finds the recorded program's files. A dump is of a sample's first call."""
     edge, numbers = path_of(ATEN_PROGRAM), samples_to_tap(verdict)
-    nodes = NodeGaps(Program(read_program(edge)), capture.plan) if edge.exists() else None
+    nodes = NodeGaps(Program(read_program(path_of)), capture.plan) if edge.exists() else None
     # Twice, since a program may write into its inputs.
     samples = (capture.model.samples(numbers, target.casts_to) for _ in "ab")
     options = {"enable_etdump": True, "debug_buffer_size": capture.layout.buffer_bytes}

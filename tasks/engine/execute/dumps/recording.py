@@ -63,7 +63,8 @@ def _save_edge_program(record: Any, folder: Path) -> None:
         save_program(as_aten(final_edge_program(record)), folder)
     except KeyError as error:
         print(f"The backend's passes have left a graph that torch cannot save, at node {error}.")
-        (folder / ATEN_PROGRAM).unlink()
+        for file in folder.glob(f"{ATEN_PROGRAM}*"):
+            file.unlink()
 
 
 def _buffer_bytes(plan: schema.ExecutionPlan, natives: Sequence[NativeTensor]) -> int:

@@ -29,7 +29,7 @@ def load_pt2(source: Source, model: ModelConfig) -> LoadedModel:
         raise ModelError(f"{path.name} is damaged or not a .pt2. Save it with torch.export.save().")
     try:
         stand_in_for_classes(_nestings(path))
-        program = read_program(path)
+        program = read_program(path.with_name, path.name)
     except Exception as error:
         raise ModelError(
             f"torch {torch.__version__} cannot load {path.name}; the log says why. If it uses your"
