@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError, ValidationInfo
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.errors import Unavailable
 from opgap.configs.foreign_targets import ImportedDump, OtherBackend, OwnTarget, UninstalledTarget
 from opgap.configs.schema import choose, folder_of, problem
-from opgap.configs.targets import IMPORTED, PROGRAM, BackendTarget, Target
+from opgap.configs.targets import IMPORTED, PROGRAM, Target
 
 ENTRY_POINTS = "opgap.backends"
 DEFAULT_TARGET = "xnnpack-fp32"

@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import ValidationInfo, field_validator
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.precisions import FP16, FP32, INT8, STANDARD, Precision
 from opgap.configs.schema import ExistingPath, folder_of, problem
 from opgap.configs.sources import function_source
-from opgap.configs.targets import CHANGES, PROGRAM, BackendTarget, Capture, Target
+from opgap.configs.targets import CHANGES, PROGRAM, Capture, Target
 
 
 class OwnTarget(Target):

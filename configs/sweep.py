@@ -16,6 +16,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.backends import parse_target, store_target, target_names
 from opgap.configs.cores import CoreName
 from opgap.configs.environments import AT, Environment, EnvironmentName, crossed_name
@@ -36,7 +37,7 @@ from opgap.configs.schema import (
     one_of,
     problem,
 )
-from opgap.configs.targets import SCRIPT, BackendTarget, Target
+from opgap.configs.targets import SCRIPT, Target
 
 MOST_CELLS = 10_000
 SEARCH_SECONDS = 900.0

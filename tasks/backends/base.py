@@ -22,10 +22,11 @@ from typing_extensions import Self
 
 from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE
 from opgap.artifacts.report.schema import Estimates
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.backends import installed_backends
 from opgap.configs.errors import Unavailable
 from opgap.configs.precisions import FP32, Precision
-from opgap.configs.targets import FORWARD, BackendTarget
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.lowering import Lowering, Step, load
 from opgap.tasks.compat.exir import tensor_data_of
 from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts

@@ -1,7 +1,7 @@
 """ExecuTorch's own CPU kernels, with no delegate."""
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.precisions import BF16, FP32
-from opgap.configs.targets import BackendTarget
 
 
 class PortableTarget(BackendTarget):

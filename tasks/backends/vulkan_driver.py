@@ -3,8 +3,8 @@
 from pydantic import ValidationInfo, field_validator, model_validator
 from typing_extensions import Self
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.schema import Name, find_path, folder_of, problem
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.devices.drivers import find_manifests, is_path
 
 

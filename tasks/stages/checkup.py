@@ -1,7 +1,7 @@
 """The job behind `opgap doctor`."""
 
 from opgap.artifacts.records import Checkup
-from opgap.configs.targets import BackendTarget
+from opgap.configs.backend_target import BackendTarget
 from opgap.tasks.engine.execute.checkup import try_backend
 from opgap.tasks.workers.failures import blame_for, describe
 from opgap.tasks.workers.messages import Blame

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opgap.artifacts.formats import FORMAT
 from opgap.artifacts.keys import content_key, digest, file_digest
-from opgap.configs.targets import BackendTarget
+from opgap.configs.backend_target import BackendTarget
 from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.workers.toolchain import Toolchain
 

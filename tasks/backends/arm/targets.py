@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import model_validator
 from typing_extensions import Self
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP32, INT8
 from opgap.configs.schema import one_of, problem
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.vulkan_driver import VulkanDriverTarget
 
 ACCELERATORS = [

@@ -2,9 +2,9 @@
 
 from typing import Annotated, ClassVar
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.precisions import FP16
 from opgap.configs.schema import one_of
-from opgap.configs.targets import BackendTarget
 
 _RELEASES = "iOS15", "iOS16", "iOS17", "iOS18", "iOS26"
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.precisions import INT8
 from opgap.configs.schema import one_of
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.compat.nxp_sdk import describe_target_without_sdk
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP32, INT8
 from opgap.configs.schema import one_of
-from opgap.configs.targets import BackendTarget
 
 SEVEN_BITS = "seven_bits"
 _PRODUCTS = re.compile(r"\.(conv(\d|_|olution)|linear|addmm)")

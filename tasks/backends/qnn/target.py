@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import Finer
 from opgap.configs.precisions import FP16, INT8
 from opgap.configs.schema import one_of
-from opgap.configs.targets import BackendTarget, Capture
+from opgap.configs.targets import Capture
 from opgap.tasks.backends.qnn.sdk import LIBRARIES, LIBRARY_FOLDER, load_libraries
 
 SOCS = """

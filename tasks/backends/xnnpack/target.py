@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import LAYER_WAYS, Finer
 from opgap.configs.precisions import BF16, FP16, FP32, INT8
 from opgap.configs.schema import Count, one_of
-from opgap.configs.targets import BackendTarget
 
 FOUR_BITS = replace(INT8, name="8da4w")
 _OPTIONS = {INT8.name: ("per_channel", "activations"), FOUR_BITS.name: ("group_size", "embedding")}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from opgap.configs.targets import FORWARD, BackendTarget
+from opgap.configs.backend_target import BackendTarget
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.execute.plainly import to_edge_plainly
 from opgap.tasks.engine.quantize.quantize import quantize

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Iterator
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.lowering_options import argument_code
 from opgap.configs.overrides import EVERY_OPERATOR, LAYER_WAYS
 from opgap.configs.rules import Rules
 from opgap.configs.sources import Source
-from opgap.configs.targets import BackendTarget, Target
+from opgap.configs.targets import Target
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.backends.lowering import Step
 from opgap.tasks.backends.step_source import StepSource

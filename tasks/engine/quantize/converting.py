@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 
 from opgap.artifacts.facts import Argument
 from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.dims import Size
 from opgap.configs.errors import SettingError
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.handles.numbering import functionalize
 from opgap.tasks.engine.handles.resolution import mark_by_origin, resolve

@@ -7,9 +7,9 @@ from typing import Any
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import CALIBRATIONS, FLOAT, LAYER_WAYS, REWRITES, SMOOTH, Override
 from opgap.configs.rules import Selection
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.engine.quantize.mixed import Choice, MixedQuantizer, keep_in_float32
 from opgap.tasks.engine.quantize.ranges import Recalibrated

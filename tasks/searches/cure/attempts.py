@@ -9,7 +9,7 @@ from opgap.artifacts.report.cures import Cure
 from opgap.artifacts.report.schema import CellReport, Culprit
 from opgap.artifacts.report.wording import verdict_text
 from opgap.artifacts.runs.progress import report_cell
-from opgap.configs.targets import BackendTarget
+from opgap.configs.backend_target import BackendTarget
 from opgap.tasks.searches.cure.changes import Move, amend, describe_moves
 from opgap.tasks.searches.deadline import Deadline
 from opgap.tasks.searches.fixed_sizes import SIZES

@@ -12,6 +12,7 @@ import yaml
 
 from opgap.artifacts.report.wording import operators_text, short_op
 from opgap.artifacts.tables.rows import HandleRow
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import (
     EVERY_OPERATOR,
     FLOAT,
@@ -21,7 +22,7 @@ from opgap.configs.overrides import (
     Override,
 )
 from opgap.configs.rules import Selection
-from opgap.configs.targets import SCRIPT, BackendTarget, Target
+from opgap.configs.targets import SCRIPT, Target
 from opgap.tasks.searches.cure.ways import CPU, ONLY_LAYERS, ways_among, weights_in
 
 _MOST_NAMED = 3

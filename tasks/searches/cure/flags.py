@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.models import ModelConfig
 from opgap.configs.overrides import FLOAT, LAYER_WAYS
-from opgap.configs.targets import BackendTarget
 
 _FLAGS = {
     "optimum-cli": {

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from opgap.artifacts.files import WATCHED_PROGRAM, WEIGHTS_FILE
 from opgap.artifacts.keys import file_digest
 from opgap.artifacts.store.local import Stored
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import HALF
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.engine.handles.resolution import mark_by_origin
 from opgap.tasks.engine.partition.script_lines import script_lines

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import GapRow, HandleRow
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.lowering_options import needed_options
 from opgap.configs.overrides import FLOAT, REWRITES
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.ways import CONTIGUOUS, CPU, INITIALIZE, ONLY_LAYERS, skipping
 

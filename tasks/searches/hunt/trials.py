@@ -10,9 +10,10 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from opgap.artifacts.store.searches import PassRun
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.backends import target_of
 from opgap.configs.errors import Unavailable
-from opgap.configs.targets import FORWARD, BackendTarget
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend, load_backend
 from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.compat.pytorch import pytree

@@ -7,8 +7,8 @@ from opgap.artifacts.report.wording import culprit_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import Compared
 from opgap.artifacts.tables.placement import Placement
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.errors import Unavailable
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.searches.deadline import Deadline, OutOfTime
 from opgap.tasks.searches.locate.hidden import each_fault
 from opgap.tasks.searches.locate.pieces import Pieces

@@ -7,9 +7,9 @@ from opgap.artifacts.report.schema import Culprit, SizeReport
 from opgap.artifacts.report.wording import sizes_text
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.searches import Diagnosis
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.dims import Size
 from opgap.configs.lowering_options import needed_options
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.devices.kernels import stem_of
 from opgap.tasks.devices.runner_logs import MISSING_BACKEND
 from opgap.tasks.engine.blame.naming import culprit_of

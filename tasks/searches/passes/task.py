@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.searches import FaultyPass, PassesChecked
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.errors import Unavailable
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.engine.blame.naming import culprit_of
 from opgap.tasks.searches.locate.pieces import Pieces, piece_progress
 from opgap.tasks.stages.driver import Task

@@ -11,7 +11,8 @@ import torch
 
 from opgap.artifacts.files import CALIBRATION, INPUTS, SCRIPT
 from opgap.artifacts.store.searches import ScriptRun
-from opgap.configs.targets import FORWARD, BackendTarget
+from opgap.configs.backend_target import BackendTarget
+from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import Step
 from opgap.tasks.devices.emulator.device import Emulator

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from opgap.configs.backend_target import BackendTarget
 from opgap.configs.overrides import EVERY_OPERATOR, FLOAT, LAYER_WAYS, SMOOTH
-from opgap.configs.targets import BackendTarget
 from opgap.tasks.engine.quantize.overrides import chosen_by
 from opgap.tasks.searches.cure.changes import Move
 from opgap.tasks.searches.cure.plan import Candidate
