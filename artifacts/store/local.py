@@ -16,7 +16,7 @@ from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR
 from opgap.artifacts.formats import Record, StoreError
 from opgap.artifacts.keys import file_digest, remembered_digest
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
-from opgap.artifacts.store.parts import Part, read_part, split_like
+from opgap.artifacts.store.parts import Part, compress, read_part, split_like
 
 DRAFTS, BLOBS = "drafts", "blobs"
 
@@ -132,7 +132,10 @@ class Store:
         for name, known in manifest.files.items():
             if size_in(known) < LEAST_SHARED_BYTES:
                 continue
-            if base and name in base.blobs:
+            # Its graph is text, which shrinks to less than a tenth.
+            if name.endswith(".pt2"):
+                parts[name] = compress(draft / name, self._keep)
+            elif base and name in base.blobs:
                 with self._open(base.blobs[name]) as other:
                     parts[name] = split_like(draft / name, other, base.blobs[name], self._keep)
             else:

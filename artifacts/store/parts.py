@@ -5,11 +5,9 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-_REST = "rest"
-_COMPRESSED = "part.zst"
-"""Format 2 stored a program's tensors so."""
+_COMPRESSED, _REST = "part.zst", "rest"
 _READ_BYTES = 8 << 20
 # Programs put their tensors at multiples of this, so equal weights give equal cuts.
 _ALIGNMENT = 16
@@ -31,6 +29,14 @@ _Span = tuple[int, int, Part | None]
 """An offset and a size in the file, and where the store has those bytes if it does."""
 
 
+def compress(file: Path, keep: Keep) -> list[Part]:
+    size = file.stat().st_size
+    with file.open("rb") as source, tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        with _arrow().output_stream(Path(folder, _COMPRESSED), "zstd") as packed:
+            packed.writelines(_read(source, size))
+        return [Part(keep(Path(folder, _COMPRESSED)), 0, size)]
+
+
 def split_like(file: Path, other: IO[bytes], other_blob: str, keep: Keep) -> list[Part]:
     """What the other file has too is left to it."""
     known = {key: Part(other_blob, start, size) for start, size, key in _chunks(other)}
@@ -41,10 +47,7 @@ def split_like(file: Path, other: IO[bytes], other_blob: str, keep: Keep) -> lis
 
 def read_part(blob: IO[bytes], part: Part) -> Iterator[bytes]:
     if part.blob.endswith(_COMPRESSED):
-        # Only now, since Arrow is slow to import.
-        import pyarrow
-
-        return _read(pyarrow.input_stream(blob, "zstd"), part.size)
+        return _read(_arrow().input_stream(blob, "zstd"), part.size)
     return _read_range(blob, part.offset, part.size)
 
 
@@ -57,6 +60,13 @@ def _read(source: IO[bytes], size: int) -> Iterator[bytes]:
     while size and (block := source.read(min(size, _READ_BYTES))):
         size -= len(block)
         yield block
+
+
+def _arrow() -> Any:
+    # Only now, since Arrow is slow to import.
+    import pyarrow
+
+    return pyarrow
 
 
 def _gather(file: Path, spans: Iterable[_Span], keep: Keep) -> list[Part]:

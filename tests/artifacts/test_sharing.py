@@ -16,7 +16,7 @@ from opgap.artifacts import keys
 from opgap.artifacts.runs.pruning import plan_pruning
 from opgap.artifacts.store.local import DamagedEntry, Stored
 from opgap.artifacts.store.opening import open_store
-from tests.helpers import rerun
+from tests.helpers import opgap_command, rerun
 
 WEIGHTS = [np.random.default_rng(seed).bytes(200_000) for seed in range(4)]
 PIECES = st.lists(st.sampled_from([*WEIGHTS, bytes(150_000)]) | st.binary(max_size=99), max_size=6)
@@ -43,10 +43,11 @@ def size_of(store, without=()):
 def test_any_two_programs_come_back_whole(tmp_path_factory, first, second):
     store = open_store(tmp_path_factory.mktemp("store"))
     contents = b"".join(first), b"".join(second)
-    one = put(store, "one", "program.pte", contents[0])
-    other = put(store, "other", "program.pte", contents[1], like=one)
-    assert (get(store, one, "program.pte"), get(store, other, "program.pte")) == contents
-    assert store.find(other.entry, Stored) == other
+    for name in ("program.pte", "program.pt2"):
+        one = put(store, f"one {name}", name, contents[0])
+        other = put(store, f"other {name}", name, contents[1], like=one)
+        assert (get(store, one, name), get(store, other, name)) == contents
+        assert store.find(other.entry, Stored) == other
 
 
 def test_weights_are_found_wherever_another_program_has_them(tmp_path):
@@ -60,16 +61,15 @@ def test_weights_are_found_wherever_another_program_has_them(tmp_path):
 @pytest.mark.parametrize("is_fetched", [False, True])
 def test_a_damaged_blob_is_noticed_by_all_who_share_it_and_mended(tmp_path, damage, is_fetched):
     store, content = open_store(tmp_path), b"".join(WEIGHTS)
-    shipped = put(store, "shipped", "program.pte", content)
-    one, other = (put(store, key, "program.pte", content, like=shipped) for key in "ab")
+    one, other = (put(store, key, "program.pt2", content) for key in "ab")
     blob = max(tmp_path.glob("blobs/*/*"), key=lambda it: it.stat().st_size)
     blob.write_bytes(damage(blob.read_bytes())) if damage else blob.unlink()
     if is_fetched:
         with pytest.raises(DamagedEntry, match="opgap rerun"):
-            get(store, one, "program.pte")
+            get(store, one, "program.pt2")
     assert store.find(one.entry, Stored) is None
-    put(store, "a", "program.pte", content, like=put(store, "shipped", "program.pte", content))
-    assert get(store, one, "program.pte") == get(store, other, "program.pte") == content
+    put(store, "a", "program.pt2", content)
+    assert get(store, one, "program.pt2") == get(store, other, "program.pt2") == content
 
 
 def test_a_blob_that_was_intact_is_read_again_once_it_is_written_to(tmp_path, monkeypatch):
@@ -103,7 +103,7 @@ def test_a_night_stores_the_weights_once_beside_each_program_that_is_shipped(swe
 
     first, added = night("1.npy")
     shipped = sum(cell.program_bytes for cell in first.cells)
-    assert added < 2.2 * shipped
+    assert added < 2.1 * shipped
     assert night()[1] < 0.02 * added
     before = size_of(store, without="runs/")
     last, _ = night("2.npy")
@@ -119,3 +119,12 @@ def test_a_night_stores_the_weights_once_beside_each_program_that_is_shipped(swe
     store = open_store(moved)
     plan_pruning(store, timedelta(0), None).carry_out(store)
     assert size_of(store, without="runs/") < 0.05 * shipped
+
+
+def test_no_repro_is_made_of_a_damaged_entry(nights, tmp_path):
+    store = shutil.copytree(nights.store, tmp_path / "store")
+    for file in store.glob("handles/*/reference.parquet"):
+        file.write_bytes(file.read_bytes()[:-1])
+    run = nights.runs[1]
+    done = opgap_command("repro", run.id, run.cells[0].name, "--store", store, cwd=tmp_path)
+    assert (done.returncode, "was damaged. 'opgap rerun'" in done.stderr) == (2, True)
