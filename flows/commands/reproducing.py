@@ -34,8 +34,10 @@ def reproduce(run: StoredRun, name: str, rank: int, folder: Path, is_private: bo
 
 
 def _require_intact(run: StoredRun, index: int) -> None:
-    store = run.folder.store
-    for entry in dict.fromkeys(it.entry for it in entries_in(run.folder.progress(index))):
+    """The programs that it is cut from, since a stage maps their tensors without a check."""
+    store, progress = run.folder.store, run.folder.progress(index)
+    programs = entries_in((progress.export, progress.handles, progress.partition))
+    for entry in dict.fromkeys(it.entry for it in programs):
         if not store.find(entry, Stored):
             raise DamagedEntry(f"{store.uri(entry)} was damaged. 'opgap rerun' builds it again.")
 

@@ -127,4 +127,4 @@ def test_no_repro_is_made_of_a_damaged_entry(nights, tmp_path):
         file.write_bytes(file.read_bytes()[:-1])
     run = nights.runs[1]
     done = opgap_command("repro", run.id, run.cells[0].name, "--store", store, cwd=tmp_path)
-    assert (done.returncode, "was damaged. 'opgap rerun'" in done.stderr) == (2, True)
+    assert (done.returncode, "was damaged. 'opgap rerun'" in done.stderr) == (1, True)
