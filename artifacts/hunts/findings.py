@@ -11,6 +11,9 @@ from opgap.artifacts.formats import FORMAT, Record
 CPU_KERNELS = "portable"
 ANY_OPERATOR = "any"
 TRANSPOSED = "transposed"
+STATE = "state"
+_OTHER_DTYPES = {"integers", "bool", "float64"}
+_FILLS = {"fill", "full", "full_like"}
 _LEAST_LIKENESS = 0.7
 
 
@@ -38,9 +41,22 @@ class Cause(Record):
             return True
         if self.kind != other.kind:
             return False
+        if self.family and self.family == other.family:
+            return True
         return self._is_in_pass_of(other) or (
             self.signature == other.signature and self._is_like(other)
         )
+
+    @property
+    def family(self) -> tuple[str, ...]:
+        """For a mistake that shows on many operators, and in another place on each."""
+        if self.kind == "wrong":
+            return (STATE,) if STATE in self.conditions else ()
+        # The partitioner has taken a dtype that the backend lacks.
+        if self.pass_name and _OTHER_DTYPES.intersection(self.conditions):
+            return self.pass_name, self.signature.partition(" in ")[0]
+        # The delegate is given an input of which it needs only the shape.
+        return ("fills",) if self.at in _FILLS and self.backend != CPU_KERNELS else ()
 
     def _is_in_pass_of(self, other: "Cause") -> bool:
         """A pass that matches a pattern of operators fails on each form of it."""
@@ -55,6 +71,8 @@ class Cause(Record):
         # A CPU kernel's crash is at the very check that fails. A delegate has few places to fail.
         is_precise = self.backend == CPU_KERNELS and ":" in self.signature
         if is_precise or (self.signature and ours & theirs) or self._is_worded_like(other):
+            return True
+        if ours and ours == theirs and {*self.ops} & {*other.ops}:
             return True
         if self.at == other.at:
             return bool(ours & theirs or not (ours and theirs))

@@ -111,7 +111,12 @@ def interpret_delegates(edge: Any, write_program: Callable[[], Any], run: Any) -
     ):
         return load(edge, write_program)
     module = edge.exported_program().module(check_guards=False)
-    return lambda inputs: Interpreter(module).run(*inputs)
+
+    def copied(value: Any) -> Any:
+        """An output may be a buffer, which the next call overwrites."""
+        return value.clone() if torch.is_tensor(value) else value
+
+    return lambda inputs: torch.fx.node.map_aggregate(Interpreter(module).run(*inputs), copied)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opgap.artifacts.hunts.findings import ANY_OPERATOR, CPU_KERNELS, TRANSPOSED, Cause
+from opgap.artifacts.hunts.findings import ANY_OPERATOR, CPU_KERNELS, STATE, TRANSPOSED, Cause
 from opgap.artifacts.store.searches import FaultyPass
 from opgap.tasks.searches.hunt.catalog import parts_of, plain_name
 from opgap.tasks.searches.hunt.graphs import WRITE, Graph
@@ -35,7 +35,7 @@ def cause_of(reduction: Reduction, owner: str, at: str = "") -> Cause:
         kind="crash" if crash else "wrong",
         ops=tuple(it.name.strip("_") for it in graph.steps.values() if it.op != WRITE),
         at=at,
-        conditions=tuple(sorted(reduction.conditions | ({"state"} if graph.has_state else set()))),
+        conditions=tuple(sorted(reduction.conditions | ({STATE} if graph.has_state else set()))),
         signature=crash.signature if crash else "",
         said=crash.said if crash else "",
     )

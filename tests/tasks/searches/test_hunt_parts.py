@@ -12,11 +12,13 @@ from opgap.artifacts.hunts.findings import Cause, Finding
 from opgap.artifacts.hunts.folder import HuntFolder
 from opgap.artifacts.hunts.ledger import Ledger
 from opgap.artifacts.store.local import Store
+from opgap.configs.backends import target_of
 from opgap.configs.precisions import FP16, FP32
 from opgap.tasks.searches.hunt.answers import answers_of
 from opgap.tasks.searches.hunt.drawing import Drawing
-from opgap.tasks.searches.hunt.graphs import Graph, Leaf, Model, Step, Value
+from opgap.tasks.searches.hunt.graphs import WRITE, Graph, Leaf, Model, Step, Value
 from opgap.tasks.searches.hunt.steering import Steering
+from opgap.tasks.searches.hunt.trials import Trials
 
 X = Value("x")
 
@@ -108,8 +110,25 @@ def test_what_has_failed_is_avoided_and_its_operator_is_not():
     )
 
 
+def test_a_returned_buffer_is_right_on_a_backend_that_runs_as_ir():
+    total = Leaf("state", torch.zeros_like(PICTURE))
+    steps = {
+        "step": Step("add.Tensor", {"self": X, "other": Value("total")}),
+        "write": Step(WRITE, {"self": Value("total"), "src": Value("step")}),
+    }
+    graph = Graph({"x": Leaf("input", PICTURE), "total": total}, steps, ("step",))
+    with Trials(target_of("tosa")) as trials:
+        trial = trials.run(graph)
+    assert (trial.kind, trial.delegated) == ("right", {"step"})
+
+
 def cause(at, **fields):
     return Cause(**{"backend": "xnnpack", "kind": "wrong", "ops": (at,), "at": at, **fields})
+
+
+def in_pass(op, condition):
+    place = {"signature": f"ValueError in {op}.py:check", "pass_name": "Convert"}
+    return cause(op, kind="crash", conditions=(condition,), **place)
 
 
 def refused(op, said):
@@ -129,6 +148,15 @@ def refused(op, said):
         (cause("any", conditions=("state",)), cause("relu", conditions=("state",)), True),
         (cause("prelu", signature="a.py:f"), cause("pool", signature="a.py:f"), False),
         (cause("add"), cause("add", backend="qnn"), False),
+        (cause("add", conditions=("state",)), cause("clamp", conditions=("state",)), True),
+        (
+            cause("exp", ops=("clamp", "exp"), conditions=("integers",)),
+            cause("min", ops=("clamp", "min"), conditions=("integers",)),
+            True,
+        ),
+        (in_pass("min", "bool"), in_pass("sum", "integers"), True),
+        (in_pass("min", "bool"), in_pass("sub", "alpha"), False),
+        (refused("full", "two inputs"), cause("fill", kind="crash", signature="a.cpp:1"), True),
         (refused("add", "add takes no bool here"), refused("mul", "mul takes no bool here"), True),
         (
             refused("add", "add takes no bool here"),
