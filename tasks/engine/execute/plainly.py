@@ -14,8 +14,10 @@ from opgap.configs.targets import FORWARD
 from opgap.tasks.backends.base import Backend
 from opgap.tasks.backends.lowering import only_program
 from opgap.tasks.compat.pytorch import pytree
+from opgap.tasks.devices.base import Hints
 from opgap.tasks.devices.host import Host
 from opgap.tasks.graphs.operators import call_nodes, has_delegates, is_helper, op_name
+from opgap.tasks.graphs.samples import Call
 
 
 def to_edge_plainly(backend: Backend, program: ExportedProgram) -> EdgeProgramManager:
@@ -33,10 +35,13 @@ def run_plainly(
 ) -> list[list[Any]]:
     """Each call's outputs, after the inputs and buffers that it has written to."""
     with tempfile.TemporaryDirectory() as folder:
-        is_delegated = has_delegates(only_program(edge).graph_module)
-        written = backend.write(edge, Path(folder))
-        session = (backend.device() if is_delegated else Host()).open(
-            Path(folder, written.runnable)
-        )
-        outputs = ([*session.call(FORWARD, it).outputs] for it in calls)
-        return [pytree.tree_map_only(torch.Tensor, torch.clone, it) for it in outputs]
+        program = only_program(edge)
+        device = backend.device() if has_delegates(program.graph_module) else Host()
+        has_state = bool(program.graph_signature.buffers_to_mutate)
+        session = device.open(Path(folder, backend.write(edge, Path(folder)).runnable))
+        made, results = list[Call](), []
+        for inputs in calls:
+            outputs = session.call(FORWARD, inputs, Hints(earlier=[*made] * has_state)).outputs
+            results.append(pytree.tree_map_only(torch.Tensor, torch.clone, [*outputs]))
+            made.append(Call(FORWARD, inputs))
+        return results

@@ -110,7 +110,7 @@ def test_what_has_failed_is_avoided_and_its_operator_is_not():
     )
 
 
-def test_a_returned_buffer_is_right_on_a_backend_that_runs_as_ir():
+def test_state_carries_over_on_a_backend_that_runs_as_ir():
     total = Leaf("state", torch.zeros_like(PICTURE))
     steps = {
         "step": Step("add.Tensor", {"self": X, "other": Value("total")}),
