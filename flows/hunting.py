@@ -214,11 +214,11 @@ class Hunting:
                 f"A round on {ground.work.cell.target.name} was lost: {why.splitlines()[0]}"
             )
 
-        seconds = self._round_seconds(ground)
+        seconds, is_first = self._round_seconds(ground), not ground.seconds
         ground.seconds, self._rounds = ground.seconds + seconds, self._rounds + 1
         # A copy, since this thread adds to it while another sends it.
         known = ground.experience.model_copy(deep=True), self._findings.causes(ground.release)
-        plan = Round(f"{self._seed}/{self._rounds}", seconds, self._catalog, *known)
+        plan = Round(f"{self._seed}/{self._rounds}", seconds, self._catalog, *known, is_first)
         self._submit(Task("round", partial(task.hunt, plan=plan)), ground.work, done, failed)
 
     def _round_seconds(self, ground: _Ground) -> float:

@@ -229,23 +229,29 @@ def plain_recipe(module, args, kwargs, target, calibration=None):
     return method.execute([*args, *kwargs.values()])
 
 
+def stock_int8(module, args, kwargs, calibration=None):
+    import torch
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+    quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+    prepared = prepare_pt2e(torch.export.export(module, args, kwargs).module(), quantizer)
+    for sample_args, sample_kwargs in calibration or [(args, kwargs)]:
+        prepared(*sample_args, **sample_kwargs)
+    return convert_pt2e(prepared)
+
+
 def stock_program(module, args, kwargs, target, calibration=None):
     import torch
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
     from executorch.exir import to_edge_transform_and_lower
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     stock_runtime()
     torch.set_num_threads(1)
-    program = torch.export.export(module, args, kwargs)
     if target.endswith("int8"):
-        config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
-        quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
-        prepared = prepare_pt2e(program.module(), quantizer)
-        for sample_args, sample_kwargs in calibration or [(args, kwargs)]:
-            prepared(*sample_args, **sample_kwargs)
-        program = torch.export.export(convert_pt2e(prepared), args, kwargs)
+        module = stock_int8(module, args, kwargs, calibration)
+    program = torch.export.export(module, args, kwargs)
     partitioner = [XnnpackPartitioner()] if target.startswith("xnnpack") else None
     return to_edge_transform_and_lower(program, partitioner=partitioner).to_executorch().buffer
 

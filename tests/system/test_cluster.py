@@ -233,7 +233,8 @@ def test_a_missing_bucket_or_cluster_is_named(server, bucket, tmp_path):
 
 def test_a_hunt_runs_on_ray_and_s3(server, bucket, cluster, tmp_path):
     file = write_sweep(tmp_path, [], ["portable-fp32"], ray=cluster[0])
-    done = opgap_command("hunt", file, "--minutes", 0.02, "--store", "s3://sweeps/hunt", "--json")
+    options = "--minutes", 0.001, "--seed", 1, "--store", "s3://sweeps/hunt", "--json"
+    done = opgap_command("hunt", file, *options)
     result = json.loads(done.stdout)
     assert (result["targets"][0]["lowerings"] > 0, result["warnings"]) == (True, [])
     assert "portable" in bucket.open_input_file(result["support_table"][5:]).read().decode()

@@ -32,7 +32,8 @@ def plugged():
 @pytest.fixture(scope="module")
 def first(plugged, server, tmp_path_factory):
     store = tmp_path_factory.mktemp("hunt") / "store"
-    request = HuntRequest(targets=["wrong-fp32"], minutes=0.3, seed=0, store=str(store))
+    # That is one batch on any machine, and this seed's has a graph that ends in a ReLU.
+    request = HuntRequest(targets=["wrong-fp32"], minutes=0.001, seed=35, store=str(store))
     result = launch_hunt(request, Observer())
     return store, result, next(it for it in result.findings if it.ops == ("relu",))
 
@@ -80,7 +81,7 @@ def test_the_command_hunts_in_each_environment_and_says_what_could_not_run(first
     shutil.copy(*first[0].glob("hunts/samples-*"), tmp_path / "store/hunts")
     targets, both = ["xnnpack-fp32", "vulkan-fp32"], {"old": str(OLDER), "new": {}}
     file = write_sweep(tmp_path, [], targets, environments=both)
-    options = "--minutes", "0.1", "--seed", "0", "--store", tmp_path / "store", "--json"
+    options = "--minutes", "0.001", "--seed", "1", "--store", tmp_path / "store", "--json"
     done = opgap_command("hunt", file, *options, OPGAP_VULKAN_RUNTIME=None)
     hunted = {it["target"]: it for it in json.loads(done.stdout)["targets"]}
     assert [hunted[f"xnnpack-fp32@{it}"]["lowerings"] > 0 for it in both] == [True, True]

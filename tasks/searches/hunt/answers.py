@@ -8,7 +8,7 @@ import torch
 
 from opgap.configs.precisions import Precision
 from opgap.tasks.graphs.gaps import measure
-from opgap.tasks.searches.hunt.graphs import Graph
+from opgap.tasks.searches.hunt.graphs import Graph, Value, Values
 
 # Each operator's rounding, generously, as a share of its largest value.
 _NOISE = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 6e-3}
@@ -56,6 +56,7 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
         graph.inputs
         and graph.outputs
         and all(map(_is_tame, (it for own in calls for it in own.values())))
+        and not any(_has_negative_power(graph, it) for it in calls)
     ):
         return None
     pairs = (
@@ -72,6 +73,13 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
 def _is_tame(tensor: torch.Tensor) -> bool:
     """Finite, also in fp16, and with no integer that could overflow."""
     return bool(tensor.numel() and tensor.double().abs().max() < torch.finfo(torch.float16).max)
+
+
+def _has_negative_power(graph: Graph, values: Values) -> bool:
+    """Of an integer, which PyTorch refuses for a number and only tolerates for a tensor."""
+    powers = (it for name, it in graph.steps.items() if not values[name].is_floating_point())
+    exponents = (it.arguments["exponent"] for it in powers if it.name == "pow")
+    return any(isinstance(it, Value) and values[it.name].min() < 0 for it in exponents)
 
 
 def _disturbed(noise: float, random: torch.Generator, tensor: torch.Tensor) -> torch.Tensor:

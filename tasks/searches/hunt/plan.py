@@ -17,6 +17,8 @@ class Round:
     """Its file in the store."""
     experience: Experience
     known: Sequence[Cause]
+    is_first: bool
+    """Of its target. It tries one whole batch, however slow the machine is."""
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,17 @@ class Hunter:
         self._draw, self._deadline = random.Random(plan.seed), Deadline(plan.seconds)
         self._steering = Steering(catalog, plan.experience, trials.target.delegates)
         self._names = (f"g{it}" for it in itertools.count())
-        self._catch = Catch(self._steering.new)
+        self._catch, self._owes_a_batch = Catch(self._steering.new), plan.is_first
+
+    @property
+    def _has_time(self) -> bool:
+        return self._owes_a_batch or self._deadline.has_time
 
     def hunt(self) -> Catch:
-        while self._deadline.has_time:
+        while self._has_time:
             if batch := [*self._batch()]:
                 self._try(batch)
+                self._owes_a_batch = False
         self._catch.counts["lowerings"] = self._trials.count
         return self._catch
 
@@ -53,7 +58,7 @@ class Hunter:
         ]
         scheme, ops, count, risk = draw.choice(["", *others]), steering.chooser(draw), 0, 0.0
         has_norms = draw.random() < 0.1
-        while count < _MOST_GRAPHS[kind] and risk < _MOST_RISK and self._deadline.has_time:
+        while count < _MOST_GRAPHS[kind] and risk < _MOST_RISK and self._has_time:
             drawing = Drawing(self._catalog, ops.__next__, draw, next(self._names))
             graph = replace(drawing.graph(draw.choice(_LENGTHS), kind), scheme=scheme)
             # For these, a quantizer takes seconds to export its patterns.
@@ -70,7 +75,7 @@ class Hunter:
 
     def _try(self, batch: Sequence[Question]) -> bool:
         """Whether one of them failed."""
-        if not self._deadline.has_time:
+        if not self._has_time:
             return True
         whole = joined(graph for graph, _ in batch)
         trial = self._trials.run(whole, {name: it for _, own in batch for name, it in own.items()})

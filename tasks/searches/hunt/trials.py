@@ -197,6 +197,8 @@ def _in_torch(program: ExportedProgram, samples: Sequence[Sequence[Any]]) -> lis
 
 def _missed(graph: Graph, answers: Answers, calls: Sequence[Sequence[Any]]) -> frozenset[str]:
     """A program returns what it has written first."""
+    if any(len(it) < len(graph.outputs) for it in calls):
+        return frozenset(answers)
     places = enumerate(graph.outputs, -len(graph.outputs))
     return frozenset(
         name

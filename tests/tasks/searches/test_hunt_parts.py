@@ -110,6 +110,13 @@ def test_what_has_failed_is_avoided_and_its_operator_is_not():
     )
 
 
+@pytest.mark.parametrize(("power", "counts"), [(2, True), (-2, False), (-2.0, True)])
+def test_an_integer_has_no_negative_power(power, counts):
+    step = "pow.Tensor_Tensor", {"self": X, "exponent": Value("power")}
+    graph = chain(torch.tensor([2, 3]), step, power=torch.tensor(power))
+    assert bool(answers_of(graph, FP32)) == counts
+
+
 def test_state_carries_over_on_a_backend_that_runs_as_ir():
     total = Leaf("state", torch.zeros_like(PICTURE))
     steps = {

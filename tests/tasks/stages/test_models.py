@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.helpers import eager_model, plain_recipe, shipped_bytes
-from tests.models import shapes
+from tests.helpers import eager_model, plain_recipe, shipped_bytes, stock_int8
+from tests.models import cases, shapes
 
 pytestmark = pytest.mark.system
 
@@ -139,10 +139,11 @@ def test_python_state_does_not_leak_into_the_shipped_program(sweep):
     assert any("Python attribute" in warning for warning in cell.warnings)
 
 
-def test_a_pt2_needs_neither_its_output_class_nor_to_be_float(sweep, precisions, tmp_path):
+def test_a_pt2_needs_neither_its_output_class_nor_to_be_float(sweep, tmp_path):
     torch.export.register_dataclass(shapes.Detections, serialized_type_name="gone.Detections")
     torch.export.save(torch.export.export(*eager_model(shapes.arguments)), tmp_path / "nested.pt2")
-    quantized = Path(precisions.cell("healthy/xnnpack-int8").files.plan).with_name("program.pt2")
+    (module, inputs), quantized = eager_model(cases.healthy), tmp_path / "quantized.pt2"
+    torch.export.save(torch.export.export(stock_int8(module, inputs, {}), inputs), quantized)
     nested, int8 = sweep([str(tmp_path / "nested.pt2"), str(quantized)], ["xnnpack-fp32"]).cells
     assert (nested.verdict, nested.outputs[0].name) == ("pass", "boxes")
     assert (int8.verdict, int8.limit_db) == ("pass", 20)
