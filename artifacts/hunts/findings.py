@@ -1,5 +1,6 @@
 """A root cause, and what tells it from another. docs/hunting.md describes the fields."""
 
+import re
 from difflib import SequenceMatcher
 from typing import Literal
 
@@ -12,7 +13,9 @@ CPU_KERNELS = "portable"
 ANY_OPERATOR = "any"
 TRANSPOSED = "transposed"
 STATE = "state"
-_OTHER_DTYPES = {"integers", "bool", "float64"}
+# A backend deals with these once for the whole program, and not in each operator.
+_OF_THE_PROGRAM = STATE, "float64"
+_DTYPES = re.compile(r"\b(dtype|integers|bool|(float|int)\d+)\b")
 _FILLS = {"fill", "full", "full_like"}
 _LEAST_LIKENESS = 0.7
 
@@ -35,7 +38,9 @@ class Cause(Record):
     def is_same_as(self, other: "Cause") -> bool:
         """In doubt it is, since a duplicate costs a reader more than a second look does."""
         if self.backend != other.backend:
-            return False
+            # ExecuTorch itself divides the state among the delegates.
+            has_state = STATE in self.conditions and STATE in other.conditions
+            return has_state and self.signature == other.signature and self._is_worded_like(other)
         # An input whose strides are ignored gives wrong values or wrong shapes, by chance.
         if TRANSPOSED in self.conditions and TRANSPOSED in other.conditions:
             return True
@@ -51,9 +56,9 @@ class Cause(Record):
     def family(self) -> tuple[str, ...]:
         """For a mistake that shows on many operators, and in another place on each."""
         if self.kind == "wrong":
-            return (STATE,) if STATE in self.conditions else ()
+            return tuple(it for it in _OF_THE_PROGRAM if it in self.conditions)[:1]
         # The partitioner has taken a dtype that the backend lacks.
-        if self.pass_name and _OTHER_DTYPES.intersection(self.conditions):
+        if self.pass_name and _DTYPES.search(" ".join([*self.conditions, self.said])):
             return self.pass_name, self.signature.partition(" in ")[0]
         # The delegate is given an input of which it needs only the shape.
         return ("fills",) if self.at in _FILLS and self.backend != CPU_KERNELS else ()

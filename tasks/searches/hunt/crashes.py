@@ -18,6 +18,10 @@ _REFUSALS = re.compile(
     r"Missing operator|kernel '.*' not found|Missing out variants|Core ATen|Aten Canonical"
     r"|Unhandled dtype|mismatched dtypes|[Uu]nsupported dtype|not yet implemented|is not supported"
 )
+# An operator's schema and the node's listing would crowd out what went wrong.
+_LISTINGS = re.compile(
+    r"<EdgeOpOverload: (\S+)>: schema = .*? -> (?:\(.*?\)|\S+)|While executing %(?s:.*)"
+)
 _LONGEST_QUOTE = 200
 
 
@@ -42,7 +46,8 @@ def raised_by(error: BaseException) -> Crash:
     names = dict.fromkeys(it.name for it in (own[0], frames[-1]))
     place = ":".join([Path(own[0].filename).name, *names])
     is_native = "/runtime/" in own[0].filename or "/opgap/" in own[0].filename
-    said = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_QUOTE)
+    message = _LISTINGS.sub(r"\1", str(error))
+    said = textwrap.shorten(f"{type(error).__name__}: {message}", _LONGEST_QUOTE)
     return Crash(f"{type(error).__name__} in {place}", said, is_native)
 
 

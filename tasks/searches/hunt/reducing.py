@@ -26,6 +26,12 @@ from opgap.tasks.searches.hunt.graphs import (
 from opgap.tasks.searches.hunt.trials import Trial, Trials, export
 from opgap.tasks.searches.subsets import smallest_subset
 
+_DTYPES = {
+    "integers": (torch.int64, torch.int32),
+    "bool": (torch.bool,),
+    "float64": (torch.float64,),
+}
+
 
 class Reduction:
     def __init__(self, trials: Trials, graph: Graph, failure: Trial) -> None:
@@ -82,9 +88,8 @@ class Reduction:
                 # Its shape may change, and then the steps after it do not run.
                 with contextlib.suppress(RuntimeError, IndexError, ValueError):
                     if optional in own.arguments:
-                        self._do_without(
-                            optional, self.graph.having(name, own._replace(arguments=others))
-                        )
+                        plainer = self.graph.having(name, own._replace(arguments=others))
+                        self._do_without(_condition_of(optional, own.arguments[optional]), plainer)
 
     def telling_steps(self) -> list[str]:
         """Those in whose place a plain addition does not fail too."""
@@ -105,6 +110,11 @@ class Reduction:
             self.graph, self.failure = plainer, trial
         elif trial.kind != "invalid":
             self.conditions.add(condition)
+
+
+def _condition_of(parameter: str, argument: object) -> str:
+    """A dtype is one condition, whether an input has it or an argument asks for it."""
+    return next((name for name, dtypes in _DTYPES.items() if argument in dtypes), parameter)
 
 
 def _bypassing(graph: Graph, name: str) -> Graph | None:
@@ -186,9 +196,7 @@ _PLAINER: dict[str, Callable[[Graph], Graph | None]] = {
     "a weight as input": _with_weights,
     "channels_last": functools.partial(_without_layout, "channels_last"),
     "transposed": functools.partial(_without_layout, "transposed"),
-    "integers": functools.partial(_without_dtype, (torch.int64, torch.int32)),
-    "bool": functools.partial(_without_dtype, (torch.bool,)),
-    "float64": functools.partial(_without_dtype, (torch.float64,)),
+    **{name: functools.partial(_without_dtype, it) for name, it in _DTYPES.items()},
     "no axes": _with_an_axis,
 }
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from executorch.exir.dialects._ops import ops as exir_ops
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +16,7 @@ from opgap.artifacts.store.local import Store
 from opgap.configs.backends import target_of
 from opgap.configs.precisions import FP16, FP32
 from opgap.tasks.searches.hunt.answers import answers_of
+from opgap.tasks.searches.hunt.crashes import raised_by
 from opgap.tasks.searches.hunt.drawing import Drawing
 from opgap.tasks.searches.hunt.graphs import WRITE, Graph, Leaf, Model, Step, Value
 from opgap.tasks.searches.hunt.steering import Steering
@@ -133,13 +135,17 @@ def cause(at, **fields):
     return Cause(**{"backend": "xnnpack", "kind": "wrong", "ops": (at,), "at": at, **fields})
 
 
-def in_pass(op, condition):
+def in_pass(op, *conditions, said=""):
     place = {"signature": f"ValueError in {op}.py:check", "pass_name": "Convert"}
-    return cause(op, kind="crash", conditions=(condition,), **place)
+    return cause(op, kind="crash", conditions=conditions, said=said, **place)
 
 
-def refused(op, said):
-    return cause(op, kind="crash", signature="ValueError in checks.py:require", said=said)
+def refused(op, said, **fields):
+    return cause(op, kind="crash", signature="ValueError in checks.py:require", said=said, **fields)
+
+
+def on_two_backends(*conditions):
+    return [refused("add", "no", backend=it, conditions=conditions) for it in ("qnn", "tosa")]
 
 
 @pytest.mark.parametrize(
@@ -163,6 +169,10 @@ def refused(op, said):
         ),
         (in_pass("min", "bool"), in_pass("sum", "integers"), True),
         (in_pass("min", "bool"), in_pass("sub", "alpha"), False),
+        (in_pass("not", said="NOT requires bool"), in_pass("xor", said="got torch.float32"), True),
+        (cause("elu", conditions=("float64",)), cause("sum", conditions=("float64",)), True),
+        (*on_two_backends("state"), True),
+        (*on_two_backends("min_val"), False),
         (refused("full", "two inputs"), cause("fill", kind="crash", signature="a.cpp:1"), True),
         (refused("add", "add takes no bool here"), refused("mul", "mul takes no bool here"), True),
         (
@@ -174,6 +184,15 @@ def refused(op, said):
 )
 def test_causes_are_told_apart(one, other, is_same):
     assert one.is_same_as(other) == other.is_same_as(one) == is_same
+
+
+def test_a_crash_is_quoted_without_the_operators_schema():
+    op = exir_ops.edge.aten.max_pool2d_with_indices.default
+    try:
+        raise ValueError(f"{op} was not delegated.\n\nWhile executing %pool : [num_users=1]\nmore")
+    except ValueError as error:
+        said = raised_by(error).said
+    assert said == "ValueError: aten.max_pool2d_with_indices.default was not delegated."
 
 
 def test_a_fault_is_fixed_in_the_first_release_after_its_last():
