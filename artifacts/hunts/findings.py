@@ -48,9 +48,13 @@ class Cause(Record):
             return False
         if self.family and self.family == other.family:
             return True
-        return self._is_in_pass_of(other) or (
-            self.signature == other.signature and self._is_like(other)
-        )
+        if self._is_in_pass_of(other):
+            return True
+        if self.signature == other.signature:
+            return self._is_like(other)
+        # One oversight, such as of a default argument, is often made in several places.
+        has_same_needs = self.at == other.at or self.conditions == other.conditions != ()
+        return has_same_needs and self._is_worded_like(other)
 
     @property
     def family(self) -> tuple[str, ...]:
@@ -89,7 +93,7 @@ class Cause(Record):
         """One check in Python refuses many operators, and names each."""
         first, second = sorted(it.said.split() for it in (self, other))
         likeness = SequenceMatcher(None, first, second).ratio()
-        return " in " in self.signature and likeness >= _LEAST_LIKENESS
+        return all(" in " in it.signature for it in (self, other)) and likeness >= _LEAST_LIKENESS
 
     @property
     def title(self) -> str:

@@ -144,6 +144,11 @@ def refused(op, said, **fields):
     return cause(op, kind="crash", signature="ValueError in checks.py:require", said=said, **fields)
 
 
+def raised_in(file, op, *conditions, said="IndexError: tuple index out of range"):
+    place = f"IndexError in {file}:visit"
+    return cause(op, kind="crash", signature=place, conditions=conditions, said=said)
+
+
 def on_two_backends(*conditions):
     return [refused("add", "no", backend=it, conditions=conditions) for it in ("qnn", "tosa")]
 
@@ -171,6 +176,10 @@ def on_two_backends(*conditions):
         (in_pass("min", "bool"), in_pass("sub", "alpha"), False),
         (in_pass("not", said="NOT requires bool"), in_pass("xor", said="got torch.float32"), True),
         (cause("elu", conditions=("float64",)), cause("sum", conditions=("float64",)), True),
+        (raised_in("a.py", "hardtanh"), raised_in("b.py", "hardtanh", "min_val"), True),
+        (raised_in("a.py", "max", "no axes"), raised_in("b.py", "sum", "no axes"), True),
+        (raised_in("a.py", "hardtanh"), raised_in("b.py", "pad"), False),
+        (raised_in("a.py", "pad"), raised_in("b.py", "pad", said="KeyError: 'val'"), False),
         (*on_two_backends("state"), True),
         (*on_two_backends("min_val"), False),
         (refused("full", "two inputs"), cause("fill", kind="crash", signature="a.cpp:1"), True),
