@@ -19,6 +19,7 @@ from opgap.artifacts.runs.reading import StoredRun
 from opgap.artifacts.store.local import Store
 from opgap.artifacts.store.opening import open_store
 from opgap.configs.sweep import TapPolicy
+from opgap.flows.head_start import BEGUN
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.prefect.endings import ending, this_flow_run
 from opgap.flows.prefect.executors import open_executors
@@ -123,14 +124,13 @@ def _sweep(options: Launch) -> State[None]:
     if earlier := _earlier_attempt(store, flow_run):
         wait_for_end(earlier)
         withdraw_progress(flow_run.id)
-    with store.locked():
-        if earlier:
-            start = options.start_again(earlier)
-        else:
-            start = replace(options.start(store), is_scheduled=_has_a_schedule(flow_run))
-            if options.rerun and start.parent:
-                close_if_abandoned(start.parent)
-        run = start.create_run(store, str(flow_run.id))
+    if begun := BEGUN.get():
+        start, run = begun
+        run.join_flow_run(str(flow_run.id))
+    else:
+        with store.locked():
+            start = options.start_again(earlier) if earlier else _start(options, store, flow_run)
+            run = start.create_run(store, str(flow_run.id))
     with run.being_worked_on():
         _name_flow_run(flow_run, run, start, is_again=bool(earlier))
         _run_cells(run, start, flow_run.id)
@@ -146,6 +146,13 @@ def _sweep(options: Launch) -> State[None]:
     else:
         publish(StoredRun(run), report)
     return _final_state(report, options.strict)
+
+
+def _start(options: Launch, store: Store, flow_run: FlowRun) -> Start:
+    start = replace(options.start(store), is_scheduled=_has_a_schedule(flow_run))
+    if options.rerun and start.parent:
+        close_if_abandoned(start.parent)
+    return start
 
 
 def _has_a_schedule(flow_run: FlowRun) -> bool:

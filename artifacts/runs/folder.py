@@ -227,6 +227,9 @@ class RunFolder:
             self.save_progress(index, cell)
         self._save(_HEADER, self.header().model_copy(update={"sweep": sweep}))
 
+    def join_flow_run(self, flow_run_id: str) -> None:
+        self._save(_HEADER, self.header().model_copy(update={"flow_run_id": flow_run_id}))
+
     def save_log(self, title: str, text: str) -> str:
         """Stores a log, and returns where users find it."""
         name = re.sub(r"[^A-Za-z0-9_.-]+", "_", title).strip("_.")[-_LONGEST_LOG_NAME:]

@@ -15,11 +15,13 @@ from opgap.artifacts.store.opening import open_store
 from opgap.configs.errors import ConfigError, Unavailable
 from opgap.configs.hunt import HuntRequest
 from opgap.configs.sweep import Sweep
+from opgap.flows.head_start import gains_by_a_head_start, head_start
 from opgap.flows.observer import OBSERVER, Observer
 from opgap.flows.starting import Launch
 from opgap.tasks.stages.context import SEARCH_LOG
 from opgap.tasks.stages.pool import POOL, hub_libraries
 from opgap.tasks.workers.environments import toolchain_of
+from opgap.tasks.workers.resources import default_worker_count
 
 
 def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFolder:
@@ -34,8 +36,13 @@ def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFol
         )
     parent = {"fix" if options.fix else "rerun": start.parent.id} if start.parent else {}
     store.prepare()
-    _start_workers(start.sweep, imports, warms_up=not (imports or store.names(RUNS)))
-    _run_flow("sweep", {**options.parameters(), "store": store.location, **parent}, observer)
+    with contextlib.ExitStack() as stack:
+        if is_early := gains_by_a_head_start(start):
+            observer.run = stack.enter_context(head_start(store, start))
+        # The script and Prefect take a core each, and the workers are needed only after both.
+        if not is_early or default_worker_count() > 2:
+            _start_workers(start.sweep, imports, warms_up=not (imports or store.names(RUNS)))
+        _run_flow("sweep", {**options.parameters(), "store": store.location, **parent}, observer)
     assert observer.run is not None
     return observer.run
 

@@ -48,6 +48,8 @@ class RunContext:
     working_folder: Path | None = None
     """Where the sweep was first started, since a model's code may use relative paths."""
     warms_up: bool = False
+    is_light: bool = False
+    """Its jobs need no torch."""
     cell_count: int = 1
     worker: Handover | None = None
     """Keeps a worker that pauses, and gives it the next job."""
@@ -107,10 +109,13 @@ class RunContext:
 
     def run_job(self, title: str, function: str, *arguments: Any) -> Any:
         """Calls a function in a worker."""
+        return self.result_of(title, self.send_job(title, function, *arguments))
+
+    def send_job(self, title: str, function: str, *arguments: Any) -> Reply:
         kept, tell = self.worker or Handover(), functools.partial(SEARCH_LOG.info, "%s: %s", title)
         with _slots(self.workers).hold(self.job_bytes, self.is_alone):
             if kept.job and kept.is_waiting:
-                return self._result(title, kept.job.send((function, dumps(arguments)), tell))
+                return kept.job.send((function, dumps(arguments)), tell)
             reply, kept.job = POOL.run(
                 function,
                 arguments,
@@ -120,10 +125,11 @@ class RunContext:
                 self.working_folder,
                 self.toolchain,
                 tell,
+                self.is_light,
             )
-        return self._result(title, reply)
+        return reply
 
-    def _result(self, title: str, reply: Reply) -> Any:
+    def result_of(self, title: str, reply: Reply) -> Any:
         """Keeps what the job printed as a log."""
         hidden = functools.partial(without_secrets, secrets=self.secrets)
         reply = replace(reply, output=hidden(reply.output), failure=hidden(reply.failure))

@@ -91,4 +91,6 @@ def run_task(task: Task, work: Work) -> Outcome | StageFailed:
         return Outcome(NotRun(reason=failure.message)) if failure.blame is Blame.SET_UP else failure
     outcome = result if isinstance(result, Outcome) else Outcome(result)
     peak_bytes = max(context.peaks, default=0)
-    return replace(outcome, seconds=time.monotonic() - start, peak_bytes=peak_bytes)
+    return replace(
+        outcome, seconds=outcome.seconds + time.monotonic() - start, peak_bytes=peak_bytes
+    )

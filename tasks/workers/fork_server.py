@@ -1,8 +1,8 @@
 """Does the slow imports once, then forks a supervisor for each job.
 
-Its first argument names a module whose `import_jobs` and `lower_once` prepare it, and any others
-name more to import. Its standard input is a socket on which each job arrives as a channel. It ends
-when that closes.
+Its first argument is empty, or names a module whose `import_jobs` and `lower_once` prepare it. Any
+others name more to import. Its standard input is a socket on which each job arrives as a channel.
+It ends when that closes.
 """
 
 import contextlib

@@ -84,14 +84,17 @@ class WorkerPool:
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         self._cancelled: set[str] = set()
 
-    def start(self, *imports: str, toolchain: Toolchain | None = None) -> Spawner:
+    def start(
+        self, *imports: str, toolchain: Toolchain | None = None, is_light: bool = False
+    ) -> Spawner:
         """Starts the imports in the background. A fork server that has died is replaced."""
         toolchain, kind = toolchain or Toolchain.own(), Forker if may_fork() else Spawner
-        key = kind, toolchain.python, toolchain.added, toolchain.is_own or toolchain.digest
+        warm_up = "" if is_light else self._warm_up
+        key = kind, warm_up, toolchain.python, toolchain.added, toolchain.is_own or toolchain.digest
         with self._lock:
             if key not in self._starters or not self._starters[key].is_alive:
                 variables = self._environment(toolchain)
-                self._starters[key] = kind(toolchain, variables, self._warm_up, *imports)
+                self._starters[key] = kind(toolchain, variables, warm_up, *imports)
             return self._starters[key]
 
     def warm_up(self, toolchain: Toolchain | None = None) -> None:
@@ -109,13 +112,15 @@ class WorkerPool:
         folder: Path | None = None,
         toolchain: Toolchain | None = None,
         tell: Callable[[str], object] = str,
+        is_light: bool = False,
     ) -> tuple[Reply, Job]:
         """Waits for the job. `owner` names a group of jobs that can be cancelled together.
 
-        If it `warms_up`, the fork server does so beside the job.
+        If it `warms_up`, the fork server does so beside the job. One that `is_light` needs no
+        torch, and so does not wait for those imports.
         """
         toolchain = toolchain or Toolchain.own()
-        starter = self.start(toolchain=toolchain)
+        starter = self.start(toolchain=toolchain, is_light=is_light)
         job = Job(owner, partial(self._describe_loss, owner, starter))
         with self._lock:
             self._jobs.add(job)

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -60,3 +62,8 @@ def usable_cores() -> int:
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         return min(cores or 1, -(-quota // period))
     return cores or 1
+
+
+def peak_bytes_in(usage: Any) -> int:
+    """Of what `getrusage` or `wait4` gives."""
+    return int(usage.ru_maxrss) * (1 if sys.platform == "darwin" else 1024)

@@ -20,14 +20,13 @@ import psutil
 from opgap.tasks.workers import boot, worker
 from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
 from opgap.tasks.workers.messages import INTERRUPTIBLE, Blame, JobRequest, Reply, dumps
-from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit
+from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit, peak_bytes_in
 
 _CHECK_SECONDS = 0.05
 _GRACE_SECONDS = 5
 _MOST_OUTPUT_BYTES = 1 << 20
 _FULL_BELOW_BYTES = 4 << 20
 _STACK_LINES = 4
-_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def fork_worker(
@@ -80,7 +79,7 @@ def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
     reply = dataclasses.replace(
         _outcome(folder, os.waitstatus_to_exitcode(status), stopped_for),
         output=_read_end(folder / worker.OUTPUT),
-        peak_bytes=usage.ru_maxrss * _MAXRSS_UNIT,
+        peak_bytes=peak_bytes_in(usage),
     )
     if reply.result is None and reply.blame in (Blame.JOB, Blame.OWN):
         # A worker makes this file once its imports are done.

@@ -31,13 +31,16 @@ _INHERITED = frozenset(os.environ)
 
 _supervisor: Connection
 _failure_to_start: Exception | None = None
+_has_torch = False
 
 
 def prepare(warm_up: str) -> None:
     """Does the imports that every job needs. If they fail, each job says so."""
-    global _failure_to_start
+    global _failure_to_start, _has_torch
     try:
-        importlib.import_module(warm_up).import_jobs()
+        if warm_up:
+            importlib.import_module(warm_up).import_jobs()
+            _has_torch = True
     except Exception as error:
         _failure_to_start = error
 
@@ -48,7 +51,7 @@ def work(request: JobRequest, supervisor: Connection) -> NoReturn:
     try:
         _move_in(request, folder)
         # Exiting inside the block spares the work of undoing it.
-        with contextlib.nullcontext() if _failure_to_start else shortcuts():
+        with shortcuts() if _has_torch else contextlib.nullcontext():
             (folder / REPLY).write_bytes(dumps(_attempt(request)))
             sys.stdout.flush()
             sys.stderr.flush()

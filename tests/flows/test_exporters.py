@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -12,7 +11,9 @@ from opgap.artifacts.runs.folder import RunFolder
 from opgap.artifacts.store.opening import open_store
 from opgap.cli.cures import write_cures
 from opgap.cli.terminal import RESULTS
-from tests.helpers import ROOT, fix, opgap_command, wait_until
+from opgap.flows.head_start import head_start
+from opgap.flows.starting import Launch
+from tests.helpers import OPGAP, ROOT, fix, opgap_command, printed, running, wait_until
 
 pytestmark = pytest.mark.system
 
@@ -128,17 +129,31 @@ def test_a_command_gets_standard_input_text_and_a_metric(server, tmp_path):
     assert (binary.returncode, "no Python script" in binary.stderr) == (2, True)
 
 
-def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, tmp_path):
-    (tmp_path / "slow.py").write_text(
+@pytest.fixture
+def slow_script(tmp_path):
+    (script := tmp_path / "slow.py").write_text(
         "import time\ntry:\n    open('started', 'w')\n    time.sleep(600)\n"
         "finally:\n    print('tidied up')\n"
     )
-    command = [f"{sys.prefix}/bin/opgap", "check", "--store", "store", "slow.py"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as check:
+    return script
+
+
+def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, slow_script, tmp_path):
+    with running(OPGAP, "check", "--store", "store", slow_script.name, cwd=tmp_path) as check:
+        printed(check, "Run .* 1 script")
         wait_until((tmp_path / "started").exists)
-        check.send_signal(signal.SIGINT)
     (log,) = tmp_path.glob("store/runs/*/logs/*")
     assert (check.returncode, "tidied up" in log.read_text()) == (130, True)
+
+
+def test_a_script_starts_without_prefect_and_stops_if_that_never_comes(slow_script, tmp_path):
+    (store := open_store(tmp_path / "store")).prepare()
+    start = Launch.of(script=[slow_script.name], folder=tmp_path).start(store)
+    with head_start(store, start) as run:
+        wait_until((tmp_path / "started").exists)
+        assert run.is_live()
+    (log,) = tmp_path.glob("store/runs/*/logs/*")
+    assert (run.is_live(), "tidied up" in log.read_text()) == (False, True)
 
 
 def test_operators_that_the_script_defines_are_known_without_running_it_again(sweep, tmp_path):

@@ -101,7 +101,7 @@ class LiveProgress(PlainProgress):
     def _render(self) -> RenderableType:
         now = time.monotonic()
         jobs = Table.grid(padding=(0, 1))
-        if self.run is None:
+        if not self.stages_left:
             jobs.add_row(self._spinner, plain("Starting Prefect and the workers"))
             return jobs
         for subject, (stage, since) in list(self._running.items()):

@@ -1,5 +1,6 @@
 """What the watched process has done so far. It is kept on disk, since the process may die."""
 
+import fcntl
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from typing import Literal
 from opgap.configs.targets import FORWARD
 
 _FILE = "journal.pickle"
+CELL = "cell.pickle"
+LOCK = "lock"
+"""In the folder of a start, held for as long as that is being recorded."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Journal:
 
     def save(self) -> None:
         (self.folder / _FILE).write_bytes(pickle.dumps(self))
+
+    def wait_for_recordings(self) -> None:
+        """Forks make them, which may outlive the watched process."""
+        for file in self.folder.glob(f"start-*/{LOCK}"):
+            with file.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
 
     def folder_of(self, kind: Literal["start", "program"], number: int) -> Path:
         (folder := self.folder / f"{kind}-{number}").mkdir(exist_ok=True)

@@ -2,10 +2,10 @@
 
 import itertools
 import multiprocessing
-import pickle
 import shutil
 import signal
 import struct
+import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from pathlib import Path
 from opgap.artifacts.files import INSTRUCTIONS, PTD, PTE, WATCHED_PROGRAM, WATCHED_STEPS
 from opgap.artifacts.keys import content_key, file_digest
 from opgap.artifacts.store.results import Exported, OwnLowering
-from opgap.configs.errors import SettingError
+from opgap.configs.errors import OpgapError, SettingError
 from opgap.configs.foreign_targets import OwnTarget
 from opgap.configs.precisions import FP32, lowest, precision_of
 from opgap.configs.secrets import secrets_in, without_secrets
@@ -38,8 +38,8 @@ from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.stages.export import job
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.own import watched
-from opgap.tasks.stages.own.recording import CELL, Recording, record_aside, record_lowered, wait_for
-from opgap.tasks.stages.own.running import run_watched, works_alone
+from opgap.tasks.stages.own.recording import Recording, record_aside, record_lowered, recording_in
+from opgap.tasks.stages.own.script_job import Ended
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.workers.failures import describe
 from opgap.tasks.workers.messages import Blame
@@ -57,21 +57,14 @@ class LoweringFailed(ModelError):
     is_explained = False
 
 
-def run_script(stored: StoredCell, environment: dict[str, str]) -> list[Exported | StageFailed]:
+def collect_script(stored: StoredCell, ended: Ended) -> list[Exported | StageFailed]:
     """A result for each program, and one more if the script then fails."""
-    model, folder = stored.cell.model, Path(tempfile.mkdtemp())
-    (folder / CELL).write_bytes(pickle.dumps(stored))
-    status = run_watched(model, folder, environment)
-    journal = Journal.read(folder)
-    # A failure in a lowering is repeated step by step later on.
-    if journal.ends_in_a_watched_call and not journal.pending and works_alone(model, environment):
-        said = without_secrets(str(journal.ending), secrets_in(model.args))
-        raise StageFailed(
-            f"The script works under python, and opgap's watching has broken it: {said}\n"
-            "Until that is mended, check the program that it wrote with 'opgap run --program'.",
-            blame=Blame.OWN,
-        )
-    return _collect(stored, folder, status, "The script")
+    try:
+        return _collect(stored, ended.journal, ended.status, "The script")
+    except OpgapError:
+        # The failure is given this job's log.
+        sys.stdout.buffer.write(ended.output.read_bytes())
+        raise
 
 
 @running_users_code()
@@ -92,7 +85,9 @@ def run_recipe(stored: StoredCell) -> Exported:
         with watched.noting_the_end(journal):
             lower_by_recipe(target, made, data)
 
-    results = _collect(stored, journal.folder, _status_of(lower), "The recipe")
+    status = _status_of(lower)
+    journal.wait_for_recordings()
+    results = _collect(stored, journal.folder, status, "The recipe")
     return next(result for result in results if isinstance(result, Exported))
 
 
@@ -159,7 +154,7 @@ def _collect(
         recorded: RecordedSteps, program: list[Path], failure: str | None
     ) -> Exported | StageFailed:
         start = journal.folder_of("start", recorded.start)
-        if isinstance(recording := wait_for(start), StageFailed):
+        if isinstance(recording := recording_in(start), StageFailed):
             return StageFailed(hidden(recording.message), recording.log, recording.blame)
         return _store_own(stored, recording, recorded, [start, *program], failure)
 

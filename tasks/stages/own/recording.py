@@ -20,7 +20,7 @@ from opgap.artifacts.store.results import Exported
 from opgap.configs.precisions import INT8, Precision, precision_of
 from opgap.tasks.compat.shortcuts.switch import running_users_code, shortcuts
 from opgap.tasks.engine.capture.exports import Exports, snapshot
-from opgap.tasks.engine.capture.journal import Journal
+from opgap.tasks.engine.capture.journal import CELL, LOCK, Journal
 from opgap.tasks.engine.capture.lowerings import Beginning, Lowerings
 from opgap.tasks.engine.capture.originals import Originals
 from opgap.tasks.engine.export import fingerprint
@@ -34,8 +34,7 @@ if TYPE_CHECKING:
     from opgap.tasks.engine.export.exporting import Export
 
 Beginnings = dict[str, Beginning]
-CELL = "cell.pickle"
-_RESULT, _LOCK = "result.pickle", "lock"
+_RESULT = "result.pickle"
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def record_aside(
     record: Callable[[Beginnings, Path], Recording], beginnings: Beginnings, folder: Path
 ) -> None:
     """In a fork, while that process goes on. Without forks, at once and on copies."""
-    with (folder / _LOCK).open("w") as lock:
+    with (folder / LOCK).open("w") as lock:
         # The fork holds it until it ends.
         fcntl.flock(lock, fcntl.LOCK_EX)
         sys.stdout.flush()
@@ -153,9 +152,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def wait_for(folder: Path) -> Recording | StageFailed:
-    with (folder / _LOCK).open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+def recording_in(folder: Path) -> Recording | StageFailed:
     if not (folder / _RESULT).exists():
         return StageFailed("The process died that ran the float model. The log may say why.")
     result: Recording | StageFailed = pickle.loads((folder / _RESULT).read_bytes())

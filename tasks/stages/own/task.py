@@ -1,14 +1,16 @@
 """The tasks that stand in for export, partition and lower."""
 
 import re
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Built, Exported, OwnLowering, Partitioned
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.lower import task as lowering
+from opgap.tasks.stages.own.watching import watching_for
 from opgap.tasks.stages.partition import task as partitioning
-from opgap.tasks.stages.pool import InWorker, script_environment
+from opgap.tasks.stages.pool import POOL, InWorker
 from opgap.tasks.stages.work import Outcome, Work
 from opgap.tasks.workers.messages import Blame
 
@@ -26,11 +28,13 @@ _FINISHED = (
 
 def run_script(work: Work) -> Outcome:
     """Runs the export script, and notes the model and the steps behind each of its programs."""
-    # A script leaves a core free, and has seldom made the very same program before.
-    programs = work.within(warms_up=True).run(
-        "", export_job.run_script, script_environment() | work.toolchain.variables()
-    )
-    return Outcome(next(it for it in programs if isinstance(it, Exported)), programs=programs)
+    asked = time.monotonic()
+    with watching_for(work) as watching:
+        # A script leaves a core free, and has seldom made the very same program before.
+        POOL.warm_up(work.toolchain)
+        programs = work.run("programs", export_job.collect_script, watching.wait(work))
+    first = next(it for it in programs if isinstance(it, Exported))
+    return Outcome(first, seconds=max(asked - watching.began, 0), programs=programs)
 
 
 def run_recipe(work: Work) -> Outcome:
