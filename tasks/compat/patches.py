@@ -64,6 +64,10 @@ RUN_DECOMPOSITIONS = Patch("torch.export:ExportedProgram.run_decompositions")
 XNNPACK_CONV_BN = Patch(
     f"{_BACKENDS}.xnnpack.quantizer.xnnpack_quantizer_utils:_do_annotate_conv_bn"
 )
+XNNPACK_IS_DEPRECATED_CALL = Patch(
+    f"{_BACKENDS}.xnnpack.partition.xnnpack_partitioner"
+    ":XnnpackPartitioner._check_if_called_from_to_backend"
+)
 VULKAN_PATTERN_GRAPHS = Patch("get_graphs_fn")
 
 # These partitioners give their reasons without the nodes, or give none.

@@ -25,6 +25,7 @@ from opgap.tasks.backends.lowering import Lowering, to_executorch
 from opgap.tasks.backends.xnnpack.shortcuts import (
     skipping_batch_norm_patterns,
     skipping_idle_decompositions,
+    skipping_the_deprecation_check,
 )
 from opgap.tasks.backends.xnnpack.target import FOUR_BITS, XnnpackTarget
 from opgap.tasks.backends.xnnpack.weights import quantize_in_four_bits
@@ -115,6 +116,7 @@ class Xnnpack(Backend):
             with (
                 skipping_idle_decompositions(self.purpose == "shipped", is_stock),
                 skipping_idle_passes(),
+                skipping_the_deprecation_check(),
             ):
                 yield
         else:

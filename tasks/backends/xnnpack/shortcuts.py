@@ -50,6 +50,11 @@ def _is_plain(program: ExportedProgram) -> bool:
     )
 
 
+def skipping_the_deprecation_check() -> contextlib.AbstractContextManager[object]:
+    """For a warning that only a log would show, the partitioner looks through every module."""
+    return patches.XNNPACK_IS_DEPRECATED_CALL.replaced(lambda partitioner: False)
+
+
 def skipping_batch_norm_patterns() -> contextlib.AbstractContextManager[object]:
     """The quantizer takes seconds to export patterns that cannot match without a batch norm."""
 

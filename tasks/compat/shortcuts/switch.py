@@ -35,11 +35,17 @@ def unchecked_release(versions: Mapping[str, str] | None = None) -> str | None:
 def shortcuts() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if not why_no_shortcuts():
-            from opgap.tasks.compat.shortcuts import fake_tensors, lazy_code, lookups, retracing
+            from opgap.tasks.compat.shortcuts import (
+                composites,
+                fake_tensors,
+                lazy_code,
+                lookups,
+                retracing,
+            )
 
             undo.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_PER_COLLECTION)
-            for shortcut in (fake_tensors, lazy_code, lookups, retracing):
+            for shortcut in (composites, fake_tensors, lazy_code, lookups, retracing):
                 undo.enter_context(shortcut.installed())
         yield
 

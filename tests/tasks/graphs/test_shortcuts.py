@@ -13,6 +13,7 @@ from executorch.exir.pass_base import ExportPass
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
+from torch.export import exported_program
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 from opgap.configs.backends import target_of
@@ -56,6 +57,27 @@ def test_the_switch_reaches_the_workers_and_changes_no_byte(sweep, precisions, m
     assert Path(cell.files.program).read_bytes() == Path(quick).read_bytes()
     monkeypatch.delenv("OPGAP_SHORTCUTS")
     assert pickle.loads(POOL.run(job, (), Limits(120, None))[0].result) is True
+
+
+def test_composite_operators_get_the_kernels_that_torch_gives_them():
+    def described(kernel):
+        function = getattr(kernel, "func", kernel)
+        return getattr(function, "__code__", function), getattr(kernel, "keywords", None)
+
+    def kernels():
+        operators = exported_program._collect_all_valid_cia_ops()
+        with exported_program._override_composite_implicit_decomp(dict.fromkeys(operators, abs)):
+            inside = {op: {k: described(it) for k, it in op.py_kernels.items()} for op in operators}
+        return inside, {op: {**op.py_kernels} for op in operators}
+
+    with shortcuts():
+        kernels()
+    # One that comes after the tables were first made.
+    torch.library.define("late::twice", "(Tensor x) -> Tensor")
+    torch.library.impl("late::twice", "CompositeImplicitAutograd", lambda x: 2 * x)
+    with shortcuts():
+        quick = kernels()
+    assert (quick == kernels(), torch.ops.late.twice.default in quick[0]) == (True, True)
 
 
 @shortcuts()
