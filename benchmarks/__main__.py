@@ -34,7 +34,7 @@ from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, free_m
 PARTS: dict[str, Callable[[Path], None]] = {
     "comparison": comparison.compare_with_inspector,
     "crash": crashing.locate_crash,
-    "check": checking.check_script,
+    "check": checking.check_scripts,
     "live": checking.check_live,
     "generation": generating.generate_in_four_bits,
     "generation-fp32": generating.generate_in_float,

@@ -4,46 +4,50 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.measuring import HERE, OPGAP, judged, measure, print_table, require_verdicts
+from benchmarks.measuring import (
+    HERE,
+    OPGAP,
+    ROUNDS,
+    Cost,
+    judged,
+    measure,
+    median_of,
+    print_table,
+    require_verdicts,
+)
 from opgap.artifacts.report.schema import Report
 
-_SCRIPT = HERE / "export_resnet18.py"
-_MOST_TIMES_THE_SCRIPT = 2.5
+_SCRIPTS = {
+    "the README's": [HERE.parent / "examples/export_upscaler.py"],
+    "resnet18 in int8": [HERE / "export_resnet18.py", Path("resnet18.pte")],
+}
+_MOST_TIMES_THE_SCRIPT = 1.4
 _MOST_SECONDS = 5.0
 
 
-def check_script(folder: Path) -> None:
+def check_scripts(folder: Path) -> None:
     # Neither side pays for the download, or for reading the libraries from disk.
-    measure(
-        [
-            [
-                sys.executable,
-                "-c",
-                "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)",
-            ]
-        ]
-    )
-    plain = measure([[sys.executable, _SCRIPT, folder / "plain.pte"]])
-    rows = [["the script alone", f"{plain.wall_s:.0f} s", "1", ""]]
-    for name in ("first", "second"):
-        options = "--json", "--store", folder / name
-        cost = measure([[OPGAP, "check", *options, _SCRIPT, folder / "x.pte"]], statuses=(0, 1))
-        report = Report.model_validate_json(cost.outputs[0])
-        require_verdicts(report)
-        (cell,) = report.cells
-        if Path(str(cell.files.program)).read_bytes() != (folder / "plain.pte").read_bytes():
-            sys.exit("The watched script made other bytes than the plain one.")
-        ratio = judged(cost.wall_s / plain.wall_s, _MOST_TIMES_THE_SCRIPT)
-        measured = f"{cell.operators.measured} of {cell.operators.total}"
-        rows.append(
-            [
-                f"{name} check, empty store",
-                f"{cost.wall_s:.0f} s",
-                ratio,
-                measured,
-            ]
-        )
-    print_table(["run", "wall", "against the script", "operators measured"], rows)
+    fetch = "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)"
+    measure([[sys.executable, "-c", fetch]])
+    rows = []
+    for name, script in _SCRIPTS.items():
+        rounds = [_alone_and_checked(script, folder / f"{name} {it}") for it in range(ROUNDS)]
+        alone, checked = map(median_of, zip(*rounds, strict=True))
+        ratio = judged(checked.wall_s / alone.wall_s, _MOST_TIMES_THE_SCRIPT)
+        rows.append([name, alone.wall_text, checked.wall_text, f"{checked.cpu_s:.0f} s", ratio])
+    print_table(["script", "alone", "under opgap check", "its CPU", "ratio"], rows)
+
+
+def _alone_and_checked(script: list[Path], folder: Path) -> tuple[Cost, Cost]:
+    folder.mkdir()
+    alone = measure([[sys.executable, *script]], cwd=folder)
+    (program,) = (it.read_bytes() for it in folder.glob("*.pte"))
+    checked = measure([[OPGAP, "check", "--json", *script]], statuses=(0, 1), cwd=folder)
+    report = Report.model_validate_json(checked.outputs[0])
+    require_verdicts(report)
+    if Path(str(report.cells[0].files.program)).read_bytes() != program:
+        sys.exit("The watched script made other bytes than the plain one.")
+    return alone, checked
 
 
 def check_live(folder: Path) -> None:

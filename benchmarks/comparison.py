@@ -63,8 +63,8 @@ def compare_with_inspector(folder: Path) -> None:
                 in_pairs,
                 f"{sum(it['alone'] for it in inspected)} alone",
             ),
-            row("opgap, empty store", cold, _measured(report), 0.6),
-            row("opgap, next night", again, _measured(report), 0.18),
+            row("opgap, empty store", cold, _measured(report), 0.5),
+            row("opgap, next night", again, _measured(report), 0.1),
         ],
     )
     print_table(

@@ -20,7 +20,7 @@ from opgap.artifacts.report.calls import Generation
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPTS, _TOKENS = HERE.parent / "examples/prompts.txt", "32"
-_MOST_TIMES_THE_SCRIPT, _MOST_MB = 2.0, 8192
+_MOST_TIMES_THE_SCRIPT, _MOST_MB = 0.7, 8192
 _WORST_LAYERS = 5
 _DOWNLOAD = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained('{SMOL_LM}')"
 

@@ -42,9 +42,14 @@ def median_of(costs: Sequence[Cost]) -> Cost:
     return replace(middle, every_wall_s=[it.wall_s for it in costs])
 
 
-def measure(commands: Sequence[Command], at_once: int = 1, statuses: Sequence[int] = (0,)) -> Cost:
+def measure(
+    commands: Sequence[Command],
+    at_once: int = 1,
+    statuses: Sequence[int] = (0,),
+    cwd: Path = HERE.parent,
+) -> Cost:
     def run(command: Command) -> str:
-        ended = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+        ended = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
         if ended.returncode not in statuses:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{ended.stderr[-3000:]}")
         return ended.stdout
