@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,8 @@ os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", XDG_STATE_HOME=PREFECT_HOME)
 os.environ["OPGAP_CACHE"] = f"{PREFECT_HOME}/cache"
 # Two pytest processes fill the cores, so torch's idle threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+STARTUP = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

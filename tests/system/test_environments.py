@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from opgap.tasks.workers import environments
 from tests.helpers import OLDER, ROOT, fix, opgap_command, run_plainly, write_sweep
 
 pytestmark = pytest.mark.system
@@ -167,7 +168,12 @@ def test_what_the_release_lacks_is_not_run_and_doctor_says_so(sweep):
     assert found["environment"]["executorch"] == "1.4.1"
 
 
-def test_an_environment_is_made_from_packages_with_the_torch_that_fits(sweep):
+def test_an_environment_is_made_from_packages_with_the_torch_that_fits(sweep, monkeypatch):
+    def without_compiling(*arguments, run_uv=environments.run_uv):
+        """To compile all of torch takes far longer than one cell loses without."""
+        run_uv(*(it for it in arguments if it != "--compile-bytecode"))
+
+    monkeypatch.setattr(environments, "run_uv", without_compiling)
     (cell,) = sweep(
         [RESIZE], ["portable-fp32"], environments={"made": {"packages": "executorch==1.6.0"}}
     ).cells

@@ -88,8 +88,8 @@ class Reduction:
                 # Its shape may change, and then the steps after it do not run.
                 with contextlib.suppress(RuntimeError, IndexError, ValueError):
                     if optional in own.arguments:
-                        plainer = self.graph.having(name, own._replace(arguments=others))
-                        self._do_without(_condition_of(optional, own.arguments[optional]), plainer)
+                        without = self.graph.having(name, own._replace(arguments=others))
+                        self._do_without(_condition_of(optional, own.arguments[optional]), without)
 
     def telling_steps(self) -> list[str]:
         """Those in whose place a plain addition does not fail too."""

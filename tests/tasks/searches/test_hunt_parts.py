@@ -15,6 +15,10 @@ from opgap.artifacts.hunts.ledger import Ledger
 from opgap.artifacts.store.local import Store
 from opgap.configs.backends import target_of
 from opgap.configs.precisions import FP16, FP32
+from opgap.tasks.backends.base import load_backend
+from opgap.tasks.backends.lowering import interpret_delegates
+from opgap.tasks.compat.pytorch import pytree
+from opgap.tasks.engine.execute.plainly import to_edge_plainly
 from opgap.tasks.searches.hunt.answers import answers_of
 from opgap.tasks.searches.hunt.crashes import raised_by
 from opgap.tasks.searches.hunt.drawing import Drawing
@@ -129,6 +133,26 @@ def test_state_carries_over_on_a_backend_that_runs_as_ir():
     with Trials(target_of("tosa")) as trials:
         trial = trials.run(graph)
     assert (trial.kind, trial.delegated) == ("right", {"step"})
+
+
+def test_an_interpreted_program_returns_state_as_it_was_after_each_call():
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.nn.Buffer(torch.zeros(2))
+
+        def forward(self, x):
+            return self.total.add_(x.relu())
+
+    def in_torch(delegate, inputs):
+        return delegate.original_module.module()(*inputs)
+
+    program = torch.export.export(Total(), (torch.ones(2),))
+    call = interpret_delegates(
+        to_edge_plainly(load_backend(target_of("xnnpack")), program), None, in_torch
+    )
+    calls = [call([torch.ones(2)]) for _ in range(2)]
+    assert [pytree.tree_leaves(it)[-1].tolist() for it in calls] == [[1, 1], [2, 2]]
 
 
 def cause(at, **fields):
