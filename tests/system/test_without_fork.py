@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from opgap.artifacts.runs.progress import Progress
+from opgap.artifacts.store.opening import open_store
+from opgap.flows.starting import Launch
+from opgap.tasks.stages.context import RunContext
 from opgap.tasks.stages.failure import StageFailed
+from opgap.tasks.stages.own.task import run_script
+from opgap.tasks.stages.work import Work
 from opgap.tasks.workers.starters import may_fork
 from tests.helpers import ROOT, essence
 
@@ -22,18 +28,27 @@ def spawning(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("OPGAP_WORKERS", "spawn")
 
 
-def test_a_model_and_a_script_get_the_same_result(sweep, monkeypatch, tmp_path):
-    models = [
-        "tests.models.cases:fractional_resize",
-        {"script": str(ROOT / "tests/scripts/external.py")},
-    ]
-    spawned = sweep(models, ["xnnpack-int8"], store=tmp_path / "spawned").cells
+def test_a_model_gets_the_same_result(sweep, monkeypatch, tmp_path):
+    cell = ["tests.models.cases:fractional_resize"], ["xnnpack-int8"]
+    (spawned,) = sweep(*cell, store=tmp_path / "spawned").cells
     monkeypatch.undo()
-    forked = sweep(models, ["xnnpack-int8"], store=tmp_path / "forked").cells
-    assert [it.verdict for it in spawned] == ["gap", "pass"]
-    assert [*map(essence, spawned)] == [*map(essence, forked)]
-    programs = [Path(it.files.program).read_bytes() for it in (*spawned, *forked)]
-    assert programs[:2] == programs[2:]
+    (forked,) = sweep(*cell, store=tmp_path / "forked").cells
+    assert (spawned.verdict, essence(spawned)) == ("gap", essence(forked))
+    assert Path(spawned.files.program).read_bytes() == Path(forked.files.program).read_bytes()
+
+
+def test_a_script_is_recorded_alike(monkeypatch, tmp_path):
+    """Its later stages are those of a model, and an entry is named after all that it holds."""
+
+    def recorded(name):
+        (store := open_store(tmp_path / name)).prepare()
+        start = Launch.of(script=[str(ROOT / "tests/scripts/external.py")]).start(store)
+        context = RunContext.of(start.create_run(store, None), start.sweep)
+        return run_script(Work(context, "export", (*start.sweep.cells(),), Progress())).result
+
+    spawned = recorded("spawned")
+    monkeypatch.undo()
+    assert (spawned, spawned.own.has_data) == (recorded("forked"), True)
 
 
 def test_a_crash_and_a_time_limit_end_only_their_job(tmp_path):
