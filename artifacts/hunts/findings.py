@@ -14,9 +14,14 @@ ANY_OPERATOR = "any"
 TRANSPOSED = "transposed"
 STATE = "state"
 # A backend deals with these once for the whole program, and not in each operator.
-_OF_THE_PROGRAM = STATE, "float64"
-_DTYPES = re.compile(r"\b(dtype|integers|bool|(float|int)\d+)\b")
-_FILLS = {"fill", "full", "full_like"}
+_OF_THE_PROGRAM = {STATE, "float64"}
+_LAYOUTS = {TRANSPOSED, "channels_last"}
+_DTYPES = {"integers", "bool", "float64"}
+_NAMED_DTYPE = re.compile(r"\b(dtype|bool|(float|int)\d+)\b")
+_FILLS = re.compile(r"fill|full|(ones|zeros|full)_like")
+# The code for one is mostly a copy of that for the other.
+_TWINS = {"min": "max", "amin": "amax", "argmin": "argmax", "minimum": "maximum"}
+_TWINS |= dict.fromkeys(("gt", "le", "lt"), "ge")
 _LEAST_LIKENESS = 0.7
 
 
@@ -41,31 +46,43 @@ class Cause(Record):
             # ExecuTorch itself divides the state among the delegates.
             has_state = STATE in self.conditions and STATE in other.conditions
             return has_state and self.signature == other.signature and self._is_worded_like(other)
-        # An input whose strides are ignored gives wrong values or wrong shapes, by chance.
-        if TRANSPOSED in self.conditions and TRANSPOSED in other.conditions:
+        if self.marks & other.marks:
             return True
         if self.kind != other.kind:
             return False
-        if self.family and self.family == other.family:
-            return True
         if self._is_in_pass_of(other):
             return True
         if self.signature == other.signature:
             return self._is_like(other)
         # One oversight, such as of a default argument, is often made in several places.
-        has_same_needs = self.at == other.at or self.conditions == other.conditions != ()
-        return has_same_needs and self._is_worded_like(other)
+        has_same_needs = self._is_at_like(other) or {*self.conditions} & {*other.conditions}
+        return bool(has_same_needs) and self._is_worded_like(other)
 
     @property
-    def family(self) -> tuple[str, ...]:
-        """For a mistake that shows on many operators, and in another place on each."""
+    def marks(self) -> set[tuple[str, ...]]:
+        """Of mistakes that show on many operators, and in another place on each."""
+        needs = {*self.conditions}
+        # An input whose strides are ignored gives wrong values or wrong shapes, by chance.
+        marks: set[tuple[str, ...]] = {(it,) for it in needs & {TRANSPOSED}}
+        if self.at == ANY_OPERATOR and needs & _LAYOUTS:
+            marks.add((self.kind, "layout"))
+        if self.pass_name:
+            marks |= {(self.pass_name, it) for it in needs & _DTYPES}
         if self.kind == "wrong":
-            return tuple(it for it in _OF_THE_PROGRAM if it in self.conditions)[:1]
-        # The partitioner has taken a dtype that the backend lacks.
-        if self.pass_name and _DTYPES.search(" ".join([*self.conditions, self.said])):
-            return self.pass_name, self.signature.partition(" in ")[0]
-        # The delegate is given an input of which it needs only the shape.
-        return ("fills",) if self.at in _FILLS and self.backend != CPU_KERNELS else ()
+            marks |= {(self.kind, it) for it in needs & _OF_THE_PROGRAM}
+        elif self.backend != CPU_KERNELS:
+            # The partitioner has taken a dtype that the backend lacks.
+            if needs & _DTYPES or (self.pass_name and _NAMED_DTYPE.search(self.said)):
+                marks.add((self.kind, "dtype"))
+            # The delegate is given an input of which it needs only the shape.
+            if any(map(_FILLS.fullmatch, (self.at, *self.ops))):
+                marks.add((self.kind, "fill"))
+        return marks
+
+    def _is_at_like(self, other: "Cause") -> bool:
+        """A backend gets most of the one's core operators for the other too."""
+        ours, theirs = ({_TWINS.get(op, op) for op in it.at.split("+")} for it in (self, other))
+        return len(ours & theirs) >= _LEAST_LIKENESS * min(len(ours), len(theirs))
 
     def _is_in_pass_of(self, other: "Cause") -> bool:
         """A pass that matches a pattern of operators fails on each form of it."""
@@ -83,7 +100,7 @@ class Cause(Record):
             return True
         if ours and ours == theirs and {*self.ops} & {*other.ops}:
             return True
-        if self.at == other.at:
+        if self._is_at_like(other):
             return bool(ours & theirs or not (ours and theirs))
         general = ours if self.at == ANY_OPERATOR else theirs
         is_covered = bool(general) and general <= ours & theirs

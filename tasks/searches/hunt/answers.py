@@ -1,6 +1,6 @@
 """What PyTorch gives for a graph, if that is an answer which a backend can be held to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +22,8 @@ _MOST_FLIPPED = 0.25
 class Answer:
     calls: Sequence[torch.Tensor]
     precision: Precision
+    rounding: float
+    """Of what its operator reads. A result that cancels or vanishes is no nearer than that."""
     room_db: float = 0.0
 
     @property
@@ -31,12 +33,18 @@ class Answer:
     def is_missed_by(self, actual: Sequence[torch.Tensor]) -> bool:
         for right, given in zip(self.calls, actual, strict=True):
             gap = measure(right, given)
+            if right.is_floating_point() and self._is_only_rounded(right, given):
+                continue
             if gap.mismatches and not (self.precision.is_full or self.room_db or gap.breakdown):
                 if gap.mismatches > max(_MOST_FLIPPED * right.numel(), 1):
                     return True
             elif gap.problem(self.limit_db):
                 return True
         return False
+
+    def _is_only_rounded(self, right: torch.Tensor, given: torch.Tensor) -> bool:
+        is_alike = torch.is_tensor(given) and right.shape == given.shape
+        return is_alike and _largest(right.double() - given.double()) <= self.rounding
 
 
 def limit_of(precision: Precision) -> float:
@@ -55,7 +63,7 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
     if not (
         graph.inputs
         and graph.outputs
-        and all(map(_is_tame, (it for own in calls for it in own.values())))
+        and all(map(_is_tame, (it for own in calls for it in _results(graph, own))))
         and not any(_has_negative_power(graph, it) for it in calls)
     ):
         return None
@@ -67,12 +75,30 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
     )
     if any(measure(*pair).problem(limit_of(precision) + _ROOM_DB) for pair in pairs):
         return None
-    return {name: Answer([it[name] for it in calls], precision) for name in graph.outputs}
+
+    def answer(name: str) -> Answer:
+        read = max(_largest(own[it]) for own in calls for it in graph.steps[name].sources)
+        return Answer([it[name] for it in calls], precision, noise * read)
+
+    return {name: answer(name) for name in graph.outputs}
+
+
+def _results(graph: Graph, values: Values) -> Iterator[torch.Tensor]:
+    """Also those that nothing reads: the place of a maximum that is infinite is arbitrary."""
+    yield from values.values()
+    for step in graph.steps.values():
+        if step.pick is not None:
+            yield from (it for it in step._replace(pick=None).call(values) if it.numel())
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    return float(tensor.double().abs().max())
 
 
 def _is_tame(tensor: torch.Tensor) -> bool:
-    """Finite, also in fp16, and with no integer that could overflow."""
-    return bool(tensor.numel() and tensor.double().abs().max() < torch.finfo(torch.float16).max)
+    """Real and finite, also in fp16, and with no integer that could overflow."""
+    is_real = bool(tensor.numel()) and not tensor.is_complex()
+    return is_real and _largest(tensor) < torch.finfo(torch.float16).max
 
 
 def _has_negative_power(graph: Graph, values: Values) -> bool:

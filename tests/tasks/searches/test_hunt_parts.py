@@ -92,8 +92,9 @@ def test_a_part_gets_the_values_that_it_had_in_the_whole(seed, start):
         ),
         ([("mul.Tensor", {"self": X, "other": 1e3}), ("sin.default", {"self": Value("s0")})], FP16),
         ([("relu.default", {"self": X}), ("argsort.default", {"self": Value("s0")})], FP32),
+        ([("complex.default", {"real": X, "imag": X})], FP32),
     ],
-    ids=["outside its domain", "cancellation", "too steep", "ties"],
+    ids=["outside its domain", "cancellation", "too steep", "ties", "complex"],
 )
 def test_what_rounding_could_change_has_no_answer(steps, precision):
     assert answers_of(chain(PICTURE, *steps), precision) is None
@@ -121,6 +122,24 @@ def test_an_integer_has_no_negative_power(power, counts):
     step = "pow.Tensor_Tensor", {"self": X, "exponent": Value("power")}
     graph = chain(torch.tensor([2, 3]), step, power=torch.tensor(power))
     assert bool(answers_of(graph, FP32)) == counts
+
+
+def test_a_result_that_vanishes_may_be_off_by_the_rounding_of_its_input():
+    graph = chain(torch.tensor([-6.0]), ("gelu.default", {"self": X}))
+    (answer,) = answers_of(graph, FP16).values()
+    assert [answer.is_missed_by([it + off for it in answer.calls]) for off in (1e-7, 0.1)] == [
+        False,
+        True,
+    ]
+
+
+def test_a_window_with_nothing_but_padding_has_no_index():
+    def indices(width):
+        window = {"self": X, "kernel_size": [1, 2], "padding": [0, 1], "dilation": [1, 2]}
+        step = "max_pool2d_with_indices.default", window, 1
+        return answers_of(chain(torch.arange(float(width)).reshape(1, 1, -1), step), FP32)
+
+    assert (indices(1), bool(indices(4))) == (None, True)
 
 
 def test_state_carries_over_on_a_backend_that_runs_as_ir():
@@ -203,6 +222,17 @@ def on_two_backends(*conditions):
         (raised_in("a.py", "hardtanh"), raised_in("b.py", "hardtanh", "min_val"), True),
         (raised_in("a.py", "max", "no axes"), raised_in("b.py", "sum", "no axes"), True),
         (raised_in("a.py", "hardtanh"), raised_in("b.py", "pad"), False),
+        (raised_in("a.py", "max", "no axes", "dim"), raised_in("b.py", "sum", "no axes"), True),
+        (cause("min"), cause("max"), True),
+        (cause("eq+isnan+where"), cause("eq+isnan+log1p+mul+where"), True),
+        (cause("add+mean+rsqrt"), cause("add+arange+index"), False),
+        (
+            cause("any", conditions=("transposed",)),
+            cause("any", conditions=("channels_last",)),
+            True,
+        ),
+        (cause("any", conditions=("channels_last",)), in_pass("any", "channels_last"), False),
+        (cause("ge", conditions=("bool",), pass_name="Convert"), in_pass("pow", "bool"), True),
         (raised_in("a.py", "pad"), raised_in("b.py", "pad", said="KeyError: 'val'"), False),
         (*on_two_backends("state"), True),
         (*on_two_backends("min_val"), False),
