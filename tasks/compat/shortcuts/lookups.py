@@ -8,16 +8,25 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from torch._export import utils
 from torch._export.serde import schema, serialize
-from torch.export import decomp_utils, exported_program
 
 
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     # It evaluates a class's annotations again for each of its instances.
     own_typing = {**vars(typing), "get_type_hints": lambda kind, globalns: _schema_hints(kind)}
-    with patch.object(serialize, "typing", SimpleNamespace(**own_typing)):
+    # And it parses a symbolic size again for each tensor that has it.
+    parse, parsed = serialize.GraphModuleDeserializer._parse_sym_expr, dict[Any, Any]()
+
+    def parse_once(reader: Any, text: Any, hint: Any = None) -> Any:
+        if (key := (reader.shape_env, text, hint)) not in parsed:
+            parsed[key] = parse(reader, text, hint)
+        return parsed[key]
+
+    with (
+        patch.object(serialize, "typing", SimpleNamespace(**own_typing)),
+        patch.object(serialize.GraphModuleDeserializer, "_parse_sym_expr", parse_once),
+    ):
         yield
 
 

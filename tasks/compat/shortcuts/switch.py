@@ -41,11 +41,12 @@ def shortcuts() -> Iterator[None]:
                 lazy_code,
                 lookups,
                 retracing,
+                views,
             )
 
             undo.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_PER_COLLECTION)
-            for shortcut in (composites, fake_tensors, lazy_code, lookups, retracing):
+            for shortcut in (composites, fake_tensors, lazy_code, lookups, retracing, views):
                 undo.enter_context(shortcut.installed())
         yield
 

@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from executorch.exir.pass_base import ExportPass
+from executorch.exir.passes.replace_view_copy_with_view_pass import ReplaceViewCopyWithViewPass
+from executorch.exir.tensor import TensorSpec
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.export import exported_program
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
 
 from opgap.configs.backends import target_of
@@ -178,3 +181,27 @@ def test_a_program_with_dynamic_shapes_has_the_same_bytes_without_them(monkeypat
     quick = lowered()
     monkeypatch.setenv("OPGAP_SHORTCUTS", "off")
     assert quick == lowered()
+
+
+def test_a_copy_stays_one_where_a_view_would_show_a_write():
+    def writes(x, y):
+        stale, early, apart = (torch.view_copy(it, [-1]) for it in (x, x, y))
+        first = early * 2
+        x.add_(1)
+        changed = torch.view_copy(y * 2, [-1]).mul_(3)
+        return stale + first + apart + changed
+
+    def kinds(speed):
+        module = make_fx(writes)(torch.ones(2, 2), torch.ones(2, 2))
+        copies = module.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.view_copy.default
+        )
+        for node in [*module.graph.nodes][:-1]:
+            node.meta["spec"] = TensorSpec.from_tensor(torch.empty(node.meta["val"].shape))
+        module.graph.output_node().meta["spec"] = (None, [copies[2].meta["spec"]])
+        with speed():
+            ReplaceViewCopyWithViewPass()(module)
+        assert module.graph.output_node().meta["spec"][1][0] is copies[2].meta["spec"]
+        return [it.target is torch.ops.aten.view_copy.default for it in copies]
+
+    assert kinds(shortcuts) == kinds(contextlib.nullcontext) == [True, False, False, False]
