@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR
 from opgap.artifacts.formats import Record, StoreError
-from opgap.artifacts.keys import file_digest, remembered_digest
+from opgap.artifacts.keys import remembered_digest
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
 from opgap.artifacts.store.parts import Part, compress, read_part, split_like
 
@@ -205,7 +205,9 @@ class Store:
     def _keep(self, file: Path) -> str:
         # Each program numbers its tensors anew.
         name = "tensor" if file.suffix == TENSOR else file.name
-        blob = f"{BLOBS}/{file_digest(file)}/{name}"
+        # It may be a link to a blob, which is then read only once.
+        file = file.resolve()
+        blob = f"{BLOBS}/{remembered_digest(file)}/{name}"
         if not self._has(blob, file.stat().st_size):
             self._put(file, blob)
         return blob

@@ -13,6 +13,9 @@ from torch.nn import Parameter
 from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR
 from opgap.tasks.compat import patches
 
+_MAPPED: dict[tuple[int, int], Path] = {}
+"""By address and size, the file that some memory was mapped from."""
+
 
 @contextlib.contextmanager
 def tensors_set_aside(program: ExportedProgram, beside: Path) -> Iterator[str]:
@@ -27,8 +30,7 @@ def tensors_set_aside(program: ExportedProgram, beside: Path) -> Iterator[str]:
                 storage = tensor.untyped_storage()
                 if (memory := (storage.data_ptr(), storage.nbytes())) not in files:
                     files[memory] = f"{beside.name}.{len(files)}{TENSOR}"
-                    content = torch.empty(0, dtype=torch.uint8).set_(storage)
-                    content.numpy().tofile(beside.with_name(files[memory]))
+                    _write(storage, beside.with_name(files[memory]))
                 view = tensor.storage_offset(), tensor.shape, tensor.stride()
                 places.append((at, name, files[memory], storage.nbytes(), view))
             hollow = {name: _one_value_like(it) for name, it in large.items()}
@@ -43,7 +45,22 @@ def map_tensors(program: ExportedProgram, places: str, path_of: Callable[[str], 
     for at, name, file, size, view in json.loads(places):
         if file not in storages:
             storages[file] = torch.UntypedStorage.from_file(str(path_of(file)), False, size)
+            _MAPPED[storages[file].data_ptr(), size] = path_of(file)
         _tensors_of(program)[at][name].set_(storages[file], *view)
+
+
+def _write(storage: torch.UntypedStorage, file: Path) -> None:
+    """One that is still as it was mapped becomes a link, which the store takes for that file."""
+    source, size = _MAPPED.get((storage.data_ptr(), storage.nbytes())), storage.nbytes()
+    words = torch.empty(0, dtype=torch.uint8 if size % 8 else torch.int64).set_(storage)
+    if (
+        source
+        and source.exists()
+        and torch.equal(words, torch.from_file(str(source), False, len(words), dtype=words.dtype))
+    ):
+        file.symlink_to(source)
+    else:
+        words.numpy().tofile(file)
 
 
 def _tensors_of(program: ExportedProgram) -> tuple[dict[str, Any], ...]:

@@ -64,3 +64,17 @@ def test_equal_tensors_are_stored_once_and_a_write_changes_neither_the_other_nor
     expected = program.module()(ids)
     for _ in range(2):
         torch.testing.assert_close(read().module()(ids), expected)
+
+
+def test_a_program_that_is_saved_again_writes_only_the_tensors_that_have_changed(saved, tmp_path):
+    program, store = saved[1](), open_store(tmp_path)
+    tensors_of(program)["keys"].data[-1, -1] = 7
+    with store.draft() as draft:
+        save_program(program, draft)
+        written = [it for it in draft.glob("*.tensor") if not it.is_symlink()]
+        entry = store.commit(draft, Stored(entry="kind/again"))
+    assert len(written) == 1
+    assert [it.is_symlink() for it in tmp_path.glob("blobs/*/tensor")] == [False] * 5
+    again = read_program(lambda name: store.path(entry, name))
+    torch.testing.assert_close(tensors_of(again), tensors_of(program), rtol=0, atol=0)
+    assert not tensors_of(saved[1]())["keys"].any()
