@@ -1,5 +1,6 @@
 """Evaluates a program node by node, from whichever values are known."""
 
+import contextlib
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from opgap.tasks.graphs.operators import (
     subgraphs,
 )
 from opgap.tasks.graphs.program import Program, input_name
+from opgap.tasks.graphs.streaming import KEPT_WEIGHT_BYTES, stream
 
 State = Mapping[str, torch.Tensor]
 """Buffers by name. One that is missing is as the program has it."""
@@ -26,7 +28,8 @@ Steps = tuple[int, ...]
 """The step of each loop around a node, outermost first."""
 Known = Callable[[Node], Any]
 Adjust = Callable[[Node, Any, Steps], Any]
-_KEPT_WEIGHT_BYTES = 600 << 20
+CANNOT_COMPUTE = RuntimeError, IndexError, ValueError
+"""What an operator raises on values that a wrong program has made."""
 
 
 def unchanged(node: Node, value: Any, steps: Steps) -> Any:
@@ -77,12 +80,11 @@ class Evaluation:
             elif loop := self._loop_around(node):
                 self._values[node] = _stacked([step.value(node) for step in self._steps(loop)])
             else:
-                self._values[node] = self._adjusted(node, self._compute(node))
-                self._forget_inputs(node)
+                self._set(node, self._compute(node))
         return self._values[wanted]
 
     def outputs(self, written_inputs: Sequence[int] = ()) -> list[Any]:
-        self._uses = Counter()
+        self._uses = self._uses or Counter()
         written = (self._program.write(input_name(position)) for position in written_inputs)
         return [self.value(node) for node in (*self._program.outputs, *written) if node]
 
@@ -105,7 +107,28 @@ class Evaluation:
             if self._program.has_fixed_steps(node) and self.is_reached(node):
                 yield node, self.value(node)
 
-    def _forget_inputs(self, node: Node) -> None:
+    @staticmethod
+    def advance_together(evaluations: Sequence["Evaluation"]) -> None:
+        """Takes those of one program through each linear layer at once.
+
+        On a few tokens, most of a layer's time goes to reading its weights.
+        """
+        for it in evaluations:
+            it._uses = Counter()
+        for layer in evaluations[0]._program.linears if len(evaluations) > 1 else ():
+            source, waiting = layer.all_input_nodes[0], dict[Evaluation, torch.Tensor]()
+            # One that cannot go on raises again when it is asked for its outputs.
+            for it in evaluations:
+                with contextlib.suppress(*CANNOT_COMPUTE):
+                    if layer not in it._values and it._known(layer) is None:
+                        waiting[it] = it.value(source)
+            with contextlib.suppress(*CANNOT_COMPUTE):
+                if len(waiting) > 1:
+                    for it, result in zip(waiting, _at_once(layer, waiting), strict=True):
+                        it._set(layer, result)
+
+    def _set(self, node: Node, computed: Any) -> None:
+        self._values[node] = self._adjusted(node, computed)
         if self._uses is None:
             return
         for source in node.all_input_nodes:
@@ -165,6 +188,10 @@ class Evaluation:
             return loop.all_input_nodes
         if node in self._program.operands:
             return [self._program.operands[node]]
+        if weight := self._program.streamed.get(node):
+            return [
+                it for it in (*node.all_input_nodes, *weight.all_input_nodes) if it is not weight
+            ]
         if not is_cond(node):
             return node.all_input_nodes
         predicate = node.args[0]
@@ -179,13 +206,15 @@ class Evaluation:
             return map_arg(self._taken(node), self._values.__getitem__)
         if is_loop(node) and self._steps(node):
             return self._loop_result(node)
+        if weight := self._program.streamed.get(node):
+            return stream(node, weight, self._values.__getitem__)
         constants, weights = self._program.constants, self._program.dequantized
         is_stored = (self._values[it] is constants.get(it) for it in node.all_input_nodes)
         if not (is_dequantize(node) and all(is_stored)):
             return self._call(node)
         if node not in weights:
             # Beyond those that stay, there is room for one, which is mostly needed twice in a row.
-            if sum(it.nbytes for it in weights.values()) >= _KEPT_WEIGHT_BYTES:
+            if sum(it.nbytes for it in weights.values()) >= KEPT_WEIGHT_BYTES:
                 weights.popitem()
             weights[node] = self._call(node)
         return weights[node]
@@ -207,6 +236,14 @@ class Evaluation:
         if_true, if_false = subgraphs(cond)
         branch = if_true if map_arg(cond.args[0], self._values.__getitem__) else if_false
         return results_of(branch.graph)
+
+
+def _at_once(layer: Node, sources: Mapping[Evaluation, torch.Tensor]) -> Sequence[torch.Tensor]:
+    first = next(iter(sources))
+    joined = copy.copy(first)
+    joined._values = {layer.all_input_nodes[0]: torch.stack([*sources.values()])}
+    joined._adjust, joined._uses = unchanged, None
+    return joined.value(layer).unbind()  # type: ignore[no-any-return]
 
 
 def _in_its_dtype(node: Node, value: Any) -> Any:

@@ -10,7 +10,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from opgap.tasks.graphs.loops import Loop
-from opgap.tasks.graphs.operators import WHILE, is_cond, is_loop, is_random, results_of, subgraphs
+from opgap.tasks.graphs.operators import (
+    WHILE,
+    is_cond,
+    is_dequantize,
+    is_loop,
+    is_random,
+    results_of,
+    subgraphs,
+)
+from opgap.tasks.graphs.streaming import streamed_layers
 
 
 class Program:
@@ -94,6 +103,27 @@ class Program:
             if all(it in found or it not in self.varying for it in self.sources(node)):
                 found[node] = {name for it in self.sources(node) for name in found.get(it, ())}
         return found
+
+    @functools.cached_property
+    def linears(self) -> list[Node]:
+        """Those outside any branch or loop whose weight and bias are stored, perhaps quantized."""
+        stored = self.constants.keys() - self.varying
+
+        def is_stored(value: Any) -> bool:
+            parts = value.all_input_nodes if value and is_dequantize(value) else [value]
+            return value is None or stored.issuperset(parts)
+
+        calls = (it for it in self.calls if it.target is torch.ops.aten.linear.default)
+        return [
+            node
+            for node in calls
+            if node.args[0] in self.varying and not (node.kwargs or self.around(node))
+            if all(map(is_stored, node.args[1:]))
+        ]
+
+    @functools.cached_property
+    def streamed(self) -> dict[Node, Node]:
+        return streamed_layers(self.linears)
 
     @property
     def _writable(self) -> dict[str, Node]:

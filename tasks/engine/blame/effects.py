@@ -1,16 +1,13 @@
 """Ranks each group's own error by what it alone does to the float model's outputs."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-from torch.fx import Node
-
+from opgap.tasks.engine.blame.injecting import Errors, each_with_errors, with_errors
 from opgap.tasks.engine.blame.narrowing import narrow_down
 from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
 from opgap.tasks.engine.compare.groups import Group
@@ -18,9 +15,8 @@ from opgap.tasks.engine.compare.measuring import Measurement
 from opgap.tasks.engine.compare.sample_tensors import SampleTensors
 from opgap.tasks.engine.compare.tokens import compare_logits
 from opgap.tasks.engine.compare.verdict import Judgement
-from opgap.tasks.graphs.evaluation import Evaluation, State, Steps
+from opgap.tasks.graphs.evaluation import CANNOT_COMPUTE, Evaluation
 from opgap.tasks.graphs.gaps import EXACT_DB, Gap, worst
-from opgap.tasks.graphs.operators import is_random
 
 _MOST_ROUNDING_CULPRITS = 10
 _MOST_SHARED_CULPRITS = 5
@@ -83,7 +79,7 @@ def investigate(
     """Faults are tried where they show. Rounding is tried in the calls that lead up to a gap."""
     # A language model's forward pass takes longer than most.
     most_trials = _FEW_TRIALS if sample_tensors.facts.prompts else _MOST_TRIALS
-    try_out = partial(try_suspects, sample_tensors, verdict)
+    try_out = partial(_try_runs, sample_tensors, verdict)
     windows = [_leading_up_to(sample_tensors, call) for call in failing_calls]
     faults = _suspects_in(sample_tensors, measured, True, {it for calls in windows for it in calls})
     findings = _try_each(faults, try_out, most_trials)
@@ -95,12 +91,34 @@ def investigate(
     return findings
 
 
-def try_suspects(
-    sample_tensors: SampleTensors, verdict: Judgement, suspects: Sequence[Suspect]
+def try_alone(sample_tensors: SampleTensors, verdict: Judgement, suspect: Suspect) -> Finding:
+    return _try_runs(sample_tensors, verdict, [[suspect]])[0]
+
+
+def _try_runs(
+    sample_tensors: SampleTensors, verdict: Judgement, runs: Sequence[Sequence[Suspect]]
+) -> list[Finding]:
+    """The suspects of a run are tried together. Its finding is the first one's."""
+    by_call, found = defaultdict[int, list[int]](list), {}
+    for at, run in enumerate(runs):
+        by_call[min(call for it in run for call in it.calls)].append(at)
+    for call, places in by_call.items():
+        tensors = sample_tensors.at(call)
+        trials = [_errors_of(tensors, runs[at]) for at in places]
+        begun = each_with_errors(tensors, trials, bool(sample_tensors.facts.prompts))
+        for at in places:
+            found[at] = _finding(sample_tensors, verdict, runs[at], next(begun))
+    return [found[at] for at in range(len(runs))]
+
+
+def _finding(
+    sample_tensors: SampleTensors,
+    verdict: Judgement,
+    suspects: Sequence[Suspect],
+    first: Evaluation,
 ) -> Finding:
-    """Together. The finding is the first one's."""
     found = []
-    for call, gaps, kl in _effects(sample_tensors, verdict, suspects):
+    for call, gaps, kl in _effects(sample_tensors, verdict, suspects, first):
         fails = any(gap.problem(verdict.limit_db) for gap in gaps)
         if kl is not None:
             fails = kl > verdict.criteria.tokens.max_kl or (fails and suspects[0].is_fault)
@@ -219,10 +237,12 @@ def _is_only_rounded(measured: Measurement) -> bool:
 
 
 def _try_each(
-    suspects: list[Suspect], try_out: Callable[[Sequence[Suspect]], Finding], most_trials: int
+    suspects: list[Suspect],
+    try_out: Callable[[Sequence[Sequence[Suspect]]], list[Finding]],
+    most_trials: int,
 ) -> list[Finding]:
-    likely = narrow_down(suspects, lambda run: try_out(run).rank, most_trials)
-    return [try_out([suspect]) for suspect in likely]
+    likely = narrow_down(suspects, lambda runs: (it.rank for it in try_out(runs)), most_trials)
+    return try_out([[suspect] for suspect in likely])
 
 
 def deviations_of(tensors: CallTensors, suspect: Suspect) -> list[Deviation]:
@@ -234,8 +254,16 @@ def deviations_of(tensors: CallTensors, suspect: Suspect) -> list[Deviation]:
     return [change for change in (tensors.quantization(suspect.group), local) if change]
 
 
+def _errors_of(tensors: CallTensors, suspects: Sequence[Suspect]) -> Errors:
+    active = (it for it in suspects if tensors.call in it.calls)
+    return {it.group: partial(deviations_of, tensors, it) for it in active}
+
+
 def _effects(
-    sample_tensors: SampleTensors, verdict: Judgement, suspects: Sequence[Suspect]
+    sample_tensors: SampleTensors,
+    verdict: Judgement,
+    suspects: Sequence[Suspect],
+    first: Evaluation,
 ) -> Iterator[tuple[int, list[Gap], float | None]]:
     """Call by call, for as long as the errors can still show. With the KL of logits."""
     calls, state = sorted({call for suspect in suspects for call in suspect.calls}), None
@@ -247,41 +275,15 @@ def _effects(
             state = None
             continue
         tensors = sample_tensors.at(call)
-        active = (it for it in suspects if call in it.calls)
-        errors = {it.group: partial(deviations_of, tensors, it) for it in active}
+        errors = _errors_of(tensors, suspects)
         try:
-            evaluation = with_errors(tensors, errors, state)
+            evaluation = first if call == calls[0] else with_errors(tensors, errors, state)
             changed = evaluation.outputs(tensors.evidence.interface.written_inputs)
             is_logits = prompts and sample_tensors.methods[call] == prompts.decoder
             kl = compare_logits(tensors.outputs[0], changed[0]).kl if is_logits else None
             yield call, verdict.compare((sample_tensors.number, call), tensors.outputs, changed), kl
             if sample_tensors.facts.state and (follows or call + 1 in calls):
                 state = {**(state or tensors.reference_state.before), **evaluation.next_state()}
-        except (RuntimeError, IndexError, ValueError):
+        except CANNOT_COMPUTE:
             yield call, [Gap(wrong_shape="the float model cannot run on with this error")], None
             return
-
-
-def with_errors(
-    tensors: CallTensors,
-    errors: Mapping[Group, Callable[[], Iterable[Deviation | None]]],
-    state: State | None = None,
-) -> Evaluation:
-    """The float program at one call. `state` is what the errors of earlier calls have left."""
-    order, at = tensors.evidence.order, {group.reference_node: it for group, it in errors.items()}
-    first = 0 if state else min(order[node] for node in at)
-    # A loop asks again at every step.
-    remembered = len(at) if tensors.evidence.reference.loop_of else 0
-    changes = functools.lru_cache(remembered)(lambda node: [*filter(None, at[node]())])
-
-    def known(node: Node) -> torch.Tensor | None:
-        is_unaffected = order[node] < first or (is_random(node) and node not in at)
-        return tensors.reference_value(node) if is_unaffected else None
-
-    def adjust(node: Node, value: torch.Tensor, steps: Steps) -> torch.Tensor:
-        for change in changes(node) if node in at else ():
-            value = change.at(steps).apply(value)
-        return value
-
-    program, before = tensors.evidence.reference, state or tensors.reference_state.before
-    return Evaluation(program, tensors.inputs, known, adjust, before)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from opgap.tasks.engine.blame.effects import ByCall, Finding, Suspect, try_suspects
+from opgap.tasks.engine.blame.effects import ByCall, Finding, Suspect, try_alone
 from opgap.tasks.engine.compare.evidence import CallTensors
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.measuring import Measurement, is_within_input_rounding
@@ -29,7 +29,7 @@ def hidden_faults(
             if is_fault or it.overflow:
                 tried.add(group)
                 suspect = Suspect(group, it, sample_tensors.number, is_fault, (call,))
-                found = try_suspects(sample_tensors, verdict, [suspect])
+                found = try_alone(sample_tensors, verdict, suspect)
                 # x86 may carry fp16 in float32, so an overflow counts by what it would do.
                 if is_fault or found.fails_alone:
                     yield found

@@ -1,5 +1,6 @@
 """A language model's error by layer, and what kind of error it is."""
 
+import contextlib
 import itertools
 import re
 from collections import defaultdict
@@ -12,13 +13,15 @@ from opgap.artifacts.facts import TOKENS
 from opgap.artifacts.report.calls import LayerGap, StateGap, TokenFault
 from opgap.artifacts.report.schema import Culprit
 from opgap.artifacts.tables.rows import HandleRow
-from opgap.tasks.engine.blame.effects import Finding, with_errors
+from opgap.tasks.engine.blame.effects import Finding
+from opgap.tasks.engine.blame.injecting import each_with_errors
 from opgap.tasks.engine.blame.survey import Survey
 from opgap.tasks.engine.compare.evidence import CallTensors, Deviation
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.measuring import Measurement
 from opgap.tasks.engine.compare.tokens import compare_logits
 from opgap.tasks.engine.compare.verdict import Judgement
+from opgap.tasks.graphs.evaluation import CANNOT_COMPUTE
 
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _POSITIONAL = re.compile(r"rotary|rope|pos(ition)?s?_emb|embed_pos|wpe", re.IGNORECASE)
@@ -87,9 +90,9 @@ def _harm_of_precision(survey: Survey, layers: _Layers) -> dict[str, float]:
     runs = itertools.islice(_runs_of_tokens(survey.verdict), _MOST_RUNS)
     for number, calls in runs if rounded else ():
         tensors = survey.tensors_of(number).joined(calls)
-        for name, groups in rounded.items():
-            found[name] += _kl_with(tensors, groups, tensors.quantization, len(calls)) * len(calls)
-    return {name: fmean(each) for name, each in found.items() if each}
+        for name, kl in _kl_of_each(tensors, rounded, tensors.quantization, len(calls)):
+            found[name] += [kl] * len(calls)
+    return {name: fmean(each) for name, each in found.items()}
 
 
 def _harm_of_faults(survey: Survey, layers: _Layers) -> Iterator[tuple[str, float]]:
@@ -98,7 +101,7 @@ def _harm_of_faults(survey: Survey, layers: _Layers) -> Iterator[tuple[str, floa
         faults = {group: total for group, total in own.items() if total.is_fault}
         if first := min(faults.values(), key=lambda it: it.own_db, default=None):
             tensors = survey.tensors_of(first.sample).at(first.call)
-            yield from ((name, kl) for kl in _kl_with(tensors, faults, tensors.local))
+            yield from _kl_of_each(tensors, {name: faults}, tensors.local)
 
 
 def _runs_of_tokens(verdict: Judgement) -> Iterator[tuple[int, range]]:
@@ -114,22 +117,25 @@ def _runs_of_tokens(verdict: Judgement) -> Iterator[tuple[int, range]]:
             yield number, calls if is_dynamic else calls[-1:]
 
 
-def _kl_with(
+def _kl_of_each(
     tensors: CallTensors,
-    groups: Iterable[Group],
+    layers: Mapping[str, Iterable[Group]],
     error: Callable[[Group], Deviation | None],
     last: int = 0,
-) -> list[float]:
+) -> Iterator[tuple[str, float]]:
     """Of the `last` positions, or of all. No figure if the float model cannot run on."""
 
     def changes(group: Group) -> list[Deviation | None]:
         return [error(group)]
 
     try:
-        logits = with_errors(tensors, {it: partial(changes, it) for it in groups}).outputs()[0]
-    except (RuntimeError, IndexError, ValueError):
-        return []
-    return [compare_logits(*(it.flatten(0, -2)[-last:] for it in (tensors.outputs[0], logits))).kl]
+        right = tensors.outputs[0].flatten(0, -2)[-last:]
+    except CANNOT_COMPUTE:
+        return
+    trials = [{it: partial(changes, it) for it in groups} for groups in layers.values()]
+    for name, trial in zip(layers, each_with_errors(tensors, trials, True), strict=True):
+        with contextlib.suppress(*CANNOT_COMPUTE):
+            yield name, compare_logits(right, trial.outputs()[0].flatten(0, -2)[-last:]).kl
 
 
 def diagnose(

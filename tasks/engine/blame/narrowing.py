@@ -1,7 +1,7 @@
 """Picks the likely suspects out of many, with a number of trials that does not grow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 ItemT = TypeVar("ItemT")
@@ -9,7 +9,9 @@ _PIECES_PER_RUN = 4
 
 
 def narrow_down(
-    items: Sequence[ItemT], rank: Callable[[Sequence[ItemT]], Any], most_trials: int
+    items: Sequence[ItemT],
+    ranks: Callable[[Sequence[Sequence[ItemT]]], Iterable[Any]],
+    most_trials: int,
 ) -> list[ItemT]:
     """Those to try alone, in their order. With those trials, it takes at most `most_trials`.
 
@@ -21,7 +23,8 @@ def narrow_down(
     width = max(most_trials // rounds, _PIECES_PER_RUN)
     runs = _split(range(len(items)), width)
     while any(len(run) > 1 for run in runs):
-        runs.sort(key=lambda run: rank(items[run.start : run.stop]))
+        found = dict(zip(runs, ranks([items[it.start : it.stop] for it in runs]), strict=True))
+        runs.sort(key=found.__getitem__)
         runs = [piece for run in runs for piece in _split(run, _PIECES_PER_RUN)][:width]
     return [items[index] for index in sorted(run.start for run in runs)]
 

@@ -8,7 +8,7 @@ those that are culprits all the same are tried again, with everything else left 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opgap.tasks.engine.blame.effects import Finding, select_culprits, try_suspects
+from opgap.tasks.engine.blame.effects import Finding, select_culprits, try_alone
 from opgap.tasks.engine.compare.sample_tensors import SampleTensors
 from opgap.tasks.engine.compare.verdict import Judgement
 
@@ -26,6 +26,6 @@ def retry_neighbours(
         if suspect.is_fault or suspect.group not in followers:
             return finding
         alone = replace(suspect, has_float_inputs=True)
-        return try_suspects(tensors_of(suspect.sample), verdict, [alone])
+        return try_alone(tensors_of(suspect.sample), verdict, alone)
 
     return [*map(again, findings)]

@@ -10,6 +10,7 @@ from opgap.configs.precisions import INT8
 from opgap.tasks.engine.compare.evidence import CallTensors
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.overflow import find_overflow
+from opgap.tasks.graphs.evaluation import CANNOT_COMPUTE
 from opgap.tasks.graphs.gaps import Gap, worst
 from opgap.tasks.graphs.operators import base_name
 
@@ -84,7 +85,7 @@ def measure_groups(tensors: CallTensors) -> dict[Group, Measurement | str]:
                 broken.add(group.node)
             local = tensors.local(group).gap(group.step)
             change = tensors.quantization(group)
-        except (RuntimeError, IndexError, ValueError) as error:
+        except CANNOT_COMPUTE as error:
             reason = str(error).partition("\n")[0]
             results[group] = f"PyTorch could not recompute it from the device's inputs: {reason}"
             continue

@@ -9,6 +9,7 @@ import torch
 
 from opgap.artifacts.facts import ModelFacts
 from opgap.tasks.engine.compare.evidence import CallTensors, Evidence, JoinedCalls, States
+from opgap.tasks.graphs.evaluation import CANNOT_COMPUTE
 from opgap.tasks.graphs.state import StateLog
 from opgap.tasks.graphs.tensors import read_sequence
 
@@ -64,6 +65,6 @@ class SampleTensors:
         last = self.at(call - 1)
         try:
             written = last.in_target(last.device_value).next_state()
-        except (RuntimeError, IndexError, ValueError):
+        except CANNOT_COMPUTE:
             return replace(seen, unknown=self._hidden)
         return replace(seen, before={**last.device_state.before, **written, **seen.before})

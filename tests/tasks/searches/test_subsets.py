@@ -72,9 +72,9 @@ def test_a_pattern_that_repeats_in_every_layer_is_dropped_at_once():
 def test_the_worst_of_thousands_of_suspects_is_found_in_a_bounded_number_of_trials(guilty):
     trials = []
 
-    def try_out(suspects):
-        trials.append(suspects)
-        return SimpleNamespace(rank=guilty not in suspects, suspects=suspects)
+    def try_out(runs):
+        trials.extend(runs)
+        return [SimpleNamespace(rank=guilty not in it, suspects=it) for it in runs]
 
     findings = _try_each(list(range(5000)), try_out, _MOST_TRIALS)
     assert min(findings, key=lambda found: found.rank).suspects == [guilty]
@@ -91,7 +91,7 @@ def test_a_few_large_errors_stand_out_from_the_small_ones_of_all_the_others(coun
         trials.append(run)
         return -sum(1000 if item in guilty else noise[item] for item in run)
 
-    likely = narrow_down(range(count), rank, 96)
+    likely = narrow_down(range(count), lambda runs: map(rank, runs), 96)
     assert guilty <= set(likely)
     assert len(trials) + len(likely) <= 96
     assert count > 96 or likely == list(range(count))
