@@ -239,11 +239,17 @@ class Evaluation:
 
 
 def _at_once(layer: Node, sources: Mapping[Evaluation, torch.Tensor]) -> Sequence[torch.Tensor]:
-    first = next(iter(sources))
-    joined = copy.copy(first)
-    joined._values = {layer.all_input_nodes[0]: torch.stack([*sources.values()])}
-    joined._adjust, joined._uses = unchanged, None
-    return joined.value(layer).unbind()  # type: ignore[no-any-return]
+    joined, source = copy.copy(next(iter(sources))), torch.stack([*sources.values()])
+    # On AMD's cores, oneDNN takes half the time of MKL, which PyTorch would choose.
+    is_plain = source.dtype is torch.float32 and layer not in joined._program.streamed
+    if is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        source = source.to_mkldnn()
+    joined._values, joined._adjust, joined._uses = (
+        {layer.all_input_nodes[0]: source},
+        unchanged,
+        None,
+    )
+    return [*joined.value(layer).to_dense()]
 
 
 def _in_its_dtype(node: Node, value: Any) -> Any:

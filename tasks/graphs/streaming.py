@@ -27,14 +27,16 @@ def stream(layer: Node, weight: Node, value_of: Callable[[Node], Any]) -> torch.
     (source, bias, *_), (integers, block, scales, zeros, *others), named = given
     scales, zeros = (it if it is None else it.view(len(integers), -1) for it in (scales, zeros))
     assert callable(weight.target)
-    results, step = [], max(_VALUES_AT_ONCE // integers.shape[1], 1)
+    # Filled in place: small results between the pieces would keep malloc from reusing their memory.
+    result: torch.Tensor = source.new_empty((*source.shape[:-1], len(integers)))
+    step = max(_VALUES_AT_ONCE // integers.shape[1], 1)
     for start in range(0, len(integers), step):
         own, scale, zero, added = (
             it if it is None else it[start : start + step] for it in (integers, scales, zeros, bias)
         )
         rows = weight.target(own, block, scale, zero, *others, **named)
-        results.append(torch.nn.functional.linear(source, rows, added))
-    return torch.cat(results, -1)
+        result[..., start : start + step] = torch.nn.functional.linear(source, rows, added)
+    return result
 
 
 def _has_scales_by_row(weight: Node) -> bool:
