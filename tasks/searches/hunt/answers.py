@@ -64,7 +64,7 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
         graph.inputs
         and graph.outputs
         and all(map(_is_tame, (it for own in calls for it in _results(graph, own))))
-        and not any(_has_negative_power(graph, it) for it in calls)
+        and not any(_has_negative_count(graph, it) for it in calls)
     ):
         return None
     pairs = (
@@ -101,11 +101,15 @@ def _is_tame(tensor: torch.Tensor) -> bool:
     return is_real and _largest(tensor) < torch.finfo(torch.float16).max
 
 
-def _has_negative_power(graph: Graph, values: Values) -> bool:
-    """Of an integer, which PyTorch refuses for a number and only tolerates for a tensor."""
-    powers = (it for name, it in graph.steps.items() if not values[name].is_floating_point())
-    exponents = (it.arguments["exponent"] for it in powers if it.name == "pow")
-    return any(isinstance(it, Value) and values[it.name].min() < 0 for it in exponents)
+def _has_negative_count(graph: Graph, values: Values) -> bool:
+    """An integer's power or shift, which PyTorch tolerates where no standard defines it."""
+    steps = (it for name, it in graph.steps.items() if not values[name].is_floating_point())
+    counts = (
+        it.arguments["exponent" if it.name == "pow" else "other"]
+        for it in steps
+        if it.name == "pow" or "shift" in it.name
+    )
+    return any(values[it.name].min() < 0 if isinstance(it, Value) else it < 0 for it in counts)
 
 
 def _disturbed(noise: float, random: torch.Generator, tensor: torch.Tensor) -> torch.Tensor:

@@ -117,9 +117,19 @@ def test_what_has_failed_is_avoided_and_its_operator_is_not():
     )
 
 
-@pytest.mark.parametrize(("power", "counts"), [(2, True), (-2, False), (-2.0, True)])
-def test_an_integer_has_no_negative_power(power, counts):
-    step = "pow.Tensor_Tensor", {"self": X, "exponent": Value("power")}
+@pytest.mark.parametrize(
+    ("op", "arguments", "power", "counts"),
+    [
+        ("pow.Tensor_Tensor", {"exponent": Value("power")}, 2, True),
+        ("pow.Tensor_Tensor", {"exponent": Value("power")}, -2, False),
+        ("pow.Tensor_Tensor", {"exponent": Value("power")}, -2.0, True),
+        ("bitwise_left_shift.Tensor", {"other": Value("power")}, 2, True),
+        ("bitwise_right_shift.Tensor", {"other": Value("power")}, -2, False),
+        ("__lshift__.Scalar", {"other": -3}, 0, False),
+    ],
+)
+def test_an_integer_has_no_negative_power_or_shift(op, arguments, power, counts):
+    step = op, {"self": X, **arguments}
     graph = chain(torch.tensor([2, 3]), step, power=torch.tensor(power))
     assert bool(answers_of(graph, FP32)) == counts
 
