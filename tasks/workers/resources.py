@@ -41,6 +41,12 @@ def default_memory_limit() -> int:
     return int(min([psutil.virtual_memory().total, *limits]) * _MEMORY_SHARE)
 
 
+def own_bytes(process: psutil.Process) -> int:
+    """Without mapped files, such as weights, which the kernel can drop. Only Linux tells those."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
 def free_memory() -> int:
     spare = (limit - used for limit, used in _container_memory())
     return min([psutil.virtual_memory().available, *spare])

@@ -20,7 +20,7 @@ import psutil
 from opgap.tasks.workers import boot, worker
 from opgap.tasks.workers.failures import DISK_FULL, tells_of_a_full_disk
 from opgap.tasks.workers.messages import INTERRUPTIBLE, Blame, JobRequest, Reply, dumps
-from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit, peak_bytes_in
+from opgap.tasks.workers.resources import GIGABYTE, default_memory_limit, own_bytes, peak_bytes_in
 
 _CHECK_SECONDS = 0.05
 _GRACE_SECONDS = 5
@@ -131,7 +131,7 @@ def _watch(
                 " If it is slow and not stuck, raise 'timeout_s' in the sweep file."
             )
         with contextlib.suppress(psutil.Error):
-            if process.memory_info().rss > most_bytes:
+            if own_bytes(process) > most_bytes:
                 return (
                     f"The worker passed its memory limit of {most_bytes / GIGABYTE:.1f} GB"
                     " and was killed (SIGKILL). If it needs more, raise 'memory_gb' in the sweep"

@@ -1,6 +1,7 @@
 """Jobs that misbehave in each way that backend code does."""
 
 import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -32,6 +33,14 @@ def die(store, how):
         while True:
             hoard.append(b"x" * (50 << 20 if how == "hoard" else 1))
             time.sleep(0.02)
+
+
+def read_mapped(store, file, times):
+    with Path(file).open("rb") as opened:
+        maps = [mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY) for _ in range(times)]
+    pages = sum(len(it[:: mmap.PAGESIZE]) for it in maps)
+    time.sleep(0.3)
+    return pages * mmap.PAGESIZE
 
 
 def hang_with_child(store, pid_file):

@@ -59,6 +59,11 @@ def test_a_death_is_a_failure_with_its_cause_and_the_end_of_the_log(
     assert capfd.readouterr() == ("", "")
 
 
+def test_mapped_weights_do_not_count_towards_the_memory_limit(tmp_path):
+    (file := tmp_path / "weights").write_bytes(bytes(32 << 20))
+    assert call(tmp_path, "read_mapped", file, 64, gigabytes=1.5) == 2 << 30
+
+
 def test_cancelling_ends_the_worker_and_what_it_started(tmp_path):
     pid_file = tmp_path / "pids"
     with ThreadPoolExecutor(1) as thread:
