@@ -101,7 +101,8 @@ class Cause(Record):
         if ours and ours == theirs and {*self.ops} & {*other.ops}:
             return True
         if self._is_at_like(other):
-            return bool(ours & theirs or not (ours and theirs))
+            need_dtypes = ours & _DTYPES and theirs & _DTYPES
+            return bool(ours & theirs or need_dtypes or not (ours and theirs))
         general = ours if self.at == ANY_OPERATOR else theirs
         is_covered = bool(general) and general <= ours & theirs
         return ANY_OPERATOR in (self.at, other.at) and (is_covered or self.ops[-1] == other.ops[-1])

@@ -8,7 +8,8 @@ import torch
 
 from opgap.configs.precisions import Precision
 from opgap.tasks.graphs.gaps import measure
-from opgap.tasks.searches.hunt.graphs import Graph, Value, Values
+from opgap.tasks.searches.hunt.domains import is_defined
+from opgap.tasks.searches.hunt.graphs import Graph, Values
 
 # Each operator's rounding, generously, as a share of its largest value.
 _NOISE = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 6e-3}
@@ -64,7 +65,7 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
         graph.inputs
         and graph.outputs
         and all(map(_is_tame, (it for own in calls for it in _results(graph, own))))
-        and not any(_has_negative_count(graph, it) for it in calls)
+        and all(is_defined(it, own, own[name]) for own in calls for name, it in graph.steps.items())
     ):
         return None
     pairs = (
@@ -99,17 +100,6 @@ def _is_tame(tensor: torch.Tensor) -> bool:
     """Real and finite, also in fp16, and with no integer that could overflow."""
     is_real = bool(tensor.numel()) and not tensor.is_complex()
     return is_real and _largest(tensor) < torch.finfo(torch.float16).max
-
-
-def _has_negative_count(graph: Graph, values: Values) -> bool:
-    """An integer's power or shift, which PyTorch tolerates where no standard defines it."""
-    steps = (it for name, it in graph.steps.items() if not values[name].is_floating_point())
-    counts = (
-        it.arguments["exponent" if it.name == "pow" else "other"]
-        for it in steps
-        if it.name == "pow" or "shift" in it.name
-    )
-    return any(values[it.name].min() < 0 if isinstance(it, Value) else it < 0 for it in counts)
 
 
 def _disturbed(noise: float, random: torch.Generator, tensor: torch.Tensor) -> torch.Tensor:

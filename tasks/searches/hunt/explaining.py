@@ -44,8 +44,9 @@ def cause_of(reduction: Reduction, owner: str, at: str = "") -> Cause:
 def explained(trials: Trials, reduction: Reduction, known: Sequence[Cause]) -> Cause | Lead:
     """It stops as soon as the cause is one of those that are known."""
     reduction.to_core_operators()
-    owner = owner_of(trials, reduction)
     reduction.to_plainest_form()
+    # Only now: the CPU kernels may have failed for a reason that the plain form lacks.
+    owner = owner_of(trials, reduction)
     # Kernels that ignore a layout all make the one mistake.
     layouts = {
         TRANSPOSED,

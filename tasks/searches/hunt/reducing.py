@@ -60,11 +60,11 @@ class Reduction:
                 self.take(shorter)
 
     def to_first_mistake(self) -> None:
-        """A wrong index can crash the operator that reads it."""
+        """A wrong index or shape can crash the operator that reads it."""
         earlier = [*self.graph.steps][:-1]
         if self.failure.crash and earlier:
             trial = self._trials.run(shorter := self.graph.only(earlier))
-            if trial.kind == "wrong":
+            if trial.kind == "wrong" or (trial.crash and not trial.crash.is_refusal):
                 self.graph, self.failure = shorter, trial
                 self.to_fewest_steps()
 

@@ -20,11 +20,13 @@ from opgap.tasks.backends.lowering import interpret_delegates
 from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.engine.execute.plainly import to_edge_plainly
 from opgap.tasks.searches.hunt.answers import answers_of
-from opgap.tasks.searches.hunt.crashes import raised_by
+from opgap.tasks.searches.hunt.crashes import Crash, raised_by
 from opgap.tasks.searches.hunt.drawing import Drawing
+from opgap.tasks.searches.hunt.explaining import explained
 from opgap.tasks.searches.hunt.graphs import WRITE, Graph, Leaf, Model, Step, Value
+from opgap.tasks.searches.hunt.reducing import Reduction
 from opgap.tasks.searches.hunt.steering import Steering
-from opgap.tasks.searches.hunt.trials import Trials
+from opgap.tasks.searches.hunt.trials import Trial, Trials
 
 X = Value("x")
 
@@ -134,6 +136,30 @@ def test_an_integer_has_no_negative_power_or_shift(op, arguments, power, counts)
     assert bool(answers_of(graph, FP32)) == counts
 
 
+@pytest.mark.parametrize(
+    ("op", "arguments"),
+    [
+        ("index_put.default", {"indices": [Value("at")], "values": Value("new")}),
+        ("put.default", {"index": Value("at"), "source": Value("new")}),
+        ("index_copy.default", {"dim": 0, "index": Value("at"), "source": Value("new")}),
+        ("scatter.src", {"dim": 0, "index": Value("at"), "src": Value("new")}),
+    ],
+)
+def test_only_a_sum_may_write_a_place_twice(op, arguments):
+    def counts(places, **more):
+        step, new = (op, {"self": X, **arguments, **more}), torch.tensor([5.0, 7.0])
+        return bool(answers_of(chain(torch.ones(3), step, at=torch.tensor(places), new=new), FP32))
+
+    assert (counts([2, 0]), counts([2, 2])) == (True, False)
+    assert "put" not in op or counts([2, 2], accumulate=True)
+
+
+@pytest.mark.parametrize(("mode", "counts"), [({}, True), ({"rounding_mode": "trunc"}, False)])
+def test_a_quotient_of_exactly_one_is_not_rounded(mode, counts):
+    step = f"div.Tensor{'_mode' * len(mode)}", {"self": X, "other": X, **mode}
+    assert bool(answers_of(chain(torch.tensor([0.3, 1.7]), step), FP32)) == counts
+
+
 def test_a_result_that_vanishes_may_be_off_by_the_rounding_of_its_input():
     graph = chain(torch.tensor([-6.0]), ("gelu.default", {"self": X}))
     (answer,) = answers_of(graph, FP16).values()
@@ -184,6 +210,32 @@ def test_an_interpreted_program_returns_state_as_it_was_after_each_call():
     assert [pytree.tree_leaves(it)[-1].tolist() for it in calls] == [[1, 1], [2, 2]]
 
 
+def test_a_fault_is_the_backends_even_if_its_first_form_also_failed_without_it():
+    resize = {"input": X, "output_size": None, "align_corners": False, "scale_factors": [1.7, 1.7]}
+    steps = (
+        ("upsample_bilinear2d.vec", resize),
+        ("unsqueeze.default", {"self": Value("s0"), "dim": 0}),
+    )
+    graph = chain(PICTURE.contiguous(memory_format=torch.channels_last), *steps)
+    with Trials(target_of("xnnpack")) as trials:
+        failure = trials.run(graph)
+        assert trials.without_backend(graph).fails_like(failure)
+        found = explained(trials, Reduction(trials, graph, failure), [cause("upsample_bilinear2d")])
+    assert (found.backend, found.conditions) == ("xnnpack", ())
+
+
+def test_a_crash_gives_way_to_one_of_an_earlier_operator():
+    steps = (
+        ("hardtanh.default", {"self": X, "min_val": 0.2}),
+        ("relu.default", {"self": Value("s0")}),
+    )
+    with Trials(target_of("xnnpack")) as trials:
+        later = Trial("crash", crash=Crash("elsewhere", "Another error"))
+        (reduction := Reduction(trials, chain(PICTURE, *steps), later)).to_first_mistake()
+    assert [it.name for it in reduction.graph.steps.values()] == ["hardtanh"]
+    assert "op_hardtanh" in reduction.failure.crash.signature
+
+
 def cause(at, **fields):
     return Cause(**{"backend": "xnnpack", "kind": "wrong", "ops": (at,), "at": at, **fields})
 
@@ -215,6 +267,7 @@ def on_two_backends(*conditions):
             True,
         ),
         (cause("pool", conditions=("ceil_mode",)), cause("pool", conditions=("divisor",)), False),
+        (cause("fmod", conditions=("bool",)), cause("fmod", conditions=("integers",)), True),
         (cause("div", conditions=("integers",)), cause("fmod", conditions=("integers",)), False),
         (cause("any", conditions=("state",)), cause("relu", conditions=("state",)), True),
         (cause("prelu", signature="a.py:f"), cause("pool", signature="a.py:f"), False),
