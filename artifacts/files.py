@@ -2,6 +2,7 @@
 
 ATEN_PROGRAM = "program.pt2"
 TENSOR = ".tensor"
+TENSOR_BLOB = "tensor"
 """Ends the name of each of a program's large tensors, which begins with the program's."""
 INPUTS = "inputs.parquet"
 STATE = "state.parquet"

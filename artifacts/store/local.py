@@ -12,7 +12,7 @@ from typing import IO, Any, ClassVar, TypeVar
 
 from filelock import FileLock
 
-from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR
+from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR, TENSOR_BLOB
 from opgap.artifacts.formats import Record, StoreError
 from opgap.artifacts.keys import remembered_digest
 from opgap.artifacts.store.manifests import MANIFEST, Manifest, checksum, size_in
@@ -204,7 +204,7 @@ class Store:
 
     def _keep(self, file: Path) -> str:
         # Each program numbers its tensors anew.
-        name = "tensor" if file.suffix == TENSOR else file.name
+        name = TENSOR_BLOB if file.suffix == TENSOR else file.name
         # It may be a link to a blob, which is then read only once.
         file = file.resolve()
         blob = f"{BLOBS}/{remembered_digest(file)}/{name}"

@@ -240,16 +240,27 @@ class Evaluation:
 
 def _at_once(layer: Node, sources: Mapping[Evaluation, torch.Tensor]) -> Sequence[torch.Tensor]:
     joined, source = copy.copy(next(iter(sources))), torch.stack([*sources.values()])
-    # On AMD's cores, oneDNN takes half the time of MKL, which PyTorch would choose.
-    is_plain = source.dtype is torch.float32 and layer not in joined._program.streamed
-    if is_plain and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+    if _suits_onednn(source, *map(joined._program.constants.get, layer.all_input_nodes[1:])):
         source = source.to_mkldnn()
     joined._values, joined._adjust, joined._uses = (
         {layer.all_input_nodes[0]: source},
         unchanged,
         None,
     )
-    return [*joined.value(layer).to_dense()]
+    # Copies, since as_strided would read the others' memory.
+    return [it.clone() for it in joined.value(layer).to_dense()]
+
+
+def _suits_onednn(source: torch.Tensor, weight: Any, *bias: Any) -> bool:
+    """On AMD's cores it takes half of MKL's time. It misreads a bias that is no plain row."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if (
+        not has_both
+        or source.dtype is not torch.float32
+        or any(it is None for it in (weight, *bias))
+    ):
+        return False
+    return all(it.shape == weight.shape[:1] and it.is_contiguous() for it in bias)
 
 
 def _in_its_dtype(node: Node, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.nn import Parameter
 
-from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR
+from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR, TENSOR_BLOB
 from opgap.tasks.compat import patches
 
-_MAPPED: dict[tuple[int, int], Path] = {}
-"""By address and size, the file that some memory was mapped from."""
+_MAPPED: weakref.WeakKeyDictionary[torch.UntypedStorage, Path] = weakref.WeakKeyDictionary()
+"""The blob that each was mapped from."""
 
 
 @contextlib.contextmanager
@@ -44,23 +45,25 @@ def map_tensors(program: ExportedProgram, places: str, path_of: Callable[[str], 
     storages: dict[str, Any] = {}
     for at, name, file, size, view in json.loads(places):
         if file not in storages:
-            storages[file] = torch.UntypedStorage.from_file(str(path_of(file)), False, size)
-            _MAPPED[storages[file].data_ptr(), size] = path_of(file)
+            path = path_of(file)
+            storages[file] = torch.UntypedStorage.from_file(str(path), False, size)
+            # Any other file may be gone before a link to it is committed.
+            if path.name == TENSOR_BLOB:
+                _MAPPED[storages[file]] = path
         _tensors_of(program)[at][name].set_(storages[file], *view)
 
 
 def _write(storage: torch.UntypedStorage, file: Path) -> None:
-    """One that is still as it was mapped becomes a link, which the store takes for that file."""
-    source, size = _MAPPED.get((storage.data_ptr(), storage.nbytes())), storage.nbytes()
+    """One that is still as it was mapped becomes a link, which the store takes for that blob."""
+    source, size = _MAPPED.get(storage), storage.nbytes()
     words = torch.empty(0, dtype=torch.uint8 if size % 8 else torch.int64).set_(storage)
-    if (
-        source
-        and source.exists()
-        and torch.equal(words, torch.from_file(str(source), False, len(words), dtype=words.dtype))
-    ):
-        file.symlink_to(source)
-    else:
-        words.numpy().tofile(file)
+    # Not every file system has links.
+    with contextlib.suppress(OSError):
+        if source and source.stat().st_size == size:
+            stored = torch.from_file(str(source), False, len(words), dtype=words.dtype)
+            if torch.equal(words, stored):
+                return file.symlink_to(source)
+    return words.numpy().tofile(file)
 
 
 def _tensors_of(program: ExportedProgram) -> tuple[dict[str, Any], ...]:

@@ -1,10 +1,13 @@
 """Calls that PyTorch answers, though a backend is free to answer otherwise."""
 
+import re
+
 import torch
 
 from opgap.tasks.searches.hunt.graphs import Step, Value, Values
 
 _WRITTEN = {"index_put": "values", "put": "source", "index_copy": "source", "scatter": "src"}
+_COUNTING = re.compile(r"pow|bitwise_\w+_shift|__[lr]shift__")
 _ROUNDING_DIVISIONS = ("floor_divide", "remainder", "fmod")
 
 
@@ -15,7 +18,7 @@ def is_defined(step: Step, values: Values, result: torch.Tensor) -> bool:
         # With a reciprocal, x / x may be just below 1. Noise on x itself would not show that.
         rounds = step.name in _ROUNDING_DIVISIONS or "rounding_mode" in step.arguments
         return not (rounds and len({*step.sources}) < len(step.sources))
-    if step.name != "pow" and "shift" not in step.name:
+    if not _COUNTING.fullmatch(step.name):
         return True
     count = step.arguments["exponent" if step.name == "pow" else "other"]
     return bool((values[count.name].min() if isinstance(count, Value) else count) >= 0)
@@ -24,7 +27,7 @@ def is_defined(step: Step, values: Values, result: torch.Tensor) -> bool:
 def _writes_a_place_twice(step: Step, values: Values) -> bool:
     """Which value stays is then open. With each numbered, one of the numbers gets lost."""
     given, written = step.arguments, _WRITTEN.get(step.name, "")
-    if not isinstance(given.get(written), Value) or {"accumulate", "reduce"} & given.keys():
+    if not isinstance(given.get(written), Value) or given.get("accumulate") or "reduce" in given:
         return False
     target, source = (values[given[it].name] for it in ("self", written))
     own = {

@@ -97,3 +97,18 @@ def test_together_each_gets_what_it_would_alone_and_one_that_fails_spoils_no_oth
         torch.testing.assert_close(ours.outputs(), alone.outputs())
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         together[3].outputs()
+
+
+@pytest.mark.parametrize("bias", [torch.arange(12.0)[::2], torch.tensor(3.0), torch.arange(6.0)])
+def test_together_a_layer_takes_any_bias_and_each_result_has_its_own_memory(bias):
+    class Strided(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).as_strided((3, 6), (6, 1), 6)
+
+    module, inputs = Strided(8, 6), torch.randn(3, 4, 8)
+    module.bias = nn.Parameter(bias)
+    program = Program(torch.export.export(module, (inputs[0].clone(),)).run_decompositions({}))
+    together = [Evaluation(program, [it]) for it in inputs]
+    Evaluation.advance_together(together)
+    assert program.linears
+    torch.testing.assert_close([it.outputs()[0] for it in together], [*map(module, inputs)])

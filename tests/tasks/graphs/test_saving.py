@@ -1,5 +1,7 @@
 """A saved program's large tensors are files of their own, and come back as they were."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
@@ -78,3 +80,18 @@ def test_a_program_that_is_saved_again_writes_only_the_tensors_that_have_changed
     again = read_program(lambda name: store.path(entry, name))
     torch.testing.assert_close(tensors_of(again), tensors_of(program), rtol=0, atol=0)
     assert not tensors_of(saved[1]())["keys"].any()
+
+
+def test_files_outside_a_store_are_not_linked_and_links_are_not_needed(
+    saved, tmp_path, monkeypatch
+):
+    def saved_in(name, program):
+        (folder := tmp_path / name).mkdir()
+        save_program(program, folder)
+        assert not any(it.is_symlink() for it in folder.iterdir())
+        return read_program(folder.joinpath)
+
+    saved_in("again", saved_in("outside", saved[0]))
+    monkeypatch.setattr("os.symlink", Mock(side_effect=PermissionError))
+    again = saved_in("without links", saved[1]())
+    torch.testing.assert_close(tensors_of(again), tensors_of(saved[0]), rtol=0, atol=0)

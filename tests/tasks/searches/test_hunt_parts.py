@@ -128,6 +128,7 @@ def test_what_has_failed_is_avoided_and_its_operator_is_not():
         ("bitwise_left_shift.Tensor", {"other": Value("power")}, 2, True),
         ("bitwise_right_shift.Tensor", {"other": Value("power")}, -2, False),
         ("__lshift__.Scalar", {"other": -3}, 0, False),
+        ("fft_fftshift.default", {}, 0, True),
     ],
 )
 def test_an_integer_has_no_negative_power_or_shift(op, arguments, power, counts):
@@ -151,7 +152,8 @@ def test_only_a_sum_may_write_a_place_twice(op, arguments):
         return bool(answers_of(chain(torch.ones(3), step, at=torch.tensor(places), new=new), FP32))
 
     assert (counts([2, 0]), counts([2, 2])) == (True, False)
-    assert "put" not in op or counts([2, 2], accumulate=True)
+    if "put" in op:
+        assert [counts([2, 2], accumulate=it) for it in (True, False)] == [True, False]
 
 
 @pytest.mark.parametrize(("mode", "counts"), [({}, True), ({"rounding_mode": "trunc"}, False)])
