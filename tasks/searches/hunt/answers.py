@@ -79,7 +79,8 @@ def answers_of(graph: Graph, precision: Precision) -> dict[str, Answer] | None:
 
     def answer(name: str) -> Answer:
         read = max(_largest(own[it]) for own in calls for it in graph.steps[name].sources)
-        return Answer([it[name] for it in calls], precision, noise * read)
+        # Zeros have no size of their own, and an approximation need not go through them.
+        return Answer([it[name] for it in calls], precision, noise * (read or 1.0))
 
     return {name: answer(name) for name in graph.outputs}
 

@@ -162,8 +162,9 @@ def test_a_quotient_of_exactly_one_is_not_rounded(mode, counts):
     assert bool(answers_of(chain(torch.tensor([0.3, 1.7]), step), FP32)) == counts
 
 
-def test_a_result_that_vanishes_may_be_off_by_the_rounding_of_its_input():
-    graph = chain(torch.tensor([-6.0]), ("gelu.default", {"self": X}))
+@pytest.mark.parametrize("given", [-6.0, 0.0])
+def test_a_result_that_vanishes_may_be_off_by_the_rounding_of_its_input(given):
+    graph = chain(torch.tensor([given]), ("gelu.default", {"self": X}))
     (answer,) = answers_of(graph, FP16).values()
     assert [answer.is_missed_by([it + off for it in answer.calls]) for off in (1e-7, 0.1)] == [
         False,
