@@ -23,6 +23,7 @@ _FILLS = re.compile(r"fill|full|(ones|zeros|full)_like")
 _TWINS = {"min": "max", "amin": "amax", "argmin": "argmax", "minimum": "maximum"}
 _TWINS |= dict.fromkeys(("gt", "le", "lt"), "ge")
 _LEAST_LIKENESS = 0.7
+_WORDS_OF_A_REASON = 16
 
 
 class Cause(Record):
@@ -108,10 +109,11 @@ class Cause(Record):
         return ANY_OPERATOR in (self.at, other.at) and (is_covered or self.ops[-1] == other.ops[-1])
 
     def _is_worded_like(self, other: "Cause") -> bool:
-        """One check in Python refuses many operators, and names each."""
+        """One check refuses many operators, and names each. A short status says nothing."""
         first, second = sorted(it.said.split() for it in (self, other))
-        likeness = SequenceMatcher(None, first, second).ratio()
-        return all(" in " in it.signature for it in (self, other)) and likeness >= _LEAST_LIKENESS
+        is_python = all(" in " in it.signature for it in (self, other))
+        is_telling = is_python or min(len(first), len(second)) >= _WORDS_OF_A_REASON
+        return is_telling and SequenceMatcher(None, first, second).ratio() >= _LEAST_LIKENESS
 
     @property
     def title(self) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from opgap.configs.precisions import Precision
+from opgap.tasks.compat.pytorch import pytree
 from opgap.tasks.graphs.gaps import measure
 from opgap.tasks.searches.hunt.domains import is_defined
 from opgap.tasks.searches.hunt.graphs import Graph, Values
@@ -90,7 +91,8 @@ def _results(graph: Graph, values: Values) -> Iterator[torch.Tensor]:
     yield from values.values()
     for step in graph.steps.values():
         if step.pick is not None:
-            yield from (it for it in step._replace(pick=None).call(values) if it.numel())
+            results = pytree.tree_leaves(step._replace(pick=None).call(values))
+            yield from (it for it in results if it is not None and it.numel())
 
 
 def _largest(tensor: torch.Tensor) -> float:

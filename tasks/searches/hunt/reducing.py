@@ -208,7 +208,8 @@ def _decomposed(graph: Graph) -> Graph | None:
     except Exception:
         return None
     leaves = {it.name: leaf for it, leaf in zip(program.inputs, graph.inputs.values(), strict=True)}
-    leaves |= {it.name: Leaf("weight", value) for it, value in program.constants.items()}
+    held = (pair for pair in program.constants.items() if isinstance(pair[1], torch.Tensor))
+    leaves |= {it.name: Leaf("weight", value) for it, value in held}
     steps = dict(_steps_of(program))
     needed = {
         *(name for it in steps.values() for name in it.sources),

@@ -172,6 +172,12 @@ def test_a_result_that_vanishes_may_be_off_by_the_rounding_of_its_input(given):
     ]
 
 
+def test_an_operator_may_return_a_list_beside_the_result_that_is_read():
+    step = "histogramdd.default", {"self": X, "bins": [2], "range": [0.0, 4.0]}, 0
+    graph = chain(torch.tensor([[1.0], [1.2], [3.0]]), step)
+    assert answers_of(graph, FP32)["step"].calls[0].tolist() == [2, 1]
+
+
 def test_a_window_with_nothing_but_padding_has_no_index():
     def indices(width):
         window = {"self": X, "kernel_size": [1, 2], "padding": [0, 1], "dilation": [1, 2]}
@@ -257,6 +263,11 @@ def raised_in(file, op, *conditions, said="IndexError: tuple index out of range"
     return cause(op, kind="crash", signature=place, conditions=conditions, said=said)
 
 
+def in_the_runtime(said):
+    place = {"kind": "crash", "signature": "Backend.cpp:163"}
+    return [cause(op, said=said.format(at), **place) for at, op in enumerate(("gt", "diagonal"))]
+
+
 def on_two_backends(*conditions):
     return [refused("add", "no", backend=it, conditions=conditions) for it in ("qnn", "tosa")]
 
@@ -300,6 +311,8 @@ def on_two_backends(*conditions):
         (cause("any", conditions=("channels_last",)), in_pass("any", "channels_last"), False),
         (cause("ge", conditions=("bool",), pass_name="Convert"), in_pass("pow", "bool"), True),
         (raised_in("a.py", "pad"), raised_in("b.py", "pad", said="KeyError: 'val'"), False),
+        (*in_the_runtime("Propagating input shapes failed with code: {}"), False),
+        (*in_the_runtime(f"The binary binds {{}} tensors, but{' it was passed more' * 3}"), True),
         (*on_two_backends("state"), True),
         (*on_two_backends("min_val"), False),
         (refused("full", "two inputs"), cause("fill", kind="crash", signature="a.cpp:1"), True),
