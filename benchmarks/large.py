@@ -23,9 +23,10 @@ def check_llama(billions: float, folder: Path) -> None:
     cost, report = measure_sweep(*cell, "--prompts", prompts, "--tokens", "8", "--store", store)
     stored = sum(it.stat().st_size for it in store.rglob("*") if it.is_file())
     (made,) = report.cells
+    # A worker that goes on to the next stage has its peak there.
     print_table(
-        ["stage", "wall", "largest process"],
-        ([it, f"{made.seconds[it]:.0f} s", f"{made.peak_mb[it]} MB"] for it in made.seconds),
+        ["stage", "seconds", "largest process, MB"],
+        ([it, f"{made.seconds[it]:.0f}", made.peak_mb.get(it, "")] for it in made.seconds),
     )
     print(f"{cost.wall_s:.0f} s, {cost.peak_mb} MB in all, and a store of {stored >> 20} MB.")
 
