@@ -2,8 +2,8 @@
 
 ATEN_PROGRAM = "program.pt2"
 TENSOR = ".tensor"
-TENSOR_BLOB = "tensor"
 """Ends the name of each of a program's large tensors, which begins with the program's."""
+TENSOR_BLOB = "tensor"
 INPUTS = "inputs.parquet"
 STATE = "state.parquet"
 DRIVES = "drives.pickle"
