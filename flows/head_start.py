@@ -23,14 +23,14 @@ def gains_by_a_head_start(start: Start) -> bool:
 
 
 @contextlib.contextmanager
-def head_start(store: Store, start: Start) -> Iterator[RunFolder]:
+def head_start(store: Store, start: Start, is_last: bool) -> Iterator[RunFolder]:
     """The run exists from now on, so that `gc` spares what the script stores."""
     with store.locked():
         run = start.create_run(store, None)
     work = Work(RunContext.of(run, start.sweep), "export", (*start.sweep.cells(),), Progress())
     token = BEGUN.set((start, run))
     try:
-        with run.being_worked_on(), begun_early(work):
+        with run.being_worked_on(), begun_early(work, is_last):
             yield run
     finally:
         BEGUN.reset(token)

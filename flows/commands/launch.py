@@ -38,10 +38,11 @@ def launch(options: Launch, observer: Observer, is_last: bool = False) -> RunFol
     store.prepare()
     with contextlib.ExitStack() as stack:
         if is_early := gains_by_a_head_start(start):
-            observer.run = stack.enter_context(head_start(store, start))
+            observer.run = stack.enter_context(head_start(store, start, is_last))
         # The script and Prefect take a core each, and the workers are needed only after both.
         if not is_early or default_worker_count() > 2:
-            _start_workers(start.sweep, imports, warms_up=not (imports or store.names(RUNS)))
+            warms_up = not (is_early or imports or store.names(RUNS))
+            _start_workers(start.sweep, imports, warms_up)
         _run_flow("sweep", {**options.parameters(), "store": store.location, **parent}, observer)
     assert observer.run is not None
     return observer.run

@@ -3,10 +3,14 @@
 Its first argument is empty, or names a module whose `import_jobs` and `lower_once` prepare it. Any
 others name more to import. Its standard input is a socket on which each job arrives as a channel.
 It ends when that closes.
+
+A user's script can be its first job. That one is forked early, with only the imports that the
+script begins with.
 """
 
 import contextlib
 import gc
+import importlib
 import os
 import pkgutil
 import signal
@@ -18,13 +22,19 @@ from multiprocessing.connection import Connection
 
 from opgap.tasks.workers import worker
 from opgap.tasks.workers.lifetime import die_with_parent
-from opgap.tasks.workers.messages import JOB, WARM_UP
+from opgap.tasks.workers.messages import JOB, SHARED_VARIABLE, SINGLE_THREADED, WARM_UP
 from opgap.tasks.workers.supervisor import fork_worker, supervise
 
 
 def serve() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if shared := os.environ.pop(SHARED_VARIABLE, "").split():
+        with _preparing(control), contextlib.suppress(Exception):
+            for name in shared:
+                importlib.import_module(name)
+        _obey(control, is_prepared=False)
+        os.environ.update(SINGLE_THREADED)
     with _preparing(control):
         worker.prepare(sys.argv[1])
         for name in sys.argv[2:]:
@@ -32,15 +42,19 @@ def serve() -> None:
             with contextlib.suppress(Exception):
                 pkgutil.resolve_name(name)
     while True:
-        order, channels, _, _ = socket.recv_fds(control, 1, 1)
-        if order == JOB:
-            _fork_supervisor(control, channels[0])
-        elif order == WARM_UP:
-            # It is only for speed. The jobs say what is wrong.
-            with _preparing(control), contextlib.suppress(Exception):
-                sys.modules[sys.argv[1]].lower_once()
-        else:
-            return
+        _obey(control)
+
+
+def _obey(control: socket.socket, is_prepared: bool = True) -> None:
+    order, channels, _, _ = socket.recv_fds(control, 1, 1)
+    if order == JOB:
+        _fork_supervisor(control, channels[0])
+    elif order != WARM_UP:
+        os._exit(0)
+    elif is_prepared:
+        # It is only for speed. The jobs say what is wrong.
+        with _preparing(control), contextlib.suppress(Exception):
+            sys.modules[sys.argv[1]].lower_once()
 
 
 @contextlib.contextmanager
@@ -82,4 +96,3 @@ def _fork_supervisor(control: socket.socket, channel: int) -> None:
 
 if __name__ == "__main__":
     serve()
-    os._exit(0)

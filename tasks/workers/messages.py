@@ -71,6 +71,10 @@ INTERRUPTIBLE = "interruptible"
 """While this file is in a job's folder, the job is interrupted before it is killed."""
 JOB, WARM_UP = b"j", b"w"
 """What the pool asks of the fork server."""
+SHARED_VARIABLE = "OPGAP_SHARED_IMPORTS"
+"""Names what the fork server imports before its first job, which is then a script."""
+SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+"""A fork after threads have started can hang, and cells fill the cores."""
 
 
 def dumps(value: object) -> bytes:

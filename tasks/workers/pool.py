@@ -9,22 +9,27 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from opgap.artifacts.files import PROGRESS_VARIABLE
-from opgap.tasks.workers.messages import INTERRUPTIBLE, Blame, JobRequest, Limits, Reply, dumps
+from opgap.tasks.workers.messages import (
+    INTERRUPTIBLE,
+    SHARED_VARIABLE,
+    SINGLE_THREADED,
+    Blame,
+    JobRequest,
+    Limits,
+    Reply,
+    dumps,
+)
 from opgap.tasks.workers.starters import Forker, Spawner, may_fork
 from opgap.tasks.workers.toolchain import Toolchain
 
 _TELL_EVERY_SECONDS = 30
-# One thread everywhere: a fork after threads have started can hang, and cells fill the cores.
-_SINGLE_THREADED = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
-)
 # Each large tensor gets fresh memory, and to fault that in by small pages costs more than its math.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _QUIET_AND_OFFLINE = {
@@ -85,15 +90,23 @@ class WorkerPool:
         self._cancelled: set[str] = set()
 
     def start(
-        self, *imports: str, toolchain: Toolchain | None = None, is_light: bool = False
+        self,
+        *imports: str,
+        toolchain: Toolchain | None = None,
+        is_light: bool = False,
+        shared: Sequence[str] = (),
     ) -> Spawner:
-        """Starts the imports in the background. A fork server that has died is replaced."""
+        """Starts the imports in the background. A fork server that has died is replaced.
+
+        With `shared`, its first job has only those imports, and as many threads as the user wants.
+        """
         toolchain, kind = toolchain or Toolchain.own(), Forker if may_fork() else Spawner
         warm_up = "" if is_light else self._warm_up
         key = kind, warm_up, toolchain.python, toolchain.added, toolchain.is_own or toolchain.digest
         with self._lock:
             if key not in self._starters or not self._starters[key].is_alive:
-                variables = self._environment(toolchain)
+                variables = self._environment(toolchain, {} if shared else SINGLE_THREADED)
+                variables[SHARED_VARIABLE] = " ".join(shared)
                 self._starters[key] = kind(toolchain, variables, warm_up, *imports)
             return self._starters[key]
 
@@ -136,7 +149,7 @@ class WorkerPool:
             limits=limits,
             folder=job.folder,
             working_folder=str(folder if folder and folder.is_dir() else Path.cwd()),
-            environment=self._environment(toolchain)
+            environment=self._environment(toolchain, SINGLE_THREADED)
             | starter.input_variable
             | {PROGRESS_VARIABLE: str(job.progress_file)},
             import_path=[entry for entry in sys.path if entry and toolchain.is_own],
@@ -163,14 +176,14 @@ class WorkerPool:
             while self._starters:
                 self._starters.popitem()[1].close()
 
-    def _environment(self, toolchain: Toolchain) -> dict[str, str]:
+    def _environment(self, toolchain: Toolchain, threads: dict[str, str]) -> dict[str, str]:
         return {
             **_HUGE_PAGES,
             **self._default_environment(),
             **os.environ,
             **toolchain.variables(),
             **_QUIET_AND_OFFLINE,
-            **_SINGLE_THREADED,
+            **threads,
             # A simulation turns threads on, which must not spin while the machine is busy.
             "OMP_WAIT_POLICY": "passive",
         }

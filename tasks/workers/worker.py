@@ -30,6 +30,8 @@ DRAFTS = "drafts.txt"
 _INHERITED = frozenset(os.environ)
 
 _supervisor: Connection
+_imported_variables: dict[str, str] = {}
+_lent_path: list[str] = []
 _failure_to_start: Exception | None = None
 _has_torch = False
 
@@ -77,6 +79,19 @@ def asking_for_an_interrupt() -> Iterator[None]:
         mark.unlink(missing_ok=True)
 
 
+def is_bare() -> bool:
+    """It was forked before the imports and patches that other jobs need."""
+    return not (_has_torch or _failure_to_start)
+
+
+def move_out(environment: dict[str, str], folder: Path) -> None:
+    """Makes a bare worker's fork like a process that was started in that folder."""
+    _supervisor.close()
+    _enter(environment, folder)
+    sys.path[:] = [it for it in sys.path if it not in _lent_path]
+    tempfile.tempdir = None
+
+
 def _job(function: str, arguments: bytes) -> "partial[Any]":
     return partial(pkgutil.resolve_name(function), *pickle.loads(arguments))
 
@@ -94,13 +109,18 @@ def _move_in(request: JobRequest, folder: Path) -> None:
         # If memory runs out, Linux should kill this process and not the flow's.
         Path("/proc/self/oom_score_adj").write_text("1000")
     # What the imports have set, such as where OpenVINO is, they will not set again.
-    imported = {name: os.environ[name] for name in os.environ.keys() - _INHERITED}
-    os.environ.clear()
-    os.environ.update(imported | request.environment)
-    os.chdir(request.working_folder)
-    sys.path.extend(entry for entry in request.import_path if entry not in sys.path)
+    _imported_variables.update((it, os.environ[it]) for it in os.environ.keys() - _INHERITED)
+    _enter(request.environment, request.working_folder)
+    _lent_path.extend(entry for entry in request.import_path if entry not in sys.path)
+    sys.path += _lent_path
     tempfile.tempdir = str(folder)
     Store.draft_list = folder / DRAFTS
+
+
+def _enter(environment: dict[str, str], folder: str | Path) -> None:
+    os.environ.clear()
+    os.environ.update(_imported_variables | environment)
+    os.chdir(folder)
 
 
 def _attempt(request: JobRequest) -> Reply:

@@ -149,7 +149,7 @@ def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, slow_script, tmp_
 def test_a_script_starts_without_prefect_and_stops_if_that_never_comes(slow_script, tmp_path):
     (store := open_store(tmp_path / "store")).prepare()
     start = Launch.of(script=[slow_script.name], folder=tmp_path).start(store)
-    with head_start(store, start) as run:
+    with head_start(store, start, is_last=False) as run:
         wait_until((tmp_path / "started").exists)
         assert run.is_live()
     (log,) = tmp_path.glob("store/runs/*/logs/*")

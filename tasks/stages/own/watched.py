@@ -4,6 +4,7 @@ Usage: watched.py FOLDER (SCRIPT | -m MODULE) [ARG]...
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import runpy
 import sys
@@ -65,10 +66,26 @@ def noting_the_end(journal: Journal) -> Iterator[None]:
         note_line(error, line_of(error))
         journal.ending = describe(error)
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        modules = (it.f_globals.get("__name__", "") for it in frames)
+        modules = {it.f_globals.get("__name__", "") for it in frames} - {__name__}
         journal.ends_in_a_watched_call = any(it.startswith("opgap.") for it in modules)
         journal.save()
         raise
+
+
+@contextlib.contextmanager
+def as_whole_process() -> Iterator[None]:
+    """Ends a fork as Python ends, with its threads joined, `atexit` run and its files closed."""
+    try:
+        yield
+        status = 0
+    except SystemExit as end:
+        has_message = not isinstance(end.code, int | None)
+        status = 1 if has_message else int(end.code or 0)
+        sys.stderr.write(f"{end.code}\n" * has_message)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        status = 1
+    ctypes.pythonapi.Py_Exit(status)
 
 
 if __name__ == "__main__":
