@@ -20,8 +20,14 @@ from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.workers.messages import Limits, Reply, dumps
-from opgap.tasks.workers.resources import GIGABYTE, default_worker_count, expected_job_bytes
+from opgap.tasks.workers.resources import (
+    GIGABYTE,
+    default_worker_count,
+    expected_job_bytes,
+    free_memory,
+)
 from opgap.tasks.workers.slots import Slots
+from opgap.tasks.workers.starters import may_fork
 from opgap.tasks.workers.toolchain import Toolchain
 
 _LOG_END_LINES = 8
@@ -86,6 +92,12 @@ class RunContext:
     @property
     def cores_per_cell(self) -> int:
         return max(self.workers // self.cell_count, 1)
+
+    @property
+    def processes(self) -> int:
+        """How many a job may fork itself into, for the cores and the memory that are free."""
+        fitting = free_memory() // (self.job_bytes * self.cell_count) if may_fork() else 1
+        return max(min(self.cores_per_cell, fitting), 1)
 
     def require_going_on(self) -> None:
         if POOL.is_cancelled(self.run.id):

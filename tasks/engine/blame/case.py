@@ -42,6 +42,8 @@ class Case:
     """The samples that a search for this program has set aside."""
     rescaled: Mapping[int, Any] = field(default_factory=dict)
     """By handle, what a cure's weights have divided an operator's channels by."""
+    processes: int = 1
+    """How many may share the work."""
 
     @functools.cached_property
     def by_handle(self) -> dict[int, HandleRow]:

@@ -22,6 +22,7 @@ from opgap.tasks.engine.compare.measuring import Measurement
 from opgap.tasks.engine.compare.tokens import compare_logits
 from opgap.tasks.engine.compare.verdict import Judgement
 from opgap.tasks.graphs.evaluation import CANNOT_COMPUTE
+from opgap.tasks.graphs.forks import map_in_forks
 
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _POSITIONAL = re.compile(r"rotary|rope|pos(ition)?s?_emb|embed_pos|wpe", re.IGNORECASE)
@@ -86,11 +87,15 @@ def _harm_of_precision(survey: Survey, layers: _Layers) -> dict[str, float]:
         for name, own in layers.items()
         if (groups := [it for it, total in own.items() if total.loses_precision])
     }
+
+    def kls(run: tuple[int, range]) -> list[tuple[str, float]]:
+        tensors = survey.tensors_of(run[0]).joined(run[1])
+        return [*_kl_of_each(tensors, rounded, tensors.quantization, len(run[1]))]
+
     found: dict[str, list[float]] = defaultdict(list)
-    runs = itertools.islice(_runs_of_tokens(survey.verdict), _MOST_RUNS)
-    for number, calls in runs if rounded else ():
-        tensors = survey.tensors_of(number).joined(calls)
-        for name, kl in _kl_of_each(tensors, rounded, tensors.quantization, len(calls)):
+    runs = [*itertools.islice(_runs_of_tokens(survey.verdict), _MOST_RUNS if rounded else 0)]
+    for (_, calls), own in zip(runs, map_in_forks(kls, runs, survey.case.processes), strict=True):
+        for name, kl in own:
             found[name] += [kl] * len(calls)
     return {name: fmean(each) for name, each in found.items()}
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from opgap.artifacts.records import Sketch
 from opgap.artifacts.report.calls import StateGap
@@ -12,11 +12,12 @@ from opgap.tasks.engine.blame.effects import Finding, investigate, worth_another
 from opgap.tasks.engine.blame.hidden import hidden_faults
 from opgap.tasks.engine.blame.neighbours import retry_neighbours
 from opgap.tasks.engine.blame.pictures import sketch
-from opgap.tasks.engine.compare.evidence import CallTensors, Evidence
+from opgap.tasks.engine.compare.evidence import Evidence
 from opgap.tasks.engine.compare.groups import Group
 from opgap.tasks.engine.compare.measuring import Measurement, measure_groups
 from opgap.tasks.engine.compare.sample_tensors import SampleTensors
 from opgap.tasks.engine.compare.state import compare_state, worst_of_each
+from opgap.tasks.graphs.forks import map_in_forks
 
 _WORSE_DB = 6.0
 
@@ -49,19 +50,26 @@ class Survey:
     def run(self) -> None:
         verdict, capture = self.verdict, self.case.capture
         worst_first = [*verdict.failing_samples, *verdict.inspected_samples, *verdict.calls]
-        for number in dict.fromkeys(worst_first):
-            if number in self.case.tapped:
-                self._add(self.tensors_of(number))
+        tapped = self.case.tapped
+        numbers = [it for it in dict.fromkeys(worst_first) if it in tapped]
+        calls = [(number, call) for number in numbers for call in sorted(tapped[number])]
+        results = map_in_forks(self._measure, calls, self.case.processes)
+        for number in numbers:
+            by_call = {
+                call: self._note(number, call, next(results)) for call in sorted(tapped[number])
+            }
+            self._add(self.tensors_of(number), by_call)
         # What unfaithful taps show cannot overrule the shipped program's pass.
         if not (verdict.failing_samples or (capture and capture.is_faithful)):
             self.findings, self.hidden = [], [it for it in self.hidden if not it.suspect.is_fault]
         self.findings = retry_neighbours(self.tensors_of, self.findings, verdict)
 
-    def _add(self, sample_tensors: SampleTensors) -> None:
+    def _add(
+        self, sample_tensors: SampleTensors, by_call: Mapping[int, dict[Group, Measurement]]
+    ) -> None:
         verdict, number = self.verdict, sample_tensors.number
         state = compare_state(sample_tensors, self.case.by_handle, verdict.limit_db)
         self.state = worst_of_each([*self.state, *state])
-        by_call = {call: self._measure(sample_tensors.at(call)) for call in sample_tensors.tapped}
         if verdict.passes:
             self.hidden += hidden_faults(sample_tensors, by_call, verdict, self._tried_as_hidden)
         if not (number in verdict.failing_samples or verdict.tokens or verdict.is_excused):
@@ -82,9 +90,15 @@ class Survey:
             failing = [call for call in verdict.first_failing_calls(number) if call in by_call]
             self.findings += investigate(sample_tensors, chosen, failing, verdict)
 
-    def _measure(self, tensors: CallTensors) -> dict[Group, Measurement]:
-        measured = {}
-        for group, result in measure_groups(tensors).items():
+    def _measure(self, place: tuple[int, int]) -> list[Measurement | str]:
+        """In the order of the groups, which cannot leave a fork."""
+        return [*measure_groups(self.tensors_of(place[0]).at(place[1])).values()]
+
+    def _note(
+        self, number: int, call: int, results: Sequence[Measurement | str]
+    ) -> dict[Group, Measurement]:
+        measured, tensors = {}, self.tensors_of(number).at(call)
+        for group, result in zip(tensors.evidence.groups.values(), results, strict=True):
             total = self.results.get(group)
             if isinstance(result, str):
                 # One measurement outweighs any number of reasons.

@@ -19,6 +19,7 @@ from opgap.tasks.compat import patches
 from opgap.tasks.engine.lower.instrument import return_also
 from opgap.tasks.graphs.operators import call_nodes, is_getitem, producer
 from opgap.tasks.graphs.saving import flatten_signature
+from opgap.tasks.graphs.scalars import is_symbolic
 from opgap.tasks.graphs.tags import SERIAL, get_tag, set_tag
 
 
@@ -91,7 +92,9 @@ def _results_by_operator(edge: ExportedProgram) -> dict[int | None, list[Node]]:
     results: dict[int | None, list[Node]] = defaultdict(list)
     # A node without a mark might be the end of any operator.
     for node in calls if all(map(_serial_of, calls)) else ():
-        if any(_serial_of(user) != _serial_of(node) for user in node.users):
+        is_read = any(_serial_of(user) != _serial_of(node) for user in node.users)
+        # A size is read under the mark of whichever operator first needs it.
+        if is_read and not is_symbolic(node):
             results[_serial_of(node)].append(node)
     return results
 

@@ -1,6 +1,5 @@
 """The lower stage's work."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from opgap.artifacts.records import Binary, Tap
@@ -16,22 +15,6 @@ def build_shipped(stored: StoredCell, entry: str) -> Built:
     with stored.store.draft() as draft:
         binary = building.build_shipped(backend, methods, stored.exported, plan_of(stored), draft)
         return stored.commit(draft, Built, entry, binary)
-
-
-def build_tapped(
-    stored: StoredCell, folder: Path, only: Sequence[str] | None, budget: int, number: int
-) -> Binary:
-    backend, methods, wanted = (
-        backend_of(stored, "tapped"),
-        methods_to_lower(stored),
-        {*(only or ())},
-    )
-    taps = building.all_taps(backend, methods, stored.placements())
-    taps = {node: tap for node, tap in taps.items() if only is None or tap.name in wanted}
-    tables = stored.operators(), plan_of(stored)
-    return building.build_tapped(
-        backend, methods, stored.exported, *tables, taps, folder, budget, number
-    )
 
 
 def build_recorded(stored: StoredCell, folder: Path) -> Binary:

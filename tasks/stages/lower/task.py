@@ -15,8 +15,10 @@ from opgap.tasks.stages.pool import InWorker, start_beside
 from opgap.tasks.stages.work import Outcome, Work
 
 if TYPE_CHECKING:
+    from opgap.tasks.stages import tapping
     from opgap.tasks.stages.lower import job
 else:
+    tapping = InWorker("opgap.tasks.stages.tapping")
     job = InWorker("opgap.tasks.stages.lower.job")
 
 _Coming = Future[Built | None] | None
@@ -89,7 +91,7 @@ def _build_pass(
     work: Work, only: list[str] | None, shipped: _Coming, number: int
 ) -> Outcome[Built]:
     variant = only, work.cell.tap_bytes, number
-    return _build_variant(work, "tapped", variant, shipped, job.build_tapped, *variant)
+    return _build_variant(work, "tapped", variant, shipped, tapping.build_tapped, *variant)
 
 
 def build_recorded(work: Work, shipped: _Coming = None) -> Outcome[Built]:

@@ -6,13 +6,11 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import torch
 
 from opgap.artifacts.files import WATCHED_PROGRAM
 from opgap.artifacts.keys import content_key
@@ -25,6 +23,7 @@ from opgap.tasks.engine.capture.lowerings import Beginning, Lowerings
 from opgap.tasks.engine.capture.originals import Originals
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.model.state import left_as_found
+from opgap.tasks.graphs.forks import one_thread
 from opgap.tasks.graphs.operators import call_nodes, is_quantization
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.failure import StageFailed, as_stage_failure
@@ -113,12 +112,11 @@ def record_aside(
         sys.stdout.flush()
         if not may_fork():
             eager = [it.root.eager for it in beginnings.values() if it.root.eager is not None]
-            with left_as_found(eager), _one_thread():
+            with left_as_found(eager), one_thread():
                 _record(record, {name: _copied(it) for name, it in beginnings.items()}, folder)
         elif not os.fork():
             try:
-                # It would hang in the thread pool that its parent has used.
-                with _one_thread():
+                with one_thread():
                     _record(record, beginnings, folder)
                     os._exit(0)
             finally:
@@ -140,16 +138,6 @@ def _record(
 def _copied(beginning: Beginning) -> Beginning:
     root = replace(beginning.root, program=snapshot(beginning.root.program))
     return replace(beginning, root=root, program=beginning.program and snapshot(beginning.program))
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def recording_in(folder: Path) -> Recording | StageFailed:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 from functools import partial
 from itertools import chain, repeat
+from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -28,6 +29,7 @@ from opgap.tasks.graphs.program import Program
 from opgap.tasks.graphs.saving import file_of, read_program, save_methods, without_unread_values
 from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
+from opgap.tasks.stages.tapping import begin_first_pass
 from opgap.tasks.workers.worker import pause
 
 
@@ -36,21 +38,33 @@ def digest_rules(stored: StoredCell) -> str:
 
 
 def partition(
-    stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool, shares_edge: bool
+    stored: StoredCell,
+    entry: str,
+    fixed_size: Size | None,
+    waits: bool,
+    shares_edge: bool,
+    forks: bool,
 ) -> Any:
     """If it `waits`, it pauses with its result in the middle of the lowering, and finishes that as
-    the job for the shipped program. If it `shares_edge`, it stays for one more job after that.
+    the job for the shipped program. If it `shares_edge`, it stays for the tapped program's job,
+    which it begins meanwhile if it `forks`.
     """
-    result = _partition(stored, entry, fixed_size, waits, shares_edge)
-    if not shares_edge:
-        return result
-    # The shipped program's bytes, which only reference cycles still hold.
-    gc.collect()
-    return pause(result)()
+    with stored.store.draft() if forks else contextlib.nullcontext() as tapped:
+        result = _partition(stored, entry, fixed_size, waits, shares_edge, tapped)
+        if not shares_edge:
+            return result
+        # The shipped program's bytes, which only reference cycles still hold.
+        gc.collect()
+        return pause(result)()
 
 
 def _partition(
-    stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool, shares_edge: bool
+    stored: StoredCell,
+    entry: str,
+    fixed_size: Size | None,
+    waits: bool,
+    shares_edge: bool,
+    tapped: Path | None,
 ) -> Any:
     store, backend, operators = stored.store, backend_of(stored), stored.operators()
     rules, made = load_rules(backend.target.rules), converted(stored, backend, fixed_size)
@@ -86,7 +100,9 @@ def _partition(
         store.commit(draft, partitioned)
         if not waits:
             raise Stopped(partitioned)
-        _, shipped_entry = pause(partitioned).args
+        planned, shipped_entry = pause(partitioned).args
+        if tapped:
+            begin_first_pass(planned, tapped)
 
     def lower(index: int, method: str) -> Edge:
         path_of = draft.joinpath if made.is_new else partial(store.path, stored.handled)

@@ -8,6 +8,7 @@ from opgap.tasks.compat.shortcuts.switch import why_no_shortcuts
 from opgap.tasks.stages.pool import InWorker
 from opgap.tasks.stages.versions import backend_digest
 from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.workers.starters import may_fork
 
 if TYPE_CHECKING:
     from opgap.tasks.stages.partition import job
@@ -29,9 +30,12 @@ def partition(work: Work) -> Outcome:
     entry = work.entry("partition", *parts, backend_digest(target, work.toolchain))
     if handover := work.handover if target.delegates else None:
         is_tapped = work.wants_taps and not (work.is_deferring_taps or target.devtools)
-        is_worth_it = (
-            is_tapped and work.context.is_crowded and not why_no_shortcuts(work.toolchain.versions)
+        can_share = (
+            is_stock and target.shares_edge and not why_no_shortcuts(work.toolchain.versions)
         )
-        handover.takes_taps = is_worth_it and is_stock and target.shares_edge
-    options = size, bool(handover), bool(handover and handover.takes_taps)
+        # Where a worker cannot fork, a free core is better spent on a lowering of its own.
+        is_worth_it = may_fork() or work.context.is_crowded
+        handover.takes_taps = is_tapped and can_share and is_worth_it
+    shares_edge = bool(handover and handover.takes_taps)
+    options = size, bool(handover), shares_edge, shares_edge and work.context.processes > 1
     return work.within(worker=handover).build_once("", entry, Partitioned, job.partition, *options)
