@@ -141,6 +141,9 @@ class TensorReader(contextlib.ExitStack):
             )
         self._last_group: tuple[int, pa.Table] = (-1, None)
 
+    def __contains__(self, key: TensorKey) -> bool:
+        return key in self._places
+
     def rows(self) -> Iterator[TensorRow]:
         return filter(None, map(self.get, self._places))
 

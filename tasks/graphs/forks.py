@@ -44,6 +44,15 @@ class Fork(Generic[ResultT]):
         return result
 
 
+def side_by_side(
+    first: Callable[[], ResultT], second: Callable[[], object], processes: int
+) -> ResultT:
+    """Returns the result of `first`, which has to be fit for a fork, and to be called again."""
+    fork = Fork(first) if processes > 1 else None
+    second()
+    return fork.result_or(first) if fork else first()
+
+
 def map_in_forks(
     function: Callable[[ItemT], ResultT], items: Sequence[ItemT], processes: int
 ) -> Iterator[ResultT]:

@@ -35,6 +35,8 @@ class StoredCell:
     store: Store
     cell: Cell
     progress: Progress
+    processes: int = 1
+    """How many the job may fork itself into."""
 
     @property
     def exported(self) -> Exported:

@@ -140,7 +140,8 @@ class Work:
     ) -> ResultT:
         """Calls the job in a worker, with the stored cell as its first argument."""
         context = replace(self.context, toolchain=self.toolchain)
-        result: ResultT = context.run_job(self.title(part), str(job), self.stored, *arguments)
+        stored = replace(self.stored, processes=context.processes)
+        result: ResultT = context.run_job(self.title(part), str(job), stored, *arguments)
         return result
 
     def build_once(

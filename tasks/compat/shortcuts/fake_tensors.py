@@ -41,7 +41,8 @@ class Unusual(Exception):
     """A call that is left to torch."""
 
 
-_RESULTS: dict[tuple[Any, ...], _Result] = {}
+_RESULTS: dict[tuple[Any, ...], _Result | tuple[type, list[_Result]]] = {}
+"""Several come with the kind of sequence that holds them."""
 
 
 @contextlib.contextmanager
@@ -76,23 +77,38 @@ def call_or_recall(
             raise Unusual
     except Unusual:
         return _call_function(interpreter, target, args, kwargs)
-    mode = tensors[0].fake_mode
-    if known := _RESULTS.get(key):
-        is_reusable = type(earlier) is FakeTensor and earlier.fake_mode is mode
-        # A tensor remembers the symbols that stand for its data, and a new one does not.
-        if is_reusable and not (earlier.requires_grad or depends_on_data(mode.shape_env)):
-            with contextlib.suppress(Unusual):
-                if _own_layout(earlier, tensors) == known.layout:
-                    return earlier
-        quietly = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
-        with torch._C._DisableTorchDispatch(), quietly:
-            meta = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
-        return FakeTensor(mode, meta, _CPU)
+    if isinstance(known := _RESULTS.get(key), _Result):
+        return _recalled(known, tensors, earlier)
+    if known:
+        return known[0](_recalled(it, tensors) for it in known[1])
     result = _call_function(interpreter, target, args, kwargs)
     with contextlib.suppress(Unusual):
-        layout = _own_layout(result, tensors)
-        _RESULTS[key] = _Result(result.dtype, tuple(result.shape), result.stride(), layout)
+        if type(result) in (tuple, list):
+            # None may share its memory with another, either.
+            parts = [_noted(it, [*tensors, *result[:at]]) for at, it in enumerate(result)]
+            _RESULTS[key] = type(result), parts
+        else:
+            _RESULTS[key] = _noted(result, tensors)
     return result
+
+
+def _noted(result: Any, given: list[FakeTensor]) -> _Result:
+    layout = _own_layout(result, given)
+    return _Result(result.dtype, tuple(result.shape), result.stride(), layout)
+
+
+def _recalled(known: _Result, given: list[FakeTensor], earlier: Any = None) -> Any:
+    mode = given[0].fake_mode
+    is_reusable = type(earlier) is FakeTensor and earlier.fake_mode is mode
+    # A tensor remembers the symbols that stand for its data, and a new one does not.
+    if is_reusable and not (earlier.requires_grad or depends_on_data(mode.shape_env)):
+        with contextlib.suppress(Unusual):
+            if _own_layout(earlier, given) == known.layout:
+                return earlier
+    quietly = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with torch._C._DisableTorchDispatch(), quietly:
+        meta = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
+    return FakeTensor(mode, meta, _CPU)
 
 
 def _is_plain_call(target: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +12,14 @@ from torch.fx import Node
 
 from opgap.artifacts.facts import Interface, ModelFacts, Prompts
 from opgap.artifacts.files import EAGER_OUTPUTS, INPUTS
-from opgap.artifacts.tables.tensors import TensorReader, TensorWriter
+from opgap.artifacts.tables.tensors import TensorReader
 from opgap.configs.errors import suggest
 from opgap.configs.models import ModelConfig
 from opgap.configs.precisions import FP32, lowest, precision_of
 from opgap.configs.targets import FORWARD
 from opgap.tasks.engine.export import fingerprint
 from opgap.tasks.engine.export.decisions import find_decisions
+from opgap.tasks.engine.export.outputs import Method, store_eager_outputs
 from opgap.tasks.engine.export.room import require_room
 from opgap.tasks.engine.export.trace import simplify_interface, trace
 from opgap.tasks.engine.inputs.sizing import MOST_RETURNED, Sizer
@@ -29,7 +30,6 @@ from opgap.tasks.engine.inputs.storing import (
     with_other_sizes,
     with_varied_samples,
 )
-from opgap.tasks.engine.inputs.variety import Variety
 from opgap.tasks.engine.model import provenance
 from opgap.tasks.engine.model.driving import Drives
 from opgap.tasks.engine.model.eager import (
@@ -56,10 +56,9 @@ from opgap.tasks.graphs.operators import (
     is_quantization,
     is_random,
 )
-from opgap.tasks.graphs.progress import counted
-from opgap.tasks.graphs.samples import Call, ModelData, Schedule, read_sample
+from opgap.tasks.graphs.samples import Call, ModelData, Schedule
 from opgap.tasks.graphs.saving import computed_outputs
-from opgap.tasks.graphs.tensors import dtype_name, read_sequence, write_sequence
+from opgap.tasks.graphs.tensors import dtype_name, read_sequence
 from opgap.tasks.graphs.weights import has_integer_weights
 
 _UNNAMED_CLASS = (
@@ -144,7 +143,7 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
     require_room(
         folder, samples, eager, footprints, model.samples_to_tap or (1 if app.prompts else None)
     )
-    variety = _store_eager_outputs(folder, eager, made, samples)
+    variety = store_eager_outputs(folder, eager, made, samples)
     warnings += variety.doubts()
     reasons = [it.why_unjudged for it in app.methods.values()]
     reasons += samples.why_unjudged, variety.why_unjudged
@@ -182,20 +181,6 @@ def export_model(app: LoadedApp, model: ModelConfig, folder: Path) -> Export:
     return Export(eager, programs, data, samples.drives, renamed, samples.items)
 
 
-@dataclass(frozen=True)
-class _Method:
-    program: ExportedProgram
-    interface: Interface
-    names: list[str]
-    """Of its outputs. They start with its own name, if the model has several methods."""
-    compared: list[int]
-    """Which leaves of its result the program computes."""
-    buffers: list[str]
-    """Those that it writes to."""
-    attributes: list[str]
-    """The Python ones that it changes."""
-
-
 def _eager_methods(app: LoadedApp, model: ModelConfig) -> dict[str, EagerMethod]:
     methods, known = {}, list[str]()
     for name, loaded in app.methods.items():
@@ -220,7 +205,7 @@ def _export_method(
     schedule: Schedule,
     model: ModelConfig,
     warnings: list[str],
-) -> _Method:
+) -> Method:
     module, signature = eager[name].module, eager[name].signature
     number = next(number for number, methods in enumerate(schedule) if name in methods)
     first = read_sequence(inputs, "input", number, schedule[number].index(name))
@@ -252,7 +237,7 @@ def _export_method(
         decisions=tuple(find_decisions(program)),
         nesting=nesting,
     )
-    return _Method(program, interface, names, compared, buffers, attributes)
+    return Method(program, interface, names, compared, buffers, attributes)
 
 
 def _has_python_state(eager: Eager, rounds: int) -> bool:
@@ -264,24 +249,6 @@ def _has_python_state(eager: Eager, rounds: int) -> bool:
     ]
     pairs = zip(itertools.cycle(results[: len(calls)]), results)
     return not all(agrees(*it) for pair in pairs for it in zip(*pair, strict=False))
-
-
-def _store_eager_outputs(
-    folder: Path, eager: Eager, made: Mapping[str, _Method], samples: StoredSamples
-) -> Variety:
-    given = samples.summary.samples - samples.summary.resized_samples
-    variety = Variety(given - samples.summary.added_samples)
-    with TensorReader(folder / INPUTS) as reader, TensorWriter(folder / EAGER_OUTPUTS) as writer:
-        for number, methods in enumerate(counted(samples.schedule, "the float model, sample")):
-            sample = read_sample(reader, number, methods)
-            for call, (returned, inputs) in enumerate(run_sample(eager, sample, number)):
-                own = made[methods[call]]
-                outputs = [returned[at][1] for at in own.compared]
-                outputs += (inputs[at] for at in own.interface.written_inputs)
-                write_sequence(writer, "output", number, outputs, call, methods[call])
-                if number < given:
-                    variety.add(number, sample[call], outputs, own.names)
-    return variety
 
 
 def _prompts(app: LoadedApp, samples: StoredSamples) -> Prompts | None:

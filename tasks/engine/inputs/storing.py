@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from opgap.artifacts.facts import Sizing
 from opgap.artifacts.files import CALIBRATION, INPUTS
 from opgap.artifacts.report.schema import InputSummary
 from opgap.artifacts.report.wording import listed
+from opgap.artifacts.tables.tensors import TensorWriter
 from opgap.configs.methods import Drive
 from opgap.configs.models import ModelConfig
 from opgap.tasks.compat.pytorch import pytree
@@ -35,6 +37,10 @@ from opgap.tasks.graphs.samples import (
     open_samples,
     write_samples,
 )
+from opgap.tasks.graphs.tensors import write_sequence
+
+DRIVEN_OUTPUTS = "driven.parquet"
+"""What the calls for prompts returned, until it has become part of the eager outputs."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,9 @@ def store_samples(
                 "A model with a drive brings its own inputs. Read the files in the drive."
             )
         drives = Drives(_pickled(app.drives, warnings), signatures)
-        given = _recorded_drives(app.drives, methods, drives, examples, warnings)
+        # A user's own loop may change the modules between calls, as no program would.
+        kept = folder / DRIVEN_OUTPUTS if app.prompts else None
+        given = _recorded_drives(app.drives, methods, drives, examples, warnings, kept)
         calibration = (
             record_drive(it, methods, Drives(b"", {}), []) for it in app.calibration_drives
         )
@@ -221,13 +229,25 @@ def _pickled(drives: Sequence[Drive], warnings: list[str]) -> bytes:
 
 
 def _recorded_drives(
-    drives: Sequence[Drive], methods: Eager, notes: Drives, examples: Sample, warnings: list[str]
+    drives: Sequence[Drive],
+    methods: Eager,
+    notes: Drives,
+    examples: Sample,
+    warnings: list[str],
+    kept: Path | None,
 ) -> Iterator[Sample]:
+    """Writes each result that is one tensor to `kept`."""
     called: set[str] = set()
-    for drive in counted(drives, "the float model, loop"):
-        sample = record_drive(drive, methods, notes, warnings)
-        called.update(call.method for call in sample)
-        yield sample
+
+    def keep(number: int, call: int, result: object) -> None:
+        if writer and isinstance(result, torch.Tensor):
+            write_sequence(writer, "output", number, [result], call)
+
+    with TensorWriter(kept) if kept else contextlib.nullcontext() as writer:
+        for number, drive in enumerate(counted(drives, "the float model, loop")):
+            sample = record_drive(drive, methods, notes, warnings, partial(keep, number))
+            called.update(call.method for call in sample)
+            yield sample
     if idle := [call for call in examples if call.method not in called]:
         names = ", ".join(call.method for call in idle)
         warnings.append(f"The drive never calls {names}, which was checked on its example alone.")

@@ -1,6 +1,7 @@
 """Runs an app's own loop in eager PyTorch, and keeps what it needs to run on a device."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -52,7 +53,14 @@ class Drives:
     format: int = FORMAT
 
 
-def record_drive(drive: Drive, methods: Eager, notes: Drives, warnings: list[str]) -> Sample:
+def record_drive(
+    drive: Drive,
+    methods: Eager,
+    notes: Drives,
+    warnings: list[str],
+    keep: Callable[[int, Any], object] | None = None,
+) -> Sample:
+    """`keep` is shown each call's number and result."""
     calls: list[Call] = []
 
     def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +73,8 @@ def record_drive(drive: Drive, methods: Eager, notes: Drives, warnings: list[str
             warnings.extend(misplaced(argument, leaf) if isinstance(leaf, torch.Tensor) else ())
         result = with_dataclasses_registered(method.module(*args, **kwargs))
         notes.returns.setdefault(name, pytree.tree_map_only(torch.Tensor, _empty, result))
+        if keep:
+            keep(len(calls) - 1, result)
         # A program's outputs are never its own state, which the next call would change.
         return pytree.tree_map_only(torch.Tensor, torch.clone, result)
 

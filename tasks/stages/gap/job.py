@@ -29,7 +29,6 @@ def compare(
     capture: Captured | None,
     hiding_handles: Sequence[int],
     threads: int,
-    processes: int,
 ) -> Compared:
     """It always judges the outputs. With the same outcome, it reuses the explanation."""
     torch.set_num_threads(threads)
@@ -66,7 +65,7 @@ def compare(
         shares_state=not shipped or shipped.shares_state,
         unseen=stored.progress.cure.unseen_samples if stored.progress.cure else (),
         rescaled=rescaled_outputs(stored),
-        processes=processes,
+        processes=stored.processes,
     )
     with store.draft() as draft:
         found = explaining.compare(case, draft)

@@ -55,9 +55,7 @@ def compare(work: Work, tensors: Captured | None, hiding_handles: Sequence[int] 
     )
     # A language model's trials are large products, which threads speed up.
     threads = work.context.cores_per_cell if work.stored.exported.prompts else 1
-    return work.run(
-        "", job.compare, entry, tensors, hiding_handles, threads, work.context.processes
-    )
+    return work.run("", job.compare, entry, tensors, hiding_handles, threads)
 
 
 def judge_size(work: Work, ran: Ran, size: Size) -> SizeReport:

@@ -1,5 +1,7 @@
 """The handles stage's work."""
 
+from functools import partial
+
 from opgap.artifacts.files import HANDLES, PARTS, REFERENCE
 from opgap.artifacts.store.results import Handled
 from opgap.artifacts.tables.parquet import write_rows
@@ -8,6 +10,7 @@ from opgap.tasks.engine.handles.layouts import record_layouts
 from opgap.tasks.engine.handles.numbering import number_methods
 from opgap.tasks.engine.handles.reference import output_keys, record_reference
 from opgap.tasks.engine.model.failing import naming_the_line
+from opgap.tasks.graphs.forks import side_by_side
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.loading import load_programs, model_of
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -18,12 +21,17 @@ def resolve_handles(stored: StoredCell, entry: str) -> Handled:
     methods, table = number_methods(load_programs(stored, stored.exported))
     with stored.store.draft() as draft:
         write_rows(draft / HANDLES, HandleRow, table)
-        record_reference(model_of(stored), methods, table, draft / REFERENCE)
+        reference = model_of(stored), methods, table, draft / REFERENCE
+        programs = {name: program.exported for name, program in methods.items()}
+        side_by_side(
+            partial(record_reference, *reference),
+            partial(save_methods, programs, draft),
+            stored.processes,
+        )
         handled = Handled(
             entry=entry,
             operators=sum(row.is_compute for row in table),
             outputs=output_keys(methods, stored.exported),
             layouts=record_layouts(model_of(stored), methods, table, draft / PARTS),
         )
-        save_methods({name: program.exported for name, program in methods.items()}, draft)
         return stored.store.commit(draft, handled)

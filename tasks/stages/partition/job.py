@@ -38,17 +38,13 @@ def digest_rules(stored: StoredCell) -> str:
 
 
 def partition(
-    stored: StoredCell,
-    entry: str,
-    fixed_size: Size | None,
-    waits: bool,
-    shares_edge: bool,
-    forks: bool,
+    stored: StoredCell, entry: str, fixed_size: Size | None, waits: bool, shares_edge: bool
 ) -> Any:
     """If it `waits`, it pauses with its result in the middle of the lowering, and finishes that as
     the job for the shipped program. If it `shares_edge`, it stays for the tapped program's job,
-    which it begins meanwhile if it `forks`.
+    which it begins meanwhile if a core is free.
     """
+    forks = shares_edge and stored.processes > 1
     with stored.store.draft() if forks else contextlib.nullcontext() as tapped:
         result = _partition(stored, entry, fixed_size, waits, shares_edge, tapped)
         if not shares_edge:

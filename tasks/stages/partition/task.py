@@ -36,6 +36,5 @@ def partition(work: Work) -> Outcome:
         # Where a worker cannot fork, a free core is better spent on a lowering of its own.
         is_worth_it = may_fork() or work.context.is_crowded
         handover.takes_taps = is_tapped and can_share and is_worth_it
-    shares_edge = bool(handover and handover.takes_taps)
-    options = size, bool(handover), shares_edge, shares_edge and work.context.processes > 1
+    options = size, bool(handover), bool(handover and handover.takes_taps)
     return work.within(worker=handover).build_once("", entry, Partitioned, job.partition, *options)
