@@ -214,7 +214,7 @@ class RunFolder:
 
     def save_progress(self, cell_index: int, progress: Progress) -> None:
         fields = json.loads(progress.model_dump_json())
-        content = json.dumps({**fields, _DIGEST: content_key(fields)}, indent=1)
+        content = json.dumps({**fields, _DIGEST: content_key(fields)})
         self.store.write(f"{self.folder}/cells/{cell_index}.json", content.encode())
 
     def stored_cells(self) -> list[int]:

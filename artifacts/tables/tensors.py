@@ -30,6 +30,8 @@ TensorKind = Literal["operator", "node", "symbolic", "input", "output", "tapped_
 _LEAST_GROUP_BYTES, _MOST_GROUP_BYTES = 256 << 10, 8 << 20
 _LARGE_FILE_BYTES = 64 << 20
 _GROUPS_PER_LARGE_FILE = 64
+# Operators are read in order, but each layer also goes back to its mask and its residual.
+_RECENT_GROUPS = 3
 
 
 class TensorKey(NamedTuple):
@@ -139,7 +141,8 @@ class TensorReader(contextlib.ExitStack):
             self._places = dict(
                 zip(_keys(self._file.read(_KEY_COLUMNS, use_threads=False)), places, strict=True)
             )
-        self._last_group: tuple[int, pa.Table] = (-1, None)
+        read = functools.partial(self._file.read_row_group, use_threads=False)
+        self._group = functools.lru_cache(_RECENT_GROUPS)(read)
 
     def __contains__(self, key: TensorKey) -> bool:
         return key in self._places
@@ -151,10 +154,9 @@ class TensorReader(contextlib.ExitStack):
         if key not in self._places:
             return None
         group, row = self._places[key]
-        if group != self._last_group[0]:
-            with noticing_damage(self._path):
-                self._last_group = group, self._file.read_row_group(group, use_threads=False)
-        return _row(self._last_group[1], row)
+        with noticing_damage(self._path):
+            table = self._group(group)
+        return _row(table, row)
 
     def sequence(self, kind: TensorKind, sample: int, call: int = 0) -> list[TensorRow]:
         """One call's inputs or outputs, in order."""

@@ -30,6 +30,7 @@ Known = Callable[[Node], Any]
 Adjust = Callable[[Node, Any, Steps], Any]
 CANNOT_COMPUTE = RuntimeError, IndexError, ValueError
 """What an operator raises on values that a wrong program has made."""
+_MOST_COPIED_BYTES = 256 << 20
 
 
 def unchanged(node: Node, value: Any, steps: Steps) -> Any:
@@ -252,7 +253,10 @@ def _at_once(layer: Node, sources: Mapping[Evaluation, torch.Tensor]) -> Sequenc
 
 
 def _suits_onednn(source: torch.Tensor, weight: Any, *bias: Any) -> bool:
-    """On AMD's cores it takes half of MKL's time. It misreads a bias that is no plain row."""
+    """On AMD's cores it takes half of MKL's time.
+
+    It copies the weight, and misreads a bias that is no plain row.
+    """
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     if (
         not has_both
@@ -260,7 +264,9 @@ def _suits_onednn(source: torch.Tensor, weight: Any, *bias: Any) -> bool:
         or any(it is None for it in (weight, *bias))
     ):
         return False
-    return all(it.shape == weight.shape[:1] and it.is_contiguous() for it in bias)
+    return weight.nbytes <= _MOST_COPIED_BYTES and all(
+        it.shape == weight.shape[:1] and it.is_contiguous() for it in bias
+    )
 
 
 def _in_its_dtype(node: Node, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Lends a job the cores that no other job needs. Python's own work gains nothing from threads."""
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
@@ -44,13 +45,17 @@ class Fork(Generic[ResultT]):
         return result
 
 
-def side_by_side(
-    first: Callable[[], ResultT], second: Callable[[], object], processes: int
-) -> ResultT:
-    """Returns the result of `first`, which has to be fit for a fork, and to be called again."""
-    fork = Fork(first) if processes > 1 else None
-    second()
-    return fork.result_or(first) if fork else first()
+def begin(
+    function: Callable[[], ResultT], processes: int, again: Callable[[], ResultT] | None = None
+) -> Callable[[], ResultT]:
+    """Calls the function, in a fork if there may be one. What it returns gives the result.
+
+    If the fork fails, the function or else `again` is called here.
+    """
+    if processes > 1:
+        return functools.cache(partial(Fork(function).result_or, again or function))
+    result = function()
+    return lambda: result
 
 
 def map_in_forks(

@@ -14,6 +14,8 @@ CONFIGURATIONS = {
     "linear": "Int8DynamicActivationIntxWeightConfig",
     "embedding": "IntxWeightOnlyConfig",
 }
+# So many stay in the processor's cache.
+_VALUES_AT_ONCE = 1 << 17
 
 
 def layers_of(module: GraphModule) -> Iterator[tuple[Node, str]]:
@@ -45,6 +47,24 @@ def weight_of(module: GraphModule, layer: Node) -> torch.Tensor:
 
 
 def quantized(weight: torch.Tensor, op: str, bits: int, group: int | None) -> Any:
+    """A few rows at a time, since torchao takes several times the memory of what it is given."""
+    step = max(_VALUES_AT_ONCE // max(weight.shape[1], 1), 1)
+    piece = _quantized_whole(weight[:step], op, bits, group)
+    if len(weight) <= step:
+        return piece
+    names, details = piece.__tensor_flatten__()
+    # Filled in place: small results between the pieces would keep malloc from reusing their memory.
+    parts = {it: getattr(piece, it) for it in names}
+    parts = {name: it.new_empty(len(weight), *it.shape[1:]) for name, it in parts.items()}
+    for start in range(0, len(weight), step):
+        piece = _quantized_whole(weight[start : start + step], op, bits, group) if start else piece
+        for name, part in parts.items():
+            part[start : start + step] = getattr(piece, name)
+    whole = type(piece).__tensor_unflatten__(parts, details, weight.shape, weight.stride())
+    return torch.nn.Parameter(whole, requires_grad=False)
+
+
+def _quantized_whole(weight: torch.Tensor, op: str, bits: int, group: int | None) -> Any:
     shares = quantization.PerGroup(group) if group else quantization.PerAxis(0)
     layer = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)

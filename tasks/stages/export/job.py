@@ -30,7 +30,7 @@ from opgap.tasks.engine.model.driving import Drives
 from opgap.tasks.engine.model.failing import naming_the_line
 from opgap.tasks.engine.model.loaded import LoadedApp
 from opgap.tasks.engine.model.user_code import pickle_with_code, save_user_code
-from opgap.tasks.graphs.forks import side_by_side
+from opgap.tasks.graphs import forks
 from opgap.tasks.graphs.samples import ModelData
 from opgap.tasks.graphs.saving import save_methods
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -83,11 +83,10 @@ def store_export(
         if known := store.find(entry, Exported):
             module, call = known.diverging_module, known.diverging_call
         else:
-            module, call = side_by_side(
-                partial(check_against_eager, made.eager, made.programs, made.data, draft / STATE),
-                partial(save_methods, made.programs, draft),
-                stored.processes,
-            )
+            given = made.eager, made.programs, made.data, draft / STATE
+            checked = forks.begin(partial(check_against_eager, *given), stored.processes)
+            save_methods(made.programs, draft)
+            module, call = checked()
         exported = stored.commit(
             draft,
             Exported,

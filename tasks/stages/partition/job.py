@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,23 @@ from opgap.artifacts.tables.parquet import write_rows
 from opgap.artifacts.tables.placement import decomposed_nodes
 from opgap.artifacts.tables.rows import PlanRow
 from opgap.configs.dims import Size
+from opgap.tasks.backends.base import Backend
 from opgap.tasks.engine.lower.building import Edge, finish, lower_method
 from opgap.tasks.engine.lower.sharing import keeping_edge
 from opgap.tasks.engine.partition.configured import digest_own_rules, load_rules
 from opgap.tasks.engine.partition.notes import departure_of, plan_warnings
 from opgap.tasks.engine.partition.partitioner import Stopped
 from opgap.tasks.engine.partition.plan import Plan, Planners, plan_while_lowering
-from opgap.tasks.engine.quantize.converting import (
-    suit_runner,
-)
+from opgap.tasks.engine.quantize.converting import Conversion, suit_runner
+from opgap.tasks.graphs import forks
 from opgap.tasks.graphs.program import Program
-from opgap.tasks.graphs.saving import file_of, read_program, save_methods, without_unread_values
+from opgap.tasks.graphs.saving import (
+    file_of,
+    flatten_signature,
+    read_program,
+    save_methods,
+    without_unread_values,
+)
 from opgap.tasks.stages.loading import backend_of, converted
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.tapping import begin_first_pass
@@ -44,8 +50,8 @@ def partition(
     the job for the shipped program. If it `shares_edge`, it stays for the tapped program's job,
     which it begins meanwhile if a core is free.
     """
-    forks = shares_edge and stored.processes > 1
-    with stored.store.draft() if forks else contextlib.nullcontext() as tapped:
+    is_beside = shares_edge and stored.processes > 1
+    with stored.store.draft() if is_beside else contextlib.nullcontext() as tapped:
         result = _partition(stored, entry, fixed_size, waits, shares_edge, tapped)
         if not shares_edge:
             return result
@@ -63,9 +69,7 @@ def _partition(
     tapped: Path | None,
 ) -> Any:
     store, backend, operators = stored.store, backend_of(stored), stored.operators()
-    rules, made = load_rules(backend.target.rules), converted(stored, backend, fixed_size)
-    if backend.target.device and not stored.lowering.ships_as_made:
-        suit_runner(made)
+    rules, made = load_rules(backend.target.rules), _converted(stored, backend, fixed_size)
     # The float program's weights, which only reference cycles still hold.
     gc.collect()
     shipped_entry, plans = "", dict[str, Plan]()
@@ -93,6 +97,7 @@ def _partition(
             quantized_weight_share=made.quantized_weight_share,
             warnings=(*made.warnings, *plan_warnings(backend, plan, sizing)),
         )
+        saved()
         store.commit(draft, partitioned)
         if not waits:
             raise Stopped(partitioned)
@@ -102,11 +107,10 @@ def _partition(
 
     def lower(index: int, method: str) -> Edge:
         path_of = draft.joinpath if made.is_new else partial(store.path, stored.handled)
+        read = partial(read_program, path_of, file_of(index))
         return plan_while_lowering(
             backend.for_method(method),
-            chain(
-                [made.programs[method]], map(partial(read_program, path_of), repeat(file_of(index)))
-            ),
+            _copies(made.programs[method], saved, read),
             rules,
             operators,
             partial(commit, method),
@@ -119,12 +123,44 @@ def _partition(
             return lower_method(own, Program(program), planner, interface)
 
     with store.draft() as draft:
-        if made.is_new:
-            with without_unread_values(made.programs.values()):
-                save_methods(made.programs, draft)
+        saved = _begin_saving(
+            made, partial(_converted, stored, backend, fixed_size), draft, stored.processes
+        )
         try:
             edges = {method: lower(index, method) for index, method in enumerate(made.programs)}
         except Stopped as stopped:
             return stopped.args[0]
     with store.draft() as folder:
         return stored.commit(folder, Built, shipped_entry, finish(backend, edges, folder))
+
+
+def _converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> Conversion:
+    made = converted(stored, backend, fixed_size)
+    if backend.target.device and not stored.lowering.ships_as_made:
+        suit_runner(made)
+    return made
+
+
+def _begin_saving(
+    made: Conversion, again: Callable[[], Conversion], folder: Path, processes: int
+) -> Callable[[], None]:
+    """What it returns waits for the files. The lowering may change the programs meanwhile."""
+
+    def save(own: Conversion) -> None:
+        with without_unread_values(own.programs.values()):
+            save_methods(own.programs, folder)
+
+    if not made.is_new:
+        return lambda: None
+    for program in made.programs.values():
+        flatten_signature(program)
+    return forks.begin(partial(save, made), processes, lambda: save(again()))
+
+
+def _copies(
+    first: ExportedProgram, saved: Callable[[], None], read: Callable[[], ExportedProgram]
+) -> Iterator[ExportedProgram]:
+    yield first
+    saved()
+    while True:
+        yield read()
