@@ -10,10 +10,11 @@ from uuid import UUID
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import TERMINAL_STATES, StateType
+from prefect.context import SettingsContext, get_settings_context
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+from prefect.settings import get_current_settings
 from prefect.states import Crashed
 
 from opgap.artifacts.runs.folder import DamagedRecord, RunFolder
@@ -47,9 +48,12 @@ def flush_clients() -> None:
 
 def is_answering() -> bool:
     """Asked once. Prefect's own client would try a server that is gone for a minute."""
+    # Not `temporary_settings`, which takes a tenth of a second to check them all again.
+    context, settings = get_settings_context(), get_current_settings().model_copy(deep=True)
+    settings.client.max_retries = 0
     with (
         get_client(sync_client=True) as client,
-        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+        SettingsContext(profile=context.profile, settings=settings),
     ):
         return client.api_healthcheck() is None
 

@@ -13,6 +13,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import select
 import signal
 import socket
 import sys
@@ -23,6 +24,7 @@ from multiprocessing.connection import Connection
 from opgap.tasks.workers import worker
 from opgap.tasks.workers.lifetime import die_with_parent
 from opgap.tasks.workers.messages import JOB, SHARED_VARIABLE, SINGLE_THREADED, WARM_UP
+from opgap.tasks.workers.resources import usable_cores
 from opgap.tasks.workers.supervisor import fork_worker, supervise
 
 
@@ -34,6 +36,9 @@ def serve() -> None:
             for name in shared:
                 importlib.import_module(name)
         _obey(control, is_prepared=False)
+        if usable_cores() <= 2:
+            # The script and Prefect have one each, and the next order comes once Prefect runs.
+            select.select([control], [], [])
         os.environ.update(SINGLE_THREADED)
     with _preparing(control):
         worker.prepare(sys.argv[1])

@@ -13,6 +13,8 @@ from opgap.cli.cures import write_cures
 from opgap.cli.terminal import RESULTS
 from opgap.flows.head_start import head_start
 from opgap.flows.starting import Launch
+from opgap.tasks.stages.own.shared_imports import shared_imports
+from opgap.tasks.workers.toolchain import Toolchain
 from tests.helpers import OPGAP, ROOT, fix, opgap_command, printed, running, wait_until
 
 pytestmark = pytest.mark.system
@@ -129,6 +131,66 @@ def test_a_command_gets_standard_input_text_and_a_metric(server, tmp_path):
     assert (binary.returncode, "no Python script" in binary.stderr) == (2, True)
 
 
+_LIKE_PYTHON = """
+import atexit, json, os, sys, tempfile, threading, time
+{first}
+import torch
+from executorch.exir import to_edge
+
+facts = open(sys.argv[1], "w")
+loaded = [it in sys.modules for it in ("executorch.kernels.quantized", "executorch.runtime")]
+seen = [torch.get_num_threads(), os.getenv("OMP_NUM_THREADS"), tempfile.gettempdir(), loaded]
+print(json.dumps([*seen, sys.path, os.getcwd(), sys.stdin.read()]), file=facts)
+threading.Thread(target=lambda: (time.sleep(0.5), print("thread", file=facts))).start()
+atexit.register(print, "exit", file=facts)
+class Own(torch.nn.Module):
+    def forward(self, x):
+        return x + 1
+to_edge(torch.export.export(Own().eval(), (torch.randn(1, 2),))).to_executorch()
+open("frozen", "w").write(str(__import__("gc").get_freeze_count() > 0))
+sys.exit("It gives up.")
+"""
+
+
+@pytest.mark.parametrize("first", ["", "os.environ['OMP_NUM_THREADS'] = '1'"])
+def test_a_script_begins_and_ends_as_under_python(server, tmp_path, first):
+    (tmp_path / "export.py").write_text(_LIKE_PYTHON.format(first=first))
+    options = {"cwd": tmp_path, "input": "given", "capture_output": True, "text": True}
+    subprocess.run([sys.executable, "export.py", "alone"], **options)
+    done = subprocess.run([OPGAP, "check", "--json", "export.py", "checked"], **options)
+    passed, failed = json.loads(done.stdout)["cells"]
+    assert (passed["verdict"], "status 1" in failed["error"]["message"]) == ("pass", True)
+    assert (tmp_path / "checked").read_text() == (tmp_path / "alone").read_text()
+    assert (tmp_path / "checked").read_text().endswith("thread\nexit\n")
+    # Only a fork of the workers' imports has frozen objects.
+    has_gpu = not shared_imports(script_model(tmp_path, "import torch"), Toolchain.own())
+    assert (tmp_path / "frozen").read_text() == str(not (first or has_gpu))
+
+
+def script_model(folder, code):
+    (folder / "other.py").write_text(code)
+    start = Launch.of(script=["other.py"], folder=folder).start(open_store(folder / "store"))
+    return start.sweep.models[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "shared"),
+    [
+        ('"""Docs."""\nimport os, timm\nfrom executorch import exir', ["torch", "executorch.exir"]),
+        ("import torch.nn as nn\nimport patches\nimport executorch.exir", ["torch"]),
+        ("import sys\nsys.path.insert(0, 'fork')\nimport torch", []),
+        ("from . import torch", []),
+        ("import torchish", []),
+        ("import torch\nwrong syntax", []),
+    ],
+)
+def test_only_imports_before_the_users_own_code_are_shared(tmp_path, code, shared, monkeypatch):
+    monkeypatch.setattr("opgap.tasks.stages.own.shared_imports._GPU_DEVICES", ())
+    assert shared_imports(script_model(tmp_path, code), Toolchain.own()) == shared
+    monkeypatch.setattr("opgap.tasks.stages.own.shared_imports._GPU_DEVICES", ["/dev/null"])
+    assert shared_imports(script_model(tmp_path, code), Toolchain.own()) == []
+
+
 @pytest.fixture
 def slow_script(tmp_path):
     (script := tmp_path / "slow.py").write_text(
@@ -138,7 +200,9 @@ def slow_script(tmp_path):
     return script
 
 
-def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, slow_script, tmp_path):
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_ctrl_c_reaches_the_script_and_its_log_is_kept(server, slow_script, tmp_path, first):
+    slow_script.write_text(f"{first}\n{slow_script.read_text()}")
     with running(OPGAP, "check", "--store", "store", slow_script.name, cwd=tmp_path) as check:
         printed(check, "Run .* 1 script")
         wait_until((tmp_path / "started").exists)

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,6 +68,21 @@ def test_in_float_the_texts_are_those_of_transformers(plain, folder):
     assert (found.reference_text, found.device_text, found.first_divergence) == (texts, texts, None)
     assert (cell.verdict, found.top1_agreement, len(found.by_position)) == ("pass", 1.0, TOKENS)
     assert cell.operators.measured == cell.operators.total
+
+
+def test_one_core_finds_what_several_do(sweep, llama, tmp_path):
+    one, two = (
+        sweep([llama], ["xnnpack-8da4w"], store=tmp_path / str(it), workers=it) for it in (1, 2)
+    )
+    (alone,), (shared,) = one.cells, two.cells
+    assert Path(alone.files.program).read_bytes() == Path(shared.files.program).read_bytes()
+    assert stored_values(alone.files.device, "operator") == stored_values(
+        shared.files.device, "operator"
+    )
+    harms = [{it.name: it.harm_kl for it in cell.generation.layers} for cell in (alone, shared)]
+    assert harms[0] == pytest.approx(harms[1], rel=1e-3)
+    assert (alone.operators, len(harms[0]) > 1) == (shared.operators, True)
+    assert not any("fork has failed" in it.read_text() for it in tmp_path.glob("*/runs/*/logs/*"))
 
 
 def test_a_template_that_prints_the_date_gives_the_same_prompts_every_night(folder, tmp_path):

@@ -5,7 +5,7 @@ That is about half of a lowering. An edge program cannot be saved, so both run i
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +34,8 @@ class _Kept:
 _KEPT: dict[str, _Kept] = {}
 
 
-def keeping_edge(
-    method: str, program: ExportedProgram
-) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def keeping_edge(method: str, program: ExportedProgram) -> Iterator[None]:
     """For the next tapped lowering in this process, which has to be of the same program."""
     operators = _numbered(program)
 
@@ -47,7 +46,14 @@ def keeping_edge(
             _KEPT[method] = _Kept(manager, {**only_program(manager).constants}, operators)
         return manager
 
-    return patches.MAKE_EDGE_PROGRAM.around(keep)
+    def forget(transform: Any, *arguments: Any, **named: Any) -> Any:
+        """A user's pass may change it in place."""
+        if method in _KEPT and arguments[0] is _KEPT[method].manager:
+            del _KEPT[method]
+        return transform(*arguments, **named)
+
+    with patches.MAKE_EDGE_PROGRAM.around(keep), patches.EDGE_TRANSFORM.around(forget):
+        yield
 
 
 def reusing_edge(

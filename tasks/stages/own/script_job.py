@@ -91,14 +91,16 @@ def _run(python: Sequence[str], model: ModelConfig, environment: dict[str, str])
 
 
 def _run_forked(model: ModelConfig, folder: Path, environment: dict[str, str]) -> int:
+    def run() -> None:
+        signal.signal(signal.SIGINT, usual_handler)
+        if (given := _input()) is not None:
+            os.dup2(given, 0)
+        worker.move_out(environment, model.import_path)
+        watched.main(str(folder), *_command(model))
+
     with _outlasting_an_interrupt() as usual_handler:
         if not (child := os.fork()):
-            with watched.as_whole_process():
-                signal.signal(signal.SIGINT, usual_handler)
-                if (given := _input()) is not None:
-                    os.dup2(given, 0)
-                worker.move_out(environment, model.import_path)
-                watched.main(str(folder), *_command(model))
+            watched.as_whole_process(run)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 

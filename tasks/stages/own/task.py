@@ -2,7 +2,6 @@
 
 import re
 import time
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opgap.artifacts.store.results import Built, Exported, OwnLowering, Partitioned
@@ -63,7 +62,7 @@ def partition(work: Work) -> Outcome:
     if (why := own.no_replay) is None:
         try:
             is_made = as_made and own.has_program
-            return partitioning.partition(replace(work, handover=None) if is_made else work)
+            return partitioning.partition(work, is_made)
         except StageFailed as failure:
             if failure.is_environmental or not as_made or _is_alike(own, failure):
                 raise

@@ -6,10 +6,11 @@ Usage: watched.py FOLDER (SCRIPT | -m MODULE) [ARG]...
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from opgap.tasks.engine.capture.lowerings import Lowerings
     from opgap.tasks.engine.capture.originals import Originals
 
+# Imports and tracing make objects that last, and each collection walks them again.
+_OBJECTS_PER_COLLECTION = 10_000
+
 
 def main(folder: str, script: str, *arguments: str) -> None:
     journal, patches = Journal(Path(folder), describe), contextlib.ExitStack()
@@ -30,6 +34,8 @@ def main(folder: str, script: str, *arguments: str) -> None:
     def watcher() -> "Lowerings":
         from opgap.tasks.stages.own.recording import script_watcher
 
+        # At exit Python empties each module that is still there, which closes its open files.
+        vars(sys)["opgap_script"] = sys.modules["opgap_script"] = sys.modules["__main__"]
         return script_watcher(journal, *originals)
 
     def watch_modules() -> None:
@@ -45,6 +51,7 @@ def main(folder: str, script: str, *arguments: str) -> None:
 
     hooks = watch(watcher)
     hooks.after_import("torch", watch_modules)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     faulthandler.enable(all_threads=False)
     with noting_the_end(journal):
         if script == "-m":
@@ -72,11 +79,10 @@ def noting_the_end(journal: Journal) -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def as_whole_process() -> Iterator[None]:
+def as_whole_process(run: Callable[[], None]) -> None:
     """Ends a fork as Python ends, with its threads joined, `atexit` run and its files closed."""
     try:
-        yield
+        run()
         status = 0
     except SystemExit as end:
         has_message = not isinstance(end.code, int | None)

@@ -33,7 +33,7 @@ from opgap.tasks.graphs.saving import (
     save_methods,
     without_unread_values,
 )
-from opgap.tasks.stages.loading import backend_of, converted
+from opgap.tasks.stages.loading import backend_of, converted, recorded_steps_of
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.tapping import begin_first_pass
 from opgap.tasks.workers.worker import pause
@@ -50,7 +50,7 @@ def partition(
     the job for the shipped program. If it `shares_edge`, it stays for the tapped program's job,
     which it begins meanwhile if a core is free.
     """
-    is_beside = shares_edge and stored.processes > 1
+    is_beside = waits and shares_edge and stored.processes > 1
     with stored.store.draft() if is_beside else contextlib.nullcontext() as tapped:
         result = _partition(stored, entry, fixed_size, waits, shares_edge, tapped)
         if not shares_edge:
@@ -119,7 +119,8 @@ def _partition(
 
     def lower_once(method: str, program: ExportedProgram, planner: Planners) -> Edge:
         own, interface = backend.for_method(method), stored.exported.interfaces[method]
-        with keeping_edge(method, program) if shares_edge else contextlib.nullcontext():
+        keeps = shares_edge and _has_only_stock_partitioners(stored)
+        with keeping_edge(method, program) if keeps else contextlib.nullcontext():
             return lower_method(own, Program(program), planner, interface)
 
     with store.draft() as draft:
@@ -132,6 +133,13 @@ def _partition(
             return stopped.args[0]
     with store.draft() as folder:
         return stored.commit(folder, Built, shipped_entry, finish(backend, edges, folder))
+
+
+def _has_only_stock_partitioners(stored: StoredCell) -> bool:
+    """Another may rewrite the graph on its way to the edge program."""
+    methods = recorded_steps_of(stored).methods if stored.lowering.recorded else ()
+    own = stored.cell.backend.partitioner_class
+    return all(len(it.partitioners) == 1 and it.partitioner_classes[0] == own for it in methods)
 
 
 def _converted(stored: StoredCell, backend: Backend, fixed_size: Size | None) -> Conversion:

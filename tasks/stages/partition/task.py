@@ -16,7 +16,7 @@ else:
     job = InWorker("opgap.tasks.stages.partition.job")
 
 
-def partition(work: Work) -> Outcome:
+def partition(work: Work, is_made: bool = False) -> Outcome:
     """Quantizes for the target, and records what the backend's partitioner delegates and why."""
     target, sizing = work.cell.backend, work.stored.exported.sizing
     cast = work.stored.exported.casts.get(target.casts_to or "")
@@ -30,11 +30,10 @@ def partition(work: Work) -> Outcome:
     entry = work.entry("partition", *parts, backend_digest(target, work.toolchain))
     if handover := work.handover if target.delegates else None:
         is_tapped = work.wants_taps and not (work.is_deferring_taps or target.devtools)
-        can_share = (
-            is_stock and target.shares_edge and not why_no_shortcuts(work.toolchain.versions)
-        )
+        can_share = target.shares_edge and not why_no_shortcuts(work.toolchain.versions)
         # Where a worker cannot fork, a free core is better spent on a lowering of its own.
         is_worth_it = may_fork() or work.context.is_crowded
         handover.takes_taps = is_tapped and can_share and is_worth_it
-    options = size, bool(handover), bool(handover and handover.takes_taps)
+    # A program that the user's own lowering has made is not built again.
+    options = size, bool(handover and not is_made), bool(handover and handover.takes_taps)
     return work.within(worker=handover).build_once("", entry, Partitioned, job.partition, *options)

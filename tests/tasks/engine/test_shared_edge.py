@@ -5,6 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.pass_base import ExportPass
 from executorch.exir.program import _program
 from torch import nn
 
@@ -14,6 +16,7 @@ from opgap.configs.backends import target_of
 from opgap.tasks.backends.base import load_backend
 from opgap.tasks.compat.shortcuts.switch import shortcuts
 from opgap.tasks.engine.handles.numbering import number_operators
+from opgap.tasks.engine.lower import sharing
 from opgap.tasks.engine.lower.building import lower_method
 from opgap.tasks.engine.lower.sharing import keeping_edge
 from opgap.tasks.graphs.operators import is_compute, is_getitem, yields_tensor
@@ -26,7 +29,8 @@ def after_a_linear_layer(function):
 
 def lowered(model, purpose, keeps=False):
     torch.manual_seed(0)
-    program = number_operators(torch.export.export(*model()))[0]
+    module, inputs, *sizes = model()
+    program = number_operators(torch.export.export(module, inputs, dynamic_shapes=sizes or None))[0]
     backend = load_backend(target_of("xnnpack"), purpose)
     tap = Tap(node_id="", debug_handle=0, output_index=0, pattern="", is_model_output=False)
     values = (it for it in program.calls if it.users and yields_tensor(it))
@@ -48,10 +52,15 @@ def both_of_a_sort(x):
     return values * places
 
 
+def with_positions():
+    module, inputs = after_a_linear_layer(lambda x: x + torch.arange(x.shape[0])[:, None, None])
+    return module, inputs, {0: torch.export.Dim("length", max=9)}
+
+
 @pytest.mark.parametrize(
     ("model", "is_shared"),
     [
-        *[(it, True) for it in (healthy, clamp_then_relu)],
+        *[(it, True) for it in (healthy, clamp_then_relu, with_positions)],
         (lambda: after_a_linear_layer(attending), True),
         (lambda: after_a_linear_layer(both_of_a_sort), True),
         # Its two results come from two edge nodes, and nothing says which is which.
@@ -66,3 +75,13 @@ def test_it_has_the_same_bytes(model, is_shared, monkeypatch):
     monkeypatch.setattr(_program, "_generate_edge_program", to_edge)
     assert lowered(model, "tapped") == afresh
     assert to_edge.called != is_shared
+
+
+def test_an_edge_program_that_a_pass_has_seen_is_not_kept():
+    def is_kept(**options):
+        program = torch.export.export(*healthy())
+        with keeping_edge("forward", program):
+            to_edge_transform_and_lower(program, **options)
+        return sharing._KEPT.pop("forward", None) is not None
+
+    assert (is_kept(), is_kept(transform_passes=[ExportPass()])) == (True, False)

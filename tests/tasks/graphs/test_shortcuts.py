@@ -104,6 +104,8 @@ CALLS = {
     "clone": lambda x, number: (torch.ops.aten.clone.default, (x,)),
     "reshape": lambda x, number: (torch.ops.aten.reshape.default, (x, [-1])),
     "select": lambda x, number: (torch.ops.aten.select.int, (x, 0, 1)),
+    "max": lambda x, number: (torch.ops.aten.max.dim, (x, 1)),
+    "unbind": lambda x, number: (torch.ops.aten.unbind.int, (x,)),
 }
 
 
@@ -117,6 +119,8 @@ CALLS = {
 @shortcuts()
 def test_a_recalled_result_is_what_the_real_operator_gives(name, dtype, number, order):
     def facts(result, given):
+        if not torch.is_tensor(result):
+            return [facts(it, given) for it in result]
         is_view = result.untyped_storage() is given.untyped_storage()
         return result.dtype, result.shape, result.stride(), result.storage_offset(), is_view
 
@@ -127,7 +131,7 @@ def test_a_recalled_result_is_what_the_real_operator_gives(name, dtype, number, 
         fake = FakeTensorMode().from_tensor(real)
         result = interpreter.call_function(*CALLS[name](fake, number), {})
         assert facts(result, fake) == facts(operator(*arguments), real)
-        assert result.fake_mode is fake.fake_mode
+        assert (result if torch.is_tensor(result) else result[-1]).fake_mode is fake.fake_mode
 
 
 class Attention(torch.nn.Module):
