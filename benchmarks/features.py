@@ -86,7 +86,7 @@ def _in_the_ui(model: str, folder: Path) -> Iterator[tuple[str, float]]:
             ui.stdout.readline()
             yield "opgap ui, until it is ready", time.perf_counter() - start
             deployment = api.get("/deployments/name/opgap-sweep/started by hand").json()["id"]
-            start, given = time.perf_counter(), {"models": [model], "store": str(folder / "ui")}
+            start, given = time.perf_counter(), {"models": [model], "store": "ui"}
             made = api.post(
                 f"/deployments/{deployment}/create_flow_run", json={"parameters": given}
             )

@@ -1,6 +1,7 @@
 """Lends a job the cores that no other job needs. Python's own work gains nothing from threads."""
 
 import contextlib
+import faulthandler
 import functools
 import os
 import pickle
@@ -23,11 +24,15 @@ class Fork(Generic[ResultT]):
     """Calls the function at once, in a copy of this process. Only its result comes back."""
 
     def __init__(self, function: Callable[[], ResultT]) -> None:
-        self._answer = tempfile.TemporaryFile()  # noqa: SIM115
+        self._answer, self._pid = tempfile.TemporaryFile(), -1  # noqa: SIM115
         sys.stdout.flush()
-        self._pid = os.fork()
+        # The system may refuse it.
+        with contextlib.suppress(OSError):
+            self._pid = os.fork()
         if not self._pid:
             try:
+                # Its crash must not pass for its parent's.
+                faulthandler.disable()
                 with one_thread():
                     pickle.dump(function(), self._answer)
                     self._answer.flush()
@@ -38,7 +43,7 @@ class Fork(Generic[ResultT]):
     def result_or(self, instead: Callable[[], ResultT]) -> ResultT:
         """If the fork has failed, `instead` is called here, where its error is reported."""
         with self._answer:
-            if os.waitpid(self._pid, 0)[1]:
+            if self._pid < 0 or os.waitpid(self._pid, 0)[1]:
                 return instead()
             self._answer.seek(0)
             result: ResultT = pickle.load(self._answer)

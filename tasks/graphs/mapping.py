@@ -57,6 +57,8 @@ def _write(storage: torch.UntypedStorage, file: Path) -> None:
     """One that is still as it was mapped becomes a link, which the store takes for that blob."""
     source, size = _MAPPED.get(storage), storage.nbytes()
     words = torch.empty(0, dtype=torch.uint8 if size % 8 else torch.int64).set_(storage)
+    # An earlier try may have left a link, and to write through that would destroy its blob.
+    file.unlink(missing_ok=True)
     # Not every file system has links.
     with contextlib.suppress(OSError):
         if source and source.stat().st_size == size:

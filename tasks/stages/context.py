@@ -96,8 +96,10 @@ class RunContext:
     @property
     def processes(self) -> int:
         """How many a job may fork itself into, for the cores and the memory that are free."""
-        fitting = free_memory() // (self.job_bytes * self.cell_count) if may_fork() else 1
-        return max(min(self.cores_per_cell, fitting), 1)
+        # A limit on memory is for one process.
+        if self.limits.memory_bytes or not may_fork():
+            return 1
+        return max(min(self.cores_per_cell, free_memory() // (self.job_bytes * self.cell_count)), 1)
 
     def require_going_on(self) -> None:
         if POOL.is_cancelled(self.run.id):

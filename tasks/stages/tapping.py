@@ -1,7 +1,7 @@
 """Builds a tapped program: when it is asked for, or before that in a fork of a lowering."""
 
+import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from opgap.artifacts.records import Binary
@@ -16,7 +16,14 @@ _BEGUN: dict[tuple[None, int, int], tuple[Fork[Binary], Path]] = {}
 
 def begin_first_pass(stored: StoredCell, folder: Path) -> None:
     variant = None, stored.cell.tap_bytes, 0
-    _BEGUN[variant] = Fork(partial(_build, stored, folder, *variant)), folder
+
+    def quietly() -> Binary:
+        """The log is the shipped program's. If this fails, a job with its own log says why."""
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        return _build(stored, folder, *variant)
+
+    _BEGUN[variant] = Fork(quietly), folder
 
 
 def build_tapped(

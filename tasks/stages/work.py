@@ -140,7 +140,9 @@ class Work:
     ) -> ResultT:
         """Calls the job in a worker, with the stored cell as its first argument."""
         context = replace(self.context, toolchain=self.toolchain)
-        stored = replace(self.stored, processes=context.processes)
+        # A custom operator may start threads of its own, which a fork would lack.
+        has_operators = self.progress.export and self.progress.export.user_code
+        stored = replace(self.stored, processes=1 if has_operators else context.processes)
         result: ResultT = context.run_job(self.title(part), str(job), stored, *arguments)
         return result
 

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import importlib
+import io
 import os
 import pickle
 import pkgutil
@@ -90,6 +91,11 @@ def move_out(environment: dict[str, str], folder: Path) -> None:
     _enter(environment, folder)
     sys.path[:] = [it for it in sys.path if it not in _lent_path]
     tempfile.tempdir = None
+    # As under `python -u`, or a crash would lose what was printed last.
+    for number, name in enumerate(("stdout", "stderr"), 1):
+        known, raw = getattr(sys, name), io.FileIO(number, "w", closefd=False)
+        stream = io.TextIOWrapper(raw, known.encoding, known.errors, write_through=True)
+        vars(sys).update({name: stream, f"__{name}__": stream})
 
 
 def _job(function: str, arguments: bytes) -> "partial[Any]":

@@ -167,6 +167,27 @@ def test_a_script_begins_and_ends_as_under_python(server, tmp_path, first):
     assert (tmp_path / "frozen").read_text() == str(not (first or has_gpu))
 
 
+_SPAWNS_AND_FAILS = """
+import collections, multiprocessing, sys
+import torch
+Item = collections.namedtuple("Item", "size")
+if __name__ == "__main__":
+    from executorch.exir import to_edge
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        (size,) = pool.apply_async(Item, [2]).get(100)
+    to_edge(torch.export.export(torch.nn.ReLU().eval(), (torch.randn(size),))).to_executorch()
+    sys.excepthook = lambda *error: sys.exit(3)
+    raise ValueError("too late")
+"""
+
+
+def test_a_script_may_spawn_and_have_a_hook_that_exits(server, tmp_path):
+    (tmp_path / "export.py").write_text(_SPAWNS_AND_FAILS)
+    done = opgap_command("check", "--json", "export.py", cwd=tmp_path)
+    passed, failed = json.loads(done.stdout)["cells"]
+    assert (passed["verdict"], "too late" in failed["error"]["message"]) == ("pass", True)
+
+
 def script_model(folder, code):
     (folder / "other.py").write_text(code)
     start = Launch.of(script=["other.py"], folder=folder).start(open_store(folder / "store"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ from opgap.tasks.graphs.tensors import write_sequence
 
 DRIVEN_OUTPUTS = "driven.parquet"
 """What the calls for prompts returned, until it has become part of the eager outputs."""
+_DISK_SHARES = 10
 
 
 @dataclass(frozen=True)
@@ -240,7 +242,9 @@ def _recorded_drives(
     called: set[str] = set()
 
     def keep(number: int, call: int, result: object) -> None:
-        if writer and isinstance(result, torch.Tensor):
+        # Whether all of them fit the disk is only known later.
+        has_room = kept and kept.stat().st_size * _DISK_SHARES < shutil.disk_usage(kept).free
+        if writer and has_room and isinstance(result, torch.Tensor):
             write_sequence(writer, "output", number, [result], call)
 
     with TensorWriter(kept) if kept else contextlib.nullcontext() as writer:

@@ -84,7 +84,8 @@ def store_export(
             module, call = known.diverging_module, known.diverging_call
         else:
             given = made.eager, made.programs, made.data, draft / STATE
-            checked = forks.begin(partial(check_against_eager, *given), stored.processes)
+            processes = 1 if own else stored.processes
+            checked = forks.begin(partial(check_against_eager, *given), processes)
             save_methods(made.programs, draft)
             module, call = checked()
         exported = stored.commit(

@@ -12,6 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from opgap.tasks.compat.patches import MODULE_APPLY
@@ -81,17 +82,29 @@ def noting_the_end(journal: Journal) -> Iterator[None]:
 
 def as_whole_process(run: Callable[[], None]) -> None:
     """Ends a fork as Python ends, with its threads joined, `atexit` run and its files closed."""
+    status = 1
+    # multiprocessing has taken this for the main module, where its results' classes are.
+    sys.modules["__mp_main__"] = main_module = ModuleType("__mp_main__")
+    vars(main_module)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
     try:
-        run()
-        status = 0
+        status = _status_of(run)
+    finally:
+        ctypes.pythonapi.Py_Exit(status)
+
+
+def _status_of(run: Callable[[], None]) -> int:
+    try:
+        try:
+            run()
+            return 0
+        except (Exception, KeyboardInterrupt) as error:
+            # The script's own hook may exit.
+            sys.excepthook(type(error), error, error.__traceback__)
     except SystemExit as end:
-        has_message = not isinstance(end.code, int | None)
-        status = 1 if has_message else int(end.code or 0)
-        sys.stderr.write(f"{end.code}\n" * has_message)
-    except BaseException as error:
-        sys.excepthook(type(error), error, error.__traceback__)
-        status = 1
-    ctypes.pythonapi.Py_Exit(status)
+        if isinstance(end.code, int | None):
+            return int(end.code or 0) % 256
+        print(end.code, file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -28,6 +29,11 @@ def test_the_share_of_a_fork_that_dies_is_done_here():
         return 2 * number
 
     assert [*forks.map_in_forks(doubled, range(4), 2)] == [0, 2, 4, 6]
+
+
+def test_a_fork_that_is_refused_costs_only_time(monkeypatch):
+    monkeypatch.setattr(os, "fork", Mock(side_effect=BlockingIOError))
+    assert [*forks.map_in_forks(abs, [-1, -2], 2)] == [1, 2]
 
 
 def test_an_error_in_a_fork_is_raised_here():

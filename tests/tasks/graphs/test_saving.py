@@ -82,6 +82,14 @@ def test_a_program_that_is_saved_again_writes_only_the_tensors_that_have_changed
     assert not tensors_of(saved[1]())["keys"].any()
 
 
+def test_a_second_try_in_one_folder_leaves_the_blobs_whole(saved, tmp_path):
+    with open_store(tmp_path).draft() as draft:
+        save_program(saved[1](), draft)
+        tensors_of(changed := saved[1]())["keys"].data.fill_(7)
+        save_program(changed, draft)
+    torch.testing.assert_close(tensors_of(saved[1]()), tensors_of(saved[0]), rtol=0, atol=0)
+
+
 def test_files_outside_a_store_are_not_linked_and_links_are_not_needed(
     saved, tmp_path, monkeypatch
 ):
