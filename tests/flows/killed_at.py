@@ -4,18 +4,20 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 
 import psutil
 
 from opgap.cli.main import main
-from opgap.tasks.stages.pool import POOL
+from opgap.tasks.stages.context import RunContext
 
 
-def run_or_die(function, *arguments, **options):
+def run_or_die(context, title, function, *arguments):
+    send = partial(run, context, title, function, *arguments)
     if not function.startswith(f"opgap.tasks.stages.{stage}."):
-        return run(function, *arguments, **options)
+        return send()
     while True:
-        job = threading.Thread(target=run, args=(function, *arguments), kwargs=options)
+        job = threading.Thread(target=send)
         job.start()
         while job.is_alive():
             # The fork server, a supervisor and its worker.
@@ -26,6 +28,6 @@ def run_or_die(function, *arguments, **options):
 
 
 if __name__ == "__main__":
-    stage, run = sys.argv.pop(1), POOL.run
-    POOL.run = run_or_die
+    stage, run = sys.argv.pop(1), RunContext.send_job
+    RunContext.send_job = run_or_die
     main()

@@ -3,6 +3,7 @@
 Usage: watched.py FOLDER (SCRIPT | -m MODULE) [ARG]...
 """
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -36,7 +37,9 @@ def main(folder: str, script: str, *arguments: str) -> None:
         from opgap.tasks.stages.own.recording import script_watcher
 
         # At exit Python empties each module that is still there, which closes its open files.
-        vars(sys)["opgap_script"] = sys.modules["opgap_script"] = sys.modules["__main__"]
+        # Not sooner, or the script would count as a module that it has imported.
+        vars(sys)["opgap_script"] = module = sys.modules["__main__"]
+        atexit.register(sys.modules.setdefault, "opgap_script", module)
         return script_watcher(journal, *originals)
 
     def watch_modules() -> None:
