@@ -78,7 +78,9 @@ def _in_the_ui(model: str, folder: Path) -> Iterator[tuple[str, float]]:
         port = unused.getsockname()[1]
     command, start = [OPGAP, "ui", "--no-browser", "--port", str(port)], time.perf_counter()
     with (
-        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as ui,
+        subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as ui,
         httpx.Client(base_url=f"http://127.0.0.1:{port}/api", trust_env=False) as api,
     ):
         try:
