@@ -121,7 +121,7 @@ class S3Store(Store):
     def _files(self) -> Any:
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        return _connect(self.root.parts[0], endpoint, region)
+        return _connect(self.root.parts[0], endpoint, region, os.getpid())
 
     def _key(self, relative: str) -> str:
         return str(self.root / relative)
@@ -165,7 +165,8 @@ class S3Store(Store):
 
 
 @functools.cache
-def _connect(bucket: str, endpoint: str | None, region: str | None) -> Any:
+def _connect(bucket: str, endpoint: str | None, region: str | None, pid: int) -> Any:
+    """For each process. On its parent's connection, a fork would read its parent's answers."""
     region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
     return fs.S3FileSystem(
         endpoint_override=endpoint,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import secrets
 import shutil
 import sys
@@ -21,6 +22,8 @@ import opgap
 from opgap.artifacts.report.schema import Report
 from opgap.artifacts.store.opening import open_store
 from opgap.flows.prefect.report_server import report_link, serving_reports
+from opgap.tasks.stages.pool import POOL
+from opgap.tasks.workers.messages import Limits
 from opgap.tasks.workers.resources import expected_job_bytes
 from tests.helpers import (
     OPGAP,
@@ -164,6 +167,17 @@ def test_an_s3_store_is_reused_mended_pruned_and_its_reports_are_served(sweep, b
     monkeypatch.setenv("OPGAP_REPORT_URL", f"http://127.0.0.1:{free_port()}")
     with serving_reports(open_store(store), pytest.fail):
         assert fixed.run in httpx.get(report_link(fixed)).text
+
+
+def test_a_fork_and_its_parent_each_read_their_own_file(bucket):
+    store = open_store("s3://sweeps/forked")
+    for name in "ab":
+        store.write(name, name.encode())
+    job = "tests.tasks.workers.jobs:read_beside_a_fork"
+    reply, _ = POOL.run(job, (store, "ab"), Limits(120, None))
+    (own, own_ports), (forked, forked_ports) = pickle.loads(reply.result)
+    assert (own, forked) == ({b"a"}, {b"b"})
+    assert forked_ports - own_ports
 
 
 def test_gc_and_the_start_of_a_run_take_turns_on_s3(bucket):

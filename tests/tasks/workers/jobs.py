@@ -64,3 +64,17 @@ def is_patched():
     import torch
 
     return torch.fx.GraphModule.recompile.__module__.startswith("opgap")
+
+
+def read_beside_a_fork(store, names):
+    """For each, what it has read, and the ports of its connections."""
+    import psutil
+
+    from opgap.tasks.graphs.forks import map_in_forks
+
+    def read(name):
+        contents = {store.read(name) for _ in range(50)}
+        return contents, {it.laddr.port for it in psutil.Process().net_connections()}
+
+    store.read(names[0])
+    return [*map_in_forks(read, names, 2)]
