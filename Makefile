@@ -27,7 +27,7 @@ test-all: lint $(WITH_QNN) $(OLDER) $(EMULATOR) $(JUNIT)
 	$(PYTEST) -m "not big"
 
 test-big: $(WITH_QNN)
-	$(PYTEST) -m big
+	$(PYTEST) -m big -o faulthandler_timeout=0
 
 bench: $(INSTALLED) $(if $(PARTS),,test-big)
 	$(BIN)/python -m benchmarks $(PARTS)

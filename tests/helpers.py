@@ -10,7 +10,6 @@ import threading
 import time
 from importlib import metadata
 from pathlib import Path
-from signal import SIGHUP, SIGINT
 
 import httpx
 import psutil
@@ -116,8 +115,6 @@ def running(*command, cwd=ROOT, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        # A shell's background jobs ignore Ctrl-C, as nohup's do SIGHUP, and children inherit that.
-        preexec_fn=lambda: [signal.signal(it, signal.SIG_DFL) for it in (SIGINT, SIGHUP)],
     )
     process.lines = []
     reader = threading.Thread(
