@@ -32,7 +32,7 @@ def sdk_build_id() -> str:
 
 def note_processors_vendor() -> None:
     """A shortcut. ExecuTorch would take over a second, in every worker, to find this out."""
-    from executorch.backends.qualcomm.utils import qnn_sdk_setup
+    with contextlib.suppress(ImportError, OSError):
+        from executorch.backends.qualcomm.utils import qnn_sdk_setup
 
-    with contextlib.suppress(OSError):
         qnn_sdk_setup._vendor_is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()

@@ -9,7 +9,7 @@ from importlib import metadata
 from types import ModuleType
 
 from opgap.configs.errors import OpgapError, SettingError, Unavailable
-from opgap.tasks.compat.shortcuts.switch import unchecked_release
+from opgap.tasks.compat.shortcuts.switch import NEWEST_RELEASE, release
 from opgap.tasks.engine.model.errors import AT, InputError, ModelError
 from opgap.tasks.workers.messages import Blame
 from opgap.tasks.workers.survey import LIBRARIES
@@ -77,7 +77,7 @@ def _is_lacking_in_this_release(error: BaseException) -> bool:
     """An adapter has asked for a name or a parameter that only other releases have."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_adapters = frames and frames[-1].f_globals.get("__name__", "").startswith(_CALL_NATIVE_CODE)
-    return bool(is_adapters and _misses_a_name(error) and unchecked_release())
+    return bool(is_adapters and _misses_a_name(error) and release() != NEWEST_RELEASE)
 
 
 def _misses_a_name(error: BaseException) -> bool:

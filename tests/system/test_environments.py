@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from opgap.tasks.workers import environments
-from tests.helpers import OLDER, ROOT, fix, opgap_command, run_plainly, write_sweep
+from tests.helpers import OLDER, ROOT, essence, fix, opgap_command, run_plainly, write_sweep
+from tests.models import sized
 
 pytestmark = pytest.mark.system
 CROPPING, POOL = f"{ROOT}/examples/upgrade.py:cropping", "tests.models.cases:pool_without_stride"
@@ -39,6 +40,18 @@ def test_check_names_the_readmes_fault_and_installs_nothing(tmp_path):
     assert [(it["modules"], it["fails_alone"]) for it in cell["culprits"]] == [(["resize"], True)]
     assert frozen() == before
     assert b"pyarrow" not in before
+
+
+def test_shortcuts_change_no_program_there_either(sweep, monkeypatch):
+    def results():
+        models = [sized.entry("sequence"), "tests.models.shapes:attending"]
+        cells = sweep(models, ["xnnpack-int8"], python=str(OLDER)).cells
+        assert {it.stages["lower"] for it in cells} == {"ran"}
+        return [(Path(it.files.program).read_bytes(), essence(it)) for it in cells]
+
+    quick = results()
+    monkeypatch.setenv("OPGAP_SHORTCUTS", "off")
+    assert quick == results()
 
 
 def test_a_worker_has_the_users_packages_first_and_no_prefect(tmp_path, sweep):

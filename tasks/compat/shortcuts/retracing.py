@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
+from executorch.exir import pass_base
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import NodeMetadata, ProxyValue, _ExportPassBase
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Interpreter, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.fx.traceback import get_current_meta
 
 from opgap.tasks.compat.shortcuts.fake_tensors import (
@@ -27,6 +27,8 @@ from opgap.tasks.compat.shortcuts.fake_tensors import (
 )
 
 _trace = _ExportPassBase._fx
+# Earlier releases keep the old node's.
+_bindings_of = getattr(pass_base, "compute_unbacked_bindings", lambda symbols, result: None)
 _DELEGATES: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
 """What each was last called with, and what it gave."""
 
@@ -68,7 +70,7 @@ def _add_node(
     node = maker.create_node(kind, target, nodes, {key: it[1] for key, it in named.items()}, name)
     node.meta.update(meta.data)
     symbols = own.fake_tensor_mode and own.fake_tensor_mode.shape_env
-    if symbols and (bindings := compute_unbacked_bindings(symbols, result)):
+    if symbols and (bindings := _bindings_of(symbols, result)):
         node.meta["unbacked_bindings"] = bindings
     if type(result) is FakeTensor:
         node.meta.update(val=result, tensor_meta=None)

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 
 SWITCH = "OPGAP_SHORTCUTS"
-CHECKED_RELEASES = {"executorch": "1.6.0", "torch": "2.15.0"}
+NEWEST_RELEASE = "1.6.0", "2.15.0"
+CHECKED_RELEASES = {NEWEST_RELEASE, ("1.4.1", "2.13.0")}
+"""Of ExecuTorch and torch."""
 # Tracing makes many objects that live until the job ends, and each collection walks them again.
 _OBJECTS_PER_COLLECTION = 50_000
 _version = functools.cache(metadata.version)
@@ -19,16 +21,16 @@ def why_no_shortcuts(versions: Mapping[str, str] | None = None) -> str | None:
     """Without `versions`, in this process."""
     if os.environ.get(SWITCH, "").lower() in ("0", "off", "no", "false"):
         return f"{SWITCH} is {os.environ[SWITCH]}"
-    return unchecked_release(versions)
-
-
-def unchecked_release(versions: Mapping[str, str] | None = None) -> str | None:
-    for library, checked in CHECKED_RELEASES.items():
-        found = _version(library) if versions is None else versions.get(library, "")
-        # As in 2.15.0+cpu, the end names a build of the same release, but a commit names a fork.
-        if re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", found) != checked:
-            return f"they were checked against {library} {checked}, and this is {found}"
+    if (found := release(versions)) not in CHECKED_RELEASES:
+        return f"they were not checked against executorch {found[0]} with torch {found[1]}"
     return None
+
+
+def release(versions: Mapping[str, str] | None = None) -> tuple[str, ...]:
+    libraries = "executorch", "torch"
+    found = (_version(it) if versions is None else versions.get(it, "") for it in libraries)
+    # As in 2.15.0+cpu, the end names a build of the same release, but a commit names a fork.
+    return tuple(re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", it) for it in found)
 
 
 @contextlib.contextmanager

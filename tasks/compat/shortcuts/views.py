@@ -11,11 +11,15 @@ from executorch.exir.tensor import TensorSpec
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_map
 
-_replace, _is_safe = upstream.ReplaceViewCopyWithViewPass.call, upstream.is_copy_to_view_safe
+_replace = upstream.ReplaceViewCopyWithViewPass.call
+_is_safe: Any = getattr(upstream, "is_copy_to_view_safe", None)
 _ALIASING = frozenset({upstream._VIEW_OP})
 
 
 def installed() -> contextlib.AbstractContextManager[object]:
+    if not _is_safe:
+        # Earlier releases make no such walks.
+        return contextlib.nullcontext()
     return patch.object(upstream.ReplaceViewCopyWithViewPass, "call", _replace_quickly)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -46,8 +47,7 @@ def test_they_are_off_on_a_release_that_they_were_not_checked_against(library, t
         "with switch.shortcuts(): print(switch.why_no_shortcuts(), 'torch' in sys.modules)"
     )
     said = opgap_command("-c", script, command=sys.executable, PYTHONPATH=tmp_path).stdout
-    assert f"checked against {library}" in said
-    assert said.endswith("this is 9.9 False\n")
+    assert re.fullmatch(rf"they were not checked against.* {library} 9\.9.* False\n", said)
 
 
 def test_the_switch_reaches_the_workers_and_changes_no_byte(sweep, precisions, monkeypatch):
