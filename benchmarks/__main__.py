@@ -40,7 +40,7 @@ PARTS: dict[str, Callable[[Path], None]] = {
     "features": features.time_features,
     "generation": generating.generate_in_four_bits,
     "generation-fp32": generating.generate_in_float,
-    "llama-1b": partial(large.check_llama, 1.2),
+    "llama-1b": partial(large.check_llama, 1.2, beside="7fa9a1b"),
     "llama-3b": partial(large.check_llama, 3.2),
     "layers": generating.rank_layers,
     "cure": curing.cure_classifier,

@@ -1,33 +1,33 @@
 """How long it takes to locate a crash, beside the first release."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import yaml
 
-from benchmarks.measuring import HERE, ROUNDS, Cost, judged, measure, median_of, print_table
+from benchmarks.measuring import (
+    HERE,
+    OPGAP,
+    ROUNDS,
+    Cost,
+    judged,
+    measure,
+    median_of,
+    opgap_at,
+    print_table,
+)
 
 _FIRST_RELEASE = "596c379"
 
 
 def locate_crash(folder: Path) -> None:
-    first = folder / "first"
-    for command in (
-        ["git", "clone", "--quiet", HERE.parent, first],
-        ["git", "-C", first, "checkout", "--quiet", _FIRST_RELEASE],
-        [sys.executable, "-m", "compileall", "-q", first],
-    ):
-        subprocess.run([*map(str, command)], check=True)
     sweep = {"models": [f"{HERE / 'models.py'}:crash_among_200"], "targets": ["xnnpack-fp32"]}
     (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep | {"search_s": 900}))
-    releases = {_FIRST_RELEASE: first, "today": HERE.parent}
+    releases = {_FIRST_RELEASE: opgap_at(_FIRST_RELEASE, folder / "first"), "today": [OPGAP]}
 
     def run(name: str, number: int) -> Cost:
-        opgap = "env", f"PYTHONPATH={releases[name] / 'src'}", sys.executable, "-P", "-m", "opgap"
         options = "--json", "--store", folder / f"{name} {number}"
-        return measure([[*opgap, "run", folder / "sweep.yaml", *options]], statuses=(1,))
+        return measure([[*releases[name], "run", folder / "sweep.yaml", *options]], statuses=(1,))
 
     rounds = [{name: run(name, number) for name in releases} for number in range(ROUNDS)]
     costs = {name: median_of([it[name] for it in rounds]) for name in releases}

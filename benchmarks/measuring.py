@@ -68,6 +68,14 @@ def measure(
     return Cost(wall_s, _children_cpu_seconds() - cpu_before, max(totals) >> 20, outputs)
 
 
+def opgap_at(commit: str, folder: Path) -> Command:
+    """The command of an earlier commit, which is checked out in that folder."""
+    subprocess.run(["git", "clone", "--quiet", HERE.parent, folder], check=True)
+    subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return "env", f"PYTHONPATH={folder / 'src'}", sys.executable, "-P", "-m", "opgap"
+
+
 def measure_sweep(*arguments: str | Path) -> tuple[Cost, Report]:
     """`opgap run`. A gap is a result, but a cell without a verdict would spoil the figures."""
     cost = measure([[OPGAP, "run", *arguments, "--json"]], statuses=(0, 1))
