@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 
+import opgap
 from benchmarks.measuring import HERE, OPGAP, Command, measure, print_table
 
 _SCRIPT, _OLDER = HERE / "export_picture_model.py", HERE.parent / ".venv/older"
@@ -59,11 +60,16 @@ def _times(size: str, folder: Path) -> Iterator[tuple[str, float]]:
         "repro": [OPGAP, "repro", cell],
         "fix": [OPGAP, "fix"],
         "gc": [OPGAP, "gc", "--max-size", "1MB"],
+        "run --devtools": [*run, "--devtools", "--store", "devtools"],
+        "import": [OPGAP, "import", "--store", "imported"],
         "opgap.run_sweep": [python, "-c", sweep],
         "assert_matches, under pytest": [python, "-m", "pytest", "-o", f"pythonpath={HERE.parent}"],
     }
     for name, command in commands.items():
-        may_fail = command[0] == OPGAP and command[1] in ("check", "run", "rerun")
+        if name == "import":
+            files = opgap.open_run(store=folder / "devtools").cells[0].files
+            command = [*command, *map(str, (files.etrecord, files.etdump, files.debug_buffer))]
+        may_fail = command[0] == OPGAP and command[1] in ("check", "run", "rerun", "import")
         cost = measure([command], statuses=(0, 1) if may_fail else (0,), cwd=folder)
         if may_fail and " gap" not in cost.outputs[0]:
             sys.exit(f"'{name}' found no gap:\n{cost.outputs[0]}")
