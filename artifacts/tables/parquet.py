@@ -61,7 +61,9 @@ def read_rows(path: Path | pa.NativeFile, row_type: type[RowT]) -> list[RowT]:
 
 def open_parquet(path: Path | pa.NativeFile) -> pq.ParquetFile:
     with noticing_damage(path):
-        file = pq.ParquetFile(path, page_checksum_verification=True)
+        # Reading ahead takes threads, whose locks a fork would inherit. Only S3 gains by it.
+        is_remote = not isinstance(path, Path)
+        file = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=is_remote)
         require_known_format(int(file.metadata.metadata[_FORMAT_KEY]), path)
     return file
 

@@ -85,10 +85,11 @@ def _reap_supervisors() -> None:
 def _fork_supervisor(control: socket.socket, channel: int) -> None:
     if os.fork() == 0:
         try:
-            control.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             # Until now the pool keeps its copy, since macOS would close one that is in flight.
             os.write(channel, JOB)
+            # Only now, or the server's death could end the pool's wait with that byte unread.
+            control.close()
             supervise(Connection(channel), fork_worker)
         except (EOFError, BrokenPipeError):
             pass  # The job was cancelled.

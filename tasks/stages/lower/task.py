@@ -48,7 +48,9 @@ def lower(work: Work, ship: Callable[[Work], Outcome[Built]] = build_shipped) ->
             coming.set_result(shipped.result if shipped else None)
         if in_turn and not shipped.is_cached:
             # That worker holds more than a fresh one would. If it fails, another gets the pass.
-            attempt(lambda: _build_pass(work.within(worker=handover), None, coming, 0))
+            _, why = attempt(lambda: _build_pass(work.within(worker=handover), None, coming, 0))
+            if why:
+                work.context.logger.info("%s: trying again. %s", work.title("tapped"), why)
         others = start_beside(beside, build_instrumented, work, coming) if in_turn else others
     instrumented = others.result() if others else Outcome(Instrumented(), is_cached=True)
     lowered = Lowered(shipped=shipped.result, is_deferred=is_deferred, **dict(instrumented.result))
