@@ -177,7 +177,7 @@ def test_what_the_release_lacks_is_not_run_and_doctor_says_so(sweep):
     assert (cell.verdict, cell.error) == ("not_run", None)
     found = json.loads(opgap_command("doctor", "--json", "--python", OLDER).stdout)
     works = {it["backend"] for it in found["backends"] if it["can_execute"]}
-    assert (works, found["shortcuts"]) == ({"portable", "xnnpack"}, False)
+    assert (works, found["shortcuts"]) == ({"portable", "xnnpack"}, True)
     assert found["environment"]["executorch"] == "1.4.1"
 
 
