@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 
 import pyarrow as pa
 import torch
@@ -29,6 +30,9 @@ def import_jobs() -> None:
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     # Otherwise torch.export leaves tqdm's monitor thread running.
     tqdm.monitor_interval = 0
+    # Every run of a graph takes this lock. All forks would share tqdm's own, and one that was
+    # killed while it held that would stop the others for ever.
+    tqdm.set_lock(threading.RLock())
     _build_validators(BaseModel)
     with shortcuts():
         # Arrow imports pandas when it first builds an array.

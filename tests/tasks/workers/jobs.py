@@ -78,3 +78,19 @@ def read_beside_a_fork(store, names):
 
     store.read(names[0])
     return [*map_in_forks(read, names, 2)]
+
+
+def die_holding_tqdms_lock(store):
+    from tqdm import tqdm
+
+    with tqdm.get_lock():
+        os.abort()
+
+
+def run_a_graph(store):
+    """With any memory that this process can write to and shares with others."""
+    import torch
+
+    module = torch.fx.symbolic_trace(lambda x: x + 1)
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    return torch.fx.Interpreter(module).run(1), [it for it in mappings if " rw-s " in it]

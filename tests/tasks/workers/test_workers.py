@@ -59,6 +59,13 @@ def test_a_death_is_a_failure_with_its_cause_and_the_end_of_the_log(
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_death_leaves_no_lock_that_stops_later_workers(tmp_path):
+    POOL.warm_up()
+    with pytest.raises(StageFailed, match="SIGABRT"):
+        call(tmp_path, "die_holding_tqdms_lock")
+    assert call(tmp_path, "run_a_graph", seconds=30) == (2, [])
+
+
 def test_mapped_weights_do_not_count_towards_the_memory_limit(tmp_path):
     (file := tmp_path / "weights").write_bytes(bytes(32 << 20))
     assert call(tmp_path, "read_mapped", file, 64, gigabytes=1.5) == 2 << 30
