@@ -17,8 +17,9 @@ import opgap
 from opgap.artifacts.report.costs import Costs
 from opgap.artifacts.tables.rows import TimeRow
 from opgap.tasks.devices.base import Execution
+from opgap.tasks.engine.execute.timing import latency
 from opgap.tasks.engine.execute.timing.events import read_times
-from opgap.tasks.engine.execute.timing.latency import time_calls
+from opgap.tasks.engine.execute.timing.latency import latency_of, time_calls
 from opgap.tasks.graphs.samples import Call
 from tests.helpers import eager_model, opgap_command, query, rerun, stock_runtime, wait_until
 from tests.models import costly
@@ -178,3 +179,26 @@ def test_profiles_take_turns_with_the_timed_calls_and_a_disturbed_one_is_not_use
     found = time_calls(*programs, 0, [Call("forward", ())], 1)
     assert len([*itertools.groupby(order)]) > 10
     assert {*found.typical_dumps("forward")} == {b"0.0002"}
+
+
+@pytest.mark.parametrize(
+    ("ms_at", "seconds"),
+    [
+        pytest.param(lambda now: 2, 0.2, id="steady"),
+        pytest.param(lambda now: 9 if now < 0.03 else 2, 0.2, id="slow at first"),
+        pytest.param(lambda now: 4 if 0.1 < now < 0.13 else 2, 0.2, id="a short burst"),
+        pytest.param(lambda now: max(4 - 4 * now, 2), 0.6, id="still warming up"),
+    ],
+)
+def test_timing_ends_early_only_once_the_calls_agree(ms_at, seconds, monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(latency, "time", clock)
+
+    def run(*_):
+        took = ms_at(clock.now) / 1000
+        clock.now += took
+        return [Execution((), took)]
+
+    found = time_calls(SimpleNamespace(run=run), None, 0, [Call("forward", ())], 1)
+    assert clock.now == pytest.approx(seconds, abs=0.01)
+    assert latency_of(found.times["forward"]) == pytest.approx(2)

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import median
+from statistics import median, median_high
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,8 @@ from opgap.tasks.graphs.samples import Sample, mapped
 _TIMED = ((300, 0.0), (12, 0.6), (4, 3.0), (1, 10.0))
 _QUICK_MS, _QUICK_CALLS = 0.5, 50
 """Fewer calls do for a program that is too quick to be called slower."""
+_STEADY_CALLS, _STEADY_SECONDS, _STEADY_WITHIN = 20, 0.2, 1.05
+"""And for one whose times agree."""
 _WARM_UP_SHARE, _STRETCHES, _SHORTEST_STRETCH = 5, 8, 5
 _CALLS_PER_PROFILE, _PROFILES_USED, _SLOW_SECONDS = 8, 5, 2.0
 ItemT = TypeVar("ItemT")
@@ -62,8 +64,8 @@ def time_calls(
                 return Timings()
             each = *execution.earlier_seconds, execution.seconds
             found.times[method] += (1000 * it for it in each)
-            fewest = min(len(found.times[call.method]) for call in sample)
-            if is_last := _is_enough(fewest, time.monotonic() - start, execution.seconds):
+            series = [found.times[name] for name in {call.method for call in sample}]
+            if is_last := _is_enough(series, time.monotonic() - start, execution.seconds):
                 break
         if profiled and (is_last or turn % _CALLS_PER_PROFILE == 0):
             # The first finds its weights out of the caches.
@@ -79,9 +81,18 @@ def time_calls(
     return replace(found, times={method: warmed_up(it) for method, it in found.times.items()})
 
 
-def _is_enough(calls: int, seconds: float, last_seconds: float) -> bool:
+def _is_enough(series: Sequence[Sequence[float]], seconds: float, last_seconds: float) -> bool:
+    calls = min(map(len, series))
+    if calls >= _STEADY_CALLS and seconds >= _STEADY_SECONDS and all(map(_is_steady, series)):
+        return True
     is_quick = calls >= _QUICK_CALLS and 1000 * last_seconds < _QUICK_MS
     return is_quick or any(calls >= enough and seconds >= least for enough, least in _TIMED)
+
+
+def _is_steady(times: Sequence[float]) -> bool:
+    """Most stretches confirm the latency."""
+    medians = _stretch_medians(warmed_up(times))
+    return median_high(medians) <= _STEADY_WITHIN * min(medians)
 
 
 def warmed_up(calls: Sequence[ItemT]) -> list[ItemT]:
@@ -91,9 +102,13 @@ def warmed_up(calls: Sequence[ItemT]) -> list[ItemT]:
 
 def latency_of(times: Sequence[float]) -> float:
     """The lowest median of a stretch of calls. Prefect's server, for one, works in bursts."""
+    return min(_stretch_medians(times))
+
+
+def _stretch_medians(times: Sequence[float]) -> list[float]:
     count = min(max(len(times) // _SHORTEST_STRETCH, 1), _STRETCHES)
     ends = [len(times) * it // count for it in range(count + 1)]
-    return min(median(times[start:end]) for start, end in itertools.pairwise(ends))
+    return [median(times[start:end]) for start, end in itertools.pairwise(ends)]
 
 
 def summarize(times: Mapping[str, Sequence[float]], **circumstances: Any) -> tuple[float, Timing]:
