@@ -36,6 +36,24 @@ def _name_in(host: str) -> str | None:
         return None
 
 
+def ending_subscriptions(app: Any, is_stopping: asyncio.Event) -> Any:
+    """Prefect sees only once a second that a subscriber has left, and the server would wait."""
+
+    async def prompt(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        # Events that come in are left alone, since the last ones have still to be stored.
+        if scope["type"] != "websocket" or not scope["path"].endswith("/events/out"):
+            return await app(scope, receive, send)  # type: ignore[no-any-return]
+        tasks = [*map(asyncio.create_task, (app(scope, receive, send), is_stopping.wait()))]
+        try:
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await ended.pop()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    return prompt
+
+
 class _Busy(Exception):
     pass
 

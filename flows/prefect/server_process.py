@@ -4,6 +4,7 @@ Standard input is a socket too. One byte on it says that the server is ready, an
 when it closes.
 """
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -12,7 +13,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from opgap.flows.prefect.guards import asking_again, only_for_this_machine
+from opgap.flows.prefect.guards import asking_again, ending_subscriptions, only_for_this_machine
 from opgap.tasks.workers.lifetime import die_with_parent
 
 STOP = signal.SIGUSR1
@@ -24,11 +25,18 @@ def serve(listener: socket.socket) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    is_stopping = asyncio.Event()
+
     class Server(uvicorn.Server):
         @contextlib.contextmanager
         def capture_signals(self) -> Iterator[None]:
-            signal.signal(STOP, lambda *_: setattr(self, "should_exit", True))
+            asyncio.get_running_loop().add_signal_handler(STOP, is_stopping.set)
             yield
+
+        async def main_loop(self) -> None:
+            ticking = asyncio.create_task(super().main_loop())
+            await is_stopping.wait()
+            ticking.cancel()
 
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
@@ -39,10 +47,9 @@ def serve(listener: socket.socket) -> None:
 
     # Or Prefect would search all that was imported for garbage.
     gc.freeze()
+    app = ending_subscriptions(asking_again(create_app(final=True)), is_stopping)
     config = uvicorn.Config(
-        only_for_this_machine(asking_again(create_app(final=True))),
-        log_level="warning",
-        timeout_graceful_shutdown=2,
+        only_for_this_machine(app), log_level="warning", timeout_graceful_shutdown=2
     )
     Server(config).run([listener])
 

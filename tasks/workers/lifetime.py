@@ -8,29 +8,31 @@ import threading
 import time
 from collections.abc import Iterator
 
-_CHECK_MS = 100
+_CHECK_SECONDS = 0.1
 _SERVER_PID = "OPGAP_SERVING_PID"
 
 
 @contextlib.contextmanager
 def die_with_parent(channel: int) -> Iterator[None]:
     """Exits at once if the other end of `channel` closes. No thread is left afterwards."""
-    done = threading.Event()
+    done, ending = os.pipe()
 
     def watch() -> None:
         poller = select.poll()
         poller.register(channel, select.POLLHUP)
-        while not done.is_set():
-            if poller.poll(_CHECK_MS):
-                os._exit(1)
+        poller.register(done, select.POLLIN)
+        if channel in dict(poller.poll()):
+            os._exit(1)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield
     finally:
-        done.set()
+        os.write(ending, b".")
         watcher.join()
+        os.close(done)
+        os.close(ending)
 
 
 def bind_descendants() -> None:
@@ -44,7 +46,7 @@ def die_with_server() -> None:
 
     def watch() -> None:
         while os.getppid() == pid:
-            time.sleep(_CHECK_MS / 1000)
+            time.sleep(_CHECK_SECONDS)
         os._exit(1)
 
     if pid == os.getppid():

@@ -1,15 +1,17 @@
 """What the Prefect server knows of a sweep."""
 
+import asyncio
 import socket
 from datetime import datetime
 from types import SimpleNamespace
 
 import httpx
+from prefect.events import clients
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from opgap.artifacts.report.schema import STAGES
 from opgap.flows.commands.deployments import manual_deployment
-from opgap.flows.prefect import recording, runner
+from opgap.flows.prefect import guards, recording, runner
 from tests.helpers import query
 
 
@@ -68,3 +70,32 @@ def test_another_machines_run_is_retried_only_where_its_results_are(tmp_path):
     assert not runner._is_from_here(run)
     (tmp_path / "runs" / name.split()[1]).mkdir(parents=True)
     assert runner._is_from_here(run)
+
+
+def test_a_server_that_stops_ends_its_subscriptions_and_lets_events_come_in():
+    subscribing, sending = (
+        address("http://127.0.0.1/api")
+        for address in (
+            clients.events_out_socket_from_api_url,
+            clients.events_in_socket_from_api_url,
+        )
+    )
+
+    async def stop():
+        is_stopping, may_end, finished = asyncio.Event(), asyncio.Event(), []
+
+        async def app(scope, receive, send):
+            await may_end.wait()
+            finished.append(scope["path"])
+
+        guarded = guards.ending_subscriptions(app, is_stopping)
+        scopes = ({"type": "websocket", "path": it} for it in (subscribing, sending))
+        subscription, sender = (asyncio.create_task(guarded(it, None, None)) for it in scopes)
+        assert not (await asyncio.wait([subscription, sender], timeout=0.01))[0]
+        is_stopping.set()
+        await asyncio.wait_for(subscription, 60)
+        may_end.set()
+        await sender
+        return finished
+
+    assert asyncio.run(stop()) == [sending]
