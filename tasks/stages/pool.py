@@ -3,6 +3,7 @@
 import atexit
 import contextvars
 import os
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -21,11 +22,14 @@ _LIBRARIES = {
 
 
 def hub_libraries(sweep: Sweep) -> list[str]:
-    """What each export would import anew. None beside a user's model, which may set them up."""
-    kinds = {Source.parse(model.source).kind for model in sweep.models}
-    if not kinds <= _LIBRARIES.keys():
+    """What several jobs would import. None beside a user's model, which may set them up."""
+    jobs = Counter[SourceKind]()
+    for model in sweep.models:
+        # Besides its export, the job that generates needs the tokenizer.
+        jobs[Source.parse(model.source).kind] += 2 if model.generate else 1
+    if not jobs.keys() <= _LIBRARIES.keys():
         return []
-    return [name for kind in sorted(kinds) for name in _LIBRARIES[kind]]
+    return [name for kind in sorted(jobs) if jobs[kind] > 1 for name in _LIBRARIES[kind]]
 
 
 def _default_environment() -> dict[str, str]:

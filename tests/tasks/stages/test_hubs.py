@@ -1,6 +1,7 @@
 """Hub sources, without downloads. tests/system has the pretrained ones."""
 
 import pyarrow.parquet as pq
+import pytest
 import torch
 
 from opgap.artifacts.report.schema import Report
@@ -65,10 +66,25 @@ def test_timm_and_torchvision_models_run_and_say_what_was_random(sweep):
 
 def test_the_command_imports_the_hubs_once_and_gets_the_same_model(sweep, tmp_path):
     save_tiny_bert(tmp_path / "bert")
-    models = [{"source": f"hf:{tmp_path}/bert", "pretrained": False}]
-    (first,) = sweep(models, ["xnnpack-fp32"], store=tmp_path / "store").cells
+    models = [{"name": it, "source": f"hf:{tmp_path}/bert", "pretrained": False} for it in "ab"]
+    first, _ = sweep(models, ["xnnpack-fp32"], store=tmp_path / "store").cells
     file = write_sweep(tmp_path, models, ["xnnpack-fp32"])
     assert hub_libraries(Request(file=str(file)).load())
     printed = opgap_command("run", file, "--store", tmp_path / "store", "--json").stdout
-    (second,) = Report.model_validate_json(printed).cells
+    second, _ = Report.model_validate_json(printed).cells
     assert (second.fingerprint, second.stages["lower"]) == (first.fingerprint, "cached")
+
+
+@pytest.mark.parametrize(
+    ("models", "shared"),
+    [
+        (["timm:resnet18", "hf:some/bert"], set()),
+        (["timm:resnet18", "timm:resnet50", "hf:some/bert"], {"timm"}),
+        ([{"source": "hf:some/llama", "generate": {"prompts": __file__}}], {"transformers"}),
+        (["timm:resnet18", "timm:resnet50", "tests.models.costly:with_group_norm"], set()),
+    ],
+)
+def test_only_what_several_jobs_need_is_imported_before_them(models, shared, tmp_path):
+    file = write_sweep(tmp_path, models, ["xnnpack-fp32"])
+    names = hub_libraries(Request(file=str(file)).load())
+    assert {name.partition(":")[0] for name in names} == shared
