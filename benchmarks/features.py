@@ -38,44 +38,45 @@ def time_features(folder: Path) -> None:
 
 
 def _times(size: str, folder: Path) -> Iterator[tuple[str, float]]:
-    """Each that has a store of its own starts from an empty one."""
     folder.mkdir()
-    model, cell = f"{_SCRIPT}:{size}", f"{size}/xnnpack-fp32"
     (folder / "test_model.py").write_text(_TEST.format(size=size))
-    sweep = f"import opgap; opgap.run_sweep(models={model!r}, store='python')"
-    python, run = sys.executable, (OPGAP, "run", "--model", model)
-    commands: dict[str, Command] = {
-        "the script alone": [python, _SCRIPT, size],
-        "check": [OPGAP, "check", "--store", "checked", _SCRIPT, size],
-        "run --program": [*run, "--program", "model.pte", "--store", "program"],
-        "the script alone, on an older release": [_OLDER / "bin/python", _SCRIPT, size],
-        "check --python": [OPGAP, "check", "--python", _OLDER, "--store", "older", _SCRIPT, size],
-        "run --cpu cortex-a76": [*run, "--cpu", "cortex-a76", "--store", "emulated"],
-        "run": run,
-        "run, the next night": run,
-        "show CELL": [OPGAP, "show", cell],
-        "diff": [OPGAP, "diff"],
-        "opgap.open_run and Run.tensor": [python, "-c", _READ],
-        "rerun --from gap": [OPGAP, "rerun", "--from", "gap", "--cell", cell],
-        "repro": [OPGAP, "repro", cell],
-        "fix": [OPGAP, "fix"],
-        "gc": [OPGAP, "gc", "--max-size", "1MB"],
-        "run --devtools": [*run, "--devtools", "--store", "devtools"],
-        "import": [OPGAP, "import", "--store", "imported"],
-        "opgap.run_sweep": [python, "-c", sweep],
-        "assert_matches, under pytest": [python, "-m", "pytest", "-o", f"pythonpath={HERE.parent}"],
-    }
-    for name, command in commands.items():
-        if name == "import":
-            files = opgap.open_run(store=folder / "devtools").cells[0].files
-            command = [*command, *map(str, (files.etrecord, files.etdump, files.debug_buffer))]
+    for name, command in _commands(size, folder):
         may_fail = command[0] == OPGAP and command[1] in ("check", "run", "rerun", "import")
         cost = measure([command], statuses=(0, 1) if may_fail else (0,), cwd=folder)
         if may_fail and " gap" not in cost.outputs[0]:
             sys.exit(f"'{name}' found no gap:\n{cost.outputs[0]}")
         print(f"{size}, {name}: {cost.wall_s:.1f} s", file=sys.stderr)
         yield name, cost.wall_s
-    yield from _in_the_ui(model, folder)
+    yield from _in_the_ui(f"{_SCRIPT}:{size}", folder)
+
+
+def _commands(size: str, folder: Path) -> Iterator[tuple[str, Command]]:
+    """Each runs before the next is asked for. One with a store of its own finds that empty."""
+    model, cell = f"{_SCRIPT}:{size}", f"{size}/xnnpack-fp32"
+    python, run, check = sys.executable, (OPGAP, "run", "--model", model), (OPGAP, "check")
+    yield "the script alone", [python, _SCRIPT, size]
+    yield "check", [*check, "--store", "checked", _SCRIPT, size]
+    yield "run --program", [*run, "--program", "model.pte", "--store", "program"]
+    yield "the script alone, on an older release", [_OLDER / "bin/python", _SCRIPT, size]
+    yield "check --python", [*check, "--python", _OLDER, "--store", "older", _SCRIPT, size]
+    yield "run --cpu cortex-a76", [*run, "--cpu", "cortex-a76", "--store", "emulated"]
+    yield "run", run
+    yield "run, the next night", run
+    yield "show CELL", [OPGAP, "show", cell]
+    yield "diff", [OPGAP, "diff"]
+    yield "opgap.open_run and Run.tensor", [python, "-c", _READ]
+    yield "rerun --from gap", [OPGAP, "rerun", "--from", "gap", "--cell", cell]
+    yield "repro", [OPGAP, "repro", cell]
+    yield "fix", [OPGAP, "fix"]
+    yield "gc", [OPGAP, "gc", "--max-size", "1MB"]
+    yield "run --devtools", [*run, "--devtools", "--store", "devtools"]
+    files = opgap.open_run(store=folder / "devtools").cells[0].files
+    recorded = map(str, (files.etrecord, files.etdump, files.debug_buffer))
+    yield "import", [OPGAP, "import", "--store", "imported", *recorded]
+    sweep = f"import opgap; opgap.run_sweep(models={model!r}, store='python')"
+    yield "opgap.run_sweep", [python, "-c", sweep]
+    pytest = python, "-m", "pytest", "-o", f"pythonpath={HERE.parent}"
+    yield "assert_matches, under pytest", pytest
 
 
 def _in_the_ui(model: str, folder: Path) -> Iterator[tuple[str, float]]:
