@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, ClassVar, TypeVar
 
 from filelock import FileLock
+from typing_extensions import Self
 
 from opgap.artifacts.files import LEAST_SHARED_BYTES, TENSOR, TENSOR_BLOB
 from opgap.artifacts.formats import Record, StoreError
@@ -30,6 +31,9 @@ class Stored(Record):
 
     entry: str
     """KIND/KEY, which is also its folder in the store."""
+
+    def renamed(self, entry: str) -> Self:
+        return self.model_copy(update={"entry": entry})
 
 
 StoredT = TypeVar("StoredT", bound=Stored)
@@ -143,6 +147,16 @@ class Store:
             (draft / name).unlink(missing_ok=True)
         self._publish(draft, stored.entry, manifest.sharing(blobs, parts))
         return stored
+
+    def copy(self, stored: StoredT, entry: str) -> StoredT:
+        """Stores it under that name too. Both share their blobs."""
+        renamed, manifest = stored.renamed(entry), self.manifest(stored.entry)
+        if manifest and not self.find(entry, Stored):
+            with self.draft() as draft:
+                for name in manifest.own_files:
+                    shutil.copy(self.path(stored, name), draft / name)
+                self._publish(draft, entry, manifest.with_result(renamed))
+        return renamed
 
     def remove(self, relative: str) -> None:
         """Removes a folder in one step, so that no reader sees half of it."""

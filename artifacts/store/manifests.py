@@ -3,7 +3,7 @@
 import functools
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class Manifest:
     @classmethod
     def of(cls, draft: Path, result: Record) -> Self:
         files = {file.name: checksum(file) for file in draft.iterdir()}
-        return cls(FORMAT, files, json.loads(result.model_dump_json()))
+        return cls(FORMAT, files, {}).with_result(result)
 
     @classmethod
     # It is asked for once for each of a program's tensors.
@@ -56,6 +56,9 @@ class Manifest:
             fields.get("digest") == manifest._digest()
         )
         return manifest if is_whole else None
+
+    def with_result(self, result: Record) -> Self:
+        return replace(self, result=json.loads(result.model_dump_json()))
 
     def sharing(self, blobs: dict[str, str], parts: dict[str, list[Part]]) -> Self:
         version = MANIFEST_FORMAT if blobs or parts else self.format

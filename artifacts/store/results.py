@@ -1,6 +1,7 @@
 """What each stage hands to the next: a reference into the store, with the engine's records."""
 
 from pydantic import Field
+from typing_extensions import Self
 
 from opgap.artifacts.facts import ModelFacts, OutputLayout, UserCode
 from opgap.artifacts.formats import Record
@@ -76,6 +77,10 @@ class Partitioned(Stored):
     warnings: tuple[str, ...]
     no_plan: str | None = None
     """Why the user's own program has neither a plan nor taps."""
+
+    def renamed(self, entry: str) -> Self:
+        program = Stored(entry=entry) if self.program.entry == self.entry else self.program
+        return self.model_copy(update={"entry": entry, "program": program})
 
 
 class Built(Binary, Stored):

@@ -69,6 +69,8 @@ class RunContext:
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
     """The peak resident memory of each job so far."""
+    made_ahead: dict[str, Any] = field(default_factory=dict)
+    """By entry, the outcome of each stage that was done before its task began."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """What must not get from a job into a log or a message."""
     logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009
@@ -116,6 +118,11 @@ class RunContext:
     def end_jobs(self) -> None:
         """Those of its part, now and later."""
         POOL.cancel(self._owner)
+
+    @property
+    def job_folder(self) -> Path | None:
+        """The temporary one of its part's only job, once that has been asked for."""
+        return POOL.folder_of(self._owner)
 
     @property
     def _owner(self) -> str:

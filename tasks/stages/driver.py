@@ -1,6 +1,5 @@
 """Takes a cell through its stages and searches, with or without Prefect around each."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 from opgap.artifacts.report.schema import STAGES, Stage
 from opgap.artifacts.runs.progress import Progress
 from opgap.artifacts.store.results import NotRun
-from opgap.configs.errors import Unavailable
 from opgap.configs.sweep import Cell
 from opgap.tasks.stages import kinds
 from opgap.tasks.stages.execute.task import execute
 from opgap.tasks.stages.export.task import export
-from opgap.tasks.stages.failure import StageFailed, as_stage_failure
+from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.gap.task import judge
 from opgap.tasks.stages.handles.task import resolve_handles
 from opgap.tasks.stages.handover import Handover
@@ -21,7 +19,7 @@ from opgap.tasks.stages.importing import task as imported
 from opgap.tasks.stages.lower.task import lower
 from opgap.tasks.stages.own import task as own
 from opgap.tasks.stages.partition.task import partition
-from opgap.tasks.stages.work import Outcome, Work
+from opgap.tasks.stages.work import Outcome, Work, outcome_of
 from opgap.tasks.workers.messages import Blame
 
 
@@ -83,14 +81,4 @@ def next_task(work: Work, tasks: Sequence[Task], after: Task | None = None) -> T
 
 
 def run_task(task: Task, work: Work) -> Outcome | StageFailed:
-    start, context = time.monotonic(), replace(work.context, peaks=[])
-    try:
-        result = task.function(replace(work, context=context))
-    except (StageFailed, Unavailable, OSError) as error:
-        failure = as_stage_failure(error)
-        return Outcome(NotRun(reason=failure.message)) if failure.blame is Blame.SET_UP else failure
-    outcome = result if isinstance(result, Outcome) else Outcome(result)
-    peak_bytes = max(context.peaks, default=0)
-    return replace(
-        outcome, seconds=outcome.seconds + time.monotonic() - start, peak_bytes=peak_bytes
-    )
+    return outcome_of(task.function, work)

@@ -1,5 +1,6 @@
 """What a stage or a search is given, and what it gives back."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, Generic, ParamSpec
@@ -18,13 +19,14 @@ from opgap.configs.environments import crossed_name
 from opgap.configs.errors import Unavailable
 from opgap.configs.sweep import Cell
 from opgap.tasks.stages.context import SEARCH_LOG, RunContext
-from opgap.tasks.stages.failure import ResultT, StageFailed
+from opgap.tasks.stages.failure import ResultT, StageFailed, as_stage_failure
 from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.kinds import kind_of
 from opgap.tasks.stages.pool import POOL
 from opgap.tasks.stages.stored_cell import StoredCell
 from opgap.tasks.stages.versions import toolchain_digest
 from opgap.tasks.workers.environments import toolchain_of
+from opgap.tasks.workers.messages import Blame
 from opgap.tasks.workers.toolchain import Toolchain
 
 FoundT = TypeVar("FoundT", default=Any, covariant=True)
@@ -162,6 +164,9 @@ class Work:
 
     def reuse(self, part: str, entry: str, kind: type[StoredT]) -> Outcome[StoredT] | None:
         if known := self.context.store.find(entry, kind):
+            ahead: Outcome[StoredT] | None = self.context.made_ahead.pop(entry, None)
+            if ahead:
+                return ahead
             self.context.logger.info("%s: reused %s", self.title(part), entry)
             return Outcome(known, is_cached=True)
         if not self.context.warms_up:
@@ -197,3 +202,19 @@ class Work:
         progress = result if isinstance(result, Progress) else progress.after(stage, status, result)
         progress = progress.costing(stage, outcome.seconds, outcome.peak_bytes)
         return replace(self, progress=progress)
+
+
+def outcome_of(function: Callable[[Work], Outcome | Progress], work: Work) -> Outcome | StageFailed:
+    """Of a stage or a search, with its time and memory."""
+    start, context = time.monotonic(), replace(work.context, peaks=[])
+    try:
+        result = function(replace(work, context=context))
+    except (StageFailed, Unavailable, OSError) as error:
+        failure = as_stage_failure(error)
+        return Outcome(NotRun(reason=failure.message)) if failure.blame is Blame.SET_UP else failure
+    outcome = result if isinstance(result, Outcome) else Outcome(result)
+    return replace(
+        outcome,
+        seconds=outcome.seconds + time.monotonic() - start,
+        peak_bytes=max([outcome.peak_bytes, *context.peaks]),
+    )

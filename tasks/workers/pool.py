@@ -167,6 +167,10 @@ class WorkerPool:
                 with contextlib.suppress(OSError):
                     job.socket.shutdown(socket.SHUT_WR if is_script else socket.SHUT_RDWR)
 
+    def folder_of(self, owner: str) -> Path | None:
+        with self._lock:
+            return next((Path(job.folder) for job in self._jobs if job.owner == owner), None)
+
     def is_cancelled(self, owner: str) -> bool:
         """An owner named A/B is a part of A."""
         return owner in self._cancelled or owner.partition("/")[0] in self._cancelled

@@ -2,14 +2,17 @@
 
 import fcntl
 import pickle
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from opgap.configs.targets import FORWARD
 
 _FILE = "journal.pickle"
+JOURNAL = "journal"
+"""A script's has this folder in that of its job."""
 CELL = "cell.pickle"
 LOCK = "lock"
 """In the folder of a start, held for as long as that is being recorded."""
@@ -39,6 +42,11 @@ class RecordedSteps:
     def methods(self) -> tuple["RecordedSteps", ...]:
         return self, *self.others
 
+    @property
+    def before_config(self) -> "RecordedSteps":
+        """Without the last step, `to_executorch`."""
+        return replace(self, config=None, others=tuple(it.before_config for it in self.others))
+
 
 @dataclass
 class Journal:
@@ -58,10 +66,13 @@ class Journal:
     @classmethod
     def read(cls, folder: Path) -> "Journal":
         file = folder / _FILE
-        return pickle.loads(file.read_bytes()) if file.exists() else cls(folder)
+        return cls(folder, **(pickle.loads(file.read_bytes()) if file.exists() else {}))
 
     def save(self) -> None:
-        (self.folder / _FILE).write_bytes(pickle.dumps(self))
+        """The flow may read it at any moment, and with another Python."""
+        plain = {name: it for name, it in vars(self).items() if name not in ("folder", "describe")}
+        (unsaved := self.folder / f"{uuid.uuid4().hex}.pickle").write_bytes(pickle.dumps(plain))
+        unsaved.replace(self.folder / _FILE)
 
     def wait_for_recordings(self) -> None:
         """Forks make them, which may outlive the watched process."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opgap.artifacts.records import Binary, Tap
+from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Built, Instrumented, Lowered
 from opgap.tasks.stages.failure import attempt
 from opgap.tasks.stages.handover import Handover
@@ -21,7 +22,7 @@ else:
     tapping = InWorker("opgap.tasks.stages.tapping")
     job = InWorker("opgap.tasks.stages.lower.job")
 
-_Coming = Future[Built | None] | None
+_Coming = Future[Stored | None] | None
 """The shipped program, while it is being built."""
 
 
@@ -34,7 +35,7 @@ def lower(work: Work, ship: Callable[[Work], Outcome[Built]] = build_shipped) ->
     """Builds the shipped program, and those that show its intermediate tensors."""
     wants_taps = work.wants_taps and not work.stored.partitioned.no_plan
     is_deferred, handover = wants_taps and work.is_deferring_taps, work.handover or Handover()
-    in_turn, coming = handover.takes_taps and handover.is_waiting, Future[Built | None]()
+    in_turn, coming = handover.takes_taps and handover.is_waiting, Future[Stored | None]()
     # Two jobs, so that a tap which crashes the backend costs the cell no verdict.
     with ThreadPoolExecutor(1) as beside, contextlib.closing(handover):
         apart, shipped = work.within(part=uuid.uuid4().hex), None
@@ -48,7 +49,7 @@ def lower(work: Work, ship: Callable[[Work], Outcome[Built]] = build_shipped) ->
             coming.set_result(shipped.result if shipped else None)
         if in_turn and not shipped.is_cached:
             # That worker holds more than a fresh one would. If it fails, another gets the pass.
-            _, why = attempt(lambda: _build_pass(work.within(worker=handover), None, coming, 0))
+            _, why = attempt(lambda: build_first_pass(work, coming))
             if why:
                 work.context.logger.info("%s: trying again. %s", work.title("tapped"), why)
         others = start_beside(beside, build_instrumented, work, coming) if in_turn else others
@@ -89,10 +90,23 @@ def build_tapped(
     return [first, *(future.result() for future in later)]
 
 
+def build_first_pass(work: Work, shipped: _Coming) -> Outcome[Built]:
+    """In the worker that has partitioned, if that waits."""
+    return _build_pass(work.within(worker=work.handover), None, shipped, 0)
+
+
+def first_pass_entry(work: Work) -> str:
+    return _entry(work, "tapped", _taps_of(work, None, 0))
+
+
+def _taps_of(work: Work, only: list[str] | None, number: int) -> tuple[list[str] | None, int, int]:
+    return only, work.cell.tap_bytes, number
+
+
 def _build_pass(
     work: Work, only: list[str] | None, shipped: _Coming, number: int
 ) -> Outcome[Built]:
-    variant = only, work.cell.tap_bytes, number
+    variant = _taps_of(work, only, number)
     return _build_variant(work, "tapped", variant, shipped, tapping.build_tapped, *variant)
 
 

@@ -67,6 +67,14 @@ def collect_script(stored: StoredCell, ended: Ended) -> list[Exported | StageFai
         raise
 
 
+def collect_steps(stored: StoredCell, folder: Path, recorded: RecordedSteps) -> Exported:
+    """Of a script that is still lowering, as if it had its program."""
+    start = Journal(folder).folder_of("start", recorded.start)
+    if isinstance(recording := recording_in(start), StageFailed):
+        raise recording
+    return _store_own(stored, recording, recorded, [start], None)
+
+
 @running_users_code()
 def run_recipe(stored: StoredCell) -> Exported:
     with provenance.noting_where_modules_are_built(), naming_the_line():
@@ -194,7 +202,7 @@ def _store_own(
                 shutil.copy(folder / name, draft)
         write_steps(draft / WATCHED_STEPS, recorded)
         delegates, precision = [], recording.precision
-        if failure is None:
+        if (draft / PTE).exists():
             content = (draft / PTE).read_bytes()
             methods = [read_contents(content)[it.method] for it in recorded.methods]
             delegates = [name for method in methods for name, _ in method.delegates]

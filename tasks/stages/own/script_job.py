@@ -18,7 +18,7 @@ from opgap.artifacts.files import PROGRESS_VARIABLE
 from opgap.configs.models import ModelConfig
 from opgap.configs.secrets import secrets_in, without_secrets
 from opgap.configs.sources import Source, find_command
-from opgap.tasks.engine.capture.journal import CELL, Journal
+from opgap.tasks.engine.capture.journal import CELL, JOURNAL, Journal
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.own import watched
 from opgap.tasks.stages.stored_cell import StoredCell
@@ -41,7 +41,8 @@ def run_script(stored: StoredCell, environment: dict[str, str], shared: Sequence
 
     `shared` are the script's first imports, which this process may have done.
     """
-    model, folder = stored.cell.model, Path(tempfile.mkdtemp())
+    model, folder = stored.cell.model, Path(tempfile.gettempdir(), JOURNAL)
+    folder.mkdir()
     (folder / CELL).write_bytes(pickle.dumps(stored))
     status = _run_watched(model, folder, environment, shared)
     journal = Journal.read(folder)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from opgap.artifacts.store.results import Built, Exported, OwnLowering, Partitioned
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.lower import task as lowering
+from opgap.tasks.stages.own.ahead import Ahead
 from opgap.tasks.stages.own.watching import watching_for
 from opgap.tasks.stages.partition import task as partitioning
 from opgap.tasks.stages.pool import POOL, InWorker
@@ -28,10 +29,12 @@ _FINISHED = (
 def run_script(work: Work) -> Outcome:
     """Runs the export script, and notes the model and the steps behind each of its programs."""
     asked = time.monotonic()
-    with watching_for(work) as watching:
+    with watching_for(work) as watching, Ahead(work, watching) as ahead:
         # A script leaves a core free, and has seldom made the very same program before.
         POOL.warm_up(work.toolchain)
         programs = work.run("programs", export_job.collect_script, watching.wait(work))
+        if isinstance(programs[0], Exported):
+            ahead.keep(programs[0])
     first = next(it for it in programs if isinstance(it, Exported))
     return Outcome(first, seconds=max(asked - watching.began, 0), programs=programs)
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opgap.configs.errors import Unavailable
+from opgap.tasks.engine.capture.journal import JOURNAL, Journal, RecordedSteps
 from opgap.tasks.stages.failure import StageFailed
 from opgap.tasks.stages.handover import Handover
 from opgap.tasks.stages.own.shared_imports import shared_imports
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from opgap.tasks.stages.own.script_job import Ended
 
 _JOB = "opgap.tasks.stages.own.script_job:run_script"
+_LOOK_EVERY_SECONDS = 0.05
 
 
 class Watching(contextlib.ExitStack):
@@ -27,10 +31,32 @@ class Watching(contextlib.ExitStack):
         super().__init__()
         self.began, kept = time.monotonic(), self.enter_context(contextlib.closing(Handover()))
         context = replace(work.context, toolchain=work.toolchain, worker=kept, is_light=not shared)
+        self._context = replace(context, part=uuid.uuid4().hex)
         environment = script_environment() | work.toolchain.variables()
         job = work.title(), _JOB, work.stored, environment, shared
         thread = self.enter_context(ThreadPoolExecutor(1))
-        self._reply = start_beside(thread, context.send_job, *job)
+        self._reply = start_beside(thread, self._context.send_job, *job)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._reply.done()
+
+    def wait_for_steps(
+        self, is_enough: Callable[[RecordedSteps], bool]
+    ) -> tuple[Path, RecordedSteps] | None:
+        """Its journal's folder, and the steps of its first program. None if it takes too few."""
+        has_ended = False
+        # Its folder goes when its job fails.
+        with contextlib.suppress(OSError):
+            while not has_ended:
+                has_ended = bool(wait([self._reply], _LOOK_EVERY_SECONDS).done)
+                if folder := self._context.job_folder:
+                    journal = Journal.read(folder / JOURNAL)
+                    steps = next(iter(journal.finished), journal.pending)
+                    if steps and is_enough(steps) and not journal.failure:
+                        journal.wait_for_recordings()
+                        return journal.folder, steps
+        return None
 
     def wait(self, work: Work) -> "Ended":
         ended: Ended = work.context.result_of(work.title(), self._reply.result())
