@@ -22,15 +22,7 @@ from opgap.artifacts.tables.rows import GapRow
 _SWEEP = HERE / "comparison.yaml"
 _CELLS = [(model, precision) for model in ("resnet18", "minilm") for precision in ("fp32", "int8")]
 _DOWNLOAD = "from benchmarks.inspector_recipe import load; load('resnet18'); load('minilm')"
-# The least that can tell whether the models have changed.
-_LOAD = (
-    sys.executable,
-    "-c",
-    "import gc, os; gc.disable(); import timm, transformers;"
-    " timm.create_model('resnet18.a1_in1k', pretrained=True);"
-    " transformers.AutoModel.from_pretrained('sentence-transformers/all-MiniLM-L6-v2');"
-    " os._exit(0)",
-)
+_EXPORT = sys.executable, "-m", "benchmarks.only_export"
 _RECORD = sys.executable, "-m", "benchmarks.empty_flow"
 
 
@@ -43,9 +35,9 @@ def compare_with_inspector(folder: Path) -> None:
     for number in range(ROUNDS):
         pairs, store = measure(recipes, at_once=2), ("--store", folder / str(number))
         (first, report), (second, _) = (measure_sweep(_SWEEP, *store) for _ in range(2))
-        floors = measure([_LOAD]), measure([_RECORD]), measure([_LOAD, _RECORD], at_once=2)
+        floors = measure([_EXPORT]), measure([_RECORD]), measure([_EXPORT, _RECORD], at_once=2)
         rounds.append((pairs, first, second, *floors))
-    in_pairs, cold, again, loaded, recorded, both = map(median_of, zip(*rounds, strict=True))
+    in_pairs, cold, again, exported, recorded, both = map(median_of, zip(*rounds, strict=True))
     inspected = [json.loads(output) for output in in_pairs.outputs[::-1]]
 
     def row(name: str, cost: Cost, measured: str, most: float | None = None) -> list[object]:
@@ -76,7 +68,7 @@ def compare_with_inspector(folder: Path) -> None:
             ),
             row("opgap, empty store", cold, _measured(report), 0.5),
             row("opgap, next night", again, _measured(report), 0.1),
-            row("only loading both models", loaded, "", 0.1),
+            row("only exporting both models", exported, "", 0.1),
             row("only an empty flow in Prefect", recorded, "", 0.1),
             row("those two side by side", both, "", 0.1),
         ],

@@ -154,7 +154,8 @@ class Store:
         if manifest and not self.find(entry, Stored):
             with self.draft() as draft:
                 for name in manifest.own_files:
-                    shutil.copy(self.path(stored, name), draft / name)
+                    with self._open(self._place(stored.entry, name, manifest)) as file:
+                        (draft / name).write_bytes(file.read())
                 self._publish(draft, entry, manifest.with_result(renamed))
         return renamed
 

@@ -69,8 +69,8 @@ class RunContext:
     job_bytes: int = expected_job_bytes(0)
     peaks: list[int] = field(default_factory=list)
     """The peak resident memory of each job so far."""
-    made_ahead: dict[str, Any] = field(default_factory=dict)
-    """By entry, the outcome of each stage that was done before its task began."""
+    made_ahead: dict[str, int] = field(default_factory=dict)
+    """The entries that this run made before their tasks began, and the memory that each took."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """What must not get from a job into a log or a message."""
     logger: logging.Logger | logging.LoggerAdapter[Any] = logging.getLogger("opgap")  # noqa: RUF009

@@ -164,9 +164,9 @@ class Work:
 
     def reuse(self, part: str, entry: str, kind: type[StoredT]) -> Outcome[StoredT] | None:
         if known := self.context.store.find(entry, kind):
-            ahead: Outcome[StoredT] | None = self.context.made_ahead.pop(entry, None)
-            if ahead:
-                return ahead
+            if (peak_bytes := self.context.made_ahead.pop(entry, None)) is not None:
+                self.context.peaks.append(peak_bytes)
+                return Outcome(known)
             self.context.logger.info("%s: reused %s", self.title(part), entry)
             return Outcome(known, is_cached=True)
         if not self.context.warms_up:
@@ -216,5 +216,5 @@ def outcome_of(function: Callable[[Work], Outcome | Progress], work: Work) -> Ou
     return replace(
         outcome,
         seconds=outcome.seconds + time.monotonic() - start,
-        peak_bytes=max([outcome.peak_bytes, *context.peaks]),
+        peak_bytes=max(context.peaks, default=0),
     )

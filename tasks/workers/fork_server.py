@@ -91,7 +91,7 @@ def _fork_supervisor(control: socket.socket, channel: int) -> None:
             # Only now, or the server's death could end the pool's wait with that byte unread.
             control.close()
             supervise(Connection(channel), fork_worker)
-        except (EOFError, BrokenPipeError):
+        except (EOFError, BrokenPipeError, FileNotFoundError):
             pass  # The job was cancelled.
         except BaseException:
             traceback.print_exc()

@@ -21,7 +21,9 @@ def die_with_parent(channel: int) -> Iterator[None]:
         poller = select.poll()
         poller.register(channel, select.POLLHUP)
         poller.register(done, select.POLLIN)
-        if channel in dict(poller.poll()):
+        while not (ready := dict(poller.poll())):
+            pass  # On macOS, data on the channel may end the wait.
+        if channel in ready:
             os._exit(1)
 
     watcher = threading.Thread(target=watch, daemon=True)

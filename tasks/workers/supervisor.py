@@ -60,6 +60,18 @@ def spawn_worker(
 def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
     request: JobRequest = channel.recv()
     folder = Path(request.folder)
+    # Kept open, since the pool removes the folder as soon as it cancels the job.
+    with (folder / worker.DRAFTS).open("a+", encoding="utf-8") as drafts:
+        reply = _reply_to(request, channel, start_worker)
+        # A worker that was killed could not remove the entry that it was writing.
+        for draft in drafts.read().splitlines():
+            shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    channel.send(reply)
+
+
+def _reply_to(request: JobRequest, channel: Connection, start_worker: Callable[..., int]) -> Reply:
+    folder = Path(request.folder)
     # Its end also wakes the supervisor as soon as the worker exits.
     link, theirs = multiprocessing.Pipe()
     pid = start_worker(request, channel, link, theirs)
@@ -86,9 +98,7 @@ def supervise(channel: Connection, start_worker: Callable[..., int]) -> None:
         has_started = reply.has_started and (folder / worker.STACK).exists()
         reply = dataclasses.replace(reply, has_started=has_started)
         reply = disks.reconsider(reply)
-    _remove_drafts(folder)
-    shutil.rmtree(folder, ignore_errors=True)
-    channel.send(reply)
+    return reply
 
 
 class _Disks:
@@ -171,12 +181,6 @@ def _outcome(folder: Path, exit_code: int, stopped_for: str | None) -> Reply:
     return Reply(failure="\n".join([failure, *frames]), traceback=stack)
 
 
-def _remove_drafts(folder: Path) -> None:
-    """A worker that was killed could not remove the entry that it was writing."""
-    for draft in _read_end(folder / worker.DRAFTS).splitlines():
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def _read_end(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -190,5 +194,5 @@ if __name__ == "__main__":
     # With no fork server, standard input is the job's channel.
     job_channel = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, BrokenPipeError, FileNotFoundError):
         supervise(job_channel, spawn_worker)

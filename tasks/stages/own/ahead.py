@@ -10,8 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opgap.artifacts.formats import StoreError
 from opgap.artifacts.report.schema import Stage
 from opgap.artifacts.store.local import Stored
 from opgap.artifacts.store.results import Exported, Partitioned
@@ -44,89 +46,99 @@ class Ahead(contextlib.ExitStack):
         self._shipped = Future[Stored | None]()
         self._steps: RecordedSteps | None = None
         self._done: dict[Stage, Outcome] = {}
-        self._clearing = self.enter_context(contextlib.ExitStack())
+        self._own_entries: list[str] = []
+        self.callback(self._clear)
         thread = self.enter_context(ThreadPoolExecutor(1))
         self.callback(self._stop)
         self._going = start_beside(thread, self._go_ahead)
 
     def keep(self, exported: Exported) -> None:
         """Waits for what was begun, and stores it under the names that the tasks will look for."""
-        real = self._real.having(export=exported, handles=self._work.progress.handles)
-        store = real.context.store
-        if not _is_as_made(real):
-            return
-        if real.progress.handles and store.find(partition_entry(real), Partitioned):
-            return
-        self._shipped.set_result(exported.own)
-        self._going.result()
-        _, steps = self._watching.wait_for_steps(lambda it: True) or (None, None)
-        real, planned = (
-            real.having(handles=self._work.progress.handles),
-            self._done.get("partition"),
-        )
-        is_alike = steps and self._steps in (steps, steps.before_config)
-        if not (planned and is_alike and real.cell.target == self._work.cell.target):
-            return
-        partitioned = store.copy(planned.result, partition_entry(real))
-        real.context.made_ahead[partitioned.entry] = replace(planned, result=partitioned)
-        if tapped := self._done.get("lower"):
-            store.copy(tapped.result, first_pass_entry(real.having(partition=partitioned)))
+        handled, store = self._work.progress.handles, self._real.context.store
+        real = self._real.having(export=exported, handles=handled)
+        with contextlib.suppress(_NoUse, OSError, StoreError):
+            _, steps = self._wait_for(lambda it: True)
+            # Without handles so far, it goes no further than those.
+            if handled:
+                _require(_is_as_made(real) and real.cell.target == self._work.cell.target)
+                _require(
+                    self._follows(steps) and not store.find(partition_entry(real), Partitioned)
+                )
+            self._shipped.set_result(exported.own)
+            self._going.result()
+            _require("partition" in self._done)
+            real = real.having(partition=self._adopt("partition", partition_entry(real)))
+            _require("lower" in self._done and self._steps == steps)
+            self._adopt("lower", first_pass_entry(real))
+
+    def _adopt(self, stage: Stage, entry: str) -> Stored:
+        outcome, context = self._done[stage], self._real.context
+        adopted: Stored = context.store.copy(outcome.result, entry)
+        context.made_ahead[entry] = outcome.peak_bytes
+        return adopted
 
     def _stop(self) -> None:
         self._work.context.end_jobs()
         if not self._shipped.done():
-            self._shipped.set_result(None)
+            self._shipped.set_exception(_NoUse())
+
+    def _clear(self) -> None:
+        # What is left is removed by `gc`.
+        with contextlib.suppress(OSError):
+            for entry in self._own_entries:
+                self._real.context.store.remove(entry)
 
     def _go_ahead(self) -> None:
         assert self._work.handover is not None
         with contextlib.suppress(_NoUse), contextlib.closing(self._work.handover):
-            _require(self._work.context.processes > 1)
+            self._require_room()
             self._follow(lambda it: bool(it.partitioners or it.config))
-            # A large model leaves the memory to its script.
-            _require(self._work.context.processes > 1)
+            # Only now is the model's size known.
+            self._require_room()
             # The script is busy on one of the cores.
             self._work = self._work.within(cell_count=self._work.context.cell_count + 1)
             handled = self._run("handles", resolve_handles)
-            self._real.context.made_ahead[handled.result.entry] = handled
+            if not handled.is_cached:
+                self._real.context.made_ahead[handled.result.entry] = handled.peak_bytes
             self._work = self._work.having(handles=handled.result)
-            _require(_is_as_made(self._work))
-            # The same steps may name code that has changed since, so no other run may reuse these.
-            self._work = replace(self._work, is_forced=True)
-            planned = self._run_for_now("partition", partial(partition, is_made=True))
+            _require(_is_as_made(self._work) and not self._watching.has_ended)
+            planned = self._run("partition", partial(partition, is_made=True))
+            self._own_entries.append(planned.result.entry)
             self._work = self._work.having(partition=planned.result)
             _require("taps" in self._work.cell.target.captures and not self._work.is_deferring_taps)
             self._follow(lambda it: bool(it.config))
-            self._run_for_now("lower", partial(build_first_pass, shipped=self._shipped))
+            tapped = self._run("lower", partial(build_first_pass, shipped=self._shipped))
+            self._own_entries.append(tapped.result.entry)
+
+    def _require_room(self) -> None:
+        _require(self._work.context.processes > 1 and not self._watching.has_ended)
 
     def _follow(self, is_enough: Callable[[RecordedSteps], bool]) -> None:
         """Takes the script's steps so far for its lowering."""
-        folder, steps = self._watching.wait_for_steps(is_enough) or (None, None)
-        if not (folder and steps):
-            raise _NoUse
-        if self._steps:
-            _require(steps.before_config == self._steps.before_config)
-        else:
-            _require(not self._watching.has_ended)
+        folder, steps = self._wait_for(is_enough)
+        _require(self._follows(steps) if self._steps else not self._watching.has_ended)
         exported = self._run(
             "export", lambda it: Outcome(it.run("so far", export_job.collect_steps, folder, steps))
         ).result
+        self._own_entries.append(exported.own.entry)
         context = self._work.context.sized_for(exported)
-        self._clearing.callback(context.store.remove, exported.own.entry)
-        self._work, self._steps = (
-            replace(self._work.having(export=exported), context=context),
-            steps,
-        )
+        self._work = replace(self._work.having(export=exported), context=context)
+        self._steps = steps
 
-    def _run_for_now(self, stage: Stage, function: Callable[[Work], Outcome]) -> Outcome:
-        outcome = self._done[stage] = self._run(stage, function)
-        self._clearing.callback(self._work.context.store.remove, outcome.result.entry)
-        return outcome
+    def _follows(self, steps: RecordedSteps) -> bool:
+        return bool(self._steps and self._steps.before_config == steps.before_config)
+
+    def _wait_for(self, is_enough: Callable[[RecordedSteps], bool]) -> tuple[Path, RecordedSteps]:
+        if found := self._watching.wait_for_steps(is_enough):
+            return found
+        raise _NoUse
 
     def _run(self, stage: Stage, function: Callable[[Work], Outcome]) -> Outcome:
         outcome = outcome_of(function, replace(self._work, stage=stage))
-        if isinstance(outcome, Outcome) and isinstance(outcome.result, Stored):
-            return outcome
-        raise _NoUse
+        if not (isinstance(outcome, Outcome) and isinstance(outcome.result, Stored)):
+            raise _NoUse
+        self._done[stage] = outcome
+        return outcome
 
 
 def _is_as_made(work: Work) -> bool:

@@ -8,6 +8,7 @@ import struct
 import sys
 import tempfile
 import traceback
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -68,11 +69,15 @@ def collect_script(stored: StoredCell, ended: Ended) -> list[Exported | StageFai
 
 
 def collect_steps(stored: StoredCell, folder: Path, recorded: RecordedSteps) -> Exported:
-    """Of a script that is still lowering, as if it had its program."""
+    """Of a script that is still lowering, as if it had its program.
+
+    Nothing else gets its entry, or those that follow from it. Without the program's bytes, nothing
+    would show that the code behind the same steps has changed.
+    """
     start = Journal(folder).folder_of("start", recorded.start)
     if isinstance(recording := recording_in(start), StageFailed):
         raise recording
-    return _store_own(stored, recording, recorded, [start], None)
+    return _store_own(stored, recording, recorded, [start], None, salt=uuid.uuid4().hex)
 
 
 @running_users_code()
@@ -193,6 +198,7 @@ def _store_own(
     recorded: RecordedSteps,
     folders: Sequence[Path],
     failure: str | None,
+    salt: str = "",
 ) -> Exported:
     with stored.store.draft() as draft:
         watched_files = (it for folder in folders for it in folder.glob(_WATCHED_FILES))
@@ -212,7 +218,7 @@ def _store_own(
                 )
         files = (file for file in sorted(draft.iterdir()) if file.name not in graphs)
         key = content_key(
-            recording.exported.entry, recording.graph, [*map(file_digest, files)], failure
+            recording.exported.entry, recording.graph, [*map(file_digest, files)], failure, salt
         )
         classes = [name for it in recorded.methods for name in it.partitioner_classes]
         passes = dict.fromkeys(name for it in recorded.methods for name in it.loose_passes)

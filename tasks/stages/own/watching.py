@@ -52,8 +52,10 @@ class Watching(contextlib.ExitStack):
                 has_ended = bool(wait([self._reply], _LOOK_EVERY_SECONDS).done)
                 if folder := self._context.job_folder:
                     journal = Journal.read(folder / JOURNAL)
-                    steps = next(iter(journal.finished), journal.pending)
-                    if steps and is_enough(steps) and not journal.failure:
+                    steps = next(
+                        iter(journal.finished), None if journal.failure else journal.pending
+                    )
+                    if steps and is_enough(steps):
                         journal.wait_for_recordings()
                         return journal.folder, steps
         return None

@@ -45,8 +45,9 @@ def read_mapped(store, file, times):
 
 def hang_with_child(store, pid_file):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-    Path(pid_file).write_text(f"{os.getpid()} {child.pid}")
-    child.wait()
+    with store.draft():
+        Path(pid_file).write_text(f"{os.getpid()} {child.pid}")
+        child.wait()
 
 
 def two_entries(store, dies):

@@ -71,7 +71,7 @@ def test_mapped_weights_do_not_count_towards_the_memory_limit(tmp_path):
     assert call(tmp_path, "read_mapped", file, 64, gigabytes=1.5) == 2 << 30
 
 
-def test_cancelling_ends_the_worker_and_what_it_started(tmp_path):
+def test_cancelling_ends_the_worker_and_what_it_started_and_removes_its_draft(tmp_path):
     pid_file = tmp_path / "pids"
     with ThreadPoolExecutor(1) as thread:
         job = thread.submit(call, tmp_path, "hang_with_child", str(pid_file))
@@ -80,6 +80,7 @@ def test_cancelling_ends_the_worker_and_what_it_started(tmp_path):
         POOL.cancel(tmp_path.name)
         assert "stopped" in str(job.exception())
     wait_until(lambda: not any(map(is_alive, processes)), seconds=20)
+    wait_until(lambda: open_store(tmp_path).names("drafts") == [])
 
 
 @pytest.mark.parametrize("dies", [False, True])
