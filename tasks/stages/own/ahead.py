@@ -42,7 +42,7 @@ class Ahead(contextlib.ExitStack):
     def __init__(self, work: Work, watching: Watching) -> None:
         super().__init__()
         self._real, self._watching = replace(work, cells=work.cells[:1]), watching
-        self._work = replace(self._real.within(part=uuid.uuid4().hex), handover=Handover())
+        self._work = self._real.within(part=uuid.uuid4().hex)
         self._shipped = Future[Stored | None]()
         self._steps: RecordedSteps | None = None
         self._done: dict[Stage, Outcome] = {}
@@ -89,8 +89,9 @@ class Ahead(contextlib.ExitStack):
                 self._real.context.store.remove(entry)
 
     def _go_ahead(self) -> None:
-        assert self._work.handover is not None
-        with contextlib.suppress(_NoUse), contextlib.closing(self._work.handover):
+        handover = Handover()
+        self._work = replace(self._work, handover=handover)
+        with contextlib.suppress(_NoUse), contextlib.closing(handover):
             self._require_room()
             self._follow(lambda it: bool(it.partitioners or it.config))
             # Only now is the model's size known.
@@ -105,7 +106,9 @@ class Ahead(contextlib.ExitStack):
             planned = self._run("partition", partial(partition, is_made=True))
             self._own_entries.append(planned.result.entry)
             self._work = self._work.having(partition=planned.result)
-            _require("taps" in self._work.cell.target.captures and not self._work.is_deferring_taps)
+            # Only for XNNPACK. A vendor's compiler may work in a folder that the script has
+            # named, where the script would then find the tapped program's files.
+            _require(handover.takes_taps)
             self._follow(lambda it: bool(it.config))
             tapped = self._run("lower", partial(build_first_pass, shipped=self._shipped))
             self._own_entries.append(tapped.result.entry)
