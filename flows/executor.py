@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from opgap.tasks.stages.context import RunContext
-from opgap.tasks.stages.driver import Task, run_task
-from opgap.tasks.stages.work import Work
+from opgap.tasks.stages.driver import Task
+from opgap.tasks.stages.work import Work, outcome_of
 
 
 class Executor:
@@ -18,7 +18,7 @@ class Executor:
 
     def submit(self, task: Task, work: Work, after: Any = None) -> Any:
         """Returns a future. `after` is that of the cell's task before."""
-        return self._threads.submit(run_task, task, work)
+        return self._threads.submit(outcome_of, task.function, work)
 
     def outcome(self, future: Any) -> object:
         """Waits for what the task returns or raises."""

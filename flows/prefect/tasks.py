@@ -16,9 +16,9 @@ from prefect.states import Completed, Failed
 
 from opgap.artifacts.store.results import NotRun
 from opgap.tasks.stages.context import RunContext
-from opgap.tasks.stages.driver import Task, run_task
+from opgap.tasks.stages.driver import Task
 from opgap.tasks.stages.failure import StageFailed
-from opgap.tasks.stages.work import Work
+from opgap.tasks.stages.work import Work, outcome_of
 from opgap.tasks.workers.messages import Blame
 
 RETRY_DELAYS_SECONDS = [2.0, 6.0, 18.0]
@@ -58,7 +58,8 @@ def in_prefect(context: RunContext) -> RunContext:
 
 
 def _run(work: TaskInput) -> State[Any]:
-    outcome = run_task(work.task, replace(work.work, context=in_prefect(work.work.context)))
+    context = in_prefect(work.work.context)
+    outcome = outcome_of(work.task.function, replace(work.work, context=context))
     if isinstance(outcome, StageFailed):
         # As a state: raised, Prefect would log a traceback that only shows opgap waiting.
         return Failed(message=outcome.message, data=outcome)

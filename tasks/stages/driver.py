@@ -60,7 +60,7 @@ def drive(work: Work, tasks: Sequence[Task], is_trial: bool = False) -> Work:
     task, work = None, replace(work, handover=Handover(), failure=None)
     while task := next_task(work, tasks, after=task):
         work = replace(work, stage=task.stage or work.stage)
-        outcome = run_task(task, work)
+        outcome = outcome_of(task.function, work)
         if is_trial and isinstance(outcome, StageFailed) and outcome.is_environmental:
             raise outcome
         if is_trial and isinstance(outcome, Outcome) and isinstance(outcome.result, NotRun):
@@ -78,7 +78,3 @@ def run_trial(work: Work, *searches: Task, until: Stage = "gap") -> Work:
 def next_task(work: Work, tasks: Sequence[Task], after: Task | None = None) -> Task | None:
     rest = tasks[tasks.index(after) + 1 :] if after else tasks
     return next((task for task in rest if task.is_due(work)), None)
-
-
-def run_task(task: Task, work: Work) -> Outcome | StageFailed:
-    return outcome_of(task.function, work)
